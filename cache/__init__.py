@@ -1,0 +1,1 @@
+"""Keys, the bank, Zarr stores and HDF5 features. Nothing here imports torch."""

@@ -1,0 +1,51 @@
+"""File digests, remembered so that unchanged gigabytes are not read again."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from logitbank.cache.errors import DamageError
+from logitbank.cache.files import read_sealed, write_sealed
+from logitbank.cache.keys import digest, file_digest
+
+FORMAT_VERSION = 1
+# A second write within one tick of the file system's clock would leave the ctime as it was.
+SETTLED_NS = 2_000_000_000
+
+
+class FileDigests:
+    """The digests of one folder's files, kept in `memo` when the `with` block ends.
+
+    Size and mtime can be restored after an edit. The ctime cannot, so it is part of the key.
+    """
+
+    def __init__(self, memo: Path | None) -> None:
+        self._memo = memo
+        self._known: dict[str, str] = {}
+        self._met: dict[str, str] = {}
+        if memo:
+            with suppress(DamageError):
+                self._known = read_sealed(memo, FORMAT_VERSION)["digests"]
+
+    def of(self, path: Path, check: Callable[[Path], object] | None = None) -> str:
+        """The file's SHA-256. `check` sees each new file, and raises if it is unusable."""
+        stat = path.stat()
+        state = digest([str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        settled = time.time_ns() - stat.st_ctime_ns > SETTLED_NS
+        found = self._known.get(state) or self._met.get(state)
+        if found is None:
+            if check:
+                check(path)
+            found = file_digest(path)
+        if settled:
+            self._met[state] = found
+        return found
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._memo and self._met.keys() - self._known.keys():
+            write_sealed(self._memo, {"digests": self._met}, FORMAT_VERSION)

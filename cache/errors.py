@@ -1,0 +1,27 @@
+"""Errors that are shown to the user as a message, without a traceback."""
+
+from pathlib import Path
+
+
+class LogitbankError(Exception):
+    """Something that the user can put right. The message gives the cause and the remedy."""
+
+
+class DamageError(LogitbankError):
+    """A file of ours is missing, cut short or altered."""
+
+    def __init__(self, path: Path, how: str = "does not match its checksum") -> None:
+        super().__init__(path, how)
+        self.finding = f"{path} {how}"
+
+    def __str__(self) -> str:
+        return f"{self.finding}. Run the command that writes it again, or `dvc repro --force`."
+
+
+def require_format(path: Path, found: object, known: int) -> None:
+    """Refuse data from a later release, which we would misread or, worse, 'mend'."""
+    if isinstance(found, int) and found > known:
+        raise LogitbankError(
+            f"{path} has format version {found}, and this logitbank reads up to version {known}. "
+            "Upgrade logitbank."
+        )

@@ -1,0 +1,115 @@
+"""Frozen image features, in one HDF5 file that checks itself."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from logitbank.cache.batch import Values
+from logitbank.cache.errors import DamageError, LogitbankError, require_format
+from logitbank.cache.files import publishing
+from logitbank.cache.keys import file_digest, key_array
+from logitbank.cache.selection import Selection
+
+FORMAT_VERSION = 1
+# HDF5 checksums little of its own structure, so its user block holds a SHA-256 of all the rest.
+USER_BLOCK = 512
+MAGIC = b"logitbank.features"
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+LABELS = ("patches",)
+CHUNK_IMAGES = 64
+IN_MEMORY_BYTES = 2**30
+
+
+class Features:
+    """Patch features by image key. A small file is read whole, and a large one as needed."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise DamageError(self.path, "is missing")
+        if _user_block(self.path) != _expected_block(self.path):
+            _require_version(self.path)
+            raise DamageError(self.path)
+        with h5py.File(self.path) as file:
+            self.encoder: dict[str, Any] = json.loads(file.attrs["encoder"])
+            self.fingerprint: str = file.attrs["fingerprint"]
+            self.keys: list[str] = file["image"].asstr()[:].tolist()
+            patches = file["patches"]
+            self.patches, self.width = map(int, patches.shape[1:])
+            self._values = patches[:] if patches.nbytes <= IN_MEMORY_BYTES else None
+        self._position = {key: n for n, key in enumerate(self.keys)}
+
+    def positions(self, image_keys: Sequence[str]) -> list[int]:
+        if absent := set(image_keys) - self._position.keys():
+            raise LogitbankError(
+                f"{self.path} was made for other images: it lacks {len(absent)} of these. "
+                "Run `logitbank cache-features` for this task."
+            )
+        return [self._position[key] for key in image_keys]
+
+    def read(self, image_keys: Sequence[str]) -> Values:
+        """Images × patches × width."""
+        positions = self.positions(image_keys)
+        if self._values is not None:
+            return self._values[positions]
+        with h5py.File(self.path) as file:
+            patches = file["patches"]
+            return np.stack([patches[n] for n in positions])
+
+    def chunks(self) -> Iterator[tuple[list[str], Values]]:
+        """Image keys and their features, shaped as the bank keeps them."""
+        for start in range(0, len(self.keys), CHUNK_IMAGES):
+            keys = self.keys[start : start + CHUNK_IMAGES]
+            yield keys, self.read(keys)[:, None]
+
+
+def require_features_or_nothing(path: Path) -> None:
+    """Raise unless `path` is free, or holds features of ours, however damaged."""
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(USER_BLOCK + len(HDF5_MAGIC))
+        hashed = start[USER_BLOCK:] == HDF5_MAGIC and re.search(rb" [0-9a-f]{64}\n", start)
+        if hashed or MAGIC.startswith(start[: len(MAGIC)]):
+            return _require_version(path)
+    raise LogitbankError(f"{path} exists and is not a features file. Choose another path.")
+
+
+def write_features(
+    path: Path, cells: Selection, encoder: Mapping[str, Any], fingerprint: str
+) -> None:
+    require_features_or_nothing(path)
+    with publishing(path) as draft:
+        with h5py.File(draft, "w", userblock_size=USER_BLOCK) as file:
+            file.attrs["encoder"] = json.dumps(encoder, sort_keys=True)
+            file.attrs["fingerprint"] = fingerprint
+            file["image"] = key_array(cells.keys)
+            shape = (len(cells.keys), *cells.read(0, 1).shape[2:])
+            patches = file.create_dataset("patches", shape, np.float32)
+            for start in range(0, len(cells.keys), CHUNK_IMAGES):
+                stop = start + CHUNK_IMAGES
+                patches[start:stop] = cells.read(start, stop)[:, 0]
+        block = _expected_block(draft)
+        with draft.open("r+b") as raw:
+            raw.write(block)
+
+
+def _user_block(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(USER_BLOCK)
+
+
+def _expected_block(path: Path) -> bytes:
+    line = b"%s %d %s\n" % (MAGIC, FORMAT_VERSION, file_digest(path, skip=USER_BLOCK).encode())
+    return line.ljust(USER_BLOCK, b"\0")
+
+
+def _require_version(path: Path) -> None:
+    if found := re.match(re.escape(MAGIC) + rb" (\d+) ", _user_block(path)):
+        require_format(path, int(found[1]), FORMAT_VERSION)

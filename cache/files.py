@@ -1,0 +1,145 @@
+"""Writing files and folders so that a crash leaves them whole or absent."""
+
+import errno
+import glob
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from logitbank.cache.errors import DamageError, LogitbankError, require_format
+from logitbank.cache.keys import digest, file_digest
+
+SCRATCH_SUFFIX = ".partial"
+
+
+@contextmanager
+def publishing(target: Path) -> Iterator[Path]:
+    """Yield a path to build a file or folder at. On success it replaces `target`, by rename."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _sweep(target)
+    scratch = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{target.name}.", target.parent))
+    try:
+        with FileLock(scratch / "lock"):
+            draft = scratch / "draft"
+            yield draft
+            for path in [*draft.rglob("*"), draft]:
+                _sync(path)
+            _swap(draft, target)
+            _sync(target.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with publishing(path) as draft:
+        draft.write_bytes(content)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_bytes(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise DamageError(path, "is missing") from None
+    except ValueError:
+        raise DamageError(path, "is not JSON") from None
+
+
+def write_sealed(path: Path, record: dict[str, Any], version: int) -> None:
+    """Write a JSON object with its format version and a checksum of its own."""
+    record = {"format_version": version, **record}
+    write_json(path, {**record, "checksum": digest(record)})
+
+
+def read_sealed(path: Path, version: int) -> dict[str, Any]:
+    record = read_json(path)
+    if not isinstance(record, dict):
+        raise DamageError(path)
+    require_format(path, record.get("format_version"), version)
+    if record.pop("checksum", None) != digest(record):
+        raise DamageError(path)
+    return record
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
+
+
+def require_checksum(path: Path, expected: str) -> None:
+    if not path.is_file():
+        raise DamageError(path, "is missing")
+    if file_digest(path) != expected:
+        raise DamageError(path)
+
+
+def require_replaceable(folder: Path, ours: set[str], kind: str) -> None:
+    """Refuse to write over anything but an empty folder, or one with only the names in `ours`."""
+    if folder.exists() and not (
+        folder.is_dir() and all(p.name in ours or is_litter(p) for p in folder.iterdir())
+    ):
+        raise LogitbankError(f"{folder} exists and is not {kind}. Choose another path.")
+
+
+def is_litter(path: Path) -> bool:
+    return path.name in (".DS_Store", "Thumbs.db") or path.name.endswith(SCRATCH_SUFFIX)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+
+
+def is_abandoned(scratch: Path) -> bool:
+    """Whether the process that was writing in this scratch folder has died."""
+    # The lock is taken before anything else is written, so a folder without more may be starting.
+    with suppress(Timeout, FileNotFoundError):
+        if any(path.name != "lock" for path in scratch.iterdir()):
+            with FileLock(scratch / "lock", blocking=False):
+                return True
+    return False
+
+
+def _sweep(target: Path) -> None:
+    for scratch in target.parent.glob(f".{glob.escape(target.name)}.*{SCRATCH_SUFFIX}"):
+        if is_abandoned(scratch):
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _swap(draft: Path, target: Path) -> None:
+    # A rename cannot replace a full folder, and another run may publish between our two renames.
+    for attempt in itertools.count():
+        try:
+            draft.replace(target)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        with suppress(FileNotFoundError):
+            target.rename(draft.with_name(f"replaced-{attempt}"))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

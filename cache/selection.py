@@ -1,0 +1,79 @@
+"""An index of where some rows × labels lie among a shelf's batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitbank.cache.batch import Batch, Values
+from logitbank.cache.keys import key_array
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Rows, by their first position in the selection, that all lack the same labels."""
+
+    positions: NDArray[np.intp]
+    labels: tuple[str, ...]
+
+
+class Selection:
+    """Takes memory for each row, but none for each cell."""
+
+    def __init__(self, batches: Sequence[Batch], keys: Sequence[str], labels: Sequence[str]):
+        self.keys, self.labels = keys, tuple(labels)
+        self._batches = batches
+        # A slot stands for one distinct key, so duplicated rows are scored once.
+        distinct, self._first, self._slot = np.unique(
+            key_array(keys), return_index=True, return_inverse=True
+        )
+        # Rows that lack the same labels share one entry of `_lacking`.
+        self._lacking = [frozenset(labels)]
+        self._lack = np.zeros(len(distinct), np.intp)
+        entries = [np.empty((3, 0), np.int32)]
+        for number, batch in enumerate(batches if len(distinct) else []):
+            slots = np.searchsorted(distinct, batch.keys).clip(max=len(distinct) - 1)
+            offsets = np.flatnonzero(distinct[slots] == batch.keys)
+            self._note(slots[offsets], batch.labels)
+            entries.append(np.array([slots[offsets], [number] * len(offsets), offsets], np.int32))
+        merged = np.concatenate(entries, axis=1)
+        self._entry_slot, self._entry_batch, self._entry_offset = merged[:, merged[0].argsort()]
+
+    def gaps(self) -> list[Gap]:
+        return [
+            Gap(np.sort(self._first[self._lack == n]), tuple(filter(lacking.__contains__, self.labels)))
+            for n in np.unique(self._lack)
+            if (lacking := self._lacking[n])
+        ]
+
+    def read(self, start: int = 0, stop: int | None = None) -> Values:
+        """The cells of a range of rows, all of which must be present."""
+        slots = self._slot[start:stop].astype(np.int32)
+        if any(self._lacking[n] for n in np.unique(self._lack[slots])):
+            raise LookupError("the bank lacks some of these cells")
+        first = np.searchsorted(self._entry_slot, slots, "left")
+        counts = np.searchsorted(self._entry_slot, slots, "right") - first
+        rows = np.repeat(np.arange(len(slots)), counts)
+        entries = np.arange(len(rows)) + np.repeat(first - (counts.cumsum() - counts), counts)
+        numbers = self._entry_batch[entries]
+
+        column = {label: n for n, label in enumerate(self.labels)}
+        cell_shape = self._batches[numbers[0]].shape[2:]
+        values = np.full((len(slots), len(column), *cell_shape), np.nan, np.float32)
+        # Newest first, so that the first value written is the one left standing.
+        for number in np.unique(numbers)[::-1]:
+            batch, here = self._batches[number], numbers == number
+            source = [n for n, label in enumerate(batch.labels) if label in column]
+            target = np.array([column[batch.labels[n]] for n in source], np.intp)
+            block = batch.rows(self._entry_offset[entries[here]])
+            values[np.ix_(rows[here], target)] = block[:, source]
+        return values
+
+    def _note(self, slots: NDArray[np.intp], labels: Sequence[str]) -> None:
+        before = self._lack[slots]
+        for n in np.unique(before):
+            left = self._lacking[n].difference(labels)
+            if left not in self._lacking:
+                self._lacking.append(left)
+            self._lack[slots[before == n]] = self._lacking.index(left)

@@ -1,0 +1,86 @@
+"""All the cells that one teacher has scored."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from logitbank.cache.batch import NAME, Batch, Values, place_of
+from logitbank.cache.errors import DamageError
+from logitbank.cache.files import read_sealed, write_sealed
+from logitbank.cache.keys import key_array
+from logitbank.cache.selection import Selection
+
+FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+
+class Shelf:
+    """A folder of batches. They are the truth; the ledger is there to notice a lost one."""
+
+    def __init__(self, folder: Path, lock: Path) -> None:
+        self.folder = folder
+        self._ledger = folder / "ledger.json"
+        self._lock = FileLock(lock)
+        self._opened: dict[Path, Batch] = {}
+
+    def add(self, keys: Sequence[str], labels: Sequence[str], values: Values, origin: str) -> None:
+        """Keep a block of cells. Where one is here already, the earlier value stays in force."""
+        with self._lock:
+            place = max(map(place_of, self._paths()), default=0) + 1
+            Batch.write(self.folder, place, key_array(keys), labels, values, origin)
+            self._write_ledger()
+
+    def select(self, keys: Sequence[str], labels: Sequence[str]) -> Selection:
+        return Selection(self.batches(), keys, labels)
+
+    def batches(self) -> list[Batch]:
+        """The whole batches, oldest first. Damaged ones are dropped, so their cells count as new."""
+        with self._lock:
+            problems = list(self.problems())
+            for problem in problems:
+                log.warning("Mending the bank: %s", problem.finding)
+            for path in set(self._paths()) - self._opened.keys():
+                path.unlink()
+            if problems:
+                self._write_ledger()
+            return [self._opened[path] for path in self._paths()]
+
+    def problems(self) -> Iterator[DamageError]:
+        paths = set(self._paths())
+        if paths or self._ledger.exists():
+            try:
+                names = read_sealed(self._ledger, FORMAT_VERSION)["batches"]
+                paths.update(self.folder / name for name in names)
+            except DamageError as problem:
+                yield problem
+        for path in sorted(paths):
+            try:
+                if path not in self._opened or not path.exists():
+                    self._opened[path] = Batch.open(path)
+            except DamageError as problem:
+                yield problem
+
+    def discard(self, unwanted: Callable[[Batch], NDArray[np.bool_]]) -> None:
+        """Remove the rows that `unwanted` marks in each batch."""
+        with self._lock:
+            for batch in self.batches():
+                kept = np.flatnonzero(~unwanted(batch))
+                if len(kept) == len(batch.keys):
+                    continue
+                if len(kept):
+                    place, values = place_of(batch.path), batch.rows(kept)
+                    keys = batch.keys[kept]
+                    Batch.write(self.folder, place, keys, batch.labels, values, batch.origin)
+                self._write_ledger(without=[batch.path])
+                batch.path.unlink()
+
+    def _paths(self) -> list[Path]:
+        return sorted(path for path in self.folder.glob("*") if NAME.fullmatch(path.name))
+
+    def _write_ledger(self, without: Iterable[Path] = ()) -> None:
+        names = sorted(path.name for path in set(self._paths()).difference(without))
+        write_sealed(self._ledger, {"batches": names}, FORMAT_VERSION)

@@ -1,0 +1,203 @@
+"""Stores: a teacher's scores for a task, as a Zarr v3 group that checks itself."""
+
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import Crc32cCodec, ZstdCodec
+
+from logitbank.cache.batch import Values
+from logitbank.cache.errors import DamageError, LogitbankError, require_format
+from logitbank.cache.files import (
+    checksums,
+    publishing,
+    read_json,
+    require_checksum,
+    require_replaceable,
+)
+from logitbank.cache.keys import digest, key_array
+from logitbank.cache.selection import Selection
+
+FORMAT = "logitbank.store"
+FORMAT_VERSION = 1
+ROOT = "zarr.json"
+CHUNK_CELLS = 2**20
+# V is zero where a teacher is certain to float32's precision, and 1/V must stay finite.
+LOSS_FLOOR = 1e-6
+
+
+def inverse(loss: Values) -> Values:
+    return 1 / np.maximum(loss, np.float32(LOSS_FLOOR))
+
+
+class Store:
+    """A published store. Each file is checked against its checksum before it is read."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        if not self.path.is_dir():
+            raise LogitbankError(f"There is no store at {path}. Run the stage that writes it.")
+        root = read_json(self.path / ROOT)
+        attributes = root.get("attributes") if isinstance(root, dict) else None
+        if not isinstance(attributes, dict) or attributes.get("format") != FORMAT:
+            raise DamageError(self.path / ROOT, "does not describe a logitbank store")
+        require_format(self.path, attributes.get("format_version"), FORMAT_VERSION)
+        if attributes.pop("checksum", None) != digest(root):
+            raise DamageError(self.path / ROOT)
+        self._files: dict[str, str] = attributes["files"]
+        self.teacher: dict[str, Any] = attributes["teacher"]
+        self.fingerprint: str = attributes["fingerprint"]
+        # What the teacher gave: `loss` for a VLM, whose logits follow from it, else `logits`.
+        self.quantity: str = attributes["quantity"]
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return self._whole("row").tolist()
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return self._whole("label").tolist()
+
+    def problems(self) -> Iterator[DamageError]:
+        for name, expected in self._files.items():
+            try:
+                require_checksum(self.path / name, expected)
+            except DamageError as problem:
+                yield problem
+
+    def verify(self) -> None:
+        for problem in self.problems():
+            raise problem
+
+    def read(
+        self, keys: Sequence[str], labels: Sequence[str] | None = None, array: str = "logits"
+    ) -> Values:
+        """`logits` or `loss` for these rows and labels, wherever they stand in the store."""
+        columns = self._columns(self.labels if labels is None else labels)
+        stored, wanted = key_array(self.keys), key_array(keys)
+        order = stored.argsort(kind="stable")
+        rows = order[np.searchsorted(stored, wanted, sorter=order).clip(max=len(order) - 1)]
+        if absent := int((stored[rows] != wanted).sum()):
+            raise LogitbankError(
+                f"{self.path} was made for other rows: it lacks {absent} of these {len(keys)}. "
+                "Cache the teacher again for this task; only the missing rows are scored."
+            )
+        values = np.empty((len(rows), len(columns)), np.float32)
+        height = self._array(array).chunks[0]
+        for number in np.unique(rows // height):
+            here = rows // height == number
+            values[here] = self._chunk(array, number)[np.ix_(rows[here] % height, columns)]
+        return values
+
+    def whole_chunks(self) -> Iterator[tuple[list[str], Values]]:
+        """Row keys and the teacher's values, for each chunk that is undamaged."""
+        height = self._array(self.quantity).chunks[0]
+        for number, start in enumerate(range(0, len(self.keys), height)):
+            try:
+                values = self._chunk(self.quantity, number)
+            except DamageError:
+                continue
+            yield self.keys[start : start + height], values
+
+    def _columns(self, labels: Sequence[str]) -> list[int]:
+        column = {label: n for n, label in enumerate(self.labels)}
+        if absent := [label for label in labels if label not in column]:
+            raise LogitbankError(
+                f"{self.path} was made for other answers: it lacks {absent[:5]}. "
+                "Cache the teacher again with them; only the missing answers are scored."
+            )
+        return [column[label] for label in labels]
+
+    def _require(self, name: str) -> None:
+        require_checksum(self.path / name, self._files[name])
+
+    def _array(self, name: str) -> zarr.Array[Any]:
+        if f"{name}/{ROOT}" not in self._files:
+            raise LogitbankError(f"{self.path} has no `{name}`: only a VLM's store has a loss.")
+        self._require(f"{name}/{ROOT}")
+        return zarr.open_array(self.path / name, mode="r")
+
+    def _whole(self, name: str) -> Any:
+        for file in self._files:
+            if file.startswith(f"{name}/"):
+                self._require(file)
+        return self._array(name)[:]
+
+    def _chunk(self, name: str, number: int) -> Values:
+        self._require(f"{name}/c.{number}.0")
+        return np.asarray(self._array(name).blocks[int(number)])
+
+
+def require_store_or_nothing(path: Path) -> None:
+    """Raise unless `path` is free, or holds a store of ours, however damaged."""
+    require_replaceable(path, {ROOT, "row", "label", "logits", "loss"}, "a store")
+    if not any(path.glob(f"**/{ROOT}")) and not any(path.glob("*/c.0*")):
+        require_replaceable(path, set(), "a store")
+    try:
+        attributes = read_json(path / ROOT)["attributes"]
+    except (DamageError, KeyError, TypeError):
+        return
+    if not {"format", "files", "quantity"} & set(attributes):
+        raise LogitbankError(f"{path} is a Zarr group of another program's. Choose another path.")
+    require_format(path, attributes.get("format_version"), FORMAT_VERSION)
+
+
+def write_store(
+    path: Path, cells: Selection, teacher: Mapping[str, Any], fingerprint: str, quantity: str
+) -> None:
+    """Publish the cells a chunk at a time. The same cells always give the same bytes."""
+    require_store_or_nothing(path)
+    rows, columns = len(cells.keys), len(cells.labels)
+    height = min(rows, max(1, CHUNK_CELLS // columns))
+    with publishing(path) as draft:
+        group = zarr.create_group(draft)
+
+        def create(name: str, dimensions: list[str], **layout: Any) -> zarr.Array[Any]:
+            return group.create_array(
+                name,
+                dimension_names=dimensions,
+                # zstd alone lets most flipped bits through, and other readers skip our checksums.
+                compressors=[ZstdCodec(level=1), Crc32cCodec()],
+                chunk_key_encoding={"name": "default", "separator": "."},
+                **layout,
+            )
+
+        for name, texts in (("row", cells.keys), ("label", cells.labels)):
+            length = min(len(texts), 2**17)
+            array = create(name, [name], shape=len(texts), chunks=(length,), dtype=str)
+            for start in range(0, len(texts), length):
+                array[start : start + length] = np.array(texts[start : start + length], object)
+
+        # NaN, so that a lost chunk cannot pass for scores.
+        layout = {"chunks": (height, columns), "dtype": "float32", "fill_value": np.nan}
+        arrays = {
+            name: create(name, ["row", "label"], shape=(rows, columns), **layout)
+            for name in sorted({quantity, "logits"})
+        }
+        for start in range(0, rows, height):
+            values = cells.read(start, start + height)
+            for name, array in arrays.items():
+                array[start : start + height] = values if name == quantity else inverse(values)
+        _seal(draft, {"teacher": teacher, "fingerprint": fingerprint, "quantity": quantity})
+
+
+def _seal(draft: Path, attributes: Mapping[str, Any]) -> None:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        # xarray warns without consolidated metadata, and zarr warns with it.
+        zarr.consolidate_metadata(draft)
+    root = read_json(draft / ROOT)
+    files = checksums(draft)
+    del files[ROOT]
+    root["attributes"] = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        **attributes,
+        "files": files,
+    }
+    root["attributes"]["checksum"] = digest(root)
+    (draft / ROOT).write_text(json.dumps(root, indent=1, sort_keys=True))

@@ -1,0 +1,1 @@
+"""The science, as a library: data, teachers, students, methods and the report."""

@@ -1,0 +1,80 @@
+"""From a teacher or encoder, by way of the bank, to a published store or features file."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+
+from logitbank.cache import features
+from logitbank.cache.bank import Bank
+from logitbank.cache.batch import Values
+from logitbank.cache.errors import DamageError
+from logitbank.cache.keys import digest
+from logitbank.cache.store import ROOT, Store, require_store_or_nothing, write_store
+from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.data.task import origin_of
+from logitbank.pipeline.filling import Tally, fill
+from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.workers import Workers
+
+
+def cache_scores(
+    spec: TeacherSpec,
+    rows: Sequence[Row],
+    labels: Sequence[str],
+    out: Path,
+    bank: Bank,
+    workers: Workers | None = None,
+) -> Tally:
+    """Write the teacher's scores for rows × labels to the store `out`."""
+    require_store_or_nothing(out)
+    origin = origin_of(rows)
+    adopt_store(out, bank, origin)
+    cells, tally = fill(bank, spec, rows, labels, origin, workers or Workers())
+    write_store(out, cells, {"name": spec.name, **spec.recipe}, digest(spec.recipe), spec.quantity)
+    return tally
+
+
+def cache_features(
+    spec: TeacherSpec, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers | None = None
+) -> Tally:
+    """Write the features of the rows' images to the HDF5 file `out`."""
+    features.require_features_or_nothing(out)
+    origin = origin_of(rows)
+    adopt_features(out, bank, origin)
+    images = [frame[0] for frame in by_frame(rows)]
+    workers, image_key = workers or Workers(), attrgetter("image_key")
+    cells, tally = fill(bank, spec, images, features.LABELS, origin, workers, image_key)
+    features.write_features(out, cells, {"name": spec.name, **spec.recipe}, digest(spec.recipe))
+    return tally
+
+
+def adopt_store(path: Path, bank: Bank, origin: str) -> None:
+    """Take what is whole in a store into the bank. It may have come from another machine."""
+    if (path / ROOT).exists():
+        with suppress(DamageError):
+            store = Store(path)
+            _adopt(bank, store.fingerprint, store.keys, store.labels, store.whole_chunks(), origin)
+
+
+def adopt_features(path: Path, bank: Bank, origin: str) -> None:
+    with suppress(DamageError):
+        found = features.Features(path)
+        _adopt(bank, found.fingerprint, found.keys, features.LABELS, found.chunks(), origin)
+
+
+def _adopt(
+    bank: Bank,
+    fingerprint: str,
+    keys: Sequence[str],
+    labels: Sequence[str],
+    chunks: Iterable[tuple[list[str], Values]],
+    origin: str,
+) -> None:
+    shelf = bank.shelf(fingerprint)
+    lacking = {keys[n] for gap in shelf.select(keys, labels).gaps() for n in gap.positions}
+    for chunk_keys, values in chunks if lacking else ():
+        if wanted := [n for n, key in enumerate(chunk_keys) if key in lacking]:
+            shelf.add([chunk_keys[n] for n in wanted], labels, np.take(values, wanted, 0), origin)

@@ -1,0 +1,33 @@
+"""Images, as a viewer shows them."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import KEY_LENGTH, bytes_digest
+from logitbank.pipeline.data.rows import Row
+
+
+def decode(source: Path | io.BytesIO) -> Image.Image:
+    """Upright 8-bit RGB, with anything transparent laid on white."""
+    with Image.open(source) as opened:
+        image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith("I;16"):
+        # `convert` would clip at 255, and turn nearly all of the image white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no set range; save it with 8 or 16 bits")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def load_image(row: Row) -> Image.Image:
+    """The row's image, which must still be the one that its key was made from."""
+    content = row.path.read_bytes()
+    if bytes_digest(content)[:KEY_LENGTH] != row.image_key:
+        raise LogitbankError(f"{row.path} changed after the task was read. Run again.")
+    return decode(io.BytesIO(content))

@@ -1,0 +1,60 @@
+"""A row: one question about one image."""
+
+import itertools
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from logitbank.cache.keys import row_key
+
+SPLITS = ("train", "val", "test")
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    folder: Path
+    image: str
+    image_key: str
+    question: str
+    answer: str = ""
+    split: str = "train"
+    key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", row_key(self.image_key, self.question))
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.image
+
+
+def tidy(text: str) -> str:
+    """Text with one form for each accent, trimmed, and with runs of spaces made one."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def answer_name(text: str) -> str:
+    """What an answer is known by, across tasks and spellings."""
+    return tidy(text.lower().replace("_", " "))
+
+
+def by_frame(rows: Iterable[Row]) -> list[list[Row]]:
+    """The rows of each image together, images in order of first appearance."""
+    frames: dict[str, list[Row]] = {}
+    for row in rows:
+        frames.setdefault(row.image_key, []).append(row)
+    return list(frames.values())
+
+
+def in_fixed_order(rows: Iterable[Row]) -> list[Row]:
+    """An order that depends on content alone, so shuffling a task changes no result."""
+    return sorted(rows, key=lambda row: (row.image_key, row.key, row.answer))
+
+
+def pieces(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while piece := list(itertools.islice(remaining, size)):
+        yield piece

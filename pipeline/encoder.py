@@ -1,0 +1,91 @@
+"""The frozen image encoder, which gives a student its patches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.batch import Values
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.model_files import ModelFiles
+from logitbank.pipeline.teachers.base import CallSize
+
+RESNET_18 = "microsoft/resnet-18"
+# Raise this when a change to the code moves the features.
+ENCODING_VERSION = 1
+CONVOLUTIONAL = {"resnet", "regnet", "convnext", "convnextv2"}
+TRANSFORMERS = {"dinov2", "dinov2_with_registers", "vit", "deit"}
+# Width and height, as in the features that LMT++ was published with.
+CONVOLUTIONAL_SIZE = (256, 300)
+TRANSFORMER_SIZE = (224, 224)
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """Banked like a teacher with one answer, whose cell is an image's patches."""
+
+    files: ModelFiles
+    grid: int
+    bank: Bank | None
+    quantity = "patches"
+    call_size = CallSize(rows=8, gpu_rows=128)
+
+    @classmethod
+    def find(cls, model: str = RESNET_18, grid: int = 5, bank: Bank | None = None) -> Self:
+        files, known = ModelFiles.find(model, bank), CONVOLUTIONAL | TRANSFORMERS
+        if (kind := files.config.get("model_type")) not in known:
+            raise LogitbankError(
+                f"The encoder {model} is a {kind} model. Choose one of: {', '.join(sorted(known))}."
+            )
+        return cls(files, grid, bank)
+
+    @property
+    def name(self) -> str:
+        return self.files.short_name
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {
+            "kind": "encoder",
+            "files": self.files.digests,
+            "grid": self.grid,
+            "encoding_version": ENCODING_VERSION,
+        }
+
+    def load(self) -> "Encoder":
+        return Encoder(self.files.fetch(self.bank), self.grid)
+
+
+class Encoder:
+    def __init__(self, folder: Path, grid: int) -> None:
+        import transformers
+
+        from logitbank.pipeline.pretrained import load_model, load_processor
+
+        self._grid, self._processor = grid, load_processor(folder)
+        self._model = load_model(transformers.AutoModel, folder, unused="pooler.")
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        import torch
+
+        config = self._model.config
+        convolutional = config.model_type in CONVOLUTIONAL
+        size = CONVOLUTIONAL_SIZE if convolutional else TRANSFORMER_SIZE
+        # The processor would crop, and cut off the instruments at the edges.
+        images = [load_image(row).resize(size, Image.Resampling.BILINEAR) for row in rows]
+        scaled = (np.stack(images) / 255 - self._processor.image_mean) / self._processor.image_std
+        pixels = torch.from_numpy(scaled).permute(0, 3, 1, 2).to(self._model.device, torch.float32)
+        options = {"interpolate_pos_encoding": True} if config.model_type in ("vit", "deit") else {}
+        with torch.inference_mode():
+            states = self._model(pixel_values=pixels, **options).last_hidden_state
+            if not convolutional:
+                side = size[0] // config.patch_size
+                states = states[:, -side * side :].mT.unflatten(2, (side, side))
+            pooled = torch.nn.functional.adaptive_avg_pool2d(states, self._grid)
+        return pooled.flatten(2).mT[:, None].cpu().numpy()

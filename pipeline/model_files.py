@@ -1,0 +1,113 @@
+"""The files of a pretrained model, and their digests. Found without importing torch."""
+
+import fnmatch
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.digests import FileDigests
+from logitbank.cache.errors import LogitbankError
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+SETTINGS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+SUBFOLDERS = ("qformer_tokenizer", "additional_chat_templates")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model by hub name or folder. A hub model's weights are fetched only to run it."""
+
+    name: str
+    revision: str | None
+    config: dict[str, Any]
+    digests: dict[str, str]
+
+    @classmethod
+    def find(cls, name: str, bank: Bank | None = None) -> Self:
+        local = Path(name).expanduser()
+        if local.is_dir():
+            folder, revision, name = local.resolve(), None, str(local.resolve())
+        else:
+            folder = _download(name, None, list(SETTINGS))
+            revision = folder.name
+        if not (folder / "config.json").is_file():
+            raise LogitbankError(f"{name} has no config.json, so it is not a transformers model.")
+        with bank.digests(folder) if bank else FileDigests(None) as known:
+            digests = {
+                file: known.of(folder / file)
+                if (folder / file).exists()
+                else _published_digest(name, revision, file)
+                for file in _settings_files(folder) + _weights_files(folder)
+            }
+        return cls(name, revision, _read_json(folder / "config.json"), digests)
+
+    @property
+    def short_name(self) -> str:
+        # A folder's whole path would tell a store's readers about the machine that made it.
+        return self.name if self.revision else Path(self.name).name
+
+    def fetch(self, bank: Bank | None = None) -> Path:
+        """A folder on this machine with exactly the files that were fingerprinted."""
+        folder = Path(self.name)
+        if self.revision:
+            folder = _download(self.name, self.revision, list(self.digests))
+        with bank.digests(folder) if bank else FileDigests(None) as known:
+            for file, expected in self.digests.items():
+                if known.of(folder / file) != expected:
+                    raise LogitbankError(
+                        f"{folder / file} is not the file that this run started with. Run again; "
+                        "on a cluster, give every worker the same model."
+                    )
+        return folder
+
+
+def _settings_files(folder: Path) -> list[str]:
+    return sorted(
+        path.relative_to(folder).as_posix()
+        for place in (".", *SUBFOLDERS)
+        for path in (folder / place).glob("[!.]*")
+        if path.is_file() and any(fnmatch.fnmatch(path.name, pattern) for pattern in SETTINGS)
+    )
+
+
+def _weights_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).exists() or not (folder / WEIGHTS_INDEX).exists():
+        return [WEIGHTS]
+    return sorted(set(_read_json(folder / WEIGHTS_INDEX)["weight_map"].values()))
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise LogitbankError(f"{path} is not JSON ({error}). Get the model again.") from None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HTTPError
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (OSError, ValueError, HTTPError) as error:
+        raise LogitbankError(
+            f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "
+            f"({str(error).strip().splitlines()[0]}). Check its name, the network and your access."
+        ) from None
+
+
+def _published_digest(name: str, revision: str | None, file: str) -> str:
+    """The hub's ETag for a large file is its SHA-256, so a laptop need not download it."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HTTPError
+
+    remedy = "Weights must be safetensors: pickled ones are never loaded."
+    if revision is None:
+        raise LogitbankError(f"{name} has no {file}. {remedy}")
+    try:
+        return str(get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).etag)
+    except (OSError, HTTPError):
+        raise LogitbankError(f"The hub did not give {file} of {name}. {remedy}") from None

@@ -1,0 +1,53 @@
+"""Loading a frozen transformers model, on the best device there is."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.device import best_device, use_fast_products
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def load_model(model_class: Any, folder: Path, precision: str = "float32", unused: str = "") -> Any:
+    """Every weight must be in the files, but those whose names start with `unused`."""
+    try:
+        model, loading = model_class.from_pretrained(
+            folder,
+            dtype=getattr(torch, precision),
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        raise _refusal(folder, error) from None
+    absent = sorted(
+        key
+        for key in loading["missing_keys"]
+        if not key.endswith("num_batches_tracked") and not (unused and key.startswith(unused))
+    )
+    if absent:
+        raise LogitbankError(
+            f"{folder} lacks {len(absent)} of the model's weights, such as {absent[0]}, "
+            "and they would be random. Get the model again."
+        )
+    return use_fast_products(model.eval().requires_grad_(False).to(best_device()))
+
+
+def load_processor(folder: Path, **settings: Any) -> Any:
+    try:
+        # With torchvision installed the default would resize differently, and move the scores.
+        return transformers.AutoProcessor.from_pretrained(
+            folder, trust_remote_code=False, backend="pil", **settings
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise _refusal(folder, error) from None
+
+
+def _refusal(folder: Path, error: Exception) -> LogitbankError:
+    return LogitbankError(f"transformers cannot load {folder}: {str(error).strip()[:400]}")

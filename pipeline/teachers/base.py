@@ -1,0 +1,45 @@
+"""The teacher seam."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from logitbank.cache.batch import Values
+from logitbank.pipeline.data.rows import Row
+
+
+class Teacher(Protocol):
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        """Rows × answers. A cell does not depend on the other rows and answers of the call."""
+
+
+@dataclass(frozen=True)
+class CallSize:
+    """How much to ask of a teacher at once: enough to be fast, little enough to lose in a crash."""
+
+    rows: int
+    gpu_rows: int
+    answers: int = 1024
+    # A frame is kept whole up to this many rows, even where that is more than `rows`.
+    frame_rows: int = 32
+
+
+class TeacherSpec(Protocol):
+    """A teacher that is not loaded yet. It is cheap to make, and can be sent to a worker."""
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """All that decides the scores, as JSON. Its digest is the teacher's fingerprint."""
+
+    @property
+    def name(self) -> str:
+        """What people call it. It does not decide the scores."""
+
+    @property
+    def quantity(self) -> str:
+        """`loss` if the scores are V, else `logits`."""
+
+    @property
+    def call_size(self) -> CallSize: ...
+
+    def load(self) -> Teacher: ...

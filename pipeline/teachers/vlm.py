@@ -1,0 +1,93 @@
+"""A vision-language model as a teacher: what identifies it, and which scorer runs it."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.model_files import ModelFiles
+from logitbank.pipeline.teachers.base import CallSize, Teacher
+
+INSTRUCTBLIP = "Salesforce/instructblip-flan-t5-xl"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_PROMPT = "Question: {question} Short answer:"
+PRECISIONS = ("float32", "bfloat16")
+# Raise this when a change to the code moves the scores, and every bank scores again.
+SCORING_VERSION = 1
+# Their image tokens attend causally, at plain positions, which is what the tree mask assumes.
+FAST_DECODERS = {("idefics3", "llama"), ("smolvlm", "llama"), ("llava", "llama")}
+
+
+def check_prompt(prompt: str) -> str:
+    if "{question}" not in prompt:
+        raise LogitbankError(f"The prompt {prompt!r} has no {{question}}. Add it where it belongs.")
+    return prompt
+
+
+@dataclass(frozen=True)
+class VlmSpec:
+    files: ModelFiles
+    prompt: str
+    precision: str
+    bank: Bank | None
+    quantity = "loss"
+
+    @classmethod
+    def find(
+        cls,
+        model: str,
+        prompt: str = DEFAULT_PROMPT,
+        precision: str = "float32",
+        bank: Bank | None = None,
+    ) -> Self:
+        """The teacher with this hub name, or in this folder."""
+        check_prompt(prompt)
+        if precision not in PRECISIONS:
+            raise LogitbankError(f"The precision {precision!r} must be float32 or bfloat16.")
+        files = ModelFiles.find(model, bank)
+        if not {"preprocessor_config.json", "processor_config.json"} & files.digests.keys():
+            raise LogitbankError(
+                f"{model} has no image processor. The teacher must be an image-text model, "
+                "saved together with its processor."
+            )
+        return cls(files, prompt, precision, bank)
+
+    @property
+    def name(self) -> str:
+        return self.files.short_name
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {
+            "kind": "vlm",
+            "files": self.files.digests,
+            "prompt": self.prompt,
+            "precision": self.precision,
+            "scoring_version": SCORING_VERSION,
+        }
+
+    @property
+    def scorer(self) -> str:
+        config = self.files.config
+        family = config.get("model_type"), (config.get("text_config") or {}).get("model_type")
+        if family == ("instructblip", "t5"):
+            return "instructblip"
+        chats = any(file.startswith("chat_template.") for file in self.files.digests)
+        return "decoder" if family in FAST_DECODERS and chats else "plain"
+
+    @property
+    def call_size(self) -> CallSize:
+        if self.scorer == "plain":
+            return CallSize(rows=1, gpu_rows=8, answers=8, frame_rows=1)
+        return CallSize(rows=4, gpu_rows=64)
+
+    def load(self) -> Teacher:
+        from logitbank.pipeline.teachers.decoder import DecoderScorer
+        from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
+        from logitbank.pipeline.teachers.loaded import LoadedVlm
+        from logitbank.pipeline.teachers.plain import PlainScorer
+
+        vlm = LoadedVlm.load(self.files.fetch(self.bank), self.prompt, self.precision)
+        if self.scorer == "instructblip":
+            return InstructBlipScorer(vlm)
+        return DecoderScorer(vlm) if self.scorer == "decoder" else PlainScorer(vlm)

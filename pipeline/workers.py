@@ -1,0 +1,113 @@
+"""Running jobs in this process, on a Dask cluster of our own, or on one that exists."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from logitbank.cache.errors import LogitbankError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+LOOPBACK = "127.0.0.1"
+JOBS_IN_FLIGHT_PER_WORKER = 2
+log = logging.getLogger(__name__)
+
+
+class Workers:
+    """A cluster starts on first use, so a run with nothing to do starts none."""
+
+    def __init__(self, count: int = 1, scheduler: str | None = None) -> None:
+        self.count, self.scheduler = count, scheduler
+        self._open = ExitStack()
+
+    @property
+    def in_process(self) -> bool:
+        return self.count <= 1 and not self.scheduler
+
+    def map(
+        self, function: Callable[[Job], Result], jobs: Iterable[Job]
+    ) -> Iterator[tuple[Job, Result]]:
+        """Each job with its result, as they finish. Jobs are drawn only as workers need them."""
+        if self.in_process:
+            yield from ((job, function(job)) for job in jobs)
+            return
+        from distributed import KilledWorker, wait
+
+        waiting, running = iter(jobs), dict[Any, Job]()
+        while True:
+            room = JOBS_IN_FLIGHT_PER_WORKER * max(1, len(self._client.nthreads()))
+            for job in itertools.islice(waiting, max(0, room - len(running))):
+                running[self._client.submit(function, job, pure=False)] = job
+            if not running:
+                return
+            # Failures last, so that what finished beside them is not lost.
+            finished = wait(list(running), return_when="FIRST_COMPLETED").done
+            for future in sorted(finished, key=lambda future: future.status != "finished"):
+                try:
+                    result = future.result()
+                except KilledWorker:
+                    raise LogitbankError(
+                        "The same job killed several workers, most likely for lack of memory. "
+                        "Use fewer workers; finished work is kept."
+                    ) from None
+                yield running.pop(future), result
+
+    def everywhere(self, function: Callable[..., Result], *arguments: object) -> list[Result]:
+        """Call a function once in each process that runs jobs."""
+        if self.in_process:
+            return [function(*arguments)]
+        return list(self._client.run(function, *arguments).values())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._open.close()
+
+    @cached_property
+    def _client(self) -> Any:
+        from distributed import Client
+
+        target = self.scheduler or self._open.enter_context(_local_cluster(self.count))
+        try:
+            client = self._open.enter_context(Client(target, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise LogitbankError(
+                f"No Dask scheduler answers at {self.scheduler} ({error}). Check its address."
+            ) from None
+        if not client.nthreads():
+            log.info("Waiting for a worker to join the scheduler")
+        client.wait_for_workers(1 if self.scheduler else len(target.worker_spec))
+        return client
+
+
+def worker_environments(count: int, gpus: list[str], cores: int) -> list[dict[str, str]]:
+    """One worker for each GPU at most, and an equal share of the cores for each worker."""
+    pinned = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or count * [{}]
+    threads = str(max(1, cores // len(pinned)))
+    return [{**gpu, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} for gpu in pinned]
+
+
+def _local_cluster(count: int) -> Any:
+    import torch
+    from dask.system import CPU_COUNT
+    from distributed import Nanny, Scheduler, SpecCluster
+
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [listed.split(",")[n] if listed else str(n) for n in range(torch.cuda.device_count())]
+    # Even without a dashboard, Dask serves HTTP on every interface unless it is given an address.
+    private = {"host": LOOPBACK, "dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
+    # Dask would count a model as a leak, and restart its worker.
+    worker = {**private, "nthreads": 1, "memory_limit": 0}
+    return SpecCluster(
+        scheduler={"cls": Scheduler, "options": {**private, "port": 0}},
+        workers={
+            str(n): {"cls": Nanny, "options": {**worker, "env": env, "silence_logs": logging.ERROR}}
+            for n, env in enumerate(worker_environments(count, gpus, CPU_COUNT))
+        },
+        silence_logs=logging.ERROR,
+    )
