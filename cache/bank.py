@@ -64,7 +64,9 @@ class Bank:
     def register(self, project: Path) -> None:
         """Note that a project uses this bank, so that another's `gc` spares its work."""
         path = str(project.resolve())
-        write_sealed(self.root / "projects" / f"{digest(path)}.json", {"path": path}, FORMAT_VERSION)
+        write_sealed(
+            self.root / "projects" / f"{digest(path)}.json", {"path": path}, FORMAT_VERSION
+        )
 
     def projects(self) -> list[Path]:
         notes = sorted(self.root.glob("projects/*.json"))

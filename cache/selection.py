@@ -42,7 +42,10 @@ class Selection:
 
     def gaps(self) -> list[Gap]:
         return [
-            Gap(np.sort(self._first[self._lack == n]), tuple(filter(lacking.__contains__, self.labels)))
+            Gap(
+                np.sort(self._first[self._lack == n]),
+                tuple(filter(lacking.__contains__, self.labels)),
+            )
             for n in np.unique(self._lack)
             if (lacking := self._lacking[n])
         ]

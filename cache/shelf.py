@@ -38,7 +38,7 @@ class Shelf:
         return Selection(self.batches(), keys, labels)
 
     def batches(self) -> list[Batch]:
-        """The whole batches, oldest first. Damaged ones are dropped, so their cells count as new."""
+        """The whole batches, oldest first. Damaged ones are dropped, to be scored again."""
         with self._lock:
             problems = list(self.problems())
             for problem in problems:

@@ -54,6 +54,7 @@ class Store:
         self.fingerprint: str = attributes["fingerprint"]
         # What the teacher gave: `loss` for a VLM, whose logits follow from it, else `logits`.
         self.quantity: str = attributes["quantity"]
+        self.accuracy: float = attributes["accuracy"]
 
     @cached_property
     def keys(self) -> list[str]:
@@ -148,7 +149,12 @@ def require_store_or_nothing(path: Path) -> None:
 
 
 def write_store(
-    path: Path, cells: Selection, teacher: Mapping[str, Any], fingerprint: str, quantity: str
+    path: Path,
+    cells: Selection,
+    teacher: Mapping[str, Any],
+    fingerprint: str,
+    quantity: str,
+    accuracy: float,
 ) -> None:
     """Publish the cells a chunk at a time. The same cells always give the same bytes."""
     require_store_or_nothing(path)
@@ -183,7 +189,8 @@ def write_store(
             values = cells.read(start, start + height)
             for name, array in arrays.items():
                 array[start : start + height] = values if name == quantity else inverse(values)
-        _seal(draft, {"teacher": teacher, "fingerprint": fingerprint, "quantity": quantity})
+        about = {"teacher": teacher, "fingerprint": fingerprint, "quantity": quantity}
+        _seal(draft, {**about, "accuracy": accuracy})
 
 
 def _seal(draft: Path, attributes: Mapping[str, Any]) -> None:

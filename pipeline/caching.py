@@ -12,8 +12,9 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError
 from logitbank.cache.keys import digest
-from logitbank.cache.store import ROOT, Store, require_store_or_nothing, write_store
-from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.cache.selection import Selection
+from logitbank.cache.store import CHUNK_CELLS, ROOT, Store, require_store_or_nothing, write_store
+from logitbank.pipeline.data.rows import Row, answer_name, by_frame
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.filling import Tally, fill
 from logitbank.pipeline.teachers.base import TeacherSpec
@@ -33,7 +34,8 @@ def cache_scores(
     origin = origin_of(rows)
     adopt_store(out, bank, origin)
     cells, tally = fill(bank, spec, rows, labels, origin, workers or Workers())
-    write_store(out, cells, {"name": spec.name, **spec.recipe}, digest(spec.recipe), spec.quantity)
+    teacher, accuracy = {"name": spec.name, **spec.recipe}, _accuracy(cells, rows, spec.quantity)
+    write_store(out, cells, teacher, digest(spec.recipe), spec.quantity, accuracy)
     return tally
 
 
@@ -63,6 +65,17 @@ def adopt_features(path: Path, bank: Bank, origin: str) -> None:
     with suppress(DamageError):
         found = features.Features(path)
         _adopt(bank, found.fingerprint, found.keys, features.LABELS, found.chunks(), origin)
+
+
+def _accuracy(cells: Selection, rows: Sequence[Row], quantity: str) -> float:
+    """Taken now, because a store keeps no row's true answer."""
+    names = [answer_name(label) for label in cells.labels]
+    height, right = max(1, CHUNK_CELLS // len(names)), 0
+    for start in range(0, len(rows), height):
+        values = cells.read(start, start + height)
+        best = values.argmin(1) if quantity == "loss" else values.argmax(1)
+        right += sum(names[column] == rows[start + n].answer for n, column in enumerate(best))
+    return right / len(rows)
 
 
 def _adopt(

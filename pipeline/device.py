@@ -26,6 +26,10 @@ def use_fast_products(model: nn.Module) -> nn.Module:
     """Switch a frozen model's float32 layers on an x86 CPU to oneDNN."""
     if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
         for layer in model.modules():
-            if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+            if (
+                type(layer) is nn.Linear
+                and layer.weight.is_cpu
+                and layer.weight.dtype == torch.float32
+            ):
                 layer.__class__ = OneDnnLinear
     return model

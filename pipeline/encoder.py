@@ -11,12 +11,12 @@ from PIL import Image
 from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.model_files import ModelFiles
 from logitbank.pipeline.teachers.base import CallSize
 
-RESNET_18 = "microsoft/resnet-18"
 # Raise this when a change to the code moves the features.
 ENCODING_VERSION = 1
 CONVOLUTIONAL = {"resnet", "regnet", "convnext", "convnextv2"}
@@ -37,7 +37,9 @@ class EncoderSpec:
     call_size = CallSize(rows=8, gpu_rows=128)
 
     @classmethod
-    def find(cls, model: str = RESNET_18, grid: int = 5, bank: Bank | None = None) -> Self:
+    def find(
+        cls, model: str = defaults.ENCODER, grid: int = defaults.GRID, bank: Bank | None = None
+    ) -> Self:
         files, known = ModelFiles.find(model, bank), CONVOLUTIONAL | TRANSFORMERS
         if (kind := files.config.get("model_type")) not in known:
             raise LogitbankError(

@@ -32,6 +32,11 @@ class Tally:
     scored: int
     reused: int
 
+    def __str__(self) -> str:
+        return (
+            f"{self.rows:,} rows × {self.labels:,}: {self.scored:,} scored, {self.reused:,} reused"
+        )
+
 
 class Writer:
     """Gathers finished jobs into batches, and saves what it holds however the run ends."""
@@ -99,5 +104,7 @@ def _jobs(
         # The last bits of a score depend on its batch, so batches must not depend on row order.
         lacking = in_fixed_order(rows[n] for n in gap.positions)
         for answers in pieces(gap.labels, size.answers):
-            for group in whole_frames(lacking, size.gpu_rows if on_gpu else size.rows, size.frame_rows):
+            for group in whole_frames(
+                lacking, size.gpu_rows if on_gpu else size.rows, size.frame_rows
+            ):
                 yield ScoringJob(run, spec, group, answers)

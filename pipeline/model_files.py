@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -89,9 +90,12 @@ def _read_json(path: Path) -> Any:
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HTTPError
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        # Only weights take long enough to want a bar.
+        with nullcontext() if revision else disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError, HTTPError) as error:
         raise LogitbankError(
             f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "

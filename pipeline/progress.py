@@ -1,5 +1,6 @@
 """Progress on standard error: a bar in a terminal, and a line now and then in a log."""
 
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ LINE_EVERY_SECONDS = 30
 def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
     """Yield a function to call with each amount of work done."""
     console = Console(stderr=True)
+    # Bars from several workers would draw over each other, so they write lines.
+    draws = console.is_terminal and multiprocessing.parent_process() is None
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -22,7 +25,7 @@ def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None
     )
     started = printed = time.monotonic()
     done = 0
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+    with Progress(*columns, console=console, disable=not draws) as bar:
         task = bar.add_task(title, total=total, status="starting")
 
         def advance(amount: int) -> None:

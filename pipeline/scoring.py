@@ -32,7 +32,9 @@ class Halving:
 
         while True:
             try:
-                return np.concatenate([self._across(some, answers) for some in pieces(rows, self._most_rows)])
+                return np.concatenate(
+                    [self._across(some, answers) for some in pieces(rows, self._most_rows)]
+                )
             except torch.OutOfMemoryError:
                 self._halve(len(rows), len(answers))
             # Outside the handler, whose traceback holds on to the failed call's tensors.

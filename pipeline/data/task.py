@@ -63,10 +63,15 @@ def read_task(folder: Path | str, bank: Bank | None = None) -> Task:
         for line, cells in read_table(table):
             try:
                 image = cells["image"].replace("\\", "/")
-                cells |= {"question": tidy(cells["question"]), "answer": answer_name(cells["answer"])}
+                cells |= {
+                    "question": tidy(cells["question"]),
+                    "answer": answer_name(cells["answer"]),
+                }
                 if empty := [name for name in REQUIRED if not cells[name]]:
                     raise LogitbankError(f"the {empty[0]} is empty")
-                key = image_keys[image] = image_keys.get(image) or _image_key(folder, image, digests)
+                key = image_keys[image] = image_keys.get(image) or _image_key(
+                    folder, image, digests
+                )
                 split = _split(cells, key)
                 rows.append(Row(folder, image, key, cells["question"], cells["answer"], split))
             except LogitbankError as problem:

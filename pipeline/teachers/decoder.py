@@ -54,7 +54,9 @@ class DecoderScorer:
         model, nodes = self.vlm.model, node_count(answers)
         losses = []
         # Attention costs the square of the tree's size, so a large frame takes several passes.
-        for part in within_budget(len(questions), lambda n: len(questions[n]) + nodes, self.node_budget):
+        for part in within_budget(
+            len(questions), lambda n: len(questions[n]) + nodes, self.node_budget
+        ):
             trie = Trie.of([trunk + rest for rest in questions[part]], answers, model.device)
             embedded = model.get_input_embeddings()(trie.tokens)
             embedded[trie.tokens == self._placeholder] = image.to(embedded.dtype)

@@ -24,11 +24,14 @@ class LoadedVlm:
         self.chats = bool(getattr(self.processor, "chat_template", None))
         config = self.model.config
         self.has_encoder = bool(
-            config.is_encoder_decoder or not getattr(config, "use_decoder_only_language_model", True)
+            config.is_encoder_decoder
+            or not getattr(config, "use_decoder_only_language_model", True)
         )
         # BLIP's answering model has a decoder of its own, but does not say so in its config.
         self.is_blip_vqa = type(self.model).__name__ == "BlipForQuestionAnswering"
-        self._special = [t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special]
+        self._special = [
+            t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special
+        ]
         if hasattr(self.processor.image_processor, "do_image_splitting"):
             # Tiles cost 17 times the work, and add no detail to a frame of the usual size.
             self.processor.image_processor.do_image_splitting = False
@@ -98,7 +101,9 @@ class LoadedVlm:
 
         before, turn = self._render("?"), self._render("?", answer).rstrip()
         start = turn.rindex(answer, turn.index("?") + 1) if not turn.startswith(before) else None
-        tokens = self.tokens(turn[start:]) if start else self._after(before, before, turn[len(before) :])
+        tokens = (
+            self.tokens(turn[start:]) if start else self._after(before, before, turn[len(before) :])
+        )
         listed = self.model.generation_config.eos_token_id
         ends = {end, *(listed if isinstance(listed, list) else [listed])}
         last = next((n for n, token in enumerate(tokens) if token in ends), None)

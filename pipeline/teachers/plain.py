@@ -56,7 +56,9 @@ class PlainScorer:
         }
         longer = {name: value for name, value in inputs.items() if name != "labels"}
         for name in added.keys() & inputs.keys():
-            longer[name] = torch.cat([inputs[name][:, : -1 if closed else None], added[name][None]], 1)
+            longer[name] = torch.cat(
+                [inputs[name][:, : -1 if closed else None], added[name][None]], 1
+            )
         if (seen := inputs.get("cross_attention_mask")) is not None:
             longer["cross_attention_mask"] = torch.cat([seen, *[seen[:, -1:]] * len(tokens)], 1)
         if (placed := inputs.get("image_embeds_position_mask")) is not None:

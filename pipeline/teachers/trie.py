@@ -26,7 +26,9 @@ class Trie:
     paths: Tensor  # each pair's edges, padded with one past the last
 
     @classmethod
-    def of(cls, contexts: Sequence[Tokens], answers: Sequence[Tokens], device: torch.device) -> Self:
+    def of(
+        cls, contexts: Sequence[Tokens], answers: Sequence[Tokens], device: torch.device
+    ) -> Self:
         """The tree of every answer after every context."""
         nodes: dict[tuple[int, int], int] = {}
         edges: dict[tuple[int, int], int] = {}

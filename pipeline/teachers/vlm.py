@@ -5,12 +5,10 @@ from typing import Any, Self
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline import defaults
 from logitbank.pipeline.model_files import ModelFiles
 from logitbank.pipeline.teachers.base import CallSize, Teacher
 
-INSTRUCTBLIP = "Salesforce/instructblip-flan-t5-xl"
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-DEFAULT_PROMPT = "Question: {question} Short answer:"
 PRECISIONS = ("float32", "bfloat16")
 # Raise this when a change to the code moves the scores, and every bank scores again.
 SCORING_VERSION = 1
@@ -36,7 +34,7 @@ class VlmSpec:
     def find(
         cls,
         model: str,
-        prompt: str = DEFAULT_PROMPT,
+        prompt: str = defaults.PROMPT,
         precision: str = "float32",
         bank: Bank | None = None,
     ) -> Self:

@@ -1,0 +1,1 @@
+"""One file for each command. They import the pipeline late, so that `--help` is quick."""

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin
+# DVC's stages call `logitbank`, so it has to be on the path.
+export PATH := $(BIN):$(PATH)
+
+.PHONY: run test lint setup lock
+
+run: setup .git
+	"$(BIN)/dvc" repro
+	@"$(BIN)/logitbank" results
+
+test: setup
+	"$(BIN)/pytest"
+
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "logitbank needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/pip" install --quiet --constraint requirements.lock --editable ".[dev]"
+	touch "$@"
+
+# DVC needs a repository, and a downloaded archive has none.
+.git:
+	git init --quiet
+
+# Pins what is installed now. `+cpu` is dropped, so that a GPU machine gets its own build.
+lock:
+	"$(BIN)/pip" freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock

@@ -1,0 +1,109 @@
+"""InstructBLIP built from its config, with tokenizers that need no network. The tests use it too."""
+
+from typing import Any
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+# The 22 answers of the LMT++ paper's last step, as its data sets spell them.
+ANSWERS = [
+    *("kidney", "Idle", "Grasping", "Retraction", "Tissue_Manipulation", "Tool_Manipulation"),
+    *("Cutting", "Cauterization", "Suction", "Looping", "Suturing", "Clipping", "Staple"),
+    *("Ultrasound_Sensing", "left-top", "right-top", "left-bottom", "right-bottom"),
+    *("no", "yes", "left", "right"),
+]
+QUESTIONS = [
+    "What organ is being operated on?",
+    "What is the state of the bipolar forceps?",
+    "Where are the bipolar forceps located?",
+    "What is the state of the monopolar curved scissors?",
+    "Where are the scissors?",
+    "Is the stapler being used?",
+]
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+VISION = {
+    "tiny": {**TINY, "image_size": 28},
+    "mid": {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+    },
+    "true": {},
+}
+QFORMER = {"tiny": TINY, "mid": {"num_hidden_layers": 4}, "true": {}}
+T5 = {
+    "tiny": {
+        "d_model": 32,
+        "d_ff": 64,
+        "d_kv": 8,
+        "num_heads": 4,
+        "num_layers": 2,
+        "vocab_size": 512,
+    },
+    "mid": {"d_model": 768, "d_ff": 2048, "d_kv": 64, "num_heads": 12, "num_layers": 12},
+    "true": {"d_model": 2048, "d_ff": 5120, "d_kv": 64, "num_heads": 32, "num_layers": 24},
+}
+
+
+def small_tokenizer(closes_text: bool, extra: tuple[str, ...] = ()) -> Any:
+    """Byte-level BPE, with T5's ids for padding (0) and the end (1)."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400,
+        special_tokens=["<pad>", "</s>", *extra],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(
+        [*ANSWERS, *2 * QUESTIONS, *9 * ["Question: Short answer:"]], trainer
+    )
+    if closes_text:
+        tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>"
+    )
+
+
+def instructblip(size: str, pretrained_t5: str | None = None, **t5: Any) -> tuple[Any, Any]:
+    """The model and its processor. Weights are random, but for those of `pretrained_t5`."""
+    torch.manual_seed(0)
+    if pretrained_t5:
+        text_config = hf.AutoConfig.from_pretrained(pretrained_t5)
+        tokenizer = hf.AutoTokenizer.from_pretrained(pretrained_t5)
+    else:
+        flan = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+        text_config = hf.T5Config(decoder_start_token_id=0, **{**T5[size], **flan, **t5})
+        tokenizer = small_tokenizer(closes_text=True)
+    side = VISION[size].get("image_size", 224)
+    processor = hf.InstructBlipProcessor(
+        hf.BlipImageProcessorPil(size={"height": side, "width": side}),
+        tokenizer,
+        small_tokenizer(closes_text=True),
+        num_query_tokens=32,
+    )
+    config = hf.InstructBlipConfig(
+        # At the default range of 1e-10, a random tower gives every image the same features.
+        vision_config={**VISION[size], "initializer_range": 0.02},
+        qformer_config=QFORMER[size],
+        text_config=text_config,
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    model = hf.InstructBlipForConditionalGeneration(config)
+    torch.nn.init.normal_(model.query_tokens)
+    language = model.language_model
+    if pretrained_t5:
+        model.language_model = hf.AutoModelForSeq2SeqLM.from_pretrained(pretrained_t5)
+    elif not language.config.scale_decoder_outputs:
+        # Flan-T5's head is not its embedding.
+        head = torch.randn_like(language.lm_head.weight) * language.config.d_model**-0.5
+        language.lm_head.weight = torch.nn.Parameter(head)
+    return model.eval().requires_grad_(False), processor

@@ -1,0 +1,70 @@
+"""A prepared task: each split's rows apart, and the totals that outlive them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_sealed, write_sealed
+from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.data.task import Task
+
+FORMAT_VERSION = 1
+COLUMNS = ("image", "image_key", "question", "answer")
+
+
+class Prepared:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.totals_file = folder / "totals.json"
+        self.floors_file = folder / "floors.json"
+
+    def rows_file(self, split: str) -> Path:
+        return self.folder / split / "rows" / "rows.json"
+
+    def write(self, task: Task) -> None:
+        training = task.split("train")
+        splits = {name: [row for row in task.rows if row.split == name] for name in SPLITS}
+        for name, rows in splits.items():
+            columns = {column: [getattr(row, column) for row in rows] for column in COLUMNS}
+            write_sealed(self.rows_file(name), columns, FORMAT_VERSION)
+        counts = dict(sorted(Counter(row.answer for row in training).items()))
+        write_sealed(self.totals_file, {"answers": counts}, FORMAT_VERSION)
+        floors = {name: question_only_accuracy(training, splits[name]) for name in SPLITS[1:]}
+        write_sealed(self.floors_file, floors, FORMAT_VERSION)
+
+    def rows(self, split: str, images: Path = Path()) -> list[Row]:
+        """`images` is the task's folder, for callers that will open them."""
+        columns = self._read(self.rows_file(split))
+        cells = zip(*(columns[name] for name in COLUMNS), strict=True)
+        return [
+            Row(images, image, key, asked, answer, split) for image, key, asked, answer in cells
+        ]
+
+    def answer_counts(self) -> Counter[str]:
+        return Counter(self._read(self.totals_file)["answers"])
+
+    def floor(self, split: str) -> float | None:
+        return self._read(self.floors_file)[split]
+
+    def _read(self, file: Path) -> dict[str, Any]:
+        if not file.exists():
+            raise LogitbankError(f"{file} is missing. Run `logitbank prepare` or `dvc repro`.")
+        return read_sealed(file, FORMAT_VERSION)
+
+
+def question_only_accuracy(training: Sequence[Row], held_out: Sequence[Row]) -> float | None:
+    """The floor: the accuracy of giving each question its commonest training answer."""
+    answers = defaultdict(list)
+    for row in training:
+        answers[row.question].append(row.answer)
+    guesses = {question: _commonest(given) for question, given in answers.items()}
+    otherwise = _commonest(row.answer for row in training)
+    right = sum(guesses.get(row.question, otherwise) == row.answer for row in held_out)
+    return right / len(held_out) if held_out else None
+
+
+def _commonest(answers: Iterable[str]) -> str:
+    counts = Counter(answers)
+    return min(counts, key=lambda answer: (-counts[answer], answer))

@@ -1,0 +1,46 @@
+"""The method seam."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.weights import Evidence, Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from logitbank.pipeline.lesson import Batch, Lesson
+    from logitbank.pipeline.students.base import Student
+
+
+class Method:
+    """As it stands this is plain training. A method overrides what it does otherwise."""
+
+    name: ClassVar[str] = "plain"
+    uses_vlm: ClassVar[bool] = False
+    # Whether its epochs at step 1 are those of plain training, so that they need run only once.
+    starts_plainly: ClassVar[bool] = True
+
+    @classmethod
+    def past_steps(cls, step: int) -> Sequence[int]:
+        """The steps whose students teach at this one."""
+        return ()
+
+    @classmethod
+    def weights(cls, evidence: Evidence, settings: DistillSettings) -> Weights:
+        """The weights of equation 2, from step 2 on."""
+        return Weights()
+
+    def __init__(self, lesson: Lesson, state: dict[str, Tensor]) -> None:
+        self.lesson = lesson
+        # Comes from the step before, is saved with each epoch, and goes on to the next step.
+        self.state = state
+
+    def loss(self, student: Student, batch: Batch) -> Tensor:
+        """The place to add rows of the method's own, or a penalty."""
+        return self.lesson.loss(student(batch.patches, batch.questions), batch)
+
+    def finish(self, student: Student) -> None:
+        """After the last epoch: the place to update `state`, or to fit a head directly."""

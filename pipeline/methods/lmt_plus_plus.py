@@ -1,0 +1,20 @@
+"""LMT++: distillation from every past student and from the VLM, with adaptive weights."""
+
+from collections.abc import Sequence
+
+from logitbank.pipeline.methods.base import Method
+from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.weights import Evidence, Weights, adaptive_weights
+
+
+class LmtPlusPlus(Method):
+    name = "lmt++"
+    uses_vlm = True
+
+    @classmethod
+    def past_steps(cls, step: int) -> Sequence[int]:
+        return range(1, step)
+
+    @classmethod
+    def weights(cls, evidence: Evidence, settings: DistillSettings) -> Weights:
+        return adaptive_weights(evidence, settings.alpha, settings.domain_share, settings.log_base)

@@ -1,0 +1,45 @@
+"""A past student as a teacher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.batch import Values
+from logitbank.cache.features import Features
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.teachers.base import CallSize
+
+
+@dataclass(frozen=True)
+class StudentSpec:
+    checkpoint: Checkpoint
+    features: Path
+    quantity = "logits"
+    call_size = CallSize(rows=256, gpu_rows=256, answers=2**31)
+
+    @property
+    def name(self) -> str:
+        return f"student of step {self.checkpoint.about['step']}"
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {"kind": "student", **self.checkpoint.recipe}
+
+    def load(self) -> "PastStudent":
+        return PastStudent(self.checkpoint, Features(self.features))
+
+
+class PastStudent:
+    def __init__(self, checkpoint: Checkpoint, features: Features) -> None:
+        from logitbank.pipeline.students.loading import load_student
+
+        checkpoint.require_encoder(features)
+        self._student, self._features = load_student(checkpoint), features
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        from logitbank.pipeline.students.loading import logits_of
+
+        columns = self._student.columns(answers).tolist()
+        return logits_of(self._student, rows, self._features)[:, columns]

@@ -1,0 +1,79 @@
+"""A run: one method and seed at one step. Finished runs are kept in the bank, by content."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.keys import bytes_digest, digest
+from logitbank.pipeline.checkpoint import Checkpoint, whole_checkpoint
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.methods.base import Method
+from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
+from logitbank.pipeline.stamps import TRAINING, pipeline_files, stamp
+from logitbank.pipeline.targets import Targets
+
+
+@dataclass(frozen=True)
+class Run:
+    method: type[Method]
+    seed: int
+    step: int
+    rows: Sequence[Row]
+    features: Path
+    encoder_fingerprint: str
+    feature_shape: tuple[int, int]
+    student: StudentSettings
+    train: TrainSettings
+    distill: DistillSettings
+    parent: Checkpoint | None = None
+    alpha: float = 1.0
+    teachers: Sequence[tuple[float, Targets]] = ()
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of all that decides the result, and of nothing else."""
+        sources = [Path(inspect.getfile(kind)) for kind in self.method.__mro__[:-1]]
+        teachers = [
+            [weight, list(targets.answers), bytes_digest(targets.logits.tobytes())]
+            for weight, targets in self.teachers
+        ]
+        softening = [self.distill.temperature, self.distill.scale_by_temperature]
+        return digest(
+            {
+                "code": stamp(pipeline_files(TRAINING) + sources),
+                "run": [self.method.name, self.seed, self.step],
+                "rows": [[row.key, row.answer] for row in self.rows],
+                "encoder": self.encoder_fingerprint,
+                "settings": [self.student.model_dump(), self.train.model_dump()],
+                "parent": self.parent and [self.parent.recipe, self.parent.files],
+                "loss": [self.alpha, teachers, softening if teachers else None],
+            }
+        )
+
+    @property
+    def shared_start(self) -> "Run | None":
+        """The plain run whose weights this one takes, where it would train exactly alike."""
+        if self.parent or self.method is Method or not self.method.starts_plainly:
+            return None
+        return replace(self, method=Method)
+
+
+def finished(run: Run, bank: Bank) -> Checkpoint:
+    """The run's checkpoint in the bank, trained now if it is not there."""
+    with bank.claim(run.key):
+        if kept := whole_checkpoint(bank.run(run.key)):
+            return kept
+        from logitbank.pipeline.training import train
+
+        start = run.shared_start
+        train(run, bank.run(run.key), bank.unfinished(run.key), start and finished(start, bank))
+        return Checkpoint(bank.run(run.key))
+
+
+def adopt_checkpoint(folder: Path, bank: Bank) -> None:
+    """Take a checkpoint into the bank. It may have come from another machine."""
+    if (found := whole_checkpoint(folder)) and not whole_checkpoint(bank.run(found.run)):
+        found.copy_to(bank.run(found.run))

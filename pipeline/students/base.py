@@ -1,0 +1,35 @@
+"""The student seam."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class Student(nn.Module):
+    """A subclass gives `represent`. The head, and the names of its rows, are kept here."""
+
+    def __init__(self, width: int, answers: Sequence[str]) -> None:
+        super().__init__()
+        self.answers = list(answers)
+        self.head = nn.Linear(width, len(answers))
+
+    def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
+        """Rows × width, from rows × patches × features."""
+        raise NotImplementedError
+
+    def forward(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
+        return self.head(self.represent(patches, questions))
+
+    def grow(self, answers: Sequence[str]) -> None:
+        """Append a head row for each new answer. Make the optimiser afterwards."""
+        old = self.head
+        self.answers += [answer for answer in answers if answer not in self.answers]
+        self.head = nn.Linear(old.in_features, len(self.answers)).to(old.weight.device)
+        with torch.no_grad():
+            self.head.weight[: old.out_features] = old.weight
+            self.head.bias[: old.out_features] = old.bias
+
+    def columns(self, answers: Sequence[str]) -> Tensor:
+        column = {answer: n for n, answer in enumerate(self.answers)}
+        return torch.tensor([column[answer] for answer in answers], device=self.head.weight.device)

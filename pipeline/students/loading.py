@@ -1,0 +1,42 @@
+"""Making a student, afresh or from a checkpoint, and running it over rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from logitbank.cache.batch import Values
+from logitbank.cache.features import Features
+from logitbank.pipeline.checkpoint import WEIGHTS, Checkpoint
+from logitbank.pipeline.data.rows import Row, pieces
+from logitbank.pipeline.device import best_device
+from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.light import LightStudent
+
+KINDS = {"light": LightStudent}
+ROWS_AT_ONCE = 256
+
+
+def new_student(
+    settings: StudentSettings, patches: int, features: int, answers: Sequence[str]
+) -> Student:
+    return KINDS[settings.kind](settings, patches, features, answers).to(best_device())
+
+
+def load_student(checkpoint: Checkpoint) -> Student:
+    patches, features = checkpoint.about["features"]["shape"]
+    student = new_student(checkpoint.settings, patches, features, checkpoint.answers)
+    student.load_state_dict(load_file(checkpoint.file(WEIGHTS)))
+    return student.eval()
+
+
+@torch.no_grad()
+def logits_of(student: Student, rows: Sequence[Row], features: Features) -> Values:
+    logits = []
+    for some in pieces(rows, ROWS_AT_ONCE):
+        patches = torch.from_numpy(features.read([row.image_key for row in some]))
+        found = student(patches.to(student.head.weight.device), [row.question for row in some])
+        logits.append(found.cpu().numpy())
+    return np.concatenate(logits)

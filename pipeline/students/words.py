@@ -1,0 +1,36 @@
+"""Questions as hashed words. There is no vocabulary to outgrow, or to carry old text in."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+BUCKETS = 4096
+PIECES = 16
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+# Thai, Japanese and Chinese put no spaces between words, so each character counts as one.
+WORD = re.compile(rf"[^\W{UNSPACED}]+|\S")
+
+
+def hashed_words(questions: Sequence[str]) -> Tensor:
+    """Rows × words × pieces, padded with 0."""
+    return pad_sequence([_question(question) for question in questions], batch_first=True)
+
+
+@lru_cache(maxsize=2**16)
+def _question(question: str) -> Tensor:
+    # Made outside inference mode, as training may take the same tensor from the cache.
+    with torch.inference_mode(False):
+        return torch.tensor([_pieces(word) for word in WORD.findall(question.lower()) or ["?"]])
+
+
+def _pieces(word: str) -> list[int]:
+    """The word and its trigrams, so that an unseen word lands near those that it resembles."""
+    marked = f"<{word}>"
+    pieces = [marked, *(marked[n : n + 3] for n in range(len(word)))][:PIECES]
+    buckets = [1 + zlib.crc32(piece.encode()) % (BUCKETS - 1) for piece in pieces]
+    return buckets + [0] * (PIECES - len(buckets))

@@ -1,0 +1,125 @@
+"""The one training loop, which every method runs on."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import publishing, remove
+from logitbank.cache.keys import digest
+from logitbank.pipeline import resuming
+from logitbank.pipeline.checkpoint import CARRIED, WEIGHTS, Checkpoint, describe
+from logitbank.pipeline.lesson import Lesson
+from logitbank.pipeline.methods.base import Method
+from logitbank.pipeline.progress import progress
+from logitbank.pipeline.runs import Run
+from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.loading import load_student, new_student
+
+# The random generator belongs to the process, and a Dask worker may have several threads.
+_one_at_a_time = threading.Lock()
+
+
+def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = None) -> None:
+    """Write the run's checkpoint to `out`. With `trained`, take its weights and run no epoch."""
+    with _one_at_a_time, _repeatable():
+        _seed(run, "start")
+        student = load_student(trained) if trained else _starting_student(run)
+        lesson = Lesson(run, student)
+        carried = load_file(run.parent.file(CARRIED), str(lesson.device)) if run.parent else {}
+        method = run.method(lesson, carried)
+        losses = trained.about["losses"] if trained else _fit(student, method, unfinished)
+        _seed(run, "finish")
+        method.finish(student.eval())
+    features = lesson.features
+    with publishing(out) as draft:
+        draft.mkdir()
+        save_file(student.state_dict(), draft / WEIGHTS)
+        save_file(
+            {name: value.contiguous() for name, value in method.state.items()}, draft / CARRIED
+        )
+        about = {
+            "run": run.key,
+            "start": trained.run if trained else None,
+            "method": run.method.name,
+            "seed": run.seed,
+            "step": run.step,
+            "student": run.student.model_dump(),
+            "answers": student.answers,
+            "features": {
+                "fingerprint": features.fingerprint,
+                "encoder": features.encoder,
+                "shape": [features.patches, features.width],
+            },
+            "losses": losses,
+        }
+        describe(draft, about)
+    remove(unfinished)
+
+
+def _starting_student(run: Run) -> Student:
+    answers = sorted({row.answer for row in run.rows})
+    if run.parent is None:
+        return new_student(run.student, *run.feature_shape, answers)
+    student = load_student(run.parent)
+    student.grow(answers)
+    return student
+
+
+def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
+    """Train to the last epoch, which is the one kept. Returns each epoch's mean loss."""
+    lesson = method.lesson
+    run, settings = lesson.run, lesson.run.train
+    optimiser = torch.optim.Adam(student.parameters(), settings.rate, fused=True)
+    losses = resuming.restore(unfinished, student, optimiser, method.state)
+    title = f"step {run.step}, {run.method.name}, seed {run.seed}"
+    student.train()
+    with progress(title, settings.epochs - len(losses), "epochs") as done:
+        for epoch in range(len(losses), settings.epochs):
+            # Seeded by the epoch, so a resumed run draws what an unbroken one would.
+            _seed(run, epoch)
+            if settings.schedule == "cosine":
+                share = (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
+                optimiser.param_groups[0]["lr"] = settings.rate * share
+            losses.append(_epoch(student, method, optimiser))
+            if not math.isfinite(losses[-1]):
+                raise LogitbankError(f"The loss is not finite at {title}. Lower the rate.")
+            resuming.save(unfinished, student, optimiser, method.state, losses)
+            done(1)
+    return losses
+
+
+def _epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer) -> float:
+    total = torch.zeros((), device=method.lesson.device)
+    for batch in method.lesson.shuffled():
+        loss = method.loss(student, batch)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        total += loss.detach() * len(batch.labels)
+    return total.item() / len(method.lesson.rows)
+
+
+def _seed(run: Run, purpose: int | str) -> None:
+    # The method is left out, so that methods are compared on the same draws.
+    torch.manual_seed(int(digest([run.seed, run.step, purpose])[:15], 16))
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """One thread, because sums depend on how they are divided. Runs go side by side instead."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(strict or torch.cuda.is_available())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(strict)

@@ -1,0 +1,65 @@
+"""The `logitbank` command."""
+
+import logging
+import sys
+
+import typer
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.stages.commands import (
+    add_task,
+    cache_features,
+    cache_llm,
+    cache_teacher,
+    draw_demo,
+    evaluate,
+    gc,
+    init,
+    inspect,
+    prepare,
+    report,
+    retire,
+    survey,
+    train_student,
+    verify,
+    weights,
+    write_dvc,
+)
+
+PANELS = {
+    "Projects": [init.init, report.results, add_task.add_task, retire.retire, write_dvc.write_dvc],
+    "Stages": [
+        draw_demo.draw_demo,
+        survey.survey,
+        prepare.prepare,
+        cache_features.cache_features,
+        cache_llm.cache_llm,
+        cache_teacher.cache_teacher,
+        weights.weights,
+        train_student.train_student,
+        evaluate.evaluate,
+        report.report,
+    ],
+    "Stores and the bank": [inspect.inspect, verify.verify, gc.gc],
+}
+
+app = typer.Typer(
+    help="Score each teacher once, and train any number of students from the scores.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for panel, commands in PANELS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    log = logging.getLogger("logitbank")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="logitbank")
+    except (LogitbankError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

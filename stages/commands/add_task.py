@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+
+def add_task(task: Annotated[Path, Argument(help="A folder with a qa.csv.")]) -> None:
+    """Append a task to the project. `dvc repro` then trains the new step alone."""
+    from logitbank.cache.errors import LogitbankError
+    from logitbank.stages.project.graph import write_graph
+    from logitbank.stages.project.layout import PARAMS, Project
+    from logitbank.stages.project.params import load_yaml, save_yaml
+    from logitbank.stages.project.scaffold import folder_patterns, ignore, task_entry
+
+    project, document = Project.open(), load_yaml(PARAMS)
+    for step in project.steps:
+        if not step.frozen and step.task_folder == task.resolve():
+            raise LogitbankError(f"{task} is the task of step {step.number} already.")
+    entry = task_entry(project.root, task, [step.task.name for step in project.steps])
+    document["tasks"].append(entry)
+    ignore(project.root, folder_patterns(project.root, [entry["path"]]))
+    save_yaml(PARAMS, document)
+    write_graph(Project.open())
+    print(f"{entry['name']} is step {len(document['tasks'])}. Next: dvc repro")

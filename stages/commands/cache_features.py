@@ -1,0 +1,52 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from logitbank.pipeline import defaults
+from logitbank.stages import options
+from logitbank.stages.options import Split
+
+log = logging.getLogger(__name__)
+
+
+def cache_features(
+    task: options.TaskFolder = None,
+    out: Annotated[Path | None, Option(help="The HDF5 file to write.")] = None,
+    encoder: Annotated[str, Option(help="A hub name or a folder.")] = defaults.ENCODER,
+    grid: Annotated[int, Option(min=1, help="Patches along each side.")] = defaults.GRID,
+    split: options.SplitName = Split.all,
+    step: options.StepInstead = None,
+    workers: options.WorkerCount = None,
+    scheduler: options.Scheduler = None,
+    bank: options.BankFolder = None,
+) -> None:
+    """Run a frozen encoder over a task's images, into an HDF5 file."""
+    from logitbank.cache.bank import Bank
+    from logitbank.pipeline import caching
+    from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.encoder import EncoderSpec
+    from logitbank.pipeline.workers import Workers
+    from logitbank.stages.project.layout import Project, finish_output
+
+    if step:
+        own = encoder != defaults.ENCODER or grid != defaults.GRID or split != Split.all
+        options.refuse_beside_step(TASK=task, out=out, settings=own)
+        project, opened = Project.open(), Bank(bank)
+        here, settings = project.step(step), project.params.features
+        spec = EncoderSpec.find(project.locate(settings.encoder), settings.grid, opened)
+        with project.workers(workers, scheduler) as pool:
+            for name in here.splits:
+                file, rows = here.features(name), here.rows(name)
+                if rows:
+                    log.info("%s: %s", file, caching.cache_features(spec, rows, file, opened, pool))
+                finish_output(file.parent, rows, [file] if rows else [])
+    elif task and out:
+        opened = Bank(bank)
+        rows = read_task(task, opened).split(split)
+        spec = EncoderSpec.find(encoder, grid, opened)
+        with Workers(workers or 1, scheduler) as pool:
+            log.info("%s: %s", out, caching.cache_features(spec, rows, out, opened, pool))
+    else:
+        raise BadParameter("Give TASK and --out, or --step.")

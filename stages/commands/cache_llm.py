@@ -1,0 +1,61 @@
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from logitbank.pipeline import defaults
+from logitbank.stages import options
+from logitbank.stages.options import Split
+
+log = logging.getLogger(__name__)
+
+
+def cache_llm(
+    task: options.TaskFolder = None,
+    model: Annotated[str | None, Option(help="A hub name or a folder.")] = None,
+    out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
+    labels: Annotated[
+        Path | None,
+        Option(help="A file with one answer a line.", show_default="the training rows' answers"),
+    ] = None,
+    split: options.SplitName = Split.train,
+    prompt: Annotated[str, Option(help="Text that holds {question}.")] = defaults.PROMPT,
+    precision: Annotated[str, Option(help="float32 or bfloat16.")] = "float32",
+    step: options.StepInstead = None,
+    workers: options.WorkerCount = None,
+    scheduler: options.Scheduler = None,
+    bank: options.BankFolder = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score every row and answer with a vision-language model, into a Zarr store."""
+    from logitbank.cache.bank import Bank
+    from logitbank.pipeline.caching import cache_scores
+    from logitbank.pipeline.data.table import read_labels
+    from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.teachers.vlm import VlmSpec
+    from logitbank.pipeline.workers import Workers
+
+    if step:
+        from logitbank.stages.project.layout import Project
+        from logitbank.stages.project.stores import cache_vlm
+
+        own = (prompt, precision, split) != (defaults.PROMPT, "float32", Split.train)
+        options.refuse_beside_step(TASK=task, model=model, out=out, labels=labels, settings=own)
+        project = Project.open()
+        with project.workers(workers, scheduler) as pool:
+            tally = cache_vlm(project.step(step), Bank(bank), pool)
+    elif task and model and out:
+        opened = Bank(bank)
+        found = read_task(task, opened)
+        rows, answers = found.split(split), read_labels(labels) if labels else found.answers()
+        spec = VlmSpec.find(model, prompt, precision, opened)
+        with Workers(workers or 1, scheduler) as pool:
+            tally = cache_scores(spec, rows, answers, out, opened, pool)
+    else:
+        raise BadParameter("Give TASK, --model and --out, or --step.")
+    log.info("%s", tally)
+    if as_json:
+        print(json.dumps(asdict(tally)))

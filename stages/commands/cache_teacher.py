@@ -1,0 +1,47 @@
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from logitbank.stages import options
+from logitbank.stages.options import Split
+
+log = logging.getLogger(__name__)
+
+
+def cache_teacher(
+    task: options.TaskFolder = None,
+    student: Annotated[Path | None, Option(help="A checkpoint folder.")] = None,
+    features: Annotated[Path | None, Option(help="The task's features file.")] = None,
+    out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
+    split: options.SplitName = Split.train,
+    step: options.StepInstead = None,
+    bank: options.BankFolder = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a past student's logits on a task into a Zarr store."""
+    from logitbank.cache.bank import Bank
+    from logitbank.pipeline.caching import cache_scores
+    from logitbank.pipeline.checkpoint import Checkpoint
+    from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.past_student import StudentSpec
+    from logitbank.stages.project.layout import Project
+    from logitbank.stages.project.stores import cache_past_students
+
+    if step:
+        given = {"TASK": task, "student": student, "features": features, "out": out}
+        options.refuse_beside_step(**given, split=split != Split.train)
+        tallies = cache_past_students(Project.open().step(step), Bank(bank))
+    elif task and student and features and out:
+        opened, spec = Bank(bank), StudentSpec(Checkpoint(student), features)
+        rows = read_task(task, opened).split(split)
+        tallies = {out: cache_scores(spec, rows, spec.checkpoint.answers, out, opened)}
+    else:
+        raise BadParameter("Give TASK, --student, --features and --out, or --step.")
+    for store, tally in tallies.items():
+        log.info("%s: %s", store, tally)
+        if as_json:
+            print(json.dumps(asdict(tally)))

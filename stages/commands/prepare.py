@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from logitbank.stages.options import BankFolder, StepInstead, TaskFolder, refuse_beside_step
+
+
+def prepare(
+    task: TaskFolder = None,
+    out: Annotated[Path | None, Option(help="The folder to write.")] = None,
+    step: StepInstead = None,
+    bank: BankFolder = None,
+) -> None:
+    """Read a task, and write each split's rows, the answer counts and the question-only floor."""
+    from logitbank.cache.bank import Bank
+    from logitbank.cache.files import require_replaceable
+    from logitbank.pipeline.data.prepared import Prepared
+    from logitbank.pipeline.data.task import read_task
+    from logitbank.stages.project.layout import Project, finish_output
+
+    if step:
+        refuse_beside_step(TASK=task, out=out)
+        here = Project.open().step(step)
+        here.prepared.write(read_task(here.task_folder, Bank(bank)))
+        for split in here.splits:
+            file = here.prepared.rows_file(split)
+            finish_output(file.parent, here.rows(split), [file])
+    elif task and out:
+        prepared = Prepared(out)
+        if not prepared.rows_file("train").exists():
+            require_replaceable(out, set(), "a prepared task")
+        prepared.write(read_task(task))
+    else:
+        raise BadParameter("Give TASK and --out, or --step.")

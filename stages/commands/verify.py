@@ -1,0 +1,18 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from logitbank.cache.errors import LogitbankError
+
+
+def verify(
+    path: Annotated[Path, Argument(help="A store, a features file, a checkpoint or a bank.")],
+) -> None:
+    """Exit with 0 only if every file is there and matches its checksum."""
+    from logitbank.pipeline.inspection import problems
+
+    if findings := [f"  {problem.finding}" for problem in problems(path)]:
+        remedy = "Run the command that writes it again, or `dvc repro --force`."
+        raise LogitbankError("\n".join([f"{path} is damaged. {remedy}", *findings]))
+    print(f"{path} is whole.")

@@ -1,0 +1,39 @@
+"""The code that each kind of stage runs, so that editing the report never reruns a teacher."""
+
+from pathlib import Path
+
+from logitbank import cache
+from logitbank.pipeline.stamps import TRAINING, pipeline_files, stamp
+
+STAGES = Path(__file__).parent.parent
+READING = ("data/rows.py", "data/prepared.py")
+CACHING = (*READING, "caching.py", "filling.py", "scoring.py")
+MODELS = ("data/images.py", "model_files.py", "pretrained.py", "device.py")
+PIPELINE_CODE = {
+    "prepare": (*READING, "data/table.py", "data/task.py"),
+    "cache-features": (*CACHING, *MODELS, "encoder.py"),
+    "cache-llm": (*CACHING, *MODELS, "teachers/*.py"),
+    "cache-teacher": (*CACHING, "past_student.py", "students/*.py", "methods/*.py"),
+    "weights": (*READING, "weights.py", "targets.py", "settings.py", "methods/*.py"),
+    "train-student": (*READING, *TRAINING, "runs.py", "settings.py", "methods/*.py"),
+    "evaluate": (*READING, "metrics.py", "students/*.py"),
+    "report": ("report/*.py", "report/*.jinja"),
+}
+PROJECT_CODE = {
+    "cache-llm": "stores.py",
+    "cache-teacher": "stores.py",
+    "weights": "teaching.py",
+    "train-student": "teaching.py",
+    "report": "gathering.py",
+}
+
+
+def code_stamps() -> dict[str, str]:
+    stamps = {}
+    for kind, patterns in PIPELINE_CODE.items():
+        files = [STAGES / "commands" / f"{kind.replace('-', '_')}.py", *pipeline_files(patterns)]
+        files += [STAGES / "project" / PROJECT_CODE[kind]] if kind in PROJECT_CODE else []
+        if kind.startswith("cache-"):
+            files += sorted(Path(cache.__file__).parent.glob("*.py"))
+        stamps[kind] = stamp(files)
+    return stamps

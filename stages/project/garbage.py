@@ -1,0 +1,84 @@
+"""Finding what in a bank no project uses."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.batch import Batch
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import SCRATCH_SUFFIX, is_abandoned, read_json, remove, size_of
+from logitbank.cache.keys import digest, key_array
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.past_student import StudentSpec
+from logitbank.stages.project.layout import INPUTS, PARAMS, Project
+
+# An interrupted run has published nothing, so only its age tells whether it will be resumed.
+RECENT_RUN_SECONDS = 7 * 24 * 3600
+
+
+@dataclass
+class Usage:
+    """What the stages of the bank's projects read."""
+
+    projects: list[Path] = field(default_factory=list)
+    fingerprints: set[str] = field(default_factory=set)
+    keys: set[str] = field(default_factory=set)
+    runs: set[str] = field(default_factory=set)
+
+    def add(self, project: Project) -> None:
+        self.projects.append(project.root)
+        for name in ("teacher.json", "encoder.json"):
+            self.fingerprints.add(read_json(project.root / INPUTS / name)["fingerprint"])
+        for step in project.steps:
+            for split in step.splits:
+                rows = step.rows(split) if step.prepared.rows_file(split).exists() else []
+                self.keys.update(key for row in rows for key in (row.key, row.image_key))
+            for folder in step.models.glob("*/seed-*"):
+                student = Checkpoint(folder)
+                self.runs.update([student.run, student.about["start"]])
+                self.fingerprints.add(digest(StudentSpec(student, Path()).recipe))
+
+
+class Garbage:
+    def __init__(self, bank: Bank) -> None:
+        self._bank, self.usage = bank, Usage()
+        for root in bank.projects():
+            if (root / PARAMS).exists():
+                self.usage.add(Project.open(root))
+        if not self.usage.projects:
+            raise LogitbankError(
+                f"No project has run on {bank.root}, so nothing tells what is in use. "
+                "Run `dvc repro` in a project, or delete the folder to free all of it."
+            )
+        keys = key_array(sorted(self.usage.keys))
+        self.batches = {
+            batch.path
+            for shelf in bank.shelves()
+            for batch in shelf.batches()
+            if shelf.folder.name not in self.usage.fingerprints
+            or not np.isin(batch.keys, keys).any()
+        }
+        self.runs = [run for run in bank.root.glob("runs/[!.]*") if run.name not in self.usage.runs]
+        long_ago = time.time() - RECENT_RUN_SECONDS
+        self.leftovers = [
+            *(p for p in bank.root.glob("unfinished/[!.]*") if p.stat().st_mtime < long_ago),
+            *filter(is_abandoned, bank.root.rglob(f".*{SCRATCH_SUFFIX}")),
+        ]
+
+    def sizes(self) -> dict[str, tuple[int, int]]:
+        """The count and the bytes of each kind."""
+        kinds = {"batches": [*self.batches], "students": self.runs, "leftovers": self.leftovers}
+        return {kind: (len(paths), sum(map(size_of, paths))) for kind, paths in kinds.items()}
+
+    def free(self) -> None:
+        for shelf in self._bank.shelves():
+            shelf.discard(self._unwanted)
+        for path in [*self.runs, *self.leftovers]:
+            remove(path)
+
+    def _unwanted(self, batch: Batch) -> NDArray[np.bool_]:
+        return np.full(len(batch.keys), batch.path in self.batches)

@@ -1,0 +1,173 @@
+"""dvc.yaml. DVC's `foreach` cannot say "every earlier step", so the steps are written out.
+
+Commands hold only step numbers: no text of the user's reaches a shell.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.rows import SPLITS
+from logitbank.stages.project.layout import DEMO, INPUTS, RESULTS, Project, Step
+from logitbank.stages.project.params import load_yaml, save_yaml
+
+GRAPH = Path("dvc.yaml")
+RESULT_FILES = (
+    "summary.csv",
+    "validation.csv",
+    "weights.csv",
+    "predictions.csv",
+    "accuracy.csv",
+    "accuracy.vega.json",
+    "report.html",
+)
+Stage = dict[str, Any]
+IN_GIT = {"cache": False}
+# The stage itself banks what the old output holds, and then replaces it. Left to DVC, a store
+# that came by `dvc pull` would be deleted first, and a failed stage would leave nothing.
+KEPT = {"persist": True}
+
+
+def code_stamp(kind: str) -> Path:
+    return INPUTS / "code" / f"{kind}.json"
+
+
+def task_stamp(step: Step) -> Path:
+    return INPUTS / f"task-{step.number}.json"
+
+
+def stages(project: Project) -> dict[str, Stage]:
+    project = Project(project.params)
+    graph: dict[str, Stage] = {}
+    if project.params.demo:
+        graph["draw-demo"] = {"cmd": "logitbank draw-demo", "outs": [DEMO.as_posix()]}
+    graph["survey"] = {
+        "cmd": "logitbank survey",
+        **({"deps": [DEMO.as_posix()]} if project.params.demo else {}),
+        "outs": _marked([INPUTS], IN_GIT | KEPT),
+        "always_changed": True,
+    }
+    for step in project.steps:
+        for kind, stage in _step_stages(step):
+            stage = {"cmd": f"logitbank {kind} --step {step.number}", **stage}
+            stage["deps"] = _marked([code_stamp(kind), *stage["deps"]])
+            if step.frozen:
+                stage = {k: v for k, v in stage.items() if k in ("cmd", "outs", "metrics")}
+                stage["frozen"] = True
+            if stage.get("outs") or stage.get("metrics"):
+                graph[f"{kind}-{step.number}"] = stage
+    graph["report"] = _report_stage(project)
+    return graph
+
+
+def write_graph(project: Project) -> None:
+    """Write our stages. Any that the user has added stay."""
+    path = project.root / GRAPH
+    plot = {"x": "step", "y": "accuracy", "template": (RESULTS / "accuracy.vega.json").as_posix()}
+    new = {"stages": {}, "plots": [{(RESULTS / "accuracy.csv").as_posix(): plot}]}
+    document = load_yaml(path) if path.exists() else new
+    theirs = {k: v for k, v in document.get("stages", {}).items() if k not in _ours(document)}
+    document["stages"] = stages(project) | theirs
+    save_yaml(path, document)
+
+
+def require_current_graph(project: Project) -> None:
+    if _ours(load_yaml(project.root / GRAPH)) != stages(project):
+        raise LogitbankError(
+            f"{GRAPH} no longer matches the tasks in params.yaml, or this version of logitbank. "
+            "Run `logitbank write-dvc`, and then `dvc repro` again."
+        )
+
+
+def _ours(document: Any) -> dict[str, Stage]:
+    def is_ours(name: str, command: object) -> bool:
+        kind, _, number = name.rpartition("-")
+        return command in (f"logitbank {name}", f"logitbank {kind} --step {number}")
+
+    return {k: v for k, v in document.get("stages", {}).items() if is_ours(k, v.get("cmd"))}
+
+
+def _step_stages(step: Step) -> Iterator[tuple[str, Stage]]:
+    rows = {split: step.prepared.rows_file(split).parent for split in SPLITS}
+    features = {split: step.features(split).parent for split in SPLITS}
+    totals = [earlier.prepared.totals_file for earlier in step.so_far]
+    models = [earlier.models for earlier in step.so_far[:-1]]
+    teachers = [step.vlm_store.parent, step.past_stores] if step.number > 1 else []
+    runs = ["methods", "seeds"]
+
+    outs = [*(rows[split] for split in step.splits), totals[-1], step.prepared.floors_file]
+    yield "prepare", {"deps": [task_stamp(step)], "outs": _marked(outs)}
+    yield (
+        "cache-features",
+        {
+            "deps": [INPUTS / "encoder.json", *rows.values()],
+            "params": ["features"],
+            "outs": _marked([features[split] for split in step.splits], KEPT),
+        },
+    )
+    if teachers and "train" in step.splits:
+        yield (
+            "cache-llm",
+            {
+                "deps": [INPUTS / "teacher.json", rows["train"], *totals],
+                "params": ["teacher"],
+                "outs": _marked([step.vlm_store.parent], KEPT),
+            },
+        )
+        yield (
+            "cache-teacher",
+            {
+                "deps": [rows["train"], features["train"], *models],
+                "params": [*runs],
+                "outs": _marked([step.past_stores], KEPT),
+            },
+        )
+    yield (
+        "weights",
+        {
+            "deps": [rows["train"], *totals, *teachers],
+            "params": [*runs, "distill", "teacher"],
+            "metrics": _marked([step.weights_file]),
+        },
+    )
+    yield (
+        "train-student",
+        {
+            "deps": [rows["train"], features["train"], *teachers, step.weights_file, *models[-1:]],
+            "params": [*runs, "student", "train", "distill", f"tasks.{step.number - 1}"],
+            "outs": _marked([step.models], KEPT),
+        },
+    )
+    held_out = [
+        file.parent
+        for earlier in step.so_far
+        for split in earlier.held_out
+        for file in (earlier.prepared.rows_file(split), earlier.features(split))
+    ]
+    yield (
+        "evaluate",
+        {
+            "deps": [step.models, *held_out],
+            "params": [*runs],
+            "outs": _marked([step.evaluation_file]),
+        },
+    )
+
+
+def _report_stage(project: Project) -> Stage:
+    deps = [code_stamp("report")]
+    for step in project.steps:
+        deps += [step.prepared.floors_file, step.weights_file, step.evaluation_file]
+        deps += [step.prepared.rows_file("test").parent] * ("test" in step.splits)
+    return {
+        "cmd": "logitbank report",
+        "deps": _marked(deps),
+        "params": ["tasks", "methods", "seeds"],
+        "outs": _marked([RESULTS / name for name in RESULT_FILES], IN_GIT),
+        "metrics": _marked([RESULTS / "metrics.json"], IN_GIT),
+    }
+
+
+def _marked(paths: Iterable[Path], marks: dict[str, bool] | None = None) -> list[Any]:
+    return [{path.as_posix(): dict(marks)} if marks else path.as_posix() for path in paths]

@@ -1,0 +1,154 @@
+"""A project, and where each step keeps its files."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from logitbank.cache.bank import project_home
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_json, remove, write_json
+from logitbank.pipeline.data.prepared import Prepared
+from logitbank.pipeline.data.rows import SPLITS, Row, in_fixed_order
+from logitbank.pipeline.methods import METHODS, Method
+from logitbank.pipeline.settings import TrainSettings
+from logitbank.pipeline.workers import Workers
+from logitbank.stages.project.params import Params, check_params, load_yaml
+
+PARAMS = Path("params.yaml")
+INPUTS = Path("work/inputs")
+RESULTS = Path("results")
+DEMO = Path("data/demo")
+# In each output that is derived from images. It lets `retire` find old versions in DVC's cache.
+IMAGE_LIST = "images.json"
+
+
+class Project:
+    def __init__(self, params: Params, root: Path = Path()) -> None:
+        self.params, self.root = params, root
+        self.methods = [METHODS[name] for name in params.methods]
+        self.uses_vlm = any(method.uses_vlm for method in self.methods)
+
+    @classmethod
+    def open(cls, root: Path = Path()) -> Self:
+        if not (root / PARAMS).is_file():
+            raise LogitbankError(
+                f"There is no {PARAMS} here. Go to a project's folder, or run `logitbank init`."
+            )
+        return cls(check_params(load_yaml(root / PARAMS)), root)
+
+    @property
+    def steps(self) -> list["Step"]:
+        return [Step(self, number) for number in self.params.steps]
+
+    @property
+    def runs(self) -> list[tuple[type[Method], int]]:
+        return [(method, seed) for method in self.methods for seed in self.params.seeds]
+
+    def step(self, number: int) -> "Step":
+        """A step whose stages may run."""
+        if number not in self.params.steps:
+            raise LogitbankError(
+                f"There is no step {number}: the last is {len(self.params.tasks)}."
+            )
+        if number in self.params.frozen_steps:
+            raise LogitbankError(f"Step {number} is frozen: it would need a retired task's rows.")
+        return Step(self, number)
+
+    def locate(self, name: str) -> str:
+        """A folder named in params.yaml. A DVC experiment's copy holds no untracked ones."""
+        for base in (self.root, project_home()):
+            if (found := base / Path(name).expanduser()).is_dir():
+                return str(found)
+        return name
+
+    def workers(self, count: int | None = None, scheduler: str | None = None) -> Workers:
+        if count or scheduler:
+            return Workers(count or 1, scheduler)
+        return Workers(self.params.compute.workers, self.params.compute.scheduler)
+
+
+class Step:
+    def __init__(self, project: Project, number: int) -> None:
+        self.project, self.number = project, number
+        self.task = project.params.tasks[number - 1]
+        self.frozen = number in project.params.frozen_steps
+        self.folder = project.root / "work" / f"step-{number}"
+        self.prepared = Prepared(self.folder)
+        self.vlm_store = self.folder / "train" / "vlm" / "scores.zarr"
+        self.past_stores = self.folder / "train" / "past"
+        self.weights_file = self.folder / "weights.json"
+        self.models = self.folder / "models"
+        self.evaluation_file = self.folder / "evaluation.json"
+
+    @property
+    def so_far(self) -> list["Step"]:
+        return self.project.steps[: self.number]
+
+    @property
+    def splits(self) -> Sequence[str]:
+        """Those that have not been retired."""
+        return {None: SPLITS, "training": SPLITS[1:], "all": ()}[self.task.retired]
+
+    @property
+    def held_out(self) -> list[str]:
+        return [split for split in self.splits if split != "train"]
+
+    @property
+    def task_folder(self) -> Path:
+        return Path(self.project.locate(self.task.path)).resolve()
+
+    @property
+    def train_settings(self) -> TrainSettings:
+        own = self.task.model_dump(include={"rate", "epochs"}, exclude_none=True)
+        return self.project.params.train.model_copy(update=own)
+
+    def features(self, split: str) -> Path:
+        return self.folder / split / "features" / "features.h5"
+
+    def past_store(self, method: str, seed: int, past_step: int) -> Path:
+        return self.past_stores / method / f"seed-{seed}" / f"step-{past_step}.zarr"
+
+    def model(self, method: str, seed: int) -> Path:
+        return self.models / method / f"seed-{seed}"
+
+    def rows(self, split: str) -> list[Row]:
+        return self.prepared.rows(split, self.task_folder)
+
+    def training_rows(self) -> list[Row]:
+        return in_fixed_order(self.rows("train"))
+
+    def weights(self, method: str, seed: int) -> dict[str, float]:
+        record = read_json(self.weights_file) if self.weights_file.exists() else {}
+        try:
+            return record.get("synthetic", record)[method][f"seed-{seed}"]
+        except KeyError:
+            raise LogitbankError(
+                f"{self.weights_file} has no weights for {method}, seed {seed}. "
+                f"Run `logitbank weights --step {self.number}`."
+            ) from None
+
+    def answer_counts(self) -> Counter[str]:
+        """Over the training rows of this task and all before it."""
+        return sum((step.prepared.answer_counts() for step in self.so_far), Counter())
+
+    def spelled_answers(self) -> dict[str, str]:
+        """Each answer so far, and the text that the VLM scores for it."""
+        spellings = self.project.params.teacher.spellings
+        return {answer: spellings.get(answer, answer) for answer in sorted(self.answer_counts())}
+
+
+def finish_output(folder: Path, rows: Iterable[Row], members: Iterable[Path]) -> None:
+    """Clear out what earlier settings left in an output folder, and list its images."""
+    keep_only(folder, list(members))
+    write_json(folder / IMAGE_LIST, sorted({row.image_key for row in rows}))
+
+
+def keep_only(folder: Path, members: list[Path]) -> None:
+    for path in folder.glob("*"):
+        if path in members:
+            continue
+        if any(member.is_relative_to(path) for member in members):
+            keep_only(path, members)
+        else:
+            remove(path)

@@ -1,0 +1,99 @@
+"""Letting a task's data go."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.batch import Batch
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import SCRATCH_SUFFIX, is_abandoned, remove, write_json
+from logitbank.cache.keys import key_array
+from logitbank.pipeline.data.rows import SPLITS
+from logitbank.pipeline.data.task import origin
+from logitbank.stages.project import dvc_cache
+from logitbank.stages.project.frozen import FROZEN, frozen_settings, require_frozen_settings
+from logitbank.stages.project.graph import stages, write_graph
+from logitbank.stages.project.layout import PARAMS, RESULTS, Project, Step
+from logitbank.stages.project.params import load_yaml, save_yaml
+
+
+@dataclass(frozen=True)
+class Retirement:
+    """All that retiring some splits of one task removes. Making it changes nothing."""
+
+    step: Step
+    splits: tuple[str, ...]
+    bank: Bank
+    files: list[Path]
+    cached: list[Path]
+    keys: NDArray[np.bytes_]
+    live_keys: NDArray[np.bytes_]
+
+    def unwanted(self, batch: Batch) -> NDArray[np.bool_]:
+        """By key, and by origin too, for rows that were once in the task and are no longer."""
+        origins = [origin(self.step.task_folder, split) for split in (*self.splits, "all")]
+        ours = np.isin(batch.keys, self.keys) | (batch.origin in origins)
+        return ours & ~np.isin(batch.keys, self.live_keys)
+
+    def banked_rows(self) -> int:
+        batches = (batch for shelf in self.bank.shelves() for batch in shelf.batches())
+        return sum(int(self.unwanted(batch).sum()) for batch in batches)
+
+    def carry_out(self) -> None:
+        """In an order that a second attempt can finish: the rows that name the rest go last."""
+        project, document = self.step.project, load_yaml(PARAMS)
+        everything = len(self.splits) > 1 or self.step.task.retired == "all"
+        document["tasks"][self.step.number - 1]["retired"] = "all" if everything else "training"
+        last = max([self.step.number, *project.params.frozen_steps])
+        write_json(FROZEN, frozen_settings(project, last))
+        save_yaml(PARAMS, document)
+        write_graph(Project.open())
+        for shelf in self.bank.shelves():
+            shelf.discard(self.unwanted)
+        for path in [*self.cached, *self.files]:
+            remove(path)
+
+
+def plan_retirement(step: Step, with_held_out: bool, bank: Bank) -> Retirement:
+    project = step.project
+    splits = SPLITS if with_held_out else SPLITS[:1]
+    require_frozen_settings(project)
+    if not step.frozen:
+        _require_finished(step)
+    gone, live = [], []
+    for other in project.steps:
+        for split in SPLITS:
+            going = other.number == step.number and split in splits
+            if other.prepared.rows_file(split).exists():
+                (gone if going else live).extend(other.rows(split))
+    files = [
+        *(path for path in bank.root.glob(f"cells/*/.*{SCRATCH_SUFFIX}") if is_abandoned(path)),
+        bank.memo(step.task_folder),
+        *[RESULTS / "predictions.csv"] * with_held_out,
+        *(step.folder / split for split in splits),
+    ]
+    return Retirement(
+        step,
+        splits,
+        bank,
+        [path for path in files if path.exists()],
+        dvc_cache.derived_from({row.image_key for row in gone}, [step.folder / s for s in splits]),
+        *(
+            key_array([k for row in rows for k in (row.key, row.image_key)])
+            for rows in (gone, live)
+        ),
+    )
+
+
+def _require_finished(step: Step) -> None:
+    unfrozen = [earlier for earlier in step.so_far if not earlier.frozen]
+    suffixes = tuple(f"-{earlier.number}" for earlier in unfrozen)
+    names = [name for name in stages(step.project) if name.endswith(suffixes)]
+    if behind := dvc_cache.out_of_date(names):
+        raise LogitbankError(
+            f"The stage {behind[0]} is not up to date, and could never run once {step.task.name} "
+            "is retired. Run `dvc repro` first."
+        )

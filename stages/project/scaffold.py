@@ -1,0 +1,120 @@
+"""Writing a new project."""
+
+import json
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import jinja2
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import require_replaceable, write_bytes
+from logitbank.pipeline import defaults
+from logitbank.pipeline.data.demo import DOMAINS
+from logitbank.pipeline.data.task import read_task
+from logitbank.stages.project.graph import GRAPH, write_graph
+from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, Project
+from logitbank.stages.project.params import Params, check_params
+
+# Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
+INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
+# Predictions quote the test questions, which should not end up in Git's history.
+IGNORED = ("/.logitbank/", "/work/", "/dvc_plots/", "/results/predictions.csv")
+DEFAULT_METHODS = ("lmt++", "ft")
+
+
+def new_params(
+    root: Path,
+    tasks: Sequence[Path],
+    teacher: str | None,
+    methods: Sequence[str],
+    seeds: Sequence[int],
+) -> Params:
+    entries: list[dict[str, str]] = []
+    for folder in tasks:
+        entries.append(task_entry(root, folder, [entry["name"] for entry in entries]))
+    demo = [{"name": domain.name, "path": (DEMO / domain.name).as_posix()} for domain in DOMAINS]
+    if teacher and Path(teacher).expanduser().is_dir():
+        teacher = _seen_from(root, Path(teacher))
+    return check_params(
+        {
+            "demo": not tasks,
+            "tasks": entries or demo,
+            "methods": list(methods or DEFAULT_METHODS),
+            "seeds": list(seeds or [0]),
+            "teacher": {"model": teacher or (_best_teacher() if tasks else defaults.SMOLVLM)},
+            **{section: {} for section in ("features", "student", "train", "distill")},
+        }
+    )
+
+
+def task_entry(root: Path, folder: Path, taken: Sequence[str]) -> dict[str, str]:
+    """A task as params.yaml lists it, once it has been read and found usable."""
+    task = read_task(folder)
+    task.split("train")
+    name = task.folder.name
+    while name in taken:
+        name = f"{name}-{len(taken) + 1}"
+    return {"name": name, "path": _seen_from(root, folder)}
+
+
+def require_room(root: Path, demo: bool) -> None:
+    for file in (PARAMS, GRAPH):
+        if (root / file).exists():
+            raise LogitbankError(f"{root / file} exists already. Choose another folder.")
+    for folder in ["work", RESULTS, *[DEMO] * demo]:
+        require_replaceable(root / folder, set(), "empty, and the project would write there")
+    if not shutil.which("git"):
+        raise LogitbankError("DVC needs Git, which is not installed. Install it.")
+
+
+def write_project(root: Path, params: Params) -> None:
+    from dvc.repo import Repo
+
+    root.mkdir(parents=True, exist_ok=True)
+    if not (root / ".git").exists():
+        subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
+    opened = Repo if (root / ".dvc" / "config").exists() else Repo.init
+    with opened(str(root)) as repo, repo.config.edit() as config:
+        config["core"].update(analytics=False, check_update=False)
+
+    inputs = [*(task.path for task in params.tasks), params.teacher.model]
+    ignore(
+        root, [*IGNORED, *[f"/{DEMO.as_posix()}/"] * params.demo, *folder_patterns(root, inputs)]
+    )
+    write_graph(Project(params, root))
+    write_bytes(root / PARAMS, render_params(params).encode())
+
+
+def render_params(params: Params) -> str:
+    environment = jinja2.Environment(keep_trailing_newline=True)
+    # JSON is YAML, and keeps any text as text.
+    environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
+    source = Path(__file__).with_name("params.yaml.jinja").read_text("utf-8")
+    return environment.from_string(source).render(params.model_dump())
+
+
+def folder_patterns(root: Path, paths: Sequence[str]) -> list[str]:
+    """Patterns that keep folders of images or weights inside the project out of Git."""
+    inside = [p for p in paths if not Path(p).is_absolute() and p != "." and (root / p).is_dir()]
+    return ["/" + re.sub(r"([\\*?\[])", r"\\\1", path) + "/" for path in inside]
+
+
+def ignore(root: Path, patterns: Sequence[str]) -> None:
+    with (root / ".gitignore").open("a", encoding="utf-8") as file:
+        file.writelines(["\n"] * bool(file.tell() and patterns) + [f"{p}\n" for p in patterns])
+
+
+def _seen_from(root: Path, folder: Path) -> str:
+    root, folder = root.resolve(), folder.expanduser().resolve()
+    return (folder.relative_to(root) if folder.is_relative_to(root) else folder).as_posix()
+
+
+def _best_teacher() -> str:
+    import torch
+
+    fits = torch.cuda.is_available() and torch.cuda.mem_get_info()[1] >= INSTRUCTBLIP_GPU_BYTES
+    return defaults.INSTRUCTBLIP if fits else defaults.SMOLVLM

@@ -1,0 +1,41 @@
+"""Writing a step's stores."""
+
+from pathlib import Path
+
+from logitbank.cache.bank import Bank
+from logitbank.pipeline.caching import adopt_store, cache_scores
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.data.task import origin
+from logitbank.pipeline.filling import Tally
+from logitbank.pipeline.past_student import StudentSpec
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.workers import Workers
+from logitbank.stages.project.layout import Step, finish_output
+
+
+def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
+    project, rows = step.project, step.rows("train")
+    # Every step's, as the tasks may have been reordered since the stores were pulled.
+    for other in project.steps:
+        adopt_store(other.vlm_store, bank, origin(other.task_folder, "train"))
+    if not project.uses_vlm:
+        finish_output(step.vlm_store.parent, rows, [])
+        return Tally(0, 0, 0, 0)
+    teacher = project.params.teacher
+    spec = VlmSpec.find(project.locate(teacher.model), teacher.prompt, teacher.precision, bank)
+    labels = list(dict.fromkeys(step.spelled_answers().values()))
+    tally = cache_scores(spec, rows, labels, step.vlm_store, bank, workers)
+    finish_output(step.vlm_store.parent, rows, [step.vlm_store])
+    return tally
+
+
+def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
+    rows, tallies = step.rows("train"), {}
+    for method, seed in step.project.runs:
+        for number in method.past_steps(step.number):
+            student = Checkpoint(step.so_far[number - 1].model(method.name, seed))
+            store = step.past_store(method.name, seed, number)
+            spec = StudentSpec(student, step.features("train"))
+            tallies[store] = cache_scores(spec, rows, student.answers, store, bank)
+    finish_output(step.past_stores, rows, tallies)
+    return tallies

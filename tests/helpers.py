@@ -1,0 +1,133 @@
+"""Small tasks, a teacher whose every score can be worked out, and ways to do damage."""
+
+import csv
+import os
+import time
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.demo import DOMAINS, draw_task
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.teachers.base import CallSize
+
+REPOSITORY = Path(__file__).parent.parent
+
+
+def make_task(folder, domain=0, train=4, val=1, test=2):
+    draw_task(folder, DOMAINS[domain], {"train": train, "val": val, "test": test})
+    return folder
+
+
+def noise_image(path, seed):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (24, 32, 3), np.uint8)).save(path)
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def write_csv(path, records):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(records[0]))
+        writer.writeheader()
+        writer.writerows(records)
+
+
+def edit_rows(task, change):
+    write_csv(task / "qa.csv", change(read_csv(task / "qa.csv")))
+
+
+def made_up_rows(frames, questions=2):
+    return [
+        Row(Path("task"), f"{frame}.png", digest(frame), f"question {n}", "a")
+        for frame in frames
+        for n in range(questions)
+    ]
+
+
+def true_scores(rows, answers, version=1):
+    cells = [[zlib.crc32(f"{version}{r.key}{a}".encode()) for a in answers] for r in rows]
+    return (1 + np.array(cells) % 4096 / 128).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class KnownTeacher:
+    """Writes each load and call to `log`, so that they can be counted across processes."""
+
+    log: Path
+    version: int = 1
+    seconds: float = 0.0
+    interrupt_after: int | None = None
+    name = "known"
+    quantity = "loss"
+    call_size = CallSize(rows=2, gpu_rows=2)
+
+    @property
+    def recipe(self):
+        return {"kind": "known", "version": self.version}
+
+    def load(self):
+        self._note("load", 0)
+        return self
+
+    def score(self, rows, answers):
+        if len(self.noted("score")) == self.interrupt_after:
+            raise KeyboardInterrupt
+        time.sleep(self.seconds)
+        self._note("score", len(rows) * len(answers))
+        return true_scores(rows, answers, self.version)
+
+    def noted(self, event):
+        """The process and the cells of each such event."""
+        lines = self.log.read_text().splitlines() if self.log.exists() else []
+        return [(int(p), int(n)) for kind, p, n in map(str.split, lines) if kind == event]
+
+    @property
+    def cells(self):
+        return sum(cells for _, cells in self.noted("score"))
+
+    def _note(self, event, cells):
+        with self.log.open("a") as file:
+            file.write(f"{event} {os.getpid()} {cells}\n")
+
+
+def rewrite_keeping_size_and_date(path, content):
+    before = path.stat()
+    assert len(content) == before.st_size and content != path.read_bytes()
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def flip_bit(path, where=0.5):
+    content = bytearray(path.read_bytes())
+    content[int(where * len(content))] ^= 0x10
+    rewrite_keeping_size_and_date(path, bytes(content))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+DAMAGE = {"flip": flip_bit, "cut": cut, "delete": Path.unlink}
+
+
+def files_in(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in files_in(folder)}
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)

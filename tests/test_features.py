@@ -1,0 +1,83 @@
+"""Frozen features."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import DAMAGE, flip_bit
+from PIL import Image
+from projects import cells_scored, run
+
+from logitbank.cache import features as features_module
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import DamageError, LogitbankError
+from logitbank.cache.features import Features
+from logitbank.pipeline.caching import cache_features
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.encoder import EncoderSpec
+
+OUT = Path("features.h5")
+
+
+@pytest.fixture
+def cache(task, model_folder, bank):
+    spec = EncoderSpec.find(str(model_folder("resnet")))
+    return lambda bank=bank: cache_features(spec, read_task(task).rows, OUT, bank).scored
+
+
+def test_the_default_is_resnet_18_pooled_to_5_by_5(task, capsys):
+    assert run("cache-features", task, "--out", OUT) == 0
+    assert cells_scored(capsys.readouterr().err) == 7
+    image = Image.open(task / "images/train-000.png").resize((256, 300), Image.BILINEAR)
+    pixels = (np.asarray(image) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    resnet = transformers.ResNetModel.from_pretrained("microsoft/resnet-18")
+    grid = resnet(torch.tensor(pixels).permute(2, 0, 1)[None].float()).last_hidden_state[0]
+    with h5py.File(OUT) as file:
+        assert file["patches"].shape == (7, 25, 512) and grid.shape == (512, 10, 8)
+        # Patch 5r + c is row r and column c.
+        expected = grid[:, 2:4, 6:8].mean((1, 2)).detach()
+        np.testing.assert_allclose(file["patches"][0, 9], expected, atol=1e-4)
+
+
+def test_a_transformer_encoder_gives_its_patches_without_the_class_token(task, model_folder):
+    spec, row = EncoderSpec.find(str(model_folder("dinov2")), grid=16), read_task(task).rows[0]
+    encoder, outputs = spec.load(), []
+    encoder._model.register_forward_hook(lambda _, __, out: outputs.append(out.last_hidden_state))
+    np.testing.assert_allclose(encoder.score([row], ["patches"])[0, 0], outputs[0][0, 1:].cpu())
+
+
+def test_features_are_reused_from_the_bank_or_from_the_file(cache):
+    assert cache() == 7
+    first = OUT.read_bytes()
+    assert cache(Bank("empty")) == 0
+    OUT.unlink()
+    assert cache() == 0 and OUT.read_bytes() == first
+
+
+def test_a_large_file_is_streamed_to_the_same_values(cache, monkeypatch):
+    cache()
+    whole = Features(OUT)
+    monkeypatch.setattr(features_module, "IN_MEMORY_BYTES", 0)
+    keys = [whole.keys[n] for n in (5, 0, 5)]
+    np.testing.assert_array_equal(Features(OUT).read(keys), whole.read(keys))
+
+
+def test_damage_anywhere_is_found_and_mended(cache):
+    cache()
+    whole = OUT.read_bytes()
+    flips = [lambda path, n=n: flip_bit(path, n / len(whole)) for n in (0, 30, 200, 513, 600, 3000)]
+    for damage in [*DAMAGE.values(), *flips]:
+        damage(OUT)
+        with pytest.raises(DamageError, match=OUT.name):
+            Features(OUT)
+        assert cache() == 0 and OUT.read_bytes() == whole
+
+
+def test_out_never_replaces_another_hdf5_file(cache):
+    with h5py.File(OUT, "w") as file:
+        file["visual_features"] = np.ones(3)
+    with pytest.raises(LogitbankError, match="not a features file"):
+        cache()

@@ -1,0 +1,299 @@
+"""A project's stages, run in this process."""
+
+import json
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn.metrics
+import torch
+import zarr
+from helpers import REPOSITORY, contents, edit_rows, flip_bit, make_task, read_csv
+from projects import cells_scored, run, run_stages, set_params, shell, students_trained
+
+from logitbank.cache.files import remove
+from logitbank.cache.store import Store
+from logitbank.pipeline import defaults
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.stages.project import graph
+from logitbank.stages.project.layout import Project
+from logitbank.stages.project.params import load_yaml
+
+
+def training_answers(*tasks):
+    rows = [row for task in tasks for row in read_csv(Path("tasks", task, "qa.csv"))]
+    return [row["answer"] for row in rows if row["split"] == "train"]
+
+
+def rerun(capsys):
+    capsys.readouterr()
+    run_stages()
+    log = capsys.readouterr().err
+    return cells_scored(log), students_trained(log)
+
+
+def test_the_summary_follows_from_the_predictions(project):
+    summary = pd.read_csv("results/summary.csv")
+    predictions = pd.read_csv("results/predictions.csv", dtype={"answer": str, "prediction": str})
+    assert list(summary) == ["method", "seed", "step", "task", "accuracy", "macro_f1"]
+    seen = [(m, s, t) for m in ("lmt++", "ft") for s in (1, 2, 3) for t in "abc"[:s]]
+    assert list(zip(summary.method, summary.step, summary.task, strict=True)) == seen
+    for row in summary.itertuples():
+        rows = predictions.query(
+            "method == @row.method and step == @row.step and task == @row.task"
+        )
+        listed = [r for r in read_csv(Path("tasks", row.task, "qa.csv")) if r["split"] == "test"]
+        assert rows.answer.tolist() == [r["answer"] for r in listed]
+        assert row.accuracy == pytest.approx((rows.answer == rows.prediction).mean())
+        f1 = sklearn.metrics.f1_score(rows.answer, rows.prediction, average="macro")
+        assert row.macro_f1 == pytest.approx(f1)
+    final = summary.query("step == 3 and method == 'ft'").accuracy.mean()
+    assert json.loads(Path("results/metrics.json").read_text())["ft"]["accuracy"] == round(final, 4)
+
+
+def test_the_weights_follow_from_the_stores_and_all_counts_so_far(project):
+    def accuracy(store):
+        group = zarr.open_group(project.work / "step-3" / "train" / store)
+        return np.mean(group["label"][:][group["logits"][:].argmax(1)] == training_answers("c"))
+
+    past = np.mean([accuracy(f"past/lmt++/seed-0/step-{n}.zarr") for n in (1, 2)])
+    llm, counts = accuracy("vlm/scores.zarr"), Counter(training_answers("a", "b", "c")).values()
+    imbalance = max(counts) / min(counts)
+    beta = 0.18 * past / (past + llm) + 0.02 / (1 + np.log(imbalance) / np.log(2000))
+    table = pd.read_csv("results/weights.csv", index_col=["method", "seed", "step"])
+    assert list(table) == ["alpha", "beta", "chi", "acc_past", "acc_llm", "imbalance"]
+    assert table.loc["lmt++", 0, 3].tolist() == pytest.approx(
+        [0.8, beta, 0.2 - beta, past, llm, imbalance]
+    )
+    assert table.loc["lmt++", 0, 1].tolist()[:3] == table.loc["ft", 0, 3].tolist()[:3] == [1, 0, 0]
+
+
+def test_only_training_answers_so_far_are_known(project):
+    edit_rows(Path("tasks/b"), lambda rows: [*rows, rows[-1] | {"answer": "only in test"}])
+    run_stages()
+    step = Project.open().step(2)
+    known = sorted(set(training_answers("a", "b")))
+    assert (
+        sorted(Checkpoint(step.model("lmt++", 0)).answers) == Store(step.vlm_store).labels == known
+    )
+    assert Store(step.past_store("lmt++", 0, 1)).labels == sorted(set(training_answers("a")))
+
+
+def test_methods_share_their_first_step(project):
+    first = Project.open().step(1)
+    assert Checkpoint(first.model("ft", 0)).recipe == Checkpoint(first.model("lmt++", 0)).recipe
+
+
+def test_shuffled_tasks_cost_nothing_and_change_no_score(project, capsys):
+    before = Path("results/summary.csv").read_text()
+    for task in "abc":
+        edit_rows(Path("tasks", task), lambda rows: random.Random(0).sample(rows, len(rows)))
+    assert rerun(capsys) == (0, [0, 0, 0])
+    remove(Path("work"))
+    remove(Path(".logitbank"))
+    assert rerun(capsys)[1] == [2, 2, 2]
+    assert Path("results/summary.csv").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "trained"),
+    [
+        ({"distill": {"temperature": 4}}, [0, 1, 1]),
+        ({"distill": {"transform": "negative"}}, [0, 1, 1]),
+        ({"student": {"width": 8}}, [2, 2, 2]),
+        ({"seeds": [0, 1]}, [2, 2, 2]),
+        ({"methods": ["ft"]}, [0, 0, 0]),
+    ],
+)
+def test_a_setting_trains_what_it_affects_and_reruns_no_vlm(
+    project, capsys, monkeypatch, change, trained
+):
+    monkeypatch.setattr("logitbank.pipeline.teachers.vlm.VlmSpec.load", None)
+    set_params(**change)
+    assert rerun(capsys)[1] == trained
+
+
+def test_a_task_has_its_own_rate_and_epochs(project, capsys):
+    tasks = load_yaml(Path("params.yaml"))["tasks"]
+    tasks[2].update(rate=1e-4, epochs=3)
+    set_params(tasks=tasks)
+    assert rerun(capsys) == (0, [0, 0, 2])
+    assert len(Checkpoint(Project.open().step(3).model("ft", 0)).about["losses"]) == 3
+
+
+def test_a_spelling_costs_its_column(project, capsys):
+    set_params(teacher={"spellings": {"Liver": "the_Liver"}})
+    assert run("cache-llm", "--step", 2, "--json") == 0
+    counts = json.loads(capsys.readouterr().out)
+    assert counts["scored"] == counts["rows"]
+    assert "the_Liver" in Store(Project.open().step(2).vlm_store).labels
+    assert run("weights", "--step", 2) == 0
+
+
+def test_outputs_without_their_bank_cost_nothing(project, capsys):
+    remove(Path(".logitbank"))
+    assert rerun(capsys) == (0, [0, 0, 0])
+
+
+def test_the_stages_give_the_same_by_hand(project):
+    step = Project.open().step(2)
+    encoder = step.project.params.features.encoder
+    assert run("prepare", "tasks/b", "--out", "hand", "--bank", "other") == 0
+    assert Path("hand/totals.json").read_bytes() == step.prepared.totals_file.read_bytes()
+    assert run("cache-features", "tasks/b", "--out", "f.h5", "--encoder", encoder, "--grid", 2) == 0
+    student = "work/step-1/models/ft/seed-0"
+    by_hand = ["--student", student, "--features", "f.h5", "--out", "s", "--bank", "other"]
+    assert run("cache-teacher", "tasks/b", *by_hand) == 0
+    assert contents(Path("s")) == contents(step.past_store("lmt++", 0, 1))
+    assert run("prepare", "tasks/b", "--out", "tasks") == 1
+
+
+def swap(source, target):
+    remove(Path(target))
+    (shutil.copytree if Path(source).is_dir() else shutil.copy)(source, target)
+
+
+VLM, PAST = "work/step-3/train/vlm/scores.zarr", "work/step-3/train/past/lmt++/seed-0"
+FEATURES = "work/step-3/train/features/features.h5"
+WRONG_INPUTS = {
+    "made for other answers": lambda: set_params(teacher={"spellings": {"bowel": "gut"}}),
+    "made for other rows": lambda: swap(
+        f"{PAST}/step-1.zarr".replace("3", "2"), f"{PAST}/step-1.zarr"
+    ),
+    "made for other images": lambda: swap(FEATURES.replace("3", "2"), FEATURES),
+    "by another student": lambda: swap(f"{PAST}/step-1.zarr", f"{PAST}/step-2.zarr"),
+    "another prompt": lambda: set_params(teacher={"prompt": "{question}"}),
+    "weights.json is out of date": lambda: set_params(distill={"alpha": 0.5}),
+    "other student settings": lambda: set_params(student={"width": 8}),
+    "logits/c.0.0 does not match": lambda: flip_bit(Path(VLM, "logits/c.0.0")),
+    "row/c.0 is missing": lambda: Path(PAST, "step-2.zarr/row/c.0").unlink(),
+    "features.h5 does not match": lambda: flip_bit(Path(FEATURES)),
+    "There is no store": lambda: remove(Path(VLM)),
+}
+
+
+@pytest.mark.parametrize("cause", WRONG_INPUTS)
+def test_training_stops_at_a_wrong_input_and_overwrites_nothing(project, capsys, cause):
+    before = contents(project.work / "step-3" / "models")
+    WRONG_INPUTS[cause]()
+    assert run("train-student", "--step", 3) == 1
+    assert cause in capsys.readouterr().err
+    assert contents(project.work / "step-3" / "models") == before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (
+            {"distill": {"temprature": 2}},
+            "distill: unknown setting 'temprature'. Did you mean 'temperature'?",
+        ),
+        ({"seed": [1]}, "unknown setting 'seed'. Did you mean 'seeds'?"),
+        ({"methods": ["lmt+"]}, "unknown method 'lmt+'. Did you mean 'lmt++'?"),
+        ({"train": {"epochs": 0}}, "train.epochs: Input should be greater than 0"),
+        ({"student": {"width": 15}}, "must be a multiple of heads"),
+        ({"seeds": [1, 1]}, "seeds: 1 is listed twice"),
+        ({"tasks": [{"name": "a", "path": "tasks/a"}]}, "Run `logitbank write-dvc`"),
+        ({"teacher": {"model": "/no/such/model"}}, "'/no/such/model' is not a folder"),
+    ],
+)
+def test_the_survey_names_a_mistake_in_params(project, capsys, change, cause):
+    set_params(**change)
+    assert run("survey") == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_write_dvc_follows_the_tasks_and_keeps_the_users_stages(project):
+    Path("dvc.yaml").write_text(
+        Path("dvc.yaml").read_text().replace("stages:\n", "stages:\n  mine:\n    cmd: echo hi\n")
+    )
+    set_params(tasks=[{"name": "b", "path": "tasks/b"}])
+    assert run("write-dvc") == 0 and run("survey") == 0
+    stages = load_yaml(Path("dvc.yaml"))["stages"]
+    assert "mine" in stages and "train-student-2" not in stages
+
+
+def test_no_stage_depends_on_an_earlier_tasks_training_rows(project):
+    for name, stage in graph.stages(Project.open()).items():
+        for dependency in stage.get("deps", []):
+            if "/train/" in dependency:
+                assert dependency.startswith(f"work/step-{name.rpartition('-')[2]}/")
+
+
+def test_users_text_stays_text(project):
+    name = '=<script>alert("${x}")</script> [red]$a^$'
+    tasks = load_yaml(Path("params.yaml"))["tasks"]
+    tasks[0]["name"] = name
+    set_params(tasks=tasks)
+    assert run("report") == 0
+    assert read_csv(Path("results/summary.csv"))[0]["task"] == f"'{name}"
+    page = Path("results/report.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;" in page
+
+
+def test_init_keeps_odd_names_as_text_and_images_out_of_git(tmp_path):
+    names = ["no", "a: b #c", "${x} 'é' [1]"]
+    tasks = [make_task(tmp_path / "p" / name, train=1) for name in names]
+    tasks.append(make_task(tmp_path / "elsewhere" / "no", train=1))
+    assert (
+        run("init", "p", *(w for t in tasks for w in ("--task", t)), "--seed", 3, "--method", "ft")
+        == 0
+    )
+    params = Project.open(Path("p")).params
+    assert [task.name for task in params.tasks] == [*names, "no-4"]
+    assert (params.seeds, params.methods) == ([3], ["ft"])
+    assert ".png" not in shell("git status --porcelain -uall", "p")
+    assert shell("dvc config core.analytics", "p").strip() == "false"
+    assert "train-student-4" in shell("dvc stage list", "p")
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "chosen"), [(16, defaults.SMOLVLM), (24, defaults.INSTRUCTBLIP)]
+)
+def test_init_chooses_the_teacher_that_the_gpu_can_hold(task, monkeypatch, gigabytes, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, gigabytes * 2**30))
+    assert run("init", "p", "--task", task) == 0
+    assert Project.open(Path("p")).params.teacher.model == chosen
+
+
+@pytest.mark.parametrize("mine", ["params.yaml", "results/table.csv", "work/draft.txt"])
+def test_init_overwrites_nothing(mine):
+    Path("p", mine).parent.mkdir(parents=True)
+    Path("p", mine).write_text("mine")
+    assert run("init", "p") == 1
+    assert contents(Path("p")) == {Path(mine): b"mine"}
+
+
+def test_the_repository_is_the_demo_that_init_writes():
+    assert run("init", "p") == 0
+    for name in ("params.yaml", "dvc.yaml", ".dvc/config"):
+        assert Path("p", name).read_text() == (REPOSITORY / name).read_text()
+
+
+def test_gc_frees_only_what_no_project_uses(project, tmp_path, capsys, monkeypatch):
+    assert run("gc") == 1
+    bank = project.root / ".logitbank"
+    monkeypatch.setenv("LOGITBANK_BANK", str(bank))
+
+    def needs_nothing(folder):
+        monkeypatch.chdir(folder)
+        remove(Path("work"))
+        return rerun(capsys) == (0, [0, 0, 0])
+
+    assert run("survey") == 0
+    monkeypatch.chdir(shutil.copytree(project.root, tmp_path / "second"))
+    for prompt in ("Unused: {question}", "Used: {question}"):
+        set_params(teacher={"prompt": prompt})
+        run_stages()
+    before = contents(bank / "cells")
+    assert run("gc") == 0 and contents(bank / "cells") == before
+    assert run("gc", "--yes") == 0 and run("verify", bank) == 0
+    assert needs_nothing(project.root) and needs_nothing(tmp_path / "second")
+    set_params(teacher={"prompt": "Unused: {question}"})
+    assert run("cache-llm", "--step", 2, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["reused"] == 0

@@ -1,0 +1,120 @@
+"""Reading qa.csv and images."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import REPOSITORY, noise_image, write_csv
+from PIL import Image
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.images import decode, load_image
+from logitbank.pipeline.data.prepared import question_only_accuracy
+from logitbank.pipeline.data.rows import answer_name
+from logitbank.pipeline.data.task import read_task
+
+CLEAN = "image,question,answer,split\nim/a.png,Où est-il?,NA,train\nim/a.png,How many?,0,val\n"
+STREAM = REPOSITORY.parent / "shared" / "data" / "stream"
+
+
+def read(text):
+    noise_image(Path("im/a.png"), 0)
+    Path("qa.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return [(r.image, r.question, r.answer, r.split) for r in read_task(".").rows]
+
+
+VARIANTS = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "header case": CLEAN.replace("image,question", "Image, QUESTION "),
+    "title": "Our study, 2026\n\n" + CLEAN,
+    "empty rows": CLEAN.replace("train\n", "train\n\n,,,\n"),
+    "extra column": CLEAN.replace("\n", ",note\n"),
+    "trailing commas": CLEAN.replace("\n", ",,\n"),
+    "stray spaces": CLEAN.replace(",", " , ").replace("How many", "How\u00a0 many"),
+    "decomposed accent": CLEAN.replace("ù", "u\u0300"),
+    "Windows paths": CLEAN.replace("/", "\\"),
+    "split names": CLEAN.replace("train", "Train").replace("val", "validation"),
+}
+
+
+@pytest.mark.parametrize("text", VARIANTS.values(), ids=VARIANTS)
+def test_files_as_people_save_them(text):
+    assert read(text) == [
+        ("im/a.png", "Où est-il?", "na", "train"),
+        ("im/a.png", "How many?", "0", "val"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CLEAN.encode("cp1252"), "line 2, is not UTF-8"),
+        (CLEAN.replace("How many?", "Well, how many?"), "line 3 has 5 cells under 4"),
+        (CLEAN.replace("Où", '"Où'), "line 2 opens a double quote"),
+        (CLEAN.replace(",0,", ",,"), "line 3: the answer is empty"),
+        (CLEAN.replace("val", "holdout"), "line 3: the split is 'holdout'"),
+        (CLEAN.replace("split", "answer"), "two columns named 'answer'"),
+    ],
+)
+def test_what_is_ambiguous_names_its_cause(text, cause):
+    with pytest.raises(LogitbankError, match=cause):
+        read(text)
+
+
+def test_answer_names():
+    given = [" Tissue_Manipulation ", "left-Top", "a  _b", "None"]
+    assert [*map(answer_name, given)] == ["tissue manipulation", "left-top", "a b", "none"]
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_drawn_splits_divide_no_group_and_do_not_move(grouped):
+    def splits(count):
+        records = []
+        for n in range(count):
+            noise_image(Path(f"{n}.png"), n)
+            group = {"group": f"video {n // 2}"} if grouped else {}
+            records += [{"image": f"{n}.png", "question": q, "answer": "a", **group} for q in "xy"]
+        write_csv(Path("qa.csv"), records)
+        return [row.split for row in read_task(".").rows]
+
+    drawn, together = splits(200), 4 if grouped else 2
+    assert splits(50) == drawn[:100]
+    assert all(len(set(drawn[n : n + together])) == 1 for n in range(0, 400, together))
+    counts = Counter(drawn)
+    assert 240 < counts["train"] < 320 and 40 < counts["test"] < 120 and counts["val"]
+
+
+def test_images_come_out_as_a_viewer_shows_them():
+    Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save("deep.png")
+    Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save("clear.png")
+    Image.new("CMYK", (2, 2), (0, 255, 255, 0)).save("ink.tif")
+    Image.new("RGB", (2, 2), "blue").quantize().save("palette.png")
+    colours = [
+        decode(Path(n)).getpixel((0, 0))
+        for n in ("deep.png", "clear.png", "ink.tif", "palette.png")
+    ]
+    assert colours == [(128, 128, 128), (255, 255, 255), (255, 0, 0), (0, 0, 255)]
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.new("L", (4, 2)).save("turned.jpg", exif=turned)
+    assert decode(Path("turned.jpg")).size == (2, 4)
+
+
+def test_an_image_that_changes_after_it_was_keyed_is_refused(task):
+    row = read_task(task).rows[0]
+    noise_image(row.path, 1)
+    with pytest.raises(LogitbankError, match="changed after the task was read"):
+        load_image(row)
+
+
+@pytest.mark.skipif(not STREAM.exists(), reason="the benchmark stream is not beside the checkout")
+def test_the_question_only_floors_of_the_stream():
+    tasks = [read_task(folder) for folder in sorted(STREAM.iterdir())]
+    floors = [question_only_accuracy(task.split("train"), task.split("test")) for task in tasks]
+    assert floors == pytest.approx([0.377, 0.461, 0.547, 0.357], abs=0.0005)

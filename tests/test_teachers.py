@@ -1,0 +1,158 @@
+"""One suite for every teacher, and the fast scorers against the plain one."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import noise_image, write_csv
+from lavis_way import LavisScorer
+from PIL import Image
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.defaults import SMOLVLM
+from logitbank.pipeline.device import OneDnnLinear
+from logitbank.pipeline.teachers.plain import PlainScorer
+from logitbank.pipeline.teachers.vlm import VlmSpec
+
+TOLERANCE = 2e-3
+QUESTIONS = ["Where?", "Where is it?", "What is the state of the monopolar curved scissors today?"]
+ANSWERS = ["left", "left-top", "left-top corner", "no", "Tissue_Manipulation", "2", "l"]
+FAST = ["idefics3", "llava", "instructblip", "instructblip-tied", "instructblip-flan"]
+PLAIN = ["llava-mistral", "instructblip-llama", "blip-vqa", "git"]
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    """Two frames, whose rows alternate."""
+    folder = tmp_path_factory.mktemp("task")
+    for n in range(2):
+        noise_image(folder / f"{n}.png", n)
+    records = [
+        {"image": f"{n}.png", "question": q, "answer": "no"} for q in QUESTIONS for n in (0, 1)
+    ]
+    write_csv(folder / "qa.csv", records)
+    return read_task(folder).rows
+
+
+@pytest.fixture(scope="module")
+def load(model_folder):
+    return functools.cache(lambda name: VlmSpec.find(str(model_folder(name))).load())
+
+
+def oracle(scorer):
+    """The plain scorer on the same weights, with PyTorch's own matrix products."""
+    stock = type(scorer.vlm.model).from_pretrained(
+        scorer.vlm.model.name_or_path, dtype=torch.float32
+    )
+    assert not any(isinstance(layer, OneDnnLinear) for layer in stock.modules())
+    return PlainScorer(replace(scorer.vlm, model=stock.to(scorer.vlm.model.device)))
+
+
+@pytest.mark.parametrize("name", FAST + PLAIN)
+class TestEveryTeacher:
+    def test_goes_to_the_right_scorer(self, load, name):
+        assert isinstance(load(name), PlainScorer) == (name in PLAIN)
+
+    def test_a_cell_does_not_depend_on_its_neighbours(self, load, rows, name):
+        whole = load(name).score(rows[:4], ANSWERS[:3])
+        assert whole.shape == (4, 3) and whole.dtype == np.float32 and (whole > 0).all()
+        part = load(name).score([rows[3], rows[0]], [ANSWERS[2], ANSWERS[0]])
+        np.testing.assert_allclose(part, whole[np.ix_([3, 0], [2, 0])], rtol=0, atol=TOLERANCE)
+
+    def test_sees_the_image_and_the_question(self, load, rows, name):
+        scores = load(name).score([rows[0], rows[1], rows[4]], ANSWERS[1:4])
+        assert np.abs(scores[1] - scores[0]).max() > 5 * TOLERANCE
+        assert np.abs(scores[2] - scores[0]).max() > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_fast_agrees_with_plain_whatever_the_batch(load, rows, name):
+    fast = load(name)
+    expected = oracle(fast).score(rows, ANSWERS)
+    for scores in (
+        fast.score(rows, ANSWERS),
+        np.concatenate([fast.score([row], ANSWERS) for row in rows]),
+        type(fast)(fast.vlm, node_budget=4).score(rows, ANSWERS),
+    ):
+        np.testing.assert_allclose(scores, expected, rtol=0, atol=TOLERANCE)
+
+
+def test_real_flan_t5_keeps_its_own_head(load):
+    saved = load("instructblip-flan").vlm.model.language_model
+    real = transformers.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
+    assert torch.equal(saved.lm_head.weight.cpu(), real.lm_head.weight)
+    assert not torch.equal(saved.lm_head.weight, saved.shared.weight)
+
+
+def test_real_smolvlm_agrees_with_plain_and_with_transformers_own_loss(rows):
+    fast = VlmSpec.find(SMOLVLM).load()
+    scores = fast.score(rows[0:5:4], ANSWERS[:2])
+    np.testing.assert_allclose(
+        scores, oracle(fast).score(rows[0:5:4], ANSWERS[:2]), rtol=0, atol=TOLERANCE
+    )
+
+    # Written out, so that it shares no tokenizing with the scorers.
+    model, processor = fast.vlm.model, fast.vlm.processor
+    asked = "<|im_start|>User:<image>Question: Where? Short answer:<end_of_utterance>\nAssistant:"
+    text = asked + " left-top<end_of_utterance>"
+    inputs = processor(text=[text], images=[[Image.open(rows[0].path)]], return_tensors="pt")
+    labels = inputs.input_ids.clone()
+    assert processor.tokenizer.convert_ids_to_tokens(labels[0, -5:-1]) == [":", "Ġleft", "-", "top"]
+    labels[:, :-4] = -100
+    mean = model(**inputs.to(model.device), labels=labels.to(model.device)).loss.item()
+    assert scores[0, 1] == pytest.approx(4 * mean, abs=TOLERANCE)
+
+
+def test_t5_loss_is_summed_over_the_answer_and_its_end_token(load, rows):
+    fast = load("instructblip-flan")
+    model, processor = fast.vlm.model, fast.vlm.processor
+    text = "Question: Where? Short answer:"
+    inputs = processor(images=Image.open(rows[0].path), text=text, return_tensors="pt")
+    labels = processor.tokenizer("left-top", return_tensors="pt").input_ids.to(model.device)
+    assert labels[0, -1] == 1
+    expected = model(**inputs.to(model.device), labels=labels).loss.item() * labels.shape[1]
+    assert fast.score(rows[:1], ["left-top"])[0, 0] == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_real_blip_knows_a_colour(tmp_path):
+    for colour in ("red", "blue"):
+        Image.new("RGB", (64, 64), colour).save(f"{colour}.png")
+    asked = {"question": "What color is this?", "answer": "-"}
+    write_csv(tmp_path / "qa.csv", [{"image": f"{c}.png", **asked} for c in ("red", "blue")])
+    teacher = VlmSpec.find("Salesforce/blip-vqa-base", "{question}").load()
+    assert teacher.score(read_task(tmp_path).rows, ["red", "blue"]).argmin(1).tolist() == [0, 1]
+
+
+def test_the_benchmarks_rival_gives_the_same_scores(load, rows):
+    fast = load("instructblip")
+    rival = LavisScorer(fast.vlm, pairs_at_once=5).score(rows, ANSWERS)
+    np.testing.assert_allclose(rival, fast.score(rows, ANSWERS), rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "instructblip"])
+def test_the_vision_tower_runs_once_a_frame(load, rows, name):
+    seen, model = [], load(name).vlm.model
+    tower = getattr(model, "model", model).vision_model
+    with tower.register_forward_hook(lambda _, __, output: seen.append(len(output[0]))):
+        load(name).score(rows, ANSWERS)
+    assert sum(seen) == 2
+
+
+@pytest.mark.parametrize("name", ["idefics3", "instructblip"])
+def test_bfloat16_is_near_float32_and_has_its_own_recipe(load, model_folder, rows, name):
+    spec = VlmSpec.find(str(model_folder(name)), precision="bfloat16")
+    rough, exact = spec.load().score(rows, ANSWERS), load(name).score(rows, ANSWERS)
+    assert not np.array_equal(rough, exact)
+    np.testing.assert_allclose(rough, exact, rtol=0.1)
+    assert spec.recipe != VlmSpec.find(str(model_folder(name))).recipe
+
+
+def test_text_that_the_teacher_would_misread_is_refused(load, rows):
+    with pytest.raises(LogitbankError, match="holds <image>"):
+        load("idefics3").score([replace(rows[0], question="What is in <image>?")], ["no"])
+    with pytest.raises(LogitbankError, match="no token for part of the answer '腎臓'"):
+        load("instructblip-flan").score(rows[:1], ["腎臓"])

@@ -1,0 +1,162 @@
+"""Equation 2 from the stores, and the training loop."""
+
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import contents, flip_bit
+from safetensors.torch import load_file
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.features import Features
+from logitbank.pipeline import resuming, training
+from logitbank.pipeline.checkpoint import CARRIED, WEIGHTS, Checkpoint
+from logitbank.pipeline.lesson import Lesson
+from logitbank.pipeline.methods import METHODS, Method
+from logitbank.pipeline.runs import finished
+from logitbank.pipeline.settings import DistillSettings, TrainSettings
+from logitbank.pipeline.students.loading import load_student, new_student
+from logitbank.pipeline.targets import Targets
+from logitbank.pipeline.teachers.plain import PlainScorer
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.stages.project.layout import Project
+from logitbank.stages.project.teaching import Teaching
+
+
+@pytest.fixture
+def step(project):
+    return Project.open().step(3)
+
+
+@pytest.fixture
+def run(step):
+    return Teaching(step).run(METHODS["lmt++"], 0)
+
+
+def test_equation_2_by_hand(run):
+    student = new_student(run.student, *run.feature_shape, ["x", "y", "z"])
+    past = Targets(["y", "x"], np.float32([[0, math.log(9)]]))
+    vlm = Targets(["x", "y", "z"], np.float32([[1, 1, 1]]))
+    rows = [replace(run.rows[0], answer="z")]
+    lesson = Lesson(
+        replace(run, rows=rows, alpha=0.8, teachers=[(0.15, past), (0.05, vlm)]), student
+    )
+    logits = torch.tensor([[1.0, 4.0, 9.0]], device=lesson.device).log()
+    # At temperature 2 the student gives (1, 2, 3) / 6, and (1, 2) / 3 over the past's answers.
+    hard = math.log(14 / 9)
+    from_past = 0.75 * math.log(3) + 0.25 * math.log(3 / 2)
+    from_vlm = (math.log(6) + math.log(3) + math.log(2)) / 3
+    expected = 0.8 * hard + 4 * (0.15 * from_past + 0.05 * from_vlm)
+    assert lesson.loss(logits, lesson.batch(torch.tensor([0]))).item() == pytest.approx(expected)
+
+
+def test_the_stores_give_the_loss_of_live_teachers(step, run):
+    student = load_student(Checkpoint(step.model("lmt++", 0))).cpu()
+    lesson, rows = Lesson(run, student), run.rows[3:9]
+    patches = torch.tensor(Features(run.features).read([row.image_key for row in rows]))
+    questions = [row.question for row in rows]
+    logits, weights = student(patches, questions), step.weights("lmt++", 0)
+
+    def soft(teacher, known):
+        ours = logits[:, [student.answers.index(answer) for answer in known]]
+        return -4 * ((teacher / 2).softmax(1) * (ours / 2).log_softmax(1)).sum(1).mean()
+
+    truth = torch.tensor([student.answers.index(row.answer) for row in rows])
+    live = 0.8 * torch.nn.functional.cross_entropy(logits, truth)
+    for earlier in step.so_far[:-1]:
+        past = load_student(Checkpoint(earlier.model("lmt++", 0))).cpu()
+        live += weights["beta"] / 2 * soft(past(patches, questions), past.answers)
+    vlm = PlainScorer(VlmSpec.find(step.project.params.teacher.model).load().vlm)
+    live += weights["chi"] * soft(
+        1 / torch.tensor(vlm.score(rows, student.answers)), student.answers
+    )
+    assert lesson.loss(logits, lesson.batch(torch.arange(3, 9))).item() == pytest.approx(
+        live.item()
+    )
+
+
+@pytest.mark.parametrize("which", [0, 1, 2], ids=["step 1", "step 2", "vlm"])
+def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which):
+    targets = run.teachers[which][1]
+    settings = TrainSettings(epochs=8, rate=1e-2)
+    alone = finished(replace(run, alpha=0.0, teachers=[(1.0, targets)], train=settings), bank)
+    untaught = finished(replace(run, alpha=0.0, teachers=[], train=settings), bank)
+
+    def loss(checkpoint):
+        student = load_student(checkpoint)
+        lesson = Lesson(replace(run, alpha=0.0, teachers=[(1.0, targets)]), student)
+        batch = lesson.batch(torch.arange(len(run.rows)))
+        return lesson.loss(student(batch.patches, batch.questions), batch).item()
+
+    assert loss(alone) < loss(untaught) - 1e-3
+
+
+def test_old_and_new_head_rows_both_train(run, bank):
+    frozen = finished(replace(run, alpha=0.0, teachers=[]), bank)
+    heads = [load_file(c.file(WEIGHTS))["head.weight"] for c in (frozen, finished(run, bank))]
+    old = load_file(run.parent.file(WEIGHTS))["head.weight"]
+    assert len(heads[0]) > len(old) and torch.equal(heads[0][: len(old)], old)
+    assert (heads[0] != heads[1]).any(dim=1).all()
+
+
+def test_a_seed_repeats_and_another_differs(step, run, bank):
+    assert contents(finished(run, bank).folder) == contents(step.model("lmt++", 0))
+    assert finished(replace(run, seed=1), bank).recipe != finished(run, bank).recipe
+
+
+def test_a_setting_that_a_run_does_not_use_is_not_in_its_key(step):
+    plain = Teaching(step).run(METHODS["ft"], 0)
+    assert replace(plain, distill=DistillSettings(temperature=4)).key == plain.key
+
+
+class Counting(Method):
+    """Uses every hook: state that changes within a step, and a head set without gradients."""
+
+    name = "counting"
+
+    def loss(self, student, batch):
+        self.state["batches"] = self.state.get("batches", torch.tensor(0)) + 1
+        return super().loss(student, batch)
+
+    def finish(self, student):
+        student.head.bias.data.fill_(7)
+
+
+def test_a_method_can_fit_a_head_and_hand_on_its_state(run, bank):
+    first = finished(replace(run, method=Counting), bank)
+    second = finished(replace(run, method=Counting, parent=first), bank)
+    batches = run.train.epochs * math.ceil(len(run.rows) / run.train.batch_size)
+    assert load_file(second.file(CARRIED))["batches"] == 2 * batches
+    assert (load_student(second).head.bias == 7).all()
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_an_interrupted_run_resumes_to_the_same_bytes(run, bank, monkeypatch, damaged):
+    run = replace(run, method=Counting, train=TrainSettings(epochs=5, batch_size=8))
+    unbroken = contents(finished(run, Bank("other")).folder)
+    save, saved = resuming.save, []
+
+    def interrupting(*arguments):
+        save(*arguments)
+        saved.append(1)
+        if len(saved) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(training.resuming, "save", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        finished(run, bank)
+    if damaged:
+        flip_bit(bank.unfinished(run.key) / resuming.TENSORS)
+    assert contents(finished(run, bank).folder) == unbroken
+    assert len(saved) == (3 + 5 if damaged else 5) and not bank.unfinished(run.key).exists()
+
+
+def test_a_damaged_student_in_the_bank_is_trained_again(run, bank):
+    kept = finished(run, bank).folder
+    shutil.copytree(kept, "whole")
+    flip_bit(kept / WEIGHTS)
+    assert contents(finished(run, bank).folder) == contents(Path("whole"))

@@ -1,0 +1,113 @@
+"""Small models of the real classes, saved as a user's folder would be."""
+
+import torch
+import transformers as hf
+from built_models import TINY, instructblip, small_tokenizer
+
+CHAT = (
+    "{% for message in messages %}{{ message.role }}:{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else ' ' + part.text }}{% endfor %}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+# Large weights, so that every token and every pixel moves the scores.
+LIVELY = {**TINY, "initializer_range": 0.2}
+LLAMA = {**LIVELY, "model_type": "llama", "vocab_size": 512, "pad_token_id": 0, "eos_token_id": 1}
+TOWER = {**LIVELY, "image_size": 32, "patch_size": 8}
+SQUARE = {"height": 32, "width": 32}
+
+
+def idefics3():
+    marks = ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
+    tokenizer = small_tokenizer(closes_text=False, extra=marks)
+    images = hf.Idefics3ImageProcessorPil(
+        size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
+    )
+    processor = hf.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=CHAT)
+    config = hf.Idefics3Config(
+        vision_config=TOWER, text_config=LLAMA, scale_factor=2, image_token_id=2, pad_token_id=0
+    )
+    return hf.Idefics3ForConditionalGeneration(config), processor
+
+
+def llava(language="llama"):
+    tokenizer = small_tokenizer(closes_text=False, extra=("<image>",))
+    images = hf.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=SQUARE)
+    processor = hf.LlavaProcessor(
+        images,
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=CHAT,
+    )
+    config = hf.LlavaConfig(
+        vision_config={**TOWER, "model_type": "clip_vision_model"},
+        text_config={**LLAMA, "model_type": language, "num_key_value_heads": 2},
+        image_token_index=2,
+    )
+    return hf.LlavaForConditionalGeneration(config), processor
+
+
+def instructblip_t5(**t5):
+    model, processor = instructblip("tiny", **t5)
+    for part in (model.vision_model, model.qformer, model.language_projection):
+        for weight in part.parameters():
+            if weight.ndim > 1:
+                torch.nn.init.normal_(weight, std=0.2)
+    return model, processor
+
+
+def instructblip_llama():
+    t5_model, processor = instructblip("tiny")
+    config = t5_model.config.to_dict() | {"text_config": LLAMA}
+    model = hf.InstructBlipForConditionalGeneration(hf.InstructBlipConfig(**config))
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.2)
+    return model, processor
+
+
+def blip_vqa():
+    tokenizer = hf.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    processor = hf.BlipProcessor(hf.BlipImageProcessorPil(size=SQUARE), tokenizer)
+    config = hf.BlipConfig(text_config=LIVELY, vision_config=TOWER, initializer_range=0.2)
+    return hf.BlipForQuestionAnswering(config), processor
+
+
+def git():
+    tokenizer = hf.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    images = hf.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=SQUARE)
+    model = hf.GitForCausalLM(hf.GitConfig(vision_config=TOWER, **LIVELY))
+    return model, hf.GitProcessor(images, tokenizer)
+
+
+def resnet():
+    config = hf.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"
+    )
+    return hf.ResNetModel(config), hf.ConvNextImageProcessorPil()
+
+
+def dinov2():
+    return hf.Dinov2Model(hf.Dinov2Config(**TINY)), hf.BitImageProcessorPil()
+
+
+BUILDERS = {
+    "idefics3": idefics3,
+    "llava": llava,
+    "llava-mistral": lambda: llava("mistral"),
+    "instructblip": instructblip_t5,
+    "instructblip-tied": lambda: instructblip_t5(tie_word_embeddings=True),
+    "instructblip-flan": lambda: instructblip_t5(pretrained_t5="google/flan-t5-small"),
+    "instructblip-llama": instructblip_llama,
+    "blip-vqa": blip_vqa,
+    "git": git,
+    "resnet": resnet,
+    "dinov2": dinov2,
+}
+
+
+def save(name, folder):
+    torch.manual_seed(0)
+    for part in BUILDERS[name]():
+        part.save_pretrained(folder)
