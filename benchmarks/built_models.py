@@ -1,4 +1,4 @@
-"""InstructBLIP built from its config, with tokenizers that need no network. The tests use it too."""
+"""InstructBLIP built from its config, with tokenizers that need no network. Tests use it too."""
 
 from typing import Any
 

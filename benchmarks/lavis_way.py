@@ -29,7 +29,7 @@ class LavisScorer:
         model, t5 = self.vlm.model, self.vlm.model.language_model
         inputs = self.vlm.processor(
             images=[load_image(row) for row in rows],
-            text=[self.vlm.prompt_text(row.question) for row in rows],
+            text=[self.vlm.wording.prompt_text(row.question) for row in rows],
             padding=True,
             return_tensors="pt",
         ).to(model.device, model.dtype)
@@ -40,7 +40,7 @@ class LavisScorer:
         embedded[:, : image.shape[1]] = image
         encoded = t5.encoder(inputs_embeds=embedded, attention_mask=inputs.attention_mask)[0]
 
-        tokens = [torch.tensor(self.vlm.answer_tokens(answer)) for answer in answers]
+        tokens = [torch.tensor(self.vlm.wording.answer_tokens(answer)) for answer in answers]
         targets = pad_sequence(tokens, batch_first=True, padding_value=IGNORED).to(model.device)
         losses = []
         for pairs in torch.arange(len(rows) * len(answers)).split(self.pairs_at_once):

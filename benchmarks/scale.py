@@ -84,9 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     most = parser.parse_args().rows
-    print(
-        "| Rows | Answers | First run | Cached run | Memory | Bank files | Store files | `dvc status` |"
-    )
+    print("| Rows | Answers | First | Cached | Memory | Bank files | Store files | `dvc status` |")
     print("|---:" * 8 + "|")
     for case in ((most // 10, 100), (most, 10), (most, 100)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:

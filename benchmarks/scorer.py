@@ -26,6 +26,7 @@ from logitbank.pipeline.device import best_device, use_fast_products
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
 from logitbank.pipeline.teachers.loaded import LoadedVlm
+from logitbank.pipeline.teachers.wording import Wording
 
 TOLERANCE = 2e-3
 
@@ -50,7 +51,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     real_t5 = "google/flan-t5-base" if options.size == "mid" and not options.random_t5 else None
     model, processor = instructblip(options.size, real_t5)
-    vlm = LoadedVlm(use_fast_products(model.to(best_device())), processor, PROMPT)
+    wording = Wording(processor, model.config, PROMPT)
+    vlm = LoadedVlm(use_fast_products(model.to(best_device())), wording)
     on_gpu = model.device.type == "cuda"
     hardware = f"{platform.machine()}, {torch.get_num_threads()} threads"
     print(f"{torch.cuda.get_device_name() if on_gpu else hardware}, float32, size {options.size}")

@@ -28,6 +28,7 @@ class Batch:
     keys: NDArray[np.bytes_]
     labels: tuple[str, ...]
     origin: str
+    seconds: float | None  # that scoring it took, unless it came from a store
     shape: tuple[int, ...]
 
     @staticmethod
@@ -38,10 +39,12 @@ class Batch:
         labels: Sequence[str],
         values: Values,
         origin: str,
+        seconds: float | None,
     ) -> Path:
+        about = {"labels": list(labels), "origin": origin, "seconds": seconds}
         content = save(
             {"values": np.ascontiguousarray(values, np.float32), "keys": keys.view(np.uint8)},
-            metadata={"batch": json.dumps({"labels": list(labels), "origin": origin})},
+            metadata={"batch": json.dumps(about)},
         )
         path = folder / f"{place:08d}-{bytes_digest(content)}.safetensors"
         write_bytes(path, content)
@@ -57,7 +60,7 @@ class Batch:
             about = json.loads(file.metadata()["batch"])
             keys = file.get_tensor("keys").view(f"S{KEY_LENGTH}")
             shape = tuple(file.get_slice("values").get_shape())
-        return cls(path, keys, tuple(about["labels"]), about["origin"], shape)
+        return cls(path, keys, tuple(about["labels"]), about["origin"], about["seconds"], shape)
 
     def rows(self, positions: NDArray[np.intp]) -> Values:
         """Some rows' values, without reading the rest."""

@@ -48,4 +48,4 @@ class FileDigests:
 
     def __exit__(self, *exception: object) -> None:
         if self._memo and self._met.keys() - self._known.keys():
-            write_sealed(self._memo, {"digests": self._met}, FORMAT_VERSION)
+            write_sealed(self._memo, {"digests": self._known | self._met}, FORMAT_VERSION)

@@ -44,6 +44,12 @@ class Features:
             self._values = patches[:] if patches.nbytes <= IN_MEMORY_BYTES else None
         self._position = {key: n for n, key in enumerate(self.keys)}
 
+    @property
+    def description(self) -> dict[str, Any]:
+        """What a student trained on these features needs to know of them."""
+        shape = [self.patches, self.width]
+        return {"fingerprint": self.fingerprint, "encoder": self.encoder, "shape": shape}
+
     def positions(self, image_keys: Sequence[str]) -> list[int]:
         if absent := set(image_keys) - self._position.keys():
             raise LogitbankError(

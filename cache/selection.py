@@ -50,6 +50,19 @@ class Selection:
             if (lacking := self._lacking[n])
         ]
 
+    def seconds(self) -> float | None:
+        """What these cells cost to score, if that is known for all of them."""
+        total, wanted = 0.0, set(self.labels)
+        for number, rows in zip(*np.unique(self._entry_batch, return_counts=True), strict=True):
+            batch = self._batches[number]
+            share = (
+                rows * len(wanted.intersection(batch.labels)) / (batch.shape[0] * batch.shape[1])
+            )
+            if share and batch.seconds is None:
+                return None
+            total += float(share) * (batch.seconds or 0)
+        return total
+
     def read(self, start: int = 0, stop: int | None = None) -> Values:
         """The cells of a range of rows, all of which must be present."""
         slots = self._slot[start:stop].astype(np.int32)

@@ -27,11 +27,18 @@ class Shelf:
         self._lock = FileLock(lock)
         self._opened: dict[Path, Batch] = {}
 
-    def add(self, keys: Sequence[str], labels: Sequence[str], values: Values, origin: str) -> None:
+    def add(
+        self,
+        keys: Sequence[str],
+        labels: Sequence[str],
+        values: Values,
+        origin: str,
+        seconds: float | None = None,
+    ) -> None:
         """Keep a block of cells. Where one is here already, the earlier value stays in force."""
         with self._lock:
             place = max(map(place_of, self._paths()), default=0) + 1
-            Batch.write(self.folder, place, key_array(keys), labels, values, origin)
+            Batch.write(self.folder, place, key_array(keys), labels, values, origin, seconds)
             self._write_ledger()
 
     def select(self, keys: Sequence[str], labels: Sequence[str]) -> Selection:
@@ -72,9 +79,9 @@ class Shelf:
                 if len(kept) == len(batch.keys):
                     continue
                 if len(kept):
-                    place, values = place_of(batch.path), batch.rows(kept)
-                    keys = batch.keys[kept]
-                    Batch.write(self.folder, place, keys, batch.labels, values, batch.origin)
+                    seconds = batch.seconds and batch.seconds * len(kept) / len(batch.keys)
+                    cells = batch.keys[kept], batch.labels, batch.rows(kept)
+                    Batch.write(self.folder, place_of(batch.path), *cells, batch.origin, seconds)
                 self._write_ledger(without=[batch.path])
                 batch.path.unlink()
 

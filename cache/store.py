@@ -55,6 +55,7 @@ class Store:
         # What the teacher gave: `loss` for a VLM, whose logits follow from it, else `logits`.
         self.quantity: str = attributes["quantity"]
         self.accuracy: float = attributes["accuracy"]
+        self.tokens: dict[str, int] = attributes["tokens"]
 
     @cached_property
     def keys(self) -> list[str]:
@@ -148,15 +149,12 @@ def require_store_or_nothing(path: Path) -> None:
     require_format(path, attributes.get("format_version"), FORMAT_VERSION)
 
 
-def write_store(
-    path: Path,
-    cells: Selection,
-    teacher: Mapping[str, Any],
-    fingerprint: str,
-    quantity: str,
-    accuracy: float,
-) -> None:
-    """Publish the cells a chunk at a time. The same cells always give the same bytes."""
+def write_store(path: Path, cells: Selection, about: Mapping[str, Any]) -> None:
+    """Publish the cells a chunk at a time. The same cells always give the same bytes.
+
+    `about` has the `teacher`, `fingerprint`, `quantity`, `accuracy` and `tokens` of a `Store`.
+    """
+    quantity = about["quantity"]
     require_store_or_nothing(path)
     rows, columns = len(cells.keys), len(cells.labels)
     height = min(rows, max(1, CHUNK_CELLS // columns))
@@ -189,8 +187,7 @@ def write_store(
             values = cells.read(start, start + height)
             for name, array in arrays.items():
                 array[start : start + height] = values if name == quantity else inverse(values)
-        about = {"teacher": teacher, "fingerprint": fingerprint, "quantity": quantity}
-        _seal(draft, {**about, "accuracy": accuracy})
+        _seal(draft, about)
 
 
 def _seal(draft: Path, attributes: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
+from logitbank.pipeline.asking import Model
 from logitbank.pipeline.caching import cache_scores
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
@@ -14,7 +15,7 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.workers import Workers
 
-__all__ = ["LogitbankError", "Row", "Store", "cache_llm", "load_image", "read_task"]
+__all__ = ["LogitbankError", "Model", "Row", "Store", "cache_llm", "load_image", "read_task"]
 
 
 def cache_llm(

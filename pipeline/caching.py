@@ -16,8 +16,11 @@ from logitbank.cache.selection import Selection
 from logitbank.cache.store import CHUNK_CELLS, ROOT, Store, require_store_or_nothing, write_store
 from logitbank.pipeline.data.rows import Row, answer_name, by_frame
 from logitbank.pipeline.data.task import origin_of
+from logitbank.pipeline.encoder import EncoderSpec
 from logitbank.pipeline.filling import Tally, fill
 from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.token_counts import keep_counts, token_counts
 from logitbank.pipeline.workers import Workers
 
 
@@ -33,14 +36,21 @@ def cache_scores(
     require_store_or_nothing(out)
     origin = origin_of(rows)
     adopt_store(out, bank, origin)
+    tokens = token_counts(spec, labels, bank) if isinstance(spec, VlmSpec) else {}
     cells, tally = fill(bank, spec, rows, labels, origin, workers or Workers())
-    teacher, accuracy = {"name": spec.name, **spec.recipe}, _accuracy(cells, rows, spec.quantity)
-    write_store(out, cells, teacher, digest(spec.recipe), spec.quantity, accuracy)
+    about = {
+        "teacher": {"name": spec.name, **spec.recipe},
+        "fingerprint": digest(spec.recipe),
+        "quantity": spec.quantity,
+        "accuracy": _accuracy(cells, rows, spec.quantity),
+        "tokens": tokens,
+    }
+    write_store(out, cells, about)
     return tally
 
 
 def cache_features(
-    spec: TeacherSpec, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers | None = None
+    spec: EncoderSpec, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers | None = None
 ) -> Tally:
     """Write the features of the rows' images to the HDF5 file `out`."""
     features.require_features_or_nothing(out)
@@ -49,7 +59,8 @@ def cache_features(
     images = [frame[0] for frame in by_frame(rows)]
     workers, image_key = workers or Workers(), attrgetter("image_key")
     cells, tally = fill(bank, spec, images, features.LABELS, origin, workers, image_key)
-    features.write_features(out, cells, {"name": spec.name, **spec.recipe}, digest(spec.recipe))
+    encoder = {"name": spec.name, "revision": spec.files.revision, **spec.recipe}
+    features.write_features(out, cells, encoder, digest(spec.recipe))
     return tally
 
 
@@ -58,6 +69,7 @@ def adopt_store(path: Path, bank: Bank, origin: str) -> None:
     if (path / ROOT).exists():
         with suppress(DamageError):
             store = Store(path)
+            keep_counts(store.tokens, store.fingerprint, bank)
             _adopt(bank, store.fingerprint, store.keys, store.labels, store.whole_chunks(), origin)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from PIL import Image
@@ -16,6 +16,9 @@ from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.model_files import ModelFiles
 from logitbank.pipeline.teachers.base import CallSize
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Raise this when a change to the code moves the features.
 ENCODING_VERSION = 1
@@ -74,13 +77,17 @@ class Encoder:
         self._model = load_model(transformers.AutoModel, folder, unused="pooler.")
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        return self.encode([load_image(row) for row in rows])[:, None].cpu().numpy()
+
+    def encode(self, images: Sequence[Image.Image]) -> "Tensor":
+        """Images × patches × width."""
         import torch
 
         config = self._model.config
         convolutional = config.model_type in CONVOLUTIONAL
         size = CONVOLUTIONAL_SIZE if convolutional else TRANSFORMER_SIZE
         # The processor would crop, and cut off the instruments at the edges.
-        images = [load_image(row).resize(size, Image.Resampling.BILINEAR) for row in rows]
+        images = [image.resize(size, Image.Resampling.BILINEAR) for image in images]
         scaled = (np.stack(images) / 255 - self._processor.image_mean) / self._processor.image_std
         pixels = torch.from_numpy(scaled).permute(0, 3, 1, 2).to(self._model.device, torch.float32)
         options = {"interpolate_pos_encoding": True} if config.model_type in ("vit", "deit") else {}
@@ -90,4 +97,4 @@ class Encoder:
                 side = size[0] // config.patch_size
                 states = states[:, -side * side :].mT.unflatten(2, (side, side))
             pooled = torch.nn.functional.adaptive_avg_pool2d(states, self._grid)
-        return pooled.flatten(2).mT[:, None].cpu().numpy()
+        return pooled.flatten(2).mT

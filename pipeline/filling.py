@@ -55,8 +55,10 @@ class Writer:
             self._save()
 
     def _save(self) -> None:
-        for labels, (keys, values) in list(self._held.items()):
-            self._shelf.add(keys, labels, np.concatenate(values), self._origin)
+        seconds_a_value = (time.monotonic() - self._saved) / max(1, self._size)
+        for labels, (keys, parts) in list(self._held.items()):
+            values = np.concatenate(parts)
+            self._shelf.add(keys, labels, values, self._origin, seconds_a_value * values.size)
             del self._held[labels]
         self._size, self._saved = 0, time.monotonic()
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from logitbank.cache.batch import Values
 from logitbank.cache.features import Features
 from logitbank.pipeline.losses import distillation_loss
 from logitbank.pipeline.runs import Run
@@ -23,32 +25,34 @@ class Batch:
 
 class Lesson:
     def __init__(self, run: Run, student: Student) -> None:
-        self.run, self.rows, self.features = run, run.rows, Features(run.features)
-        self.device = student.head.weight.device
+        self.run, self.rows, self.device = run, run.rows, student.head.weight.device
+        self._file_of = {key: file for file in map(Features, run.features) for key in file.keys}
         self._labels = student.columns([row.answer for row in run.rows])
         self._teachers = [
-            (weight, student.columns(targets.answers), torch.tensor(targets.logits).to(self.device))
-            for weight, targets in run.teachers
+            (self.tensor(weights), student.columns(targets.answers), self.tensor(targets.logits))
+            for weights, targets in run.teachers
         ]
+
+    def tensor(self, values: Values) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def patches(self, image_keys: Sequence[str]) -> Tensor:
+        return self.tensor(np.concatenate([self._file_of[key].read([key]) for key in image_keys]))
 
     def batch(self, positions: Tensor) -> Batch:
         rows = [self.rows[n] for n in positions.tolist()]
-        patches = torch.from_numpy(self.features.read([row.image_key for row in rows]))
-        questions = [row.question for row in rows]
-        return Batch(positions, patches.to(self.device), questions, self._labels[positions])
+        patches = self.patches([row.image_key for row in rows])
+        return Batch(positions, patches, [row.question for row in rows], self._labels[positions])
 
     def shuffled(self) -> Iterator[Batch]:
         return map(self.batch, torch.randperm(len(self.rows)).split(self.run.train.batch_size))
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Equation 2. Each teacher is matched over the answers that it knows, and no others."""
-        settings = self.run.distill
         loss = self.run.alpha * cross_entropy(logits, batch.labels)
-        for weight, columns, cached in self._teachers:
-            loss = loss + weight * distillation_loss(
-                logits[:, columns],
-                cached[batch.positions],
-                settings.temperature,
-                settings.scale_by_temperature,
+        for weights, columns, cached in self._teachers:
+            by_row = distillation_loss(
+                logits[:, columns], cached[batch.positions], self.run.distill
             )
+            loss = loss + (weights[batch.positions] * by_row).mean()
         return loss

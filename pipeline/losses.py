@@ -3,8 +3,11 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from logitbank.pipeline.settings import DistillSettings
 
-def distillation_loss(student: Tensor, teacher: Tensor, temperature: float, scaled: bool) -> Tensor:
-    """Soft cross-entropy. `scaled` multiplies by δ², which keeps the gradient's size as δ moves."""
-    loss = cross_entropy(student / temperature, (teacher / temperature).softmax(dim=1))
-    return loss * temperature**2 if scaled else loss
+
+def distillation_loss(student: Tensor, teacher: Tensor, settings: DistillSettings) -> Tensor:
+    """Each row's soft cross-entropy. The factor δ² keeps the gradient's size as δ moves."""
+    delta = settings.temperature
+    loss = cross_entropy(student / delta, (teacher / delta).softmax(dim=1), reduction="none")
+    return loss * delta**2 if settings.scale_by_temperature else loss

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 
+def scores(truth: Sequence[str], predicted: Sequence[str]) -> dict[str, float]:
+    return {"accuracy": accuracy(truth, predicted), "macro_f1": macro_f1(truth, predicted)}
+
+
 def accuracy(truth: Sequence[str], predicted: Sequence[str]) -> float:
     return fmean(true == guess for true, guess in zip(truth, predicted, strict=True))
 

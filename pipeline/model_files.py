@@ -50,13 +50,16 @@ class ModelFiles:
         # A folder's whole path would tell a store's readers about the machine that made it.
         return self.name if self.revision else Path(self.name).name
 
-    def fetch(self, bank: Bank | None = None) -> Path:
+    def fetch(self, bank: Bank | None = None, weights: bool = True) -> Path:
         """A folder on this machine with exactly the files that were fingerprinted."""
         folder = Path(self.name)
+        wanted = {
+            f: d for f, d in self.digests.items() if weights or not f.endswith(".safetensors")
+        }
         if self.revision:
-            folder = _download(self.name, self.revision, list(self.digests))
+            folder = _download(self.name, self.revision, list(wanted))
         with bank.digests(folder) if bank else FileDigests(None) as known:
-            for file, expected in self.digests.items():
+            for file, expected in wanted.items():
                 if known.of(folder / file) != expected:
                     raise LogitbankError(
                         f"{folder / file} is not the file that this run started with. Run again; "
@@ -94,7 +97,11 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 
     try:
         # Only weights take long enough to want a bar.
-        with nullcontext() if revision else disable_progress_bars():
+        with (
+            nullcontext()
+            if any(".safetensors" in name for name in patterns)
+            else disable_progress_bars()
+        ):
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError, HTTPError) as error:
         raise LogitbankError(

@@ -39,6 +39,13 @@ def load_model(model_class: Any, folder: Path, precision: str = "float32", unuse
     return use_fast_products(model.eval().requires_grad_(False).to(best_device()))
 
 
+def load_config(folder: Path) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _refusal(folder, error) from None
+
+
 def load_processor(folder: Path, **settings: Any) -> Any:
     try:
         # With torchvision installed the default would resize differently, and move the scores.

@@ -10,6 +10,7 @@ from torch import Tensor
 from logitbank.cache.errors import DamageError
 from logitbank.cache.files import publishing, read_sealed, require_checksum, write_sealed
 from logitbank.cache.keys import file_digest
+from logitbank.pipeline.methods.base import Method
 
 FORMAT_VERSION = 1
 ABOUT, TENSORS = "epoch.json", "epoch.safetensors"
@@ -20,10 +21,14 @@ def save(
     folder: Path,
     student: torch.nn.Module,
     optimiser: torch.optim.Optimizer,
-    state: dict[str, Tensor],
+    method: Method,
     losses: list[float],
 ) -> None:
-    groups = {"student": student.state_dict(), "method": state, **optimiser.state_dict()["state"]}
+    groups = {
+        "student": student.state_dict(),
+        "method": method.state,
+        **optimiser.state_dict()["state"],
+    }
     tensors = {
         f"{group}/{name}": tensor.contiguous()
         for group, members in groups.items()
@@ -32,7 +37,11 @@ def save(
     with publishing(folder) as draft:
         draft.mkdir()
         save_file(tensors, draft / TENSORS)
-        about = {"losses": losses, "tensors": file_digest(draft / TENSORS)}
+        about = {
+            "losses": losses,
+            "held_images": method.held_images(),
+            "tensors": file_digest(draft / TENSORS),
+        }
         write_sealed(draft / ABOUT, about, FORMAT_VERSION)
 
 

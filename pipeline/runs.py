@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.batch import Values
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.pipeline.checkpoint import Checkpoint, whole_checkpoint
 from logitbank.pipeline.data.rows import Row
@@ -19,34 +21,34 @@ from logitbank.pipeline.targets import Targets
 @dataclass(frozen=True)
 class Run:
     method: type[Method]
+    options: Any
     seed: int
     step: int
     rows: Sequence[Row]
-    features: Path
-    encoder_fingerprint: str
-    feature_shape: tuple[int, int]
+    features: Sequence[Path]
+    encoder: dict[str, Any]  # as `Features.description` gives it
     student: StudentSettings
     train: TrainSettings
     distill: DistillSettings
     parent: Checkpoint | None = None
     alpha: float = 1.0
-    teachers: Sequence[tuple[float, Targets]] = ()
+    teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
 
     @cached_property
     def key(self) -> str:
         """A digest of all that decides the result, and of nothing else."""
         sources = [Path(inspect.getfile(kind)) for kind in self.method.__mro__[:-1]]
         teachers = [
-            [weight, list(targets.answers), bytes_digest(targets.logits.tobytes())]
-            for weight, targets in self.teachers
+            [list(targets.answers), bytes_digest(weights.tobytes() + targets.logits.tobytes())]
+            for weights, targets in self.teachers
         ]
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
         return digest(
             {
                 "code": stamp(pipeline_files(TRAINING) + sources),
-                "run": [self.method.name, self.seed, self.step],
+                "run": [self.method.name, self.options.model_dump(), self.seed, self.step],
                 "rows": [[row.key, row.answer] for row in self.rows],
-                "encoder": self.encoder_fingerprint,
+                "encoder": self.encoder["fingerprint"],
                 "settings": [self.student.model_dump(), self.train.model_dump()],
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],
@@ -58,7 +60,7 @@ class Run:
         """The plain run whose weights this one takes, where it would train exactly alike."""
         if self.parent or self.method is Method or not self.method.starts_plainly:
             return None
-        return replace(self, method=Method)
+        return replace(self, method=Method, options=Method.Options())
 
 
 def finished(run: Run, bank: Bank) -> Checkpoint:

@@ -29,7 +29,7 @@ class Settings(BaseModel):
 
 
 class StudentSettings(Settings):
-    kind: Literal["light"] = "light"
+    kind: Literal["light", "visualbert", "visualbert-resmlp"] = "light"
     width: Count = 96
     layers: Count = 2
     heads: Count = 4
@@ -52,7 +52,8 @@ class TrainSettings(Settings):
 class DistillSettings(Settings):
     temperature: Positive = 2.0
     scale_by_temperature: bool = True
-    transform: Literal["inverse", "negative"] = "inverse"
+    transform: Literal["inverse", "negative", "normalised", "centred"] = "inverse"
+    per_class: bool = False
     alpha: Share = 0.8
     domain_share: Share = 0.9
     log_base: Annotated[float, Field(gt=1)] = 2000.0

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitbank.cache.batch import Values
 from logitbank.cache.store import Store, inverse
@@ -17,11 +18,9 @@ class Targets:
     answers: Sequence[str]
     logits: Values
 
-    def accuracy(self, rows: Sequence[Row]) -> float:
+    def is_right(self, rows: Sequence[Row]) -> NDArray[np.bool_]:
         best = self.logits.argmax(axis=1)
-        return float(
-            np.mean([self.answers[n] == r.answer for n, r in zip(best, rows, strict=True)])
-        )
+        return np.array([self.answers[n] == row.answer for n, row in zip(best, rows, strict=True)])
 
 
 def student_targets(store: Store, rows: Sequence[Row]) -> Targets:
@@ -31,6 +30,22 @@ def student_targets(store: Store, rows: Sequence[Row]) -> Targets:
 def vlm_targets(
     store: Store, rows: Sequence[Row], spelled: Mapping[str, str], transform: str
 ) -> Targets:
-    """`spelled` maps each answer to the text that the VLM scored for it."""
-    loss = store.read([row.key for row in rows], list(spelled.values()), "loss")
-    return Targets(list(spelled), inverse(loss) if transform == "inverse" else -loss)
+    """`spelled` maps each answer to the text that the VLM scored. `rows` are the training rows."""
+    labels = list(spelled.values())
+    loss = store.read([row.key for row in rows], labels, "loss")
+    tokens = np.array([store.tokens[label] for label in labels], np.float32)
+    return Targets(list(spelled), logits_from_loss(loss, tokens, transform))
+
+
+def logits_from_loss(loss: Values, tokens: Values, transform: str) -> Values:
+    match transform:
+        case "inverse":
+            return inverse(loss)
+        case "negative":
+            return -loss
+        case "normalised":
+            return -loss / tokens
+        case "centred":
+            # What is left is how much more likely than usual an answer is for this row.
+            return loss.mean(axis=0, dtype=np.float64).astype(np.float32) - loss
+    raise ValueError(transform)

@@ -37,7 +37,6 @@ def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = No
         losses = trained.about["losses"] if trained else _fit(student, method, unfinished)
         _seed(run, "finish")
         method.finish(student.eval())
-    features = lesson.features
     with publishing(out) as draft:
         draft.mkdir()
         save_file(student.state_dict(), draft / WEIGHTS)
@@ -52,11 +51,8 @@ def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = No
             "step": run.step,
             "student": run.student.model_dump(),
             "answers": student.answers,
-            "features": {
-                "fingerprint": features.fingerprint,
-                "encoder": features.encoder,
-                "shape": [features.patches, features.width],
-            },
+            "features": run.encoder,
+            "held_images": method.held_images(),
             "losses": losses,
         }
         describe(draft, about)
@@ -66,7 +62,7 @@ def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = No
 def _starting_student(run: Run) -> Student:
     answers = sorted({row.answer for row in run.rows})
     if run.parent is None:
-        return new_student(run.student, *run.feature_shape, answers)
+        return new_student(run.student, run.encoder["shape"], answers)
     student = load_student(run.parent)
     student.grow(answers)
     return student
@@ -90,7 +86,7 @@ def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
             losses.append(_epoch(student, method, optimiser))
             if not math.isfinite(losses[-1]):
                 raise LogitbankError(f"The loss is not finite at {title}. Lower the rate.")
-            resuming.save(unfinished, student, optimiser, method.state, losses)
+            resuming.save(unfinished, student, optimiser, method, losses)
             done(1)
     return losses
 

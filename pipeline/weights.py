@@ -22,6 +22,11 @@ class Weights:
     beta: float = 0.0
     chi: float = 0.0
 
+    @classmethod
+    def shared(cls, alpha: float, past_share: float) -> "Weights":
+        """1 − α, divided between the past students and the VLM."""
+        return cls(alpha, (1 - alpha) * past_share, (1 - alpha) * (1 - past_share))
+
 
 def imbalance_ratio(counts: Mapping[str, int]) -> float:
     """Equation 13, over the answers of all training rows so far."""
@@ -36,4 +41,4 @@ def adaptive_weights(
     for_domain = past / (past + llm) if past + llm else 0.5
     for_imbalance = 1 / (1 + math.log(evidence.imbalance, log_base))
     past_share = domain_share * for_domain + (1 - domain_share) * for_imbalance
-    return Weights(alpha, (1 - alpha) * past_share, (1 - alpha) * (1 - past_share))
+    return Weights.shared(alpha, past_share)

@@ -8,11 +8,13 @@ import typer
 from logitbank.cache.errors import LogitbankError
 from logitbank.stages.commands import (
     add_task,
+    ask,
     cache_features,
     cache_llm,
     cache_teacher,
     draw_demo,
     evaluate,
+    explain,
     gc,
     init,
     inspect,
@@ -40,6 +42,7 @@ PANELS = {
         evaluate.evaluate,
         report.report,
     ],
+    "Trained students": [ask.ask, explain.explain],
     "Stores and the bank": [inspect.inspect, verify.verify, gc.gc],
 }
 

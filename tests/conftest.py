@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import shutil
@@ -7,8 +8,12 @@ from types import SimpleNamespace
 import pytest
 import tiny_models
 from helpers import REPOSITORY, KnownTeacher, make_task
+from projects import run, run_stages, set_params, shrink
 
 from logitbank.cache.bank import Bank
+from logitbank.pipeline.methods import METHODS
+
+BOTH = ("--method", "lmt++", "--method", "ft")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,23 +66,41 @@ def task(tmp_path):
 
 @pytest.fixture(scope="session")
 def finished_project(tmp_path_factory, model_folder):
-    from projects import run, run_stages, shrink
-
     root = tmp_path_factory.mktemp("finished")
     tasks = [make_task(root / "tasks" / name, n) for n, name in enumerate("abc")]
     listed = [word for folder in tasks for word in ("--task", folder)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(root)
-        assert run("init", ".", *listed, "--teacher", model_folder("idefics3")) == 0
+    with contextlib.chdir(root):
+        assert run("init", ".", *listed, *BOTH, "--teacher", model_folder("idefics3")) == 0
         shrink(root, model_folder("resnet"))
         run_stages()
     return root
 
 
-@pytest.fixture
-def project(finished_project, tmp_path, monkeypatch):
-    """A copy of a three-step project that has run, as the current folder."""
-    root = shutil.copytree(finished_project, tmp_path / "project")
+@pytest.fixture(scope="session")
+def finished_study(tmp_path_factory, finished_project):
+    root = shutil.copytree(finished_project, tmp_path_factory.mktemp("study") / "project")
+    with contextlib.chdir(root):
+        set_params(
+            methods=list(METHODS), options={"lmt-recall": {"features": 256, "min_images": 2}}
+        )
+        run_stages()
+    return root
+
+
+def enter_copy(original, tmp_path, monkeypatch):
+    root = shutil.copytree(original, tmp_path / "project")
     shutil.rmtree(root / ".logitbank" / "projects")
     monkeypatch.chdir(root)
     return SimpleNamespace(root=root, work=root / "work", results=root / "results")
+
+
+@pytest.fixture
+def project(finished_project, tmp_path, monkeypatch):
+    """A copy of a three-step project that has run `lmt++` and `ft`, as the current folder."""
+    return enter_copy(finished_project, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def study(finished_study, tmp_path, monkeypatch):
+    """The same, with every method."""
+    return enter_copy(finished_study, tmp_path, monkeypatch)

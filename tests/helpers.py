@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import time
 import zlib
 from dataclasses import dataclass
@@ -131,3 +132,7 @@ def wait_until(condition, seconds=90):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)

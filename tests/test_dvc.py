@@ -33,7 +33,20 @@ def tasks(tmp_path):
 def start(tmp_path, model_folder, monkeypatch):
     def project_of(name, tasks):
         listed = [word for folder in tasks for word in ("--task", folder)]
-        assert run("init", tmp_path / name, *listed, "--teacher", model_folder("idefics3")) == 0
+        assert (
+            run(
+                "init",
+                tmp_path / name,
+                *listed,
+                "--method",
+                "lmt++",
+                "--method",
+                "ft",
+                "--teacher",
+                model_folder("idefics3"),
+            )
+            == 0
+        )
         monkeypatch.chdir(tmp_path / name)
         shrink(Path(), model_folder("resnet"))
         return tmp_path / name
@@ -59,10 +72,13 @@ def test_repro_pays_only_for_what_changed(start, tasks, tmp_path):
     shell(["dvc", "remote", "add", "--default", "remote", tmp_path / "remote"])
     shell("dvc push")
     commit_all(project)
-    shell("dvc exp run --queue -S distill.temperature=4 -S distill.transform=negative")
-    swept = shell("dvc exp run --temp -S distill.temperature=3")
-    assert students_trained(swept) == [1]
-    assert not any(stage.startswith("cache-") for stage in stages_run(swept))
+    shell("dvc exp run --queue --name queued -S student.width=8")
+    shell("dvc exp run --run-all")
+    shell("dvc exp apply queued && git diff --quiet results/summary.csv", check=False)
+    shell("git checkout . && dvc checkout --force")
+    # The queued run left its students in the project's own bank.
+    swept = shell("dvc exp run --temp --force -S student.width=8 -S distill.temperature=3")
+    assert students_trained(swept) == [0, 1] and cells_scored(swept) == 0
 
     shell(["git", "clone", project, tmp_path / "clone"])
     shell("dvc pull", tmp_path / "clone")

@@ -9,6 +9,7 @@ import torch
 
 from logitbank.pipeline.losses import distillation_loss
 from logitbank.pipeline.metrics import accuracy, macro_f1
+from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.weights import Evidence, adaptive_weights, imbalance_ratio
 
 
@@ -32,8 +33,11 @@ def test_distillation_loss():
     # At temperature 2 the teacher gives (3/4, 1/4), and the student (1/5, 4/5).
     teacher, student = torch.tensor([[math.log(9), 0]]), torch.tensor([[0, math.log(16)]])
     expected = 0.75 * math.log(5) + 0.25 * math.log(5 / 4)
-    assert distillation_loss(student, teacher, 2, scaled=False) == pytest.approx(expected)
-    assert distillation_loss(student, teacher, 2, scaled=True) == pytest.approx(4 * expected)
+    as_published = DistillSettings(scale_by_temperature=False)
+    assert distillation_loss(student, teacher, as_published).item() == pytest.approx(expected)
+    assert distillation_loss(student, teacher, DistillSettings()).item() == pytest.approx(
+        4 * expected
+    )
 
 
 def test_metrics_by_hand():

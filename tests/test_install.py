@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import REPOSITORY, make_task, read_csv
+from helpers import REPOSITORY, code_blocks, make_task, read_csv
 from projects import commit_all, shell, shrink
 
 HOME = Path.home()
@@ -28,10 +28,6 @@ def checkout(tmp_path):
     shell("git init -q", copy)
     commit_all(copy)
     return copy
-
-
-def code_blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -5,6 +5,7 @@ import torch
 
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.loading import KINDS, new_student
+from logitbank.pipeline.students.visualbert import VisualBertStudent
 
 QUESTIONS = ["Where is the hook?", "Why?", "What is the grasper doing to the gallbladder now?"]
 
@@ -13,7 +14,7 @@ QUESTIONS = ["Where is the hook?", "Why?", "What is the grasper doing to the gal
 def student(request):
     torch.manual_seed(0)
     settings = StudentSettings(kind=request.param, width=32)
-    return new_student(settings, 4, 8, ["no", "yes"]).cpu().eval()
+    return new_student(settings, (4, 8), ["no", "yes"]).cpu().eval()
 
 
 @pytest.fixture
@@ -46,8 +47,11 @@ def test_it_copes_with_any_words(student, patches):
     assert logits.isfinite().all() and len(logits[:, 0].unique()) == 4
 
 
-def test_it_learns_where_things_are(student):
+def test_it_learns_where_things_are_unless_it_is_visualbert(student, patches):
     """Patches that differ only in their order, so that a student without positions cannot."""
+    if type(student) is VisualBertStudent:
+        torch.testing.assert_close(student(patches, QUESTIONS), student(patches.flip(1), QUESTIONS))
+        return
     scene = torch.randn(4, 8)
     patches, labels = torch.stack([scene, scene.flip(0)]), torch.tensor([0, 1])
     optimiser = torch.optim.Adam(student.parameters(), 3e-3)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images import decode, load_image
-from logitbank.pipeline.data.prepared import question_only_accuracy
+from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import read_task
 
@@ -116,5 +116,7 @@ def test_an_image_that_changes_after_it_was_keyed_is_refused(task):
 @pytest.mark.skipif(not STREAM.exists(), reason="the benchmark stream is not beside the checkout")
 def test_the_question_only_floors_of_the_stream():
     tasks = [read_task(folder) for folder in sorted(STREAM.iterdir())]
-    floors = [question_only_accuracy(task.split("train"), task.split("test")) for task in tasks]
-    assert floors == pytest.approx([0.377, 0.461, 0.547, 0.357], abs=0.0005)
+    floors = [question_only_scores(task.split("train"), task.split("test")) for task in tasks]
+    assert [floor["accuracy"] for floor in floors] == pytest.approx(
+        [0.377, 0.461, 0.547, 0.357], abs=0.0005
+    )

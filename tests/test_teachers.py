@@ -15,6 +15,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
 from logitbank.pipeline.device import OneDnnLinear
+from logitbank.pipeline.teachers.loaded import LoadedVlm
 from logitbank.pipeline.teachers.plain import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
@@ -49,7 +50,7 @@ def oracle(scorer):
         scorer.vlm.model.name_or_path, dtype=torch.float32
     )
     assert not any(isinstance(layer, OneDnnLinear) for layer in stock.modules())
-    return PlainScorer(replace(scorer.vlm, model=stock.to(scorer.vlm.model.device)))
+    return PlainScorer(LoadedVlm(stock.to(scorer.vlm.model.device), scorer.vlm.wording))
 
 
 @pytest.mark.parametrize("name", FAST + PLAIN)

@@ -38,12 +38,18 @@ def run(step):
 
 
 def test_equation_2_by_hand(run):
-    student = new_student(run.student, *run.feature_shape, ["x", "y", "z"])
+    student = new_student(run.student, run.encoder["shape"], ["x", "y", "z"])
     past = Targets(["y", "x"], np.float32([[0, math.log(9)]]))
     vlm = Targets(["x", "y", "z"], np.float32([[1, 1, 1]]))
     rows = [replace(run.rows[0], answer="z")]
     lesson = Lesson(
-        replace(run, rows=rows, alpha=0.8, teachers=[(0.15, past), (0.05, vlm)]), student
+        replace(
+            run,
+            rows=rows,
+            alpha=0.8,
+            teachers=[(np.float32([0.15]), past), (np.float32([0.05]), vlm)],
+        ),
+        student,
     )
     logits = torch.tensor([[1.0, 4.0, 9.0]], device=lesson.device).log()
     # At temperature 2 the student gives (1, 2, 3) / 6, and (1, 2) / 3 over the past's answers.
@@ -57,7 +63,7 @@ def test_equation_2_by_hand(run):
 def test_the_stores_give_the_loss_of_live_teachers(step, run):
     student = load_student(Checkpoint(step.model("lmt++", 0))).cpu()
     lesson, rows = Lesson(run, student), run.rows[3:9]
-    patches = torch.tensor(Features(run.features).read([row.image_key for row in rows]))
+    patches = torch.tensor(Features(run.features[0]).read([row.image_key for row in rows]))
     questions = [row.question for row in rows]
     logits, weights = student(patches, questions), step.weights("lmt++", 0)
 
@@ -81,14 +87,14 @@ def test_the_stores_give_the_loss_of_live_teachers(step, run):
 
 @pytest.mark.parametrize("which", [0, 1, 2], ids=["step 1", "step 2", "vlm"])
 def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which):
-    targets = run.teachers[which][1]
+    targets, whole = run.teachers[which][1], np.ones(len(run.rows), np.float32)
     settings = TrainSettings(epochs=8, rate=1e-2)
-    alone = finished(replace(run, alpha=0.0, teachers=[(1.0, targets)], train=settings), bank)
+    alone = finished(replace(run, alpha=0.0, teachers=[(whole, targets)], train=settings), bank)
     untaught = finished(replace(run, alpha=0.0, teachers=[], train=settings), bank)
 
     def loss(checkpoint):
         student = load_student(checkpoint)
-        lesson = Lesson(replace(run, alpha=0.0, teachers=[(1.0, targets)]), student)
+        lesson = Lesson(replace(run, alpha=0.0, teachers=[(whole, targets)]), student)
         batch = lesson.batch(torch.arange(len(run.rows)))
         return lesson.loss(student(batch.patches, batch.questions), batch).item()
 

@@ -25,6 +25,15 @@ def decode(source: Path | io.BytesIO) -> Image.Image:
     return image.convert("RGB")
 
 
+def open_image(path: Path) -> Image.Image:
+    try:
+        return decode(path)
+    except FileNotFoundError:
+        raise LogitbankError(f"the image {path} is missing") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise LogitbankError(f"the image {path} is unreadable ({error})") from None
+
+
 def load_image(row: Row) -> Image.Image:
     """The row's image, which must still be the one that its key was made from."""
     content = row.path.read_bytes()

@@ -9,6 +9,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.metrics import scores
 
 FORMAT_VERSION = 1
 COLUMNS = ("image", "image_key", "question", "answer")
@@ -31,7 +32,7 @@ class Prepared:
             write_sealed(self.rows_file(name), columns, FORMAT_VERSION)
         counts = dict(sorted(Counter(row.answer for row in training).items()))
         write_sealed(self.totals_file, {"answers": counts}, FORMAT_VERSION)
-        floors = {name: question_only_accuracy(training, splits[name]) for name in SPLITS[1:]}
+        floors = {name: question_only_scores(training, splits[name]) for name in SPLITS[1:]}
         write_sealed(self.floors_file, floors, FORMAT_VERSION)
 
     def rows(self, split: str, images: Path = Path()) -> list[Row]:
@@ -45,7 +46,7 @@ class Prepared:
     def answer_counts(self) -> Counter[str]:
         return Counter(self._read(self.totals_file)["answers"])
 
-    def floor(self, split: str) -> float | None:
+    def floor(self, split: str) -> dict[str, float] | None:
         return self._read(self.floors_file)[split]
 
     def _read(self, file: Path) -> dict[str, Any]:
@@ -54,15 +55,17 @@ class Prepared:
         return read_sealed(file, FORMAT_VERSION)
 
 
-def question_only_accuracy(training: Sequence[Row], held_out: Sequence[Row]) -> float | None:
-    """The floor: the accuracy of giving each question its commonest training answer."""
+def question_only_scores(
+    training: Sequence[Row], held_out: Sequence[Row]
+) -> dict[str, float] | None:
+    """The floor: the scores of giving each question its commonest training answer."""
     answers = defaultdict(list)
     for row in training:
         answers[row.question].append(row.answer)
     guesses = {question: _commonest(given) for question, given in answers.items()}
     otherwise = _commonest(row.answer for row in training)
-    right = sum(guesses.get(row.question, otherwise) == row.answer for row in held_out)
-    return right / len(held_out) if held_out else None
+    predicted = [guesses.get(row.question, otherwise) for row in held_out]
+    return scores([row.answer for row in held_out], predicted) if held_out else None
 
 
 def _commonest(answers: Iterable[str]) -> str:

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL.Image import DecompressionBombError
-
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import KEY_LENGTH, digest
-from logitbank.pipeline.data.images import decode
+from logitbank.pipeline.data.images import open_image
 from logitbank.pipeline.data.rows import SPLITS, Row, answer_name, tidy
 from logitbank.pipeline.data.table import REQUIRED, read_table
 
@@ -86,12 +84,9 @@ def read_task(folder: Path | str, bank: Bank | None = None) -> Task:
 
 
 def _image_key(folder: Path, image: str, digests: FileDigests) -> str:
-    try:
-        return digests.of(folder / image, check=decode)[:KEY_LENGTH]
-    except FileNotFoundError:
-        raise LogitbankError(f"the image {image} is missing") from None
-    except (OSError, SyntaxError, ValueError, DecompressionBombError) as error:
-        raise LogitbankError(f"the image {image} is unreadable ({error})") from None
+    if not (folder / image).is_file():
+        raise LogitbankError(f"the image {folder / image} is missing")
+    return digests.of(folder / image, check=open_image)[:KEY_LENGTH]
 
 
 def _split(cells: dict[str, str], image_key: str) -> str:

@@ -1,7 +1,58 @@
 """Ways of learning continually, one to a file. Listing them does not import torch."""
 
-from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.methods.ft import FineTuning
-from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
+import re
+import sys
+import types
+from pathlib import Path
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (LmtPlusPlus, FineTuning)}
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.methods.base import Method
+from logitbank.pipeline.methods.di_only import ImbalanceOnly
+from logitbank.pipeline.methods.ds_only import DomainShiftOnly
+from logitbank.pipeline.methods.er import ExperienceReplay
+from logitbank.pipeline.methods.ewc_plus_plus import EwcPlusPlus
+from logitbank.pipeline.methods.fixed_weights import FixedWeights
+from logitbank.pipeline.methods.ft import FineTuning
+from logitbank.pipeline.methods.joint import Joint
+from logitbank.pipeline.methods.lmt import Lmt
+from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
+from logitbank.pipeline.methods.lwf import LearningWithoutForgetting
+from logitbank.pipeline.methods.no_llm import NoLlm
+from logitbank.pipeline.methods.online_ewc import OnlineEwc
+from logitbank.pipeline.methods.uniform_llm import UniformLlm
+
+BASELINES = (FineTuning, ExperienceReplay, LearningWithoutForgetting, OnlineEwc, EwcPlusPlus, Lmt)
+ABLATIONS = (DomainShiftOnly, ImbalanceOnly, FixedWeights, NoLlm, UniformLlm)
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (*BASELINES, LmtPlusPlus, *ABLATIONS, Joint)
+}
+
+
+def with_own_methods(folder: Path) -> dict[str, type[Method]]:
+    """Our methods, and those that the Python files in `folder` define."""
+    methods = dict(METHODS)
+    for file in sorted(folder.glob("[!._]*.py")):
+        for method in _defined_in(file):
+            if method.name in methods or not re.fullmatch(r"[a-z0-9][a-z0-9+_-]*", method.name):
+                raise LogitbankError(
+                    f"{file} names a method {method.name!r}. Give it a name of its own, "
+                    "in lower-case letters, digits, '+', '-' and '_'."
+                )
+            methods[method.name] = method
+    return methods
+
+
+def _defined_in(file: Path) -> list[type[Method]]:
+    import cloudpickle
+
+    name = f"logitbank_method_{file.stem}"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(file.resolve())
+    # Compiled from the text: a cached .pyc goes by size and date, and could be stale.
+    exec(compile(file.read_bytes(), module.__file__, "exec"), vars(module))
+    # Dask workers cannot import the file, so its classes travel whole.
+    cloudpickle.register_pickle_by_value(module)
+    classes = [found for found in vars(module).values() if isinstance(found, type)]
+    return [
+        c for c in classes if issubclass(c, Method) and c.__module__ == name and "name" in vars(c)
+    ]

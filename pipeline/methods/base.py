@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.settings import DistillSettings, Settings
 from logitbank.pipeline.weights import Evidence, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from logitbank.cache.batch import Values
     from logitbank.pipeline.lesson import Batch, Lesson
     from logitbank.pipeline.students.base import Student
 
@@ -19,7 +20,14 @@ class Method:
     """As it stands this is plain training. A method overrides what it does otherwise."""
 
     name: ClassVar[str] = "plain"
+    # What it keeps from old tasks, beyond the student itself. A column of the report.
+    keeps: ClassVar[str] = "not stated"
+    # Its section under `options` in params.yaml.
+    Options: ClassVar[type[Settings]] = Settings
     uses_vlm: ClassVar[bool] = False
+    # Whether it needs rows of old tasks, in its state or by reading them again.
+    exemplar_free: ClassVar[bool] = True
+    reads_old_rows: ClassVar[bool] = False
     # Whether its epochs at step 1 are those of plain training, so that they need run only once.
     starts_plainly: ClassVar[bool] = True
 
@@ -29,12 +37,21 @@ class Method:
         return ()
 
     @classmethod
-    def weights(cls, evidence: Evidence, settings: DistillSettings) -> Weights:
+    def weights(cls, evidence: Evidence, settings: DistillSettings, options: Any) -> Weights:
         """The weights of equation 2, from step 2 on."""
         return Weights()
 
+    @classmethod
+    def distillation(cls, settings: DistillSettings) -> DistillSettings:
+        """The project's settings, as this method applies them."""
+        return settings
+
+    @classmethod
+    def vlm_logits(cls, logits: Values) -> Values:
+        return logits
+
     def __init__(self, lesson: Lesson, state: dict[str, Tensor]) -> None:
-        self.lesson = lesson
+        self.lesson, self.options = lesson, lesson.run.options
         # Comes from the step before, is saved with each epoch, and goes on to the next step.
         self.state = state
 
@@ -44,3 +61,7 @@ class Method:
 
     def finish(self, student: Student) -> None:
         """After the last epoch: the place to update `state`, or to fit a head directly."""
+
+    def held_images(self) -> list[str]:
+        """The keys of the images whose rows are in `state`, so that `retire` can find them."""
+        return []

@@ -5,3 +5,4 @@ from logitbank.pipeline.methods.base import Method
 
 class FineTuning(Method):
     name = "ft"
+    keeps = "nothing"

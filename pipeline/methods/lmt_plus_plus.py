@@ -1,6 +1,7 @@
 """LMT++: distillation from every past student and from the VLM, with adaptive weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import DistillSettings
@@ -9,6 +10,7 @@ from logitbank.pipeline.weights import Evidence, Weights, adaptive_weights
 
 class LmtPlusPlus(Method):
     name = "lmt++"
+    keeps = "every past student; answer counts"
     uses_vlm = True
 
     @classmethod
@@ -16,5 +18,5 @@ class LmtPlusPlus(Method):
         return range(1, step)
 
     @classmethod
-    def weights(cls, evidence: Evidence, settings: DistillSettings) -> Weights:
+    def weights(cls, evidence: Evidence, settings: DistillSettings, options: Any) -> Weights:
         return adaptive_weights(evidence, settings.alpha, settings.domain_share, settings.log_base)

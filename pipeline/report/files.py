@@ -1,44 +1,44 @@
 """The result files: CSV tables, and the metrics and plot that DVC reads."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from logitbank.cache.files import write_bytes, write_json
+from logitbank.cache.files import publishing, write_bytes, write_json
 from logitbank.pipeline.report.page import render_page
-from logitbank.pipeline.report.results import Results
-
-# What a spreadsheet would run as a formula. A signed number is left as it is.
-FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)[=+\-@\t\r]")
+from logitbank.pipeline.report.results import PREDICTIONS, Results
+from logitbank.pipeline.report.table import csv_text
+from logitbank.pipeline.report.tables import SCORES, all_tables
 
 
 def write_results(results: Results, folder: Path) -> None:
-    tables = {
+    curves = results.averages("accuracy").groupby(["method", "step"], sort=False).mean()
+    frames = {
         "summary": results.summary,
         "validation": results.validation,
         "weights": results.weights,
-        "predictions": results.predictions,
+        "predictions": results.predictions[PREDICTIONS],
+        "accuracy": curves.reset_index(),
     }
-    for name, table in tables.items():
-        write_csv(folder / f"{name}.csv", table)
-    scores = {score: results.final(score).mean(axis=1) for score in ("accuracy", "macro_f1")}
-    metrics = pd.DataFrame(scores).round(4).to_dict("index")
+    for name, frame in frames.items():
+        write_bytes(folder / f"{name}.csv", csv_text(frame).encode())
+    final = pd.DataFrame({score: results.final(score) for score in SCORES})
+    metrics = final.groupby("method", sort=False).mean().round(4).to_dict("index")
     write_json(folder / "metrics.json", {"synthetic": metrics} if results.synthetic else metrics)
-    curves = results.by_step("accuracy").melt(value_name="accuracy", ignore_index=False)
-    write_csv(folder / "accuracy.csv", curves.reset_index())
     write_json(folder / "accuracy.vega.json", _plot_template(results.synthetic))
-    write_bytes(folder / "report.html", render_page(results).encode())
 
-
-def write_csv(path: Path, table: pd.DataFrame) -> None:
-    safe = table.map(_as_text).rename(columns=_as_text)
-    write_bytes(path, safe.to_csv(index=False, lineterminator="\n").encode())
-
-
-def _as_text(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+    tables = all_tables(results)
+    with publishing(folder / "tables") as draft:
+        draft.mkdir()
+        for name, table in tables.items():
+            for suffix, text in {
+                "csv": table.csv(),
+                "md": table.markdown(),
+                "tex": table.latex(),
+            }.items():
+                (draft / f"{name}.{suffix}").write_text(text, "utf-8")
+    write_bytes(folder / "report.html", render_page(results, tables).encode())
 
 
 def _plot_template(synthetic: bool) -> dict[str, Any]:

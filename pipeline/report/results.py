@@ -1,4 +1,4 @@
-"""What a project has measured, as tables."""
+"""What a project has measured."""
 
 from dataclasses import dataclass
 
@@ -8,37 +8,42 @@ SUMMARY = ["method", "seed", "step", "task", "accuracy", "macro_f1"]
 WEIGHTS = ["method", "seed", "step", "alpha", "beta", "chi", "acc_past", "acc_llm", "imbalance"]
 PREDICTIONS = ["method", "seed", "step", "task", "image", "question", "answer", "prediction"]
 SYNTHETIC = "Synthetic demo data: these numbers say nothing about surgery."
+FLOOR = "question only"
 
 
 @dataclass(frozen=True)
 class Results:
+    methods: dict[str, str]  # and what each keeps from old tasks
     summary: pd.DataFrame
     validation: pd.DataFrame
     weights: pd.DataFrame
-    predictions: pd.DataFrame
-    floors: dict[str, float]
+    predictions: pd.DataFrame  # with each row's `frame` too
+    floors: pd.DataFrame  # tasks × scores
+    forward: pd.DataFrame  # method, seed, and a task's accuracy `before` its step and `untrained`
+    teacher: pd.DataFrame  # step, task, cells, accuracy, seconds, and the `passes` that read it
+    answer_counts: dict[str, int]
     synthetic: bool
 
-    def by_step(self, score: str) -> pd.DataFrame:
-        """The mean over tasks so far and over seeds: steps × methods."""
-        means = self.summary.groupby(["step", "method"], sort=False)[score].mean()
-        return means.unstack("method", sort=False)
+    @property
+    def last_step(self) -> int:
+        return int(self.summary.step.max())
 
-    def final(self, score: str) -> pd.DataFrame:
-        """After the last step, the mean over seeds: methods × tasks."""
-        last = self.summary[self.summary.step == self.summary.step.max()]
-        return last.groupby(["method", "task"], sort=False)[score].mean().unstack(sort=False)
+    @property
+    def taught(self) -> pd.DataFrame:
+        """The weights of the runs that had a teacher."""
+        return self.weights[self.weights.beta + self.weights.chi > 0]
 
-    def headline(self) -> list[list[str]]:
-        """The table that a run ends with, header first."""
-        accuracy, f1 = self.final("accuracy"), self.final("macro_f1").mean(axis=1)
-        floors = pd.Series(self.floors)[accuracy.columns]
+    def tasks_at(self, step: int) -> list[str]:
+        return list(self.summary.task[self.summary.step == step].unique())
 
-        def cells(row: "pd.Series[float]") -> list[str]:
-            return [f"{value:.3f}" for value in (*row, row.mean())]
+    def averages(self, score: str) -> "pd.Series[float]":
+        """The mean over the tasks so far, by method, seed and step."""
+        return self.summary.groupby(["method", "seed", "step"], sort=False)[score].mean()
 
-        return [
-            ["method", *accuracy.columns, "mean", "macro F1"],
-            *([name, *cells(accuracy.loc[name]), f"{f1[name]:.3f}"] for name in accuracy.index),
-            ["question only", *cells(floors), ""],
-        ]
+    def final(self, score: str) -> "pd.Series[float]":
+        """The last step's average, by method and seed."""
+        return self.averages(score).xs(self.last_step, level="step")
+
+    def floor_by_step(self, score: str) -> "pd.Series[float]":
+        steps = self.summary.step.unique()
+        return pd.Series({step: self.floors[score][self.tasks_at(step)].mean() for step in steps})

@@ -1,25 +1,35 @@
-"""The results table, in a terminal."""
+"""A table, in a terminal."""
 
 from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Column
+from rich.table import Table as Grid
 
 from logitbank.pipeline.report.results import SYNTHETIC, Results
+from logitbank.pipeline.report.table import Table
+from logitbank.pipeline.report.tables import headline
 
 
-def print_headline(results: Results) -> None:
-    (first, *header), *rows = results.headline()
-    table = Table(
+def print_table(table: Table) -> None:
+    (first, *header), *rows = table.texts()
+    grid = Grid(
         Column(first, no_wrap=True),
         *(Column(name, justify="right", overflow="fold") for name in header),
-        title="Test accuracy after the last step",
-        caption=SYNTHETIC if results.synthetic else None,
+        title=table.title,
+        caption=table.note,
         box=box.SIMPLE_HEAD,
         pad_edge=False,
     )
     for row in rows:
-        table.add_row(*row)
+        grid.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
-    console.print(table)
+    console.print(grid)
+
+
+def print_headline(results: Results) -> None:
+    """Without the last column, whose long text would crowd out the numbers."""
+    table = headline(results)
+    note = SYNTHETIC if results.synthetic else ""
+    print_table(Table("", table.title, note, table.header[:-1], [row[:-1] for row in table.rows]))

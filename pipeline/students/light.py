@@ -14,6 +14,11 @@ from logitbank.pipeline.students.words import BUCKETS, hashed_words
 WORD_POSITIONS = 64
 
 
+def _places(tokens: Tensor) -> Tensor:
+    """A copy for each row, so that each row's gradient can be told apart."""
+    return torch.arange(tokens.shape[1], device=tokens.device).expand(len(tokens), -1)
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -44,9 +49,11 @@ class LightStudent(Student):
         self.pieces = nn.EmbeddingBag(BUCKETS, width, mode="sum", padding_idx=0)
         # Small, so that a piece which training never met says almost nothing.
         nn.init.normal_(self.pieces.weight, std=0.02)
-        self.word_positions = nn.Parameter(0.02 * torch.randn(WORD_POSITIONS, width))
+        self.word_positions = nn.Embedding(WORD_POSITIONS, width)
+        nn.init.normal_(self.word_positions.weight, std=0.02)
         self.patch_projection = nn.Linear(features, width)
-        self.patch_positions = nn.Parameter(0.5 * torch.randn(patches, width))
+        self.patch_positions = nn.Embedding(patches, width)
+        nn.init.normal_(self.patch_positions.weight, std=0.5)
         self.dropout = nn.Dropout(settings.dropout)
         self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(width)
@@ -54,15 +61,15 @@ class LightStudent(Student):
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         pieces = hashed_words(questions).to(patches.device)
         is_word = pieces[..., 0] > 0
-        places = torch.arange(pieces.shape[1], device=patches.device).clamp(max=WORD_POSITIONS - 1)
         words = self.pieces(pieces.flatten(0, 1)).unflatten(0, is_word.shape)
-        words = words + self.word_positions[places]
+        words = words + self.word_positions(_places(words).clamp(max=WORD_POSITIONS - 1))
         # The answer is read from a token that starts as the whole question, and so knows from
         # the first layer which patches to look at.
         gist = (words * is_word[..., None]).sum(1, keepdim=True) / is_word.sum(1).sqrt()[
             :, None, None
         ]
-        seen = self.patch_projection(layer_norm(patches, patches.shape[-1:])) + self.patch_positions
+        seen = self.patch_projection(layer_norm(patches, patches.shape[-1:]))
+        seen = seen + self.patch_positions(_places(seen))
 
         tokens = self.dropout(torch.cat([gist, seen, words], dim=1))
         present = pad(is_word, (1 + seen.shape[1], 0), value=True)

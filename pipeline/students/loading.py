@@ -14,20 +14,21 @@ from logitbank.pipeline.device import best_device
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.light import LightStudent
+from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 
-KINDS = {"light": LightStudent}
+KINDS = {"light": LightStudent, "visualbert": VisualBertStudent, "visualbert-resmlp": ResMlpStudent}
 ROWS_AT_ONCE = 256
 
 
-def new_student(
-    settings: StudentSettings, patches: int, features: int, answers: Sequence[str]
-) -> Student:
+def new_student(settings: StudentSettings, shape: Sequence[int], answers: Sequence[str]) -> Student:
+    """`shape` is that of one image's features: patches × width."""
+    patches, features = shape
     return KINDS[settings.kind](settings, patches, features, answers).to(best_device())
 
 
 def load_student(checkpoint: Checkpoint) -> Student:
-    patches, features = checkpoint.about["features"]["shape"]
-    student = new_student(checkpoint.settings, patches, features, checkpoint.answers)
+    shape = checkpoint.about["features"]["shape"]
+    student = new_student(checkpoint.settings, shape, checkpoint.answers)
     student.load_state_dict(load_file(checkpoint.file(WEIGHTS)))
     return student.eval()
 

@@ -23,7 +23,7 @@ class DecoderScorer:
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        tokens = [self.vlm.answer_tokens(answer) for answer in answers]
+        tokens = [self.vlm.wording.answer_tokens(answer) for answer in answers]
         losses = {}
         for frame in by_frame(rows):
             trunk, image = self._see(frame[0])
@@ -45,7 +45,7 @@ class DecoderScorer:
         return trunk, torch.cat(list(image))
 
     def _after_image(self, question: str) -> list[int]:
-        tokens = self.vlm.tokens(self.vlm.prompt_text(question))
+        tokens = self.vlm.wording.tokens(self.vlm.wording.prompt_text(question))
         return tokens[tokens.index(self._placeholder) + 1 :] if self._placeholder in tokens else []
 
     def _score(

@@ -25,7 +25,7 @@ class InstructBlipScorer:
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         t5 = self.vlm.model.language_model
-        tokens = [self.vlm.answer_tokens(answer) for answer in answers]
+        tokens = [self.vlm.wording.answer_tokens(answer) for answer in answers]
         encoded, present = self._encode(rows)
         start = [[t5.config.decoder_start_token_id]]
         losses = []
@@ -37,7 +37,7 @@ class InstructBlipScorer:
     def _encode(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The T5 encoder's output for each row, and which of its positions are not padding."""
         model, processor = self.vlm.model, self.vlm.processor
-        prompts = [self.vlm.prompt_text(row.question) for row in rows]
+        prompts = [self.vlm.wording.prompt_text(row.question) for row in rows]
         # On the left, padding would shift the Q-Former's positions and part T5's from the image.
         options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
         asked = processor.qformer_tokenizer(prompts, **options).to(model.device)

@@ -1,13 +1,16 @@
 """A vision-language model as a teacher: what identifies it, and which scorer runs it."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
 from logitbank.pipeline.model_files import ModelFiles
 from logitbank.pipeline.teachers.base import CallSize, Teacher
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.teachers.wording import Wording
 
 PRECISIONS = ("float32", "bfloat16")
 # Raise this when a change to the code moves the scores, and every bank scores again.
@@ -78,6 +81,11 @@ class VlmSpec:
         if self.scorer == "plain":
             return CallSize(rows=1, gpu_rows=8, answers=8, frame_rows=1)
         return CallSize(rows=4, gpu_rows=64)
+
+    def wording(self) -> "Wording":
+        from logitbank.pipeline.teachers.wording import Wording
+
+        return Wording.load(self.files.fetch(self.bank, weights=False), self.prompt)
 
     def load(self) -> Teacher:
         from logitbank.pipeline.teachers.decoder import DecoderScorer

@@ -28,7 +28,7 @@ def cache_features(
     from logitbank.pipeline.data.task import read_task
     from logitbank.pipeline.encoder import EncoderSpec
     from logitbank.pipeline.workers import Workers
-    from logitbank.stages.project.layout import Project, finish_output
+    from logitbank.stages.project.layout import Project, finish_output, images_of
 
     if step:
         own = encoder != defaults.ENCODER or grid != defaults.GRID or split != Split.all
@@ -41,7 +41,7 @@ def cache_features(
                 file, rows = here.features(name), here.rows(name)
                 if rows:
                     log.info("%s: %s", file, caching.cache_features(spec, rows, file, opened, pool))
-                finish_output(file.parent, rows, [file] if rows else [])
+                finish_output(file.parent, images_of(rows), [file] if rows else [])
     elif task and out:
         opened = Bank(bank)
         rows = read_task(task, opened).split(split)

@@ -21,13 +21,14 @@ def init(
     ] = None,
     method: Annotated[list[str] | None, Option(help="A method to run; repeat it.")] = None,
     seed: Annotated[list[int] | None, Option(help="A seed to run; repeat it.")] = None,
+    preset: Annotated[str | None, Option(help="`paper`: the set-up of the LMT++ paper.")] = None,
 ) -> None:
     """Write a project that `dvc repro` runs."""
     from logitbank.pipeline.teachers.vlm import VlmSpec
     from logitbank.stages.project.scaffold import new_params, require_room, write_project
 
     require_room(folder, demo=not task)
-    params = new_params(folder, task or [], teacher, method or [], seed or [])
+    params = new_params(folder, task or [], teacher, method or [], seed or [], preset)
     if teacher:
         VlmSpec.find(teacher)
     write_project(folder, params)

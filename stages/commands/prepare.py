@@ -17,7 +17,7 @@ def prepare(
     from logitbank.cache.files import require_replaceable
     from logitbank.pipeline.data.prepared import Prepared
     from logitbank.pipeline.data.task import read_task
-    from logitbank.stages.project.layout import Project, finish_output
+    from logitbank.stages.project.layout import Project, finish_output, images_of
 
     if step:
         refuse_beside_step(TASK=task, out=out)
@@ -25,7 +25,7 @@ def prepare(
         here.prepared.write(read_task(here.task_folder, Bank(bank)))
         for split in here.splits:
             file = here.prepared.rows_file(split)
-            finish_output(file.parent, here.rows(split), [file])
+            finish_output(file.parent, images_of(here.rows(split)), [file])
     elif task and out:
         prepared = Prepared(out)
         if not prepared.rows_file("train").exists():

@@ -14,9 +14,10 @@ def train_student(
 ) -> None:
     """Train every method and seed on a step's task, from cached features and logits."""
     from logitbank.cache.bank import Bank
+    from logitbank.pipeline.asking import include_encoder
     from logitbank.pipeline.checkpoint import whole_checkpoint
     from logitbank.pipeline.runs import adopt_checkpoint, finished
-    from logitbank.stages.project.layout import Project, keep_only
+    from logitbank.stages.project.layout import Project, finish_output
     from logitbank.stages.project.teaching import Teaching
 
     project, opened = Project.open(), Bank(bank)
@@ -28,7 +29,13 @@ def train_student(
     if new := [run for run in runs.values() if not whole_checkpoint(opened.run(run.key))]:
         with project.workers(workers, scheduler) as pool:
             list(pool.map(partial(finished, bank=opened), new))
+    held_images = []
     for folder, run in runs.items():
-        finished(run, opened).copy_to(folder)
-    keep_only(here.models, list(runs))
+        checkpoint = finished(run, opened)
+        checkpoint.copy_to(folder)
+        held_images += checkpoint.about["held_images"]
+        include_encoder(
+            folder, run.encoder["encoder"], project.locate(project.params.features.encoder)
+        )
+    finish_output(here.models, held_images, runs)
     log.info("Step %d: %d students trained, %d reused", step, len(new), len(runs) - len(new))

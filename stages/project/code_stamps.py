@@ -4,26 +4,28 @@ from pathlib import Path
 
 from logitbank import cache
 from logitbank.pipeline.stamps import TRAINING, pipeline_files, stamp
+from logitbank.stages.project.layout import OWN_METHODS
 
 STAGES = Path(__file__).parent.parent
 READING = ("data/rows.py", "data/prepared.py")
 CACHING = (*READING, "caching.py", "filling.py", "scoring.py")
 MODELS = ("data/images.py", "model_files.py", "pretrained.py", "device.py")
 PIPELINE_CODE = {
-    "prepare": (*READING, "data/table.py", "data/task.py"),
+    "prepare": (*READING, "data/table.py", "data/task.py", "metrics.py"),
     "cache-features": (*CACHING, *MODELS, "encoder.py"),
-    "cache-llm": (*CACHING, *MODELS, "teachers/*.py"),
+    "cache-llm": (*CACHING, *MODELS, "token_counts.py", "teachers/*.py"),
     "cache-teacher": (*CACHING, "past_student.py", "students/*.py", "methods/*.py"),
     "weights": (*READING, "weights.py", "targets.py", "settings.py", "methods/*.py"),
     "train-student": (*READING, *TRAINING, "runs.py", "settings.py", "methods/*.py"),
     "evaluate": (*READING, "metrics.py", "students/*.py"),
-    "report": ("report/*.py", "report/*.jinja"),
+    "report": ("report/*.py", "report/*.jinja", "methods/*.py"),
 }
 PROJECT_CODE = {
     "cache-llm": "stores.py",
     "cache-teacher": "stores.py",
     "weights": "teaching.py",
     "train-student": "teaching.py",
+    "evaluate": "evaluation.py",
     "report": "gathering.py",
 }
 
@@ -33,6 +35,8 @@ def code_stamps() -> dict[str, str]:
     for kind, patterns in PIPELINE_CODE.items():
         files = [STAGES / "commands" / f"{kind.replace('-', '_')}.py", *pipeline_files(patterns)]
         files += [STAGES / "project" / PROJECT_CODE[kind]] if kind in PROJECT_CODE else []
+        if "methods/*.py" in patterns:
+            files += sorted(OWN_METHODS.glob("[!._]*.py"))
         if kind.startswith("cache-"):
             files += sorted(Path(cache.__file__).parent.glob("*.py"))
         stamps[kind] = stamp(files)

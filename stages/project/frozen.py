@@ -16,7 +16,8 @@ def frozen_settings(project: Project, last: int) -> dict[str, Any]:
     params = project.params
     sections = {"methods", "seeds", "teacher", "features", "student", "distill"}
     tasks = [{"name": s.task.name, **s.train_settings.model_dump()} for s in project.steps[:last]]
-    return {**params.model_dump(include=sections), "tasks and train": tasks}
+    options = {f"options.{name}": project.options[name].model_dump() for name in params.methods}
+    return {**params.model_dump(include=sections), **options, "tasks and train": tasks}
 
 
 def require_frozen_settings(project: Project) -> None:
@@ -39,5 +40,5 @@ def _changes(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         if section in ("methods", "seeds"):
             added = [item for item in value if item not in then[section]]
             yield from (f"Adding {json.dumps(item)} to `{section}`" for item in added)
-        elif value != then[section]:
+        elif value != then.get(section, value):
             yield f"The change to `{section}`"

@@ -12,6 +12,7 @@ from logitbank.cache.batch import Batch
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import SCRATCH_SUFFIX, is_abandoned, read_json, remove, size_of
 from logitbank.cache.keys import digest, key_array
+from logitbank.pipeline import token_counts
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.stages.project.layout import INPUTS, PARAMS, Project
@@ -54,7 +55,7 @@ class Garbage:
                 f"No project has run on {bank.root}, so nothing tells what is in use. "
                 "Run `dvc repro` in a project, or delete the folder to free all of it."
             )
-        keys = key_array(sorted(self.usage.keys))
+        keys = key_array([token_counts.KEY, *self.usage.keys])
         self.batches = {
             batch.path
             for shelf in bank.shelves()

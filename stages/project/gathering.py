@@ -1,11 +1,13 @@
 """Collecting every step's scores, weights and predictions."""
 
+from typing import Any
+
 import pandas as pd
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
 from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, WEIGHTS, Results
-from logitbank.stages.project.layout import Project
+from logitbank.stages.project.layout import Project, Step
 
 
 def gather_results(project: Project) -> Results:
@@ -14,30 +16,43 @@ def gather_results(project: Project) -> Results:
         raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
     evaluations = {step: read_json(step.evaluation_file) for step in steps}
     test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
-    scores: dict[str, list[dict[str, object]]] = {"val": [], "test": []}
-    weights, predictions = [], []
+    scores: dict[str, list[dict[str, Any]]] = {"val": [], "test": []}
+    weights, predictions, forward = [], [], []
     for method, seed in project.runs:
         for step in steps:
             run = {"method": method.name, "seed": seed, "step": step.number}
             weights.append({**run, **step.weights(method.name, seed)})
-            for record in evaluations[step]:
-                if (record["method"], record["seed"]) != (method.name, seed):
-                    continue
+            forward += _of_run(evaluations[step]["forward"], method.name, seed)
+            for record in _of_run(evaluations[step]["scores"], method.name, seed):
                 task = steps[record["task"] - 1].task.name
                 scores[record["split"]].append({**record, **run, "task": task})
                 if record["split"] == "test" and (rows := test_rows.get(record["task"])):
                     predictions += [
-                        (*run.values(), task, row.image, row.question, row.answer, predicted)
-                        for row, predicted in zip(rows, record["predictions"], strict=True)
+                        (*run.values(), task, r.image, r.question, r.answer, guess, r.image_key)
+                        for r, guess in zip(rows, record["predictions"], strict=True)
                     ]
     if not scores["test"]:
         raise LogitbankError("No task has test rows. Mark some in a `split` column.")
     floors = {step.task.name: step.prepared.floor("test") for step in steps}
     return Results(
+        methods={method.name: method.keeps for method in project.methods},
         summary=pd.DataFrame(scores["test"], columns=SUMMARY),
         validation=pd.DataFrame(scores["val"], columns=SUMMARY),
         weights=pd.DataFrame(weights, columns=WEIGHTS),
-        predictions=pd.DataFrame(predictions, columns=PREDICTIONS),
-        floors={name: floor for name, floor in floors.items() if floor is not None},
+        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, "frame"]),
+        floors=pd.DataFrame({task: floor for task, floor in floors.items() if floor}).T,
+        forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
+        teacher=pd.DataFrame([_teacher(step) for step in steps[1:] if project.uses_vlm]),
+        answer_counts=steps[-1].answer_counts(),
         synthetic=project.params.demo,
     )
+
+
+def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[str, Any]]:
+    return [record for record in records if (record["method"], record["seed"]) == (method, seed)]
+
+
+def _teacher(step: Step) -> dict[str, Any]:
+    passes = step.train_settings.epochs * sum(method.uses_vlm for method, _ in step.project.runs)
+    about = {"step": step.number, "task": step.task.name, "passes": passes}
+    return about | read_json(step.teacher_file)

@@ -3,6 +3,7 @@
 Commands hold only step numbers: no text of the user's reaches a shell.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ RESULT_FILES = (
     "accuracy.csv",
     "accuracy.vega.json",
     "report.html",
+    "tables",
 )
 Stage = dict[str, Any]
 IN_GIT = {"cache": False}
@@ -38,7 +40,8 @@ def task_stamp(step: Step) -> Path:
 
 
 def stages(project: Project) -> dict[str, Stage]:
-    project = Project(project.params)
+    project = copy.copy(project)
+    project.root = Path()
     graph: dict[str, Stage] = {}
     if project.params.demo:
         graph["draw-demo"] = {"cmd": "logitbank draw-demo", "outs": [DEMO.as_posix()]}
@@ -106,28 +109,29 @@ def _step_stages(step: Step) -> Iterator[tuple[str, Stage]]:
             "outs": _marked([features[split] for split in step.splits], KEPT),
         },
     )
-    if teachers and "train" in step.splits:
+    if teachers:
+        vlm, past = ([folder] * ("train" in step.splits) for folder in teachers)
         yield (
             "cache-llm",
             {
                 "deps": [INPUTS / "teacher.json", rows["train"], *totals],
                 "params": ["teacher"],
-                "outs": _marked([step.vlm_store.parent], KEPT),
+                "outs": _marked([*vlm, step.teacher_file], KEPT),
             },
         )
         yield (
             "cache-teacher",
             {
                 "deps": [rows["train"], features["train"], *models],
-                "params": [*runs],
-                "outs": _marked([step.past_stores], KEPT),
+                "params": [*runs, "options"],
+                "outs": _marked(past, KEPT),
             },
         )
     yield (
         "weights",
         {
             "deps": [rows["train"], *totals, *teachers],
-            "params": [*runs, "distill", "teacher"],
+            "params": [*runs, "options", "distill", "teacher"],
             "metrics": _marked([step.weights_file]),
         },
     )
@@ -135,7 +139,7 @@ def _step_stages(step: Step) -> Iterator[tuple[str, Stage]]:
         "train-student",
         {
             "deps": [rows["train"], features["train"], *teachers, step.weights_file, *models[-1:]],
-            "params": [*runs, "student", "train", "distill", f"tasks.{step.number - 1}"],
+            "params": [*runs, "options", "student", "train", "distill", f"tasks.{step.number - 1}"],
             "outs": _marked([step.models], KEPT),
         },
     )
@@ -148,7 +152,7 @@ def _step_stages(step: Step) -> Iterator[tuple[str, Stage]]:
     yield (
         "evaluate",
         {
-            "deps": [step.models, *held_out],
+            "deps": [*models[-1:], step.models, *held_out],
             "params": [*runs],
             "outs": _marked([step.evaluation_file]),
         },
@@ -158,12 +162,13 @@ def _step_stages(step: Step) -> Iterator[tuple[str, Stage]]:
 def _report_stage(project: Project) -> Stage:
     deps = [code_stamp("report")]
     for step in project.steps:
-        deps += [step.prepared.floors_file, step.weights_file, step.evaluation_file]
+        deps += [step.prepared.totals_file, step.prepared.floors_file, step.weights_file]
+        deps += [step.evaluation_file, *[step.teacher_file] * (step.number > 1)]
         deps += [step.prepared.rows_file("test").parent] * ("test" in step.splits)
     return {
         "cmd": "logitbank report",
         "deps": _marked(deps),
-        "params": ["tasks", "methods", "seeds"],
+        "params": ["tasks", "methods", "seeds", "train"],
         "outs": _marked([RESULTS / name for name in RESULT_FILES], IN_GIT),
         "metrics": _marked([RESULTS / "metrics.json"], IN_GIT),
     }

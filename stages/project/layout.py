@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from logitbank.cache.bank import project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json, remove, write_json
 from logitbank.pipeline.data.prepared import Prepared
-from logitbank.pipeline.data.rows import SPLITS, Row, in_fixed_order
-from logitbank.pipeline.methods import METHODS, Method
-from logitbank.pipeline.settings import TrainSettings
+from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.methods import Method, with_own_methods
+from logitbank.pipeline.settings import TrainSettings, unknown
 from logitbank.pipeline.workers import Workers
-from logitbank.stages.project.params import Params, check_params, load_yaml
+from logitbank.stages.project.params import Params, checked, load_yaml
 
 PARAMS = Path("params.yaml")
 INPUTS = Path("work/inputs")
+OWN_METHODS = Path("methods")
 RESULTS = Path("results")
 DEMO = Path("data/demo")
 # In each output that is derived from images. It lets `retire` find old versions in DVC's cache.
@@ -26,7 +27,14 @@ IMAGE_LIST = "images.json"
 class Project:
     def __init__(self, params: Params, root: Path = Path()) -> None:
         self.params, self.root = params, root
-        self.methods = [METHODS[name] for name in params.methods]
+        known = with_own_methods(root / OWN_METHODS)
+        if typos := [name for name in (*params.methods, *params.options) if name not in known]:
+            raise LogitbankError(f"Mend params.yaml: {unknown('method', typos[0], list(known))}")
+        self.methods = [known[name] for name in params.methods]
+        self.options = {
+            name: checked(method.Options, params.options.get(name, {}), "options", name)
+            for name, method in known.items()
+        }
         self.uses_vlm = any(method.uses_vlm for method in self.methods)
 
     @classmethod
@@ -35,7 +43,7 @@ class Project:
             raise LogitbankError(
                 f"There is no {PARAMS} here. Go to a project's folder, or run `logitbank init`."
             )
-        return cls(check_params(load_yaml(root / PARAMS)), root)
+        return cls(checked(Params, load_yaml(root / PARAMS)), root)
 
     @property
     def steps(self) -> list["Step"]:
@@ -77,6 +85,7 @@ class Step:
         self.prepared = Prepared(self.folder)
         self.vlm_store = self.folder / "train" / "vlm" / "scores.zarr"
         self.past_stores = self.folder / "train" / "past"
+        self.teacher_file = self.folder / "teacher.json"
         self.weights_file = self.folder / "weights.json"
         self.models = self.folder / "models"
         self.evaluation_file = self.folder / "evaluation.json"
@@ -115,10 +124,7 @@ class Step:
     def rows(self, split: str) -> list[Row]:
         return self.prepared.rows(split, self.task_folder)
 
-    def training_rows(self) -> list[Row]:
-        return in_fixed_order(self.rows("train"))
-
-    def weights(self, method: str, seed: int) -> dict[str, float]:
+    def weights(self, method: str, seed: int) -> dict[str, Any]:
         record = read_json(self.weights_file) if self.weights_file.exists() else {}
         try:
             return record.get("synthetic", record)[method][f"seed-{seed}"]
@@ -138,10 +144,14 @@ class Step:
         return {answer: spellings.get(answer, answer) for answer in sorted(self.answer_counts())}
 
 
-def finish_output(folder: Path, rows: Iterable[Row], members: Iterable[Path]) -> None:
+def images_of(rows: Iterable[Row]) -> set[str]:
+    return {row.image_key for row in rows}
+
+
+def finish_output(folder: Path, image_keys: Iterable[str], members: Iterable[Path]) -> None:
     """Clear out what earlier settings left in an output folder, and list its images."""
     keep_only(folder, list(members))
-    write_json(folder / IMAGE_LIST, sorted({row.image_key for row in rows}))
+    write_json(folder / IMAGE_LIST, sorted(set(image_keys)))
 
 
 def keep_only(folder: Path, members: list[Path]) -> None:

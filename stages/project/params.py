@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
@@ -12,7 +12,6 @@ from logitbank.cache.files import publishing
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.table import read_text
-from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import (
     Count,
     DistillSettings,
@@ -20,10 +19,10 @@ from logitbank.pipeline.settings import (
     Settings,
     StudentSettings,
     TrainSettings,
-    unknown,
 )
 
 Text = Annotated[str, Field(min_length=1)]
+Checked = TypeVar("Checked", bound=Settings)
 
 
 class TaskParams(Settings):
@@ -67,13 +66,12 @@ class Params(Settings):
     student: StudentSettings
     train: TrainSettings
     distill: DistillSettings
+    options: dict[str, dict[str, Any]]
     compute: ComputeParams = ComputeParams()
     demo: bool = False
 
     @model_validator(mode="after")
     def _check_lists(self) -> Self:
-        if typos := [name for name in self.methods if name not in METHODS]:
-            raise ValueError(f"methods: {unknown('method', typos[0], list(METHODS))}")
         lists = {
             "methods": self.methods,
             "seeds": self.seeds,
@@ -107,12 +105,13 @@ def save_yaml(path: Path, document: Any) -> None:
         _yaml().dump(document, draft)
 
 
-def check_params(document: Any) -> Params:
+def checked(kind: type[Checked], document: Any, *section: str) -> Checked:
+    """`section` says where in params.yaml the document stands."""
     try:
-        return Params.model_validate(document)
+        return kind.model_validate(document)
     except ValidationError as error:
         lines = [
-            ": ".join(filter(None, [".".join(map(str, found["loc"])), found["msg"]]))
+            ": ".join(filter(None, [".".join(map(str, [*section, *found["loc"]])), found["msg"]]))
             for found in error.errors()
         ]
         listed = "\n  ".join(lines).replace("Value error, ", "")

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Batch
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import SCRATCH_SUFFIX, is_abandoned, remove, write_json
+from logitbank.cache.files import SCRATCH_SUFFIX, is_abandoned, read_json, remove, write_json
 from logitbank.cache.keys import key_array
 from logitbank.pipeline.data.rows import SPLITS
 from logitbank.pipeline.data.task import origin
 from logitbank.stages.project import dvc_cache
 from logitbank.stages.project.frozen import FROZEN, frozen_settings, require_frozen_settings
 from logitbank.stages.project.graph import stages, write_graph
-from logitbank.stages.project.layout import PARAMS, RESULTS, Project, Step
+from logitbank.stages.project.layout import PARAMS, RESULTS, Project, Step, images_of
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 
@@ -61,6 +61,11 @@ def plan_retirement(step: Step, with_held_out: bool, bank: Bank) -> Retirement:
     project = step.project
     splits = SPLITS if with_held_out else SPLITS[:1]
     require_frozen_settings(project)
+    if keeping := [method.name for method in project.methods if not method.exemplar_free]:
+        raise LogitbankError(
+            f"The method {keeping[0]} needs the rows of old tasks. Take it out of `methods` in "
+            "params.yaml, and run `dvc repro` before you retire one."
+        )
     if not step.frozen:
         _require_finished(step)
     gone, live = [], []
@@ -70,7 +75,8 @@ def plan_retirement(step: Step, with_held_out: bool, bank: Bank) -> Retirement:
             if other.prepared.rows_file(split).exists():
                 (gone if going else live).extend(other.rows(split))
     files = [
-        *(path for path in bank.root.glob(f"cells/*/.*{SCRATCH_SUFFIX}") if is_abandoned(path)),
+        *(path for path in bank.root.rglob(f".*{SCRATCH_SUFFIX}") if is_abandoned(path)),
+        *_runs_holding(images_of(gone), bank),
         bank.memo(step.task_folder),
         *[RESULTS / "predictions.csv"] * with_held_out,
         *(step.folder / split for split in splits),
@@ -80,12 +86,18 @@ def plan_retirement(step: Step, with_held_out: bool, bank: Bank) -> Retirement:
         splits,
         bank,
         [path for path in files if path.exists()],
-        dvc_cache.derived_from({row.image_key for row in gone}, [step.folder / s for s in splits]),
+        dvc_cache.derived_from(images_of(gone), [step.folder / s for s in splits]),
         *(
             key_array([k for row in rows for k in (row.key, row.image_key)])
             for rows in (gone, live)
         ),
     )
+
+
+def _runs_holding(image_keys: set[str], bank: Bank) -> list[Path]:
+    """Runs, finished or not, with some of these images' rows in a replay buffer."""
+    records = [*bank.root.glob("runs/[!.]*/*.json"), *bank.root.glob("unfinished/[!.]*/*.json")]
+    return [file.parent for file in records if image_keys & set(read_json(file)["held_images"])]
 
 
 def _require_finished(step: Step) -> None:

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -15,9 +16,11 @@ from logitbank.cache.files import require_replaceable, write_bytes
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.settings import unknown
 from logitbank.stages.project.graph import GRAPH, write_graph
 from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, Project
-from logitbank.stages.project.params import Params, check_params
+from logitbank.stages.project.params import Params, checked
+from logitbank.stages.project.presets import PRESETS
 
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
@@ -32,23 +35,31 @@ def new_params(
     teacher: str | None,
     methods: Sequence[str],
     seeds: Sequence[int],
+    preset: str | None,
 ) -> Params:
+    """The defaults, then the preset over them, and what the user gave over both."""
     entries: list[dict[str, str]] = []
     for folder in tasks:
         entries.append(task_entry(root, folder, [entry["name"] for entry in entries]))
     demo = [{"name": domain.name, "path": (DEMO / domain.name).as_posix()} for domain in DOMAINS]
-    if teacher and Path(teacher).expanduser().is_dir():
-        teacher = _seen_from(root, Path(teacher))
-    return check_params(
-        {
-            "demo": not tasks,
-            "tasks": entries or demo,
-            "methods": list(methods or DEFAULT_METHODS),
-            "seeds": list(seeds or [0]),
-            "teacher": {"model": teacher or (_best_teacher() if tasks else defaults.SMOLVLM)},
-            **{section: {} for section in ("features", "student", "train", "distill")},
-        }
-    )
+    params: dict[str, Any] = {
+        "demo": not tasks,
+        "tasks": entries or demo,
+        "methods": DEFAULT_METHODS,
+        "seeds": list(seeds or [0]),
+        **{section: {} for section in ("teacher", "features", "student", "train", "distill")},
+    }
+    if preset:
+        if preset not in PRESETS:
+            raise LogitbankError(unknown("preset", preset, list(PRESETS)))
+        params |= PRESETS[preset](params["tasks"])
+    params["methods"] = list(methods or params["methods"])
+    if teacher:
+        is_folder = Path(teacher).expanduser().is_dir()
+        params["teacher"]["model"] = _seen_from(root, Path(teacher)) if is_folder else teacher
+    elif "model" not in params["teacher"]:
+        params["teacher"]["model"] = _best_teacher() if tasks else defaults.SMOLVLM
+    return checked(Params, params | {"options": {}})
 
 
 def task_entry(root: Path, folder: Path, taken: Sequence[str]) -> dict[str, str]:
@@ -74,6 +85,7 @@ def require_room(root: Path, demo: bool) -> None:
 def write_project(root: Path, params: Params) -> None:
     from dvc.repo import Repo
 
+    project = Project(params, root)
     root.mkdir(parents=True, exist_ok=True)
     if not (root / ".git").exists():
         subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
@@ -85,16 +97,23 @@ def write_project(root: Path, params: Params) -> None:
     ignore(
         root, [*IGNORED, *[f"/{DEMO.as_posix()}/"] * params.demo, *folder_patterns(root, inputs)]
     )
-    write_graph(Project(params, root))
-    write_bytes(root / PARAMS, render_params(params).encode())
+    write_graph(project)
+    write_bytes(root / PARAMS, render_params(project).encode())
 
 
-def render_params(params: Params) -> str:
+def render_params(project: Project) -> str:
     environment = jinja2.Environment(keep_trailing_newline=True)
     # JSON is YAML, and keeps any text as text.
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
     source = Path(__file__).with_name("params.yaml.jinja").read_text("utf-8")
-    return environment.from_string(source).render(params.model_dump())
+    options = {
+        name: settings.model_dump()
+        for name, settings in project.options.items()
+        if settings.model_dump()
+    }
+    return environment.from_string(source).render(
+        project.params.model_dump() | {"options": options}
+    )
 
 
 def folder_patterns(root: Path, paths: Sequence[str]) -> list[str]:

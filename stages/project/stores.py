@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.files import read_json, write_json
+from logitbank.cache.store import Store
 from logitbank.pipeline.caching import adopt_store, cache_scores
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.task import origin
@@ -10,7 +12,7 @@ from logitbank.pipeline.filling import Tally
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.workers import Workers
-from logitbank.stages.project.layout import Step, finish_output
+from logitbank.stages.project.layout import Step, finish_output, images_of
 
 
 def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
@@ -19,14 +21,27 @@ def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
     for other in project.steps:
         adopt_store(other.vlm_store, bank, origin(other.task_folder, "train"))
     if not project.uses_vlm:
-        finish_output(step.vlm_store.parent, rows, [])
+        finish_output(step.vlm_store.parent, images_of(rows), [])
+        write_json(step.teacher_file, {})
         return Tally(0, 0, 0, 0)
     teacher = project.params.teacher
     spec = VlmSpec.find(project.locate(teacher.model), teacher.prompt, teacher.precision, bank)
     labels = list(dict.fromkeys(step.spelled_answers().values()))
     tally = cache_scores(spec, rows, labels, step.vlm_store, bank, workers)
-    finish_output(step.vlm_store.parent, rows, [step.vlm_store])
+    finish_output(step.vlm_store.parent, images_of(rows), [step.vlm_store])
+    _write_teacher_file(step, Store(step.vlm_store), bank)
     return tally
+
+
+def _write_teacher_file(step: Step, store: Store, bank: Bank) -> None:
+    """What the report says of the teacher. It outlives the store."""
+    about = {"fingerprint": store.fingerprint, "cells": len(store.keys) * len(store.labels)}
+    seconds = bank.shelf(store.fingerprint).select(store.keys, store.labels).seconds()
+    before = read_json(step.teacher_file) if step.teacher_file.exists() else {}
+    if seconds is None and about.items() <= before.items():
+        # The store came from another machine, together with the time that it took there.
+        seconds = before["seconds"]
+    write_json(step.teacher_file, about | {"accuracy": store.accuracy, "seconds": seconds})
 
 
 def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
@@ -37,5 +52,5 @@ def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
             store = step.past_store(method.name, seed, number)
             spec = StudentSpec(student, step.features("train"))
             tallies[store] = cache_scores(spec, rows, student.answers, store, bank)
-    finish_output(step.past_stores, rows, tallies)
+    finish_output(step.past_stores, images_of(rows), tallies)
     return tallies

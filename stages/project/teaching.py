@@ -1,16 +1,20 @@
 """A step's cached teachers, their weights, and the training runs that they make up."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
-from statistics import fmean
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from logitbank.cache.batch import Values
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.data.rows import in_fixed_order
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.runs import Run
@@ -24,56 +28,82 @@ class Teaching:
 
     def __init__(self, step: Step) -> None:
         self.step, self.params = step, step.project.params
-        self.rows = step.training_rows()
+        self.rows = in_fixed_order(step.rows("train"))
 
     def write_weights(self) -> None:
         record: dict[str, Any] = {}
         for method, seed in self.step.project.runs:
-            record.setdefault(method.name, {})[f"seed-{seed}"] = self._weights(method, seed)
+            found = self._weights(method, self._past(method, seed))
+            record.setdefault(method.name, {})[f"seed-{seed}"] = found
         write_json(self.step.weights_file, {"synthetic": record} if self.params.demo else record)
 
     def run(self, method: type[Method], seed: int) -> Run:
-        step, weights = self.step, self.step.weights(method.name, seed)
-        if weights != self._weights(method, seed):
+        step, past = self.step, self._past(method, seed)
+        weights = step.weights(method.name, seed)
+        if weights != self._weights(method, past):
             raise LogitbankError(
                 f"{step.weights_file} is out of date. Run `logitbank weights --step {step.number}`."
             )
-        teachers = [(weights["beta_i"], targets) for targets in self._past(method, seed)]
-        if method.uses_vlm and step.number > 1:
-            teachers.append((weights["chi"], self._vlm))
+        teachers = [(self._by_row(weights, "beta_i"), targets) for targets in past]
+        if vlm := self._vlm_of(method):
+            vlm = replace(vlm, logits=method.vlm_logits(vlm.logits))
+            teachers.append((self._by_row(weights, "chi"), vlm))
+        earlier = step.so_far[:-1] if method.reads_old_rows else []
         return Run(
             method=method,
+            options=step.project.options[method.name],
             seed=seed,
             step=step.number,
-            rows=self.rows,
-            features=self._features.path.resolve(),
-            encoder_fingerprint=self._features.fingerprint,
-            feature_shape=(self._features.patches, self._features.width),
+            rows=[*self.rows, *in_fixed_order(row for old in earlier for row in old.rows("train"))],
+            features=[source.features("train").resolve() for source in (step, *earlier)],
+            encoder=self._features.description,
             student=self.params.student,
             train=step.train_settings,
-            distill=self.params.distill,
+            distill=method.distillation(self.params.distill),
             parent=self._parent(method, seed),
             alpha=weights["alpha"],
             teachers=teachers,
         )
 
-    def _weights(self, method: type[Method], seed: int) -> dict[str, float]:
-        past, first = self._past(method, seed), self.step.number == 1
-        evidence = Evidence(
-            acc_past=fmean(targets.accuracy(self.rows) for targets in past) if past else None,
-            acc_llm=self._vlm.accuracy(self.rows) if method.uses_vlm and not first else None,
-            imbalance=imbalance_ratio(self.step.answer_counts()),
-        )
-        weights = Weights() if first else method.weights(evidence, self.params.distill)
-        found = asdict(weights) | {"beta_i": weights.beta / max(1, len(past))} | asdict(evidence)
-        # Rounded, so that the last bit of a logarithm does not differ between machines.
-        return {name: round(value, 12) for name, value in found.items() if value is not None}
+    def _weights(self, method: type[Method], past: list[Targets]) -> dict[str, Any]:
+        settings, vlm = method.distillation(self.params.distill), self._vlm_of(method)
+        imbalance = imbalance_ratio(self.step.answer_counts())
+        past_right = np.array([targets.is_right(self.rows) for targets in past])
+        vlm_right = vlm.is_right(self.rows) if vlm else None
+
+        def over(rows: Any) -> dict[str, Any]:
+            evidence = Evidence(
+                acc_past=float(past_right[:, rows].mean()) if past else None,
+                acc_llm=None if vlm_right is None else float(vlm_right[rows].mean()),
+                imbalance=imbalance,
+            )
+            weights = Weights()
+            if self.step.number > 1:
+                weights = method.weights(evidence, settings, self.step.project.options[method.name])
+            found = (
+                asdict(weights) | {"beta_i": weights.beta / max(1, len(past))} | asdict(evidence)
+            )
+            # Rounded, so that the last bit of a logarithm does not differ between machines.
+            return {name: round(value, 12) for name, value in found.items() if value is not None}
+
+        record = over(slice(None))
+        if settings.per_class and (past or vlm):
+            answers = np.array([row.answer for row in self.rows])
+            record["by_answer"] = {str(name): over(answers == name) for name in np.unique(answers)}
+        return record
+
+    def _by_row(self, weights: dict[str, Any], name: str) -> Values:
+        own = weights.get("by_answer", {})
+        return np.array([own.get(row.answer, weights)[name] for row in self.rows], np.float32)
 
     @cached_property
     def _features(self) -> Features:
         features = Features(self.step.features("train"))
         features.positions([row.image_key for row in self.rows])
         return features
+
+    def _vlm_of(self, method: type[Method]) -> Targets | None:
+        return self._vlm if method.uses_vlm and self.step.number > 1 else None
 
     @cached_property
     def _vlm(self) -> Targets:
@@ -86,17 +116,21 @@ class Teaching:
         return vlm_targets(store, self.rows, spelled, self.params.distill.transform)
 
     def _past(self, method: type[Method], seed: int) -> list[Targets]:
-        targets = []
-        for number in method.past_steps(self.step.number):
-            store = Store(self.step.past_store(method.name, seed, number))
-            store.verify()
-            student = Checkpoint(self.step.so_far[number - 1].model(method.name, seed))
-            if store.fingerprint != digest(
-                StudentSpec(student, self.step.features("train")).recipe
-            ):
-                raise self._outdated(store, "by another student", "cache-teacher")
-            targets.append(student_targets(store, self.rows))
-        return targets
+        return [
+            student_targets(
+                self._store(self.step.past_store(method.name, seed, n), method, seed, n), self.rows
+            )
+            for n in method.past_steps(self.step.number)
+        ]
+
+    def _store(self, path: Path, method: type[Method], seed: int, past_step: int) -> Store:
+        """A whole store, made by the student that this run had at an earlier step."""
+        store = Store(path)
+        store.verify()
+        student = Checkpoint(self.step.so_far[past_step - 1].model(method.name, seed))
+        if store.fingerprint != digest(StudentSpec(student, self.step.features("train")).recipe):
+            raise self._outdated(store, "by another student", "cache-teacher")
+        return store
 
     def _parent(self, method: type[Method], seed: int) -> Checkpoint | None:
         if self.step.number == 1:

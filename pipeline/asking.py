@@ -1,0 +1,50 @@
+"""Asking a trained student about a new image."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import publishing
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.data.images import open_image
+from logitbank.pipeline.data.rows import tidy
+from logitbank.pipeline.encoder import Encoder
+from logitbank.pipeline.model_files import ModelFiles
+
+# Where a checkpoint carries an encoder that came from a folder, and so cannot be fetched by name.
+ENCODER_FOLDER = "encoder"
+
+
+def include_encoder(checkpoint: Path, encoder: dict[str, Any], source: str) -> None:
+    if not encoder["revision"] and Path(source).is_dir():
+        with publishing(checkpoint / ENCODER_FOLDER) as draft:
+            draft.mkdir()
+            for name in encoder["files"]:
+                shutil.copyfile(Path(source, name), draft / name)
+
+
+class Model:
+    """A student and its frozen encoder, from a checkpoint folder alone."""
+
+    def __init__(self, folder: Path | str) -> None:
+        from logitbank.pipeline.students.loading import load_student
+
+        checkpoint = Checkpoint(folder)
+        encoder = checkpoint.about["features"]["encoder"]
+        name = encoder["name"] if encoder["revision"] else str(checkpoint.folder / ENCODER_FOLDER)
+        files = ModelFiles(name, encoder["revision"], {}, encoder["files"])
+        self._encoder = Encoder(files.fetch(), encoder["grid"])
+        self._student = load_student(checkpoint)
+
+    def ask(self, image: Path | str, question: str) -> dict[str, float]:
+        """Each answer's probability, the likeliest first."""
+        import torch
+
+        if not question.strip():
+            raise LogitbankError("The question is empty.")
+        patches = self._encoder.encode([open_image(Path(image))])
+        with torch.no_grad():
+            chances = self._student(patches, [tidy(question)])[0].softmax(0).tolist()
+        ranked = sorted(zip(self._student.answers, chances, strict=True), key=lambda pair: -pair[1])
+        return dict(ranked)

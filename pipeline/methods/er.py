@@ -1,0 +1,64 @@
+"""Experience replay: each batch is joined by as many rows from a reservoir of old ones."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from logitbank.pipeline.methods.base import Method
+from logitbank.pipeline.settings import Count, Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from logitbank.pipeline.lesson import Batch, Lesson
+    from logitbank.pipeline.students.base import Student
+
+
+class ReplayOptions(Settings):
+    buffer: Count = 500
+
+
+class ExperienceReplay(Method):
+    name = "er"
+    keeps = "a buffer of old rows: features, question and answer"
+    Options = ReplayOptions
+    exemplar_free = False
+
+    def __init__(self, lesson: Lesson, state: dict[str, Tensor]) -> None:
+        from logitbank.pipeline.carried import unpack
+
+        super().__init__(lesson, state)
+        # An image key, a question and an answer for each row of state["patches"].
+        self._rows: list[list[str]] = unpack(state["rows"]) if state else []
+
+    def loss(self, student: Student, batch: Batch) -> Tensor:
+        import torch
+
+        if not self._rows:
+            return super().loss(student, batch)
+        drawn = torch.randperm(len(self._rows))[: len(batch.labels)]
+        _, questions, answers = zip(*(self._rows[n] for n in drawn.tolist()), strict=True)
+        patches = torch.cat([batch.patches, self.state["patches"][drawn]])
+        labels = torch.cat([batch.labels, student.columns(answers)])
+        logits = student(patches, [*batch.questions, *questions])
+        return torch.nn.functional.cross_entropy(logits, labels)
+
+    def finish(self, student: Student) -> None:
+        import torch
+
+        from logitbank.pipeline.carried import pack
+
+        patches, seen = list(self.state.get("patches", [])), int(self.state.get("seen", 0))
+        for n, row in enumerate(self.lesson.rows):
+            full = len(patches) >= self.options.buffer
+            slot = int(torch.randint(seen + n + 1, ())) if full else len(patches)
+            if slot < self.options.buffer:
+                patches[slot : slot + 1] = self.lesson.patches([row.image_key]).unbind()
+                self._rows[slot : slot + 1] = [[row.image_key, row.question, row.answer]]
+        seen += len(self.lesson.rows)
+        self.state.update(
+            patches=torch.stack(patches), rows=pack(self._rows), seen=torch.tensor(seen)
+        )
+
+    def held_images(self) -> list[str]:
+        return sorted({image_key for image_key, _, _ in self._rows})

@@ -1,0 +1,10 @@
+"""Joint training on the rows of every task so far: the upper bound."""
+
+from logitbank.pipeline.methods.base import Method
+
+
+class Joint(Method):
+    name = "joint"
+    keeps = "every old row"
+    exemplar_free = False
+    reads_old_rows = True

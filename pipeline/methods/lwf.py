@@ -1,0 +1,29 @@
+"""Learning without Forgetting: cross-entropy, plus λ times distillation from the last student."""
+
+from collections.abc import Sequence
+
+from logitbank.pipeline.methods.base import Method
+from logitbank.pipeline.settings import DistillSettings, Positive, Settings
+from logitbank.pipeline.weights import Evidence, Weights
+
+
+class LwfOptions(Settings):
+    strength: Positive = 1.0
+
+
+class LearningWithoutForgetting(Method):
+    name = "lwf"
+    keeps = "the last student"
+    Options = LwfOptions
+
+    @classmethod
+    def past_steps(cls, step: int) -> Sequence[int]:
+        return range(1, step)[-1:]
+
+    @classmethod
+    def distillation(cls, settings: DistillSettings) -> DistillSettings:
+        return DistillSettings(temperature=settings.temperature, scale_by_temperature=False)
+
+    @classmethod
+    def weights(cls, evidence: Evidence, settings: DistillSettings, options: LwfOptions) -> Weights:
+        return Weights(alpha=1.0, beta=options.strength)

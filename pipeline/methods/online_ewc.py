@@ -1,0 +1,39 @@
+"""Online EWC: a quadratic penalty for moving the weights that old tasks needed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from logitbank.pipeline.methods.base import Method
+from logitbank.pipeline.settings import Positive, Settings, Share
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from logitbank.pipeline.lesson import Batch
+    from logitbank.pipeline.students.base import Student
+
+
+class OnlineOptions(Settings):
+    strength: Positive = 10.0
+    decay: Share = 1.0
+
+
+class OnlineEwc(Method):
+    name = "online-ewc"
+    keeps = "the last student; one Fisher value for each weight"
+    Options = OnlineOptions
+
+    def loss(self, student: Student, batch: Batch) -> Tensor:
+        from logitbank.pipeline.fisher import penalty
+
+        return super().loss(student, batch) + self.options.strength * penalty(student, self.state)
+
+    def finish(self, student: Student) -> None:
+        from logitbank.pipeline.fisher import anchor, fisher
+
+        values = fisher(student, self.lesson.shuffled())
+        for name, value in values.items():
+            if (old := self.state.get(f"fisher.{name}")) is not None:
+                value[: len(old)] += self.options.decay * old
+        self.state.update(anchor(student, values))

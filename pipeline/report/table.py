@@ -1,0 +1,106 @@
+"""A table of the report, and its CSV, Markdown and LaTeX. In each, a user's text stays text."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pandas as pd
+
+# What a spreadsheet would run as a formula. A signed number is left as it is.
+FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)[=+\-@\t\r]")
+MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)")
+LATEX = str.maketrans(
+    {
+        **{special: f"\\{special}" for special in "&%$#_{}"},
+        **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+        **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
+        **{"±": r"$\pm$", "α": r"$\alpha$", "β": r"$\beta$", "χ": r"$\chi$", "×": r"$\times$"},
+    }
+)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A mean over seeds, and their standard deviation, which one seed does not have."""
+
+    mean: float
+    deviation: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> Self:
+        series = pd.Series(list(values), dtype=float)
+        return cls(float(series.mean()), float(series.std()))
+
+
+Cell = str | int | float | Spread
+
+
+def shown(cell: Cell) -> str:
+    if isinstance(cell, Spread):
+        return " ± ".join(filter(None, [shown(cell.mean), shown(cell.deviation)]))
+    if isinstance(cell, float):
+        return "" if math.isnan(cell) else f"{cell:z.3f}"
+    return " ".join(str(cell).split())
+
+
+def csv_text(frame: pd.DataFrame) -> str:
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+    return frame.map(as_text).rename(columns=as_text).to_csv(index=False, lineterminator="\n")
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its files
+    title: str
+    note: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    @property
+    def is_text(self) -> list[bool]:
+        """For each column: whether it holds no numbers, and so is set to the left."""
+        return [all(isinstance(row[n], str) for row in self.rows) for n in range(len(self.header))]
+
+    def texts(self) -> list[list[str]]:
+        return [[shown(cell) for cell in row] for row in (self.header, *self.rows)]
+
+    def csv(self) -> str:
+        """With a column for each deviation, so that every number is a number."""
+        columns = []
+        for n, name in enumerate(self.header):
+            cells = [row[n] for row in self.rows]
+            columns.append(pd.Series([getattr(cell, "mean", cell) for cell in cells], name=name))
+            if any(isinstance(cell, Spread) for cell in cells):
+                deviations = [getattr(cell, "deviation", None) for cell in cells]
+                columns.append(pd.Series(deviations, name=f"{name} sd"))
+        return csv_text(pd.concat(columns, axis=1))
+
+    def markdown(self) -> str:
+        def escaped(text: str) -> str:
+            return MARKDOWN_SPECIAL.sub(r"\\\g<0>", text)
+
+        header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in self.texts())
+        rule = "|" + "".join("---|" if is_text else "---:|" for is_text in self.is_text)
+        title = f"**{escaped(shown(self.title))}.** {escaped(self.note)}"
+        return "\n".join([title, "", header, rule, *rows, ""])
+
+    def latex(self) -> str:
+        """Needs the booktabs package."""
+        header, *rows = (
+            " & ".join(c.translate(LATEX) for c in row) + r" \\" for row in self.texts()
+        )
+        columns = "".join("l" if is_text else "r" for is_text in self.is_text)
+        caption = shown(f"{self.title}. {self.note}").translate(LATEX)
+        return "\n".join(
+            [
+                r"\begin{table}\centering",
+                rf"\caption{{{caption}}}",
+                rf"\begin{{tabular}}{{{columns}}}",
+                *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+                "\\end{tabular}\n\\end{table}\n",
+            ]
+        )

@@ -1,0 +1,43 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.stages.options import Step
+
+
+def explain(
+    step: Step,
+    row: Annotated[int, Option(min=1, help="Which of the task's training rows, from 1.")] = 1,
+    method: Annotated[str | None, Option(show_default="lmt++, or the project's first")] = None,
+    seed: Annotated[int | None, Option(show_default="the project's first")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="A .png, .pdf or .svg file.", show_default="in the step's work folder"),
+    ] = None,
+) -> None:
+    """Draw one row's image, and the logits of each teacher, their mix and the student."""
+    from logitbank.pipeline.data.images import load_image
+    from logitbank.pipeline.report import explanation
+    from logitbank.pipeline.report.results import SYNTHETIC
+    from logitbank.pipeline.report.table import Table
+    from logitbank.pipeline.report.terminal import print_table
+    from logitbank.stages.project.layout import Project
+    from logitbank.stages.project.opinions import opinions_on
+
+    here = Project.open().step(step)
+    rows, note = here.rows("train"), SYNTHETIC * here.project.params.demo
+    if row > len(rows):
+        raise LogitbankError(
+            f"There is no row {row}: {here.task.name} has {len(rows)} to train on."
+        )
+    # By default beside the task's other derived files, where `retire` removes it.
+    asked, out = rows[row - 1], out or here.folder / "train" / f"explain-{row}.png"
+    if out.suffix not in (".png", ".pdf", ".svg"):
+        raise LogitbankError(f"{out} must end in .png, .pdf or .svg.")
+    table = explanation.leading_answers(opinions_on(asked, here, method, seed), asked.answer)
+    explanation.draw_explanation(table, asked, load_image(asked), note and f"\n{note}", str(out))
+    title = f"{asked.image}: {asked.question} True answer: {asked.answer}"
+    print_table(Table("", title, note, ["answer", *table], list(table.itertuples())))
+    print(f"Drew {out}")

@@ -1,0 +1,36 @@
+"""What a run's teachers, and the student that they taught, make of one row."""
+
+import pandas as pd
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.methods import LmtPlusPlus
+from logitbank.pipeline.report.explanation import Opinion, opinions_table
+from logitbank.pipeline.students.loading import load_student, logits_of
+from logitbank.stages.project.layout import Step
+from logitbank.stages.project.teaching import Teaching
+
+
+def opinions_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.DataFrame:
+    params = step.project.params
+    name = name or (LmtPlusPlus.name if LmtPlusPlus.name in params.methods else params.methods[0])
+    seed = params.seeds[0] if seed is None else seed
+    if name not in params.methods or seed not in params.seeds:
+        raise LogitbankError(f"params.yaml lists no run of {name} with seed {seed}.")
+    method = step.project.methods[params.methods.index(name)]
+    run = Teaching(step).run(method, seed)
+    place = list(run.rows).index(row)
+    names = [*(f"student of step {n}" for n in method.past_steps(step.number)), "VLM"]
+    teachers = [
+        Opinion(
+            name, float(weights[place]), pd.Series(targets.logits[place], targets.answers, float)
+        )
+        for name, (weights, targets) in zip(names, run.teachers, strict=False)
+    ]
+    student = load_student(Checkpoint(step.model(name, seed)))
+    logits = logits_of(student, [row], Features(step.features("train")))[0]
+    return opinions_table(
+        teachers, pd.Series(logits, student.answers, float), run.distill.temperature
+    )

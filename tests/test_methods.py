@@ -1,0 +1,282 @@
+"""One suite for every method, and what sets each apart."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import code_blocks, contents, files_in, read_csv
+from projects import cells_scored, run, run_stages, set_params, students_trained
+from safetensors.torch import load_file
+
+from logitbank.cache.files import remove
+from logitbank.pipeline.carried import unpack
+from logitbank.pipeline.checkpoint import CARRIED, Checkpoint
+from logitbank.pipeline.fisher import fisher, penalty
+from logitbank.pipeline.lesson import Lesson
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.runs import finished
+from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.students.loading import KINDS, load_student, new_student
+from logitbank.pipeline.targets import logits_from_loss
+from logitbank.stages.project.layout import Project
+from logitbank.stages.project.teaching import Teaching
+
+EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_free]
+
+
+def run_of(name, step=3, **options):
+    found = Teaching(Project.open().step(step)).run(METHODS[name], 0)
+    return replace(found, options=found.options.model_copy(update=options))
+
+
+def model(name, step=3):
+    return Checkpoint(Project.open().step(step).model(name, 0))
+
+
+def state_of(checkpoint):
+    return load_file(checkpoint.file(CARRIED))
+
+
+def test_all_fourteen_start_alike_and_end_differently(study):
+    assert len(METHODS) == 14 and set(METHODS) - set(EXEMPLAR_FREE) == {"er", "joint"}
+    assert len({model(name).recipe["weights"] for name in METHODS}) == 14
+    first = [model(name, 1).about["losses"] for name in METHODS]
+    assert all(losses == pytest.approx(first[0]) for losses in first)
+
+
+def test_exemplar_free_methods_need_no_old_training_data(study, capsys):
+    before = {name: contents(model(name).folder) for name in EXEMPLAR_FREE}
+    for gone in (
+        "tasks/a",
+        "tasks/b",
+        ".logitbank",
+        "work/step-3/models",
+        "work/step-3/train/past",
+    ):
+        remove(Path(gone))
+    for step in (1, 2):
+        remove(Path(f"work/step-{step}/train"))
+    assert run("cache-teacher", "--step", 3) == 0
+    assert run("train-student", "--step", 3) == 1
+    assert "step-1/train/rows/rows.json is missing" in capsys.readouterr().err
+    set_params(methods=EXEMPLAR_FREE)
+    assert run("train-student", "--step", 3) == 0
+    assert {name: contents(model(name).folder) for name in EXEMPLAR_FREE} == before
+
+
+def test_adding_a_method_trains_only_that_method(project, capsys):
+    set_params(methods=["lmt", "ft", "lmt++"])
+    run_stages()
+    assert students_trained(capsys.readouterr().err) == [1, 1, 1]
+    assert run("cache-llm", "--step", 3) == 0 and cells_scored(capsys.readouterr().err) == 0
+
+
+def test_the_weights_of_each_method(study):
+    table = pd.read_csv("results/weights.csv").query("step == 3").set_index("method")
+    weights = {name: tuple(row) for name, row in table[["alpha", "beta", "chi"]].iterrows()}
+    shift, imbalance = table.loc["ds-only"], np.log(table.imbalance.iloc[0]) / np.log(2000)
+    assert shift.beta == pytest.approx(0.2 * shift.acc_past / (shift.acc_past + shift.acc_llm))
+    assert weights["di-only"][2] == pytest.approx(0.2 * imbalance / (1 + imbalance))
+    assert weights["fixed-weights"] == pytest.approx((0.8, 0.123, 0.077))
+    assert weights["no-llm"] == pytest.approx((0.8, 0.2, 0))
+    assert weights["lwf"] == (1, run_of("lwf").options.strength, 0)
+    teachers = {
+        name: len(run_of(name).teachers) for name in ("lmt++", "lmt", "no-llm", "lwf", "ft")
+    }
+    assert teachers == {"lmt++": 3, "lmt": 2, "no-llm": 2, "lwf": 1, "ft": 0}
+    assert not run_of("lwf").distill.scale_by_temperature
+
+
+def test_the_control_differs_from_lmt_plus_plus_only_in_the_vlms_logits(study):
+    (weights, flat), (same, real) = (run_of(n, 2).teachers[-1] for n in ("uniform-llm", "lmt++"))
+    assert np.array_equal(weights, same) and np.ptp(flat.logits) == 0 < np.ptp(real.logits)
+
+
+def test_joint_trains_on_every_row_so_far(study):
+    rows = [row for task in "abc" for row in read_csv(Path("tasks", task, "qa.csv"))]
+    assert len(run_of("joint").rows) == sum(row["split"] == "train" for row in rows)
+
+
+def test_distillation_over_a_grown_head_is_least_where_the_old_answers_agree(study):
+    found = replace(run_of("lwf"), alpha=0.0)
+    student, past = load_student(model("lwf")), found.teachers[0][1]
+    lesson, old = Lesson(found, student), student.columns(past.answers)
+    batch = lesson.batch(torch.arange(4))
+    logits = 9 * torch.randn(4, len(student.answers), device=lesson.device)
+    logits[:, old] = lesson.tensor(past.logits[:4]) + 3
+    least = lesson.loss(logits.requires_grad_(), batch)
+    assert len(old) < len(student.answers)
+    assert torch.autograd.grad(least, logits)[0].abs().max() < 1e-6
+    assert all(lesson.loss(logits + torch.randn_like(logits), batch) > least for _ in range(5))
+
+
+def test_the_transforms_by_hand():
+    loss, tokens = np.float32([[2, 8], [4, 4]]), np.float32([2, 4])
+    assert logits_from_loss(loss, tokens, "inverse").tolist() == [[0.5, 0.125], [0.25, 0.25]]
+    assert logits_from_loss(loss, tokens, "negative").tolist() == [[-2, -8], [-4, -4]]
+    assert logits_from_loss(loss, tokens, "normalised").tolist() == [[-1, -2], [-2, -1]]
+    assert logits_from_loss(loss, tokens, "centred").tolist() == [[1, -2], [-1, 2]]
+
+
+def test_per_class_weights_come_from_each_answers_own_rows(project):
+    set_params(distill={"per_class": True, "domain_share": 1, "transform": "centred"})
+    assert run("weights", "--step", 3) == 0
+    found = run_of("lmt++")
+    *past, (chi, vlm) = found.teachers
+    answers = np.array([row.answer for row in found.rows])
+    for answer in set(answers):
+        own = answers == answer
+        acc_past = np.mean([targets.is_right(found.rows)[own] for _, targets in past])
+        acc_llm = vlm.is_right(found.rows)[own].mean()
+        expected = 0.2 * acc_llm / (acc_past + acc_llm) if acc_past + acc_llm else 0.1
+        np.testing.assert_allclose(chi[own], expected, rtol=1e-6)
+    np.testing.assert_allclose(chi + 2 * past[0][0], 0.2, rtol=1e-6)
+    assert len(set(chi)) > 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_fisher_values_match_a_loop_over_rows_at_every_batch_size(project, kind):
+    found = run_of("ft", step=1)
+    rows = [*found.rows[:6], replace(found.rows[6], question="Is it is it is it?")]
+    answers = sorted({row.answer for row in rows})
+    student = new_student(StudentSettings(kind=kind, width=16), found.encoder["shape"], answers)
+    lesson = Lesson(replace(found, rows=rows), student)
+    expected = {name: torch.zeros_like(weight) for name, weight in student.named_parameters()}
+    for batch in map(lesson.batch, torch.arange(7).split(1)):
+        student.eval().zero_grad()
+        student(batch.patches, batch.questions).log_softmax(1)[0, batch.labels[0]].backward()
+        for name, weight in student.named_parameters():
+            expected[name] += weight.grad.square() / 7
+    for size in range(1, 8):
+        values = fisher(student.train(), map(lesson.batch, torch.arange(7).split(size)))
+        torch.testing.assert_close(values, expected, rtol=1e-3, atol=1e-8)
+        assert student.training
+
+
+def test_the_ewc_penalty_by_hand_leaves_new_head_rows_free():
+    student = new_student(StudentSettings(), (4, 8), ["a", "b"]).cpu()
+    student.grow(["c"])
+    student.head.bias.data = torch.tensor([1.0, 5.0, 100.0])
+    state = {
+        "anchor.head.bias": torch.tensor([0.0, 2.0]),
+        "fisher.head.bias": torch.tensor([7, 0.5]),
+    }
+    assert penalty(student, state) == 7 * 1 + 0.5 * 9
+
+
+def test_online_ewc_adds_the_decayed_old_values_to_the_new(study, bank):
+    found = run_of("online-ewc", decay=0.5)
+    checkpoint = finished(found, bank)
+    student = load_student(checkpoint)
+    expected = fisher(student, Lesson(found, student).shuffled())["head.bias"].cpu()
+    old = state_of(found.parent)["fisher.head.bias"]
+    expected[: len(old)] += 0.5 * old
+    torch.testing.assert_close(state_of(checkpoint)["fisher.head.bias"], expected)
+
+
+def test_ewc_plus_plus_tracks_a_moving_mean_and_freezes_it_scaled(study):
+    found = run_of("ewc++", step=1, window=2)
+    student = load_student(model("ewc++", 1))
+    method = METHODS["ewc++"](Lesson(found, student), {})
+    batches = [method.lesson.batch(some) for some in torch.arange(8).split(2)]
+    for batch in batches:
+        method.loss(student, batch)
+    method.finish(student)
+    early, late = fisher(student, batches[:2]), fisher(student, batches[2:])
+    running = {name: 0.9 * late[name] + 0.1 * 0.9 * early[name] for name in late}
+    most = max(value.max() for value in running.values())
+    torch.testing.assert_close(method.state["fisher.head.weight"], running["head.weight"] / most)
+
+
+@pytest.mark.parametrize("name", ["online-ewc", "ewc++"])
+def test_a_stronger_penalty_holds_the_weights_closer(study, bank, name):
+    found = run_of(name)
+    students = [load_student(finished(run_of(name, strength=s), bank)).cpu() for s in (1e-3, 1e6)]
+    loose, tight = (penalty(student, state_of(found.parent)) for student in students)
+    assert tight < loose / 2
+
+
+def test_the_reservoir_holds_each_row_equally_often(study):
+    runs = [run_of("er", step, buffer=10) for step in (1, 2)]
+    student = load_student(model("er"))
+    lessons, old = [Lesson(found, student) for found in runs], {r.image_key for r in runs[0].rows}
+    from_first = []
+    for seed in range(150):
+        torch.manual_seed(seed)
+        state = {}
+        for lesson in lessons:
+            METHODS["er"](lesson, state).finish(student)
+        held = unpack(state["rows"])
+        from_first.append(np.mean([image in old for image, _, _ in held]))
+    assert np.mean(from_first) == pytest.approx(len(runs[0].rows) / state["seen"].item(), abs=0.04)
+    for (image, _, _), patches in zip(held, state["patches"], strict=True):
+        assert torch.equal(patches, lessons[image not in old].patches([image])[0])
+
+
+def test_retiring_refuses_replay_and_then_removes_its_buffers(study, capsys, monkeypatch):
+    monkeypatch.setattr("logitbank.stages.project.dvc_cache.out_of_date", lambda _: [])
+    trace = state_of(model("er", 1))["patches"][0].numpy().tobytes()
+    assert run("retire", "a", "--yes") == 1 and "er needs the rows" in capsys.readouterr().err
+    set_params(methods=EXEMPLAR_FREE)
+    run_stages()
+    assert run("retire", "a", "--yes") == 0
+    assert not [file for file in files_in(study.root) if trace in file.read_bytes()]
+    set_params(methods=["joint"])
+    assert run("survey") == 1 and 'Adding "joint"' in capsys.readouterr().err
+
+
+def test_a_method_of_ones_own_is_one_file(project, capsys):
+    (source,) = code_blocks("docs/methods.md", "python")
+    Path("methods").mkdir()
+    Path("methods/mine.py").write_text(source)
+    set_params(methods=["lmt++", "first-teacher"], options={"first-teacher": {"beta": 0.25}})
+    set_params(compute={"workers": 2})
+    run_stages()
+    assert students_trained(capsys.readouterr().err) == [1, 1, 1]
+    assert read_csv(Path("results/weights.csv"))[-1]["beta"] == "0.25"
+    stamp = Path("work/inputs/code/train-student.json").read_text()
+    Path("methods/mine.py").write_text(source + "# edited\n")
+    assert run("survey") == 0 and Path("work/inputs/code/train-student.json").read_text() != stamp
+    shutil.copy("methods/mine.py", "methods/twin.py")
+    assert run("survey") == 1 and "a name of its own" in capsys.readouterr().err
+
+
+def test_the_paper_preset_runs_at_a_small_width(model_folder, finished_project, monkeypatch):
+    tasks = [w for name in "abcab" for w in ("--task", finished_project / "tasks" / name)]
+    assert run("init", "p", "--preset", "paper", *tasks) == 0
+    params = Project.open(Path("p")).params
+    schedule = [(task.rate, task.epochs) for task in params.tasks]
+    assert schedule == [(5e-6, 60), (5e-5, 80), (5e-6, 80), (1e-5, 80), (1e-5, 80)]
+    assert params.teacher.spellings["tissue manipulation"] == "Tissue_Manipulation"
+    assert params.teacher.model == "Salesforce/instructblip-flan-t5-xl"
+
+    monkeypatch.chdir("p")
+    set_params(
+        tasks=[task.model_dump() | {"epochs": 1} for task in params.tasks[:2]],
+        methods=["lmt++", "ewc++"],
+        teacher={"model": str(model_folder("instructblip"))},
+        features={"encoder": str(model_folder("resnet"))},
+        student={"width": 16},
+    )
+    assert run("write-dvc") == 0
+    run_stages()
+    assert (
+        model("lmt++", 2).settings.kind == "visualbert"
+        and len(read_csv(Path("results/summary.csv"))) == 6
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "published"), [("visualbert", 184_186_900), ("visualbert-resmlp", 159_054_808)]
+)
+def test_the_papers_students_have_their_published_size(kind, published):
+    with torch.device("meta"):
+        student = KINDS[kind](
+            StudentSettings(width=2048, layers=6, heads=8), 25, 512, [*map(str, range(20))]
+        )
+    # 4,096 hashed word pieces stand where the paper has a vocabulary of 244.
+    assert sum(weight.numel() for weight in student.parameters()) == published + (4096 - 244) * 2048
