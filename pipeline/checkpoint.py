@@ -1,10 +1,13 @@
 """A trained student on disk: safetensors, and a JSON file that describes and checksums them."""
 
+import json
 import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
 
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import (
@@ -51,6 +54,11 @@ class Checkpoint:
     def file(self, name: str) -> Path:
         require_checksum(self.folder / name, self.files[name])
         return self.folder / name
+
+    def carried_json(self, name: str) -> Any:
+        """A value that the method packed into its state, read without torch."""
+        with safe_open(self.file(CARRIED), "numpy") as file:
+            return json.loads(file.get_tensor(name).tobytes())
 
     def problems(self) -> Iterator[DamageError]:
         for name in self.files:

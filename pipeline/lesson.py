@@ -56,3 +56,14 @@ class Lesson:
             )
             loss = loss + (weights[batch.positions] * by_row).mean()
         return loss
+
+    def rehearsal_loss(self, student: Student, count: int) -> Tensor | int:
+        """Distillation on `count` rows drawn from the method's own, if it has any."""
+        if not self.run.rehearsal:
+            return 0
+        pairs, targets = self.run.rehearsal
+        drawn = torch.randint(len(pairs), (count,)).tolist()
+        patches = self.patches([pairs[n].image_key for n in drawn])
+        logits = student(patches, [pairs[n].question for n in drawn])
+        known, cached = student.columns(targets.answers), self.tensor(targets.logits[drawn])
+        return distillation_loss(logits[:, known], cached, self.run.distill).mean()

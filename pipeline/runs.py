@@ -33,6 +33,7 @@ class Run:
     parent: Checkpoint | None = None
     alpha: float = 1.0
     teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
+    rehearsal: tuple[Sequence[Row], Targets] | None = None
 
     @cached_property
     def key(self) -> str:
@@ -42,6 +43,9 @@ class Run:
             [list(targets.answers), bytes_digest(weights.tobytes() + targets.logits.tobytes())]
             for weights, targets in self.teachers
         ]
+        if self.rehearsal:
+            pairs, targets = self.rehearsal
+            teachers.append([[row.key for row in pairs], bytes_digest(targets.logits.tobytes())])
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
         return digest(
             {

@@ -11,16 +11,19 @@ import torch
 from helpers import code_blocks, contents, files_in, read_csv
 from projects import cells_scored, run, run_stages, set_params, students_trained
 from safetensors.torch import load_file
+from sklearn.linear_model import Ridge
 
+from logitbank.cache.features import Features
 from logitbank.cache.files import remove
 from logitbank.pipeline.carried import unpack
 from logitbank.pipeline.checkpoint import CARRIED, Checkpoint
 from logitbank.pipeline.fisher import fisher, penalty
 from logitbank.pipeline.lesson import Lesson
 from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.methods.lmt_recall import common_rows
 from logitbank.pipeline.runs import finished
-from logitbank.pipeline.settings import StudentSettings
-from logitbank.pipeline.students.loading import KINDS, load_student, new_student
+from logitbank.pipeline.settings import StudentSettings, TrainSettings
+from logitbank.pipeline.students.loading import KINDS, load_student, logits_of, new_student
 from logitbank.pipeline.targets import logits_from_loss
 from logitbank.stages.project.layout import Project
 from logitbank.stages.project.teaching import Teaching
@@ -280,3 +283,54 @@ def test_the_papers_students_have_their_published_size(kind, published):
         )
     # 4,096 hashed word pieces stand where the paper has a vocabulary of 244.
     assert sum(weight.numel() for weight in student.parameters()) == published + (4096 - 244) * 2048
+
+
+def test_the_analytic_head_fitted_task_by_task_is_the_one_fitted_on_all_rows(study):
+    student, options = load_student(model("lmt-recall")), run_of("lmt-recall").options
+    features, answers = [], []
+    for step in (1, 2, 3):
+        lesson = Lesson(run_of("lmt-recall", step), student)
+        rows = common_rows(lesson.rows, options.min_images)
+        patches = lesson.patches([row.image_key for row in rows])
+        features.append(student.analytic.features(patches, [row.question for row in rows]))
+        answers += [[row.answer == answer for answer in student.answers] for row in rows]
+    ridge = Ridge(options.ridge, fit_intercept=False).fit(
+        torch.cat(features).cpu().double(), np.float64(answers)
+    )
+    np.testing.assert_allclose(student.analytic.weight.cpu(), ridge.coef_.T, atol=1e-4)
+
+
+def test_a_rare_question_or_answer_leaves_nothing_in_what_is_carried(study, bank):
+    found = run_of("lmt-recall", step=1)
+    known = found.rows[0]
+    rare = [
+        *3 * [replace(known, question="Is this the scar of the patient in bed 4?")],
+        replace(known, question="What organ is being operated on?", answer="zebra"),
+    ]
+    plain, with_rare = (
+        state_of(finished(replace(found, rows=[*found.rows, *extra]), bank)) for extra in ([], rare)
+    )
+    assert torch.equal(plain["gram"], with_rare["gram"])
+    assert torch.equal(plain["questions"], with_rare["questions"])
+    assert with_rare.keys() == {"gram", "sums", "questions"} and not with_rare["sums"][:, -1].any()
+
+
+def test_old_questions_are_rehearsed_on_new_images_from_the_last_students_store(study):
+    found = run_of("lmt-recall")
+    pairs, targets = found.rehearsal
+    old = {row.question for step in (1, 2) for row in run_of("ft", step).rows}
+    assert {pair.question for pair in pairs} <= old
+    assert {pair.image_key for pair in pairs} == {row.image_key for row in found.rows}
+    live = logits_of(load_student(found.parent), pairs, Features(found.features[0]))
+    np.testing.assert_allclose(targets.logits, live, atol=1e-3)
+
+
+def test_rehearsal_keeps_the_network_nearer_its_old_answers(study, bank):
+    def distance(strength):
+        found = replace(run_of("lmt-recall", strength=strength), train=TrainSettings(epochs=15))
+        student = load_student(finished(found, bank))
+        student.analytic = None
+        torch.manual_seed(0)
+        return Lesson(found, student).rehearsal_loss(student, 200)
+
+    assert distance(1.0) < distance(1e-6) - 0.05

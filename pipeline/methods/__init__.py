@@ -16,6 +16,7 @@ from logitbank.pipeline.methods.ft import FineTuning
 from logitbank.pipeline.methods.joint import Joint
 from logitbank.pipeline.methods.lmt import Lmt
 from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
+from logitbank.pipeline.methods.lmt_recall import LmtRecall
 from logitbank.pipeline.methods.lwf import LearningWithoutForgetting
 from logitbank.pipeline.methods.no_llm import NoLlm
 from logitbank.pipeline.methods.online_ewc import OnlineEwc
@@ -24,7 +25,7 @@ from logitbank.pipeline.methods.uniform_llm import UniformLlm
 BASELINES = (FineTuning, ExperienceReplay, LearningWithoutForgetting, OnlineEwc, EwcPlusPlus, Lmt)
 ABLATIONS = (DomainShiftOnly, ImbalanceOnly, FixedWeights, NoLlm, UniformLlm)
 METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (*BASELINES, LmtPlusPlus, *ABLATIONS, Joint)
+    method.name: method for method in (*BASELINES, LmtPlusPlus, LmtRecall, *ABLATIONS, Joint)
 }
 
 

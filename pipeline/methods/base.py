@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from logitbank.cache.batch import Values
+    from logitbank.pipeline.checkpoint import Checkpoint
+    from logitbank.pipeline.data.rows import Row
     from logitbank.pipeline.lesson import Batch, Lesson
     from logitbank.pipeline.students.base import Student
 
@@ -49,6 +51,11 @@ class Method:
     @classmethod
     def vlm_logits(cls, logits: Values) -> Values:
         return logits
+
+    @classmethod
+    def rehearsal(cls, rows: Sequence[Row], parent: Checkpoint, options: Any) -> list[Row]:
+        """Rows of its own on this task's images. The last student's logits on them are cached."""
+        return []
 
     def __init__(self, lesson: Lesson, state: dict[str, Tensor]) -> None:
         self.lesson, self.options = lesson, lesson.run.options

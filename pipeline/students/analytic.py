@@ -5,7 +5,7 @@ head that all the rows at once would give. It forgets nothing.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -21,6 +21,15 @@ QUESTION_SCALE, SCENE_SCALE, LAYOUT_SCALE = 2.0, 1.0, 1.0
 
 class AnalyticHead(nn.Module):
     """Half of the features see the scene as a whole, and half see what lies where."""
+
+    words: Tensor
+    question: Tensor
+    scene: Tensor
+    patch: Tensor
+    layout: Tensor
+    phase: Tensor
+    weight: Tensor
+    share: Tensor
 
     def __init__(self, shape: Sequence[int], size: int, answers: int) -> None:
         super().__init__()
@@ -50,3 +59,36 @@ class AnalyticHead(nn.Module):
         seen = torch.cat([SCENE_SCALE * scene, LAYOUT_SCALE * layout], dim=1)
         angles = QUESTION_SCALE * asked @ self.question + seen + self.phase
         return angles.cos() * math.sqrt(2 / len(self.phase))
+
+    def mix(self, logits: Tensor, patches: Tensor, questions: Sequence[str]) -> Tensor:
+        """Log-probabilities. Ridge scores estimate probabilities, so the two are averaged."""
+        scores = (self.features(patches, questions) @ self.weight).clamp(min=0)
+        # Far from every row it was fitted on, the scores fade and the network decides alone.
+        scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
+        chances = self.share * scores + (1 - self.share) * logits.softmax(1)
+        return chances.clamp(min=1e-12).log().log_softmax(1)
+
+
+class RidgeSums:
+    """All that ridge regression needs of any number of rows."""
+
+    def __init__(self, head: AnalyticHead, carried: Mapping[str, Tensor]) -> None:
+        size = len(head.weight)
+        self._gram, self._sums = head.weight.new_zeros(size, size), torch.zeros_like(head.weight)
+        # The Gram matrix is symmetric, so only its lower half is carried, and read by `solve`.
+        self._lower = torch.ones_like(self._gram, dtype=torch.bool).tril()
+        if "gram" in carried:
+            self._gram[self._lower] = carried["gram"]
+            self._sums[:, : carried["sums"].shape[1]] = carried["sums"]
+
+    def add(self, features: Tensor, labels: Tensor) -> None:
+        self._gram += features.T @ features
+        self._sums.index_add_(1, labels, features.T)
+
+    def solve(self, ridge: float) -> Tensor:
+        penalised = self._gram.clone()
+        penalised.diagonal().add_(ridge)
+        return torch.cholesky_solve(self._sums, torch.linalg.cholesky(penalised))
+
+    def state(self) -> dict[str, Tensor]:
+        return {"gram": self._gram[self._lower], "sums": self._sums}

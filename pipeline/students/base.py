@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from logitbank.pipeline.students.analytic import AnalyticHead
+
 
 class Student(nn.Module):
     """A subclass gives `represent`. The head, and the names of its rows, are kept here."""
@@ -13,17 +15,20 @@ class Student(nn.Module):
         super().__init__()
         self.answers = list(answers)
         self.head = nn.Linear(width, len(answers))
+        self.analytic: AnalyticHead | None = None
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         """Rows × width, from rows × patches × features."""
         raise NotImplementedError
 
     def forward(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
-        return self.head(self.represent(patches, questions))
+        logits = self.head(self.represent(patches, questions))
+        return self.analytic.mix(logits, patches, questions) if self.analytic else logits
 
     def grow(self, answers: Sequence[str]) -> None:
         """Append a head row for each new answer. Make the optimiser afterwards."""
-        old = self.head
+        # An analytic head does not train with the rest: its method fits it again at the end.
+        old, self.analytic = self.head, None
         self.answers += [answer for answer in answers if answer not in self.answers]
         self.head = nn.Linear(old.in_features, len(self.answers)).to(old.weight.device)
         with torch.no_grad():

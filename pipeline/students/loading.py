@@ -12,6 +12,7 @@ from logitbank.pipeline.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.device import best_device
 from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.students.analytic import AnalyticHead
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
@@ -29,7 +30,10 @@ def new_student(settings: StudentSettings, shape: Sequence[int], answers: Sequen
 def load_student(checkpoint: Checkpoint) -> Student:
     shape = checkpoint.about["features"]["shape"]
     student = new_student(checkpoint.settings, shape, checkpoint.answers)
-    student.load_state_dict(load_file(checkpoint.file(WEIGHTS)))
+    weights = load_file(checkpoint.file(WEIGHTS))
+    if (analytic := weights.get("analytic.weight")) is not None:
+        student.analytic = AnalyticHead(shape, *analytic.shape).to(best_device())
+    student.load_state_dict(weights)
     return student.eval()
 
 

@@ -16,6 +16,7 @@ from logitbank.pipeline import token_counts
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.stages.project.layout import INPUTS, PARAMS, Project
+from logitbank.stages.project.stores import banked_keys
 
 # An interrupted run has published nothing, so only its age tells whether it will be resumed.
 RECENT_RUN_SECONDS = 7 * 24 * 3600
@@ -36,8 +37,7 @@ class Usage:
             self.fingerprints.add(read_json(project.root / INPUTS / name)["fingerprint"])
         for step in project.steps:
             for split in step.splits:
-                rows = step.rows(split) if step.prepared.rows_file(split).exists() else []
-                self.keys.update(key for row in rows for key in (row.key, row.image_key))
+                self.keys |= banked_keys(step, split)
             for folder in step.models.glob("*/seed-*"):
                 student = Checkpoint(folder)
                 self.runs.update([student.run, student.about["start"]])

@@ -8,8 +8,9 @@ from typing import Any, Self
 from logitbank.cache.bank import project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json, remove, write_json
+from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.prepared import Prepared
-from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.data.rows import SPLITS, Row, in_fixed_order
 from logitbank.pipeline.methods import Method, with_own_methods
 from logitbank.pipeline.settings import TrainSettings, unknown
 from logitbank.pipeline.workers import Workers
@@ -117,6 +118,16 @@ class Step:
 
     def past_store(self, method: str, seed: int, past_step: int) -> Path:
         return self.past_stores / method / f"seed-{seed}" / f"step-{past_step}.zarr"
+
+    def rehearsal_store(self, method: str, seed: int) -> Path:
+        return self.past_stores / method / f"seed-{seed}" / "rehearsal.zarr"
+
+    def rehearsal(self, method: type[Method], seed: int) -> list[Row]:
+        if self.number == 1:
+            return []
+        parent = Checkpoint(self.so_far[-2].model(method.name, seed))
+        rows = in_fixed_order(self.rows("train"))
+        return method.rehearsal(rows, parent, self.project.options[method.name])
 
     def model(self, method: str, seed: int) -> Path:
         return self.models / method / f"seed-{seed}"

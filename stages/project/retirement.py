@@ -16,8 +16,9 @@ from logitbank.pipeline.data.task import origin
 from logitbank.stages.project import dvc_cache
 from logitbank.stages.project.frozen import FROZEN, frozen_settings, require_frozen_settings
 from logitbank.stages.project.graph import stages, write_graph
-from logitbank.stages.project.layout import PARAMS, RESULTS, Project, Step, images_of
+from logitbank.stages.project.layout import PARAMS, RESULTS, Project, Step
 from logitbank.stages.project.params import load_yaml, save_yaml
+from logitbank.stages.project.stores import banked_keys
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,15 @@ def plan_retirement(step: Step, with_held_out: bool, bank: Bank) -> Retirement:
         )
     if not step.frozen:
         _require_finished(step)
-    gone, live = [], []
+    gone: set[str] = set()
+    live: set[str] = set()
     for other in project.steps:
         for split in SPLITS:
             going = other.number == step.number and split in splits
-            if other.prepared.rows_file(split).exists():
-                (gone if going else live).extend(other.rows(split))
+            (gone if going else live).update(banked_keys(other, split))
     files = [
         *(path for path in bank.root.rglob(f".*{SCRATCH_SUFFIX}") if is_abandoned(path)),
-        *_runs_holding(images_of(gone), bank),
+        *_runs_holding(gone, bank),
         bank.memo(step.task_folder),
         *[RESULTS / "predictions.csv"] * with_held_out,
         *(step.folder / split for split in splits),
@@ -86,11 +87,9 @@ def plan_retirement(step: Step, with_held_out: bool, bank: Bank) -> Retirement:
         splits,
         bank,
         [path for path in files if path.exists()],
-        dvc_cache.derived_from(images_of(gone), [step.folder / s for s in splits]),
-        *(
-            key_array([k for row in rows for k in (row.key, row.image_key)])
-            for rows in (gone, live)
-        ),
+        dvc_cache.derived_from(gone, [step.folder / s for s in splits]),
+        key_array(list(gone)),
+        key_array(list(live)),
     )
 
 

@@ -26,7 +26,7 @@ from logitbank.stages.project.presets import PRESETS
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
 # Predictions quote the test questions, which should not end up in Git's history.
 IGNORED = ("/.logitbank/", "/work/", "/dvc_plots/", "/results/predictions.csv")
-DEFAULT_METHODS = ("lmt++", "ft")
+DEFAULT_METHODS = ("lmt++", "lmt-recall", "ft")
 
 
 def new_params(

@@ -47,10 +47,24 @@ def _write_teacher_file(step: Step, store: Store, bank: Bank) -> None:
 def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
     rows, tallies = step.rows("train"), {}
     for method, seed in step.project.runs:
-        for number in method.past_steps(step.number):
+        wanted = [
+            (step.past_store(method.name, seed, number), number, rows)
+            for number in method.past_steps(step.number)
+        ]
+        if pairs := step.rehearsal(method, seed):
+            wanted.append((step.rehearsal_store(method.name, seed), step.number - 1, pairs))
+        for store, number, asked in wanted:
             student = Checkpoint(step.so_far[number - 1].model(method.name, seed))
-            store = step.past_store(method.name, seed, number)
             spec = StudentSpec(student, step.features("train"))
-            tallies[store] = cache_scores(spec, rows, student.answers, store, bank)
+            tallies[store] = cache_scores(spec, asked, student.answers, store, bank)
     finish_output(step.past_stores, images_of(rows), tallies)
     return tallies
+
+
+def banked_keys(step: Step, split: str) -> set[str]:
+    """Every key under which the bank may hold something made from this split's images."""
+    if not step.prepared.rows_file(split).exists():
+        return set()
+    keys = {key for row in step.rows(split) for key in (row.key, row.image_key)}
+    rehearsals = step.past_stores.glob("*/*/rehearsal.zarr") if split == "train" else ()
+    return keys.union(*(Store(path).keys for path in rehearsals))

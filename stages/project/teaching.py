@@ -14,7 +14,7 @@ from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.checkpoint import Checkpoint
-from logitbank.pipeline.data.rows import in_fixed_order
+from logitbank.pipeline.data.rows import Row, in_fixed_order
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.runs import Run
@@ -63,6 +63,7 @@ class Teaching:
             parent=self._parent(method, seed),
             alpha=weights["alpha"],
             teachers=teachers,
+            rehearsal=self._rehearsal(method, seed),
         )
 
     def _weights(self, method: type[Method], past: list[Targets]) -> dict[str, Any]:
@@ -122,6 +123,12 @@ class Teaching:
             )
             for n in method.past_steps(self.step.number)
         ]
+
+    def _rehearsal(self, method: type[Method], seed: int) -> tuple[list[Row], Targets] | None:
+        if not (pairs := self.step.rehearsal(method, seed)):
+            return None
+        path = self.step.rehearsal_store(method.name, seed)
+        return pairs, student_targets(self._store(path, method, seed, self.step.number - 1), pairs)
 
     def _store(self, path: Path, method: type[Method], seed: int, past_step: int) -> Store:
         """A whole store, made by the student that this run had at an earlier step."""

@@ -1,0 +1,77 @@
+"""Stored data opens. The files under fixtures/ are never rewritten: a new version adds its own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import REPOSITORY, KnownTeacher, contents, made_up_rows, true_scores
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features, require_features_or_nothing
+from logitbank.cache.store import Store
+from logitbank.pipeline.caching import cache_scores
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.inspection import problems
+from logitbank.pipeline.students.loading import load_student
+
+ROWS, LABELS = made_up_rows(range(3)), ["a", "b"]
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(REPOSITORY / "tests" / "fixtures" / "v1", tmp_path / "v1")
+
+
+def test_every_fixture_is_whole(old):
+    for name in ("store.zarr", "bank", "features.h5", "student"):
+        assert not list(problems(old / name))
+
+
+def test_a_store_of_version_1_reads(old):
+    loss = Store(old / "store.zarr").read([row.key for row in ROWS], LABELS, "loss")
+    np.testing.assert_array_equal(loss, true_scores(ROWS, LABELS))
+
+
+def test_a_bank_of_version_1_is_reused(old):
+    teacher, out = KnownTeacher(Path("log")), Path("out.zarr")
+    assert cache_scores(teacher, ROWS, LABELS, out, Bank(old / "bank")).scored == 0
+    loss = Store(out).read([row.key for row in ROWS], LABELS, "loss")
+    np.testing.assert_array_equal(loss, true_scores(ROWS, LABELS))
+
+
+def test_a_student_of_version_1_gives_its_logits_on_its_features(old):
+    checkpoint, features = Checkpoint(old / "student"), Features(old / "features.h5")
+    checkpoint.require_encoder(features)
+    patches = torch.tensor(features.read(features.keys[:1]))
+    logits = load_student(checkpoint).cpu()(patches, ["Where is the grasper?"])[0]
+    expected = json.loads((old / "logits.json").read_text())
+    assert dict(zip(checkpoint.answers, logits.tolist(), strict=True)) == pytest.approx(
+        expected, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "opener"),
+    [
+        ("store.zarr/zarr.json", Store),
+        ("bank/bank.json", Bank),
+        ("student/student.json", Checkpoint),
+        ("features.h5", Features),
+        ("features.h5", require_features_or_nothing),
+        (
+            "store.zarr/zarr.json",
+            lambda out: cache_scores(KnownTeacher(Path("log")), ROWS, LABELS, out, Bank("b")),
+        ),
+    ],
+)
+def test_a_newer_version_is_refused_by_name_and_left_alone(old, file, opener):
+    content = (old / file).read_bytes().replace(b'"format_version": 1', b'"format_version": 7')
+    (old / file).write_bytes(content.replace(b"logitbank.features 1", b"logitbank.features 7"))
+    before = contents(old)
+    with pytest.raises(LogitbankError, match=r"format version 7.*Upgrade"):
+        opener(old / file.split("/")[0])
+    assert contents(old) == before
