@@ -2,8 +2,10 @@
 
 import fnmatch
 import json
+import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +17,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SETTINGS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 SUBFOLDERS = ("qformer_tokenizer", "additional_chat_templates")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -95,19 +98,22 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub.errors import HTTPError
     from huggingface_hub.utils import disable_progress_bars
 
-    try:
-        # Only weights take long enough to want a bar.
-        with (
-            nullcontext()
-            if any(".safetensors" in name for name in patterns)
-            else disable_progress_bars()
-        ):
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except (OSError, ValueError, HTTPError) as error:
-        raise LogitbankError(
-            f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "
-            f"({str(error).strip().splitlines()[0]}). Check its name, the network and your access."
-        ) from None
+    download = partial(snapshot_download, name, revision=revision, allow_patterns=patterns)
+    # Only weights take long enough to want a bar.
+    with nullcontext() if any(".safetensors" in p for p in patterns) else disable_progress_bars():
+        try:
+            return Path(download())
+        except (OSError, ValueError, HTTPError) as error:
+            cause = str(error).strip().splitlines()[0]
+        try:
+            folder = Path(download(local_files_only=True))
+        except (OSError, ValueError):
+            raise LogitbankError(
+                f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "
+                f"({cause}). Check its name, the network and your access."
+            ) from None
+    log.warning("Using the copy of %s downloaded earlier, as the hub failed: %s", name, cause)
+    return folder
 
 
 def _published_digest(name: str, revision: str | None, file: str) -> str:

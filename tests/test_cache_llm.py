@@ -158,6 +158,8 @@ def test_other_weights_under_the_same_hub_name_are_scored_again(
 
 def test_a_hub_model_is_fingerprinted_without_its_weights(tmp_path, monkeypatch):
     downloaded = ModelFiles.find("microsoft/resnet-18").fetch()
+    cached, no_weights = downloaded.parents[1], shutil.ignore_patterns("*.safetensors", "blobs")
+    shutil.copytree(cached, tmp_path / "hub" / cached.name, ignore=no_weights)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     assert (
         ModelFiles.find("microsoft/resnet-18").digests == ModelFiles.find(str(downloaded)).digests

@@ -1,6 +1,7 @@
 """Writing a new project."""
 
 import json
+import logging
 import re
 import shutil
 import subprocess
@@ -89,6 +90,7 @@ def write_project(root: Path, params: Params) -> None:
     root.mkdir(parents=True, exist_ok=True)
     if not (root / ".git").exists():
         subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
+    logging.getLogger("dvc").setLevel(logging.WARNING)
     opened = Repo if (root / ".dvc" / "config").exists() else Repo.init
     with opened(str(root)) as repo, repo.config.edit() as config:
         config["core"].update(analytics=False, check_update=False)

@@ -1,0 +1,70 @@
+# After you add, remove or reorder tasks here, run `logitbank write-dvc`.
+demo: true  # draws the synthetic tasks, and marks every result as synthetic
+tasks:  # learnt in this order; each may have a `rate` and `epochs` of its own
+  - name: "synthetic-kidney"
+    path: "data/demo/synthetic-kidney"
+  - name: "synthetic-liver"
+    path: "data/demo/synthetic-liver"
+  - name: "synthetic-bowel"
+    path: "data/demo/synthetic-bowel"
+
+methods: ["lmt++", "lmt-recall", "ft"]
+seeds: [0]
+
+teacher:  # a change here scores the rows again
+  model: "HuggingFaceTB/SmolVLM-256M-Instruct"  # a hub name or a folder
+  prompt: "Question: {question} Short answer:"
+  precision: float32  # or bfloat16
+  spellings: {}  # answer: the text to score for it
+
+features:
+  encoder: "microsoft/resnet-18"
+  grid: 5  # patches along each side
+
+student:
+  kind: light  # light, visualbert or visualbert-resmlp
+  width: 96
+  layers: 2
+  heads: 4
+  dropout: 0.1
+
+train:
+  rate: 0.001
+  epochs: 10
+  batch_size: 32
+  schedule: cosine  # cosine or constant
+
+distill:  # a change here trains again, from the same scores
+  temperature: 2.0
+  scale_by_temperature: true  # false gives the paper's equation 1, without the factor δ²
+  transform: inverse  # the VLM's logits: inverse (1/V), negative, normalised or centred
+  per_class: false  # true gives each true answer its own β and χ
+  alpha: 0.8  # the weight of the true answers
+  domain_share: 0.9  # θ_DS, as a share of 1 - alpha; θ_DI is the rest
+  log_base: 2000.0  # N
+
+options:  # of each method that has any
+  er:
+    buffer: 500
+  lwf:
+    strength: 1.0
+  online-ewc:
+    strength: 10.0
+    decay: 1.0
+  ewc++:
+    strength: 10.0
+    window: 50
+    recent_share: 0.9
+  lmt-recall:
+    min_images: 5
+    questions_per_image: 8
+    strength: 0.25
+    features: 4096
+    ridge: 1.0
+    analytic_share: 0.7
+  fixed-weights:
+    past_share: 0.615
+
+compute:  # a change here reruns nothing
+  workers: 1
+  scheduler: null
