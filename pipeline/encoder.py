@@ -87,8 +87,8 @@ class Encoder:
         convolutional = config.model_type in CONVOLUTIONAL
         size = CONVOLUTIONAL_SIZE if convolutional else TRANSFORMER_SIZE
         # The processor would crop, and cut off the instruments at the edges.
-        images = [image.resize(size, Image.Resampling.BILINEAR) for image in images]
-        scaled = (np.stack(images) / 255 - self._processor.image_mean) / self._processor.image_std
+        resized = [np.asarray(image.resize(size, Image.Resampling.BILINEAR)) for image in images]
+        scaled = (np.stack(resized) / 255 - self._processor.image_mean) / self._processor.image_std
         pixels = torch.from_numpy(scaled).permute(0, 3, 1, 2).to(self._model.device, torch.float32)
         options = {"interpolate_pos_encoding": True} if config.model_type in ("vit", "deit") else {}
         with torch.inference_mode():

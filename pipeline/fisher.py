@@ -17,7 +17,9 @@ def fisher(student: Student, batches: Iterable[Batch]) -> dict[str, Tensor]:
     Squaring a batch's gradient instead would let signs cancel, and depend on the batch size.
     Rows do not interact, so one backward pass gives each layer every row's share.
     """
-    totals = {weight: torch.zeros_like(weight) for weight in student.parameters()}
+    totals: dict[Tensor, Tensor] = {
+        weight: torch.zeros_like(weight) for weight in student.parameters()
+    }
     rows = 0
     for batch in batches:
         calls, logits = _traced(student, batch)

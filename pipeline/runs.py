@@ -74,8 +74,8 @@ def finished(run: Run, bank: Bank) -> Checkpoint:
             return kept
         from logitbank.pipeline.training import train
 
-        start = run.shared_start
-        train(run, bank.run(run.key), bank.unfinished(run.key), start and finished(start, bank))
+        start = finished(run.shared_start, bank) if run.shared_start else None
+        train(run, bank.run(run.key), bank.unfinished(run.key), start)
         return Checkpoint(bank.run(run.key))
 
 

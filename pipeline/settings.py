@@ -49,6 +49,11 @@ class TrainSettings(Settings):
     schedule: Literal["cosine", "constant"] = "cosine"
 
 
+class MethodOptions(Settings):
+    # Multiplies the rate from step 2 on. Methods differ in how fast they can afford to learn.
+    rate_factor: Positive = 1.0
+
+
 class DistillSettings(Settings):
     temperature: Positive = 2.0
     scale_by_temperature: bool = True

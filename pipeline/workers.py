@@ -35,26 +35,27 @@ class Workers:
         if self.in_process:
             yield from ((job, function(job)) for job in jobs)
             return
-        from distributed import KilledWorker, wait
+        from distributed import KilledWorker, as_completed
 
         waiting, running = iter(jobs), dict[Any, Job]()
+        finishing = as_completed(loop=self._client.loop)
         while True:
             room = JOBS_IN_FLIGHT_PER_WORKER * max(1, len(self._client.nthreads()))
             for job in itertools.islice(waiting, max(0, room - len(running))):
-                running[self._client.submit(function, job, pure=False)] = job
+                future = self._client.submit(function, job, pure=False)
+                running[future] = job
+                finishing.add(future)
             if not running:
                 return
-            # Failures last, so that what finished beside them is not lost.
-            finished = wait(list(running), return_when="FIRST_COMPLETED").done
-            for future in sorted(finished, key=lambda future: future.status != "finished"):
-                try:
-                    result = future.result()
-                except KilledWorker:
-                    raise LogitbankError(
-                        "The same job killed several workers, most likely for lack of memory. "
-                        "Use fewer workers; finished work is kept."
-                    ) from None
-                yield running.pop(future), result
+            future = next(finishing)
+            try:
+                result = future.result()
+            except KilledWorker:
+                raise LogitbankError(
+                    "The same job killed several workers, most likely for lack of memory. "
+                    "Use fewer workers; finished work is kept."
+                ) from None
+            yield running.pop(future), result
 
     def everywhere(self, function: Callable[..., Result], *arguments: object) -> list[Result]:
         """Call a function once in each process that runs jobs."""

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -28,7 +29,7 @@ from logitbank.stages.commands import (
     write_dvc,
 )
 
-PANELS = {
+PANELS: dict[str, list[Callable[..., None]]] = {
     "Projects": [init.init, report.results, add_task.add_task, retire.retire, write_dvc.write_dvc],
     "Stages": [
         draw_demo.draw_demo,

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import logging
 import os
 import shutil
 import sysconfig
@@ -30,6 +31,8 @@ def environment(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # `main` binds its handler to the stream that pytest gave an earlier test.
+    logging.getLogger("logitbank").handlers.clear()
 
 
 @pytest.fixture

@@ -247,7 +247,7 @@ def test_init_keeps_odd_names_as_text_and_images_out_of_git(tmp_path):
     assert [task.name for task in params.tasks] == [*names, "no-4"]
     assert (params.seeds, params.methods) == ([3], ["ft"])
     assert ".png" not in shell("git status --porcelain -uall", "p")
-    assert shell("dvc config core.analytics", "p").strip() == "false"
+    assert shell("dvc config core.analytics", "p").lower() == "false\n"
     assert "train-student-4" in shell("dvc stage list", "p")
 
 

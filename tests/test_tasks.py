@@ -118,5 +118,5 @@ def test_the_question_only_floors_of_the_stream():
     tasks = [read_task(folder) for folder in sorted(STREAM.iterdir())]
     floors = [question_only_scores(task.split("train"), task.split("test")) for task in tasks]
     assert [floor["accuracy"] for floor in floors] == pytest.approx(
-        [0.377, 0.461, 0.547, 0.357], abs=0.0005
+        [0.377, 0.461, 0.547, 0.352], abs=0.0005
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from logitbank.pipeline.settings import DistillSettings, Settings
+from logitbank.pipeline.settings import DistillSettings, MethodOptions
 from logitbank.pipeline.weights import Evidence, Weights
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Method:
     # What it keeps from old tasks, beyond the student itself. A column of the report.
     keeps: ClassVar[str] = "not stated"
     # Its section under `options` in params.yaml.
-    Options: ClassVar[type[Settings]] = Settings
+    Options: ClassVar[type[MethodOptions]] = MethodOptions
     uses_vlm: ClassVar[bool] = False
     # Whether it needs rows of old tasks, in its state or by reading them again.
     exemplar_free: ClassVar[bool] = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.settings import Count, Settings
+from logitbank.pipeline.settings import Count, MethodOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
 
 
-class ReplayOptions(Settings):
+class ReplayOptions(MethodOptions):
     buffer: Count = 500
 
 

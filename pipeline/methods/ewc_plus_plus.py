@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.settings import Count, Positive, Settings, Share
+from logitbank.pipeline.settings import Count, MethodOptions, Positive, Share
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
 
 
-class TrackedOptions(Settings):
+class TrackedOptions(MethodOptions):
     strength: Positive = 10.0
     window: Count = 50
     recent_share: Share = 0.9

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.settings import Count, Positive, Settings, Share
+from logitbank.pipeline.settings import Count, MethodOptions, Positive, Share
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
 ROWS_AT_ONCE = 1024
 
 
-class RecallOptions(Settings):
+class RecallOptions(MethodOptions):
     min_images: Count = 5
     questions_per_image: Count = 8
     strength: Positive = 0.25
     features: Count = 4096
-    ridge: Positive = 1.0
+    ridge: Positive = 0.1
     analytic_share: Share = 0.7
 
 
@@ -63,8 +63,7 @@ class LmtRecall(Method):
         from logitbank.pipeline.students.analytic import AnalyticHead, RidgeSums
 
         rows = common_rows(self.lesson.rows, self.options.min_images)
-        shape, size = self.lesson.run.encoder["shape"], self.options.features
-        head = AnalyticHead(shape, size, len(student.answers)).to(self.lesson.device)
+        head = AnalyticHead(self.options.features, len(student.answers)).to(self.lesson.device)
         sums = RidgeSums(head, self.state)
         for some in pieces(rows, ROWS_AT_ONCE):
             patches = self.lesson.patches([row.image_key for row in some])

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.settings import DistillSettings, Positive, Settings
+from logitbank.pipeline.settings import DistillSettings, MethodOptions, Positive
 from logitbank.pipeline.weights import Evidence, Weights
 
 
-class LwfOptions(Settings):
+class LwfOptions(MethodOptions):
     strength: Positive = 1.0
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.settings import Positive, Settings, Share
+from logitbank.pipeline.settings import MethodOptions, Positive, Share
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
 
 
-class OnlineOptions(Settings):
+class OnlineOptions(MethodOptions):
     strength: Positive = 10.0
     decay: Share = 1.0
 

@@ -55,7 +55,7 @@ def draw_explanation(table: pd.DataFrame, row: Row, image: Image, note: str, out
         picture.imshow(image)
         picture.set_axis_off()
         colours = ["tab:green" if answer == row.answer else "tab:gray" for answer in table.index]
-        for panel, name in zip(panels, table, strict=True):
+        for panel, name in zip(panels, table.columns, strict=True):
             panel.barh(range(len(table)), table[name].fillna(0), color=colours)
             for place in np.flatnonzero(table[name].isna()):
                 panel.text(0, place, " not known", va="center", fontsize=7, color="tab:gray")

@@ -52,9 +52,11 @@ def _lines(axes: Axes, results: Results, values: "pd.Series[float]") -> None:
     colours = matplotlib.colormaps["tab10"]
     for method, own in values.groupby("method", sort=False):
         n, by_step = list(results.methods).index(str(method)), own.groupby("step")
-        style = {"color": colours(n % 10), "marker": MARKERS[n // 10 % len(MARKERS)]}
-        mean = by_step.mean()
-        axes.errorbar(mean.index, mean, by_step.std().fillna(0), capsize=2, label=method, **style)
+        colour, marker = colours(n % 10), MARKERS[n // 10 % len(MARKERS)]
+        mean, spread = by_step.mean(), by_step.std().fillna(0)
+        axes.errorbar(
+            mean.index, mean, spread, capsize=2, label=method, color=colour, marker=marker
+        )
     axes.set(xlabel="step", xticks=values.index.unique("step"))
 
 

@@ -37,7 +37,8 @@ def paired_difference(gains: pd.DataFrame) -> Difference:
 
     `gains` is test rows × seeds, indexed by task and frame: 1 where only the first method is
     right, and -1 where only the second is. The rows of a frame are not independent, so the frame
-    is the unit. The two variances add, and Welch's rule gives the degrees of freedom.
+    is the unit. The variances add, and their t quantiles are averaged as Cochran and Cox do:
+    Welch's rule declares too many winners from three seeds.
     """
     by_seed = gains.groupby("task").mean().mean()
     parts = [(float(by_seed.var()) / len(by_seed), len(by_seed) - 1)]
@@ -50,6 +51,6 @@ def paired_difference(gains: pd.DataFrame) -> Difference:
     variance = sum(part for part, _ in parts)
     if not variance > 0:
         return Difference(float(by_seed.mean()), variance)
-    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
-    margin = stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * math.sqrt(variance)
+    quantile = sum(part * stats.t.ppf((1 + CONFIDENCE) / 2, degrees) for part, degrees in parts)
+    margin = quantile / math.sqrt(variance)
     return Difference(float(by_seed.mean()), float(margin))

@@ -36,7 +36,7 @@ def all_tables(results: Results) -> dict[str, Table]:
 def headline(results: Results) -> Table:
     step, f1 = results.last_step, results.final("macro_f1")
     rows: list[list[Cell]] = [
-        [method, *_at_step(results, method, step, "accuracy"), Spread.of(f1[method]), keeps]
+        [method, *_at_step(results, method, step, "accuracy"), Spread.of(f1.loc[[method]]), keeps]
         for method, keeps in results.methods.items()
     ]
     floor_f1 = float(results.floor_by_step("macro_f1")[step])
@@ -74,7 +74,7 @@ def differences(results: Results) -> Iterator[Table]:
     right = last.pivot(index=["task", "frame", "row"], columns=["method", "seed"], values="right")
 
     def compared(first: str, second: str) -> list[Cell]:
-        found = paired_difference(right[first] - right[second])
+        found = paired_difference(pd.DataFrame(right[first] - right[second]))
         verdict = f"{first if found.mean > 0 else second} is better"
         if not found.is_clear:
             verdict = "too few seeds or frames" if math.isnan(found.margin) else "no clear winner"

@@ -6,59 +6,69 @@ head that all the rows at once would give. It forgets nothing.
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import embedding_bag, normalize, pad
 
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
-QUESTION_WIDTH, PATCH_WIDTH = 256, 32
-# Inverse length scales of the Gaussian kernel that the features approximate, on unit vectors.
-QUESTION_SCALE, SCENE_SCALE, LAYOUT_SCALE = 2.0, 1.0, 1.0
+QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
+# Inverse length scales, on unit vectors, of the question, the mean patch and the whole grid.
+SCALES = (1.4, 0.7, 0.7)
+
+
+class Projections(NamedTuple):
+    words: Tensor
+    order: Tensor
+    signs: Tensor
+    directions: Tensor
+    phases: Tensor
+
+
+@lru_cache(maxsize=1)
+def _projections(patches: int, width: int, size: int, device: torch.device) -> Projections:
+    # NumPy promises never to change this generator, so checkpoints need not hold what it draws.
+    chance = np.random.RandomState(0)
+
+    def tensor(values: NDArray[np.float64]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+    return Projections(
+        words=tensor(chance.standard_normal((BUCKETS, QUESTION_WIDTH))),
+        order=torch.tensor(chance.permutation(patches * width), device=device),
+        signs=tensor(chance.choice([-1.0, 1.0], patches * width)),
+        directions=tensor(chance.standard_normal((QUESTION_WIDTH + width + LAYOUT_WIDTH, size))),
+        phases=tensor(chance.uniform(0, 2 * math.pi, size)),
+    )
 
 
 class AnalyticHead(nn.Module):
-    """Half of the features see the scene as a whole, and half see what lies where."""
-
-    words: Tensor
-    question: Tensor
-    scene: Tensor
-    patch: Tensor
-    layout: Tensor
-    phase: Tensor
     weight: Tensor
     share: Tensor
 
-    def __init__(self, shape: Sequence[int], size: int, answers: int) -> None:
+    def __init__(self, size: int, answers: int) -> None:
         super().__init__()
-        patches, width = shape
-        # NumPy promises never to change this generator, so the projections need not be stored.
-        chance = np.random.RandomState(0)
-        shapes = {
-            "words": (BUCKETS, QUESTION_WIDTH),
-            "question": (QUESTION_WIDTH, size),
-            "scene": (width, size // 2),
-            "patch": (width, PATCH_WIDTH),
-            "layout": (patches * PATCH_WIDTH, size - size // 2),
-        }
-        for name, dimensions in shapes.items():
-            drawn = torch.tensor(chance.standard_normal(dimensions), dtype=torch.float32)
-            self.register_buffer(name, drawn, persistent=False)
-        phase = torch.tensor(chance.uniform(0, 2 * math.pi, size), dtype=torch.float32)
-        self.register_buffer("phase", phase, persistent=False)
         self.register_buffer("weight", torch.zeros(size, answers))
         self.register_buffer("share", torch.zeros(()))
 
     def features(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
+        """Random Fourier features of a Gaussian kernel on the question times one on the image."""
+        size = len(self.weight)
+        fixed = _projections(patches.shape[1], patches.shape[2], size, patches.device)
         pieces = hashed_words(questions).to(patches.device).flatten(1)
-        asked = normalize(embedding_bag(pieces, self.words, mode="sum", padding_idx=0))
-        scene = normalize(patches.mean(1)) @ self.scene
-        layout = normalize((patches @ self.patch).flatten(1)) @ self.layout
-        seen = torch.cat([SCENE_SCALE * scene, LAYOUT_SCALE * layout], dim=1)
-        angles = QUESTION_SCALE * asked @ self.question + seen + self.phase
-        return angles.cos() * math.sqrt(2 / len(self.phase))
+        asked = embedding_bag(pieces, fixed.words, mode="sum", padding_idx=0)
+        # Shuffled, signed and folded, the grid keeps its distances in far fewer numbers.
+        layout = patches.flatten(1)[:, fixed.order] * fixed.signs
+        layout = pad(layout, (0, -layout.shape[1] % LAYOUT_WIDTH))
+        layout = layout.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
+        parts = zip(SCALES, (asked, patches.mean(1), layout), strict=True)
+        point = torch.cat([scale * normalize(part) for scale, part in parts], dim=1)
+        return (point @ fixed.directions + fixed.phases).cos() * math.sqrt(2 / size)
 
     def mix(self, logits: Tensor, patches: Tensor, questions: Sequence[str]) -> Tensor:
         """Log-probabilities. Ridge scores estimate probabilities, so the two are averaged."""

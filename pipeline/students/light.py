@@ -71,6 +71,8 @@ class LightStudent(Student):
         seen = self.patch_projection(layer_norm(patches, patches.shape[-1:]))
         seen = seen + self.patch_positions(_places(seen))
 
+        # As loud as the patches, or the image alone comes to decide which kind of answer is given.
+        gist, words = (layer_norm(t, t.shape[-1:]) for t in (gist, words))
         tokens = self.dropout(torch.cat([gist, seen, words], dim=1))
         present = pad(is_word, (1 + seen.shape[1], 0), value=True)
         *inner, last = self.blocks

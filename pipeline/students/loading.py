@@ -32,7 +32,7 @@ def load_student(checkpoint: Checkpoint) -> Student:
     student = new_student(checkpoint.settings, shape, checkpoint.answers)
     weights = load_file(checkpoint.file(WEIGHTS))
     if (analytic := weights.get("analytic.weight")) is not None:
-        student.analytic = AnalyticHead(shape, *analytic.shape).to(best_device())
+        student.analytic = AnalyticHead(*analytic.shape).to(best_device())
     student.load_state_dict(weights)
     return student.eval()
 

@@ -24,7 +24,7 @@ class DecoderScorer:
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         tokens = [self.vlm.wording.answer_tokens(answer) for answer in answers]
-        losses = {}
+        losses: dict[str, Values] = {}
         for frame in by_frame(rows):
             trunk, image = self._see(frame[0])
             questions = [self._after_image(row.question) for row in frame]

@@ -27,7 +27,7 @@ def write_evaluation(step: Step) -> None:
         student = Checkpoint(step.model(method.name, seed))
         for (task, split), (rows, features) in held_out.items():
             records["scores"].append(
-                {**run, "task": task, "split": split, **_scored(student, rows, features)}
+                {**run, "task": task, "split": split, **scored(student, rows, features)}
             )
         if step.number > 1 and (test := held_out.get((step.number, "test"))):
             parent = Checkpoint(step.so_far[-2].model(method.name, seed))
@@ -35,12 +35,12 @@ def write_evaluation(step: Step) -> None:
             untrained = fmean(row.answer in student.answers for row in test[0]) / len(
                 student.answers
             )
-            before = _scored(parent, *test)["accuracy"]
+            before = scored(parent, *test)["accuracy"]
             records["forward"].append({**run, "before": before, "untrained": untrained})
     write_bytes(step.evaluation_file, json.dumps(records).encode())
 
 
-def _scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> dict[str, Any]:
+def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> dict[str, Any]:
     checkpoint.require_encoder(features)
     best = logits_of(load_student(checkpoint), rows, features).argmax(1)
     predicted = [checkpoint.answers[n] for n in best]

@@ -69,7 +69,7 @@ def write_graph(project: Project) -> None:
     path = project.root / GRAPH
     plot = {"x": "step", "y": "accuracy", "template": (RESULTS / "accuracy.vega.json").as_posix()}
     new = {"stages": {}, "plots": [{(RESULTS / "accuracy.csv").as_posix(): plot}]}
-    document = load_yaml(path) if path.exists() else new
+    document: Any = load_yaml(path) if path.exists() else new
     theirs = {k: v for k, v in document.get("stages", {}).items() if k not in _ours(document)}
     document["stages"] = stages(project) | theirs
     save_yaml(path, document)

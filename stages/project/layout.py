@@ -17,7 +17,8 @@ from logitbank.pipeline.workers import Workers
 from logitbank.stages.project.params import Params, checked, load_yaml
 
 PARAMS = Path("params.yaml")
-INPUTS = Path("work/inputs")
+WORK = Path("work")
+INPUTS = WORK / "inputs"
 OWN_METHODS = Path("methods")
 RESULTS = Path("results")
 DEMO = Path("data/demo")
@@ -82,7 +83,7 @@ class Step:
         self.project, self.number = project, number
         self.task = project.params.tasks[number - 1]
         self.frozen = number in project.params.frozen_steps
-        self.folder = project.root / "work" / f"step-{number}"
+        self.folder = project.root / WORK / f"step-{number}"
         self.prepared = Prepared(self.folder)
         self.vlm_store = self.folder / "train" / "vlm" / "scores.zarr"
         self.past_stores = self.folder / "train" / "past"

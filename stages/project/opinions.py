@@ -25,7 +25,9 @@ def opinions_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.
     names = [*(f"student of step {n}" for n in method.past_steps(step.number)), "VLM"]
     teachers = [
         Opinion(
-            name, float(weights[place]), pd.Series(targets.logits[place], targets.answers, float)
+            name,
+            float(weights[place]),
+            pd.Series(targets.logits[place], list(targets.answers), float),
         )
         for name, (weights, targets) in zip(names, run.teachers, strict=False)
     ]

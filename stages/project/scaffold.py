@@ -19,7 +19,7 @@ from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.settings import unknown
 from logitbank.stages.project.graph import GRAPH, write_graph
-from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, Project
+from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK, Project
 from logitbank.stages.project.params import Params, checked
 from logitbank.stages.project.presets import PRESETS
 
@@ -77,7 +77,7 @@ def require_room(root: Path, demo: bool) -> None:
     for file in (PARAMS, GRAPH):
         if (root / file).exists():
             raise LogitbankError(f"{root / file} exists already. Choose another folder.")
-    for folder in ["work", RESULTS, *[DEMO] * demo]:
+    for folder in [WORK, RESULTS, *[DEMO] * demo]:
         require_replaceable(root / folder, set(), "empty, and the project would write there")
     if not shutil.which("git"):
         raise LogitbankError("DVC needs Git, which is not installed. Install it.")
@@ -108,11 +108,7 @@ def render_params(project: Project) -> str:
     # JSON is YAML, and keeps any text as text.
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
     source = Path(__file__).with_name("params.yaml.jinja").read_text("utf-8")
-    options = {
-        name: settings.model_dump()
-        for name, settings in project.options.items()
-        if settings.model_dump()
-    }
+    options = {name: project.options[name].model_dump() for name in project.params.methods}
     return environment.from_string(source).render(
         project.params.model_dump() | {"options": options}
     )

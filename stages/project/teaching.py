@@ -49,16 +49,18 @@ class Teaching:
             vlm = replace(vlm, logits=method.vlm_logits(vlm.logits))
             teachers.append((self._by_row(weights, "chi"), vlm))
         earlier = step.so_far[:-1] if method.reads_old_rows else []
+        options, train = step.project.options[method.name], step.train_settings
+        factor = options.rate_factor if step.number > 1 else 1
         return Run(
             method=method,
-            options=step.project.options[method.name],
+            options=options,
             seed=seed,
             step=step.number,
             rows=[*self.rows, *in_fixed_order(row for old in earlier for row in old.rows("train"))],
             features=[source.features("train").resolve() for source in (step, *earlier)],
             encoder=self._features.description,
             student=self.params.student,
-            train=step.train_settings,
+            train=train.model_copy(update={"rate": train.rate * factor}),
             distill=method.distillation(self.params.distill),
             parent=self._parent(method, seed),
             alpha=weights["alpha"],

@@ -1,0 +1,74 @@
+"""Try settings on the validation rows of the project in the current folder, which has run.
+
+Each line of CANDIDATES is a method, and the YAML of the params that differ. No test row is read.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.features import Features
+from logitbank.pipeline.runs import finished
+from logitbank.stages.project.evaluation import scored
+from logitbank.stages.project.layout import PARAMS, Project
+from logitbank.stages.project.params import Params, checked, load_yaml
+from logitbank.stages.project.stores import cache_past_students
+from logitbank.stages.project.teaching import Teaching
+
+SHARED = ("totals.json", "val", "train/rows", "train/features", "train/vlm")
+
+
+def merged(base: Any, change: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(change, dict)):
+        return change
+    return {**base, **{key: merged(base.get(key), value) for key, value in change.items()}}
+
+
+def validate(candidate: str, seed: int) -> list[float]:
+    """Each task's validation accuracy after the last step."""
+    name, _, change = candidate.partition(" ")
+    document = merged(load_yaml(PARAMS), YAML().load(change) or {})
+    params, bank = checked(Params, document | {"methods": [name], "seeds": [seed]}), Bank()
+    with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(io.StringIO()):
+        project = Project(params, Path(root))
+        for step, original in zip(project.steps, Project.open().steps, strict=True):
+            (step.folder / "train").mkdir(parents=True)
+            for shared in SHARED:
+                (step.folder / shared).symlink_to(original.folder.resolve() / shared)
+            cache_past_students(step, bank)
+            Teaching(step).write_weights()
+            student = finished(Teaching(step).run(project.methods[0], seed), bank)
+            student.copy_to(step.model(name, seed))
+        return [
+            scored(student, step.rows("val"), Features(step.features("val")))["accuracy"]
+            for step in project.steps
+        ]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("candidates", type=Path)
+    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--workers", type=int, default=2)
+    options = parser.parse_args(arguments)
+    lines = options.candidates.read_text().splitlines()
+    candidates = [line for line in lines if line.strip() and not line.startswith("#")]
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(partial(validate, seed=options.seed), candidates)
+        for candidate, scores in zip(candidates, results, strict=True):
+            by_task = " ".join(f"{score:.2f}" for score in scores)
+            print(f"{fmean(scores):.3f} ({by_task}) {candidate}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
