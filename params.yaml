@@ -43,27 +43,19 @@ distill:  # a change here trains again, from the same scores
   domain_share: 0.9  # θ_DS, as a share of 1 - alpha; θ_DI is the rest
   log_base: 2000.0  # N
 
-options:  # of each method that has any
-  er:
-    buffer: 500
-  lwf:
-    strength: 1.0
-  online-ewc:
-    strength: 10.0
-    decay: 1.0
-  ewc++:
-    strength: 10.0
-    window: 50
-    recent_share: 0.9
+options:  # of each method; one that is not listed has its defaults
+  lmt++:
+    rate_factor: 1.0
   lmt-recall:
+    rate_factor: 1.0
     min_images: 5
     questions_per_image: 8
     strength: 0.25
     features: 4096
-    ridge: 1.0
+    ridge: 0.1
     analytic_share: 0.7
-  fixed-weights:
-    past_share: 0.615
+  ft:
+    rate_factor: 1.0
 
 compute:  # a change here reruns nothing
   workers: 1
