@@ -48,11 +48,13 @@ options:  # of each method; one that is not listed has its defaults
     rate_factor: 1.0
   lmt-recall:
     rate_factor: 1.0
+    strength: 300.0
+    decay: 1.0
     min_images: 5
     questions_per_image: 8
-    strength: 0.25
-    features: 4096
-    ridge: 0.1
+    rehearsal: 0.1
+    features: 8192
+    ridge: 0.05
     analytic_share: 0.7
   ft:
     rate_factor: 1.0

@@ -7,7 +7,16 @@ from logitbank.cache.keys import digest
 
 PIPELINE = Path(__file__).parent
 # All that decides a trained student's weights, apart from its method's own file.
-TRAINING = ("training.py", "lesson.py", "losses.py", "targets.py", "fisher.py", "students/*.py")
+TRAINING = (
+    "training.py",
+    "lesson.py",
+    "losses.py",
+    "targets.py",
+    "fisher.py",
+    "recall_heads.py",
+    "ridge.py",
+    "students/*.py",
+)
 
 
 def stamp(files: Iterable[Path]) -> str:

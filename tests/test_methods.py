@@ -15,6 +15,7 @@ from sklearn.linear_model import Ridge
 
 from logitbank.cache.features import Features
 from logitbank.cache.files import remove
+from logitbank.pipeline import ridge
 from logitbank.pipeline.carried import unpack
 from logitbank.pipeline.checkpoint import CARRIED, Checkpoint
 from logitbank.pipeline.fisher import fisher, penalty
@@ -23,6 +24,7 @@ from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.methods.lmt_recall import common_rows
 from logitbank.pipeline.runs import finished
 from logitbank.pipeline.settings import StudentSettings, TrainSettings
+from logitbank.pipeline.students.analytic import random_features
 from logitbank.pipeline.students.loading import KINDS, load_student, logits_of, new_student
 from logitbank.pipeline.targets import logits_from_loss
 from logitbank.stages.project.layout import Project
@@ -285,19 +287,55 @@ def test_the_papers_students_have_their_published_size(kind, published):
     assert sum(weight.numel() for weight in student.parameters()) == published + (4096 - 244) * 2048
 
 
-def test_the_analytic_head_fitted_task_by_task_is_the_one_fitted_on_all_rows(study):
+@pytest.mark.parametrize("few_rows", [True, False])
+def test_ridge_regression_agrees_with_scikit_learn(few_rows):
+    features, targets = torch.randn(30, 20), torch.randn(30, 3)
+    found = ridge.fit(zip(features.split(7), targets.split(7), strict=True), 0.5, few_rows)
+    expected = Ridge(0.5, fit_intercept=False).fit(features, targets).coef_.T
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_old_heads_never_change_and_the_router_is_as_if_fitted_on_all_rows(study):
     student, options = load_student(model("lmt-recall")), run_of("lmt-recall").options
-    features, answers = [], []
+    features, tasks = [], []
     for step in (1, 2, 3):
         lesson = Lesson(run_of("lmt-recall", step), student)
         rows = common_rows(lesson.rows, options.min_images)
         patches = lesson.patches([row.image_key for row in rows])
-        features.append(student.analytic.features(patches, [row.question for row in rows]))
-        answers += [[row.answer == answer for answer in student.answers] for row in rows]
-    ridge = Ridge(options.ridge, fit_intercept=False).fit(
-        torch.cat(features).cpu().double(), np.float64(answers)
-    )
-    np.testing.assert_allclose(student.analytic.weight.cpu(), ridge.coef_.T, atol=1e-4)
+        own = random_features(patches, [row.question for row in rows], options.features).cpu()
+        answers = np.float64([[row.answer == name for name in student.answers] for row in rows])
+        head = Ridge(options.ridge, fit_intercept=False).fit(own.double(), answers).coef_.T
+        np.testing.assert_allclose(student.analytic.heads[step - 1].cpu(), head, atol=1e-3)
+        features.append(own)
+        tasks += [np.eye(3)[step - 1]] * len(rows)
+    router = Ridge(options.ridge, fit_intercept=False).fit(torch.cat(features).double(), tasks)
+    np.testing.assert_allclose(student.analytic.router.cpu(), router.coef_.T, atol=1e-3)
+
+
+def test_a_question_in_new_words_is_left_to_the_network(study):
+    student = load_student(model("lmt-recall")).cpu()
+    patches, questions = torch.rand(2, 4, 16), ["zebra stripes", "What organ is being operated on?"]
+    mixed, student.analytic = student(patches, questions), None
+    network = student(patches, questions).log_softmax(1)
+    assert [torch.allclose(a, b, atol=1e-5) for a, b in zip(mixed, network, strict=True)] == [
+        True,
+        False,
+    ]
+
+
+def test_a_method_with_its_own_loss_trains_its_own_first_step():
+    class Own(METHODS["online-ewc"]):
+        def loss(self, student, batch):
+            return 2 * super().loss(student, batch)
+
+    assert METHODS["online-ewc"].starts_plainly and not Own.starts_plainly
+
+
+def test_ablations_take_the_options_of_lmt_plus_plus(project):
+    set_params(options={"lmt++": {"rate_factor": 0.5}})
+    factors = {name: own.rate_factor for name, own in Project.open().options.items()}
+    assert factors["no-llm"] == factors["fixed-weights"] == 0.5
+    assert run_of("lmt++").train.rate == 0.5 * run_of("lmt++", step=1).train.rate
 
 
 def test_a_rare_question_or_answer_leaves_nothing_in_what_is_carried(study, bank):
@@ -308,11 +346,13 @@ def test_a_rare_question_or_answer_leaves_nothing_in_what_is_carried(study, bank
         replace(known, question="What organ is being operated on?", answer="zebra"),
     ]
     plain, with_rare = (
-        state_of(finished(replace(found, rows=[*found.rows, *extra]), bank)) for extra in ([], rare)
+        finished(replace(found, rows=[*found.rows, *more]), bank) for more in ([], rare)
     )
-    assert torch.equal(plain["gram"], with_rare["gram"])
-    assert torch.equal(plain["questions"], with_rare["questions"])
-    assert with_rare.keys() == {"gram", "sums", "questions"} and not with_rare["sums"][:, -1].any()
+    for name in ("router.gram", "router.sums", "questions"):
+        assert torch.equal(state_of(plain)[name], state_of(with_rare)[name])
+    heads = [load_student(checkpoint).analytic.heads for checkpoint in (plain, with_rare)]
+    torch.testing.assert_close(heads[0], heads[1][..., :-1])
+    assert not heads[1][..., -1].any()
 
 
 def test_old_questions_are_rehearsed_on_new_images_from_the_last_students_store(study):
@@ -326,11 +366,13 @@ def test_old_questions_are_rehearsed_on_new_images_from_the_last_students_store(
 
 
 def test_rehearsal_keeps_the_network_nearer_its_old_answers(study, bank):
-    def distance(strength):
-        found = replace(run_of("lmt-recall", strength=strength), train=TrainSettings(epochs=15))
+    def distance(rehearsal):
+        found = replace(
+            run_of("lmt-recall", rehearsal=rehearsal, strength=1e-6), train=TrainSettings(epochs=15)
+        )
         student = load_student(finished(found, bank))
         student.analytic = None
         torch.manual_seed(0)
         return Lesson(found, student).rehearsal_loss(student, 200)
 
-    assert distance(1.0) < distance(1e-6) - 0.05
+    assert distance(1.0) < distance(0) - 0.05

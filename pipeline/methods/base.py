@@ -31,7 +31,14 @@ class Method:
     exemplar_free: ClassVar[bool] = True
     reads_old_rows: ClassVar[bool] = False
     # Whether its epochs at step 1 are those of plain training, so that they need run only once.
+    # A method with a `loss` of its own has to say so.
     starts_plainly: ClassVar[bool] = True
+    # The method whose options are its defaults, so that an ablation differs in one thing only.
+    varies: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        if "loss" in vars(cls) and "starts_plainly" not in vars(cls):
+            cls.starts_plainly = False
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:

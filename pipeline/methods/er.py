@@ -22,6 +22,7 @@ class ExperienceReplay(Method):
     name = "er"
     keeps = "a buffer of old rows: features, question and answer"
     Options = ReplayOptions
+    starts_plainly = True
     exemplar_free = False
 
     def __init__(self, lesson: Lesson, state: dict[str, Tensor]) -> None:

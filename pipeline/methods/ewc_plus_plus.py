@@ -24,7 +24,6 @@ class EwcPlusPlus(Method):
     name = "ewc++"
     keeps = "the last student; two Fisher values for each weight"
     Options = TrackedOptions
-    starts_plainly = False
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         from logitbank.pipeline.fisher import fisher, penalty

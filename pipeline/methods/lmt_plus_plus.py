@@ -9,7 +9,7 @@ from logitbank.pipeline.weights import Evidence, Weights, adaptive_weights
 
 
 class LmtPlusPlus(Method):
-    name = "lmt++"
+    name = varies = "lmt++"
     keeps = "every past student; answer counts"
     uses_vlm = True
 

@@ -1,20 +1,23 @@
-"""LMT-recall: question replay, and an analytic head that forgets nothing.
+"""LMT-recall: a network that rehearses old questions, beside analytic heads that cannot forget.
 
 Old questions are asked about the new task's images, and the last student's cached answers are
-rehearsed. Beside the network stands a ridge regression whose statistics add up across tasks.
+the targets. The penalty of online EWC holds the network's weights as well.
 """
 
 from __future__ import annotations
 
+import logging
 import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from logitbank.pipeline.data.rows import Row, by_frame, pieces
-from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.settings import Count, MethodOptions, Positive, Share
+from pydantic import Field
+
+from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.methods.online_ewc import OnlineEwc, OnlineOptions
+from logitbank.pipeline.settings import Count, Share
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,22 +26,23 @@ if TYPE_CHECKING:
     from logitbank.pipeline.lesson import Batch
     from logitbank.pipeline.students.base import Student
 
-ROWS_AT_ONCE = 1024
+log = logging.getLogger(__name__)
 
 
-class RecallOptions(MethodOptions):
+class RecallOptions(OnlineOptions):
     min_images: Count = 5
     questions_per_image: Count = 8
-    strength: Positive = 0.25
-    features: Count = 4096
-    ridge: Positive = 0.1
+    rehearsal: Annotated[float, Field(ge=0)] = 0.1
+    features: Count = 8192
+    ridge: Annotated[float, Field(ge=1e-3)] = 0.05
     analytic_share: Share = 0.7
 
 
-class LmtRecall(Method):
+class LmtRecall(OnlineEwc):
     name = "lmt-recall"
-    keeps = "the last student; common questions and their counts; a Gram matrix and answer sums"
+    keeps = "as online-ewc; common questions; a linear head for each task, and sums to route by"
     Options = RecallOptions
+    starts_plainly = True
 
     @classmethod
     def rehearsal(
@@ -56,30 +60,24 @@ class LmtRecall(Method):
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         rehearsed = self.lesson.rehearsal_loss(student, len(batch.labels))
-        return super().loss(student, batch) + self.options.strength * rehearsed
+        return super().loss(student, batch) + self.options.rehearsal * rehearsed
 
     def finish(self, student: Student) -> None:
         from logitbank.pipeline.carried import pack, unpack
-        from logitbank.pipeline.students.analytic import AnalyticHead, RidgeSums
+        from logitbank.pipeline.recall_heads import add_head
 
+        super().finish(student)
         rows = common_rows(self.lesson.rows, self.options.min_images)
-        head = AnalyticHead(self.options.features, len(student.answers)).to(self.lesson.device)
-        sums = RidgeSums(head, self.state)
-        for some in pieces(rows, ROWS_AT_ONCE):
-            patches = self.lesson.patches([row.image_key for row in some])
-            features = head.features(patches, [row.question for row in some])
-            sums.add(features, student.columns([row.answer for row in some]))
-        head.weight.copy_(sums.solve(self.options.ridge))
-        head.share.fill_(self.options.analytic_share)
-        student.analytic = head
-
-        questions = Counter(unpack(self.state["questions"]) if self.state else {})
+        if rare := len(self.lesson.rows) - len(rows):
+            log.info("%s keeps nothing of %d rows with a rare question or answer", self.name, rare)
+        add_head(student, self.lesson, rows, self.state)
+        questions = Counter(unpack(self.state["questions"]) if "questions" in self.state else {})
         questions.update(row.question for row in rows)
-        self.state.update(sums.state(), questions=pack(dict(sorted(questions.items()))))
+        self.state["questions"] = pack(dict(sorted(questions.items())))
 
 
 def common_rows(rows: Sequence[Row], min_images: int) -> list[Row]:
-    """The rows whose question and answer each go with enough images to be no one patient's."""
+    """The rows whose question and answer each go with several images, and so describe no one frame."""
     while True:
         questions = Counter(text for text, _ in {(row.question, row.image_key) for row in rows})
         answers = Counter(text for text, _ in {(row.answer, row.image_key) for row in rows})

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class OnlineOptions(MethodOptions):
-    strength: Positive = 10.0
+    strength: Positive = 300.0
     decay: Share = 1.0
 
 
@@ -23,6 +23,7 @@ class OnlineEwc(Method):
     name = "online-ewc"
     keeps = "the last student; one Fisher value for each weight"
     Options = OnlineOptions
+    starts_plainly = True
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         from logitbank.pipeline.fisher import penalty

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from logitbank.pipeline.students.analytic import AnalyticHead
+from logitbank.pipeline.students.analytic import AnalyticHeads
 
 
 class Student(nn.Module):
@@ -15,7 +15,7 @@ class Student(nn.Module):
         super().__init__()
         self.answers = list(answers)
         self.head = nn.Linear(width, len(answers))
-        self.analytic: AnalyticHead | None = None
+        self.analytic: AnalyticHeads | None = None
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         """Rows × width, from rows × patches × features."""
@@ -27,7 +27,7 @@ class Student(nn.Module):
 
     def grow(self, answers: Sequence[str]) -> None:
         """Append a head row for each new answer. Make the optimiser afterwards."""
-        # An analytic head does not train with the rest: its method fits it again at the end.
+        # Analytic heads do not train with the rest: their method puts them back at the end.
         old, self.analytic = self.head, None
         self.answers += [answer for answer in answers if answer not in self.answers]
         self.head = nn.Linear(old.in_features, len(self.answers)).to(old.weight.device)

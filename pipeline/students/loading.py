@@ -12,7 +12,7 @@ from logitbank.pipeline.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.device import best_device
 from logitbank.pipeline.settings import StudentSettings
-from logitbank.pipeline.students.analytic import AnalyticHead
+from logitbank.pipeline.students.analytic import AnalyticHeads
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
@@ -31,8 +31,8 @@ def load_student(checkpoint: Checkpoint) -> Student:
     shape = checkpoint.about["features"]["shape"]
     student = new_student(checkpoint.settings, shape, checkpoint.answers)
     weights = load_file(checkpoint.file(WEIGHTS))
-    if (analytic := weights.get("analytic.weight")) is not None:
-        student.analytic = AnalyticHead(*analytic.shape).to(best_device())
+    if (analytic := weights.get("analytic.heads")) is not None:
+        student.analytic = AnalyticHeads(*analytic.shape).to(best_device())
     student.load_state_dict(weights)
     return student.eval()
 

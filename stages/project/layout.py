@@ -33,8 +33,12 @@ class Project:
         if typos := [name for name in (*params.methods, *params.options) if name not in known]:
             raise LogitbankError(f"Mend params.yaml: {unknown('method', typos[0], list(known))}")
         self.methods = [known[name] for name in params.methods]
+
+        def given(name: str | None) -> dict[str, Any]:
+            return params.options.get(name or "", {})
+
         self.options = {
-            name: checked(method.Options, params.options.get(name, {}), "options", name)
+            name: checked(method.Options, given(method.varies) | given(name), "options", name)
             for name, method in known.items()
         }
         self.uses_vlm = any(method.uses_vlm for method in self.methods)

@@ -108,7 +108,8 @@ def render_params(project: Project) -> str:
     # JSON is YAML, and keeps any text as text.
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
     source = Path(__file__).with_name("params.yaml.jinja").read_text("utf-8")
-    options = {name: project.options[name].model_dump() for name in project.params.methods}
+    names = dict.fromkeys(method.varies or method.name for method in project.methods)
+    options = {name: project.options[name].model_dump() for name in names}
     return environment.from_string(source).render(
         project.params.model_dump() | {"options": options}
     )
