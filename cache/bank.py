@@ -11,12 +11,13 @@ from filelock import FileLock, Timeout
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import DamageError
 from logitbank.cache.files import read_sealed, require_replaceable, write_bytes, write_sealed
-from logitbank.cache.keys import digest
+from logitbank.cache.keys import KEY_LENGTH, digest
 from logitbank.cache.shelf import Shelf
 
 FORMAT_VERSION = 1
 MARKER = "bank.json"
-CONTENTS = {MARKER, ".gitignore", "cells", "digests", "locks", "projects", "runs", "unfinished"}
+FOLDERS = {"cells", "digests", "locks", "projects", "replies", "runs", "unfinished"}
+KEY = "[0-9a-f]" * KEY_LENGTH
 log = logging.getLogger(__name__)
 
 
@@ -37,19 +38,31 @@ class Bank:
         try:
             read_sealed(self.root / MARKER, FORMAT_VERSION)
         except DamageError:
-            require_replaceable(self.root, CONTENTS, "a bank")
+            require_replaceable(self.root, {MARKER, ".gitignore", *FOLDERS}, "a bank")
+            for folder in filter(Path.is_dir, map(self.root.joinpath, FOLDERS)):
+                ours = {path.name for path in folder.glob(f"{KEY}*")}
+                require_replaceable(folder, ours, "part of a bank")
             write_sealed(self.root / MARKER, {"format": "logitbank.bank"}, FORMAT_VERSION)
-            write_bytes(self.root / ".gitignore", b"*\n")
+            if not (self.root / ".gitignore").exists():
+                write_bytes(self.root / ".gitignore", b"*\n")
 
     def shelf(self, fingerprint: str) -> Shelf:
         return Shelf(self.root / "cells" / fingerprint, self.root / "locks" / fingerprint)
 
     def shelves(self) -> list[Shelf]:
-        return [self.shelf(folder.name) for folder in sorted(self.root.glob("cells/*/"))]
+        return [self.shelf(folder.name) for folder in sorted(self.root.glob(f"cells/{KEY}/"))]
 
     def run(self, key: str) -> Path:
         """Where the checkpoint of a finished training run is kept."""
         return self.root / "runs" / key
+
+    def kept(self, folder: str) -> list[Path]:
+        """What is under `runs`, `unfinished` or `replies`."""
+        return sorted(self.root.glob(f"{folder}/{KEY}*"))
+
+    def reply(self, key: str) -> Path:
+        """Where a language model's reply is kept."""
+        return self.root / "replies" / f"{key}.json"
 
     def unfinished(self, key: str) -> Path:
         """Where a training run keeps its last epoch."""

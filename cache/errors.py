@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+MEND = "Run the command that writes it again. For a frozen step, use `dvc checkout --force`."
+
 
 class LogitbankError(Exception):
     """Something that the user can put right. The message gives the cause and the remedy."""
@@ -15,7 +17,7 @@ class DamageError(LogitbankError):
         self.finding = f"{path} {how}"
 
     def __str__(self) -> str:
-        return f"{self.finding}. Run the command that writes it again, or `dvc repro --force`."
+        return f"{self.finding}. {MEND}"
 
 
 def require_format(path: Path, found: object, known: int) -> None:

@@ -13,7 +13,7 @@ from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import publishing
 from logitbank.cache.keys import file_digest, key_array
-from logitbank.cache.selection import Selection
+from logitbank.cache.selection import Cells
 
 FORMAT_VERSION = 1
 # HDF5 checksums little of its own structure, so its user block holds a SHA-256 of all the rest.
@@ -32,9 +32,11 @@ class Features:
         self.path = Path(path)
         if not self.path.is_file():
             raise DamageError(self.path, "is missing")
-        if _user_block(self.path) != _expected_block(self.path):
+        block = _user_block(self.path)
+        if block != _expected_block(self.path):
             _require_version(self.path)
             raise DamageError(self.path)
+        self.checksum = block.split()[2].decode()
         with h5py.File(self.path) as file:
             self.encoder: dict[str, Any] = json.loads(file.attrs["encoder"])
             self.fingerprint: str = file.attrs["fingerprint"]
@@ -43,6 +45,11 @@ class Features:
             self.patches, self.width = map(int, patches.shape[1:])
             self._values = patches[:] if patches.nbytes <= IN_MEMORY_BYTES else None
         self._position = {key: n for n, key in enumerate(self.keys)}
+
+    @property
+    def own_values(self) -> str | None:
+        """Imported features follow from no encoder and image, so they are their own key."""
+        return self.checksum if self.encoder["kind"] == "imported" else None
 
     @property
     def description(self) -> dict[str, Any]:
@@ -74,22 +81,22 @@ class Features:
             yield keys, self.read(keys)[:, None]
 
 
+def is_features_file(path: Path) -> bool:
+    """Whether it is a file of ours, however damaged."""
+    with path.open("rb") as file:
+        start = file.read(USER_BLOCK + len(HDF5_MAGIC))
+    hashed = start[USER_BLOCK:] == HDF5_MAGIC and re.search(rb" [0-9a-f]{64}\n", start)
+    return bool(hashed) or MAGIC.startswith(start[: len(MAGIC)])
+
+
 def require_features_or_nothing(path: Path) -> None:
-    """Raise unless `path` is free, or holds features of ours, however damaged."""
-    if not path.exists():
-        return
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(USER_BLOCK + len(HDF5_MAGIC))
-        hashed = start[USER_BLOCK:] == HDF5_MAGIC and re.search(rb" [0-9a-f]{64}\n", start)
-        if hashed or MAGIC.startswith(start[: len(MAGIC)]):
-            return _require_version(path)
-    raise LogitbankError(f"{path} exists and is not a features file. Choose another path.")
+    if path.exists():
+        if not (path.is_file() and is_features_file(path)):
+            raise LogitbankError(f"{path} exists and is not a features file. Choose another path.")
+        _require_version(path)
 
 
-def write_features(
-    path: Path, cells: Selection, encoder: Mapping[str, Any], fingerprint: str
-) -> None:
+def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerprint: str) -> None:
     require_features_or_nothing(path)
     with publishing(path) as draft:
         with h5py.File(draft, "w", userblock_size=USER_BLOCK) as file:

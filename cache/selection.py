@@ -1,6 +1,6 @@
 """An index of where some rows × labels lie among a shelf's batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,3 +93,18 @@ class Selection:
             if left not in self._lacking:
                 self._lacking.append(left)
             self._lack[slots[before == n]] = self._lacking.index(left)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Cells from outside a bank, to publish as a selection's are."""
+
+    keys: Sequence[str]
+    labels: Sequence[str]
+    rows: Callable[[slice], Values]
+
+    def read(self, start: int = 0, stop: int | None = None) -> Values:
+        return self.rows(slice(start, stop))
+
+
+Cells = Selection | Block

@@ -21,7 +21,7 @@ from logitbank.cache.files import (
     require_replaceable,
 )
 from logitbank.cache.keys import digest, key_array
-from logitbank.cache.selection import Selection
+from logitbank.cache.selection import Cells
 
 FORMAT = "logitbank.store"
 FORMAT_VERSION = 1
@@ -144,12 +144,15 @@ def require_store_or_nothing(path: Path) -> None:
         attributes = read_json(path / ROOT)["attributes"]
     except (DamageError, KeyError, TypeError):
         return
-    if not {"format", "files", "quantity"} & set(attributes):
+    if (
+        len({"format_version", "fingerprint", "quantity", "files", "checksum"} & set(attributes))
+        < 4
+    ):
         raise LogitbankError(f"{path} is a Zarr group of another program's. Choose another path.")
     require_format(path, attributes.get("format_version"), FORMAT_VERSION)
 
 
-def write_store(path: Path, cells: Selection, about: Mapping[str, Any]) -> None:
+def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
     """Publish the cells a chunk at a time. The same cells always give the same bytes.
 
     `about` has the `teacher`, `fingerprint`, `quantity`, `accuracy` and `tokens` of a `Store`.

@@ -9,6 +9,7 @@ from logitbank.cache.files import publishing
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.images import open_image
 from logitbank.pipeline.data.rows import tidy
+from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.encoder import Encoder
 from logitbank.pipeline.model_files import ModelFiles
 
@@ -17,7 +18,7 @@ ENCODER_FOLDER = "encoder"
 
 
 def include_encoder(checkpoint: Path, encoder: dict[str, Any], source: str) -> None:
-    if not encoder["revision"] and Path(source).is_dir():
+    if encoder["kind"] != IMPORTED and not encoder["revision"] and Path(source).is_dir():
         with publishing(checkpoint / ENCODER_FOLDER) as draft:
             draft.mkdir()
             for name in encoder["files"]:
@@ -32,6 +33,10 @@ class Model:
 
         checkpoint = Checkpoint(folder)
         encoder = checkpoint.about["features"]["encoder"]
+        if encoder["kind"] == IMPORTED:
+            raise LogitbankError(
+                f"{folder} was trained on imported features, so it cannot see an image."
+            )
         name = encoder["name"] if encoder["revision"] else str(checkpoint.folder / ENCODER_FOLDER)
         files = ModelFiles(name, encoder["revision"], {}, encoder["files"])
         self._encoder = Encoder(files.fetch(), encoder["grid"])

@@ -1,6 +1,6 @@
 """From a teacher or encoder, by way of the bank, to a published store or features file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -12,7 +12,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError
 from logitbank.cache.keys import digest
-from logitbank.cache.selection import Selection
+from logitbank.cache.selection import Cells
 from logitbank.cache.store import CHUNK_CELLS, ROOT, Store, require_store_or_nothing, write_store
 from logitbank.pipeline.data.rows import Row, answer_name, by_frame
 from logitbank.pipeline.data.task import origin_of
@@ -31,8 +31,9 @@ def cache_scores(
     out: Path,
     bank: Bank,
     workers: Workers | None = None,
+    spellings: Mapping[str, str] | None = None,
 ) -> Tally:
-    """Write the teacher's scores for rows × labels to the store `out`."""
+    """Write the teacher's scores to the store `out`. `spellings` has some answers' labels."""
     require_store_or_nothing(out)
     origin = origin_of(rows)
     adopt_store(out, bank, origin)
@@ -42,7 +43,7 @@ def cache_scores(
         "teacher": {"name": spec.name, **spec.recipe},
         "fingerprint": digest(spec.recipe),
         "quantity": spec.quantity,
-        "accuracy": _accuracy(cells, rows, spec.quantity),
+        "accuracy": teacher_accuracy(cells, rows, spec.quantity, spellings),
         "tokens": tokens,
     }
     write_store(out, cells, about)
@@ -79,9 +80,12 @@ def adopt_features(path: Path, bank: Bank, origin: str) -> None:
         _adopt(bank, found.fingerprint, found.keys, features.LABELS, found.chunks(), origin)
 
 
-def _accuracy(cells: Selection, rows: Sequence[Row], quantity: str) -> float:
+def teacher_accuracy(
+    cells: Cells, rows: Sequence[Row], quantity: str, spellings: Mapping[str, str] | None = None
+) -> float:
     """Taken now, because a store keeps no row's true answer."""
-    names = [answer_name(label) for label in cells.labels]
+    answers = {label: answer for answer, label in (spellings or {}).items()}
+    names = [answers.get(label, answer_name(label)) for label in cells.labels]
     height, right = max(1, CHUNK_CELLS // len(names)), 0
     for start in range(0, len(rows), height):
         values = cells.read(start, start + height)

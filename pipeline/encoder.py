@@ -14,7 +14,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.model_files import ModelFiles
+from logitbank.pipeline.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class EncoderSpec:
 
     @property
     def name(self) -> str:
-        return self.files.short_name
+        return short_name(self.files.name)
 
     @property
     def recipe(self) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import numpy as np
 
 from logitbank.cache import bank
 from logitbank.cache.errors import DamageError, LogitbankError
-from logitbank.cache.features import Features
+from logitbank.cache.features import Features, is_features_file
 from logitbank.cache.files import read_sealed, size_of
-from logitbank.cache.store import Store, inverse
+from logitbank.cache.store import ROOT, Store, inverse
 from logitbank.pipeline import checkpoint
 
 FAVOURITES = 5
@@ -23,6 +23,8 @@ def problems(path: Path) -> Iterator[DamageError]:
         raise LogitbankError(f"There is nothing at {path}.")
     try:
         if path.is_file():
+            if not is_features_file(path):
+                raise LogitbankError(f"{path} is not a features file.")
             Features(path)
         elif any((path / name).exists() for name in (bank.MARKER, "cells", "runs")):
             read_sealed(path / bank.MARKER, bank.FORMAT_VERSION)
@@ -32,6 +34,8 @@ def problems(path: Path) -> Iterator[DamageError]:
                 yield from problems(run)
         elif any((path / name).exists() for name in (checkpoint.ABOUT, checkpoint.WEIGHTS)):
             yield from checkpoint.Checkpoint(path).problems()
+        elif not any((path / name).exists() for name in (ROOT, "logits", "row")):
+            raise LogitbankError(f"{path} is not a store, a checkpoint or a bank.")
         else:
             yield from Store(path).problems()
     except DamageError as problem:

@@ -15,7 +15,12 @@ from logitbank.cache.errors import LogitbankError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-SETTINGS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+# What transformers reads. A folder's other files, such as a run's results, change no score.
+SETTINGS = (
+    *("config.json", "*_config.json", "*.index.json", "chat_template.json", "*.jinja"),
+    *("tokenizer.json", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
+    *("*.model", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt"),
+)
 SUBFOLDERS = ("qformer_tokenizer", "additional_chat_templates")
 log = logging.getLogger(__name__)
 
@@ -35,7 +40,9 @@ class ModelFiles:
         if local.is_dir():
             folder, revision, name = local.resolve(), None, str(local.resolve())
         else:
-            folder = _download(name, None, list(SETTINGS))
+            name, _, pinned = name.partition("@")
+            nested = [f"{place}/{pattern}" for place in SUBFOLDERS for pattern in SETTINGS]
+            folder = _download(name, pinned or None, [*SETTINGS, *nested])
             revision = folder.name
         if not (folder / "config.json").is_file():
             raise LogitbankError(f"{name} has no config.json, so it is not a transformers model.")
@@ -47,11 +54,6 @@ class ModelFiles:
                 for file in _settings_files(folder) + _weights_files(folder)
             }
         return cls(name, revision, _read_json(folder / "config.json"), digests)
-
-    @property
-    def short_name(self) -> str:
-        # A folder's whole path would tell a store's readers about the machine that made it.
-        return self.name if self.revision else Path(self.name).name
 
     def fetch(self, bank: Bank | None = None, weights: bool = True) -> Path:
         """A folder on this machine with exactly the files that were fingerprinted."""
@@ -69,6 +71,16 @@ class ModelFiles:
                         "on a cluster, give every worker the same model."
                     )
         return folder
+
+
+def short_name(model: str) -> str:
+    """A folder's whole path would tell a store's readers about the machine that made it."""
+    folder = Path(model).expanduser()
+    return (
+        folder.resolve().name
+        if folder.is_dir() or folder.is_absolute()
+        else model.partition("@")[0]
+    )
 
 
 def _settings_files(folder: Path) -> list[str]:
@@ -127,4 +139,6 @@ def _published_digest(name: str, revision: str | None, file: str) -> str:
     try:
         return str(get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).etag)
     except (OSError, HTTPError):
-        raise LogitbankError(f"The hub did not give {file} of {name}. {remedy}") from None
+        raise LogitbankError(
+            f"The hub did not give {file} of {name}. Check the network. {remedy}"
+        ) from None

@@ -16,8 +16,14 @@ from logitbank.pipeline.teachers.base import CallSize
 class StudentSpec:
     checkpoint: Checkpoint
     features: Path
+    own_values: str | None
     quantity = "logits"
     call_size = CallSize(rows=256, gpu_rows=256, answers=2**31)
+
+    @classmethod
+    def on(cls, checkpoint: Checkpoint, features: Features) -> "StudentSpec":
+        checkpoint.require_encoder(features)
+        return cls(checkpoint, features.path, features.own_values)
 
     @property
     def name(self) -> str:
@@ -25,7 +31,7 @@ class StudentSpec:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        return {"kind": "student", **self.checkpoint.recipe}
+        return {"kind": "student", **self.checkpoint.recipe, "features": self.own_values}
 
     def load(self) -> "PastStudent":
         return PastStudent(self.checkpoint, Features(self.features))
@@ -35,7 +41,6 @@ class PastStudent:
     def __init__(self, checkpoint: Checkpoint, features: Features) -> None:
         from logitbank.pipeline.students.loading import load_student
 
-        checkpoint.require_encoder(features)
         self._student, self._features = load_student(checkpoint), features
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:

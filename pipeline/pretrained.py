@@ -14,7 +14,13 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def load_model(model_class: Any, folder: Path, precision: str = "float32", unused: str = "") -> Any:
+def load_model(
+    model_class: Any,
+    folder: Path,
+    precision: str = "float32",
+    unused: str = "",
+    fast_products: bool = True,
+) -> Any:
     """Every weight must be in the files, but those whose names start with `unused`."""
     try:
         model, loading = model_class.from_pretrained(
@@ -36,7 +42,14 @@ def load_model(model_class: Any, folder: Path, precision: str = "float32", unuse
             f"{folder} lacks {len(absent)} of the model's weights, such as {absent[0]}, "
             "and they would be random. Get the model again."
         )
-    return use_fast_products(model.eval().requires_grad_(False).to(best_device()))
+    try:
+        model = model.eval().requires_grad_(False).to(best_device())
+    except torch.OutOfMemoryError:
+        raise LogitbankError(
+            f"The GPU has too little free memory for {folder}. "
+            "Use the precision bfloat16, a smaller model or a larger GPU."
+        ) from None
+    return use_fast_products(model) if fast_products else model
 
 
 def load_config(folder: Path) -> Any:

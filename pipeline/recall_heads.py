@@ -20,7 +20,7 @@ ROWS_AT_ONCE = 1024
 def add_head(
     student: Student, lesson: Lesson, rows: Sequence[Row], state: dict[str, Tensor]
 ) -> None:
-    """Give the student its parent's heads and one fitted on `rows`, and update the router's sums."""
+    """Give the student its parent's heads and one fitted on `rows`, and add to the router."""
     run, options = lesson.run, lesson.run.options
     new = AnalyticHeads(run.step, options.features, len(student.answers)).to(lesson.device)
     if run.parent and (old := load_student(run.parent).analytic):

@@ -30,6 +30,7 @@ class Run:
     student: StudentSettings
     train: TrainSettings
     distill: DistillSettings
+    own_features: Sequence[str | None] = ()  # `Features.own_values` of each file
     parent: Checkpoint | None = None
     alpha: float = 1.0
     teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
@@ -52,7 +53,7 @@ class Run:
                 "code": stamp(pipeline_files(TRAINING) + sources),
                 "run": [self.method.name, self.options.model_dump(), self.seed, self.step],
                 "rows": [[row.key, row.answer] for row in self.rows],
-                "encoder": self.encoder["fingerprint"],
+                "encoder": [self.encoder["fingerprint"], list(self.own_features)],
                 "settings": [self.student.model_dump(), self.train.model_dump()],
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],

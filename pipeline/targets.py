@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitbank.cache.batch import Values
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store, inverse
 from logitbank.pipeline.data.rows import Row
 
@@ -33,7 +34,11 @@ def vlm_targets(
     """`spelled` maps each answer to the text that the VLM scored. `rows` are the training rows."""
     labels = list(spelled.values())
     loss = store.read([row.key for row in rows], labels, "loss")
-    tokens = np.array([store.tokens[label] for label in labels], np.float32)
+    if transform == "normalised" and not store.tokens:
+        raise LogitbankError(
+            f"{store.path} has no token counts. Choose another `distill.transform`."
+        )
+    tokens = np.array([store.tokens.get(label, 1) for label in labels], np.float32)
     return Targets(list(spelled), logits_from_loss(loss, tokens, transform))
 
 

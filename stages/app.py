@@ -13,10 +13,13 @@ from logitbank.stages.commands import (
     cache_features,
     cache_llm,
     cache_teacher,
+    check,
     draw_demo,
     evaluate,
     explain,
     gc,
+    generate_qa,
+    import_,
     init,
     inspect,
     prepare,
@@ -30,6 +33,7 @@ from logitbank.stages.commands import (
 )
 
 PANELS: dict[str, list[Callable[..., None]]] = {
+    "Tasks": [check.check, import_.import_, generate_qa.generate_qa],
     "Projects": [init.init, report.results, add_task.add_task, retire.retire, write_dvc.write_dvc],
     "Stages": [
         draw_demo.draw_demo,
@@ -55,7 +59,7 @@ app = typer.Typer(
 )
 for panel, commands in PANELS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(command.__name__.strip("_").replace("_", "-"), rich_help_panel=panel)(command)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -92,7 +92,7 @@ def test_a_store_from_elsewhere_fills_an_empty_bank(teacher, bank):
 
 
 def test_the_first_value_written_stays(bank):
-    shelf, keys = bank.shelf("teacher"), [row.key for row in ROWS[:2]]
+    shelf, keys = bank.shelf(digest("teacher")), [row.key for row in ROWS[:2]]
     shelf.add(keys[:1], ["a"], np.float32([[1]]), "")
     shelf.add(keys, ["b", "a"], np.float32([[2, 3], [4, 5]]), "")
     assert shelf.select(keys, ["a", "b"]).read().tolist() == [[1, 2], [5, 4]]
@@ -227,11 +227,13 @@ def test_out_of_gpu_memory_the_call_halves_and_stays_halved(room):
         halving.score(ROWS, LABELS)
 
 
-def test_a_folder_of_other_things_does_not_become_a_bank(tmp_path):
-    (tmp_path / "thesis.tex").write_text("mine")
-    with pytest.raises(LogitbankError, match="is not a bank"):
+@pytest.mark.parametrize("name", ["thesis.tex", "runs/first try/events"])
+def test_a_folder_of_other_things_does_not_become_a_bank(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(LogitbankError, match=r"a bank\. Choose another"):
         Bank(tmp_path)
-    assert files_in(tmp_path) == [tmp_path / "thesis.tex"]
+    assert files_in(tmp_path) == [tmp_path / name]
 
 
 def test_a_newer_bank_is_refused_by_name(bank):

@@ -1,5 +1,6 @@
 """The benchmarks still run. Their times are not judged here."""
 
+import reading
 import scale
 import scorer
 
@@ -12,3 +13,7 @@ def test_the_scorer_benchmark(capsys):
 
 def test_the_scale_benchmark():
     assert scale.measure(2000, 10).startswith("| 2,000 | 10 |")
+
+
+def test_the_reading_benchmark():
+    assert reading.measure(100) > 0

@@ -129,7 +129,7 @@ def test_other_weights_prompt_or_precision_are_scored_again(cache, model):
     cache()
     assert cache("--prompt", "Say: {question} {}")["reused"] == 0
     assert cache("--precision", "bfloat16")["reused"] == 0
-    (model / "README.md").write_text("Notes change no score.")
+    (model / "eval_results.json").write_text("{}")
     assert cache(model=shutil.copytree(model, "copy"))["scored"] == 0
     flip_bit(model / "model.safetensors")
     assert cache()["reused"] == 0
@@ -219,7 +219,9 @@ def test_a_mistake_is_named_and_overwrites_nothing(cache, task, model, capsys, c
 def test_out_never_replaces_what_is_not_a_store(task, model, capsys, kind):
     out = Path("mine/out")
     if kind == "zarr":
-        zarr.create_group(out).create_array("logits", data=np.ones((2, 2)))
+        zarr.create_group(out, attributes={"format": "our lab's"}).create_array(
+            "logits", data=np.ones((2, 2))
+        )
     else:
         file = {"folder": out / "thesis.tex", "file": out, "same names": out / "loss/plot.png"}[
             kind
@@ -246,3 +248,9 @@ def test_inspect_gives_the_teachers_accuracy_and_favourites(cache, task, capsys)
     assert about["entropy"]["negative"] < 0.99 < about["entropy"]["inverse"] <= 1.0001
     flip_bit(OUT / "logits" / "c.0.0")
     assert run("verify", OUT) == 1 and "logits/c.0.0" in capsys.readouterr().err
+
+
+def test_instructblip_needs_its_second_tokenizer(model_folder):
+    shutil.copytree(model_folder("instructblip"), "copy", ignore=shutil.ignore_patterns("qformer*"))
+    with pytest.raises(LogitbankError, match="no folder qformer_tokenizer"):
+        VlmSpec.find("copy")

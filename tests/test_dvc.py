@@ -61,7 +61,7 @@ def test_repro_pays_only_for_what_changed(start, tasks, tmp_path):
     shell("dvc repro")
     assert stages_run(shell("dvc repro")) == ["survey"]
     metrics = json.dumps(json.loads(shell("dvc metrics show --json")))
-    assert '"beta_i"' in metrics and '"macro_f1"' in metrics
+    assert '"beta_i"' in metrics and '"val_macro_f1"' in metrics
     assert '"method": "lmt++"' in shell("dvc plots show --show-vega results/accuracy.csv")
 
     (tasks[1] / "frame.bmp").rename("away.bmp")
@@ -77,7 +77,8 @@ def test_repro_pays_only_for_what_changed(start, tasks, tmp_path):
     shell("dvc exp apply queued && git diff --quiet results/summary.csv", check=False)
     shell("git checkout . && dvc checkout --force")
     # The queued run left its students in the project's own bank.
-    swept = shell("dvc exp run --temp --force -S student.width=8 -S distill.temperature=3")
+    changes = "-S student.width=8 -S 'options={lmt++:{rate_factor:0.5}}'"
+    swept = shell(f"dvc exp run --temp {changes}")
     assert students_trained(swept) == [0, 1] and cells_scored(swept) == 0
 
     shell(["git", "clone", project, tmp_path / "clone"])
@@ -90,8 +91,6 @@ def test_repro_pays_only_for_what_changed(start, tasks, tmp_path):
 
 
 def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(start, tasks, capsys):
-    noise_image(tasks[1] / "dropped.png", 0)
-    edit_rows(tasks[1], lambda rows: [*rows, rows[0] | {"image": "dropped.png"}])
     rows = read_task(tasks[1]).split("train")
     project = start("project", tasks[:2])
     assert run("retire", "b", "--yes") == 1
@@ -106,7 +105,10 @@ def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(start, ta
     def holding_traces():
         return [f for f in files_in(project) if any(trace in f.read_bytes() for trace in traces)]
 
-    edit_rows(tasks[1], lambda rows: rows[:-1])
+    # Every training image is replaced, as when they are made anonymous after a first run.
+    for n, image in enumerate(sorted(tasks[1].glob("images/train-*"))):
+        noise_image(image, n)
+    traces += [row.image_key.encode() for row in read_task(tasks[1]).split("train")]
     shell("dvc repro")
     assert {file.relative_to(project).parts[0] for file in holding_traces()} == {
         ".dvc",
@@ -145,5 +147,6 @@ def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(start, ta
         assert run("retire", "a", "--held-out", "--yes") == 0
         shell("dvc repro")
         assert not holding_traces()
-        last = [row["task"] for row in read_csv(Path("results/summary.csv")) if row["step"] == "3"]
-        assert last == ["b", "c", "b", "c"]
+        assert read_csv(Path("results/summary.csv")) == read_csv(unbroken / "results/summary.csv")
+        assert run("evaluate", "--step", 3) == 0 and run("report") == 0
+        assert "Later steps leave out a," in " ".join(capsys.readouterr().out.split())

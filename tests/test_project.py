@@ -12,7 +12,7 @@ import pytest
 import sklearn.metrics
 import torch
 import zarr
-from helpers import REPOSITORY, contents, edit_rows, flip_bit, make_task, read_csv
+from helpers import REPOSITORY, contents, edit_rows, flip_bit, make_task, noise_image, read_csv
 from projects import cells_scored, run, run_stages, set_params, shell, students_trained
 
 from logitbank.cache.files import remove
@@ -52,7 +52,9 @@ def test_the_summary_follows_from_the_predictions(project):
         f1 = sklearn.metrics.f1_score(rows.answer, rows.prediction, average="macro")
         assert row.macro_f1 == pytest.approx(f1)
     final = summary.query("step == 3 and method == 'ft'").accuracy.mean()
-    assert json.loads(Path("results/metrics.json").read_text())["ft"]["accuracy"] == round(final, 4)
+    assert json.loads(Path("results/metrics.json").read_text())["ft"]["test_accuracy"] == round(
+        final, 4
+    )
 
 
 def test_the_weights_follow_from_the_stores_and_all_counts_so_far(project):
@@ -276,7 +278,6 @@ def test_the_repository_is_the_demo_that_init_writes():
 
 
 def test_gc_frees_only_what_no_project_uses(project, tmp_path, capsys, monkeypatch):
-    assert run("gc") == 1
     bank = project.root / ".logitbank"
     monkeypatch.setenv("LOGITBANK_BANK", str(bank))
 
@@ -297,3 +298,45 @@ def test_gc_frees_only_what_no_project_uses(project, tmp_path, capsys, monkeypat
     set_params(teacher={"prompt": "Unused: {question}"})
     assert run("cache-llm", "--step", 2, "--json") == 0
     assert json.loads(capsys.readouterr().out)["reused"] == 0
+
+
+def test_the_teachers_accuracy_is_by_answer_whatever_the_spelling(project):
+    set_params(
+        teacher={"spellings": {answer: f"a {answer}" for answer in training_answers("a", "b")}}
+    )
+    assert run("cache-llm", "--step", 2) == 0 and run("weights", "--step", 2) == 0
+    step = Project.open().step(2)
+    assert 0 < Store(step.vlm_store).accuracy == pytest.approx(step.weights("lmt++", 0)["acc_llm"])
+
+
+def test_a_stage_by_hand_notices_an_edited_task_or_another_teacher(project, model_folder, capsys):
+    noise_image(Path("tasks/b/images/train-000.png"), 0)
+    assert run("cache-llm", "--step", 2) == run("cache-features", "--step", 2) == 1
+    assert capsys.readouterr().err.count("Run `logitbank prepare --step 2`") == 2
+    set_params(teacher={"model": str(model_folder("llava"))})
+    assert (
+        run("train-student", "--step", 3) == 1 and "cache-llm --step 3" in capsys.readouterr().err
+    )
+
+
+def test_retiring_cleans_every_bank_and_then_holds_the_encoder(
+    project, model_folder, capsys, monkeypatch
+):
+    monkeypatch.setattr("logitbank.stages.project.dvc_cache.out_of_date", lambda _: [])
+    key = Project.open().step(2).rows("train")[0].key.encode()
+    assert run("cache-llm", "--step", 2, "--bank", "../other") == 0
+    assert key in b"".join(contents(Path("../other")).values())
+    assert run("retire", "b", "--yes") == 0
+    assert key not in b"".join(contents(Path("..")).values())
+    set_params(teacher={"spellings": {"bowel": "gut"}})
+    assert run("survey") == 0
+    set_params(features={"encoder": str(model_folder("dinov2"))})
+    assert run("survey") == 1 and "frozen steps had other features" in capsys.readouterr().err
+
+
+def test_a_project_without_test_rows_runs_and_says_so(project, capsys):
+    for task in "abc":
+        edit_rows(Path("tasks", task), lambda rows: [r for r in rows if r["split"] != "test"])
+    run_stages()
+    assert "No task has test rows" in capsys.readouterr().out
+    assert read_csv(Path("results/summary.csv")) == [] and read_csv(Path("results/validation.csv"))

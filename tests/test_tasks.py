@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import REPOSITORY, noise_image, write_csv
 from PIL import Image
@@ -55,8 +56,8 @@ def test_files_as_people_save_them(text):
     ("text", "cause"),
     [
         (CLEAN.encode("cp1252"), "line 2, is not UTF-8"),
-        (CLEAN.replace("How many?", "Well, how many?"), "line 3 has 5 cells under 4"),
-        (CLEAN.replace("Où", '"Où'), "line 2 opens a double quote"),
+        (CLEAN.replace("How many?", "Well, how many?"), "line 3: 5 cells stand under 4"),
+        (CLEAN.replace("Où", '"Où'), "line 2: a double quote"),
         (CLEAN.replace(",0,", ",,"), "line 3: the answer is empty"),
         (CLEAN.replace("val", "holdout"), "line 3: the split is 'holdout'"),
         (CLEAN.replace("split", "answer"), "two columns named 'answer'"),
@@ -120,3 +121,69 @@ def test_the_question_only_floors_of_the_stream():
     assert [floor["accuracy"] for floor in floors] == pytest.approx(
         [0.377, 0.461, 0.547, 0.352], abs=0.0005
     )
+
+
+TYPED = pd.DataFrame(
+    {
+        "Image": ["im/a.png"] * 3,
+        "Question": ["A?", "B?", "C?"],
+        "Answer": [2, 0, 10],
+        "X1": [1.5, None, 0],
+    }
+).assign(y1=lambda t: t.X1, x2=lambda t: t.X1 + 1, y2=lambda t: t.X1 + 2)
+SAVERS = {
+    "qa.csv": lambda table, path: table.to_csv(path, sep=";", decimal=",", index=False),
+    "qa.jsonl": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "qa.json": lambda table, path: table.to_json(path, orient="records"),
+    "QA.xlsx": lambda table, path: table.to_excel(path, index=False, startrow=2),
+    "qa.parquet": lambda table, path: table.to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.parametrize("answers", [[2, 0, 10], ["yes", "NA", "None"]])
+def test_every_kind_of_table_gives_text_and_boxes(name, answers):
+    noise_image(Path("im/a.png"), 0)
+    SAVERS[name](TYPED.assign(Answer=answers), name)
+    rows = read_task(".").rows
+    assert [row.answer for row in rows] == [str(answer).lower() for answer in answers]
+    assert [row.box for row in rows] == [(1.5, 1.5, 2.5, 3.5), None, (0, 0, 1, 2)]
+
+
+def test_a_whole_number_saved_as_a_float_is_still_that_answer():
+    noise_image(Path("im/a.png"), 0)
+    TYPED.astype({"Answer": float}).to_parquet("qa.parquet")
+    assert [row.answer for row in read_task(".").rows] == ["2", "0", "10"]
+
+
+def test_a_cell_that_a_spreadsheet_made_a_date_and_a_second_table_are_refused():
+    noise_image(Path("im/a.png"), 0)
+    TYPED.assign(Answer=pd.Timestamp("2026-01-02")).to_excel("qa.xlsx", index=False)
+    with pytest.raises(LogitbankError, match="line 2: the answer was saved as the date"):
+        read_task(".")
+    with pytest.raises(LogitbankError, match=r"both qa\.csv and qa\.xlsx"):
+        read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ('Q?,a,"1,234",0,2000,1', "could be 1234 or 1.234"),
+        ("Q?,a,1,2,,", "a box needs four numbers"),
+        ("Q?,a,9,9,3,3", "ends before it starts"),
+        ("Q" * 2001 + ",a", "2,001 characters, and the limit is 2,000"),
+        ("Q?," + "a" * 501, "501 characters, and the limit is 500"),
+    ],
+    ids=range(5),
+)
+def test_bad_boxes_and_overlong_text(row, cause):
+    with pytest.raises(LogitbankError, match=f"line 2: .*{cause}"):
+        read(f"image,question,answer,x1,y1,x2,y2\nim/a.png,{row}\n")
+
+
+def test_the_limits_on_answers_and_pixels():
+    with pytest.raises(LogitbankError, match="20,001 different answers"):
+        read("image,question,answer\n" + "".join(f"im/a.png,Q?,{n}\n" for n in range(20_001)))
+    Image.new("1", (8001, 8000)).save("huge.png")
+    with pytest.raises(LogitbankError, match="8001 × 8000, and the limit is 64 megapixels"):
+        read("image,question,answer\nhuge.png,Q?,a\n")

@@ -90,7 +90,8 @@ def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which)
     targets, whole = run.teachers[which][1], np.ones(len(run.rows), np.float32)
     settings = TrainSettings(epochs=20)
     # A parent whose logits are no teacher's already.
-    run = replace(run, parent=Checkpoint(Project.open().step(2).model("ft", 0)))
+    earlier = Teaching(Project.open().step(2)).run(METHODS["ft"], 0)
+    run = replace(run, parent=finished(replace(earlier, train=TrainSettings(epochs=20)), bank))
     alone = finished(replace(run, alpha=0.0, teachers=[(whole, targets)], train=settings), bank)
     untaught = finished(replace(run, alpha=0.0, teachers=[], train=settings), bank)
 
@@ -100,7 +101,7 @@ def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which)
         batch = lesson.batch(torch.arange(len(run.rows)))
         return lesson.loss(student(batch.patches, batch.questions), batch).item()
 
-    assert loss(alone) < loss(untaught) - 1e-4
+    assert loss(alone) < loss(untaught) - 1e-3
 
 
 def test_old_and_new_head_rows_both_train(run, bank):

@@ -8,12 +8,18 @@ from PIL import Image, ImageOps
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest
+from logitbank.pipeline.data import limits
 from logitbank.pipeline.data.rows import Row
+
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 
 
 def decode(source: Path | io.BytesIO) -> Image.Image:
     """Upright 8-bit RGB, with anything transparent laid on white."""
     with Image.open(source) as opened:
+        if opened.width * opened.height > limits.IMAGE_PIXELS:
+            size, most = f"{opened.width} × {opened.height}", limits.IMAGE_PIXELS // 10**6
+            raise ValueError(f"it is {size}, and the limit is {most} megapixels")
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I;16"):
         # `convert` would clip at 255, and turn nearly all of the image white.

@@ -46,7 +46,7 @@ class Prepared:
     def answer_counts(self) -> Counter[str]:
         return Counter(self._read(self.totals_file)["answers"])
 
-    def floor(self, split: str) -> dict[str, float] | None:
+    def floor(self, split: str) -> dict[str, Any] | None:
         return self._read(self.floors_file)[split]
 
     def _read(self, file: Path) -> dict[str, Any]:
@@ -55,9 +55,7 @@ class Prepared:
         return read_sealed(file, FORMAT_VERSION)
 
 
-def question_only_scores(
-    training: Sequence[Row], held_out: Sequence[Row]
-) -> dict[str, float] | None:
+def question_only_scores(training: Sequence[Row], held_out: Sequence[Row]) -> dict[str, Any] | None:
     """The floor: the scores of giving each question its commonest training answer."""
     answers = defaultdict(list)
     for row in training:
@@ -65,7 +63,8 @@ def question_only_scores(
     guesses = {question: _commonest(given) for question, given in answers.items()}
     otherwise = _commonest(row.answer for row in training)
     predicted = [guesses.get(row.question, otherwise) for row in held_out]
-    return scores([row.answer for row in held_out], predicted) if held_out else None
+    truth = [row.answer for row in held_out]
+    return {**scores(truth, predicted), "predictions": predicted} if held_out else None
 
 
 def _commonest(answers: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from logitbank.cache.keys import row_key
 
 SPLITS = ("train", "val", "test")
+Box = tuple[float, float, float, float]
 Item = TypeVar("Item")
 
 
@@ -21,6 +22,9 @@ class Row:
     question: str
     answer: str = ""
     split: str = "train"
+    group: str = ""
+    box: Box | None = None
+    line: int | None = None
     key: str = field(init=False)
 
     def __post_init__(self) -> None:

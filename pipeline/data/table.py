@@ -1,84 +1,106 @@
-"""qa.csv and answer lists, as people and spreadsheets save them."""
+"""Tables as people and spreadsheets save them. Every cell comes out as text."""
 
-import csv
-import io
-from collections import Counter
-from collections.abc import Iterator
+import datetime
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.grids import DELIMITERS, Grid, grids
 from logitbank.pipeline.data.rows import tidy
 
-REQUIRED = ("image", "question", "answer")
-COLUMNS = (*REQUIRED, "split", "group")
-DELIMITERS = ",;\t|"
 # A spreadsheet may have a title and notes above its header.
 HEADER_WITHIN = 20
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise LogitbankError(f"{path}, line {line}, is not UTF-8. Save it as UTF-8.") from None
+@dataclass(frozen=True, slots=True)
+class Record:
+    line: int
+    cells: dict[str, str]
+    fault: str | None = None
 
 
-def read_labels(path: Path) -> list[str]:
-    """One answer a line, in the user's own spelling."""
-    labels = [line.strip() for line in read_text(path).split("\n") if line.strip()]
-    if not labels:
-        raise LogitbankError(f"{path} lists no answers. Write one on each line.")
-    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
-        raise LogitbankError(f"{path} lists {repeated[0]!r} twice. Keep one.")
-    return labels
-
-
-def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line number, and its cells in the columns that we know. All cells are text."""
-    lines = io.StringIO(read_text(path)).readlines()
-    above, delimiter, header = _find_header(path, lines)
-    reader = csv.reader(lines[above + 1 :], delimiter=delimiter, skipinitialspace=True)
-    line = above + 2
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, _record(f"{path}, line {line}", header, cells, delimiter)
-            line = above + 2 + reader.line_num
-    except csv.Error as error:
-        raise LogitbankError(f"{path}, line {line}: {error}. Look for a stray quote.") from None
-
-
-def _record(where: str, header: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
-    if any(cell.strip() for cell in cells[len(header) :]):
-        raise LogitbankError(
-            f"{where} has {len(cells)} cells under {len(header)} column names. "
-            f"Put double quotes around text that holds {delimiter!r}."
-        )
-    if any(cell.count(delimiter) >= len(REQUIRED) - 1 and "\n" in cell for cell in cells):
-        raise LogitbankError(
-            f"{where} opens a double quote that takes in the rows below it. "
-            "Close it, or put the cell's text on one line."
-        )
-    padded = cells + [""] * len(header)
-    return {name: padded[n].strip() for n, name in enumerate(header) if name in COLUMNS}
-
-
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    candidates = [
-        (n, delimiter, [tidy(cell).lower() for cell in cells])
-        for n, line in enumerate(lines[:HEADER_WITHIN])
-        for delimiter in DELIMITERS
-        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    ]
-    if not any(any(names) for *_, names in candidates):
-        raise LogitbankError(f"{path} is empty. It needs the columns {', '.join(REQUIRED)}.")
-    above, delimiter, header = max(candidates, key=lambda found: len({*found[2]} & {*REQUIRED}))
-    if absent := [name for name in REQUIRED if name not in header]:
-        raise LogitbankError(
-            f"{path} has no column named {' or '.join(map(repr, absent))}. "
-            f"Its header reads: {', '.join(header)}. Rename or add the column."
-        )
-    if repeated := [name for name in COLUMNS if header.count(name) > 1]:
+def read_table(
+    path: Path, required: Sequence[str], optional: Sequence[str] = ()
+) -> Iterator[Record]:
+    """The rows' cells in the named columns, which are matched in any case."""
+    header, rows = _below_header(path, required)
+    wanted = [name for name in (*required, *optional) if name in header]
+    if repeated := [name for name in wanted if header.count(name) > 1]:
         raise LogitbankError(f"{path} has two columns named {repeated[0]!r}. Keep one.")
-    return above, delimiter, header
+    places = {name: header.index(name) for name in wanted}
+    width = max(n for n, name in enumerate(header, 1) if name)
+    is_delimited = path.suffix.lower() in (".csv", ".tsv", ".txt")
+    for line, cells in rows:
+        texts = [_text(cell) for cell in cells] + [""] * (width - len(cells))
+        if any(texts):
+            own = {name: cells[n] for name, n in places.items() if n < len(cells)}
+            fault = _misquoted(texts, len(header), width) if is_delimited else _mistyped(own)
+            yield Record(line, {name: texts[n] for name, n in places.items()}, fault)
+
+
+def sound_records(
+    path: Path, required: Sequence[str], optional: Sequence[str] = ()
+) -> Iterator[Record]:
+    """The same, for readers that stop at the first faulty row."""
+    for record in read_table(path, required, optional):
+        empty = [f"the {name} is empty" for name in required if not record.cells[name]]
+        if fault := record.fault or next(iter(empty), None):
+            raise LogitbankError(f"{path}, line {record.line}: {fault}.")
+        yield record
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, float):
+        # A column with a gap in it turns 2 into 2.0, and the gap into NaN.
+        return "" if math.isnan(cell) else str(int(cell) if cell.is_integer() else cell)
+    return "" if cell is None else str(cell).strip()
+
+
+def _misquoted(texts: list[str], columns: int, width: int) -> str | None:
+    if any(texts[columns:]):
+        return (
+            f"{len(texts)} cells stand under {columns} column names; "
+            "put double quotes around text that holds the delimiter"
+        )
+    # A later line of the cell that has a whole row's delimiters is most likely a row.
+    below = [line for text in texts if "\n" in text for line in text.split("\n")[1:]]
+    if any(line.count(mark) >= max(2, width - 1) for line in below for mark in DELIMITERS):
+        return "a double quote takes in the rows below it; close it, or keep the cell on one line"
+    return None
+
+
+def _mistyped(cells: dict[str, Any]) -> str | None:
+    for name, cell in cells.items():
+        if isinstance(cell, datetime.date | datetime.time | datetime.timedelta) and name != "group":
+            return f"the {name} was saved as the date or time {cell}; format the column as text"
+        if isinstance(cell, list | dict | bytes):
+            return f"the {name} is a {type(cell).__name__}; give one piece of text"
+    return None
+
+
+def _below_header(path: Path, required: Sequence[str]) -> tuple[list[str], Grid]:
+    candidates = []
+    for grid in grids(path):
+        best: tuple[int, list[str], Grid] | None = None
+        for _, cells in itertools.islice(grid, HEADER_WITHIN):
+            names = [tidy(_text(cell)).lower() for cell in cells]
+            if any(names) and (best is None or len({*names} & {*required}) > best[0]):
+                best = len({*names} & {*required}), names, grid
+            if best and best[0] == len({*required}):
+                break
+        candidates += [best] if best else []
+    if not candidates:
+        raise LogitbankError(f"{path} is empty. It needs the columns {', '.join(required)}.")
+    found, header, rows = max(candidates, key=lambda c: (c[0], len(c[1])))
+    if absent := [name for name in required if name not in header]:
+        raise LogitbankError(
+            f"{path} has no column named {' or '.join(map(repr, absent))}. Its header reads: "
+            f"{', '.join(header)}. Rename the column, or use `logitbank import table`."
+        )
+    if sum(candidate[0] == found for candidate in candidates) > 1:
+        raise LogitbankError(f"{path} has several sheets or lists with these columns. Keep one.")
+    return header, rows

@@ -1,29 +1,46 @@
-"""A task: a folder with qa.csv and the images that it names."""
+"""A task: a folder with a table of questions, and the images that it names."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_json
 from logitbank.cache.keys import KEY_LENGTH, digest
+from logitbank.pipeline.data import cells, limits
 from logitbank.pipeline.data.images import open_image
-from logitbank.pipeline.data.rows import SPLITS, Row, answer_name, tidy
-from logitbank.pipeline.data.table import REQUIRED, read_table
+from logitbank.pipeline.data.rows import Row, tidy
+from logitbank.pipeline.data.table import Record, read_table
 
-SPLIT_NAMES = {
-    **{split: split for split in SPLITS},
-    **{"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"},
-}
-DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
-PROBLEMS_SHOWN = 10
+TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
+# In a task that `import` or `generate-qa` wrote.
+SOURCE_NOTE = "source.json"
+PROBLEMS_SHOWN = 20
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
+class Problem:
+    line: int | None
+    message: str
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.message}" if self.line else self.message
+
+
+@dataclass
 class Task:
     folder: Path
-    rows: Sequence[Row]
+    rows: list[Row] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    # Of every row in the table, also those that have a problem.
+    listed_answers: Counter[str] = field(default_factory=Counter)
+    listed_rows: int = 0
 
     def split(self, name: str) -> list[Row]:
         """The rows of one split, or of `all`, in the task's order. There is at least one."""
@@ -49,50 +66,99 @@ def origin_of(rows: Sequence[Row]) -> str:
     return origin(rows[0].folder, splits.pop() if len(splits) == 1 else "all")
 
 
+def set_without_images(folder: Path) -> str | None:
+    """The name of the published set, if the task was imported without its images."""
+    note = read_json(folder / SOURCE_NOTE) if (folder / SOURCE_NOTE).is_file() else None
+    return note.get("set_without_images") if isinstance(note, dict) else None
+
+
+def require_images(folder: Path, remedy: str) -> None:
+    if set_without_images(folder):
+        raise LogitbankError(f"{folder} was imported without images. {remedy}")
+
+
 def read_task(folder: Path | str, bank: Bank | None = None) -> Task:
-    """Read and check every row and image. With a bank, unchanged images are not read again."""
-    folder = Path(folder).expanduser().resolve()
-    table = folder / "qa.csv"
-    if not table.is_file():
-        raise LogitbankError(f"There is no {table}. A task is a folder with a qa.csv in it.")
-    rows, problems = [], []
-    image_keys: dict[str, str] = {}
-    with bank.digests(folder) if bank else FileDigests(None) as digests:
-        for line, cells in read_table(table):
-            try:
-                image = cells["image"].replace("\\", "/")
-                cells |= {
-                    "question": tidy(cells["question"]),
-                    "answer": answer_name(cells["answer"]),
-                }
-                if empty := [name for name in REQUIRED if not cells[name]]:
-                    raise LogitbankError(f"the {empty[0]} is empty")
-                key = image_keys[image] = image_keys.get(image) or _image_key(
-                    folder, image, digests
+    """A task with no problem in any row or image. With a bank, known images are not read again."""
+    task = scan_task(folder, bank)
+    if task.problems:
+        raise LogitbankError(list_problems(task))
+    return task
+
+
+def list_problems(task: Task) -> str:
+    shown = [f"  {problem}" for problem in task.problems[:PROBLEMS_SHOWN]]
+    if (more := len(task.problems) - PROBLEMS_SHOWN) > 0:
+        shown.append(f"  and {more:,} more, which `logitbank check` lists")
+    return "\n".join([f"The task {task.folder} cannot be used:", *shown])
+
+
+def scan_task(folder: Path | str, bank: Bank | None = None) -> Task:
+    """The rows that can be used, and every problem with the others."""
+    task = Task(Path(folder).expanduser().resolve())
+    with bank.digests(task.folder) if bank else FileDigests(None) as digests:
+        try:
+            table, images = _table_in(task.folder), _ImageKeys(task.folder, digests)
+            for record in read_table(table, cells.REQUIRED, cells.OPTIONAL):
+                _add(task, record, images)
+            if not task.listed_rows:
+                raise LogitbankError(f"{table} has no rows. Add one for each question.")
+            if (count := len(task.listed_answers)) > limits.ANSWERS:
+                raise LogitbankError(
+                    f"{table} has {count:,} different answers; the limit is {limits.ANSWERS:,}. "
+                    "Answers are classes, not free text."
                 )
-                split = _split(cells, key)
-                rows.append(Row(folder, image, key, cells["question"], cells["answer"], split))
-            except LogitbankError as problem:
-                problems.append(f"  line {line}: {problem}")
-    if problems:
-        more = len(problems) - PROBLEMS_SHOWN
-        shown = problems[:PROBLEMS_SHOWN] + [f"  and {more} more"] * (more > 0)
-        raise LogitbankError("\n".join([f"Mend or remove these rows of {table}:", *shown]))
-    if not rows:
-        raise LogitbankError(f"{table} has no rows. Add one for each question.")
-    return Task(folder, rows)
+        except LogitbankError as error:
+            task.problems.append(Problem(None, str(error)))
+    return task
 
 
-def _image_key(folder: Path, image: str, digests: FileDigests) -> str:
-    if not (folder / image).is_file():
-        raise LogitbankError(f"the image {folder / image} is missing")
-    return digests.of(folder / image, check=open_image)[:KEY_LENGTH]
+def _table_in(folder: Path) -> Path:
+    found = sorted(path for path in folder.glob("[qQ][aA].*") if path.name.lower() in TABLES)
+    if not found:
+        raise LogitbankError(f"There is no {folder / TABLES[0]}, nor {', '.join(TABLES[1:])}.")
+    if len(found) > 1:
+        raise LogitbankError(f"{folder} has both {found[0].name} and {found[1].name}. Keep one.")
+    return found[0]
 
 
-def _split(cells: dict[str, str], image_key: str) -> str:
-    if "split" not in cells:
-        drawn = int(digest(tidy(cells.get("group", "")) or image_key), 16)
-        return DRAWN_SPLITS[drawn % len(DRAWN_SPLITS)]
-    if split := SPLIT_NAMES.get(cells["split"].lower()):
-        return split
-    raise LogitbankError(f"the split is {cells['split']!r}, and must be train, val or test")
+class _ImageKeys:
+    def __init__(self, folder: Path, digests: FileDigests) -> None:
+        self._folder, self._digests, self._set = folder, digests, set_without_images(folder)
+        self._keys: dict[str, str] = {}
+
+    def of(self, image: str) -> str:
+        if not image:
+            raise LogitbankError("the image is empty")
+        if self._set:
+            return digest([self._set, image])
+        if image not in self._keys:
+            if not os.path.isfile(path := self._folder / image):  # noqa: PTH113 - for overlong names
+                raise LogitbankError(f"the image {image} is missing")
+            self._keys[image] = self._digests.of(path, check=open_image)[:KEY_LENGTH]
+        return self._keys[image]
+
+
+def _add(task: Task, record: Record, images: _ImageKeys) -> None:
+    task.listed_rows += 1
+    if record.fault:
+        task.problems.append(Problem(record.line, record.fault))
+        return
+    before, image = len(task.problems), record.cells["image"].replace("\\", "/")
+
+    def read(reader: Callable[[dict[str, str]], Value]) -> Value | None:
+        try:
+            return reader(record.cells)
+        except LogitbankError as error:
+            task.problems.append(Problem(record.line, str(error)))
+            return None
+
+    key, question = read(lambda _: images.of(image)), read(cells.question_of)
+    answer, split, box = read(cells.answer_of), read(cells.split_of), read(cells.box_of)
+    if answer:
+        task.listed_answers[answer] += 1
+    if key and question and answer and len(task.problems) == before:
+        group = tidy(record.cells.get("group", ""))
+        split = split or cells.drawn_split(group or key)
+        task.rows.append(
+            Row(task.folder, image, key, question, answer, split, group, box, record.line)
+        )

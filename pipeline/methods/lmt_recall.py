@@ -77,7 +77,7 @@ class LmtRecall(OnlineEwc):
 
 
 def common_rows(rows: Sequence[Row], min_images: int) -> list[Row]:
-    """The rows whose question and answer each go with several images, and so describe no one frame."""
+    """The rows whose question and answer each go with enough images to single out none."""
     while True:
         questions = Counter(text for text, _ in {(row.question, row.image_key) for row in rows})
         answers = Counter(text for text, _ in {(row.answer, row.image_key) for row in rows})

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from logitbank.cache.files import publishing, write_bytes, write_json
 from logitbank.pipeline.report.page import render_page
 from logitbank.pipeline.report.results import PREDICTIONS, Results
@@ -23,8 +21,13 @@ def write_results(results: Results, folder: Path) -> None:
     }
     for name, frame in frames.items():
         write_bytes(folder / f"{name}.csv", csv_text(frame).encode())
-    final = pd.DataFrame({score: results.final(score) for score in SCORES})
-    metrics = final.groupby("method", sort=False).mean().round(4).to_dict("index")
+    metrics: dict[str, dict[str, float]] = {method: {} for method in results.methods}
+    # Validation first: these are the ones to choose between experiments by.
+    for split, scores in (("val", results.validation), ("test", results.summary)):
+        for method, own in scores[scores.step == scores.step.max()].groupby("method"):
+            metrics[str(method)] |= {
+                f"{split}_{name}": round(own[name].mean(), 4) for name in SCORES
+            }
     write_json(folder / "metrics.json", {"synthetic": metrics} if results.synthetic else metrics)
     write_json(folder / "accuracy.vega.json", _plot_template(results.synthetic))
 

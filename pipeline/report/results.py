@@ -17,12 +17,26 @@ class Results:
     summary: pd.DataFrame
     validation: pd.DataFrame
     weights: pd.DataFrame
-    predictions: pd.DataFrame  # with each row's `frame` too
+    predictions: pd.DataFrame  # also with each `row`'s number, its `frame` and the `floor`'s guess
     floors: pd.DataFrame  # tasks × scores
     forward: pd.DataFrame  # method, seed, and a task's accuracy `before` its step and `untrained`
     teacher: pd.DataFrame  # step, task, cells, accuracy, seconds, and the `passes` that read it
     answer_counts: dict[str, int]
     synthetic: bool
+    dropped: list[str]  # tasks whose test rows were retired
+
+    @property
+    def notices(self) -> list[str]:
+        """What a reader must know before reading any number."""
+        notices = [SYNTHETIC] * self.synthetic
+        if self.summary.empty:
+            notices.append("No task has test rows, so there are no scores.")
+        elif gone := [task for task in self.dropped if task not in self.tasks_at(self.last_step)]:
+            notices.append(
+                f"Later steps leave out {', '.join(gone)}, whose test rows are retired, "
+                "so their means and forgetting cover fewer tasks."
+            )
+        return notices
 
     @property
     def last_step(self) -> int:

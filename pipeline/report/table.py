@@ -4,12 +4,12 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import pandas as pd
 
-# What a spreadsheet would run as a formula. A signed number is left as it is.
-FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?$)[=+\-@\t\r]")
+from logitbank.pipeline.data.spreadsheet import guarded
+
 MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)")
 LATEX = str.maketrans(
     {
@@ -46,10 +46,7 @@ def shown(cell: Cell) -> str:
 
 
 def csv_text(frame: pd.DataFrame) -> str:
-    def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
-
-    return frame.map(as_text).rename(columns=as_text).to_csv(index=False, lineterminator="\n")
+    return frame.map(guarded).rename(columns=guarded).to_csv(index=False, lineterminator="\n")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pandas as pd
 
 from logitbank.pipeline.methods import ABLATIONS, LmtPlusPlus
-from logitbank.pipeline.report.results import FLOOR, SYNTHETIC, Results
+from logitbank.pipeline.report.results import FLOOR, Results
 from logitbank.pipeline.report.statistics import continual_measures, paired_difference
 from logitbank.pipeline.report.table import Cell, Spread, Table
 
@@ -19,6 +19,8 @@ FREQUENCY_NAMES = ["never seen", "1 to 9 rows", "10 to 99 rows", "100 rows or mo
 
 
 def all_tables(results: Results) -> dict[str, Table]:
+    if results.summary.empty:
+        return {}
     tables = [
         headline(results),
         *paper_tables(results),
@@ -29,8 +31,7 @@ def all_tables(results: Results) -> dict[str, Table]:
         recall_by_frequency(results),
         teacher(results),
     ]
-    notice = f" {SYNTHETIC}" * results.synthetic
-    return {t.name: replace(t, note=t.note + notice) for t in tables if t.rows}
+    return {t.name: replace(t, note=" ".join([t.note, *results.notices])) for t in tables if t.rows}
 
 
 def headline(results: Results) -> Table:
@@ -67,10 +68,7 @@ def differences(results: Results) -> Iterator[Table]:
     last = results.predictions[results.predictions.step == results.last_step]
     if last.empty:
         return
-    last = last.assign(
-        right=(last.answer == last.prediction).astype(float),
-        row=last.groupby(["method", "seed"]).cumcount(),
-    )
+    last = last.assign(right=(last.answer == last.prediction).astype(float))
     right = last.pivot(index=["task", "frame", "row"], columns=["method", "seed"], values="right")
 
     def compared(first: str, second: str) -> list[Cell]:
@@ -94,6 +92,10 @@ def differences(results: Results) -> Iterator[Table]:
         "In final mean accuracy, paired by seed and test row. The 95% interval is over seeds and "
         "test frames, for each pair by itself. Frames of one video are alike, which it cannot see."
     )
+    if set(last.task) != set(results.tasks_at(results.last_step)):
+        note += (
+            f" It covers only the tasks whose test rows remain: {', '.join(last.task.unique())}."
+        )
     against = [compared(name, reference) for name in names if name != reference]
     yield Table("differences", f"Differences from {reference}", note, header, against)
     pairs = [compared(*pair) for pair in itertools.combinations(names, 2)]
@@ -156,6 +158,10 @@ def weights(results: Results) -> Table:
 
 def recall_by_frequency(results: Results) -> Table:
     last = results.predictions[results.predictions.step == results.last_step]
+    guessed = last.drop_duplicates(["task", "row"]).assign(
+        method=FLOOR, prediction=lambda t: t.floor
+    )
+    last = pd.concat([last, guessed], ignore_index=True)
     recalls = (last.answer == last.prediction).groupby([last.method, last.seed, last.answer]).mean()
     table = recalls.rename("recall").reset_index()
     counts = table.answer.map(results.answer_counts).fillna(0).astype(int)
@@ -164,7 +170,7 @@ def recall_by_frequency(results: Results) -> Table:
     means = table.groupby(["method", "band", "seed"], observed=True).recall.mean()
     rows: list[list[Cell]] = [
         [method, *(Spread.of(means[method][band]) for band in sizes.index)]
-        for method in (results.methods if len(table) else ())
+        for method in ([*results.methods, FLOOR] if len(table) else ())
     ]
     header = ["method", *(f"{band} ({size} answers)" for band, size in sizes.items())]
     note = (
@@ -185,6 +191,7 @@ def teacher(results: Results) -> Table:
             [
                 step["step"],
                 step["task"],
+                step["name"],
                 step["accuracy"],
                 floor,
                 step["cells"],
@@ -195,6 +202,7 @@ def teacher(results: Results) -> Table:
     header = [
         "step",
         "task",
+        "teacher",
         "accuracy",
         FLOOR,
         "cells",

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Column
 from rich.table import Table as Grid
 
-from logitbank.pipeline.report.results import SYNTHETIC, Results
+from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.report.table import Table
 from logitbank.pipeline.report.tables import headline
 
@@ -30,6 +30,9 @@ def print_table(table: Table) -> None:
 
 def print_headline(results: Results) -> None:
     """Without the last column, whose long text would crowd out the numbers."""
+    note = " ".join(results.notices)
+    if results.summary.empty:
+        print(note)
+        return
     table = headline(results)
-    note = SYNTHETIC if results.synthetic else ""
     print_table(Table("", table.title, note, table.header[:-1], [row[:-1] for row in table.rows]))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
-from logitbank.pipeline.model_files import ModelFiles
+from logitbank.pipeline.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize, Teacher
 
 if TYPE_CHECKING:
@@ -51,11 +51,21 @@ class VlmSpec:
                 f"{model} has no image processor. The teacher must be an image-text model, "
                 "saved together with its processor."
             )
+        if "tokenizer_config.json" not in files.digests:
+            raise LogitbankError(
+                f"{model} has no tokenizer. The teacher must be an image-text model."
+            )
+        # transformers would silently give the Q-Former the language model's tokenizer.
+        has_qformer = any(file.startswith("qformer_tokenizer/") for file in files.digests)
+        if files.config.get("model_type") == "instructblip" and not has_qformer:
+            raise LogitbankError(
+                f"{model} has no folder qformer_tokenizer. Copy it with the model."
+            )
         return cls(files, prompt, precision, bank)
 
     @property
     def name(self) -> str:
-        return self.files.short_name
+        return short_name(self.files.name)
 
     @property
     def recipe(self) -> dict[str, Any]:

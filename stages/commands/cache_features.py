@@ -25,24 +25,20 @@ def cache_features(
     """Run a frozen encoder over a task's images, into an HDF5 file."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline import caching
-    from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.encoder import EncoderSpec
     from logitbank.pipeline.workers import Workers
-    from logitbank.stages.project.layout import Project, finish_output, images_of
+    from logitbank.stages.project.layout import Project
+    from logitbank.stages.project.stores import cache_step_features
 
     if step:
         own = encoder != defaults.ENCODER or grid != defaults.GRID or split != Split.all
         options.refuse_beside_step(TASK=task, out=out, settings=own)
-        project, opened = Project.open(), Bank(bank)
-        here, settings = project.step(step), project.params.features
-        spec = EncoderSpec.find(project.locate(settings.encoder), settings.grid, opened)
+        project = Project.open()
         with project.workers(workers, scheduler) as pool:
-            for name in here.splits:
-                file, rows = here.features(name), here.rows(name)
-                if rows:
-                    log.info("%s: %s", file, caching.cache_features(spec, rows, file, opened, pool))
-                finish_output(file.parent, images_of(rows), [file] if rows else [])
+            cache_step_features(project.step(step), project.bank(bank), pool)
     elif task and out:
+        require_images(task, "Its features, if any, are in its features.h5.")
         opened = Bank(bank)
         rows = read_task(task, opened).split(split)
         spec = EncoderSpec.find(encoder, grid, opened)

@@ -33,8 +33,8 @@ def cache_llm(
     """Score every row and answer with a vision-language model, into a Zarr store."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.caching import cache_scores
-    from logitbank.pipeline.data.table import read_labels
-    from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.data.text import read_labels
     from logitbank.pipeline.teachers.vlm import VlmSpec
     from logitbank.pipeline.workers import Workers
 
@@ -46,8 +46,9 @@ def cache_llm(
         options.refuse_beside_step(TASK=task, model=model, out=out, labels=labels, settings=own)
         project = Project.open()
         with project.workers(workers, scheduler) as pool:
-            tally = cache_vlm(project.step(step), Bank(bank), pool)
+            tally = cache_vlm(project.step(step), project.bank(bank), pool)
     elif task and model and out:
+        require_images(task, "Its scores, if any, are in its teacher.zarr.")
         opened = Bank(bank)
         found = read_task(task, opened)
         rows, answers = found.split(split), read_labels(labels) if labels else found.answers()

@@ -24,6 +24,7 @@ def cache_teacher(
 ) -> None:
     """Write a past student's logits on a task into a Zarr store."""
     from logitbank.cache.bank import Bank
+    from logitbank.cache.features import Features
     from logitbank.pipeline.caching import cache_scores
     from logitbank.pipeline.checkpoint import Checkpoint
     from logitbank.pipeline.data.task import read_task
@@ -34,9 +35,10 @@ def cache_teacher(
     if step:
         given = {"TASK": task, "student": student, "features": features, "out": out}
         options.refuse_beside_step(**given, split=split != Split.train)
-        tallies = cache_past_students(Project.open().step(step), Bank(bank))
+        project = Project.open()
+        tallies = cache_past_students(project.step(step), project.bank(bank))
     elif task and student and features and out:
-        opened, spec = Bank(bank), StudentSpec(Checkpoint(student), features)
+        opened, spec = Bank(bank), StudentSpec.on(Checkpoint(student), Features(features))
         rows = read_task(task, opened).split(split)
         tallies = {out: cache_scores(spec, rows, spec.checkpoint.answers, out, opened)}
     else:

@@ -19,6 +19,7 @@ def explain(
 ) -> None:
     """Draw one row's image, and the logits of each teacher, their mix and the student."""
     from logitbank.pipeline.data.images import load_image
+    from logitbank.pipeline.data.task import require_images
     from logitbank.pipeline.report import explanation
     from logitbank.pipeline.report.results import SYNTHETIC
     from logitbank.pipeline.report.table import Table
@@ -27,6 +28,7 @@ def explain(
     from logitbank.stages.project.opinions import opinions_on
 
     here = Project.open().step(step)
+    require_images(here.task_folder, "There is nothing to draw.")
     rows, note = here.rows("train"), SYNTHETIC * here.project.params.demo
     if row > len(rows):
         raise LogitbankError(

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from logitbank.pipeline.defaults import IMPORTED
+
 
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where to write the project.")],
@@ -29,7 +31,7 @@ def init(
 
     require_room(folder, demo=not task)
     params = new_params(folder, task or [], teacher, method or [], seed or [], preset)
-    if teacher:
+    if teacher and teacher != IMPORTED:
         VlmSpec.find(teacher)
     write_project(folder, params)
 

@@ -13,19 +13,18 @@ def prepare(
     bank: BankFolder = None,
 ) -> None:
     """Read a task, and write each split's rows, the answer counts and the question-only floor."""
-    from logitbank.cache.bank import Bank
     from logitbank.cache.files import require_replaceable
     from logitbank.pipeline.data.prepared import Prepared
     from logitbank.pipeline.data.task import read_task
-    from logitbank.stages.project.layout import Project, finish_output, images_of
+    from logitbank.stages.project.layout import Project, images_of
 
     if step:
         refuse_beside_step(TASK=task, out=out)
         here = Project.open().step(step)
-        here.prepared.write(read_task(here.task_folder, Bank(bank)))
+        here.prepared.write(read_task(here.task_folder, here.project.bank(bank)))
         for split in here.splits:
             file = here.prepared.rows_file(split)
-            finish_output(file.parent, images_of(here.rows(split)), [file])
+            here.finish_output(split, file.parent, images_of(here.rows(split)), [file])
     elif task and out:
         prepared = Prepared(out)
         if not prepared.rows_file("train").exists():

@@ -19,7 +19,6 @@ def retire(
     """Freeze the steps up to a task, and remove what was derived from its training images."""
     from rich.filesize import decimal
 
-    from logitbank.cache.bank import Bank
     from logitbank.cache.files import size_of
     from logitbank.stages.project.layout import Project
     from logitbank.stages.project.retirement import plan_retirement
@@ -30,12 +29,14 @@ def retire(
         names = ", ".join(step.task.name for step in steps)
         raise LogitbankError(f"The project has no task {task!r}. Choose from: {names}.")
     step = found[0]
-    plan = plan_retirement(step, held_out, Bank(bank))
+    step.project.bank(bank)
+    plan = plan_retirement(step, held_out)
 
     print(f"Steps 1 to {step.number} will be frozen for good, and these will be removed:")
     for path in plan.files:
         print(f"  {path} ({decimal(size_of(path))})")
-    print(f"  {plan.banked_rows():,} rows of scores and features in {plan.bank.root}")
+    for used in plan.banks:
+        print(f"  {plan.banked_rows(used):,} rows of scores and features in {used.root}")
     print(
         f"  {len(plan.cached):,} files in DVC's cache ({decimal(sum(map(size_of, plan.cached)))})"
     )

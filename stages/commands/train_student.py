@@ -13,15 +13,14 @@ def train_student(
     bank: options.BankFolder = None,
 ) -> None:
     """Train every method and seed on a step's task, from cached features and logits."""
-    from logitbank.cache.bank import Bank
     from logitbank.pipeline.asking import include_encoder
     from logitbank.pipeline.checkpoint import whole_checkpoint
     from logitbank.pipeline.runs import adopt_checkpoint, finished
-    from logitbank.stages.project.layout import Project, finish_output
+    from logitbank.stages.project.layout import Project
     from logitbank.stages.project.teaching import Teaching
 
-    project, opened = Project.open(), Bank(bank)
-    here = project.step(step)
+    project = Project.open()
+    here, opened = project.step(step), project.bank(bank)
     teaching = Teaching(here)
     runs = {here.model(m.name, seed): teaching.run(m, seed) for m, seed in project.runs}
     for folder in here.models.glob("*/seed-*"):
@@ -37,5 +36,5 @@ def train_student(
         include_encoder(
             folder, run.encoder["encoder"], project.locate(project.params.features.encoder)
         )
-    finish_output(here.models, held_images, runs)
+    here.finish_output("buffers", here.models, held_images, runs)
     log.info("Step %d: %d students trained, %d reused", step, len(new), len(runs) - len(new))

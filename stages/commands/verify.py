@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from logitbank.cache.errors import LogitbankError
+from logitbank.cache.errors import MEND, LogitbankError
 
 
 def verify(
@@ -13,6 +13,5 @@ def verify(
     from logitbank.pipeline.inspection import problems
 
     if findings := [f"  {problem.finding}" for problem in problems(path)]:
-        remedy = "Run the command that writes it again, or `dvc repro --force`."
-        raise LogitbankError("\n".join([f"{path} is damaged. {remedy}", *findings]))
+        raise LogitbankError("\n".join([f"{path} is damaged. {MEND}", *findings]))
     print(f"{path} is whole.")

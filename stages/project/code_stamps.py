@@ -8,10 +8,10 @@ from logitbank.stages.project.layout import OWN_METHODS
 
 STAGES = Path(__file__).parent.parent
 READING = ("data/rows.py", "data/prepared.py")
-CACHING = (*READING, "caching.py", "filling.py", "scoring.py")
+CACHING = (*READING, "caching.py", "filling.py", "scoring.py", "imported.py")
 MODELS = ("data/images.py", "model_files.py", "pretrained.py", "device.py")
 PIPELINE_CODE = {
-    "prepare": (*READING, "data/table.py", "data/task.py", "metrics.py"),
+    "prepare": (*READING, "data/*.py", "metrics.py"),
     "cache-features": (*CACHING, *MODELS, "encoder.py"),
     "cache-llm": (*CACHING, *MODELS, "token_counts.py", "teachers/*.py"),
     "cache-teacher": (*CACHING, "past_student.py", "students/*.py", "methods/*.py"),
@@ -21,6 +21,7 @@ PIPELINE_CODE = {
     "report": ("report/*.py", "report/*.jinja", "methods/*.py"),
 }
 PROJECT_CODE = {
+    "cache-features": "stores.py",
     "cache-llm": "stores.py",
     "cache-teacher": "stores.py",
     "weights": "teaching.py",

@@ -14,7 +14,7 @@ FROZEN = Path("frozen.json")
 
 def frozen_settings(project: Project, last: int) -> dict[str, Any]:
     params = project.params
-    sections = {"methods", "seeds", "teacher", "features", "student", "distill"}
+    sections = {"methods", "seeds", "student", "distill"}
     tasks = [{"name": s.task.name, **s.train_settings.model_dump()} for s in project.steps[:last]]
     options = {f"options.{name}": project.options[name].model_dump() for name in params.methods}
     return {**params.model_dump(include=sections), **options, "tasks and train": tasks}

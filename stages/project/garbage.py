@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Batch
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import SCRATCH_SUFFIX, is_abandoned, read_json, remove, size_of
+from logitbank.cache.files import SCRATCH_SUFFIX, is_abandoned, remove, size_of
 from logitbank.cache.keys import digest, key_array
+from logitbank.cache.store import Store
 from logitbank.pipeline import token_counts
 from logitbank.pipeline.checkpoint import Checkpoint
-from logitbank.pipeline.past_student import StudentSpec
-from logitbank.stages.project.layout import INPUTS, PARAMS, Project
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.stages.project.layout import PARAMS, Project
 from logitbank.stages.project.stores import banked_keys
 
 # An interrupted run has published nothing, so only its age tells whether it will be resumed.
@@ -31,25 +32,31 @@ class Usage:
     keys: set[str] = field(default_factory=set)
     runs: set[str] = field(default_factory=set)
 
-    def add(self, project: Project) -> None:
+    def add(self, project: Project, bank: Bank) -> None:
         self.projects.append(project.root)
-        for name in ("teacher.json", "encoder.json"):
-            self.fingerprints.add(read_json(project.root / INPUTS / name)["fingerprint"])
+        params = project.params
+        if params.features.encoder != IMPORTED:
+            self.fingerprints.add(digest(project.encoder(bank).recipe))
+        # Also while no method uses them: they are the costliest thing in the bank.
+        if params.teacher.model != IMPORTED and len(params.tasks) > 1:
+            self.fingerprints.add(digest(project.teacher(bank).recipe))
         for step in project.steps:
             for split in step.splits:
                 self.keys |= banked_keys(step, split)
             for folder in step.models.glob("*/seed-*"):
                 student = Checkpoint(folder)
                 self.runs.update([student.run, student.about["start"]])
-                self.fingerprints.add(digest(StudentSpec(student, Path()).recipe))
+            self.fingerprints.update(
+                Store(path).fingerprint for path in step.folder.rglob("*.zarr")
+            )
 
 
 class Garbage:
     def __init__(self, bank: Bank) -> None:
         self._bank, self.usage = bank, Usage()
-        for root in bank.projects():
+        for root in sorted({*bank.projects(), Path.cwd()}):
             if (root / PARAMS).exists():
-                self.usage.add(Project.open(root))
+                self.usage.add(Project.open(root), bank)
         if not self.usage.projects:
             raise LogitbankError(
                 f"No project has run on {bank.root}, so nothing tells what is in use. "
@@ -63,10 +70,10 @@ class Garbage:
             if shelf.folder.name not in self.usage.fingerprints
             or not np.isin(batch.keys, keys).any()
         }
-        self.runs = [run for run in bank.root.glob("runs/[!.]*") if run.name not in self.usage.runs]
+        self.runs = [run for run in bank.kept("runs") if run.name not in self.usage.runs]
         long_ago = time.time() - RECENT_RUN_SECONDS
         self.leftovers = [
-            *(p for p in bank.root.glob("unfinished/[!.]*") if p.stat().st_mtime < long_ago),
+            *(p for p in bank.kept("unfinished") if p.stat().st_mtime < long_ago),
             *filter(is_abandoned, bank.root.rglob(f".*{SCRATCH_SUFFIX}")),
         ]
 

@@ -16,6 +16,7 @@ def gather_results(project: Project) -> Results:
         raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
     evaluations = {step: read_json(step.evaluation_file) for step in steps}
     test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
+    floors = {step.task.name: floor for step in steps if (floor := step.prepared.floor("test"))}
     scores: dict[str, list[dict[str, Any]]] = {"val": [], "test": []}
     weights, predictions, forward = [], [], []
     for method, seed in project.runs:
@@ -27,23 +28,34 @@ def gather_results(project: Project) -> Results:
                 task = steps[record["task"] - 1].task.name
                 scores[record["split"]].append({**record, **run, "task": task})
                 if record["split"] == "test" and (rows := test_rows.get(record["task"])):
+                    guesses = zip(
+                        rows, record["predictions"], floors[task]["predictions"], strict=True
+                    )
                     predictions += [
-                        (*run.values(), task, r.image, r.question, r.answer, guess, r.image_key)
-                        for r, guess in zip(rows, record["predictions"], strict=True)
+                        (
+                            *run.values(),
+                            task,
+                            r.image,
+                            r.question,
+                            r.answer,
+                            own,
+                            n,
+                            r.image_key,
+                            floor,
+                        )
+                        for n, (r, own, floor) in enumerate(guesses)
                     ]
-    if not scores["test"]:
-        raise LogitbankError("No task has test rows. Mark some in a `split` column.")
-    floors = {step.task.name: step.prepared.floor("test") for step in steps}
     return Results(
         methods={method.name: method.keeps for method in project.methods},
         summary=pd.DataFrame(scores["test"], columns=SUMMARY),
         validation=pd.DataFrame(scores["val"], columns=SUMMARY),
         weights=pd.DataFrame(weights, columns=WEIGHTS),
-        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, "frame"]),
-        floors=pd.DataFrame({task: floor for task, floor in floors.items() if floor}).T,
+        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, "row", "frame", "floor"]),
+        floors=pd.DataFrame(floors.values(), list(floors), ["accuracy", "macro_f1"]),
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
         teacher=pd.DataFrame([_teacher(step) for step in steps[1:] if project.uses_vlm]),
         answer_counts=steps[-1].answer_counts(),
+        dropped=[step.task.name for step in steps if step.task.retired == "all"],
         synthetic=project.params.demo,
     )
 

@@ -5,14 +5,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from logitbank.cache.bank import project_home
+from logitbank.cache.bank import Bank, project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json, remove, write_json
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import SPLITS, Row, in_fixed_order
+from logitbank.pipeline.data.task import read_task, set_without_images
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.encoder import EncoderSpec
 from logitbank.pipeline.methods import Method, with_own_methods
 from logitbank.pipeline.settings import TrainSettings, unknown
+from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.workers import Workers
 from logitbank.stages.project.params import Params, checked, load_yaml
 
@@ -20,6 +24,7 @@ PARAMS = Path("params.yaml")
 WORK = Path("work")
 INPUTS = WORK / "inputs"
 OWN_METHODS = Path("methods")
+BANKS = WORK / "banks.json"
 RESULTS = Path("results")
 DEMO = Path("data/demo")
 # In each output that is derived from images. It lets `retire` find old versions in DVC's cache.
@@ -75,6 +80,26 @@ class Project:
             if (found := base / Path(name).expanduser()).is_dir():
                 return str(found)
         return name
+
+    def bank(self, root: Path | None = None) -> Bank:
+        """Noted on both sides: `gc` spares a bank's projects, and `retire` cleans each bank."""
+        bank, home = Bank(root), project_home()
+        bank.register(home)
+        noted = read_json(home / BANKS) if (home / BANKS).exists() else []
+        # The project's own bank is noted by its place in it, so that a copy cleans its own.
+        inside = bank.root.is_relative_to(home.resolve())
+        place = str(bank.root.relative_to(home.resolve()) if inside else bank.root)
+        if place not in noted:
+            write_json(home / BANKS, [*noted, place])
+        return bank
+
+    def teacher(self, bank: Bank) -> VlmSpec:
+        teacher = self.params.teacher
+        return VlmSpec.find(self.locate(teacher.model), teacher.prompt, teacher.precision, bank)
+
+    def encoder(self, bank: Bank) -> EncoderSpec:
+        features = self.params.features
+        return EncoderSpec.find(self.locate(features.encoder), features.grid, bank)
 
     def workers(self, count: int | None = None, scheduler: str | None = None) -> Workers:
         if count or scheduler:
@@ -140,6 +165,36 @@ class Step:
     def rows(self, split: str) -> list[Row]:
         return self.prepared.rows(split, self.task_folder)
 
+    def current_rows(self, bank: Bank) -> dict[str, list[Row]]:
+        """Each split's prepared rows, which must still be the task's."""
+        now, rows = (
+            read_task(self.task_folder, bank).rows,
+            {name: self.rows(name) for name in SPLITS},
+        )
+        for name, prepared in rows.items():
+            if [(r.image, r.key) for r in prepared] != [
+                (r.image, r.key) for r in now if r.split == name
+            ]:
+                raise LogitbankError(
+                    f"{self.task.name} has changed. Run `logitbank prepare --step {self.number}`."
+                )
+        return rows
+
+    @property
+    def has_imported_teacher(self) -> bool:
+        """Without images, the scores that came with a task are the only ones there can be."""
+        return self.project.params.teacher.model == IMPORTED or bool(
+            set_without_images(self.task_folder)
+        )
+
+    def finish_output(
+        self, split: str, folder: Path, images: Iterable[str], members: Iterable[Path]
+    ) -> None:
+        """Clear out what earlier settings left in an output, and say what it was made from."""
+        keep_only(folder, list(members))
+        made_from = {"task": self.task.name, "split": split, "images": sorted(set(images))}
+        write_json(folder / IMAGE_LIST, made_from)
+
     def weights(self, method: str, seed: int) -> dict[str, Any]:
         record = read_json(self.weights_file) if self.weights_file.exists() else {}
         try:
@@ -162,12 +217,6 @@ class Step:
 
 def images_of(rows: Iterable[Row]) -> set[str]:
     return {row.image_key for row in rows}
-
-
-def finish_output(folder: Path, image_keys: Iterable[str], members: Iterable[Path]) -> None:
-    """Clear out what earlier settings left in an output folder, and list its images."""
-    keep_only(folder, list(members))
-    write_json(folder / IMAGE_LIST, sorted(set(image_keys)))
 
 
 def keep_only(folder: Path, members: list[Path]) -> None:

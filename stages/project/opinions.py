@@ -21,6 +21,9 @@ def opinions_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.
         raise LogitbankError(f"params.yaml lists no run of {name} with seed {seed}.")
     method = step.project.methods[params.methods.index(name)]
     run = Teaching(step).run(method, seed)
+    checkpoint = Checkpoint(step.model(name, seed))
+    if checkpoint.run != run.key:
+        raise LogitbankError(f"{checkpoint.folder} was trained otherwise. Run `dvc repro` first.")
     place = list(run.rows).index(row)
     names = [*(f"student of step {n}" for n in method.past_steps(step.number)), "VLM"]
     teachers = [
@@ -31,7 +34,7 @@ def opinions_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.
         )
         for name, (weights, targets) in zip(names, run.teachers, strict=False)
     ]
-    student = load_student(Checkpoint(step.model(name, seed)))
+    student = load_student(checkpoint)
     logits = logits_of(student, [row], Features(step.features("train")))[0]
     return opinions_table(
         teachers, pd.Series(logits, student.answers, float), run.distill.temperature

@@ -11,7 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
-from logitbank.pipeline.data.table import read_text
+from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.settings import (
     Count,
     DistillSettings,

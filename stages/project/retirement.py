@@ -1,5 +1,6 @@
 """Letting a task's data go."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from logitbank.pipeline.data.task import origin
 from logitbank.stages.project import dvc_cache
 from logitbank.stages.project.frozen import FROZEN, frozen_settings, require_frozen_settings
 from logitbank.stages.project.graph import stages, write_graph
-from logitbank.stages.project.layout import PARAMS, RESULTS, Project, Step
+from logitbank.stages.project.layout import BANKS, PARAMS, RESULTS, Project, Step
 from logitbank.stages.project.params import load_yaml, save_yaml
 from logitbank.stages.project.stores import banked_keys
 
@@ -27,7 +28,7 @@ class Retirement:
 
     step: Step
     splits: tuple[str, ...]
-    bank: Bank
+    banks: list[Bank]
     files: list[Path]
     cached: list[Path]
     keys: NDArray[np.bytes_]
@@ -39,8 +40,8 @@ class Retirement:
         ours = np.isin(batch.keys, self.keys) | (batch.origin in origins)
         return ours & ~np.isin(batch.keys, self.live_keys)
 
-    def banked_rows(self) -> int:
-        batches = (batch for shelf in self.bank.shelves() for batch in shelf.batches())
+    def banked_rows(self, bank: Bank) -> int:
+        batches = (batch for shelf in bank.shelves() for batch in shelf.batches())
         return sum(int(self.unwanted(batch).sum()) for batch in batches)
 
     def carry_out(self) -> None:
@@ -52,13 +53,13 @@ class Retirement:
         write_json(FROZEN, frozen_settings(project, last))
         save_yaml(PARAMS, document)
         write_graph(Project.open())
-        for shelf in self.bank.shelves():
+        for shelf in (shelf for bank in self.banks for shelf in bank.shelves()):
             shelf.discard(self.unwanted)
         for path in [*self.cached, *self.files]:
             remove(path)
 
 
-def plan_retirement(step: Step, with_held_out: bool, bank: Bank) -> Retirement:
+def plan_retirement(step: Step, with_held_out: bool) -> Retirement:
     project = step.project
     splits = SPLITS if with_held_out else SPLITS[:1]
     require_frozen_settings(project)
@@ -75,28 +76,33 @@ def plan_retirement(step: Step, with_held_out: bool, bank: Bank) -> Retirement:
         for split in SPLITS:
             going = other.number == step.number and split in splits
             (gone if going else live).update(banked_keys(other, split))
+    banks = [Bank(root) for root in map(Path, read_json(BANKS)) if root.exists()]
     files = [
-        *(path for path in bank.root.rglob(f".*{SCRATCH_SUFFIX}") if is_abandoned(path)),
-        *_runs_holding(gone, bank),
-        bank.memo(step.task_folder),
+        *(path for bank in banks for path in _files_in_bank(bank, step, gone)),
         *[RESULTS / "predictions.csv"] * with_held_out,
         *(step.folder / split for split in splits),
     ]
     return Retirement(
         step,
         splits,
-        bank,
+        banks,
         [path for path in files if path.exists()],
-        dvc_cache.derived_from(gone, [step.folder / s for s in splits]),
+        dvc_cache.derived_from(step, splits, gone),
         key_array(list(gone)),
         key_array(list(live)),
     )
 
 
-def _runs_holding(image_keys: set[str], bank: Bank) -> list[Path]:
-    """Runs, finished or not, with some of these images' rows in a replay buffer."""
-    records = [*bank.root.glob("runs/[!.]*/*.json"), *bank.root.glob("unfinished/[!.]*/*.json")]
-    return [file.parent for file in records if image_keys & set(read_json(file)["held_images"])]
+def _files_in_bank(bank: Bank, step: Step, keys: set[str]) -> Iterator[Path]:
+    """Half-written files, digests, replay buffers, and the replies of `generate-qa`."""
+    yield from filter(is_abandoned, bank.root.rglob(f".*{SCRATCH_SUFFIX}"))
+    yield bank.memo(step.task_folder)
+    for run in (*bank.kept("runs"), *bank.kept("unfinished")):
+        if any(keys.intersection(read_json(file)["held_images"]) for file in run.glob("*.json")):
+            yield run
+    for reply in bank.kept("replies"):
+        if origin(step.task_folder, "all") in read_json(reply)["origins"]:
+            yield reply
 
 
 def _require_finished(step: Step) -> None:

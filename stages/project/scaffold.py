@@ -16,7 +16,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import require_replaceable, write_bytes
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.demo import DOMAINS
-from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.data.task import read_task, set_without_images
+from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import unknown
 from logitbank.stages.project.graph import GRAPH, write_graph
 from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK, Project
@@ -54,6 +55,10 @@ def new_params(
         if preset not in PRESETS:
             raise LogitbankError(unknown("preset", preset, list(PRESETS)))
         params |= PRESETS[preset](params["tasks"])
+    if any(map(set_without_images, tasks)):
+        params["features"]["encoder"] = IMPORTED
+        if all(map(set_without_images, tasks[1:])):
+            params["teacher"]["model"] = IMPORTED
     params["methods"] = list(methods or params["methods"])
     if teacher:
         is_folder = Path(teacher).expanduser().is_dir()

@@ -1,39 +1,62 @@
-"""Writing a step's stores."""
+"""Writing a step's features and stores."""
 
+import logging
 from pathlib import Path
+from typing import Any
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.features import Features
 from logitbank.cache.files import read_json, write_json
 from logitbank.cache.store import Store
-from logitbank.pipeline.caching import adopt_store, cache_scores
+from logitbank.pipeline import imported
+from logitbank.pipeline.caching import adopt_store, cache_features, cache_scores
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.task import origin
+from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.filling import Tally
 from logitbank.pipeline.past_student import StudentSpec
-from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.workers import Workers
-from logitbank.stages.project.layout import Step, finish_output, images_of
+from logitbank.stages.project.layout import Step, images_of
+
+log = logging.getLogger(__name__)
+
+
+def cache_step_features(step: Step, bank: Bank, workers: Workers) -> None:
+    project, settings = step.project, step.project.params.features
+    for split, rows in step.current_rows(bank).items():
+        file = step.features(split)
+        if rows and settings.encoder == IMPORTED:
+            imported.copy_features(step.task_folder, rows, file)
+        elif rows:
+            log.info(
+                "%s: %s", file, cache_features(project.encoder(bank), rows, file, bank, workers)
+            )
+        step.finish_output(split, file.parent, images_of(rows), [file] if rows else [])
 
 
 def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
-    project, rows = step.project, step.rows("train")
+    project, rows, out = step.project, step.current_rows(bank)["train"], step.vlm_store
     # Every step's, as the tasks may have been reordered since the stores were pulled.
     for other in project.steps:
-        adopt_store(other.vlm_store, bank, origin(other.task_folder, "train"))
-    if not project.uses_vlm:
-        finish_output(step.vlm_store.parent, images_of(rows), [])
-        write_json(step.teacher_file, {})
-        return Tally(0, 0, 0, 0)
-    teacher = project.params.teacher
-    spec = VlmSpec.find(project.locate(teacher.model), teacher.prompt, teacher.precision, bank)
-    labels = list(dict.fromkeys(step.spelled_answers().values()))
-    tally = cache_scores(spec, rows, labels, step.vlm_store, bank, workers)
-    finish_output(step.vlm_store.parent, images_of(rows), [step.vlm_store])
-    _write_teacher_file(step, Store(step.vlm_store), bank)
+        if not other.has_imported_teacher:
+            adopt_store(other.vlm_store, bank, origin(other.task_folder, "train"))
+    tally = Tally(0, 0, 0, 0)
+    if project.uses_vlm and step.has_imported_teacher:
+        imported.copy_scores(step.task_folder, rows, out)
+        labels = len(Store(out).labels)
+        tally = Tally(len(rows), labels, 0, len(rows) * labels)
+    elif project.uses_vlm:
+        spelled = step.spelled_answers()
+        texts = list(dict.fromkeys(spelled.values()))
+        tally = cache_scores(project.teacher(bank), rows, texts, out, bank, workers, spelled)
+    step.finish_output("train", out.parent, images_of(rows), [out] * project.uses_vlm)
+    write_json(
+        step.teacher_file, _about_teacher(step, Store(out), bank) if project.uses_vlm else {}
+    )
     return tally
 
 
-def _write_teacher_file(step: Step, store: Store, bank: Bank) -> None:
+def _about_teacher(step: Step, store: Store, bank: Bank) -> dict[str, Any]:
     """What the report says of the teacher. It outlives the store."""
     about = {"fingerprint": store.fingerprint, "cells": len(store.keys) * len(store.labels)}
     seconds = bank.shelf(store.fingerprint).select(store.keys, store.labels).seconds()
@@ -41,11 +64,15 @@ def _write_teacher_file(step: Step, store: Store, bank: Bank) -> None:
     if seconds is None and about.items() <= before.items():
         # The store came from another machine, together with the time that it took there.
         seconds = before["seconds"]
-    write_json(step.teacher_file, about | {"accuracy": store.accuracy, "seconds": seconds})
+    return about | {
+        "name": store.teacher["name"],
+        "accuracy": store.accuracy,
+        "seconds": seconds or None,
+    }
 
 
 def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
-    rows, tallies = step.rows("train"), {}
+    rows, features, tallies = step.rows("train"), Features(step.features("train")), {}
     for method, seed in step.project.runs:
         wanted = [
             (step.past_store(method.name, seed, number), number, rows)
@@ -55,9 +82,9 @@ def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
             wanted.append((step.rehearsal_store(method.name, seed), step.number - 1, pairs))
         for store, number, asked in wanted:
             student = Checkpoint(step.so_far[number - 1].model(method.name, seed))
-            spec = StudentSpec(student, step.features("train"))
+            spec = StudentSpec.on(student, features)
             tallies[store] = cache_scores(spec, asked, student.answers, store, bank)
-    finish_output(step.past_stores, images_of(rows), tallies)
+    step.finish_output("train", step.past_stores, images_of(rows), tallies)
     return tallies
 
 

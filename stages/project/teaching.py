@@ -14,8 +14,9 @@ from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.checkpoint import Checkpoint
-from logitbank.pipeline.data.rows import Row, in_fixed_order
+from logitbank.pipeline.data.rows import Row, answer_name, in_fixed_order
 from logitbank.pipeline.methods import Method
+from logitbank.pipeline.model_files import short_name
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.runs import Run
 from logitbank.pipeline.targets import Targets, student_targets, vlm_targets
@@ -59,6 +60,10 @@ class Teaching:
             rows=[*self.rows, *in_fixed_order(row for old in earlier for row in old.rows("train"))],
             features=[source.features("train").resolve() for source in (step, *earlier)],
             encoder=self._features.description,
+            own_features=[
+                self._features.own_values,
+                *(Features(old.features("train")).own_values for old in earlier),
+            ],
             student=self.params.student,
             train=train.model_copy(update={"rate": train.rate * factor}),
             distill=method.distillation(self.params.distill),
@@ -112,10 +117,16 @@ class Teaching:
     def _vlm(self) -> Targets:
         store, teacher = Store(self.step.vlm_store), self.params.teacher
         store.verify()
-        made_with = store.teacher.get("prompt"), store.teacher.get("precision")
-        if made_with != (teacher.prompt, teacher.precision):
-            raise self._outdated(store, "with another prompt or precision", "cache-llm")
         spelled = self.step.spelled_answers()
+        if self.step.has_imported_teacher:
+            # Published scores cover the authors' answers, which may be only some of ours.
+            spelled = {answer_name(t): t for t in store.labels if answer_name(t) in spelled}
+        elif [store.teacher.get(key) for key in ("name", "prompt", "precision")] != [
+            short_name(self.step.project.locate(teacher.model)),
+            teacher.prompt,
+            teacher.precision,
+        ]:
+            raise self._outdated(store, "with another prompt, model or precision", "cache-llm")
         return vlm_targets(store, self.rows, spelled, self.params.distill.transform)
 
     def _past(self, method: type[Method], seed: int) -> list[Targets]:
@@ -137,7 +148,7 @@ class Teaching:
         store = Store(path)
         store.verify()
         student = Checkpoint(self.step.so_far[past_step - 1].model(method.name, seed))
-        if store.fingerprint != digest(StudentSpec(student, self.step.features("train")).recipe):
+        if store.fingerprint != digest(StudentSpec.on(student, self._features).recipe):
             raise self._outdated(store, "by another student", "cache-teacher")
         return store
 

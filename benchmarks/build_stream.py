@@ -1,0 +1,56 @@
+"""Draw the four-task benchmark stream from its published sources.
+
+SOURCES holds the downloads, unpacked into m2cai16/, cholect50/, kvasir-seg/ and vqa-med-2019/.
+"""
+
+import argparse
+import random
+from collections import Counter
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+
+from logitbank.pipeline.importers import cholect50, kvasir_seg, m2cai16, vqa_med
+from logitbank.pipeline.importers.assembling import assemble
+from logitbank.pipeline.importers.source import Source
+
+NAMES = ["1-tools", "2-actions", "3-polyps", "4-radiology"]
+FRAMES = {"train": 360, "val": 50, "test": 140}
+LONG_SIDE = 320
+
+
+def radiology(source: Source) -> Source:
+    """Every other image, and the answers with 40 training rows or more. Its `val` set tests."""
+    train, test = ([f for f in source.frames if f.split == split] for split in ("train", "val"))
+    counts = Counter(pair.answer for frame in train for pair in frame.pairs)
+    parts = {"train": train[::2][:-200], "val": train[::2][-200:], "test": test[::2]}
+    frames = [
+        replace(frame, split=split, pairs=[p for p in frame.pairs if counts[p.answer] >= 40])
+        for split, part in parts.items()
+        for frame in part
+    ]
+    return replace(source, frames=frames)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sources", type=Path)
+    parser.add_argument("out", type=Path)
+    options, chance = parser.parse_args(arguments), random.Random(1)
+    sources = [
+        m2cai16.read(options.sources / "m2cai16", chance),
+        cholect50.read(options.sources / "cholect50"),
+        kvasir_seg.read(options.sources / "kvasir-seg"),
+        radiology(vqa_med.read(options.sources / "vqa-med-2019")),
+    ]
+    for name, source in zip(NAMES, sources, strict=True):
+        drawn = []
+        for split, count in FRAMES.items():
+            frames = [frame for frame in source.frames if frame.split == split and frame.pairs]
+            drawn += sorted(chance.sample(frames, min(count, len(frames))), key=attrgetter("name"))
+        summary, *_ = assemble(Source(drawn, []), name, options.out / name, LONG_SIDE)
+        print(f"{name}: {summary}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The meaning of the cells in a task's table."""
+
+import math
+import re
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data import limits
+from logitbank.pipeline.data.rows import SPLITS, Box, answer_name, tidy
+
+REQUIRED = ("image", "question", "answer")
+CORNERS = ("x1", "y1", "x2", "y2")
+OPTIONAL = ("split", "group", *CORNERS)
+SPLIT_NAMES = {
+    **{split: split for split in SPLITS},
+    **{"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"},
+}
+DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
+# A thousand and more pixels, or a few with three decimals?
+THOUSANDS_OR_DECIMALS = re.compile(r"[1-9],\d{3}")
+
+
+def question_of(cells: dict[str, str]) -> str:
+    return _limited("question", tidy(cells["question"]), limits.QUESTION_CHARACTERS)
+
+
+def answer_of(cells: dict[str, str]) -> str:
+    return _limited("answer", answer_name(cells["answer"]), limits.ANSWER_CHARACTERS)
+
+
+def split_of(cells: dict[str, str]) -> str | None:
+    if "split" not in cells:
+        return None
+    if split := SPLIT_NAMES.get(cells["split"].lower()):
+        return split
+    raise LogitbankError(f"the split is {cells['split']!r}, and must be train, val or test")
+
+
+def drawn_split(group: str) -> str:
+    return DRAWN_SPLITS[int(digest(group), 16) % len(DRAWN_SPLITS)]
+
+
+def box_of(cells: dict[str, str]) -> Box | None:
+    if not any(cells.get(corner) for corner in CORNERS):
+        return None
+    x1, y1, x2, y2 = (_number(corner, cells.get(corner, "")) for corner in CORNERS)
+    if x2 < x1 or y2 < y1:
+        raise LogitbankError("the box ends before it starts; give corners, not a width and height")
+    return x1, y1, x2, y2
+
+
+def _limited(name: str, text: str, limit: int) -> str:
+    if not text:
+        raise LogitbankError(f"the {name} is empty")
+    if len(text) > limit:
+        raise LogitbankError(f"the {name} has {len(text):,} characters, and the limit is {limit:,}")
+    return text
+
+
+def _number(corner: str, text: str) -> float:
+    if THOUSANDS_OR_DECIMALS.fullmatch(text):
+        readings = f"{text.replace(',', '')} or {text.replace(',', '.')}"
+        raise LogitbankError(f"{corner} is {text!r}, which could be {readings}; write one of those")
+    try:
+        if math.isfinite(number := float(text.replace(",", "."))):
+            return number
+    except ValueError:
+        pass
+    raise LogitbankError(f"{corner} is {text!r}; a box needs four numbers, or four empty cells")

@@ -1,0 +1,30 @@
+"""Users' text files."""
+
+from collections import Counter
+from pathlib import Path
+
+from logitbank.cache.errors import LogitbankError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LogitbankError(f"{path}, line {line}, is not UTF-8. Save it as UTF-8.") from None
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, trimmed, with their numbers."""
+    lines = enumerate(read_text(path).split("\n"), 1)
+    return [(number, line.strip()) for number, line in lines if line.strip()]
+
+
+def read_labels(path: Path) -> list[str]:
+    """One answer a line, in the user's own spelling."""
+    labels = [line for _, line in read_lines(path)]
+    if not labels:
+        raise LogitbankError(f"{path} lists no answers. Write one on each line.")
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        raise LogitbankError(f"{path} lists {repeated[0]!r} twice. Keep one.")
+    return labels

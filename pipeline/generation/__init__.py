@@ -1,0 +1,1 @@
+"""New tasks from descriptions and narrated video, written by a language model."""

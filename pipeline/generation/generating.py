@@ -1,0 +1,94 @@
+"""From passages to a task of model-labelled rows."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import write_bytes
+from logitbank.cache.keys import digest, file_digest
+from logitbank.pipeline.data.cells import drawn_split
+from logitbank.pipeline.data.task import origin
+from logitbank.pipeline.data.writing import new_task, write_rows
+from logitbank.pipeline.generation.pairs import Candidate, Examples, candidates, conversation
+from logitbank.pipeline.generation.passages import Passage
+from logitbank.pipeline.generation.writers import Writer, banked_reply
+from logitbank.pipeline.progress import progress
+
+REJECTED = "rejected.jsonl"
+
+
+def generate_task(
+    passages: Sequence[Passage],
+    writer: Writer,
+    examples: Examples,
+    labels: Sequence[str],
+    out: Path,
+    bank: Bank,
+) -> dict[str, Any]:
+    """Write the task, and return the counts of what was kept and rejected."""
+    accepted, rejected = [], []
+    with progress(writer.name, len(passages), "passages") as done:
+        for passage in passages:
+            messages = conversation(passage.text, examples, labels)
+            reply, ended = banked_reply(writer, messages, bank, origin(out, "all"))
+            found = list(candidates(reply, ended, passage.text, examples, labels))
+            if good := [pair for pair in found if not pair.fault]:
+                accepted.append((passage, good))
+            for pair in found or [Candidate("", "", "no pair in the reply")]:
+                if pair.fault:
+                    rejected.append({**asdict(pair), "source_text": passage.text, "reply": reply})
+            done(1)
+
+    counts = {
+        "replies": len(passages),
+        "usable_replies": len(accepted),
+        "rows": sum(len(passage.images) * len(pairs) for passage, pairs in accepted),
+        "rejected": dict(Counter(record["fault"] for record in rejected)),
+    }
+    review = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in rejected).encode()
+    with new_task(out, {"labels": "model-labelled", "model": writer.name, **counts}) as draft:
+        write_bytes(draft / REJECTED, review)
+        if accepted:
+            write_rows(draft, _rows(accepted, writer.name, draft))
+        elif (out / "qa.csv").exists():
+            raise LogitbankError(
+                f"No reply was usable ({counts['rejected']}), so {out} is unchanged."
+            )
+    if not accepted:
+        raise LogitbankError(f"No reply was usable: see {out / REJECTED}. Try a larger model.")
+    return counts
+
+
+def splits_by_group(groups: set[str]) -> dict[str, str]:
+    """Drawn as in any task, but a few videos must still give one to train on, and one to test."""
+    ordered = sorted(groups, key=digest)
+    splits = {group: drawn_split(group) for group in ordered}
+    for wanted in ("train", "test")[: len(groups)]:
+        if wanted not in splits.values():
+            counts = Counter(splits.values())
+            spare = (g for g in ordered if splits[g] == "val" or counts[splits[g]] > 1)
+            splits[next(spare, ordered[0])] = wanted
+    return splits
+
+
+def _rows(
+    accepted: Sequence[tuple[Passage, list[Candidate]]], model: str, draft: Path
+) -> list[dict[str, str]]:
+    splits, rows = splits_by_group({passage.group for passage, _ in accepted}), []
+    (draft / "images").mkdir()
+    for passage, pairs in accepted:
+        for source in passage.images:
+            image = f"images/{source.stem}-{file_digest(source)[:8]}{source.suffix}"
+            shutil.copyfile(source, draft / image)
+            about = {"split": splits[passage.group], "group": passage.group}
+            about |= {"labelled_by": f"model-labelled: {model}", "source_text": passage.text}
+            rows += [
+                {"image": image, "question": p.question, "answer": p.answer, **about} for p in pairs
+            ]
+    return rows

@@ -1,0 +1,94 @@
+"""Passages: a piece of text, and the images that it speaks of."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import file_digest
+from logitbank.pipeline.data.images import IMAGE_SUFFIXES, open_image
+from logitbank.pipeline.data.rows import tidy
+from logitbank.pipeline.data.table import sound_records
+from logitbank.pipeline.data.text import read_text
+from logitbank.pipeline.generation import video
+
+VIDEO_SUFFIXES = {".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv"}
+
+
+@dataclass(frozen=True)
+class Passage:
+    text: str
+    group: str
+    images: Sequence[Path]
+
+
+def gather(
+    sources: Sequence[Path], transcript: Path | None, cutting: video.Cutting, scratch: Path
+) -> list[Passage]:
+    """All the passages, so that a bad source is found before a model is asked anything."""
+    files = dict.fromkeys(file for source in sources for file in _files(source))
+    videos = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+    if transcript and len(videos) != 1:
+        raise LogitbankError("--transcript goes with one video. Name the others' like the videos.")
+    passages: list[Passage] = []
+    for file in files:
+        if file in videos:
+            passages += _narrated(file, transcript or _transcript_of(file), cutting, scratch)
+        elif file.suffix.lower() in IMAGE_SUFFIXES:
+            passages.append(_described(file, read_text(file.with_suffix(".txt")), "", file))
+        else:
+            for record in sound_records(file, ("image", "description"), ("group",)):
+                image = file.parent / record.cells["image"].replace("\\", "/")
+                text, group = record.cells["description"], record.cells.get("group", "")
+                passages.append(_described(image, text, group, f"{file}, line {record.line}"))
+    if not passages:
+        raise LogitbankError("The sources hold no described image and no narrated frame.")
+    return passages
+
+
+def _files(source: Path) -> list[Path]:
+    if source.is_file():
+        return [source]
+    found = [
+        path
+        for path in sorted(source.rglob("[!.]*"))
+        if path.suffix.lower() in VIDEO_SUFFIXES
+        or path.stem.lower() == "descriptions"
+        or (path.suffix.lower() in IMAGE_SUFFIXES and path.with_suffix(".txt").exists())
+    ]
+    if not found:
+        raise LogitbankError(
+            f"{source} has no video, no descriptions.csv, and no image with a .txt of its name."
+        )
+    return [path for path in found if path.is_file()]
+
+
+def _described(image: Path, text: str, group: str, where: Path | str) -> Passage:
+    if not tidy(text):
+        raise LogitbankError(f"{where} has an empty description.")
+    open_image(image)
+    return Passage(tidy(text), tidy(group) or file_digest(image)[:12], [image])
+
+
+def _transcript_of(file: Path) -> Path:
+    """talk.srt or talk.vtt, also with a language, as in talk.en.vtt."""
+    pattern = re.compile(re.escape(file.stem) + r"(\.[a-z]{2,3}(-\w+)?)?\.(srt|vtt)", re.IGNORECASE)
+    found = [path for path in file.parent.iterdir() if pattern.fullmatch(path.name)]
+    if len(found) != 1:
+        raise LogitbankError(
+            f"{file} has {len(found)} transcripts named like it, and needs one. Give --transcript."
+        )
+    return found[0]
+
+
+def _narrated(
+    file: Path, transcript: Path, cutting: video.Cutting, scratch: Path
+) -> Iterator[Passage]:
+    # With part of its digest, as videos in different folders may share a name.
+    group = f"{file.stem}-{file_digest(file)[:6]}"
+    for text, frames in video.narrated_frames(file, transcript, cutting):
+        paths = [scratch / f"{group}-{seconds:08.2f}.jpg" for seconds in frames]
+        for path, image in zip(paths, frames.values(), strict=True):
+            image.save(path, quality=92)
+        yield Passage(text, group, paths)

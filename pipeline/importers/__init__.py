@@ -1,0 +1,27 @@
+"""Readers of published layouts, one to a file. Each joins images to annotations by name."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from logitbank.pipeline.importers import (
+    cholec80,
+    cholect50,
+    endovis,
+    kvasir_seg,
+    lmt_tables,
+    m2cai16,
+    vqa_med,
+)
+from logitbank.pipeline.importers.source import Source
+
+READERS: dict[str, Callable[[Path], Source]] = {
+    "endovis18": endovis.read_2018,
+    "endovis17": endovis.read_2017,
+    "cholec80": cholec80.read,
+    "daisi": lmt_tables.read_daisi,
+    "lrsp": lmt_tables.read_lrsp,
+    "vqa-med": vqa_med.read,
+    "m2cai16": m2cai16.read,
+    "cholect50": cholect50.read,
+    "kvasir-seg": kvasir_seg.read,
+}

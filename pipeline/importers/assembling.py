@@ -1,0 +1,146 @@
+"""From a source's frames to a task, with the authors' features and scores where they are there."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from PIL.Image import Resampling
+
+from logitbank.cache.batch import Values
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import LABELS, write_features
+from logitbank.cache.files import write_json
+from logitbank.cache.keys import bytes_digest, digest
+from logitbank.cache.selection import Block
+from logitbank.pipeline import imported
+from logitbank.pipeline.data.cells import CORNERS
+from logitbank.pipeline.data.images import open_image
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.task import SOURCE_NOTE, read_task
+from logitbank.pipeline.data.writing import new_task, write_rows
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.importers.source import Frame, Pair, Source
+
+FEATURE_SHAPE = (25, 512)
+# All of the published sets' features were made alike, so their tasks can follow each other.
+ENCODER = {"name": "ResNet-18, as published", "kind": IMPORTED, "revision": None}
+NAMES_SHOWN = 3
+
+
+def assemble(source: Source, name: str, out: Path, long_side: int | None = None) -> list[str]:
+    """Write the task, and return what there is to tell the user. `long_side` shrinks the images."""
+    annotated = [frame for frame in source.frames if frame.pairs]
+    pictured, featured = ([f for f in annotated if getattr(f, k)] for k in ("image", "features"))
+    has_images = bool(pictured) and len(pictured) >= len(featured)
+    frames = pictured if has_images else featured or (annotated if source.labels else [])
+    if not frames:
+        raise LogitbankError(
+            f"None of the {len(annotated):,} annotated frames has an image or a features file. "
+            "The questions and the images may be separate downloads: unpack both in one folder."
+        )
+    kept, used = {frame.name for frame in frames}, {frame.image for frame in source.frames}
+    unmatched = {
+        f"annotations without {'an image' if has_images else 'features'}": [
+            frame.name for frame in annotated if frame.name not in kept
+        ],
+        "images without annotations": [
+            "/".join(p.parts[-3:]) for p in source.images if p not in used
+        ],
+        "frames without questions": [frame.name for frame in source.frames if not frame.pairs],
+    }
+    note: dict[str, Any] = {"format": name, "set_without_images": None if has_images else name}
+    with new_task(out, note | {"unmatched": unmatched}) as draft:
+        write_json(draft / SOURCE_NOTE, note)
+        table = []
+        for frame in frames:
+            image, size = (
+                _place(frame, draft, long_side) if has_images else (frame.name, source.size)
+            )
+            table += [_row(image, size, frame, pair) for pair in frame.pairs]
+        write_rows(draft, table)
+        rows = read_task(draft).rows
+        cells = [(frame, pair) for frame in frames for pair in frame.pairs]
+        extras = [
+            *_write_features(draft, rows, [frame for frame, _ in cells]),
+            *_write_scores(draft, rows, [pair for _, pair in cells], source.labels),
+        ]
+    splits = ", ".join(f"{n:,} {split}" for split, n in Counter(row.split for row in rows).items())
+    images = "with images" if has_images else "without images"
+    left_out = [
+        f"Left out: {len(names):,} {kind} ({', '.join(names[:NAMES_SHOWN])}; see {SOURCE_NOTE})."
+        for kind, names in unmatched.items()
+        if names
+    ]
+    summary = f"{len(rows):,} rows ({splits}) on {len(kept):,} frames, {images}."
+    return [summary, *extras, *source.notes, *left_out]
+
+
+def _place(frame: Frame, draft: Path, long_side: int | None) -> tuple[str, tuple[int, int]]:
+    assert frame.image
+    image = open_image(frame.image)
+    name = f"images/{frame.name}{'.jpg' if long_side else frame.image.suffix.lower()}"
+    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+    if long_side:
+        image.thumbnail((long_side, long_side), Resampling.LANCZOS)
+        image.save(draft / name, quality=80, optimize=True)
+    else:
+        shutil.copyfile(frame.image, draft / name)
+    return name, image.size
+
+
+def _row(image: str, size: tuple[int, int], frame: Frame, pair: Pair) -> dict[str, object]:
+    row = {"image": image, "question": pair.question, "answer": pair.answer, "split": frame.split}
+    pixels = [
+        round(min(max(v, 0), 1) * side) for v, side in zip(pair.box or (), size * 2, strict=False)
+    ]
+    return {**row, "group": frame.group, **dict(zip(CORNERS, pixels or [""] * 4, strict=True))}
+
+
+def _write_features(draft: Path, rows: Sequence[Row], frames: Sequence[Frame]) -> list[str]:
+    files = {row.image_key: frame.features for row, frame in zip(rows, frames, strict=True)}
+    if not (paths := [path for path in files.values() if path]):
+        return []
+    if len(paths) < len(files):
+        return [f"The features are not imported: {len(files) - len(paths):,} frames have none."]
+    cells = Block(
+        list(files), LABELS, lambda part: np.stack([_features(p) for p in paths[part]])[:, None]
+    )
+    write_features(draft / imported.FEATURES, cells, ENCODER, digest(ENCODER))
+    return [f"The authors' features are in {imported.FEATURES}."]
+
+
+def _features(path: Path) -> Values:
+    try:
+        with h5py.File(path) as file:
+            values = np.asarray(file["visual_features"], np.float32)
+    except (OSError, KeyError) as error:
+        raise LogitbankError(f"{path} has no readable `visual_features` ({error}).") from None
+    if values.shape != FEATURE_SHAPE or not np.isfinite(values).all():
+        raise LogitbankError(
+            f"{path} must hold {FEATURE_SHAPE} finite numbers, not {values.shape}."
+        )
+    return values
+
+
+def _write_scores(
+    draft: Path, rows: Sequence[Row], pairs: Sequence[Pair], labels: Sequence[str]
+) -> list[str]:
+    training = [n for n, row in enumerate(rows) if row.split == "train"]
+    if not (labels and training):
+        return []
+    losses, rows = (
+        np.array([pairs[n].losses for n in training], np.float32),
+        [rows[n] for n in training],
+    )
+    teacher = {
+        "name": "InstructBLIP-FlanT5, as published",
+        "kind": IMPORTED,
+        "values": bytes_digest(losses.tobytes()),
+    }
+    cells = Block([row.key for row in rows], labels, losses.__getitem__)
+    imported.write_scores(draft / imported.SCORES, cells, rows, teacher)
+    return [f"The authors' scores of the training rows are in {imported.SCORES}."]

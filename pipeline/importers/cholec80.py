@@ -1,0 +1,44 @@
+"""Cholec80-VQA."""
+
+from pathlib import Path
+
+from logitbank.pipeline.importers.source import (
+    Frame,
+    Pair,
+    Source,
+    by_name,
+    fields,
+    find,
+    find_images,
+    find_some,
+    parsing,
+)
+
+TEST_VIDEOS = {"5", "11", "12", "17", "19", "26", "27", "31"}
+# As in the published experiments.
+FRAME_STRIDE = 100
+
+
+def read(root: Path) -> Source:
+    def frame_name(path: Path) -> str:
+        return f"{path.parent.name}/{path.stem.partition('_')[0]}"
+
+    files = by_name(find_some(root, "Classification/*/*.txt"), frame_name)
+    images = by_name(find_images(root, "cropped_image*/*/*"), frame_name)
+    published = find(root, "cropped_image*/*/vqa/img_features/5x5/*.hdf5")
+    features = by_name(published, lambda path: f"{path.parents[3].name}/{path.stem}")
+    frames = []
+    for name, file in files.items():
+        video, number = name.split("/")
+        with parsing(file):
+            if int(number) % FRAME_STRIDE:
+                images.pop(name, None)
+                continue
+        pairs = [Pair(question, answer) for question, answer in fields(file, 2)]
+        split = "test" if video in TEST_VIDEOS else "train"
+        frames.append(
+            Frame(name, pairs, split, f"cholec80/{video}", images.get(name), features.get(name))
+        )
+    skipped = len(files) - len(frames)
+    notes = [f"Left out, as published: {skipped:,} frames whose number does not divide by 100."]
+    return Source(frames, list(images.values()), notes if skipped else [])

@@ -1,0 +1,57 @@
+"""Kvasir-SEG, with questions filled in from its boxes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from logitbank.pipeline.data.cells import drawn_split
+from logitbank.pipeline.data.text import read_text
+from logitbank.pipeline.importers.source import (
+    Frame,
+    Pair,
+    Source,
+    by_name,
+    find,
+    find_images,
+    find_some,
+    parsing,
+    quadrant,
+)
+
+VALIDATION_IMAGES = 100
+
+
+def read(root: Path) -> Source:
+    """The published `val` list tests, and the end of the `train` list validates."""
+    boxes = find_some(root, "k*_bboxes.json")[0]
+    images = by_name(find_images(root, "images/*"), lambda path: path.stem)
+    train, test = (
+        [name for file in find(root, f"{part}.txt")[:1] for name in read_text(file).split()]
+        for part in ("train", "val")
+    )
+    first_val = len(train) - min(VALIDATION_IMAGES, len(train) // 8)
+    splits = {name: "train" if n < first_val else "val" for n, name in enumerate(train)}
+    splits |= dict.fromkeys(test, "test")
+    notes = [] if splits else ["No train.txt and val.txt were found, so the split is drawn."]
+    with parsing(boxes):
+        records = json.loads(read_text(boxes))
+        frames = [
+            Frame(name, _pairs(records[name]), split, name, images.get(name))
+            for name, split in (splits or {name: drawn_split(name) for name in records}).items()
+        ]
+    return Source(frames, list(images.values()), notes)
+
+
+def _pairs(record: dict[str, Any]) -> list[Pair]:
+    corners = list(
+        zip(("xmin", "ymin", "xmax", "ymax"), [record["width"], record["height"]] * 2, strict=True)
+    )
+    boxes = [[found[corner] / side for corner, side in corners] for found in record["bbox"]]
+    pairs = [Pair("Is there more than one polyp?", "yes" if len(boxes) > 1 else "no")]
+    if len(boxes) == 1:
+        (box,) = boxes
+        area = (box[2] - box[0]) * (box[3] - box[1])
+        size = "small" if area < 0.1 else "medium" if area < 0.25 else "large"
+        pairs.append(Pair("Where is the polyp located?", quadrant(box), box))
+        pairs.append(Pair("How large is the polyp?", size, box))
+    return pairs

@@ -1,0 +1,72 @@
+"""DAISI-VQA and LRSP-VQA, as the authors of LMT published them, with InstructBLIP's losses."""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from logitbank.pipeline.data.table import sound_records
+from logitbank.pipeline.importers.source import (
+    Frame,
+    Pair,
+    Source,
+    by_name,
+    find,
+    find_images,
+    find_some,
+    parsing,
+)
+
+# The answers of the paper, in the order of `labels` and `t5_loss`. The 18 losses that follow
+# these belong to answers that the authors never name.
+ANSWERS = [
+    *("kidney", "Idle", "Grasping", "Retraction", "Tissue_Manipulation", "Tool_Manipulation"),
+    *("Cutting", "Cauterization", "Suction", "Looping", "Suturing", "Clipping", "Staple"),
+    *("Ultrasound_Sensing", "left-top", "right-top", "left-bottom", "right-bottom"),
+    *("no", "yes", "left", "right"),
+]
+# Their `val` is the paper's test set.
+SPLITS = {"train": "train", "val": "test", "test": "test"}
+
+
+def read_daisi(source: Path) -> Source:
+    return _read(source if source.is_file() else find_some(source, "daisi_data.csv")[0])
+
+
+def read_lrsp(source: Path) -> Source:
+    return _read(source if source.is_file() else find_some(source, "data.csv")[0])
+
+
+def _read(table: Path) -> Source:
+    found = find_images(table.parent)
+    features = by_name(find(table.parent, "img_features/5x5/*.hdf5"), lambda path: path.stem)
+    records = list(sound_records(table, ("q", "labels", "t5_loss", "path", "type")))
+    ids = {record.cells["path"] for record in records}
+
+    def image_id(path: Path) -> str:
+        """An image is named by its id, or lies in a folder that is."""
+        return (
+            path.parent.name
+            if path.parent.name in ids and path.parent != table.parent
+            else path.stem
+        )
+
+    images = by_name([path for path in found if image_id(path) in ids], image_id)
+    frames: dict[tuple[str, str], Frame] = {}
+    for record in records:
+        cells, name = record.cells, record.cells["path"]
+        with parsing(f"{table}, line {record.line},"):
+            losses = [float(loss) for loss in json.loads(cells["t5_loss"])[: len(ANSWERS)]]
+            if len(losses) < len(ANSWERS) or not all(map(math.isfinite, losses)):
+                raise ValueError(f"t5_loss needs {len(ANSWERS)} finite numbers")
+            answer, split = (
+                dict(enumerate(ANSWERS))[int(cells["labels"])],
+                SPLITS[cells["type"].lower()],
+            )
+        frame = frames.get(
+            (name, split), Frame(name, [], split, "", images.get(name), features.get(name))
+        )
+        frames[name, split] = replace(
+            frame, pairs=[*frame.pairs, Pair(cells["q"], answer, losses=losses)]
+        )
+    return Source(list(frames.values()), found, labels=ANSWERS)

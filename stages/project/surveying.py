@@ -1,0 +1,116 @@
+"""Checking a project's inputs, and writing the digests that its stages depend on.
+
+DVC trusts a file's size and date, so it watches these digests and not the files themselves.
+"""
+
+import difflib
+import logging
+from typing import Any
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import write_json
+from logitbank.cache.keys import digest
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.data.checking import findings
+from logitbank.pipeline.data.task import Problem, Task, list_problems, require_images, scan_task
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.stages.project import graph
+from logitbank.stages.project.code_stamps import code_stamps
+from logitbank.stages.project.layout import INPUTS, Project, Step
+
+WARNINGS_SHOWN = 5
+log = logging.getLogger(__name__)
+
+
+def scan_tasks(project: Project, bank: Bank | None) -> tuple[dict[Step, Task], dict[Step, Any]]:
+    """The tasks of the steps that can still run, and what `check` says of them."""
+    tasks = {}
+    for step in project.steps:
+        if step.frozen:
+            # What is left of it: the next task must not train on its test images.
+            rows = [row for split in step.splits for row in step.rows(split)]
+            tasks[step] = Task(step.task_folder, rows)
+        else:
+            tasks[step] = scan_task(step.task_folder, bank)
+    known = {a for step in tasks if step.frozen for a in step.prepared.answer_counts()}
+    reports = dict(zip(tasks, findings(list(tasks.values()), known), strict=True))
+    shown = {step: r for step, r in reports.items() if not step.frozen or r["warnings"]}
+    return {step: task for step, task in tasks.items() if not step.frozen}, shown
+
+
+def write_stamps(project: Project, bank: Bank) -> None:
+    tasks, reports = scan_tasks(project, bank)
+    if broken := [list_problems(task) for task in tasks.values() if task.problems]:
+        raise LogitbankError("\n".join(broken))
+    for step, report in reports.items():
+        _warn(step, report)
+    stamps = {graph.code_stamp(kind): stamp for kind, stamp in code_stamps().items()}
+    for step, task in tasks.items():
+        task.split("train")
+        rows = [[row.image, row.key, row.answer, row.split] for row in task.rows]
+        stamps[graph.task_stamp(step)] = digest(rows)
+    stamps[INPUTS / "encoder.json"] = _encoder_stamp(project, tasks, bank)
+    stamps[INPUTS / "teacher.json"] = _teacher_stamp(project, tasks, bank)
+    for path, stamp in stamps.items():
+        write_json(path, {"fingerprint": stamp})
+
+
+def _warn(step: Step, report: dict[str, Any]) -> None:
+    for found in report["warnings"][:WARNINGS_SHOWN]:
+        log.warning("Warning: %s, %s", step.task.name, Problem(**found))
+    if (more := len(report["warnings"]) - WARNINGS_SHOWN) > 0:
+        log.warning("Warning: %s has %d more, which `logitbank check` lists", step.task.name, more)
+    if "test" not in report["splits"]:
+        log.warning(
+            "Warning: %s has no test rows, so the results will leave it out", step.task.name
+        )
+
+
+def _encoder_stamp(project: Project, tasks: dict[Step, Task], bank: Bank) -> str:
+    if project.params.features.encoder == IMPORTED:
+        from logitbank.pipeline.imported import imported_features
+
+        stamps, encoders = [], set()
+        for task in tasks.values():
+            features = imported_features(task.folder)
+            features.positions([row.image_key for row in task.rows])
+            stamps.append(features.checksum)
+            encoders.add(features.fingerprint)
+        stamp = digest(stamps)
+    else:
+        for task in tasks.values():
+            require_images(task.folder, f"Set `features.encoder` to {IMPORTED}, for every task.")
+        encoders = {stamp := digest(project.encoder(bank).recipe)}
+    if project.params.frozen_steps:
+        method, seed = project.runs[0]
+        used = Checkpoint(project.steps[0].model(method.name, seed)).about["features"]
+        if encoders - {used["fingerprint"]}:
+            name = "@".join(filter(None, [used["encoder"]["name"], used["encoder"]["revision"]]))
+            raise LogitbankError(
+                f"The frozen steps had other features. Set `features.encoder` to {name}."
+            )
+    if len(encoders) > 1:
+        raise LogitbankError(
+            "The tasks' features come from different encoders, and cannot be mixed."
+        )
+    return stamp
+
+
+def _teacher_stamp(project: Project, tasks: dict[Step, Task], bank: Bank) -> str:
+    taught = {step: task for step, task in tasks.items() if step.number > 1 and project.uses_vlm}
+    published = []
+    for step, task in taught.items():
+        if step.has_imported_teacher:
+            from logitbank.pipeline.imported import imported_scores
+
+            store = imported_scores(task.folder)
+            store.read([row.key for row in task.split("train")], store.labels[:1])
+            published.append(store.fingerprint)
+    if len(published) == len(taught):
+        return digest(published)
+    answers = [answer for task in tasks.values() for answer in task.listed_answers]
+    for spelled in project.params.teacher.spellings.keys() - answers:
+        for meant in difflib.get_close_matches(spelled, answers, n=1, cutoff=0.9):
+            log.warning("Warning: teacher.spellings has %r. Did you mean %r?", spelled, meant)
+    return digest([project.teacher(bank).recipe, published])
