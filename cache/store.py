@@ -32,7 +32,7 @@ LOSS_FLOOR = 1e-6
 
 
 def inverse(loss: Values) -> Values:
-    return 1 / np.maximum(loss, np.float32(LOSS_FLOOR))
+    return np.reciprocal(np.maximum(loss, np.float32(LOSS_FLOOR)))
 
 
 class Store:

@@ -50,7 +50,7 @@ class TrainSettings(Settings):
 
 
 class MethodOptions(Settings):
-    # Multiplies the rate from step 2 on. Methods differ in how fast they can afford to learn.
+    # Multiplies `train.rate` from step 2 on, but not a task's own rate. Slower forgets less.
     rate_factor: Positive = 1.0
 
 

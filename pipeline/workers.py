@@ -73,7 +73,7 @@ class Workers:
     def _client(self) -> Any:
         from distributed import Client
 
-        target = self.scheduler or self._open.enter_context(_local_cluster(self.count))
+        target: Any = self.scheduler or self._open.enter_context(_local_cluster(self.count))
         try:
             client = self._open.enter_context(Client(target, set_as_default=False))
         except (OSError, ValueError) as error:
@@ -88,7 +88,7 @@ class Workers:
 
 def worker_environments(count: int, gpus: list[str], cores: int) -> list[dict[str, str]]:
     """One worker for each GPU at most, and an equal share of the cores for each worker."""
-    pinned = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or count * [{}]
+    pinned = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or count * [dict[str, str]()]
     threads = str(max(1, cores // len(pinned)))
     return [{**gpu, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} for gpu in pinned]
 

@@ -94,7 +94,7 @@ class EndpointWriter:
         self._session.trust_env = parts.hostname not in ("localhost", "127.0.0.1", "::1")
 
     def reply(self, messages: Messages) -> tuple[str, bool]:
-        request = {
+        request: dict[str, Any] = {
             "model": self.name,
             "messages": messages,
             "temperature": 0,

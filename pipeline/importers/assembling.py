@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ def _row(image: str, size: tuple[int, int], frame: Frame, pair: Pair) -> dict[st
     pixels = [
         round(min(max(v, 0), 1) * side) for v, side in zip(pair.box or (), size * 2, strict=False)
     ]
-    return {**row, "group": frame.group, **dict(zip(CORNERS, pixels or [""] * 4, strict=True))}
+    return {**row, "group": frame.group, **dict(zip_longest(CORNERS, pixels, fillvalue=""))}
 
 
 def _write_features(draft: Path, rows: Sequence[Row], frames: Sequence[Frame]) -> list[str]:

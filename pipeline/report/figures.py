@@ -16,8 +16,14 @@ MARKERS = "os^Dv"
 
 def drawing() -> AbstractContextManager[None]:
     """No `$` in a user's text is read as mathematics, and the same data gives the same bytes."""
-    plain = {"axes.spines.top": False, "axes.spines.right": False}
-    return matplotlib.rc_context({"text.parse_math": False, "svg.hashsalt": "logitbank", **plain})
+    return matplotlib.rc_context(
+        {
+            "text.parse_math": False,
+            "svg.hashsalt": "logitbank",
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+        }
+    )
 
 
 def accuracy_figure(results: Results) -> str:

@@ -72,7 +72,7 @@ class Params(Settings):
 
     @model_validator(mode="after")
     def _check_lists(self) -> Self:
-        lists = {
+        lists: dict[str, list[Any]] = {
             "methods": self.methods,
             "seeds": self.seeds,
             "tasks": [t.name for t in self.tasks],

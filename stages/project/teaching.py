@@ -51,7 +51,7 @@ class Teaching:
             teachers.append((self._by_row(weights, "chi"), vlm))
         earlier = step.so_far[:-1] if method.reads_old_rows else []
         options, train = step.project.options[method.name], step.train_settings
-        factor = options.rate_factor if step.number > 1 else 1
+        factor = options.rate_factor if step.number > 1 and not step.task.rate else 1
         return Run(
             method=method,
             options=options,
