@@ -45,19 +45,19 @@ distill:  # a change here trains again, from the same scores
 
 options:  # of each method; one that is not listed has its defaults
   lmt++:
-    rate_factor: 1.0
+    rate_factor: 0.1
   lmt-recall:
     rate_factor: 1.0
     strength: 300.0
     decay: 1.0
     min_images: 5
     questions_per_image: 8
-    rehearsal: 0.1
+    rehearsal: 0.3
     features: 8192
     ridge: 0.05
-    analytic_share: 0.7
+    analytic_share: 0.5
   ft:
-    rate_factor: 1.0
+    rate_factor: 0.1
 
 compute:  # a change here reruns nothing
   workers: 1

@@ -3,9 +3,11 @@
 import itertools
 import logging
 import os
+import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from logitbank.cache.errors import LogitbankError
@@ -14,6 +16,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 LOOPBACK = "127.0.0.1"
 JOBS_IN_FLIGHT_PER_WORKER = 2
+RESTART_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +38,7 @@ class Workers:
         if self.in_process:
             yield from ((job, function(job)) for job in jobs)
             return
+        import cloudpickle
         from distributed import KilledWorker, as_completed
 
         waiting, running = iter(jobs), dict[Any, Job]()
@@ -42,12 +46,13 @@ class Workers:
         while True:
             room = JOBS_IN_FLIGHT_PER_WORKER * max(1, len(self._client.nthreads()))
             for job in itertools.islice(waiting, max(0, room - len(running))):
-                future = self._client.submit(function, job, pure=False)
+                packed = cloudpickle.dumps(partial(function, job))
+                future = self._client.submit(_unpack_and_run, packed, pure=False)
                 running[future] = job
                 finishing.add(future)
             if not running:
                 return
-            future = next(finishing)
+            future = self._next_of(finishing)
             try:
                 result = future.result()
             except KilledWorker:
@@ -69,6 +74,18 @@ class Workers:
     def __exit__(self, *exception: object) -> None:
         self._open.close()
 
+    def _next_of(self, finishing: Any) -> Any:
+        """Someone else's cluster may get new workers later. Ours would wait for ever."""
+        polls = itertools.count(1)
+        while not finishing.has_ready():
+            time.sleep(0.01)
+            if next(polls) % 500 == 0 and not self.scheduler:
+                try:
+                    self._client.wait_for_workers(1, timeout=RESTART_SECONDS)
+                except TimeoutError:
+                    raise LogitbankError("Every worker has died. Run again to go on.") from None
+        return next(finishing)
+
     @cached_property
     def _client(self) -> Any:
         from distributed import Client
@@ -84,6 +101,11 @@ class Workers:
             log.info("Waiting for a worker to join the scheduler")
         client.wait_for_workers(1 if self.scheduler else len(target.worker_spec))
         return client
+
+
+def _unpack_and_run(packed: bytes) -> Any:
+    """Left to Dask, a job that cannot be unpickled stops the worker, and does not just fail."""
+    return pickle.loads(packed)()
 
 
 def worker_environments(count: int, gpus: list[str], cores: int) -> list[dict[str, str]]:

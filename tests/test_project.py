@@ -301,9 +301,9 @@ def test_gc_frees_only_what_no_project_uses(project, tmp_path, capsys, monkeypat
 
 
 def test_the_teachers_accuracy_is_by_answer_whatever_the_spelling(project):
-    set_params(
-        teacher={"spellings": {answer: f"a {answer}" for answer in training_answers("a", "b")}}
-    )
+    # A random model's favourite is the shortest text.
+    spellings = {answer: f"quite surely {answer}" for answer in training_answers("a", "b")}
+    set_params(teacher={"spellings": spellings | {"liver": "x"}})
     assert run("cache-llm", "--step", 2) == 0 and run("weights", "--step", 2) == 0
     step = Project.open().step(2)
     assert 0 < Store(step.vlm_store).accuracy == pytest.approx(step.weights("lmt++", 0)["acc_llm"])

@@ -14,6 +14,7 @@ import pytest
 from helpers import contents, made_up_rows, true_scores, wait_until
 from projects import run, run_stages, set_params, students_trained
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
 from logitbank.pipeline.caching import cache_scores
@@ -125,3 +126,11 @@ def test_each_gpu_gets_one_worker():
 def test_jobs_keep_frames_whole():
     jobs = list(whole_frames(ROWS[::2] + ROWS[1::2], size=4, frame_rows=32))
     assert [len(frame) for job in jobs for frame in by_frame(job)] == [3] * 40
+
+
+def test_a_local_cluster_whose_workers_are_all_gone_stops_the_run(monkeypatch):
+    monkeypatch.setattr("logitbank.pipeline.workers.RESTART_SECONDS", 0.1)
+    with Workers(2) as workers:
+        workers._client.retire_workers(list(workers._client.nthreads()), close_workers=True)
+        with pytest.raises(LogitbankError, match="Every worker has died"):
+            list(workers.map(abs, [1]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.settings import Count, MethodOptions
+from logitbank.pipeline.settings import Count, MethodOptions, Positive
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 class ReplayOptions(MethodOptions):
+    rate_factor: Positive = 2.0
     buffer: Count = 500
 
 

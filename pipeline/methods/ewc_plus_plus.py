@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 
 class TrackedOptions(MethodOptions):
-    strength: Positive = 10.0
+    rate_factor: Positive = 0.3
+    strength: Positive = 1000.0
     window: Count = 50
     recent_share: Share = 0.9
 

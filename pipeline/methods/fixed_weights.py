@@ -1,11 +1,11 @@
 """Ablation 3: the same weights at every step."""
 
-from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
-from logitbank.pipeline.settings import DistillSettings, MethodOptions, Share
+from logitbank.pipeline.methods.lmt_plus_plus import LmtOptions, LmtPlusPlus
+from logitbank.pipeline.settings import DistillSettings, Share
 from logitbank.pipeline.weights import Evidence, Weights
 
 
-class FixedOptions(MethodOptions):
+class FixedOptions(LmtOptions):
     # The past students' share of 1 − α. At α = 0.8 it gives the authors' β = 0.123 and χ = 0.077.
     past_share: Share = 0.615
 

@@ -1,16 +1,21 @@
 """LMT++: distillation from every past student and from the VLM, with adaptive weights."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.settings import DistillSettings, MethodOptions, Positive
 from logitbank.pipeline.weights import Evidence, Weights, adaptive_weights
+
+
+class LmtOptions(MethodOptions):
+    rate_factor: Positive = 0.1
 
 
 class LmtPlusPlus(Method):
     name = varies = "lmt++"
     keeps = "every past student; answer counts"
+    Options: ClassVar[type[LmtOptions]] = LmtOptions
     uses_vlm = True
 
     @classmethod

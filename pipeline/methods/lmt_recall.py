@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 class RecallOptions(OnlineOptions):
     min_images: Count = 5
     questions_per_image: Count = 8
-    rehearsal: Annotated[float, Field(ge=0)] = 0.1
+    rehearsal: Annotated[float, Field(ge=0)] = 0.3
     features: Count = 8192
     ridge: Annotated[float, Field(ge=1e-3)] = 0.05
-    analytic_share: Share = 0.7
+    analytic_share: Share = 0.5
 
 
 class LmtRecall(OnlineEwc):

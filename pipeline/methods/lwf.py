@@ -8,7 +8,8 @@ from logitbank.pipeline.weights import Evidence, Weights
 
 
 class LwfOptions(MethodOptions):
-    strength: Positive = 1.0
+    rate_factor: Positive = 0.3
+    strength: Positive = 3.0
 
 
 class LearningWithoutForgetting(Method):
