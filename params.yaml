@@ -18,7 +18,7 @@ teacher:  # a change here scores the rows again
   spellings: {}  # answer: the text to score for it
 
 features:
-  encoder: "microsoft/resnet-18"
+  encoder: "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
   grid: 5  # patches along each side
 
 student:

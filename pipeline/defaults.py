@@ -3,7 +3,8 @@
 INSTRUCTBLIP = "Salesforce/instructblip-flan-t5-xl"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "Question: {question} Short answer:"
-ENCODER = "microsoft/resnet-18"
+# Pinned, because students outlive their data and must keep the encoder that they were trained on.
+ENCODER = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
 GRID = 5
 # In place of a model's name: the features or scores that came with each task.
 IMPORTED = "imported"

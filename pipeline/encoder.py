@@ -48,6 +48,8 @@ class EncoderSpec:
             raise LogitbankError(
                 f"The encoder {model} is a {kind} model. Choose one of: {', '.join(sorted(known))}."
             )
+        if "preprocessor_config.json" not in files.digests:
+            raise LogitbankError(f"The encoder {model} has no preprocessor_config.json.")
         return cls(files, grid, bank)
 
     @property

@@ -25,6 +25,7 @@ from logitbank.cache import digests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store, inverse
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.model_files import ModelFiles
 from logitbank.pipeline.teachers.plain import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -157,13 +158,11 @@ def test_other_weights_under_the_same_hub_name_are_scored_again(
 
 
 def test_a_hub_model_is_fingerprinted_without_its_weights(tmp_path, monkeypatch):
-    downloaded = ModelFiles.find("microsoft/resnet-18").fetch()
+    downloaded = ModelFiles.find(ENCODER).fetch()
     cached, no_weights = downloaded.parents[1], shutil.ignore_patterns("*.safetensors", "blobs")
     shutil.copytree(cached, tmp_path / "hub" / cached.name, ignore=no_weights)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    assert (
-        ModelFiles.find("microsoft/resnet-18").digests == ModelFiles.find(str(downloaded)).digests
-    )
+    assert ModelFiles.find(ENCODER).digests == ModelFiles.find(str(downloaded)).digests
     assert not list(tmp_path.rglob("*.safetensors"))
 
 

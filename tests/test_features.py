@@ -33,7 +33,7 @@ def test_the_default_is_resnet_18_pooled_to_5_by_5(task, capsys):
     assert cells_scored(capsys.readouterr().err) == 7
     image = Image.open(task / "images/train-000.png").resize((256, 300), Image.BILINEAR)
     pixels = (np.asarray(image) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    resnet = transformers.ResNetModel.from_pretrained("microsoft/resnet-18")
+    resnet = transformers.ResNetModel.from_pretrained(EncoderSpec.find().files.fetch())
     grid = resnet(torch.tensor(pixels).permute(2, 0, 1)[None].float()).last_hidden_state[0]
     with h5py.File(OUT) as file:
         assert file["patches"].shape == (7, 25, 512) and grid.shape == (512, 10, 8)

@@ -15,6 +15,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.importers.lmt_tables import ANSWERS
 from logitbank.stages.project.layout import Project
 
@@ -264,7 +265,7 @@ def test_the_authors_features_and_scores_train_with_no_image_and_no_model(
 
     assert run("add-task", task) == 0 and run("survey") == 1
     assert "cannot be mixed" in capsys.readouterr().err
-    set_params(features={"encoder": "microsoft/resnet-18"})
+    set_params(features={"encoder": ENCODER})
     assert run("survey") == 1 and "imported without images" in capsys.readouterr().err
 
 

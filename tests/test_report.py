@@ -17,6 +17,7 @@ from projects import run, run_stages, set_params, shrink
 
 from logitbank.cache.store import Store
 from logitbank.pipeline.api import Model
+from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.report.explanation import MIX, Opinion, opinions_table
 from logitbank.pipeline.report.statistics import continual_measures, paired_difference
@@ -154,7 +155,7 @@ def test_explain_shows_a_rows_own_logits(project, capsys):
     )
 
 
-@pytest.mark.parametrize("encoder", ["folder", "microsoft/resnet-18"])
+@pytest.mark.parametrize("encoder", ["folder", ENCODER])
 def test_ask_needs_only_the_checkpoint(tmp_path, model_folder, monkeypatch, capsys, encoder):
     task = make_task(tmp_path / "task", train=12)
     assert run("init", "p", "--task", task, "--method", "lmt-recall") == 0
