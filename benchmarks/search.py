@@ -20,8 +20,9 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.pipeline.runs import finished
 from logitbank.stages.project.evaluation import scored
-from logitbank.stages.project.layout import PARAMS, Project
+from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import Params, checked, load_yaml
+from logitbank.stages.project.project import Project
 from logitbank.stages.project.stores import cache_past_students
 from logitbank.stages.project.teaching import Teaching
 

@@ -17,7 +17,7 @@ from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.importers.lmt_tables import ANSWERS
-from logitbank.stages.project.layout import Project
+from logitbank.stages.project.project import Project
 
 DAISI = REPOSITORY.parent / "shared/data/daisi/daisi_data.csv"
 

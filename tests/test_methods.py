@@ -27,7 +27,7 @@ from logitbank.pipeline.settings import StudentSettings, TrainSettings
 from logitbank.pipeline.students.analytic import random_features
 from logitbank.pipeline.students.loading import KINDS, load_student, logits_of, new_student
 from logitbank.pipeline.targets import logits_from_loss
-from logitbank.stages.project.layout import Project
+from logitbank.stages.project.project import Project
 from logitbank.stages.project.teaching import Teaching
 
 EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_free]

@@ -20,8 +20,8 @@ from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.stages.project import graph
-from logitbank.stages.project.layout import Project
 from logitbank.stages.project.params import load_yaml
+from logitbank.stages.project.project import Project
 
 
 def training_answers(*tasks):
@@ -326,6 +326,7 @@ def test_retiring_cleans_every_bank_and_then_holds_the_encoder(
     key = Project.open().step(2).rows("train")[0].key.encode()
     assert run("cache-llm", "--step", 2, "--bank", "../other") == 0
     assert key in b"".join(contents(Path("../other")).values())
+    shutil.copytree("work/step-2", "work/step-4")
     assert run("retire", "b", "--yes") == 0
     assert key not in b"".join(contents(Path("..")).values())
     set_params(teacher={"spellings": {"bowel": "gut"}})

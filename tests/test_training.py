@@ -23,7 +23,7 @@ from logitbank.pipeline.students.loading import load_student, new_student
 from logitbank.pipeline.targets import Targets
 from logitbank.pipeline.teachers.plain import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.stages.project.layout import Project
+from logitbank.stages.project.project import Project
 from logitbank.stages.project.teaching import Teaching
 
 

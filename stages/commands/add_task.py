@@ -8,8 +8,9 @@ def add_task(task: Annotated[Path, Argument(help="A folder with a qa.csv.")]) ->
     """Append a task to the project. `dvc repro` then trains the new step alone."""
     from logitbank.cache.errors import LogitbankError
     from logitbank.stages.project.graph import write_graph
-    from logitbank.stages.project.layout import PARAMS, Project
+    from logitbank.stages.project.layout import PARAMS
     from logitbank.stages.project.params import load_yaml, save_yaml
+    from logitbank.stages.project.project import Project
     from logitbank.stages.project.scaffold import folder_patterns, ignore, task_entry
 
     project, document = Project.open(), load_yaml(PARAMS)

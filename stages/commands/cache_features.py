@@ -28,7 +28,7 @@ def cache_features(
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.encoder import EncoderSpec
     from logitbank.pipeline.workers import Workers
-    from logitbank.stages.project.layout import Project
+    from logitbank.stages.project.project import Project
     from logitbank.stages.project.stores import cache_step_features
 
     if step:

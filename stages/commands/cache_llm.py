@@ -39,7 +39,7 @@ def cache_llm(
     from logitbank.pipeline.workers import Workers
 
     if step:
-        from logitbank.stages.project.layout import Project
+        from logitbank.stages.project.project import Project
         from logitbank.stages.project.stores import cache_vlm
 
         own = (prompt, precision, split) != (defaults.PROMPT, "float32", Split.train)

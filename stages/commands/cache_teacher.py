@@ -29,7 +29,7 @@ def cache_teacher(
     from logitbank.pipeline.checkpoint import Checkpoint
     from logitbank.pipeline.data.task import read_task
     from logitbank.pipeline.past_student import StudentSpec
-    from logitbank.stages.project.layout import Project
+    from logitbank.stages.project.project import Project
     from logitbank.stages.project.stores import cache_past_students
 
     if step:

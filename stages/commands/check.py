@@ -16,7 +16,8 @@ def check(
     """Read a task, or a project's tasks, and say what is in them and what is wrong."""
     from logitbank.pipeline.data.checking import findings
     from logitbank.pipeline.data.task import scan_task
-    from logitbank.stages.project.layout import PARAMS, Project
+    from logitbank.stages.project.layout import PARAMS
+    from logitbank.stages.project.project import Project
 
     if is_project := (folder / PARAMS).is_file():
         from logitbank.stages.project.surveying import scan_tasks

@@ -16,7 +16,8 @@ def prepare(
     from logitbank.cache.files import require_replaceable
     from logitbank.pipeline.data.prepared import Prepared
     from logitbank.pipeline.data.task import read_task
-    from logitbank.stages.project.layout import Project, images_of
+    from logitbank.stages.project.project import Project
+    from logitbank.stages.project.step import images_of
 
     if step:
         refuse_beside_step(TASK=task, out=out)

@@ -3,7 +3,8 @@ def report() -> None:
     from logitbank.pipeline.report.files import write_results
     from logitbank.pipeline.report.terminal import print_headline
     from logitbank.stages.project.gathering import gather_results
-    from logitbank.stages.project.layout import RESULTS, Project
+    from logitbank.stages.project.layout import RESULTS
+    from logitbank.stages.project.project import Project
 
     found = gather_results(Project.open())
     write_results(found, RESULTS)
@@ -14,6 +15,6 @@ def results() -> None:
     """Print the results table of a project that has run."""
     from logitbank.pipeline.report.terminal import print_headline
     from logitbank.stages.project.gathering import gather_results
-    from logitbank.stages.project.layout import Project
+    from logitbank.stages.project.project import Project
 
     print_headline(gather_results(Project.open()))

@@ -20,7 +20,7 @@ def retire(
     from rich.filesize import decimal
 
     from logitbank.cache.files import size_of
-    from logitbank.stages.project.layout import Project
+    from logitbank.stages.project.project import Project
     from logitbank.stages.project.retirement import plan_retirement
 
     steps = Project.open().steps

@@ -16,7 +16,7 @@ def train_student(
     from logitbank.pipeline.asking import include_encoder
     from logitbank.pipeline.checkpoint import whole_checkpoint
     from logitbank.pipeline.runs import adopt_checkpoint, finished
-    from logitbank.stages.project.layout import Project
+    from logitbank.stages.project.project import Project
     from logitbank.stages.project.teaching import Teaching
 
     project = Project.open()

@@ -35,6 +35,7 @@ def code_stamps() -> dict[str, str]:
     stamps = {}
     for kind, patterns in PIPELINE_CODE.items():
         files = [STAGES / "commands" / f"{kind.replace('-', '_')}.py", *pipeline_files(patterns)]
+        files.append(STAGES / "project" / "step.py")
         files += [STAGES / "project" / PROJECT_CODE[kind]] if kind in PROJECT_CODE else []
         if "methods/*.py" in patterns:
             files += sorted(OWN_METHODS.glob("[!._]*.py"))

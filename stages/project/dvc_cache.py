@@ -8,7 +8,8 @@ from dvc.exceptions import DvcException
 from dvc.repo import Repo
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.stages.project.layout import IMAGE_LIST, Step
+from logitbank.stages.project.layout import IMAGE_LIST
+from logitbank.stages.project.step import Step
 
 
 def out_of_date(stages: Sequence[str]) -> list[str]:

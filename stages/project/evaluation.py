@@ -11,7 +11,7 @@ from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.metrics import scores
 from logitbank.pipeline.students.loading import load_student, logits_of
-from logitbank.stages.project.layout import Step
+from logitbank.stages.project.step import Step
 
 
 def write_evaluation(step: Step) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
-from logitbank.stages.project.layout import Project
+from logitbank.stages.project.project import Project
 
 FROZEN = Path("frozen.json")
 

@@ -16,7 +16,8 @@ from logitbank.cache.store import Store
 from logitbank.pipeline import token_counts
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.stages.project.layout import PARAMS, Project
+from logitbank.stages.project.layout import PARAMS
+from logitbank.stages.project.project import Project
 from logitbank.stages.project.stores import banked_keys
 
 # An interrupted run has published nothing, so only its age tells whether it will be resumed.

@@ -7,7 +7,8 @@ import pandas as pd
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
 from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, WEIGHTS, Results
-from logitbank.stages.project.layout import Project, Step
+from logitbank.stages.project.project import Project
+from logitbank.stages.project.step import Step
 
 
 def gather_results(project: Project) -> Results:

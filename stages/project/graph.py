@@ -4,14 +4,16 @@ Commands hold only step numbers: no text of the user's reaches a shell.
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import SPLITS
-from logitbank.stages.project.layout import DEMO, INPUTS, RESULTS, Project, Step
+from logitbank.stages.project.layout import DEMO, INPUTS, RESULTS
 from logitbank.stages.project.params import load_yaml, save_yaml
+from logitbank.stages.project.project import Project
+from logitbank.stages.project.step import Step
 
 GRAPH = Path("dvc.yaml")
 RESULT_FILES = (
@@ -52,7 +54,7 @@ def stages(project: Project) -> dict[str, Stage]:
         "always_changed": True,
     }
     for step in project.steps:
-        for kind, stage in _step_stages(step):
+        for kind, stage in _step_stages(step).items():
             stage = {"cmd": f"logitbank {kind} --step {step.number}", **stage}
             stage["deps"] = _marked([code_stamp(kind), *stage["deps"]])
             if step.frozen:
@@ -91,72 +93,58 @@ def _ours(document: Any) -> dict[str, Stage]:
     return {k: v for k, v in document.get("stages", {}).items() if is_ours(k, v.get("cmd"))}
 
 
-def _step_stages(step: Step) -> Iterator[tuple[str, Stage]]:
+def _step_stages(step: Step) -> dict[str, Stage]:
     rows = {split: step.prepared.rows_file(split).parent for split in SPLITS}
     features = {split: step.features(split).parent for split in SPLITS}
     totals = [earlier.prepared.totals_file for earlier in step.so_far]
     models = [earlier.models for earlier in step.so_far[:-1]]
     teachers = [step.vlm_store.parent, step.past_stores] if step.number > 1 else []
-    runs = ["methods", "seeds"]
-
-    outs = [*(rows[split] for split in step.splits), totals[-1], step.prepared.floors_file]
-    yield "prepare", {"deps": [task_stamp(step)], "outs": _marked(outs)}
-    yield (
-        "cache-features",
-        {
-            "deps": [INPUTS / "encoder.json", *rows.values()],
-            "params": ["features"],
-            "outs": _marked([features[split] for split in step.splits], KEPT),
-        },
-    )
-    if teachers:
-        vlm, past = ([folder] * ("train" in step.splits) for folder in teachers)
-        yield (
-            "cache-llm",
-            {
-                "deps": [INPUTS / "teacher.json", rows["train"], *totals],
-                "params": ["teacher"],
-                "outs": _marked([*vlm, step.teacher_file], KEPT),
-            },
-        )
-        yield (
-            "cache-teacher",
-            {
-                "deps": [rows["train"], features["train"], *models],
-                "params": [*runs, "options"],
-                "outs": _marked(past, KEPT),
-            },
-        )
-    yield (
-        "weights",
-        {
-            "deps": [rows["train"], *totals, *teachers],
-            "params": [*runs, "options", "distill", "teacher"],
-            "metrics": _marked([step.weights_file]),
-        },
-    )
-    yield (
-        "train-student",
-        {
-            "deps": [rows["train"], features["train"], *teachers, step.weights_file, *models[-1:]],
-            "params": [*runs, "options", "student", "train", "distill", f"tasks.{step.number - 1}"],
-            "outs": _marked([step.models], KEPT),
-        },
-    )
     held_out = [
         file.parent
         for earlier in step.so_far
         for split in earlier.held_out
         for file in (earlier.prepared.rows_file(split), earlier.features(split))
     ]
-    yield (
-        "evaluate",
-        {
-            "deps": [*models[-1:], step.models, *held_out],
-            "params": [*runs],
-            "outs": _marked([step.evaluation_file]),
-        },
-    )
+    runs = ["methods", "seeds"]
+
+    graph: dict[str, Stage] = {}
+    graph["prepare"] = {
+        "deps": [task_stamp(step)],
+        "outs": _marked([*(rows[s] for s in step.splits), totals[-1], step.prepared.floors_file]),
+    }
+    graph["cache-features"] = {
+        "deps": [INPUTS / "encoder.json", *rows.values()],
+        "params": ["features"],
+        "outs": _marked([features[split] for split in step.splits], KEPT),
+    }
+    if teachers:
+        vlm, past = ([folder] * ("train" in step.splits) for folder in teachers)
+        graph["cache-llm"] = {
+            "deps": [INPUTS / "teacher.json", rows["train"], *totals],
+            "params": ["teacher"],
+            "outs": _marked([*vlm, step.teacher_file], KEPT),
+        }
+        graph["cache-teacher"] = {
+            "deps": [rows["train"], features["train"], *models],
+            "params": [*runs, "options"],
+            "outs": _marked(past, KEPT),
+        }
+    graph["weights"] = {
+        "deps": [rows["train"], *totals, *teachers],
+        "params": [*runs, "options", "distill", "teacher"],
+        "metrics": _marked([step.weights_file]),
+    }
+    graph["train-student"] = {
+        "deps": [rows["train"], features["train"], *teachers, step.weights_file, *models[-1:]],
+        "params": [*runs, "options", "student", "train", "distill", f"tasks.{step.number - 1}"],
+        "outs": _marked([step.models], KEPT),
+    }
+    graph["evaluate"] = {
+        "deps": [*models[-1:], step.models, *held_out],
+        "params": runs,
+        "outs": _marked([step.evaluation_file]),
+    }
+    return graph
 
 
 def _report_stage(project: Project) -> Stage:

@@ -9,7 +9,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import LmtPlusPlus
 from logitbank.pipeline.report.explanation import Opinion, opinions_table
 from logitbank.pipeline.students.loading import load_student, logits_of
-from logitbank.stages.project.layout import Step
+from logitbank.stages.project.step import Step
 from logitbank.stages.project.teaching import Teaching
 
 

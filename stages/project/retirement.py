@@ -17,8 +17,10 @@ from logitbank.pipeline.data.task import origin
 from logitbank.stages.project import dvc_cache
 from logitbank.stages.project.frozen import FROZEN, frozen_settings, require_frozen_settings
 from logitbank.stages.project.graph import stages, write_graph
-from logitbank.stages.project.layout import BANKS, PARAMS, RESULTS, Project, Step
+from logitbank.stages.project.layout import BANKS, PARAMS, RESULTS, WORK
 from logitbank.stages.project.params import load_yaml, save_yaml
+from logitbank.stages.project.project import Project
+from logitbank.stages.project.step import Step
 from logitbank.stages.project.stores import banked_keys
 
 
@@ -80,6 +82,8 @@ def plan_retirement(step: Step, with_held_out: bool) -> Retirement:
     files = [
         *(path for bank in banks for path in _files_in_bank(bank, step, gone)),
         *[RESULTS / "predictions.csv"] * with_held_out,
+        # What steps left behind that params.yaml no longer has may be this task's.
+        *sorted(set(WORK.glob("step-*")) - {other.folder for other in project.steps}),
         *(step.folder / split for split in splits),
     ]
     return Retirement(

@@ -20,9 +20,10 @@ from logitbank.pipeline.data.task import read_task, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import unknown
 from logitbank.stages.project.graph import GRAPH, write_graph
-from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK, Project
+from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK
 from logitbank.stages.project.params import Params, checked
 from logitbank.stages.project.presets import PRESETS
+from logitbank.stages.project.project import Project
 
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30

@@ -16,7 +16,7 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.filling import Tally
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.workers import Workers
-from logitbank.stages.project.layout import Step, images_of
+from logitbank.stages.project.step import Step, images_of
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,9 @@ from logitbank.pipeline.data.task import Problem, Task, list_problems, require_i
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.stages.project import graph
 from logitbank.stages.project.code_stamps import code_stamps
-from logitbank.stages.project.layout import INPUTS, Project, Step
+from logitbank.stages.project.layout import INPUTS
+from logitbank.stages.project.project import Project
+from logitbank.stages.project.step import Step
 
 WARNINGS_SHOWN = 5
 log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.runs import Run
 from logitbank.pipeline.targets import Targets, student_targets, vlm_targets
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio
-from logitbank.stages.project.layout import Step
+from logitbank.stages.project.step import Step
 
 
 class Teaching:
