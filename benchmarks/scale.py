@@ -67,10 +67,10 @@ def measure(count: int, answers: int) -> str:
             cache_scores(FreeTeacher(), rows, labels, folder / "store", Bank(folder / "bank"))
             times.append(time.perf_counter() - started)
 
-        dvc = [sys.executable, "-m", "dvc", "--quiet"]
+        dvc = [sys.executable, "-m", "dvc"]
         for command in ("init --no-scm", "config core.analytics false", "add store", "status"):
             started = time.perf_counter()
-            subprocess.run([*dvc, *command.split()], cwd=folder, check=True)
+            subprocess.run([*dvc, *command.split()], cwd=folder, check=True, capture_output=True)
         status = time.perf_counter() - started
         files = [sum(p.is_file() for p in (folder / d).rglob("*")) for d in ("bank", "store")]
     return (
