@@ -47,11 +47,13 @@ class Run:
         if self.rehearsal:
             pairs, targets = self.rehearsal
             teachers.append([[row.key for row in pairs], bytes_digest(targets.logits.tobytes())])
+        # The factor is in `train.rate` already, at the steps where it counts.
+        options = self.options.model_dump(exclude={"rate_factor"})
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
         return digest(
             {
                 "code": stamp(pipeline_files(TRAINING) + sources),
-                "run": [self.method.name, self.options.model_dump(), self.seed, self.step],
+                "run": [self.method.name, options, self.seed, self.step],
                 "rows": [[row.key, row.answer] for row in self.rows],
                 "encoder": [self.encoder["fingerprint"], list(self.own_features)],
                 "settings": [self.student.model_dump(), self.train.model_dump()],

@@ -36,6 +36,9 @@ VARIANTS = {
     "title": "Our study, 2026\n\n" + CLEAN,
     "empty rows": CLEAN.replace("train\n", "train\n\n,,,\n"),
     "extra column": CLEAN.replace("\n", ",note\n"),
+    "R's empty boxes": CLEAN.replace("split", "split,x1,y1,x2,y2").replace(
+        "val", "val,NA,NA,NA,NA"
+    ),
     "trailing commas": CLEAN.replace("\n", ",,\n"),
     "stray spaces": CLEAN.replace(",", " , ").replace("How many", "How\u00a0 many"),
     "decomposed accent": CLEAN.replace("ù", "u\u0300"),

@@ -16,6 +16,7 @@ SPLIT_NAMES = {
     **{"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"},
 }
 DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
+NO_NUMBER = ("", "na", "n/a", "nan", "null", "none")
 # A thousand and more pixels, or a few with three decimals?
 THOUSANDS_OR_DECIMALS = re.compile(r"[1-9],\d{3}")
 
@@ -41,7 +42,7 @@ def drawn_split(group: str) -> str:
 
 
 def box_of(cells: dict[str, str]) -> Box | None:
-    if not any(cells.get(corner) for corner in CORNERS):
+    if all(cells.get(corner, "").lower() in NO_NUMBER for corner in CORNERS):
         return None
     x1, y1, x2, y2 = (_number(corner, cells.get(corner, "")) for corner in CORNERS)
     if x2 < x1 or y2 < y1:
