@@ -18,7 +18,7 @@ from logitbank.pipeline.generation.generating import splits_by_group
 from logitbank.pipeline.generation.pairs import EXAMPLES, candidates
 from logitbank.pipeline.generation.video import Cutting, Segment, narrated_frames, read_segments
 
-KEY = "sk-not-a-real-key"
+KEY = "sk-not/a-real-key"
 SRT = """1
 00:00:00,000 --> 00:00:02,000
 The <i>grasper</i> holds
@@ -64,7 +64,9 @@ def server(monkeypatch):
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [choice], "echo": KEY}).encode())
+            self.wfile.write(
+                json.dumps({"choices": [choice], "echo": KEY}).replace("/", "\\/").encode()
+            )
 
         def log_message(self, *_):
             pass
@@ -106,7 +108,7 @@ def test_passing_errors_are_retried_with_a_bound_and_a_run_resumes(videos, serve
     server.script = [429, 503, 200] + [500] * 9
     assert run("generate-qa", *videos, *server.options) == 1
     shown = capsys.readouterr().err
-    assert len(server.requests) == 3 + 6 and "answered 500" in shown and KEY not in shown
+    assert len(server.requests) == 3 + 6 and "answered 500" in shown and "real-key" not in shown
     server.script, server.requests[:] = [], []
     assert run("generate-qa", *videos, *server.options) == 0 and len(server.requests) == 2
     assert run("generate-qa", *videos, *server.options) == 0 and len(server.requests) == 2
@@ -200,3 +202,15 @@ def test_a_real_local_model_writes_a_usable_pair():
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert run("generate-qa", "images", "--out", "task", "--model", model) == 0
     assert read_task("task").rows[0].question.endswith("?")
+
+
+@pytest.mark.parametrize(
+    ("reply", "answers"),
+    [
+        ("Q: How wide?\nA: .5 cm.", [".5 cm"]),
+        ("Q: Used? A: yes Q: Cut? A: no", ["yes", "no"]),
+        ("<think>Q: Used? A: maybe</think>Q: Cut? A: no", ["no"]),
+    ],
+)
+def test_an_answer_is_read_whole_and_alone(reply, answers):
+    assert [pair.answer for pair in candidates(reply, True, "", {}, [])] == answers

@@ -1,6 +1,7 @@
 """The readers, on small made-up files in each published layout."""
 
 import json
+import shutil
 from pathlib import Path
 
 import build_stream
@@ -333,3 +334,16 @@ def test_an_edited_task_is_never_replaced():
         run("import", "endovis18", "source", "--out", "task") == 1
         and contents(Path("task")) == before
     )
+
+
+def test_a_stray_picture_does_not_displace_the_scored_rows():
+    lay_lmt_table("data.csv", "source", 0)
+    shutil.rmtree("source/vqa")
+    lay({"holiday/1.png": 0})
+    assert len(imported("lrsp")) == 8
+
+
+def test_a_table_with_a_bad_row_is_not_imported(capsys):
+    lay({"a.png": 0, "sheet.csv": "Title\n\nimage,question,answer,split\na.png,A?,b,holdout\n"})
+    assert run("import", "table", "source/sheet.csv", "--out", "task") == 1
+    assert "line 4: the split is 'holdout'" in capsys.readouterr().err and not Path("task").exists()

@@ -1,9 +1,11 @@
 """Reading qa.csv and images."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from helpers import REPOSITORY, noise_image, write_csv
@@ -13,7 +15,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images import decode, load_image
 from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import answer_name
-from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.data.task import read_task, scan_task
 
 CLEAN = "image,question,answer,split\nim/a.png,Où est-il?,NA,train\nim/a.png,How many?,0,val\n"
 STREAM = REPOSITORY.parent / "shared" / "data" / "stream"
@@ -61,6 +63,9 @@ def test_files_as_people_save_them(text):
         (CLEAN.encode("cp1252"), "line 2, is not UTF-8"),
         (CLEAN.replace("How many?", "Well, how many?"), "line 3: 5 cells stand under 4"),
         (CLEAN.replace("Où", '"Où'), "line 2: a double quote"),
+        ('image,question,answer,notes\nim/a.png,A?,yes,"blurry\nim/a.png,B?,no', "never closed"),
+        ("image,question,answer,,\nim/a.png,If so, which?,yes,", "line 2: 5 cells stand under 3"),
+        ("image,question,answer,notes\nim/a.png,Left, or right?,left", "the end of the question"),
         (CLEAN.replace(",0,", ",,"), "line 3: the answer is empty"),
         (CLEAN.replace("val", "holdout"), "line 3: the split is 'holdout'"),
         (CLEAN.replace("split", "answer"), "two columns named 'answer'"),
@@ -190,3 +195,18 @@ def test_the_limits_on_answers_and_pixels():
     Image.new("1", (8001, 8000)).save("huge.png")
     with pytest.raises(LogitbankError, match="8001 × 8000, and the limit is 64 megapixels"):
         read("image,question,answer\nhuge.png,Q?,a\n")
+
+
+def test_a_workbooks_cells_are_read_as_shown_or_refused():
+    noise_image(Path("im/a.png"), 0)
+    book = openpyxl.Workbook()
+    book.active.append(["image", "question", "answer"])
+    for answer in (0.5, "#N/A", "=1+1"):
+        book.active.append(["im/a.png", "How much?", answer])
+    book.active["C2"].number_format = "0%"
+    book.save("qa.xlsx")
+    task = scan_task(".")
+    assert [row.answer for row in task.rows] == ["50%"]
+    assert re.fullmatch(
+        "line 3: .*error #N/A line 4: .*formula.*", " ".join(map(str, task.problems))
+    )

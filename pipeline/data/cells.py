@@ -26,6 +26,11 @@ def question_of(cells: dict[str, str]) -> str:
 
 
 def answer_of(cells: dict[str, str]) -> str:
+    if len(cells["answer"]) > 1 and cells["answer"].endswith("?") and "?" not in cells["question"]:
+        raise LogitbankError(
+            "the answer reads as the end of the question; put the whole question in double "
+            "quotes, or end it with '?'"
+        )
     return _limited("answer", answer_name(cells["answer"]), limits.ANSWER_CHARACTERS)
 
 

@@ -5,6 +5,7 @@ import io
 import json
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,15 @@ from logitbank.pipeline.data.text import read_lines, read_text
 
 Grid = Iterator[tuple[int, Sequence[Any]]]
 DELIMITERS = ",;\t|"
+# Read after a file's last line. It ends up inside a cell if a quote was left open.
+END = "\uffff"
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a cell whose value cannot be told."""
+
+    reason: str
 
 
 def grids(path: Path) -> list[Grid]:
@@ -50,10 +60,11 @@ def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
 
 
 def _delimited(path: Path, lines: list[str], delimiter: str) -> Grid:
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+    reader, line = csv.reader([*lines, "\n", END], delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
-            yield line, [unguarded(cell) for cell in cells]
+            if cells != [END]:
+                yield line, [unguarded(cell) for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         raise LogitbankError(f"{path}, line {line}: {error}. Look for a stray quote.") from None
@@ -81,11 +92,29 @@ def _parquet(path: Path) -> list[dict[str, Any]]:
 def _sheets(path: Path) -> list[Grid]:
     import openpyxl
 
+    def read(data_only: bool) -> Iterator[list[Any]]:
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), True, data_only=data_only)
+        for sheet in book.worksheets:
+            # Some programs state a sheet's size wrongly, and rows beyond it would be dropped.
+            sheet.reset_dimensions()
+            yield list(sheet.iter_rows())
+
     try:
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        sheets = list(zip(read(data_only=True), read(data_only=False), strict=True))
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise LogitbankError(f"{path} is not an Excel workbook: {error}") from None
-    for sheet in book.worksheets:
-        # Some programs state a sheet's size wrongly, and rows beyond it would be dropped.
-        sheet.reset_dimensions()
-    return [enumerate(sheet.iter_rows(values_only=True), 1) for sheet in book.worksheets]
+    return [
+        enumerate(([*map(_shown, *rows)] for rows in zip(*sheet, strict=True)), 1)
+        for sheet in sheets
+    ]
+
+
+def _shown(cell: Any, as_written: Any) -> Any:
+    if cell.data_type == "e":
+        return Unreadable(f"the spreadsheet error {cell.value}")
+    if as_written.data_type == "f" and cell.value is None and cell.data_type == "n":
+        return Unreadable("a formula with no saved result; open the file and save it")
+    if isinstance(cell.value, int | float) and cell.number_format.endswith("%"):
+        decimals = cell.number_format.partition(".")[2].count("0")
+        return f"{cell.value:.{decimals}%}"
+    return cell.value

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.grids import DELIMITERS, Grid, grids
+from logitbank.pipeline.data.grids import DELIMITERS, END, Grid, Unreadable, grids
 from logitbank.pipeline.data.rows import tidy
 
 # A spreadsheet may have a title and notes above its header.
@@ -38,7 +38,7 @@ def read_table(
         texts = [_text(cell) for cell in cells] + [""] * (width - len(cells))
         if any(texts):
             own = {name: cells[n] for name, n in places.items() if n < len(cells)}
-            fault = _misquoted(texts, len(header), width) if is_delimited else _mistyped(own)
+            fault = _misquoted(texts, width) if is_delimited else _mistyped(own)
             yield Record(line, {name: texts[n] for name, n in places.items()}, fault)
 
 
@@ -60,10 +60,12 @@ def _text(cell: Any) -> str:
     return "" if cell is None else str(cell).strip()
 
 
-def _misquoted(texts: list[str], columns: int, width: int) -> str | None:
-    if any(texts[columns:]):
+def _misquoted(texts: list[str], width: int) -> str | None:
+    if any(text.endswith(END) for text in texts):
+        return "a double quote is never closed, and takes in the rows below it"
+    if any(texts[width:]):
         return (
-            f"{len(texts)} cells stand under {columns} column names; "
+            f"{len(texts)} cells stand under {width} column names; "
             "put double quotes around text that holds the delimiter"
         )
     # A later line of the cell that has a whole row's delimiters is most likely a row.
@@ -77,6 +79,8 @@ def _mistyped(cells: dict[str, Any]) -> str | None:
     for name, cell in cells.items():
         if isinstance(cell, datetime.date | datetime.time | datetime.timedelta) and name != "group":
             return f"the {name} was saved as the date or time {cell}; format the column as text"
+        if isinstance(cell, Unreadable):
+            return f"the {name} is {cell.reason}"
         if isinstance(cell, list | dict | bytes):
             return f"the {name} is a {type(cell).__name__}; give one piece of text"
     return None

@@ -32,6 +32,8 @@ PAIR = re.compile(
     r"\bQ(?:uestion)? ?\d*[*_ ]*:[*_ ]*(.+?)[\s*_\-]*\bA(?:nswer)? ?\d*[*_ ]*:[*_ ]*(.*)",
     re.IGNORECASE,
 )
+NEXT_QUESTION = re.compile(r" (?=Q(?:uestion)? ?\d*[*_ ]*:)", re.IGNORECASE)
+THINKING = re.compile(r"^.*</think>|<think>.*$", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ def candidates(
     """The reply's distinct pairs, each with the reason to reject it, if there is one."""
     # The last line of a reply that was cut off may be half an answer.
     whole = reply if ended else reply.rpartition("\n")[0]
+    whole = NEXT_QUESTION.sub("\n", THINKING.sub("", whole))
     found = [(tidy(q).strip("*"), _spelled(a, labels)) for q, a in PAIR.findall(whole)]
     pairs = {(q.lower(), answer_name(a)): (q, a) for q, a in found}
     for question, answer in pairs.values():
@@ -97,7 +100,7 @@ def candidates(
 
 def _spelled(answer: str, labels: Sequence[str]) -> str:
     """Without the model's punctuation, and as the user spells it."""
-    names = [answer_name(answer), answer_name(answer).strip("*\"'. ")]
+    names = [answer_name(answer), answer_name(answer).strip("*\"' ").rstrip("*\"'. ")]
     return next((label for label in labels if answer_name(label) in names), names[1])
 
 

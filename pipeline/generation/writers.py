@@ -1,9 +1,10 @@
 """The language model that writes: on this machine, or at an endpoint that the user names."""
 
 import os
+import re
 from functools import cached_property
 from typing import Any, Protocol
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -73,7 +74,10 @@ class EndpointWriter:
     """Any OpenAI-compatible server. The key goes into a header, and nowhere else."""
 
     def __init__(self, model: str, endpoint: str) -> None:
-        parts = urlsplit(endpoint)
+        try:
+            parts = urlsplit(endpoint)
+        except ValueError:
+            parts = urlsplit("")
         if (
             parts.scheme not in ("http", "https")
             or not parts.hostname
@@ -110,6 +114,9 @@ class EndpointWriter:
             )
         except requests.RequestException as error:
             raise self._failure(f"does not answer ({error})") from None
+        if response.status_code in (401, 403):
+            # Such answers often quote part of the key.
+            raise self._failure(f"refused access ({response.status_code}); check {KEY_VARIABLE}")
         if response.status_code != 200:
             raise self._failure(f"answered {response.status_code}: {response.text}")
         try:
@@ -127,7 +134,10 @@ class EndpointWriter:
 
     def _redacted(self, text: str) -> str:
         # Short keys are placeholders for servers that want none, and would match ordinary words.
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+        forms = self._key, self._key.replace("/", "\\/"), quote(self._key, safe="")
+        return (
+            re.sub("|".join(map(re.escape, forms)), "[key]", text) if len(self._key) >= 8 else text
+        )
 
     def _failure(self, what: str) -> LogitbankError:
         shown = " ".join(self._redacted(what).split())[:400]

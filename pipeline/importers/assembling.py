@@ -36,7 +36,9 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
     """Write the task, and return what there is to tell the user. `long_side` shrinks the images."""
     annotated = [frame for frame in source.frames if frame.pairs]
     pictured, featured = ([f for f in annotated if getattr(f, k)] for k in ("image", "features"))
-    has_images = bool(pictured) and len(pictured) >= len(featured)
+    # Scores serve without images, so a few stray pictures must not displace all the other rows.
+    needed = max(1, len(featured), len(annotated) // 2 if source.labels else 0)
+    has_images = len(pictured) >= needed
     frames = pictured if has_images else featured or (annotated if source.labels else [])
     if not frames:
         raise LogitbankError(

@@ -9,7 +9,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data import cells
 from logitbank.pipeline.data.rows import tidy
-from logitbank.pipeline.data.table import sound_records
+from logitbank.pipeline.data.table import read_table, sound_records
+from logitbank.pipeline.data.task import Problem, scan_task
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.settings import unknown
 
@@ -49,6 +50,11 @@ def import_table(table: Path, out: Path, mappings: Sequence[str], images: Path |
             lead = f"{len(missing):,} rows name a missing image. Mend them, or give --images."
             raise LogitbankError("\n".join([lead, *missing[:20]]))
         write_rows(draft, rows)
+        if problems := scan_task(draft).problems:
+            ours = [record.line for record in read_table(draft / "qa.csv", ["image"])]
+            line_of = dict(zip(ours, (record.line for record in records), strict=True))
+            shown = [f"  {Problem(line_of.get(p.line or 0), p.message)}" for p in problems[:20]]
+            raise LogitbankError("\n".join([f"Mend these rows of {table}:", *shown]))
     return [f"{len(rows):,} rows."]
 
 
