@@ -42,14 +42,14 @@ DOMAINS = (
         "synthetic-kidney", "kidney", (165, 55, 55), {"grasper": 6, "scissors": 4, "hook": 1}, 120
     ),
     Domain(
-        "synthetic-liver", "liver", (105, 55, 30), {"grasper": 5, "clipper": 5, "hook": 1}, 40, 0.2
+        "synthetic-liver", "liver", (105, 55, 30), {"grasper": 5, "clipper": 5, "hook": 1}, 30, 0.2
     ),
     Domain(
         "synthetic-bowel",
         "bowel",
         (235, 160, 150),
         {"stapler": 6, "scissors": 4, "needle": 1},
-        40,
+        30,
         0,
         True,
     ),
