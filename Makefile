@@ -10,8 +10,9 @@ run: setup .git
 	"$(BIN)/dvc" repro
 	@"$(BIN)/logitbank" results
 
+# Threads that spin while they wait would starve the other test process.
 test: setup
-	"$(BIN)/pytest"
+	OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" --numprocesses 2 --dist worksteal
 
 lint: setup
 	"$(BIN)/ruff" check .

@@ -4,13 +4,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.images import open_image
 from logitbank.pipeline.data.rows import tidy
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.encoder import Encoder
+from logitbank.pipeline.encoder import EncoderSpec
 from logitbank.pipeline.model_files import ModelFiles
 
 # Where a checkpoint carries an encoder that came from a folder, and so cannot be fetched by name.
@@ -25,6 +26,12 @@ def include_encoder(checkpoint: Path, encoder: dict[str, Any], source: str) -> N
                 shutil.copyfile(Path(source, name), draft / name)
 
 
+def encoder_of(checkpoint: Path, encoder: dict[str, Any], bank: Bank | None = None) -> EncoderSpec:
+    name = encoder["name"] if encoder["revision"] else str(checkpoint / ENCODER_FOLDER)
+    files = ModelFiles(name, encoder["revision"], {}, encoder["files"])
+    return EncoderSpec(files, encoder["grid"], bank)
+
+
 class Model:
     """A student and its frozen encoder, from a checkpoint folder alone."""
 
@@ -37,9 +44,7 @@ class Model:
             raise LogitbankError(
                 f"{folder} was trained on imported features, so it cannot see an image."
             )
-        name = encoder["name"] if encoder["revision"] else str(checkpoint.folder / ENCODER_FOLDER)
-        files = ModelFiles(name, encoder["revision"], {}, encoder["files"])
-        self._encoder = Encoder(files.fetch(), encoder["grid"])
+        self._encoder = encoder_of(checkpoint.folder, encoder).load()
         self._student = load_student(checkpoint)
 
     def ask(self, image: Path | str, question: str) -> dict[str, float]:

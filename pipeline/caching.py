@@ -60,8 +60,7 @@ def cache_features(
     images = [frame[0] for frame in by_frame(rows)]
     workers, image_key = workers or Workers(), attrgetter("image_key")
     cells, tally = fill(bank, spec, images, features.LABELS, origin, workers, image_key)
-    encoder = {"name": spec.name, "revision": spec.files.revision, **spec.recipe}
-    features.write_features(out, cells, encoder, digest(spec.recipe))
+    features.write_features(out, cells, spec.description, digest(spec.recipe))
     return tally
 
 

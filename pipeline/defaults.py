@@ -6,5 +6,7 @@ PROMPT = "Question: {question} Short answer:"
 # Pinned, because students outlive their data and must keep the encoder that they were trained on.
 ENCODER = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
 GRID = 5
+GROUNDING_ENCODER = "facebook/dinov2-small"
+GROUNDING_GRID = 8
 # In place of a model's name: the features or scores that came with each task.
 IMPORTED = "imported"

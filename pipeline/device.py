@@ -1,9 +1,9 @@
-"""Where tensors live, and which kernels multiply them."""
+"""Where tensors live, and how they get there."""
 
-import platform
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def best_device() -> torch.device:
@@ -11,25 +11,14 @@ def best_device() -> torch.device:
         return torch.device("cpu")
     # cuDNN would round float32 convolutions to 10 bits, and a GPU's scores must match a laptop's.
     torch.backends.cudnn.allow_tf32 = False
+    # cuBLAS may otherwise add up the parts of a bfloat16 product in bfloat16.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     return torch.device("cuda")
 
 
-class OneDnnLinear(nn.Linear):
-    """The same float32 product by oneDNN, which uses AVX-512 on AMD processors. MKL does not."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        flat = inputs.reshape(-1, self.in_features).to_mkldnn()
-        return super().forward(flat).to_dense().reshape(*inputs.shape[:-1], self.out_features)
-
-
-def use_fast_products(model: nn.Module) -> nn.Module:
-    """Switch a frozen model's float32 layers on an x86 CPU to oneDNN."""
-    if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
-        for layer in model.modules():
-            if (
-                type(layer) is nn.Linear
-                and layer.weight.is_cpu
-                and layer.weight.dtype == torch.float32
-            ):
-                layer.__class__ = OneDnnLinear
-    return model
+def send(values: Any, device: torch.device) -> Tensor:
+    """A tensor on the device. A GPU copies it from pinned memory while the host goes on."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)

@@ -65,6 +65,11 @@ class EncoderSpec:
             "encoding_version": ENCODING_VERSION,
         }
 
+    @property
+    def description(self) -> dict[str, Any]:
+        """Enough to fetch it again."""
+        return {"name": self.name, "revision": self.files.revision, **self.recipe}
+
     def load(self) -> "Encoder":
         return Encoder(self.files.fetch(self.bank), self.grid)
 

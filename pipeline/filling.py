@@ -1,9 +1,10 @@
 """Scoring the cells that the bank lacks, and no others."""
 
+import itertools
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Self
 
@@ -87,9 +88,12 @@ def fill(
         missing = sum(len(gap.positions) * len(gap.labels) for gap in gaps)
         if missing:
             run, on_gpu = uuid.uuid4().hex, all(workers.everywhere(has_gpu))
+            jobs = _jobs(run, spec, rows, gaps, on_gpu)
+            # On a cluster, the next job may go to another worker.
+            jobs = _looking_ahead(jobs) if workers.in_process else jobs
             try:
                 with Writer(shelf, origin) as writer, progress(spec.name, missing, "cells") as done:
-                    for job, values in workers.map(score_job, _jobs(run, spec, rows, gaps, on_gpu)):
+                    for job, values in workers.map(score_job, jobs):
                         writer.add([key_of(row) for row in job.rows], job.answers, values)
                         done(len(job.rows) * len(job.answers))
             finally:
@@ -107,6 +111,12 @@ def _jobs(
         lacking = in_fixed_order(rows[n] for n in gap.positions)
         for answers in pieces(gap.labels, size.answers):
             for group in whole_frames(
-                lacking, size.gpu_rows if on_gpu else size.rows, size.frame_rows
+                lacking, size.rows_for(len(answers), on_gpu), size.frame_rows
             ):
                 yield ScoringJob(run, spec, group, answers)
+
+
+def _looking_ahead(jobs: Iterator[ScoringJob]) -> Iterator[ScoringJob]:
+    for job, following in itertools.pairwise(itertools.chain(jobs, [None])):
+        if job:
+            yield replace(job, upcoming=following.rows if following else ())

@@ -8,13 +8,20 @@ from typing import Any
 import numpy as np
 
 from logitbank.cache import bank
+from logitbank.cache.bundle import Bundle
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features, is_features_file
 from logitbank.cache.files import read_sealed, size_of
 from logitbank.cache.store import ROOT, Store, inverse
 from logitbank.pipeline import checkpoint
+from logitbank.pipeline.lvlm import adapter, grounding
 
 FAVOURITES = 5
+BUNDLES: dict[type[Bundle], str] = {
+    checkpoint.Checkpoint: checkpoint.WEIGHTS,
+    adapter.Adapter: adapter.WEIGHTS,
+    grounding.Grounded: grounding.WEIGHTS,
+}
 
 
 def problems(path: Path) -> Iterator[DamageError]:
@@ -32,8 +39,11 @@ def problems(path: Path) -> Iterator[DamageError]:
                 yield from shelf.problems()
             for run in sorted(path.glob("runs/[!.]*")):
                 yield from problems(run)
-        elif any((path / name).exists() for name in (checkpoint.ABOUT, checkpoint.WEIGHTS)):
-            yield from checkpoint.Checkpoint(path).problems()
+        elif kinds := [k for k, file in BUNDLES.items() if k.is_at(path) or (path / file).exists()]:
+            saved = kinds[0](path)
+            yield from saved.problems()
+            if isinstance(saved, grounding.Grounded) and (path / grounding.ADAPTER_FOLDER).exists():
+                yield from problems(path / grounding.ADAPTER_FOLDER)
         elif not any((path / name).exists() for name in (ROOT, "logits", "row")):
             raise LogitbankError(f"{path} is not a store, a checkpoint or a bank.")
         else:

@@ -55,6 +55,10 @@ class ModelFiles:
             }
         return cls(name, revision, _read_json(folder / "config.json"), digests)
 
+    @property
+    def pinned_name(self) -> str:
+        return "@".join(filter(None, [self.name, self.revision]))
+
     def fetch(self, bank: Bank | None = None, weights: bool = True) -> Path:
         """A folder on this machine with exactly the files that were fingerprinted."""
         folder = Path(self.name)

@@ -8,7 +8,14 @@ import transformers
 from safetensors import SafetensorError
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.device import best_device, use_fast_products
+from logitbank.pipeline.device import best_device
+from logitbank.pipeline.kernels import pack_weights
+
+QWEN_PROCESSORS = {
+    "qwen2_vl": "Qwen2VLProcessor",
+    "qwen2_5_vl": "Qwen2_5_VLProcessor",
+    "qwen3_vl": "Qwen3VLProcessor",
+}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -25,7 +32,7 @@ def load_model(
     try:
         model, loading = model_class.from_pretrained(
             folder,
-            dtype=getattr(torch, precision),
+            dtype=torch.bfloat16 if precision == "bfloat16" else torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -49,7 +56,9 @@ def load_model(
             f"The GPU has too little free memory for {folder}. "
             "Use the precision bfloat16, a smaller model or a larger GPU."
         ) from None
-    return use_fast_products(model) if fast_products else model
+    if fast_products:
+        pack_weights(model)
+    return model
 
 
 def load_config(folder: Path) -> Any:
@@ -59,14 +68,20 @@ def load_config(folder: Path) -> Any:
         raise _refusal(folder, error) from None
 
 
-def load_processor(folder: Path, **settings: Any) -> Any:
+def load_processor(folder: Path) -> Any:
+    kind = QWEN_PROCESSORS.get(load_config(folder).model_type)
+    loader = without_video(getattr(transformers, kind)) if kind else transformers.AutoProcessor
     try:
         # With torchvision installed the default would resize differently, and move the scores.
-        return transformers.AutoProcessor.from_pretrained(
-            folder, trust_remote_code=False, backend="pil", **settings
-        )
+        return loader.from_pretrained(folder, trust_remote_code=False, backend="pil")
     except (OSError, ValueError, ImportError) as error:
         raise _refusal(folder, error) from None
+
+
+def without_video(processor: Any) -> Any:
+    """The same class without its video processor, which needs torchvision."""
+    parts = classmethod(lambda _: ["image_processor", "tokenizer"])
+    return type(processor.__name__, (processor,), {"get_attributes": parts})
 
 
 def _refusal(folder: Path, error: Exception) -> LogitbankError:

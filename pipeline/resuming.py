@@ -1,6 +1,7 @@
-"""The state of a run after its last whole epoch, so that an interrupted one goes on from there."""
+"""The state of a run after an epoch or step, so that an interrupted one goes on from there."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 from logitbank.cache.errors import DamageError
 from logitbank.cache.files import publishing, read_sealed, require_checksum, write_sealed
 from logitbank.cache.keys import file_digest
-from logitbank.pipeline.methods.base import Method
 
 FORMAT_VERSION = 1
 ABOUT, TENSORS = "epoch.json", "epoch.safetensors"
@@ -19,14 +19,15 @@ log = logging.getLogger(__name__)
 
 def save(
     folder: Path,
-    student: torch.nn.Module,
+    model: torch.nn.Module,
     optimiser: torch.optim.Optimizer,
-    method: Method,
+    state: dict[str, Tensor],
     losses: list[float],
+    held_images: Sequence[str],
 ) -> None:
     groups = {
-        "student": student.state_dict(),
-        "method": method.state,
+        "student": model.state_dict(),
+        "method": state,
         **optimiser.state_dict()["state"],
     }
     tensors = {
@@ -39,7 +40,7 @@ def save(
         save_file(tensors, draft / TENSORS)
         about = {
             "losses": losses,
-            "held_images": method.held_images(),
+            "held_images": held_images,
             "tensors": file_digest(draft / TENSORS),
         }
         write_sealed(draft / ABOUT, about, FORMAT_VERSION)
@@ -47,11 +48,12 @@ def save(
 
 def restore(
     folder: Path,
-    student: torch.nn.Module,
+    model: torch.nn.Module,
     optimiser: torch.optim.Optimizer,
     state: dict[str, Tensor],
+    unit: str = "epoch",
 ) -> list[float]:
-    """Put back what `save` kept, and return the losses of the epochs done."""
+    """Put back what `save` kept, and return the losses so far, one for each `unit`."""
     if not folder.exists():
         return []
     try:
@@ -61,12 +63,12 @@ def restore(
         log.warning("Starting this run again: %s", problem.finding)
         return []
     groups: dict[str, dict[str, Tensor]] = {}
-    for path, tensor in load_file(folder / TENSORS, str(next(student.parameters()).device)).items():
+    for path, tensor in load_file(folder / TENSORS, str(next(model.parameters()).device)).items():
         group, _, name = path.partition("/")
         groups.setdefault(group, {})[name] = tensor
-    student.load_state_dict(groups.pop("student"))
+    model.load_state_dict(groups.pop("student"))
     state.update(groups.pop("method", {}))
     moments = {int(parameter): members for parameter, members in groups.items()}
     optimiser.load_state_dict({**optimiser.state_dict(), "state": moments})
-    log.info("Resuming after epoch %d", len(about["losses"]))
+    log.info("Resuming after %s %d", unit, len(about["losses"]))
     return about["losses"]

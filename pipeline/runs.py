@@ -10,7 +10,7 @@ from typing import Any
 from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Values
 from logitbank.cache.keys import bytes_digest, digest
-from logitbank.pipeline.checkpoint import Checkpoint, whole_checkpoint
+from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
@@ -73,16 +73,10 @@ class Run:
 def finished(run: Run, bank: Bank) -> Checkpoint:
     """The run's checkpoint in the bank, trained now if it is not there."""
     with bank.claim(run.key):
-        if kept := whole_checkpoint(bank.run(run.key)):
+        if kept := Checkpoint.whole(bank.run(run.key)):
             return kept
         from logitbank.pipeline.training import train
 
         start = finished(run.shared_start, bank) if run.shared_start else None
         train(run, bank.run(run.key), bank.unfinished(run.key), start)
         return Checkpoint(bank.run(run.key))
-
-
-def adopt_checkpoint(folder: Path, bank: Bank) -> None:
-    """Take a checkpoint into the bank. It may have come from another machine."""
-    if (found := whole_checkpoint(folder)) and not whole_checkpoint(bank.run(found.run)):
-        found.copy_to(bank.run(found.run))

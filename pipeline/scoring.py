@@ -18,6 +18,7 @@ class ScoringJob:
     spec: TeacherSpec
     rows: Sequence[Row]
     answers: Sequence[str]
+    upcoming: Sequence[Row] = ()
 
 
 class Halving:
@@ -26,6 +27,10 @@ class Halving:
     def __init__(self, teacher: Teacher) -> None:
         self._teacher = teacher
         self._most_rows = self._most_answers = 2**31
+
+    def expect(self, rows: Sequence[Row]) -> None:
+        if expect := getattr(self._teacher, "expect", None):
+            expect(rows)
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         import torch
@@ -66,6 +71,7 @@ def score_job(job: ScoringJob) -> Values:
     with _one_at_a_time:
         if job.run not in _loaded:
             _loaded[job.run] = Halving(job.spec.load())
+        _loaded[job.run].expect([*job.rows, *job.upcoming])
         values = _loaded[job.run].score(job.rows, job.answers).astype(np.float32, copy=False)
     if not np.isfinite(values).all():
         row, answer = np.argwhere(~np.isfinite(values))[0][:2]

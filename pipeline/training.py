@@ -14,7 +14,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing, remove
 from logitbank.cache.keys import digest
 from logitbank.pipeline import resuming
-from logitbank.pipeline.checkpoint import CARRIED, WEIGHTS, Checkpoint, describe
+from logitbank.pipeline.checkpoint import CARRIED, WEIGHTS, Checkpoint
 from logitbank.pipeline.lesson import Lesson
 from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.progress import progress
@@ -55,7 +55,7 @@ def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = No
             "held_images": method.held_images(),
             "losses": losses,
         }
-        describe(draft, about)
+        Checkpoint.describe(draft, about)
     remove(unfinished)
 
 
@@ -86,7 +86,9 @@ def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
             losses.append(_epoch(student, method, optimiser))
             if not math.isfinite(losses[-1]):
                 raise LogitbankError(f"The loss is not finite at {title}. Lower the rate.")
-            resuming.save(unfinished, student, optimiser, method, losses)
+            resuming.save(
+                unfinished, student, optimiser, method.state, losses, method.held_images()
+            )
             done(1)
     return losses
 

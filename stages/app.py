@@ -12,10 +12,12 @@ from logitbank.stages.commands import (
     ask,
     cache_features,
     cache_llm,
+    cache_replies,
     cache_teacher,
     check,
     draw_demo,
     evaluate,
+    evaluate_lvlm,
     explain,
     gc,
     generate_qa,
@@ -26,9 +28,12 @@ from logitbank.stages.commands import (
     report,
     retire,
     survey,
+    train_grounding,
     train_student,
+    tune_lvlm,
     verify,
     weights,
+    write_conversations,
     write_dvc,
 )
 
@@ -47,7 +52,15 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         evaluate.evaluate,
         report.report,
     ],
-    "Trained students": [ask.ask, explain.explain],
+    "Surgical-LVLM": [
+        write_conversations.write_conversations,
+        write_conversations.convert_conversations,
+        tune_lvlm.tune_lvlm,
+        cache_replies.cache_replies,
+        train_grounding.train_grounding,
+        evaluate_lvlm.evaluate_lvlm,
+    ],
+    "Trained models": [ask.ask, explain.explain],
     "Stores and the bank": [inspect.inspect, verify.verify, gc.gc],
 }
 

@@ -28,6 +28,26 @@ WorkerCount = Annotated[
 ]
 Scheduler = Annotated[str | None, Option(help="Use the Dask cluster at this address.")]
 AsJson = Annotated[bool, Option("--json", help="Print one line of JSON.")]
+TaskOrStage = Annotated[
+    Path | None, Argument(help="A folder with a qa.csv. With none, this runs a project's stage.")
+]
+Prompt = Annotated[str, Option(help="Text that holds {question}.")]
+Seed = Annotated[int, Option(min=0)]
+Epochs = Annotated[int | None, Option(min=1, show_default=False)]
+SettingList = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="A setting, as params.yaml names it. Repeat it."),
+]
+ConversationFiles = Annotated[
+    list[Path] | None, Option(help="A Qwen-VL or LLaVA JSON file. Repeat it.", dir_okay=False)
+]
+ImageFolder = Annotated[
+    Path | None, Option(help="What image paths are relative to.", show_default="the file's folder")
+]
+Endpoint = Annotated[
+    str | None,
+    Option(help="An OpenAI-compatible URL. It is sent the text, and $LOGITBANK_API_KEY."),
+]
 Yes = Annotated[bool, Option("--yes", help="Go ahead without asking.")]
 
 
@@ -35,3 +55,8 @@ def refuse_beside_step(**given: object) -> None:
     """With --step the settings come from params.yaml, so an option here would be ignored."""
     if names := [name for name, value in given.items() if value]:
         raise BadParameter(f"--step reads params.yaml, so leave out {' and '.join(names)}.")
+
+
+def refuse_without_task(*given: object) -> None:
+    if any(given):
+        raise BadParameter("Give a TASK. Without one the settings come from params.yaml alone.")

@@ -1,17 +1,21 @@
 import contextlib
 import functools
+import json
 import logging
 import os
 import shutil
 import sysconfig
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
 import tiny_models
-from helpers import REPOSITORY, KnownTeacher, make_task
+from helpers import KEY, REPOSITORY, KnownTeacher, make_task
 from projects import run, run_stages, set_params, shrink
 
 from logitbank.cache.bank import Bank
+from logitbank.pipeline.generation import writers
 from logitbank.pipeline.methods import METHODS
 
 BOTH = ("--method", "lmt++", "--method", "ft")
@@ -107,3 +111,34 @@ def project(finished_project, tmp_path, monkeypatch):
 def study(finished_study, tmp_path, monkeypatch):
     """The same, with every method."""
     return enter_copy(finished_study, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Answers with each of `script`'s statuses, and then with `reply`, which may be a function."""
+    state = SimpleNamespace(script=[], requests=[], reply="Q: Is the grasper there?\nA: Yes.")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            state.requests.append((self.path, self.headers["Authorization"], body))
+            status = state.script.pop(0) if state.script else 200
+            reply = state.reply(body) if callable(state.reply) else state.reply
+            choice = {"message": {"content": reply}, "finish_reason": "stop"}
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            self.wfile.write(
+                json.dumps({"choices": [choice], "echo": KEY}).replace("/", "\\/").encode()
+            )
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv(writers.KEY_VARIABLE, KEY)
+    monkeypatch.setattr(writers, "RETRIES", writers.RETRIES.new(backoff_factor=0))
+    with HTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=[0.01]).start()
+        state.options = "--model", "writer", "--endpoint", f"http://127.0.0.1:{http.server_port}/v1"
+        yield state
+        http.shutdown()

@@ -17,6 +17,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.teachers.base import CallSize
 
 REPOSITORY = Path(__file__).parent.parent
+KEY = "sk-not/a-real-key"
 
 
 def make_task(folder, domain=0, train=4, val=1, test=2):

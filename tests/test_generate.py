@@ -1,24 +1,19 @@
 """`generate-qa`, on real video files, with a scripted server on loopback and a real small model."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import av
 import pytest
-from helpers import contents, make_task, noise_image, read_csv
+from helpers import KEY, contents, make_task, noise_image, read_csv
 from PIL import Image
 from projects import run, run_stages, shrink
 
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.generation import writers
 from logitbank.pipeline.generation.generating import splits_by_group
 from logitbank.pipeline.generation.pairs import EXAMPLES, candidates
 from logitbank.pipeline.generation.video import Cutting, Segment, narrated_frames, read_segments
 
-KEY = "sk-not/a-real-key"
 SRT = """1
 00:00:00,000 --> 00:00:02,000
 The <i>grasper</i> holds
@@ -48,36 +43,6 @@ def videos(tmp_path):
         film(f"videos/{name}.mp4", map(Image.open, scenes))
         Path(f"videos/{name}.srt").write_text(SRT.replace("kidney", name))
     return "videos", "--segment-seconds", 2, "--frames-per-segment", 2, "--out", "task"
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """Answers with each of `script`'s statuses in turn, and then with `reply`."""
-    state = SimpleNamespace(script=[], requests=[], reply="Q: Is the grasper there?\nA: Yes.")
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            state.requests.append((self.path, self.headers["Authorization"], body))
-            status = state.script.pop(0) if state.script else 200
-            choice = {"message": {"content": state.reply}, "finish_reason": "stop"}
-            self.send_response(status)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-            self.wfile.write(
-                json.dumps({"choices": [choice], "echo": KEY}).replace("/", "\\/").encode()
-            )
-
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setenv(writers.KEY_VARIABLE, KEY)
-    monkeypatch.setattr(writers, "RETRIES", writers.RETRIES.new(backoff_factor=0))
-    with HTTPServer(("127.0.0.1", 0), Handler) as http:
-        threading.Thread(target=http.serve_forever, args=[0.01]).start()
-        state.options = "--model", "writer", "--endpoint", f"http://127.0.0.1:{http.server_port}/v1"
-        yield state
-        http.shutdown()
 
 
 def test_videos_become_a_task_that_trains(videos, server, model_folder, monkeypatch):

@@ -14,7 +14,7 @@ from PIL import Image
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
-from logitbank.pipeline.device import OneDnnLinear
+from logitbank.pipeline.kernels import OneDnnLinear, PackedLinear
 from logitbank.pipeline.teachers.loaded import LoadedVlm
 from logitbank.pipeline.teachers.plain import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -22,7 +22,8 @@ from logitbank.pipeline.teachers.vlm import VlmSpec
 TOLERANCE = 2e-3
 QUESTIONS = ["Where?", "Where is it?", "What is the state of the monopolar curved scissors today?"]
 ANSWERS = ["left", "left-top", "left-top corner", "no", "Tissue_Manipulation", "2", "l"]
-FAST = ["idefics3", "llava", "instructblip", "instructblip-tied", "instructblip-flan"]
+DECODERS = ["idefics3", "llava", "qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
+FAST = [*DECODERS, "instructblip", "instructblip-tied", "instructblip-flan"]
 PLAIN = ["llava-mistral", "instructblip-llama", "blip-vqa", "git"]
 
 
@@ -49,7 +50,7 @@ def oracle(scorer):
     stock = type(scorer.vlm.model).from_pretrained(
         scorer.vlm.model.name_or_path, dtype=torch.float32
     )
-    assert not any(isinstance(layer, OneDnnLinear) for layer in stock.modules())
+    assert not any(isinstance(layer, OneDnnLinear | PackedLinear) for layer in stock.modules())
     return PlainScorer(LoadedVlm(stock.to(scorer.vlm.model.device), scorer.vlm.wording))
 
 

@@ -4,6 +4,8 @@ import torch
 import transformers as hf
 from built_models import TINY, instructblip, small_tokenizer
 
+from logitbank.pipeline.pretrained import without_video
+
 CHAT = (
     "{% for message in messages %}{{ message.role }}:{% for part in message.content %}"
     "{{ '<image>' if part.type == 'image' else ' ' + part.text }}{% endfor %}</s>\n{% endfor %}"
@@ -46,6 +48,30 @@ def llava(language="llama"):
         image_token_index=2,
     )
     return hf.LlavaForConditionalGeneration(config), processor
+
+
+def qwen(family):
+    marks = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
+    template = CHAT.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
+    images = hf.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=24 * 32)
+    processor = without_video(getattr(hf, f"{family}Processor"))(
+        images, small_tokenizer(closes_text=False, extra=marks), chat_template=template
+    )
+    tower = {"depth": 2, "num_heads": 2, "patch_size": 4, "hidden_size": 32}
+    tower |= {"intermediate_size": 32, "out_hidden_size": 32, "initializer_range": 0.2}
+    tower |= {
+        "Qwen2VL": {"embed_dim": 32},
+        "Qwen2_5_VL": {"window_size": 16, "fullatt_block_indexes": [1]},
+        "Qwen3VL": {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+    }[family]
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = {k: v for k, v in LLAMA.items() if k != "model_type"}
+    text |= {"num_key_value_heads": 2, "head_dim": 8, "rope_parameters": rope, "bos_token_id": None}
+    ids = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+    config = getattr(hf, f"{family}Config")(
+        text_config=text, vision_config=tower, **dict(zip(ids, range(2, 6), strict=True))
+    )
+    return getattr(hf, f"{family}ForConditionalGeneration")(config), processor
 
 
 def instructblip_t5(**t5):
@@ -96,6 +122,9 @@ BUILDERS = {
     "idefics3": idefics3,
     "llava": llava,
     "llava-mistral": lambda: llava("mistral"),
+    "qwen2-vl": lambda: qwen("Qwen2VL"),
+    "qwen2.5-vl": lambda: qwen("Qwen2_5_VL"),
+    "qwen3-vl": lambda: qwen("Qwen3VL"),
     "instructblip": instructblip_t5,
     "instructblip-tied": lambda: instructblip_t5(tie_word_embeddings=True),
     "instructblip-flan": lambda: instructblip_t5(pretrained_t5="google/flan-t5-small"),

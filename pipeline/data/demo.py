@@ -9,6 +9,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFilter
 
 from logitbank.cache.files import publishing, require_replaceable
+from logitbank.pipeline.data.rows import Box
 
 Colour = tuple[int, int, int]
 SIZE = 256
@@ -71,14 +72,18 @@ def draw_task(folder: Path, domain: Domain, frames: dict[str, int]) -> None:
     (folder / "images").mkdir(parents=True)
     with (folder / "qa.csv").open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
-        table.writerow(["image", "question", "answer", "split"])
+        table.writerow(["image", "question", "answer", "split", "x1", "y1", "x2", "y2"])
         for split, count in frames.items():
             for n in range(count):
                 chance = random.Random(f"{domain.name} {split} {n}")
                 tools = _choose_tools(domain, chance)
                 image = f"images/{split}-{n:03d}.png"
-                _scene(domain, tools, chance).save(folder / image, compress_level=1)
-                table.writerows([image, *pair, split] for pair in _questions(domain, tools, chance))
+                scene, boxes = _scene(domain, tools, chance)
+                scene.save(folder / image, compress_level=1)
+                table.writerows(
+                    [image, question, answer, split, *boxes.get(tool, 4 * [""])]
+                    for question, answer, tool in _questions(domain, tools, chance)
+                )
 
 
 def _choose_tools(domain: Domain, chance: random.Random) -> dict[str, str]:
@@ -89,22 +94,25 @@ def _choose_tools(domain: Domain, chance: random.Random) -> dict[str, str]:
 
 def _questions(
     domain: Domain, tools: dict[str, str], chance: random.Random
-) -> list[tuple[str, str]]:
+) -> list[tuple[str, str, str]]:
+    """Each with its answer, and the tool whose box goes with it, if any."""
     asked = chance.choice(list(domain.tools))
     pairs = [
-        ("What organ is being operated on?", domain.organ),
-        (f"Is the {asked} being used?", "yes" if asked in tools else "no"),
+        ("What organ is being operated on?", domain.organ, ""),
+        (f"Is the {asked} being used?", "yes" if asked in tools else "no", ""),
     ]
     if domain.asks_count:
-        pairs.append(("How many instruments are there?", str(len(tools))))
+        pairs.append(("How many instruments are there?", str(len(tools)), ""))
     for tool, corner in tools.items():
-        pairs.append((f"Which instrument is at the {corner}?", tool))
+        pairs.append((f"Which instrument is at the {corner}?", tool, tool))
         if not domain.asks_count:
-            pairs.append((f"Where is the {tool}?", corner))
+            pairs.append((f"Where is the {tool}?", corner, tool))
     return pairs
 
 
-def _scene(domain: Domain, tools: dict[str, str], chance: random.Random) -> Image.Image:
+def _scene(
+    domain: Domain, tools: dict[str, str], chance: random.Random
+) -> tuple[Image.Image, dict[str, Box]]:
     image = Image.new("RGB", (SIZE, SIZE), domain.tissue)
     pen = ImageDraw.Draw(image)
     for _ in range(40):
@@ -112,12 +120,13 @@ def _scene(domain: Domain, tools: dict[str, str], chance: random.Random) -> Imag
         centre = chance.uniform(0, SIZE), chance.uniform(0, SIZE)
         pen.circle(centre, chance.uniform(10, 40), tuple(int(c * shade) for c in domain.tissue))
     image = image.filter(ImageFilter.GaussianBlur(7))
-    for tool, corner in tools.items():
-        _draw_tool(ImageDraw.Draw(image), tool, corner, chance)
-    return Image.blend(image, Image.new("RGB", image.size, "lightgrey"), domain.smoke)
+    pen = ImageDraw.Draw(image)
+    boxes = {tool: _draw_tool(pen, tool, corner, chance) for tool, corner in tools.items()}
+    return Image.blend(image, Image.new("RGB", image.size, "lightgrey"), domain.smoke), boxes
 
 
-def _draw_tool(pen: ImageDraw.ImageDraw, tool: str, corner: str, chance: random.Random) -> None:
+def _draw_tool(pen: ImageDraw.ImageDraw, tool: str, corner: str, chance: random.Random) -> Box:
+    """Returns a box around its head."""
     colour = TOOL_COLOURS[tool]
     base_x, base_y = (SIZE * side for side in CORNERS[corner])
     x, y = (abs(base - chance.uniform(0.22, 0.34) * SIZE) for base in (base_x, base_y))
@@ -139,3 +148,5 @@ def _draw_tool(pen: ImageDraw.ImageDraw, tool: str, corner: str, chance: random.
         )
         jaw(spread, length, width)
         jaw(-spread, length, width)
+    x, y = round(x + 14 * math.cos(heading)), round(y + 14 * math.sin(heading))
+    return x - 30, y - 30, x + 30, y + 30

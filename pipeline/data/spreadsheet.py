@@ -5,7 +5,7 @@ from typing import TypeVar
 
 Cell = TypeVar("Cell")
 # A signed number is left as it is.
-FORMULA = re.compile(r"'*(?![+-]?\d+(\.\d+)?$)[=+\-@\t\r]")
+FORMULA = re.compile(r"'*(?![+-]?\d+(\.\d+)?$)[=+\-@\t\r\n]")
 
 
 def guarded(cell: Cell) -> Cell | str:

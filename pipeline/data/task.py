@@ -97,7 +97,7 @@ def scan_task(folder: Path | str, bank: Bank | None = None) -> Task:
     task = Task(Path(folder).expanduser().resolve())
     with bank.digests(task.folder) if bank else FileDigests(None) as digests:
         try:
-            table, images = _table_in(task.folder), _ImageKeys(task.folder, digests)
+            table, images = _table_in(task.folder), ImageKeys(task.folder, digests)
             for record in read_table(table, cells.REQUIRED, cells.OPTIONAL):
                 _add(task, record, images)
             if not task.listed_rows:
@@ -121,7 +121,7 @@ def _table_in(folder: Path) -> Path:
     return found[0]
 
 
-class _ImageKeys:
+class ImageKeys:
     def __init__(self, folder: Path, digests: FileDigests) -> None:
         self._folder, self._digests, self._set = folder, digests, set_without_images(folder)
         self._keys: dict[str, str] = {}
@@ -138,7 +138,7 @@ class _ImageKeys:
         return self._keys[image]
 
 
-def _add(task: Task, record: Record, images: _ImageKeys) -> None:
+def _add(task: Task, record: Record, images: ImageKeys) -> None:
     task.listed_rows += 1
     if record.fault:
         task.problems.append(Problem(record.line, record.fault))

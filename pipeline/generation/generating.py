@@ -17,7 +17,7 @@ from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.generation.pairs import Candidate, Examples, candidates, conversation
 from logitbank.pipeline.generation.passages import Passage
-from logitbank.pipeline.generation.writers import Writer, banked_reply
+from logitbank.pipeline.generation.writers import Request, Writer, banked_reply
 from logitbank.pipeline.progress import progress
 
 REJECTED = "rejected.jsonl"
@@ -36,7 +36,7 @@ def generate_task(
     with progress(writer.name, len(passages), "passages") as done:
         for passage in passages:
             messages = conversation(passage.text, examples, labels)
-            reply, ended = banked_reply(writer, messages, bank, origin(out, "all"))
+            reply, ended = banked_reply(writer, messages, bank, origin(out, "all"), Request())
             found = list(candidates(reply, ended, passage.text, examples, labels))
             if good := [pair for pair in found if not pair.fault]:
                 accepted.append((passage, good))

@@ -1,9 +1,12 @@
 """The language model that writes: on this machine, or at an endpoint that the user names."""
 
+import base64
+import io
 import os
 import re
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import quote, urlsplit
 
 import requests
@@ -14,12 +17,19 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
+from logitbank.pipeline import defaults
+from logitbank.pipeline.data.conversations import Turn
+from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.model_files import ModelFiles, short_name
+from logitbank.pipeline.teachers.vlm import VlmSpec
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.teachers.loaded import LoadedVlm
 
 Messages = list[dict[str, str]]
 FORMAT_VERSION = 1
 KEY_VARIABLE = "LOGITBANK_API_KEY"
-REPLY_TOKENS = 256
 RETRIES = Retry(
     total=5,
     backoff_factor=1,
@@ -31,6 +41,13 @@ RETRIES = Retry(
 CONNECT_AND_READ_SECONDS = (10, 300)
 
 
+@dataclass(frozen=True)
+class Request:
+    tokens: int = 256
+    temperature: float = 0
+    image: Row | None = None  # goes with the last message
+
+
 class Writer(Protocol):
     @property
     def name(self) -> str: ...
@@ -39,33 +56,66 @@ class Writer(Protocol):
     def recipe(self) -> object:
         """All that decides its replies, as JSON."""
 
-    def reply(self, messages: Messages) -> tuple[str, bool]:
-        """The likeliest reply, and whether it ended by itself and was not cut off."""
+    @property
+    def takes_images(self) -> bool: ...
+
+    def reply(self, messages: Messages, request: Request) -> tuple[str, bool]:
+        """The reply, and whether it ended by itself and was not cut off."""
+
+
+def find_writer(model: str, endpoint: str | None, bank: Bank, send_images: bool = False) -> Writer:
+    return EndpointWriter(model, endpoint, send_images) if endpoint else LocalWriter(model, bank)
 
 
 class LocalWriter:
     def __init__(self, model: str, bank: Bank) -> None:
         self._files, self._bank = ModelFiles.find(model, bank), bank
         self.name, self.recipe = short_name(self._files.name), self._files.digests
+        self.takes_images = "vision_config" in self._files.config
 
-    def reply(self, messages: Messages) -> tuple[str, bool]:
-        model, tokenizer = self._loaded
+    def reply(self, messages: Messages, request: Request) -> tuple[str, bool]:
+        import torch
+
+        options: dict[str, Any] = {"do_sample": False}
+        if request.temperature:
+            options = {"do_sample": True, "temperature": request.temperature}
+            torch.manual_seed(int(digest(messages)[:15], 16))
+        if self.takes_images:
+            return self._look_and_reply(messages, request, options)
+        model, tokenizer = self._text_model
         prompt = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         ).to(model.device)
-        written = model.generate(**prompt, max_new_tokens=REPLY_TOKENS, do_sample=False)
+        written = model.generate(**prompt, max_new_tokens=request.tokens, **options)
         tokens = written[0, prompt.input_ids.shape[1] :]
-        return tokenizer.decode(tokens, skip_special_tokens=True), len(tokens) < REPLY_TOKENS
+        return tokenizer.decode(tokens, skip_special_tokens=True), len(tokens) < request.tokens
+
+    def _look_and_reply(
+        self, messages: Messages, request: Request, options: dict[str, Any]
+    ) -> tuple[str, bool]:
+        from logitbank.pipeline.lvlm.repliers import PlainReplier
+
+        turns = [Turn(message["role"], (message["content"],)) for message in messages]
+        if request.image:
+            turns[-1] = Turn(turns[-1].role, (request.image, *turns[-1].parts))
+        return PlainReplier(self._vlm, **options).reply([turns], request.tokens)[0]
 
     @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
+    def _vlm(self) -> "LoadedVlm":
+        spec = VlmSpec(self._files, defaults.PROMPT, "float32", self._bank)
+        if not spec.wording().chats:
+            raise LogitbankError(f"{self.name} is not a chat model. Choose one that is.")
+        return spec.loaded()
+
+    @cached_property
+    def _text_model(self) -> tuple[Any, Any]:
         import transformers
 
         from logitbank.pipeline.pretrained import load_model, load_processor
 
         tokenizer = load_processor(self._files.fetch(self._bank, weights=False))
         if not getattr(tokenizer, "chat_template", None) or not hasattr(tokenizer, "encode"):
-            raise LogitbankError(f"{self.name} is not a text chat model. Choose one that is.")
+            raise LogitbankError(f"{self.name} is not a chat model. Choose one that is.")
         folder = self._files.fetch(self._bank)
         return load_model(transformers.AutoModelForCausalLM, folder, fast_products=False), tokenizer
 
@@ -73,7 +123,8 @@ class LocalWriter:
 class EndpointWriter:
     """Any OpenAI-compatible server. The key goes into a header, and nowhere else."""
 
-    def __init__(self, model: str, endpoint: str) -> None:
+    def __init__(self, model: str, endpoint: str, send_images: bool) -> None:
+        self.takes_images = send_images
         try:
             parts = urlsplit(endpoint)
         except ValueError:
@@ -97,17 +148,18 @@ class EndpointWriter:
         # Text meant for this machine must not go out to a proxy.
         self._session.trust_env = parts.hostname not in ("localhost", "127.0.0.1", "::1")
 
-    def reply(self, messages: Messages) -> tuple[str, bool]:
-        request: dict[str, Any] = {
+    def reply(self, messages: Messages, request: Request) -> tuple[str, bool]:
+        *earlier, last = messages
+        body: dict[str, Any] = {
             "model": self.name,
-            "messages": messages,
-            "temperature": 0,
-            "max_tokens": REPLY_TOKENS,
+            "messages": [*earlier, _with_image(last, request.image) if request.image else last],
+            "temperature": request.temperature,
+            "max_tokens": request.tokens,
         }
         try:
             response = self._session.post(
                 self._url,
-                json=request,
+                json=body,
                 auth=self._sign,
                 timeout=CONNECT_AND_READ_SECONDS,
                 allow_redirects=False,
@@ -146,13 +198,26 @@ class EndpointWriter:
         )
 
 
-def banked_reply(writer: Writer, messages: Messages, bank: Bank, origin: str) -> tuple[str, bool]:
+def _with_image(message: dict[str, str], row: Row) -> dict[str, Any]:
+    """Encoded afresh, so that none of the file's metadata leaves this machine."""
+    image = load_image(row)
+    image.info.clear()
+    image.save(content := io.BytesIO(), "JPEG", quality=90)
+    url = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+    picture = {"type": "image_url", "image_url": {"url": url}}
+    return {**message, "content": [picture, {"type": "text", "text": message["content"]}]}
+
+
+def banked_reply(
+    writer: Writer, messages: Messages, bank: Bank, origin: str, request: Request
+) -> tuple[str, bool]:
     """The writer's reply, which is asked for only once."""
-    file = bank.reply(digest([writer.recipe, messages, REPLY_TOKENS]))
+    extras = filter(None, [request.temperature, request.image and request.image.image_key])
+    file = bank.reply(digest([writer.recipe, messages, request.tokens, *extras]))
     try:
         kept = read_sealed(file, FORMAT_VERSION)
     except DamageError:
-        text, ended = writer.reply(messages)
+        text, ended = writer.reply(messages, request)
         kept = {"text": text, "ended": ended, "origins": []}
     if origin not in kept["origins"]:
         write_sealed(file, kept | {"origins": [*kept["origins"], origin]}, FORMAT_VERSION)

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from logitbank.cache.files import publishing, write_bytes, write_json
+from logitbank.cache.files import write_bytes, write_json
 from logitbank.pipeline.report.page import render_page
 from logitbank.pipeline.report.results import PREDICTIONS, Results
-from logitbank.pipeline.report.table import csv_text
+from logitbank.pipeline.report.table import csv_text, write_tables
 from logitbank.pipeline.report.tables import SCORES, all_tables
 
 
@@ -32,15 +32,7 @@ def write_results(results: Results, folder: Path) -> None:
     write_json(folder / "accuracy.vega.json", _plot_template(results.synthetic))
 
     tables = all_tables(results)
-    with publishing(folder / "tables") as draft:
-        draft.mkdir()
-        for name, table in tables.items():
-            for suffix, text in {
-                "csv": table.csv(),
-                "md": table.markdown(),
-                "tex": table.latex(),
-            }.items():
-                (draft / f"{name}.{suffix}").write_text(text, "utf-8")
+    write_tables(tables, folder / "tables")
     write_bytes(folder / "report.html", render_page(results, tables).encode())
 
 

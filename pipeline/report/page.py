@@ -10,14 +10,20 @@ from logitbank.pipeline.report.results import FLOOR, Results
 from logitbank.pipeline.report.table import Table
 
 
+def render(template: str, **values: object) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
+    )
+    return pages.get_template(template).render(floor=FLOOR, **values)
+
+
 def render_page(results: Results, tables: Mapping[str, Table]) -> str:
-    source = Path(__file__).with_name("page.html.jinja").read_text("utf-8")
-    return jinja2.Template(source, autoescape=True).render(
+    return render(
+        "page.html.jinja",
         notice=" ".join(results.notices),
         tables=tables,
         methods=results.methods,
         seeds=results.summary.seed.nunique(),
-        floor=FLOOR,
         accuracy_figure=tables and accuracy_figure(results),
         weights_figure=tables and weights_figure(results),
     )

@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import pandas as pd
 
+from logitbank.cache.files import publishing
 from logitbank.pipeline.data.spreadsheet import guarded
 
 MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)")
@@ -46,6 +48,8 @@ def shown(cell: Cell) -> str:
 
 
 def csv_text(frame: pd.DataFrame) -> str:
+    # The writer leaves a lone carriage return unquoted, and readers end the row there.
+    frame = frame.map(lambda cell: re.sub("\r\n?", "\n", cell) if isinstance(cell, str) else cell)
     return frame.map(guarded).rename(columns=guarded).to_csv(index=False, lineterminator="\n")
 
 
@@ -101,3 +105,12 @@ class Table:
                 "\\end{tabular}\n\\end{table}\n",
             ]
         )
+
+
+def write_tables(tables: Mapping[str, Table], folder: Path) -> None:
+    with publishing(folder) as draft:
+        draft.mkdir()
+        for name, table in tables.items():
+            forms = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex()}
+            for suffix, text in forms.items():
+                (draft / f"{name}.{suffix}").write_text(text, "utf-8")

@@ -9,6 +9,8 @@ from logitbank.pipeline.data.rows import Row
 
 
 class Teacher(Protocol):
+    """One that reads images may also have `expect(rows)`, to be told of the rows to come."""
+
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         """Rows × answers. A cell does not depend on the other rows and answers of the call."""
 
@@ -19,9 +21,15 @@ class CallSize:
 
     rows: int
     gpu_rows: int
-    answers: int = 1024
+    answers: int = 4096
+    # Fewer rows go into a call that has more answers than this.
+    usual_answers: int = 2**31
     # A frame is kept whole up to this many rows, even where that is more than `rows`.
     frame_rows: int = 32
+
+    def rows_for(self, answers: int, on_gpu: bool) -> int:
+        rows = self.gpu_rows if on_gpu else self.rows
+        return max(1, min(rows, rows * self.usual_answers // answers))
 
 
 class TeacherSpec(Protocol):

@@ -1,4 +1,4 @@
-"""The fast scorer for decoder-only VLMs, such as SmolVLM and LLaVA."""
+"""The fast scorer for decoder-only VLMs, such as SmolVLM, LLaVA and Qwen-VL."""
 
 from collections.abc import Sequence
 
@@ -7,64 +7,60 @@ import torch
 from torch import Tensor
 
 from logitbank.cache.batch import Values
-from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import load_image
+from logitbank.cache.shelf import Shelf
+from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.teachers.decoding import Decoder, Decoding
+from logitbank.pipeline.teachers.forest import Prompt, Tokens, split_trie, tree_size, within_budget
 from logitbank.pipeline.teachers.loaded import LoadedVlm
-from logitbank.pipeline.teachers.trie import Tokens, Trie, node_count, within_budget
+from logitbank.pipeline.teachers.paths import Paths
+from logitbank.pipeline.teachers.sights import Sights
 
 
 class DecoderScorer:
     """A frame is one tree: the image is its trunk, and questions and then answers branch off."""
 
-    def __init__(self, vlm: LoadedVlm, node_budget: int = 768) -> None:
-        self.vlm, self.node_budget = vlm, node_budget
-        self._placeholder = vlm.model.config.image_token_id
+    def __init__(
+        self, vlm: LoadedVlm, node_budget: int | None = None, seen: Shelf | None = None
+    ) -> None:
+        self.vlm, self.node_budget = vlm, node_budget or vlm.tokens_at_once()
+        self._decoder, self._sights = Decoder(vlm), Sights(vlm, seen)
+
+    def expect(self, rows: Sequence[Row]) -> None:
+        self._sights.expect(rows)
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        tokens = [self.vlm.wording.answer_tokens(answer) for answer in answers]
-        losses: dict[str, Values] = {}
-        for frame in by_frame(rows):
-            trunk, image = self._see(frame[0])
-            questions = [self._after_image(row.question) for row in frame]
-            parts = within_budget(len(tokens), lambda n: len(tokens[n]) - 1, self.node_budget)
-            scored = torch.cat([self._score(trunk, image, questions, tokens[p]) for p in parts], 1)
-            losses.update(zip([row.key for row in frame], scored.cpu().numpy(), strict=True))
-        return np.stack([losses[row.key] for row in rows])
+        wording, frames = self.vlm.wording, by_frame(rows)
+        tokens = [wording.answer_tokens(answer) for answer in answers]
+        groups = split_trie(tokens, self.node_budget)
+        sights = self._sights.of(rows)
+        prompts = [
+            [self._decoder.prompt(asking(row, wording.prompt), sights) for row in frame]
+            for frame in frames
+        ]
+        parts = within_budget(len(frames), lambda n: tree_size(prompts[n]), self.node_budget)
+        scored = [
+            self._score([p for own in prompts[part] for p in own], tokens, groups) for part in parts
+        ]
 
-    def _see(self, row: Row) -> tuple[list[int], Tensor]:
-        """The tokens that all the frame's prompts start with, and the image's embeddings."""
-        inputs = self.vlm.inputs(load_image(row), row.question)
-        prompt, rest = inputs.pop("input_ids")[0].tolist(), self._after_image(row.question)
-        trunk = prompt[: -len(rest)]
-        if trunk + rest != prompt or self._placeholder not in trunk:
-            raise LogitbankError("The teacher's chat template must put the image before the text.")
-        pixels = {name: value for name, value in inputs.items() if name.startswith("pixel_")}
-        image = self.vlm.model.get_image_features(**pixels, return_dict=True).pooler_output
-        return trunk, torch.cat(list(image))
-
-    def _after_image(self, question: str) -> list[int]:
-        tokens = self.vlm.wording.tokens(self.vlm.wording.prompt_text(question))
-        return tokens[tokens.index(self._placeholder) + 1 :] if self._placeholder in tokens else []
+        place = {row.key: n for n, row in enumerate(row for frame in frames for row in frame)}
+        columns = np.argsort([n for group, _ in groups for n in group])
+        return torch.cat(scored).cpu().numpy()[[place[row.key] for row in rows]][:, columns]
 
     def _score(
-        self, trunk: list[int], image: Tensor, questions: list[list[int]], answers: Sequence[Tokens]
+        self, prompts: list[Prompt], answers: Sequence[Tokens], groups: list[tuple[list[int], int]]
     ) -> Tensor:
-        model, nodes = self.vlm.model, node_count(answers)
+        """Prompts × answers, the answers in the order of their groups."""
+        decoding = Decoding(self._decoder)
+        ends = [decoding.forest.add(prompt) for prompt in prompts]
+        decoding.advance()
+        tries = [(end, group, nodes) for end in ends for group, nodes in groups]
         losses = []
-        # Attention costs the square of the tree's size, so a large frame takes several passes.
-        for part in within_budget(
-            len(questions), lambda n: len(questions[n]) + nodes, self.node_budget
-        ):
-            trie = Trie.of([trunk + rest for rest in questions[part]], answers, model.device)
-            embedded = model.get_input_embeddings()(trie.tokens)
-            embedded[trie.tokens == self._placeholder] = image.to(embedded.dtype)
-            states = model.get_decoder()(
-                inputs_embeds=embedded[None],
-                attention_mask=trie.mask(embedded.dtype)[None, None],
-                position_ids=trie.depth[None],
-                use_cache=False,
-            ).last_hidden_state
-            losses.append(trie.losses(states, model.get_output_embeddings()).view(-1, len(answers)))
-        return torch.cat(losses)
+        for part in within_budget(len(tries), lambda n: tries[n][2], self.node_budget):
+            paths = Paths(forest := decoding.forest.copy())
+            for end, group, _ in tries[part]:
+                for n in group:
+                    paths.add(end, answers[n])
+            losses.append(paths.losses(decoding.peek(forest), self._decoder.vocabulary))
+        return torch.cat(losses).view(len(prompts), -1)

@@ -1,22 +1,28 @@
 """A vision-language model as a teacher: what identifies it, and which scorer runs it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.cache.shelf import Shelf
 from logitbank.pipeline import defaults
+from logitbank.pipeline.lvlm.adapter import Adapter
 from logitbank.pipeline.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize, Teacher
 
 if TYPE_CHECKING:
+    from logitbank.pipeline.teachers.loaded import LoadedVlm
     from logitbank.pipeline.teachers.wording import Wording
 
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "bfloat16", "int8")
 # Raise this when a change to the code moves the scores, and every bank scores again.
 SCORING_VERSION = 1
 # Their image tokens attend causally, at plain positions, which is what the tree mask assumes.
 FAST_DECODERS = {("idefics3", "llama"), ("smolvlm", "llama"), ("llava", "llama")}
+QWEN_VL = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
 
 
 def check_prompt(prompt: str) -> str:
@@ -25,12 +31,18 @@ def check_prompt(prompt: str) -> str:
     return prompt
 
 
+def prompt_for(model: str, prompt: str) -> str:
+    """A tuned model is asked as it was tuned, unless another prompt is chosen."""
+    return Adapter(model).prompt if prompt == defaults.PROMPT and Adapter.is_at(model) else prompt
+
+
 @dataclass(frozen=True)
 class VlmSpec:
     files: ModelFiles
     prompt: str
     precision: str
     bank: Bank | None
+    adapter: Adapter | None = None
     quantity = "loss"
 
     @classmethod
@@ -41,10 +53,13 @@ class VlmSpec:
         precision: str = "float32",
         bank: Bank | None = None,
     ) -> Self:
-        """The teacher with this hub name, or in this folder."""
+        """The teacher with this hub name, or in this folder, which may be an adapter's."""
         check_prompt(prompt)
         if precision not in PRECISIONS:
-            raise LogitbankError(f"The precision {precision!r} must be float32 or bfloat16.")
+            raise LogitbankError(f"The precision {precision!r} must be float32, bfloat16 or int8.")
+        if Adapter.is_at(model):
+            adapter = Adapter(Path(model).expanduser().resolve())
+            return cls(adapter.base(bank), prompt_for(model, prompt), precision, bank, adapter)
         files = ModelFiles.find(model, bank)
         if not {"preprocessor_config.json", "processor_config.json"} & files.digests.keys():
             raise LogitbankError(
@@ -65,7 +80,7 @@ class VlmSpec:
 
     @property
     def name(self) -> str:
-        return short_name(self.files.name)
+        return short_name(str(self.adapter.folder) if self.adapter else self.files.name)
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -75,7 +90,17 @@ class VlmSpec:
             "prompt": self.prompt,
             "precision": self.precision,
             "scoring_version": SCORING_VERSION,
+            **({"adapter": self.adapter.recipe} if self.adapter and self.adapter.tuned else {}),
         }
+
+    @property
+    def vision_fingerprint(self) -> str:
+        """No adapter touches the vision tower, so they all share its output."""
+        return digest(["vision", self.files.digests, self.precision, SCORING_VERSION])
+
+    @property
+    def seen(self) -> Shelf | None:
+        return self.bank.shelf(self.vision_fingerprint) if self.bank else None
 
     @property
     def scorer(self) -> str:
@@ -84,26 +109,49 @@ class VlmSpec:
         if family == ("instructblip", "t5"):
             return "instructblip"
         chats = any(file.startswith("chat_template.") for file in self.files.digests)
-        return "decoder" if family in FAST_DECODERS and chats else "plain"
+        slides = (config.get("text_config") or config).get("use_sliding_window")
+        is_qwen = family[0] in QWEN_VL and not slides
+        return "decoder" if chats and (is_qwen or family in FAST_DECODERS) else "plain"
 
     @property
     def call_size(self) -> CallSize:
         if self.scorer == "plain":
             return CallSize(rows=1, gpu_rows=8, answers=8, frame_rows=1)
-        return CallSize(rows=4, gpu_rows=64)
+        return CallSize(rows=16, gpu_rows=256, usual_answers=128)
 
     def wording(self) -> "Wording":
         from logitbank.pipeline.teachers.wording import Wording
 
         return Wording.load(self.files.fetch(self.bank, weights=False), self.prompt)
 
+    def stock(self) -> "LoadedVlm":
+        """The model, with its adapter, on PyTorch's own kernels."""
+        from logitbank.pipeline.teachers.loaded import LoadedVlm
+
+        vlm = LoadedVlm.load(self.files.fetch(self.bank), self.prompt, self.precision)
+        if self.precision == "int8":
+            from logitbank.pipeline.int8 import use_int8
+
+            use_int8(vlm.model)
+        if self.adapter and self.adapter.tuned:
+            from logitbank.pipeline.lvlm.adapting import load_adapter
+
+            load_adapter(vlm, self.adapter)
+        return vlm
+
+    def loaded(self) -> "LoadedVlm":
+        from logitbank.pipeline.kernels import pack_weights
+
+        vlm = self.stock()
+        pack_weights(vlm.model)
+        return vlm
+
     def load(self) -> Teacher:
         from logitbank.pipeline.teachers.decoder import DecoderScorer
         from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
-        from logitbank.pipeline.teachers.loaded import LoadedVlm
         from logitbank.pipeline.teachers.plain import PlainScorer
 
-        vlm = LoadedVlm.load(self.files.fetch(self.bank), self.prompt, self.precision)
+        vlm = self.loaded()
         if self.scorer == "instructblip":
             return InstructBlipScorer(vlm)
-        return DecoderScorer(vlm) if self.scorer == "decoder" else PlainScorer(vlm)
+        return DecoderScorer(vlm, seen=self.seen) if self.scorer == "decoder" else PlainScorer(vlm)

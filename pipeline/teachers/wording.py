@@ -1,11 +1,14 @@
 """The tokens that a VLM gives a prompt and an answer. All scorers share these."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.conversations import Turn
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.pretrained import load_config, load_processor
 
 
@@ -21,7 +24,8 @@ class Wording:
         self.is_blip_vqa = config.architectures == ["BlipForQuestionAnswering"]
         end = self.tokenizer.eos_token_id
         self._end = self.tokenizer.sep_token_id if end is None else end
-        self._ends = {self._end, *(end_tokens if isinstance(end_tokens, list) else [end_tokens])}
+        self.ends = {self._end, *(end_tokens if isinstance(end_tokens, list) else [end_tokens])}
+        self.ends.discard(None)
         added = self.tokenizer.added_tokens_decoder.values()
         self._special = [token.content for token in added if token.special]
         self._answers: dict[str, list[int]] = {}
@@ -37,8 +41,23 @@ class Wording:
 
     def prompt_text(self, question: str) -> str:
         """The prompt as the processor is given it."""
-        text = self.prompt.replace("{question}", self._plain(question))
+        text = self.prompt.replace("{question}", self.plain(question))
         return self._render(text) if self.chats else text
+
+    def chat_text(self, turns: Sequence[Turn]) -> str:
+        """A conversation as the processor is given it, for the model to reply to."""
+        messages = [
+            {"role": turn.role, "content": [self._content(part) for part in turn.parts]}
+            for turn in turns
+        ]
+        return self.processor.apply_chat_template(messages, add_generation_prompt=True)
+
+    def has_start(self, text: str) -> bool:
+        """A chat template may have written the start token already."""
+        return bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+
+    def prompt_tokens(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=not self.has_start(text)).input_ids
 
     def tokens(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False).input_ids
@@ -46,7 +65,7 @@ class Wording:
     def answer_tokens(self, answer: str) -> list[int]:
         """The tokens that V sums over: the answer's own, and the end token."""
         if answer not in self._answers:
-            tokens = self._reply(self._plain(answer))
+            tokens = self._reply(self.plain(answer))
             if self.tokenizer.unk_token_id in tokens[:-1]:
                 raise LogitbankError(
                     f"The teacher has no token for part of the answer {answer!r}, so its score "
@@ -71,7 +90,7 @@ class Wording:
         else:
             # Some templates open a reply with more than they keep in a finished turn.
             tokens = self.tokens(turn[turn.rindex(answer) :])
-        last = next((n for n, token in enumerate(tokens) if token in self._ends), None)
+        last = next((n for n, token in enumerate(tokens) if token in self.ends), None)
         return [*tokens, self._end] if last is None else tokens[: last + 1]
 
     def _after(self, prompt: str, text: str) -> list[int]:
@@ -85,7 +104,12 @@ class Wording:
             turns.append({"role": "assistant", "content": [{"type": "text", "text": answer}]})
         return self.processor.apply_chat_template(turns, add_generation_prompt=answer is None)
 
-    def _plain(self, text: str) -> str:
+    def _content(self, part: str | Row) -> dict[str, str]:
+        if isinstance(part, Row):
+            return {"type": "image"}
+        return {"type": "text", "text": self.plain(part)}
+
+    def plain(self, text: str) -> str:
         if found := next((token for token in self._special if token in text), None):
             raise LogitbankError(
                 f"{text!r} holds {found}, which the teacher reads as a command. Reword it."

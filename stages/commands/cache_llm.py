@@ -15,15 +15,17 @@ log = logging.getLogger(__name__)
 
 def cache_llm(
     task: options.TaskFolder = None,
-    model: Annotated[str | None, Option(help="A hub name or a folder.")] = None,
+    model: Annotated[
+        str | None, Option(help="A hub name, or the folder of a model or an adapter.")
+    ] = None,
     out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
     labels: Annotated[
         Path | None,
         Option(help="A file with one answer a line.", show_default="the training rows' answers"),
     ] = None,
     split: options.SplitName = Split.train,
-    prompt: Annotated[str, Option(help="Text that holds {question}.")] = defaults.PROMPT,
-    precision: Annotated[str, Option(help="float32 or bfloat16.")] = "float32",
+    prompt: options.Prompt = defaults.PROMPT,
+    precision: Annotated[str, Option(help="float32, bfloat16 or int8.")] = "float32",
     step: options.StepInstead = None,
     workers: options.WorkerCount = None,
     scheduler: options.Scheduler = None,
@@ -53,6 +55,9 @@ def cache_llm(
         found = read_task(task, opened)
         rows, answers = found.split(split), read_labels(labels) if labels else found.answers()
         spec = VlmSpec.find(model, prompt, precision, opened)
+        if spec.adapter:
+            tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
+            spec.adapter.require_unseen(tested, trained, f"test rows of {task}")
         with Workers(workers or 1, scheduler) as pool:
             tally = cache_scores(spec, rows, answers, out, opened, pool)
     else:

@@ -17,9 +17,18 @@ def check(
     from logitbank.pipeline.data.checking import findings
     from logitbank.pipeline.data.task import scan_task
     from logitbank.stages.project.layout import PARAMS
+    from logitbank.stages.project.params import is_study
+    from logitbank.stages.project.places import locate
     from logitbank.stages.project.project import Project
 
-    if is_project := (folder / PARAMS).is_file():
+    is_project = (folder / PARAMS).is_file()
+    if is_study(folder):
+        from logitbank.stages.study.study import study_params
+        from logitbank.stages.study.surveying import as_used
+
+        tasks = [scan_task(locate(task.path, folder)) for task in study_params(folder).tasks]
+        reports = findings(as_used(tasks))
+    elif is_project:
         from logitbank.stages.project.surveying import scan_tasks
 
         reports = [*scan_tasks(Project.open(folder), None)[1].values()]

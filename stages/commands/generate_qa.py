@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from logitbank.stages.options import AsJson, BankFolder
+from logitbank.stages.options import AsJson, BankFolder, Endpoint
 
 
 def generate_qa(
@@ -17,10 +17,7 @@ def generate_qa(
     model: Annotated[
         str, Option(help="A chat model's hub name or folder, or its name at --endpoint.")
     ],
-    endpoint: Annotated[
-        str | None,
-        Option(help="An OpenAI-compatible URL. It is sent the text, and $LOGITBANK_API_KEY."),
-    ] = None,
+    endpoint: Endpoint = None,
     labels: Annotated[Path | None, Option(help="The allowed answers, one a line.")] = None,
     examples: Annotated[
         Path | None, Option(help="A table of description, question and answer, to show the model.")
@@ -43,9 +40,7 @@ def generate_qa(
     require_unedited(out)
     allowed, opened = read_labels(labels) if labels else [], Bank(bank)
     shown = pairs.read_examples(examples) if examples else pairs.EXAMPLES
-    writer = (
-        writers.EndpointWriter(model, endpoint) if endpoint else writers.LocalWriter(model, opened)
-    )
+    writer = writers.find_writer(model, endpoint, opened)
     cutting = video.Cutting(segment_seconds, frames_per_segment)
     with tempfile.TemporaryDirectory() as scratch:
         found = passages.gather(sources, transcript, cutting, Path(scratch))

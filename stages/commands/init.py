@@ -4,7 +4,7 @@ import sysconfig
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from logitbank.pipeline.defaults import IMPORTED
 
@@ -17,27 +17,39 @@ def init(
     teacher: Annotated[
         str | None,
         Option(
-            help="A hub name or a folder.",
+            help="A hub name or a folder. With an lvlm preset, the model to tune.",
             show_default="InstructBLIP if a GPU can hold it, else SmolVLM",
         ),
     ] = None,
     method: Annotated[list[str] | None, Option(help="A method to run; repeat it.")] = None,
     seed: Annotated[list[int] | None, Option(help="A seed to run; repeat it.")] = None,
-    preset: Annotated[str | None, Option(help="`paper`: the set-up of the LMT++ paper.")] = None,
+    preset: Annotated[
+        str | None,
+        Option(
+            help="paper: LMT++ as published. lvlm: tune and ground a VLM. lvlm-paper: at full size."
+        ),
+    ] = None,
 ) -> None:
     """Write a project that `dvc repro` runs."""
     from logitbank.pipeline.teachers.vlm import VlmSpec
+    from logitbank.stages.project.presets import STUDY_PRESETS
     from logitbank.stages.project.scaffold import new_params, require_room, write_project
+    from logitbank.stages.study import scaffold
 
     require_room(folder, demo=not task)
-    params = new_params(folder, task or [], teacher, method or [], seed or [], preset)
-    if teacher and teacher != IMPORTED:
-        VlmSpec.find(teacher)
-    write_project(folder, params)
-
-    print(
-        f"Wrote a project with {len(params.tasks)} tasks, taught by {params.teacher.model}. Next:"
-    )
+    if preset and preset in STUDY_PRESETS:
+        if method:
+            raise BadParameter(f"--method is for continual learning, not for --preset {preset}.")
+        study = scaffold.new_params(folder, task or [], teacher, seed or [], preset)
+        scaffold.write_study(folder, study)
+        print(f"Wrote a project that tunes {study.vlm.model} on {study.tasks[0].name}. Next:")
+    else:
+        params = new_params(folder, task or [], teacher, method or [], seed or [], preset)
+        if teacher and teacher != IMPORTED:
+            VlmSpec.find(teacher)
+        write_project(folder, params)
+        count, model = len(params.tasks), params.teacher.model
+        print(f"Wrote a project with {count} tasks, taught by {model}. Next:")
     if not (shutil.which("logitbank") and shutil.which("dvc")):
         print(f'  export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"')
     print(f"  cd {shlex.quote(str(folder))}\n  dvc repro")

@@ -1,11 +1,21 @@
-def report() -> None:
+from logitbank.stages.options import BankFolder
+
+
+def report(bank: BankFolder = None) -> None:
     """Write the tables, metrics, plots and report.html into results/, and print the table."""
     from logitbank.pipeline.report.files import write_results
     from logitbank.pipeline.report.terminal import print_headline
     from logitbank.stages.project.gathering import gather_results
     from logitbank.stages.project.layout import RESULTS
+    from logitbank.stages.project.params import is_study
     from logitbank.stages.project.project import Project
 
+    if is_study():
+        from logitbank.stages.study.reporting import print_tables, write_report
+        from logitbank.stages.study.study import Study
+
+        write_report(Study.open(bank))
+        return print_tables()
     found = gather_results(Project.open())
     write_results(found, RESULTS)
     print_headline(found)
@@ -15,6 +25,11 @@ def results() -> None:
     """Print the results table of a project that has run."""
     from logitbank.pipeline.report.terminal import print_headline
     from logitbank.stages.project.gathering import gather_results
+    from logitbank.stages.project.params import is_study
     from logitbank.stages.project.project import Project
 
+    if is_study():
+        from logitbank.stages.study.reporting import print_tables
+
+        return print_tables()
     print_headline(gather_results(Project.open()))

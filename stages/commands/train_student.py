@@ -14,8 +14,8 @@ def train_student(
 ) -> None:
     """Train every method and seed on a step's task, from cached features and logits."""
     from logitbank.pipeline.asking import include_encoder
-    from logitbank.pipeline.checkpoint import whole_checkpoint
-    from logitbank.pipeline.runs import adopt_checkpoint, finished
+    from logitbank.pipeline.checkpoint import Checkpoint
+    from logitbank.pipeline.runs import finished
     from logitbank.stages.project.project import Project
     from logitbank.stages.project.teaching import Teaching
 
@@ -24,8 +24,8 @@ def train_student(
     teaching = Teaching(here)
     runs = {here.model(m.name, seed): teaching.run(m, seed) for m, seed in project.runs}
     for folder in here.models.glob("*/seed-*"):
-        adopt_checkpoint(folder, opened)
-    if new := [run for run in runs.values() if not whole_checkpoint(opened.run(run.key))]:
+        Checkpoint.adopt(folder, opened)
+    if new := [run for run in runs.values() if not Checkpoint.whole(opened.run(run.key))]:
         with project.workers(workers, scheduler) as pool:
             list(pool.map(partial(finished, bank=opened), new))
     held_images = []

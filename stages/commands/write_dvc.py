@@ -1,6 +1,14 @@
+from pathlib import Path
+
+
 def write_dvc() -> None:
     """Bring dvc.yaml up to date with the tasks in params.yaml."""
-    from logitbank.stages.project.graph import write_graph
+    from logitbank.stages.project.graph import save_graph, write_graph
+    from logitbank.stages.project.params import is_study
     from logitbank.stages.project.project import Project
+    from logitbank.stages.study.graph import stages
+    from logitbank.stages.study.study import study_params
 
+    if is_study():
+        return save_graph(Path(), stages(study_params().demo), {})
     write_graph(Project.open())

@@ -16,9 +16,13 @@ from logitbank.cache.store import Store
 from logitbank.pipeline import token_counts
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.lvlm.grounding import Grounded
+from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project.layout import PARAMS
+from logitbank.stages.project.params import is_study
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.stores import banked_keys
+from logitbank.stages.study.study import ADAPTERS, GROUNDING, Study, study_params
 
 # An interrupted run has published nothing, so only its age tells whether it will be resumed.
 RECENT_RUN_SECONDS = 7 * 24 * 3600
@@ -38,10 +42,10 @@ class Usage:
         params = project.params
         if params.features.encoder != IMPORTED:
             self.fingerprints.add(digest(project.encoder(bank).recipe))
-        # Also while no method uses them: they are the costliest thing in the bank.
-        if params.teacher.model != IMPORTED and len(params.tasks) > 1:
-            self.fingerprints.add(digest(project.teacher(bank).recipe))
         for step in project.steps:
+            # Also while no method uses them: they are the costliest thing in the bank.
+            if step.number > 1 and not step.has_imported_teacher and not step.frozen:
+                self._add_vlm(step.teacher(bank))
             for split in step.splits:
                 self.keys |= banked_keys(step, split)
             for folder in step.models.glob("*/seed-*"):
@@ -51,12 +55,30 @@ class Usage:
                 Store(path).fingerprint for path in step.folder.rglob("*.zarr")
             )
 
+    def add_study(self, study: Study) -> None:
+        self.projects.append(study.root)
+        self.fingerprints.add(digest(study.encoder().recipe))
+        for task in study.tasks.values():
+            self.keys.update(key for row in task.rows for key in (row.key, row.image_key))
+        adapters = sorted((study.root / ADAPTERS).glob("[!.]*"))
+        for name in [None, *study.params.rivals, *(str(folder.resolve()) for folder in adapters)]:
+            self._add_vlm(study.vlm(name))
+        self.runs.update(Grounded(path).run for path in (study.root / GROUNDING).glob("[!.]*"))
+
+    def _add_vlm(self, spec: VlmSpec) -> None:
+        self.fingerprints.update([digest(spec.recipe), spec.vision_fingerprint])
+        if spec.adapter:
+            self.runs.add(spec.adapter.run)
+            self.keys.update(spec.adapter.about["held_images"])
+
 
 class Garbage:
     def __init__(self, bank: Bank) -> None:
         self._bank, self.usage = bank, Usage()
         for root in sorted({*bank.projects(), Path.cwd()}):
-            if (root / PARAMS).exists():
+            if is_study(root):
+                self.usage.add_study(Study(study_params(root), bank, root))
+            elif (root / PARAMS).exists():
                 self.usage.add(Project.open(root), bank)
         if not self.usage.projects:
             raise LogitbankError(

@@ -41,22 +41,29 @@ def task_stamp(step: Step) -> Path:
     return INPUTS / f"task-{step.number}.json"
 
 
+def teacher_stamp(step: Step) -> Path:
+    return INPUTS / f"teacher-{step.number}.json"
+
+
+def first_stages(demo: bool) -> dict[str, Stage]:
+    drawing = {"draw-demo": {"cmd": "logitbank draw-demo", "outs": [DEMO.as_posix()]}}
+    survey = {
+        "cmd": "logitbank survey",
+        **({"deps": [DEMO.as_posix()]} if demo else {}),
+        "outs": marked([INPUTS], IN_GIT | KEPT),
+        "always_changed": True,
+    }
+    return {**(drawing if demo else {}), "survey": survey}
+
+
 def stages(project: Project) -> dict[str, Stage]:
     project = copy.copy(project)
     project.root = Path()
-    graph: dict[str, Stage] = {}
-    if project.params.demo:
-        graph["draw-demo"] = {"cmd": "logitbank draw-demo", "outs": [DEMO.as_posix()]}
-    graph["survey"] = {
-        "cmd": "logitbank survey",
-        **({"deps": [DEMO.as_posix()]} if project.params.demo else {}),
-        "outs": _marked([INPUTS], IN_GIT | KEPT),
-        "always_changed": True,
-    }
+    graph = first_stages(project.params.demo)
     for step in project.steps:
         for kind, stage in _step_stages(step).items():
             stage = {"cmd": f"logitbank {kind} --step {step.number}", **stage}
-            stage["deps"] = _marked([code_stamp(kind), *stage["deps"]])
+            stage["deps"] = marked([code_stamp(kind), *stage["deps"]])
             if step.frozen:
                 stage = {k: v for k, v in stage.items() if k in ("cmd", "outs", "metrics")}
                 stage["frozen"] = True
@@ -67,18 +74,22 @@ def stages(project: Project) -> dict[str, Stage]:
 
 
 def write_graph(project: Project) -> None:
-    """Write our stages. Any that the user has added stay."""
-    path = project.root / GRAPH
     plot = {"x": "step", "y": "accuracy", "template": (RESULTS / "accuracy.vega.json").as_posix()}
-    new = {"stages": {}, "plots": [{(RESULTS / "accuracy.csv").as_posix(): plot}]}
-    document: Any = load_yaml(path) if path.exists() else new
+    plots = [{(RESULTS / "accuracy.csv").as_posix(): plot}]
+    save_graph(project.root, stages(project), {"plots": plots})
+
+
+def save_graph(root: Path, ours: dict[str, Stage], at_first: dict[str, Any]) -> None:
+    """Write our stages. Any that the user has added stay."""
+    path = root / GRAPH
+    document: Any = load_yaml(path) if path.exists() else {"stages": {}, **at_first}
     theirs = {k: v for k, v in document.get("stages", {}).items() if k not in _ours(document)}
-    document["stages"] = stages(project) | theirs
+    document["stages"] = ours | theirs
     save_yaml(path, document)
 
 
-def require_current_graph(project: Project) -> None:
-    if _ours(load_yaml(project.root / GRAPH)) != stages(project):
+def require_current_graph(ours: dict[str, Stage]) -> None:
+    if _ours(load_yaml(GRAPH)) != ours:
         raise LogitbankError(
             f"{GRAPH} no longer matches the tasks in params.yaml, or this version of logitbank. "
             "Run `logitbank write-dvc`, and then `dvc repro` again."
@@ -110,39 +121,39 @@ def _step_stages(step: Step) -> dict[str, Stage]:
     graph: dict[str, Stage] = {}
     graph["prepare"] = {
         "deps": [task_stamp(step)],
-        "outs": _marked([*(rows[s] for s in step.splits), totals[-1], step.prepared.floors_file]),
+        "outs": marked([*(rows[s] for s in step.splits), totals[-1], step.prepared.floors_file]),
     }
     graph["cache-features"] = {
         "deps": [INPUTS / "encoder.json", *rows.values()],
         "params": ["features"],
-        "outs": _marked([features[split] for split in step.splits], KEPT),
+        "outs": marked([features[split] for split in step.splits], KEPT),
     }
     if teachers:
         vlm, past = ([folder] * ("train" in step.splits) for folder in teachers)
         graph["cache-llm"] = {
-            "deps": [INPUTS / "teacher.json", rows["train"], *totals],
+            "deps": [teacher_stamp(step), rows["train"], *totals],
             "params": ["teacher"],
-            "outs": _marked([*vlm, step.teacher_file], KEPT),
+            "outs": marked([*vlm, step.teacher_file], KEPT),
         }
         graph["cache-teacher"] = {
             "deps": [rows["train"], features["train"], *models],
             "params": [*runs, "options"],
-            "outs": _marked(past, KEPT),
+            "outs": marked(past, KEPT),
         }
     graph["weights"] = {
-        "deps": [rows["train"], *totals, *teachers],
+        "deps": [rows["train"], *totals, *teachers, *[teacher_stamp(step)] * bool(teachers)],
         "params": [*runs, "options", "distill", "teacher"],
-        "metrics": _marked([step.weights_file]),
+        "metrics": marked([step.weights_file]),
     }
     graph["train-student"] = {
         "deps": [rows["train"], features["train"], *teachers, step.weights_file, *models[-1:]],
         "params": [*runs, "options", "student", "train", "distill", f"tasks.{step.number - 1}"],
-        "outs": _marked([step.models], KEPT),
+        "outs": marked([step.models], KEPT),
     }
     graph["evaluate"] = {
         "deps": [*models[-1:], step.models, *held_out],
         "params": runs,
-        "outs": _marked([step.evaluation_file]),
+        "outs": marked([step.evaluation_file]),
     }
     return graph
 
@@ -155,12 +166,12 @@ def _report_stage(project: Project) -> Stage:
         deps += [step.prepared.rows_file("test").parent] * ("test" in step.splits)
     return {
         "cmd": "logitbank report",
-        "deps": _marked(deps),
+        "deps": marked(deps),
         "params": ["tasks", "methods", "seeds", "train"],
-        "outs": _marked([RESULTS / name for name in RESULT_FILES], IN_GIT),
-        "metrics": _marked([RESULTS / "metrics.json"], IN_GIT),
+        "outs": marked([RESULTS / name for name in RESULT_FILES], IN_GIT),
+        "metrics": marked([RESULTS / "metrics.json"], IN_GIT),
     }
 
 
-def _marked(paths: Iterable[Path], marks: dict[str, bool] | None = None) -> list[Any]:
+def marked(paths: Iterable[Path], marks: dict[str, bool] | None = None) -> list[Any]:
     return [{path.as_posix(): dict(marks)} if marks else path.as_posix() for path in paths]

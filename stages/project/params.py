@@ -1,6 +1,7 @@
 """params.yaml."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -20,8 +21,10 @@ from logitbank.pipeline.settings import (
     StudentSettings,
     TrainSettings,
 )
+from logitbank.stages.project.layout import PARAMS
 
 Text = Annotated[str, Field(min_length=1)]
+Prompt = Annotated[str, Field(pattern=r"\{question\}")]
 Checked = TypeVar("Checked", bound=Settings)
 
 
@@ -30,13 +33,14 @@ class TaskParams(Settings):
     path: Text
     rate: Positive | None = None
     epochs: Count | None = None
+    teacher: Text | None = None
     retired: Literal["training", "all"] | None = None
 
 
 class TeacherParams(Settings):
     model: Text
-    prompt: Annotated[str, Field(pattern=r"\{question\}")] = defaults.PROMPT
-    precision: Literal["float32", "bfloat16"] = "float32"
+    prompt: Prompt = defaults.PROMPT
+    precision: Literal["float32", "bfloat16", "int8"] = "float32"
     spellings: dict[str, Text] = Field(default_factory=dict)
 
     @field_validator("spellings")
@@ -72,14 +76,8 @@ class Params(Settings):
 
     @model_validator(mode="after")
     def _check_lists(self) -> Self:
-        lists: dict[str, list[Any]] = {
-            "methods": self.methods,
-            "seeds": self.seeds,
-            "tasks": [t.name for t in self.tasks],
-        }
-        for section, listed in lists.items():
-            if repeated := [item for item, count in Counter(map(str, listed)).items() if count > 1]:
-                raise ValueError(f"{section}: {repeated[0]} is listed twice. Keep one.")
+        names = [task.name for task in self.tasks]
+        require_distinct(methods=self.methods, seeds=self.seeds, tasks=names)
         return self
 
     @property
@@ -90,6 +88,29 @@ class Params(Settings):
     def frozen_steps(self) -> range:
         """A retired task's step can never be trained again, and so neither can those before it."""
         return range(1, 1 + max((n for n in self.steps if self.tasks[n - 1].retired), default=0))
+
+
+def require_distinct(**lists: Iterable[object]) -> None:
+    for section, listed in lists.items():
+        if repeated := [item for item, count in Counter(map(str, listed)).items() if count > 1]:
+            raise ValueError(f"{section}: {repeated[0]} is listed twice. Keep one.")
+
+
+def is_study(root: Path = Path()) -> bool:
+    """Whether this is the folder of an `lvlm` project."""
+    document = load_yaml(root / PARAMS) if (root / PARAMS).is_file() else None
+    return isinstance(document, dict) and "kind" in document
+
+
+def from_options(kind: type[Checked], assignments: list[str] | None, **given: object) -> Checked:
+    """Settings from `--set NAME=VALUE`, and from those other options that were given."""
+    document = {name: value for name, value in given.items() if value is not None}
+    for name, _, value in (assignment.partition("=") for assignment in assignments or []):
+        try:
+            document[name.strip()] = _yaml().load(value)
+        except YAMLError:
+            raise LogitbankError(f"--set {name}: {value!r} is not a YAML value.") from None
+    return checked(kind, document, source="--set")
 
 
 def load_yaml(path: Path) -> Any:
@@ -105,7 +126,9 @@ def save_yaml(path: Path, document: Any) -> None:
         _yaml().dump(document, draft)
 
 
-def checked(kind: type[Checked], document: Any, *section: str) -> Checked:
+def checked(
+    kind: type[Checked], document: Any, *section: str, source: str = "params.yaml"
+) -> Checked:
     """`section` says where in params.yaml the document stands."""
     try:
         return kind.model_validate(document)
@@ -115,7 +138,7 @@ def checked(kind: type[Checked], document: Any, *section: str) -> Checked:
             for found in error.errors()
         ]
         listed = "\n  ".join(lines).replace("Value error, ", "")
-        raise LogitbankError(f"Mend params.yaml:\n  {listed}") from None
+        raise LogitbankError(f"Mend {source}:\n  {listed}") from None
 
 
 def _yaml() -> YAML:

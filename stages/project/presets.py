@@ -38,3 +38,22 @@ def paper(tasks: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 PRESETS = {"paper": paper}
+# The paper's Qwen-VL-Chat runs code from its own repository. This is its successor of that size.
+LVLM_PAPER = {
+    "vlm": {"model": "Qwen/Qwen2-VL-7B-Instruct", "precision": "bfloat16"},
+    "tuning": {
+        "rate": 1e-5,
+        "epochs": 20,
+        "batch_size": 16,
+        "rank": 64,
+        "alpha": 16,
+        "targets": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj"],
+    },
+    "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
+    "grounding": {
+        **{"rate": 1e-5, "epochs": 20, "batch_size": 16, "weight_decay": 0.0},
+        **{"width": 768, "heads": 8, "coattention_layers": 6, "encoder_layers": 12},
+        **{"encoder": "facebook/deit-base-patch16-224", "gate": "flat", "readout": "mean"},
+    },
+}
+STUDY_PRESETS: dict[str, dict[str, Any]] = {"lvlm": {}, "lvlm-paper": LVLM_PAPER}

@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Any, Self
 
-from logitbank.cache.bank import Bank, project_home
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import read_json, write_json
 from logitbank.pipeline.encoder import EncoderSpec
 from logitbank.pipeline.methods import Method, with_own_methods
 from logitbank.pipeline.settings import unknown
-from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.workers import Workers
-from logitbank.stages.project.layout import BANKS, OWN_METHODS, PARAMS
-from logitbank.stages.project.params import Params, checked, load_yaml
+from logitbank.stages.project.layout import OWN_METHODS, PARAMS
+from logitbank.stages.project.params import Params, checked, is_study, load_yaml
+from logitbank.stages.project.places import locate, used_bank
 from logitbank.stages.project.step import Step
 
 
@@ -39,6 +38,11 @@ class Project:
             raise LogitbankError(
                 f"There is no {PARAMS} here. Go to a project's folder, or run `logitbank init`."
             )
+        if is_study(root):
+            raise LogitbankError(
+                "This is an `lvlm` project, and that command is for continual learning. "
+                "Here, edit params.yaml and run `dvc repro`."
+            )
         return cls(checked(Params, load_yaml(root / PARAMS)), root)
 
     @property
@@ -60,27 +64,10 @@ class Project:
         return Step(self, number)
 
     def locate(self, name: str) -> str:
-        """A folder named in params.yaml. A DVC experiment's copy holds no untracked ones."""
-        for base in (self.root, project_home()):
-            if (found := base / Path(name).expanduser()).is_dir():
-                return str(found)
-        return name
+        return locate(name, self.root)
 
     def bank(self, root: Path | None = None) -> Bank:
-        """Noted on both sides: `gc` spares a bank's projects, and `retire` cleans each bank."""
-        bank, home = Bank(root), project_home()
-        bank.register(home)
-        noted = read_json(home / BANKS) if (home / BANKS).exists() else []
-        # The project's own bank is noted by its place in it, so that a copy cleans its own.
-        inside = bank.root.is_relative_to(home.resolve())
-        place = str(bank.root.relative_to(home.resolve()) if inside else bank.root)
-        if place not in noted:
-            write_json(home / BANKS, [*noted, place])
-        return bank
-
-    def teacher(self, bank: Bank) -> VlmSpec:
-        teacher = self.params.teacher
-        return VlmSpec.find(self.locate(teacher.model), teacher.prompt, teacher.precision, bank)
+        return used_bank(root)
 
     def encoder(self, bank: Bank) -> EncoderSpec:
         features = self.params.features

@@ -102,7 +102,8 @@ def _files_in_bank(bank: Bank, step: Step, keys: set[str]) -> Iterator[Path]:
     yield from filter(is_abandoned, bank.root.rglob(f".*{SCRATCH_SUFFIX}"))
     yield bank.memo(step.task_folder)
     for run in (*bank.kept("runs"), *bank.kept("unfinished")):
-        if any(keys.intersection(read_json(file)["held_images"]) for file in run.glob("*.json")):
+        notes = run.glob("*.json")
+        if any(keys.intersection(read_json(file).get("held_images", ())) for file in notes):
             yield run
     for reply in bank.kept("replies"):
         if origin(step.task_folder, "all") in read_json(reply)["origins"]:

@@ -22,7 +22,7 @@ from logitbank.pipeline.settings import unknown
 from logitbank.stages.project.graph import GRAPH, write_graph
 from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK
 from logitbank.stages.project.params import Params, checked
-from logitbank.stages.project.presets import PRESETS
+from logitbank.stages.project.presets import PRESETS, STUDY_PRESETS
 from logitbank.stages.project.project import Project
 
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
@@ -30,6 +30,7 @@ INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
 # Predictions quote the test questions, which should not end up in Git's history.
 IGNORED = ("/.logitbank/", "/work/", "/dvc_plots/", "/results/predictions.csv")
 DEFAULT_METHODS = ("lmt++", "lmt-recall", "ft")
+DEMO_TASKS = [{"name": domain.name, "path": (DEMO / domain.name).as_posix()} for domain in DOMAINS]
 
 
 def new_params(
@@ -44,17 +45,16 @@ def new_params(
     entries: list[dict[str, str]] = []
     for folder in tasks:
         entries.append(task_entry(root, folder, [entry["name"] for entry in entries]))
-    demo = [{"name": domain.name, "path": (DEMO / domain.name).as_posix()} for domain in DOMAINS]
     params: dict[str, Any] = {
         "demo": not tasks,
-        "tasks": entries or demo,
+        "tasks": entries or DEMO_TASKS,
         "methods": DEFAULT_METHODS,
         "seeds": list(seeds or [0]),
         **{section: {} for section in ("teacher", "features", "student", "train", "distill")},
     }
     if preset:
         if preset not in PRESETS:
-            raise LogitbankError(unknown("preset", preset, list(PRESETS)))
+            raise LogitbankError(unknown("preset", preset, [*PRESETS, *STUDY_PRESETS]))
         params |= PRESETS[preset](params["tasks"])
     if any(map(set_without_images, tasks)):
         params["features"]["encoder"] = IMPORTED
@@ -62,17 +62,22 @@ def new_params(
             params["teacher"]["model"] = IMPORTED
     params["methods"] = list(methods or params["methods"])
     if teacher:
-        is_folder = Path(teacher).expanduser().is_dir()
-        params["teacher"]["model"] = _seen_from(root, Path(teacher)) if is_folder else teacher
+        params["teacher"]["model"] = model_entry(root, teacher)
     elif "model" not in params["teacher"]:
         params["teacher"]["model"] = _best_teacher() if tasks else defaults.SMOLVLM
     return checked(Params, params | {"options": {}})
 
 
-def task_entry(root: Path, folder: Path, taken: Sequence[str]) -> dict[str, str]:
+def model_entry(root: Path, model: str) -> str:
+    return _seen_from(root, Path(model)) if Path(model).expanduser().is_dir() else model
+
+
+def task_entry(
+    root: Path, folder: Path, taken: Sequence[str], needs: str = "train"
+) -> dict[str, str]:
     """A task as params.yaml lists it, once it has been read and found usable."""
     task = read_task(folder)
-    task.split("train")
+    task.split(needs)
     name = task.folder.name
     while name in taken:
         name = f"{name}-{len(taken) + 1}"
@@ -90,9 +95,16 @@ def require_room(root: Path, demo: bool) -> None:
 
 
 def write_project(root: Path, params: Params) -> None:
+    project = Project(params, root)
+    inputs = [*(task.path for task in params.tasks), params.teacher.model]
+    start_repository(root, inputs, params.demo, [])
+    write_graph(project)
+    write_bytes(root / PARAMS, render_params(project).encode())
+
+
+def start_repository(root: Path, inputs: Sequence[str], demo: bool, private: Sequence[str]) -> None:
     from dvc.repo import Repo
 
-    project = Project(params, root)
     root.mkdir(parents=True, exist_ok=True)
     if not (root / ".git").exists():
         subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
@@ -100,25 +112,23 @@ def write_project(root: Path, params: Params) -> None:
     opened = Repo if (root / ".dvc" / "config").exists() else Repo.init
     with opened(str(root)) as repo, repo.config.edit() as config:
         config["core"].update(analytics=False, check_update=False)
-
-    inputs = [*(task.path for task in params.tasks), params.teacher.model]
     ignore(
-        root, [*IGNORED, *[f"/{DEMO.as_posix()}/"] * params.demo, *folder_patterns(root, inputs)]
+        root, [*IGNORED, *private, *[f"/{DEMO.as_posix()}/"] * demo, *folder_patterns(root, inputs)]
     )
-    write_graph(project)
-    write_bytes(root / PARAMS, render_params(project).encode())
 
 
 def render_params(project: Project) -> str:
+    names = dict.fromkeys(method.varies or method.name for method in project.methods)
+    options = {name: project.options[name].model_dump() for name in names}
+    template = Path(__file__).with_name("params.yaml.jinja")
+    return filled(template, project.params.model_dump() | {"options": options})
+
+
+def filled(template: Path, values: dict[str, Any]) -> str:
     environment = jinja2.Environment(keep_trailing_newline=True)
     # JSON is YAML, and keeps any text as text.
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
-    source = Path(__file__).with_name("params.yaml.jinja").read_text("utf-8")
-    names = dict.fromkeys(method.varies or method.name for method in project.methods)
-    options = {name: project.options[name].model_dump() for name in names}
-    return environment.from_string(source).render(
-        project.params.model_dump() | {"options": options}
-    )
+    return environment.from_string(template.read_text("utf-8")).render(values)
 
 
 def folder_patterns(root: Path, paths: Sequence[str]) -> list[str]:

@@ -16,6 +16,7 @@ from logitbank.pipeline.data.task import read_task, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.settings import TrainSettings
+from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project.layout import IMAGE_LIST, WORK
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Step:
         self.folder = project.root / WORK / f"step-{number}"
         self.prepared = Prepared(self.folder)
         self.vlm_store = self.folder / "train" / "vlm" / "scores.zarr"
+        self.validation_store = self.vlm_store.with_name("validation.zarr")
         self.past_stores = self.folder / "train" / "past"
         self.teacher_file = self.folder / "teacher.json"
         self.weights_file = self.folder / "weights.json"
@@ -94,10 +96,17 @@ class Step:
         return rows
 
     @property
+    def teacher_name(self) -> str:
+        return self.project.locate(self.task.teacher or self.project.params.teacher.model)
+
+    def teacher(self, bank: Bank) -> VlmSpec:
+        settings = self.project.params.teacher
+        return VlmSpec.find(self.teacher_name, settings.prompt, settings.precision, bank)
+
+    @property
     def has_imported_teacher(self) -> bool:
         """Without images, the scores that came with a task are the only ones there can be."""
-        chosen = self.project.params.teacher.model == IMPORTED
-        return chosen or set_without_images(self.task_folder) is not None
+        return self.teacher_name == IMPORTED or set_without_images(self.task_folder) is not None
 
     def finish_output(
         self, split: str, folder: Path, images: Iterable[str], members: Iterable[Path]

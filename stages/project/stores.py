@@ -11,12 +11,14 @@ from logitbank.cache.store import Store
 from logitbank.pipeline import imported
 from logitbank.pipeline.caching import adopt_store, cache_features, cache_scores
 from logitbank.pipeline.checkpoint import Checkpoint
-from logitbank.pipeline.data.task import origin
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.task import origin, read_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.filling import Tally
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.workers import Workers
 from logitbank.stages.project.step import Step, images_of
+from logitbank.stages.project.tuned import require_fair, validation_rows
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,8 @@ def cache_step_features(step: Step, bank: Bank, workers: Workers) -> None:
 
 
 def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
-    project, rows, out = step.project, step.current_rows(bank)["train"], step.vlm_store
+    project, splits, out = step.project, step.current_rows(bank), step.vlm_store
+    rows, held_out = splits["train"], list[Row]()
     # Every step's, as the tasks may have been reordered since the stores were pulled.
     for other in project.steps:
         if not other.has_imported_teacher:
@@ -48,8 +51,16 @@ def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
     elif project.uses_vlm:
         spelled = step.spelled_answers()
         texts = list(dict.fromkeys(spelled.values()))
-        tally = cache_scores(project.teacher(bank), rows, texts, out, bank, workers, spelled)
-    step.finish_output("train", out.parent, images_of(rows), [out] * project.uses_vlm)
+        teacher = step.teacher(bank)
+        if teacher.adapter:
+            live = [other for other in project.steps if not other.frozen]
+            known = {other.number: read_task(other.task_folder, bank).rows for other in live}
+            require_fair(teacher.adapter, step, known)
+        tally = cache_scores(teacher, rows, texts, out, bank, workers, spelled)
+        if held_out := validation_rows(teacher.adapter, step, [*rows, *splits["val"]]):
+            cache_scores(teacher, held_out, texts, step.validation_store, bank, workers, spelled)
+    stores = [out] * project.uses_vlm + [step.validation_store] * bool(held_out)
+    step.finish_output("train", out.parent, images_of([*rows, *held_out]), stores)
     write_json(
         step.teacher_file, _about_teacher(step, Store(out), bank) if project.uses_vlm else {}
     )
@@ -66,7 +77,9 @@ def _about_teacher(step: Step, store: Store, bank: Bank) -> dict[str, Any]:
         seconds = before["seconds"]
     return about | {
         "name": store.teacher["name"],
-        "accuracy": store.accuracy,
+        "accuracy": (
+            Store(held_out) if (held_out := step.validation_store).exists() else store
+        ).accuracy,
         "seconds": seconds or None,
     }
 

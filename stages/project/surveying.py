@@ -5,6 +5,7 @@ DVC trusts a file's size and date, so it watches these digests and not the files
 
 import difflib
 import logging
+from pathlib import Path
 from typing import Any
 
 from logitbank.cache.bank import Bank
@@ -15,11 +16,13 @@ from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.checking import findings
 from logitbank.pipeline.data.task import Problem, Task, list_problems, require_images, scan_task
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project import graph
 from logitbank.stages.project.code_stamps import code_stamps
 from logitbank.stages.project.layout import INPUTS
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.step import Step
+from logitbank.stages.project.tuned import require_fair, validation_rows
 
 WARNINGS_SHOWN = 5
 log = logging.getLogger(__name__)
@@ -46,27 +49,25 @@ def write_stamps(project: Project, bank: Bank) -> None:
     if broken := [list_problems(task) for task in tasks.values() if task.problems]:
         raise LogitbankError("\n".join(broken))
     for step, report in reports.items():
-        _warn(step, report)
+        warn(step.task.name, report)
     stamps = {graph.code_stamp(kind): stamp for kind, stamp in code_stamps().items()}
     for step, task in tasks.items():
         task.split("train")
         rows = [[row.image, row.key, row.answer, row.split] for row in task.rows]
         stamps[graph.task_stamp(step)] = digest(rows)
     stamps[INPUTS / "encoder.json"] = _encoder_stamp(project, tasks, bank)
-    stamps[INPUTS / "teacher.json"] = _teacher_stamp(project, tasks, bank)
+    stamps |= _teacher_stamps(project, tasks, bank)
     for path, stamp in stamps.items():
         write_json(path, {"fingerprint": stamp})
 
 
-def _warn(step: Step, report: dict[str, Any]) -> None:
+def warn(task: str, report: dict[str, Any]) -> None:
     for found in report["warnings"][:WARNINGS_SHOWN]:
-        log.warning("Warning: %s, %s", step.task.name, Problem(**found))
+        log.warning("Warning: %s, %s", task, Problem(**found))
     if (more := len(report["warnings"]) - WARNINGS_SHOWN) > 0:
-        log.warning("Warning: %s has %d more, which `logitbank check` lists", step.task.name, more)
+        log.warning("Warning: %s has %d more, which `logitbank check` lists", task, more)
     if "test" not in report["splits"]:
-        log.warning(
-            "Warning: %s has no test rows, so the results will leave it out", step.task.name
-        )
+        log.warning("Warning: %s has no test rows, so the results will leave it out", task)
 
 
 def _encoder_stamp(project: Project, tasks: dict[Step, Task], bank: Bank) -> str:
@@ -99,20 +100,33 @@ def _encoder_stamp(project: Project, tasks: dict[Step, Task], bank: Bank) -> str
     return stamp
 
 
-def _teacher_stamp(project: Project, tasks: dict[Step, Task], bank: Bank) -> str:
-    taught = {step: task for step, task in tasks.items() if step.number > 1 and project.uses_vlm}
-    published = []
-    for step, task in taught.items():
-        if step.has_imported_teacher:
-            from logitbank.pipeline.imported import imported_scores
-
-            store = imported_scores(task.folder)
-            store.read([row.key for row in task.split("train")], store.labels[:1])
-            published.append(store.fingerprint)
-    if len(published) == len(taught):
-        return digest(published)
+def _teacher_stamps(project: Project, tasks: dict[Step, Task], bank: Bank) -> dict[Path, str]:
+    rows = {step.number: task.rows for step, task in tasks.items()}
+    stamps, found = {}, dict[str, VlmSpec]()
+    for step, task in tasks.items():
+        teacher: Any = None
+        taught = step.number > 1 and project.uses_vlm
+        if taught and step.has_imported_teacher:
+            teacher = _imported_fingerprint(task)
+        elif taught:
+            if step.teacher_name not in found:
+                found[step.teacher_name] = step.teacher(bank)
+            spec = found[step.teacher_name]
+            if spec.adapter:
+                require_fair(spec.adapter, step, rows)
+            held_out = validation_rows(spec.adapter, step, task.rows)
+            teacher = [spec.name, spec.recipe, [[row.key, row.answer] for row in held_out]]
+        stamps[graph.teacher_stamp(step)] = digest(teacher)
     answers = [answer for task in tasks.values() for answer in task.listed_answers]
-    for spelled in project.params.teacher.spellings.keys() - answers:
+    for spelled in project.params.teacher.spellings.keys() - answers if found else ():
         for meant in difflib.get_close_matches(spelled, answers, n=1, cutoff=0.9):
             log.warning("Warning: teacher.spellings has %r. Did you mean %r?", spelled, meant)
-    return digest([project.teacher(bank).recipe, published])
+    return stamps
+
+
+def _imported_fingerprint(task: Task) -> str:
+    from logitbank.pipeline.imported import imported_scores
+
+    store = imported_scores(task.folder)
+    store.read([row.key for row in task.split("train")], store.labels[:1])
+    return store.fingerprint

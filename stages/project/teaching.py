@@ -20,6 +20,7 @@ from logitbank.pipeline.model_files import short_name
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.runs import Run
 from logitbank.pipeline.targets import Targets, student_targets, vlm_targets
+from logitbank.pipeline.teachers.vlm import prompt_for
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio
 from logitbank.stages.project.step import Step
 
@@ -77,12 +78,13 @@ class Teaching:
         settings, vlm = method.distillation(self.params.distill), self._vlm_of(method)
         imbalance = imbalance_ratio(self.step.answer_counts())
         past_right = np.array([targets.is_right(self.rows) for targets in past])
-        vlm_right = vlm.is_right(self.rows) if vlm else None
+        answers = np.array([row.answer for row in self.rows])
 
-        def over(rows: Any) -> dict[str, Any]:
+        def over(answer: str | None) -> dict[str, Any]:
+            rows = answers == answer if answer else slice(None)
             evidence = Evidence(
                 acc_past=float(past_right[:, rows].mean()) if past else None,
-                acc_llm=None if vlm_right is None else float(vlm_right[rows].mean()),
+                acc_llm=self._vlm_accuracy.get(answer, self._vlm_accuracy[None]) if vlm else None,
                 imbalance=imbalance,
             )
             weights = Weights()
@@ -94,10 +96,9 @@ class Teaching:
             # Rounded, so that the last bit of a logarithm does not differ between machines.
             return {name: round(value, 12) for name, value in found.items() if value is not None}
 
-        record = over(slice(None))
+        record = over(None)
         if settings.per_class and (past or vlm):
-            answers = np.array([row.answer for row in self.rows])
-            record["by_answer"] = {str(name): over(answers == name) for name in np.unique(answers)}
+            record["by_answer"] = {name: over(name) for name in np.unique(answers).tolist()}
         return record
 
     def _by_row(self, weights: dict[str, Any], name: str) -> Values:
@@ -115,19 +116,34 @@ class Teaching:
 
     @cached_property
     def _vlm(self) -> Targets:
-        store, teacher = Store(self.step.vlm_store), self.params.teacher
+        return self._vlm_targets(self.step.vlm_store, self.rows)
+
+    @cached_property
+    def _vlm_accuracy(self) -> dict[str | None, float]:
+        """Overall, and by true answer. On validation rows, if it was tuned on the others."""
+        rows, targets = self.rows, self._vlm
+        if self.step.validation_store.exists():
+            rows = self.step.rows("val")
+            targets = self._vlm_targets(self.step.validation_store, rows)
+        right, answers = targets.is_right(rows), np.array([row.answer for row in rows])
+        shares: dict[str | None, float] = {None: float(right.mean())}
+        shares.update({name: float(right[answers == name].mean()) for name in {*answers.tolist()}})
+        return shares
+
+    def _vlm_targets(self, path: Path, rows: list[Row]) -> Targets:
+        store, teacher, model = Store(path), self.params.teacher, self.step.teacher_name
         store.verify()
         spelled = self.step.spelled_answers()
         if self.step.has_imported_teacher:
             # Published scores cover the authors' answers, which may be only some of ours.
             spelled = {answer_name(t): t for t in store.labels if answer_name(t) in spelled}
         elif [store.teacher.get(key) for key in ("name", "prompt", "precision")] != [
-            short_name(self.step.project.locate(teacher.model)),
-            teacher.prompt,
+            short_name(model),
+            prompt_for(model, teacher.prompt),
             teacher.precision,
         ]:
             raise self._outdated(store, "with another prompt, model or precision", "cache-llm")
-        return vlm_targets(store, self.rows, spelled, self.params.distill.transform)
+        return vlm_targets(store, rows, spelled, self.params.distill.transform)
 
     def _past(self, method: type[Method], seed: int) -> list[Targets]:
         return [

@@ -1,0 +1,140 @@
+"""A VLM's replies, each asked for only once, and the answers that they give."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import DamageError
+from logitbank.cache.files import read_sealed, write_sealed
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.conversations import Turn, asking, content_of, images_in, subject_of
+from logitbank.pipeline.data.rows import Row, answer_name, pieces
+from logitbank.pipeline.data.task import origin, origin_of
+from logitbank.pipeline.filling import fill
+from logitbank.pipeline.lvlm.adapter import Adapter
+from logitbank.pipeline.progress import progress
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.workers import Workers
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.lvlm.repliers import PlainReplier, TreeReplier
+
+FORMAT_VERSION = 1
+SHORT_TOKENS, LONG_TOKENS = 24, 256
+FRAMES_AT_ONCE = 16
+Talk = Sequence[Turn]
+
+
+@dataclass(frozen=True)
+class Said:
+    reply: str
+    answer: str
+
+
+def replier_for(spec: VlmSpec) -> "TreeReplier | PlainReplier":
+    from logitbank.pipeline.lvlm.repliers import PlainReplier, TreeReplier
+    from logitbank.pipeline.teachers.sights import Sights
+
+    vlm = spec.loaded()
+    return (
+        TreeReplier(vlm, Sights(vlm, spec.seen)) if spec.scorer == "decoder" else PlainReplier(vlm)
+    )
+
+
+def as_tuned(model: str, bank: Bank | None) -> VlmSpec:
+    """An adapter runs at the precision that it was tuned at."""
+    precision = Adapter(model).about["precision"] if Adapter.is_at(model) else "float32"
+    return VlmSpec.find(model, precision=precision, bank=bank)
+
+
+def named_answer(reply: str, known: Sequence[str]) -> str | None:
+    name = answer_name(reply)
+    return next((form for form in (name, name.rstrip(".! ")) if form in known), None)
+
+
+class Answerer:
+    """The model is loaded only if the bank lacks a reply."""
+
+    def __init__(self, spec: VlmSpec, bank: Bank) -> None:
+        self.spec, self._bank = spec, bank
+
+    def short_replies(self, rows: Sequence[Row]) -> list[str]:
+        return self.replies([asking(row, self.spec.prompt) for row in rows], SHORT_TOKENS)
+
+    def answers(self, rows: Sequence[Row], known: Sequence[str]) -> list[Said]:
+        """Where a reply is none of the known answers, the one with the lowest V stands in.
+
+        An untuned model is then not marked down for its wording.
+        """
+        replies = self.short_replies(rows)
+        named = [named_answer(reply, known) for reply in replies]
+        likeliest: dict[str, str] = {}
+        if vague := [row for row, name in zip(rows, named, strict=True) if name is None]:
+            # One copy of the model at a time.
+            vars(self).pop("_replier", None)
+            for folder in {row.folder for row in vague}:
+                own = [row for row in vague if row.folder == folder]
+                cells, _ = fill(self._bank, self.spec, own, known, origin_of(own), Workers())
+                best = zip(own, cells.read().argmin(1), strict=True)
+                likeliest |= {row.key: known[n] for row, n in best}
+        return [
+            Said(reply, name or likeliest[row.key])
+            for row, reply, name in zip(rows, replies, named, strict=True)
+        ]
+
+    def replies(self, talks: Sequence[Talk], most_tokens: int = LONG_TOKENS) -> list[str]:
+        keys = [digest([content_of(talk), most_tokens]) for talk in talks]
+        found: dict[str, str] = {}
+        frames: dict[str, dict[str, Talk]] = {}
+        for key, talk in sorted(zip(keys, talks, strict=True), key=lambda pair: pair[0]):
+            frames.setdefault(subject_of(talk), {})[key] = talk
+        for subject in frames:
+            found |= self._kept(subject)["replies"]
+        lacking = [
+            (subject, new)
+            for subject in sorted(frames)
+            if (new := {key: talk for key, talk in frames[subject].items() if key not in found})
+        ]
+        if lacking:
+            self._bank_sights([talk for _, new in lacking for talk in new.values()])
+            with progress(f"{self.spec.name} replies", len(lacking), "frames") as done:
+                for some in pieces(lacking, FRAMES_AT_ONCE):
+                    found |= self._ask(dict(some), most_tokens)
+                    done(len(some))
+        return [found[key] for key in keys]
+
+    @cached_property
+    def _replier(self) -> "TreeReplier | PlainReplier":
+        return replier_for(self.spec)
+
+    def _bank_sights(self, talks: Sequence[Talk]) -> None:
+        from logitbank.pipeline.lvlm.vision import bank_sights
+
+        if sights := getattr(self._replier, "sights", None):
+            bank_sights(sights, (row for talk in talks for row in images_in(talk)))
+
+    def _ask(self, frames: dict[str, dict[str, Talk]], most_tokens: int) -> dict[str, str]:
+        talks = {key: talk for own in frames.values() for key, talk in own.items()}
+        written = self._replier.reply(list(talks.values()), most_tokens)
+        replies = {key: text for key, (text, _) in zip(talks, written, strict=True)}
+        for subject, own in frames.items():
+            kept = self._kept(subject)
+            sources = {origin(row.folder, "all") for t in own.values() for row in images_in(t)}
+            record = {
+                "replies": kept["replies"] | {key: replies[key] for key in own},
+                "origins": sorted(sources.union(kept["origins"])),
+            }
+            write_sealed(self._file(subject), record, FORMAT_VERSION)
+        return replies
+
+    def _file(self, subject: str) -> Path:
+        return self._bank.reply(digest([self.spec.recipe, subject]))
+
+    def _kept(self, subject: str) -> dict[str, Any]:
+        with suppress(DamageError):
+            return read_sealed(self._file(subject), FORMAT_VERSION)
+        return {"replies": {}, "origins": []}

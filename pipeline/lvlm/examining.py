@@ -1,0 +1,71 @@
+"""One model on one task, outside a project."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.asking import encoder_of
+from logitbank.pipeline.data.conversations import Conversation
+from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.generation.writers import Writer
+from logitbank.pipeline.lvlm.adapter import Adapter
+from logitbank.pipeline.lvlm.answering import Answerer, as_tuned
+from logitbank.pipeline.lvlm.evaluation import Scores, floor_scores, grounding_scores, reply_scores
+from logitbank.pipeline.lvlm.grounding import Examples, Grounded
+from logitbank.pipeline.lvlm.judging import judge_label, judge_scores, to_judge
+from logitbank.pipeline.lvlm.tuning import in_split
+
+
+class Examination:
+    def __init__(self, model: str, task: Task, split: str, bank: Bank) -> None:
+        self._task, self._split, self._rows, self._bank = task, split, task.split(split), bank
+        self._training = [row for row in task.rows if row.split == "train"]
+        self._grounded = Grounded(model) if Grounded.is_at(model) else None
+        vlm = self._grounded.adapter_folder if self._grounded else model
+        self._adapter = Adapter(vlm) if vlm and Adapter.is_at(vlm) else None
+        self._model = Answerer(as_tuned(str(vlm), bank), bank) if vlm else None
+        held_out = [row for row in self._rows if row.split != "train"]
+        for trained in filter(None, [self._adapter, self._grounded]):
+            trained.require_unseen(held_out, self._training, "held-out rows")
+
+    def scores(self, known: Sequence[str]) -> Scores:
+        """Accuracy is the VLM's, and a baseline's own where there is no VLM."""
+        rows, found, replies = self._rows, Scores(), len(self._rows) * [""]
+        if self._model:
+            known = known or (self._adapter and self._adapter.answers) or self._own_answers()
+            said = self._model.answers(rows, known)
+            found, replies = reply_scores(rows, said, known), [own.reply for own in said]
+        if grounded := self._grounded:
+            encoder = encoder_of(Path(grounded.folder), grounded.about["encoder"], self._bank)
+            examples = Examples.of(rows, encoder, self._bank).with_replies(replies)
+            found = grounding_scores(grounded, examples)[0] | found
+        floor = {"question_only": floor_scores(self._training, rows)} if self._training else {}
+        return {"rows": len(rows), **found, **floor}
+
+    def judged(self, judge: Writer, talks: Sequence[Conversation]) -> Scores:
+        if not self._model:
+            raise LogitbankError(
+                "This model reads the question alone, and has no replies to judge."
+            )
+        held_out = in_split(talks, self._task.rows, self._split, otherwise=self._split)
+        if talks and not held_out:
+            raise LogitbankError(f"None of the conversations is about a {self._split} image.")
+        asked = to_judge(self._rows, held_out, self._model.spec.prompt)
+        replies = self._model.replies([exchange.turns for exchange in asked])
+        by_kind = judge_scores(judge, self._task.rows, asked, replies, self._bank)
+        return {"judge": judge_label(judge), "judge_score": by_kind}
+
+    def _own_answers(self) -> list[str]:
+        if not self._training:
+            raise LogitbankError(f"{self._task.folder} has no training answers. Give --labels.")
+        return self._task.answers()
+
+
+def in_words(scores: Scores, indent: str = "") -> Iterator[str]:
+    for name, value in scores.items():
+        if isinstance(value, dict):
+            yield f"{indent}{name}:"
+            yield from in_words(value, f"{indent}  ")
+        elif value is not None:
+            yield f"{indent}{name}: {f'{value:.3f}' if isinstance(value, float) else value}"

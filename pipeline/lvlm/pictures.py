@@ -1,0 +1,45 @@
+"""Boxes drawn on an image."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import publishing
+
+# Neither occurs in tissue, and they stay apart in colour blindness.
+TRUE, PREDICTED = "#ffe100", "#00d5ff"
+MARK = ("Software", "logitbank ask")
+
+
+def with_boxes(
+    image: Image.Image, boxes: Iterable[tuple[Sequence[float], str, str]]
+) -> Image.Image:
+    """Each box comes in pixels, with its colour and its label."""
+    picture, line = image.copy(), max(2, max(image.size) // 200)
+    pen = ImageDraw.Draw(picture)
+    for box, colour, label in boxes:
+        pen.rectangle(list(box), outline=colour, width=line)
+        place = box[0] + 2 * line, box[1] + line
+        pen.text(place, label, colour, font_size=6 * line, stroke_width=1, stroke_fill="black")
+    return picture
+
+
+def require_picture_or_nothing(path: Path) -> None:
+    if path.suffix.lower() != ".png":
+        raise LogitbankError(f"The picture is a PNG file, so {path} must end in .png.")
+    if path.exists():
+        with suppress(OSError), Image.open(path) as earlier:
+            if earlier.info.get(MARK[0]) == MARK[1]:
+                return
+        raise LogitbankError(f"{path} exists and was not drawn by `ask`. Give another --picture.")
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    require_picture_or_nothing(path)
+    (mark := PngInfo()).add_text(*MARK)
+    with publishing(path) as draft:
+        picture.save(draft, "PNG", pnginfo=mark)

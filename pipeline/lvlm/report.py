@@ -1,0 +1,164 @@
+"""The results of an `lvlm` project: its CSV files, its tables and its page."""
+
+import base64
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from logitbank.cache.files import write_bytes, write_json
+from logitbank.pipeline.data.cells import CORNERS
+from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.lvlm.boxes import boxes_of, iou
+from logitbank.pipeline.lvlm.pictures import PREDICTED, TRUE, with_boxes
+from logitbank.pipeline.report.page import render
+from logitbank.pipeline.report.results import FLOOR, SYNTHETIC
+from logitbank.pipeline.report.table import Table, csv_text, write_tables
+
+COLUMNS = ["adapter", "aligned", "task", "accuracy", "macro_f1", "miou"]
+ALIGNED = {"unaligned": False, "aligned": True}
+PICTURES, PICTURE_SIDE = 12, 320
+Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Records have a `model` and a `task`, and those of boxes a `design` too."""
+
+    replies: Sequence[Record]
+    boxes: Sequence[Record]
+    verdicts: Sequence[Record]
+    judge: str | None
+    costs: Mapping[str, Record]
+    synthetic: bool
+
+    @property
+    def notice(self) -> str:
+        return SYNTHETIC * self.synthetic
+
+    def ablation(self, split: str) -> pd.DataFrame:
+        """Accuracy is the VLM's own, so the alignment can only move the boxes."""
+        said = {(r["model"], r["task"]): r for r in self.replies if r["split"] == split}
+        records = [
+            {**box, **said[box["model"], box["task"]]}
+            | {"adapter": box["model"], "aligned": ALIGNED[box["design"]]}
+            for box in self.boxes
+            if box["split"] == split and box["design"] in ALIGNED
+        ]
+        return pd.DataFrame(records, columns=COLUMNS)
+
+    def tables(self) -> dict[str, Table]:
+        tables = [self._tuning(), self._grounding(), *[self._judged()] * bool(self.judge)]
+        return {table.name: table for table in [*tables, self._costs()]}
+
+    def _tuning(self) -> Table:
+        note = (
+            "On test rows. `none` is the untuned model. A reply that is none of the training "
+            "answers counts as the answer with the lowest V; `Named` is the share that were one."
+        )
+        header = ["Model", "Task", "Accuracy", "Macro F1", "Named"]
+        rows = _cells(self.replies, "model", "task", "accuracy", "macro_f1", "named")
+        return Table("tuning", "Tuning", note, header, rows)
+
+    def _grounding(self) -> Table:
+        note = (
+            "On test rows. `cat-vil` and `gvle` read the question alone. Accuracy and F1 here are "
+            "the class head's. The plus-one score is the papers' formula, which is not an IoU."
+        )
+        header = ["Replies of", "Design", "Task", "mIoU", "Plus-one", "Accuracy", "Macro F1"]
+        names = "model", "design", "task", "miou", "plus_one_iou", "accuracy", "macro_f1"
+        return Table("grounding", "Grounding", note, header, _cells(self.boxes, *names))
+
+    def _judged(self) -> Table:
+        note = (
+            f"100 × the model's mean mark ÷ the references', as marked by {self.judge}. Scores of "
+            "different judges cannot be compared: do not set these beside the paper's GPT-4 score."
+        )
+        header = ["Model", "Task", "Kind", "Score", "Judged", "Unreadable"]
+        rows = _cells(self.verdicts, "model", "task", "kind", "score", "judged", "unreadable")
+        return Table("judge", "Judge score", note, header, rows)
+
+    def _costs(self) -> Table:
+        note = "Training alone, without the frozen models' passes. A resumed run has no time."
+        rows: list[list[str | int]] = [
+            [name, cost["parameters"], "" if cost["seconds"] is None else round(cost["seconds"])]
+            for name, cost in self.costs.items()
+        ]
+        return Table("cost", "Cost", note, ["Model", "Trained parameters", "Seconds"], rows)
+
+
+def write_results(found: Evaluation, test_rows: Mapping[str, Sequence[Row]], folder: Path) -> None:
+    metrics: dict[str, dict[str, float]] = {}
+    # Validation first: these are the ones to choose between experiments by.
+    for split, name in (("val", "validation.csv"), ("test", "lvlm.csv")):
+        frame = found.ablation(split)
+        write_bytes(folder / name, csv_text(frame).encode())
+        for record in frame[frame.task == next(iter(test_rows))].to_dict("records"):
+            own = metrics.setdefault(record["adapter"] + "-aligned" * record["aligned"], {})
+            own |= {f"{split}_{k}": round(record[k], 4) for k in COLUMNS[3:] if pd.notna(record[k])}
+    write_json(folder / "metrics.json", {"synthetic": metrics} if found.synthetic else metrics)
+    predictions = _predictions(found, test_rows)
+    write_bytes(folder / "predictions.csv", csv_text(predictions.drop(columns="row")).encode())
+    write_tables(tables := found.tables(), folder / "tables")
+    gallery = _gallery(predictions)
+    page = render("lvlm.html.jinja", notice=found.notice, tables=tables, gallery=gallery)
+    write_bytes(folder / "report.html", page.encode())
+
+
+def _cells(records: Sequence[Record], *names: str) -> list[list[Any]]:
+    tasks = list(dict.fromkeys(record["task"] for record in records))
+    tested = sorted(
+        (record for record in records if record["split"] == "test"),
+        key=lambda record: (tasks.index(record["task"]), record["model"] == FLOOR),
+    )
+    return [[math.nan if r.get(name) is None else r[name] for name in names] for r in tested]
+
+
+def _predictions(found: Evaluation, test_rows: Mapping[str, Sequence[Row]]) -> pd.DataFrame:
+    said = {(r["model"], r["task"]): r for r in found.replies if r["split"] == "test"}
+    lines = [
+        [
+            *(record["model"], ALIGNED[record["design"]], record["task"]),
+            *(row.image, row.question, row.answer, reply, answer),
+            *box,
+            row,
+        ]
+        for record in found.boxes
+        if record["split"] == "test" and record["design"] in ALIGNED
+        for row, (reply, answer), box in zip(
+            test_rows[record["task"]],
+            said[record["model"], record["task"]]["said"],
+            record["boxes"],
+            strict=True,
+        )
+    ]
+    names = ["image", "question", "answer", "reply", "predicted", *(f"{c}_share" for c in CORNERS)]
+    return pd.DataFrame(lines, columns=[*COLUMNS[:3], *names, "row"])
+
+
+def _gallery(predictions: pd.DataFrame) -> list[dict[str, Any]]:
+    """Of the last adapter, aligned. The rows go by their keys, and so not by how well it did."""
+    gallery = []
+    for task, own in predictions[predictions.aligned.astype(bool)].groupby("task", sort=False):
+        lines = own[own.adapter == own.adapter.iloc[-1]].to_dict("records")
+        boxed = sorted((line for line in lines if line["row"].box), key=lambda n: n["row"].key)
+        pictures = [_picture(line) for line in boxed[:PICTURES]]
+        gallery.append({"task": task, "adapter": own.adapter.iloc[-1], "pictures": pictures})
+    return gallery
+
+
+def _picture(line: Mapping[Any, Any]) -> dict[str, Any]:
+    truth = boxes_of([line["row"]])[0]
+    guess = np.array([line[f"{corner}_share"] for corner in CORNERS], np.float32)
+    (image := load_image(line["row"])).thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    drawn = [
+        ((box * (2 * image.size)).tolist(), c, "") for box, c in ((truth, TRUE), (guess, PREDICTED))
+    ]
+    with_boxes(image, drawn).save(content := io.BytesIO(), "JPEG", quality=85)
+    return {**line, "iou": iou(truth, guess), "jpeg": base64.b64encode(content.getvalue()).decode()}

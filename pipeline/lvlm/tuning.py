@@ -1,0 +1,121 @@
+"""Stage one: what an adapter is tuned on. A finished one is kept in the bank, by content."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import publishing, remove
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.conversations import (
+    Conversation,
+    Exchange,
+    content_of,
+    images_in,
+    subject_of,
+)
+from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.lvlm.adapter import Adapter
+from logitbank.pipeline.lvlm.settings import FitSettings, TuningSettings
+from logitbank.pipeline.stamps import pipeline_files, stamp
+from logitbank.pipeline.teachers.vlm import VlmSpec
+
+CODE = ("lvlm/tuner.py", "lvlm/fitting.py", "lvlm/adapting.py", "lvlm/vss.py")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    base: VlmSpec
+    kind: str
+    settings: TuningSettings
+    seed: int
+    rows: Sequence[Row]
+    conversations: Sequence[Conversation]
+
+    def __post_init__(self) -> None:
+        require_tunable(self.base)
+        if not self.rows and not self.conversations:
+            raise LogitbankError("There is nothing to tune on: no training row or conversation.")
+
+    @cached_property
+    def frames(self) -> list[list[Exchange]]:
+        """What is said about each image, in an order that depends on content alone."""
+        exchanges = [Exchange.of(row, self.base.prompt) for row in self.rows]
+        exchanges += [exchange for talk in self.conversations for exchange in talk.exchanges()]
+        frames: dict[str, list[Exchange]] = {}
+        for exchange in sorted(exchanges, key=_identity):
+            frames.setdefault(subject_of(exchange.turns), []).append(exchange)
+        return [frames[key] for key in sorted(frames)]
+
+    @property
+    def images(self) -> list[Row]:
+        return [*self.rows, *(row for talk in self.conversations for row in images_in(talk.turns))]
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        tuned = self.kind != "none"
+        return {
+            "base": self.base.files.digests,
+            "precision": self.base.precision,
+            "prompt": self.base.prompt,
+            "shape": asdict(self.settings.shape(self.kind)),
+            "training": self.settings.model_dump(include=set(FitSettings.model_fields)),
+            "seed": self.seed,
+            "answers": sorted({row.answer for row in self.rows}),
+            "held_images": sorted({row.image_key for row in self.images if tuned}),
+            "held_rows": sorted({row.key for row in self.rows if tuned}),
+        }
+
+    @cached_property
+    def key(self) -> str:
+        said = [[_identity(exchange) for exchange in frame] for frame in self.frames]
+        return digest([stamp(pipeline_files(CODE)), self.about, said])
+
+    def finished(self, bank: Bank) -> Adapter:
+        """The adapter in the bank, tuned now if it is not there."""
+        with bank.claim(self.key):
+            if kept := Adapter.whole(bank.run(self.key)):
+                return kept
+            with publishing(bank.run(self.key)) as draft:
+                draft.mkdir()
+                outcome = {}
+                if self.kind != "none":
+                    from logitbank.pipeline.lvlm.tuner import tune
+
+                    outcome = tune(self, draft, bank.unfinished(self.key))
+                Adapter.describe(draft, {"run": self.key, **self.about, **outcome})
+            remove(bank.unfinished(self.key))
+            return Adapter(bank.run(self.key))
+
+
+def require_tunable(base: VlmSpec) -> None:
+    if base.adapter:
+        raise LogitbankError(f"{base.name} is tuned already. Name the model that it came from.")
+    if base.scorer != "decoder":
+        raise LogitbankError(
+            f"{base.name} cannot be tuned. Choose Qwen2-VL, Qwen2.5-VL, Qwen3-VL, SmolVLM, "
+            "Idefics3 or LLaVA with Llama, with its chat template."
+        )
+    if base.precision == "int8":
+        raise LogitbankError("Tuning needs the precision float32 or bfloat16.")
+
+
+def in_split(
+    talks: Iterable[Conversation], rows: Iterable[Row], split: str, otherwise: str = "train"
+) -> list[Conversation]:
+    """A conversation about a held-out image is held out, whatever its file says."""
+    splits: dict[str, set[str]] = {}
+    for row in rows:
+        splits.setdefault(row.image_key, set()).add(row.split)
+
+    def split_of(talk: Conversation) -> str:
+        found = {s for row in images_in(talk.turns) for s in splits.get(row.image_key, ())}
+        return next((s for s in reversed(SPLITS) if s in found | {talk.split}), otherwise)
+
+    return [talk for talk in talks if split_of(talk) == split]
+
+
+def _identity(exchange: Exchange) -> str:
+    return digest([content_of(exchange.turns), exchange.reply])

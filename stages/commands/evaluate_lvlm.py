@@ -1,0 +1,53 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from logitbank.stages import options
+
+
+def evaluate_lvlm(
+    task: options.TaskOrStage = None,
+    model: Annotated[
+        str | None, Option(help="A grounding model, an adapter, or any VLM's hub name or folder.")
+    ] = None,
+    split: options.SplitName = options.Split.test,
+    labels: Annotated[
+        Path | None,
+        Option(help="The possible answers, one a line.", show_default="those it was trained on"),
+    ] = None,
+    judge: Annotated[str | None, Option(help="A chat model, to mark the replies.")] = None,
+    endpoint: options.Endpoint = None,
+    conversations: options.ConversationFiles = None,
+    images: options.ImageFolder = None,
+    bank: options.BankFolder = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score a model's answers, boxes and replies on a task's test rows."""
+    from logitbank.cache.bank import Bank
+    from logitbank.pipeline.data.rows import answer_name
+    from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.data.text import read_labels
+    from logitbank.pipeline.generation.writers import find_writer
+    from logitbank.pipeline.lvlm.conversation_files import read_conversations
+    from logitbank.pipeline.lvlm.examining import Examination, in_words
+    from logitbank.stages.study.evaluation import write_evaluation
+    from logitbank.stages.study.study import Study
+
+    if not task:
+        own = as_json or split != options.Split.test
+        options.refuse_without_task(model, labels, judge, endpoint, conversations, images, own)
+        return write_evaluation(Study.open(bank))
+    if not model:
+        raise BadParameter("Give --model with a TASK.")
+    if (endpoint or conversations) and not judge:
+        raise BadParameter("--endpoint and --conversations are for a --judge.")
+    require_images(task, "A VLM needs them.")
+    opened = Bank(bank)
+    marker = find_writer(judge, endpoint, opened) if judge else None
+    talks = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
+    known = sorted(set(map(answer_name, read_labels(labels)))) if labels else []
+    examination = Examination(model, read_task(task, opened), split.value, opened)
+    scores = examination.scores(known) | (examination.judged(marker, talks) if marker else {})
+    print(json.dumps(scores) if as_json else "\n".join(in_words(scores)))

@@ -1,0 +1,63 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from logitbank.pipeline import defaults
+from logitbank.stages import options
+
+
+class Kind(StrEnum):
+    vp_lora = "vp-lora"
+    lora = "lora"
+    none = "none"
+
+
+def tune_lvlm(
+    task: options.TaskOrStage = None,
+    out: Annotated[Path | None, Option(help="The adapter's folder.")] = None,
+    model: Annotated[str, Option(help="A hub name or a folder.")] = defaults.SMOLVLM,
+    adapter: Kind = Kind.vp_lora,
+    conversations: options.ConversationFiles = None,
+    images: options.ImageFolder = None,
+    epochs: options.Epochs = None,
+    settings: options.SettingList = None,
+    prompt: options.Prompt = defaults.PROMPT,
+    precision: Annotated[str, Option(help="float32 or bfloat16.")] = "float32",
+    seed: options.Seed = 0,
+    bank: options.BankFolder = None,
+) -> None:
+    """Tune an adapter on a task's training rows and on conversations. The VLM stays frozen."""
+    from logitbank.cache.bank import Bank
+    from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.lvlm.adapter import require_adapter_or_nothing
+    from logitbank.pipeline.lvlm.conversation_files import read_conversations
+    from logitbank.pipeline.lvlm.settings import TuningSettings
+    from logitbank.pipeline.lvlm.tuning import Tuning, in_split
+    from logitbank.pipeline.teachers.vlm import VlmSpec
+    from logitbank.stages.project.params import from_options
+    from logitbank.stages.study import running
+    from logitbank.stages.study.study import Study
+
+    if not (task or conversations):
+        usual = defaults.SMOLVLM, Kind.vp_lora, defaults.PROMPT, "float32"
+        own = (model, adapter, prompt, precision) != usual
+        options.refuse_without_task(out, images, epochs, settings, seed, own)
+        return running.tune(Study.open(bank))
+    if not out:
+        raise BadParameter("Give --out, the adapter's folder.")
+    require_adapter_or_nothing(out)
+    chosen, opened = from_options(TuningSettings, settings, epochs=epochs), Bank(bank)
+    rows, training = [], []
+    if task:
+        require_images(task, "A VLM needs them.")
+        found = read_task(task, opened)
+        rows, training = found.rows, found.split("train")
+    talks = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
+    used, base = in_split(talks, rows, "train"), VlmSpec.find(model, prompt, precision, opened)
+    tuned = Tuning(base, adapter.value, chosen, seed, training, used).finished(opened)
+    tuned.publish(out, base.files.pinned_name)
+    print(f"Wrote {out}, from {len(training):,} rows and {len(used):,} conversations.")
+    if held_out := len(talks) - len(used):
+        print(f"{held_out:,} conversations about validation or test images were left out.")

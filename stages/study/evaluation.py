@@ -1,0 +1,71 @@
+"""Scoring a study's models on its held-out rows, from their cached replies."""
+
+import json
+from dataclasses import asdict, astuple
+from itertools import product
+from typing import Any
+
+from logitbank.cache.files import write_bytes
+from logitbank.pipeline.lvlm.adapter import Adapter
+from logitbank.pipeline.lvlm.evaluation import floor_scores, grounding_scores, reply_scores
+from logitbank.pipeline.lvlm.grounding import Examples, Grounded
+from logitbank.pipeline.lvlm.judging import judge_label, judge_scores
+from logitbank.pipeline.lvlm.report import Evaluation
+from logitbank.pipeline.model_files import short_name
+from logitbank.pipeline.report.results import FLOOR
+from logitbank.stages.study.running import CachedReplies, judged_exchanges
+from logitbank.stages.study.study import EVALUATION, Study
+
+
+def write_evaluation(study: Study) -> None:
+    params, cached, known = study.params, CachedReplies(), study.main.answers()
+    labels: dict[str, str] = {kind: kind for kind in params.adapters} | _rival_labels(study)
+    groundings = {key: Grounded(folder) for key, folder in study.groundings().items()}
+    replies: list[dict[str, Any]] = []
+    boxes: list[dict[str, Any]] = []
+    for task, split, rows in study.held_out():
+        where, examples = (
+            {"task": task, "split": split},
+            Examples.of(rows, study.encoder(), study.bank),
+        )
+        for model, label in labels.items():
+            said = cached.said(model, rows)
+            scores = reply_scores(rows, said, known) | {"said": [astuple(own) for own in said]}
+            replies.append({"model": label, **where, **scores})
+        for (model, design), grounded in groundings.items():
+            scores, drawn = grounding_scores(
+                grounded, examples.with_replies(cached.texts(model, rows))
+            )
+            scores["boxes"] = drawn.astype(float).round(4).tolist()
+            boxes.append({"model": model, "design": design, **where, **scores})
+        floor = {"model": FLOOR, **where, **floor_scores(study.main.split("train"), rows)}
+        replies.append(floor)
+        boxes.append(floor | {"design": ""})
+
+    judge, verdicts = study.client(params.judge), []
+    for (task, asked), (model, label) in product(judged_exchanges(study).items(), labels.items()):
+        if judge:
+            rows, texts = study.tasks[task].rows, cached.texts(model, asked)
+            verdicts += [
+                {"model": label, "task": task, "split": "test", "kind": kind, **score}
+                for kind, score in judge_scores(judge, rows, asked, texts, study.bank).items()
+            ]
+    trained = [Adapter(study.adapter_folder(kind)) for kind in params.adapters if kind != "none"]
+    costs = {
+        saved.folder.name: {name: saved.about[name] for name in ("parameters", "seconds")}
+        for saved in [*trained, *groundings.values()]
+    }
+    found = Evaluation(
+        replies, boxes, verdicts, judge_label(judge) if judge else None, costs, params.demo
+    )
+    write_bytes(EVALUATION, json.dumps(asdict(found)).encode())
+
+
+def _rival_labels(study: Study) -> dict[str, str]:
+    """Short names, as a folder's path tells of the machine, and numbered where they would clash."""
+    labels: dict[str, str] = {}
+    for number, name in enumerate(study.params.rivals, 1):
+        short = short_name(study.locate(name))
+        taken = short in (*study.params.adapters, *labels.values())
+        labels[name] = f"{short} (rival {number})" if taken else short
+    return labels

@@ -1,0 +1,25 @@
+"""A study's report, from its evaluation."""
+
+from logitbank.cache.files import read_json
+from logitbank.pipeline.lvlm.report import Evaluation, write_results
+from logitbank.pipeline.report.terminal import print_table
+from logitbank.stages.project.layout import RESULTS
+from logitbank.stages.study.study import EVALUATION, Study, needed
+
+
+def write_report(study: Study) -> None:
+    test_rows = {task: rows for task, split, rows in study.held_out() if split == "test"}
+    write_results(_evaluation(), test_rows, RESULTS)
+
+
+def print_tables() -> None:
+    found = _evaluation()
+    for name, table in found.tables().items():
+        if name != "cost":
+            print_table(table)
+    if found.notice:
+        print(found.notice)
+
+
+def _evaluation() -> Evaluation:
+    return Evaluation(**read_json(needed(EVALUATION, "evaluate-lvlm")))

@@ -1,0 +1,51 @@
+"""Writing a new study."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import write_bytes
+from logitbank.pipeline.data.task import read_task, require_images
+from logitbank.pipeline.lvlm.grounding import require_boxes
+from logitbank.pipeline.lvlm.tuning import require_tunable
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.stages.project import scaffold
+from logitbank.stages.project.graph import save_graph
+from logitbank.stages.project.layout import PARAMS
+from logitbank.stages.project.params import checked
+from logitbank.stages.project.presets import STUDY_PRESETS
+from logitbank.stages.study.graph import stages
+from logitbank.stages.study.params import StudyParams
+
+# Its gallery shows test images.
+PRIVATE = "/results/report.html"
+
+
+def new_params(
+    root: Path, tasks: Sequence[Path], model: str | None, seeds: Sequence[int], preset: str
+) -> StudyParams:
+    if len(seeds) > 1:
+        raise LogitbankError("This preset takes one seed. Run others with `dvc exp run -S seed=1`.")
+    entries: list[dict[str, str]] = []
+    for folder in tasks:
+        require_images(folder, "A VLM needs them.")
+        entries.append(scaffold.task_entry(root, folder, [e["name"] for e in entries], "test"))
+    if tasks:
+        require_boxes(read_task(tasks[0]).split("train"))
+    sections = ("vlm", "writer", "tuning", "features", "grounding", "judge")
+    params: dict[str, Any] = {section: {} for section in sections} | STUDY_PRESETS[preset]
+    if model:
+        require_tunable(VlmSpec.find(model))
+        params["vlm"] = params["vlm"] | {"model": scaffold.model_entry(root, model)}
+    params |= {"kind": "lvlm", "demo": not tasks, "tasks": entries or scaffold.DEMO_TASKS[:2]}
+    params |= {"adapters": ["none", "lora", "vp-lora"], "rivals": [], "seed": next(iter(seeds), 0)}
+    return checked(StudyParams, params)
+
+
+def write_study(root: Path, params: StudyParams) -> None:
+    inputs = [*(task.path for task in params.tasks), params.vlm.model]
+    scaffold.start_repository(root, inputs, params.demo, [PRIVATE])
+    save_graph(root, stages(params.demo), {})
+    template = Path(__file__).with_name("params.yaml.jinja")
+    write_bytes(root / PARAMS, scaffold.filled(template, params.model_dump()).encode())

@@ -1,0 +1,69 @@
+"""Checking a study's inputs, and writing for each stage a digest of its own, and of its code."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.files import write_json
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.checking import findings
+from logitbank.pipeline.data.conversations import content_of
+from logitbank.pipeline.data.task import Task, require_images
+from logitbank.pipeline.lvlm import grounding, tuning
+from logitbank.pipeline.stamps import pipeline_files, stamp
+from logitbank.stages.project.graph import code_stamp
+from logitbank.stages.project.surveying import warn
+from logitbank.stages.study.study import Study
+
+HERE = Path(__file__).parent
+CODE = {
+    "write-conversations": ("lvlm/convers*.py", "generation/writers.py"),
+    "tune-lvlm": (*tuning.CODE, "lvlm/tuning.py"),
+    "cache-replies": ("lvlm/answering.py", "lvlm/repliers.py", "teachers/*.py"),
+    "train-grounding": (*grounding.CODE, "lvlm/grounding.py"),
+    "evaluate-lvlm": ("lvlm/boxes.py", "lvlm/judging.py", "lvlm/evaluation.py", "metrics.py"),
+    "report": ("lvlm/report.py", "lvlm/pictures.py", "report/*.py", "report/*.jinja"),
+}
+
+
+def as_used(tasks: list[Task]) -> list[Task]:
+    """An outside set's training rows are never read, and so leak nothing."""
+    tested = [replace(t, rows=[row for row in t.rows if row.split == "test"]) for t in tasks[1:]]
+    return [tasks[0], *tested]
+
+
+def write_stamps(study: Study) -> None:
+    params, tasks = study.params, study.tasks
+    for task in tasks.values():
+        require_images(task.folder, "A VLM needs them.")
+    grounding.require_boxes(training := study.main.split("train"))
+    held_out = [row for _, _, rows in study.held_out() for row in rows]
+    tuning.require_tunable(base := study.vlm())
+    rivals = [study.vlm(name) for name in params.rivals]
+    for rival in rivals:
+        if rival.adapter:
+            rival.adapter.require_unseen(held_out, training, "held-out rows")
+    for name, report in zip(tasks, findings(as_used(list(tasks.values()))), strict=True):
+        warn(name, report)
+
+    writer, judge = study.client(params.writer), study.client(params.judge)
+    vit = study.vit()
+    models: dict[str, Any] = {
+        "write-conversations": writer and writer.recipe,
+        "tune-lvlm": [base.recipe, base.files.pinned_name],
+        "cache-replies": [bool(judge), *(rival.recipe for rival in rivals)],
+        "train-grounding": [study.encoder().recipe, vit and vit.digests],
+        "evaluate-lvlm": [judge and judge.recipe, params.rivals],
+        "report": params.demo,
+    }
+    data = digest([_content(study, name) for name in tasks])
+    for stage, patterns in CODE.items():
+        own = [] if stage == "report" else [HERE / "running.py", HERE / "evaluation.py"]
+        code = stamp([*pipeline_files(patterns), *own])
+        write_json(code_stamp(stage), {"fingerprint": digest([code, data, models[stage]])})
+
+
+def _content(study: Study, name: str) -> Any:
+    rows = [[r.image, r.key, r.answer, r.split, r.box] for r in study.tasks[name].rows]
+    talks = study.own_conversations(name)
+    return [name, rows, [[content_of(talk.turns), talk.kind, talk.split] for talk in talks]]
