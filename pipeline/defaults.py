@@ -10,3 +10,11 @@ GROUNDING_ENCODER = "facebook/dinov2-small"
 GROUNDING_GRID = 8
 # In place of a model's name: the features or scores that came with each task.
 IMPORTED = "imported"
+# The answers of the LMT++ paper, spelled and ordered as in its tables' `labels` and `t5_loss`.
+# The 18 losses that follow these belong to answers that the authors never name.
+PAPER_ANSWERS = [
+    *("kidney", "Idle", "Grasping", "Retraction", "Tissue_Manipulation", "Tool_Manipulation"),
+    *("Cutting", "Cauterization", "Suction", "Looping", "Suturing", "Clipping", "Staple"),
+    *("Ultrasound_Sensing", "left-top", "right-top", "left-bottom", "right-bottom"),
+    *("no", "yes", "left", "right"),
+]

@@ -22,3 +22,8 @@ def send(values: Any, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def fits(size: int, device: torch.device) -> bool:
+    """Whether this many bytes can stay on the device, with room for the work beside them."""
+    return size <= (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30)

@@ -36,7 +36,7 @@ def add_head(
             routing = routing_features(features)
             gram.addmm_(routing.T, routing)
             sums[:, -1] += routing.sum(0)
-            new.familiar[hashed_words(questions)[..., 0]] = True
+            new.familiar[hashed_words(questions, lesson.device)[..., 0]] = True
             labels = student.columns([row.answer for row in some])
             yield features, one_hot(labels, len(student.answers)).to(torch.float32)
 

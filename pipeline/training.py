@@ -15,6 +15,7 @@ from logitbank.cache.files import publishing, remove
 from logitbank.cache.keys import digest
 from logitbank.pipeline import resuming
 from logitbank.pipeline.checkpoint import CARRIED, WEIGHTS, Checkpoint
+from logitbank.pipeline.kernels import use_onednn
 from logitbank.pipeline.lesson import Lesson
 from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.progress import progress
@@ -28,9 +29,10 @@ _one_at_a_time = threading.Lock()
 
 def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = None) -> None:
     """Write the run's checkpoint to `out`. With `trained`, take its weights and run no epoch."""
-    with _one_at_a_time, _repeatable():
+    with _one_at_a_time, repeatable():
         _seed(run, "start")
         student = load_student(trained) if trained else _starting_student(run)
+        use_onednn(student)
         lesson = Lesson(run, student)
         carried = load_file(run.parent.file(CARRIED), str(lesson.device)) if run.parent else {}
         method = run.method(lesson, carried)
@@ -83,7 +85,7 @@ def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
             if settings.schedule == "cosine":
                 share = (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
                 optimiser.param_groups[0]["lr"] = settings.rate * share
-            losses.append(_epoch(student, method, optimiser))
+            losses.append(one_epoch(student, method, optimiser))
             if not math.isfinite(losses[-1]):
                 raise LogitbankError(f"The loss is not finite at {title}. Lower the rate.")
             resuming.save(
@@ -93,7 +95,7 @@ def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
     return losses
 
 
-def _epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer) -> float:
+def one_epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer) -> float:
     total = torch.zeros((), device=method.lesson.device)
     for batch in method.lesson.shuffled():
         loss = method.loss(student, batch)
@@ -110,7 +112,7 @@ def _seed(run: Run, purpose: int | str) -> None:
 
 
 @contextmanager
-def _repeatable() -> Iterator[None]:
+def repeatable() -> Iterator[None]:
     """One thread, because sums depend on how they are divided. Runs go side by side instead."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()

@@ -10,6 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.stages.commands import (
     add_task,
     ask,
+    bench,
     cache_features,
     cache_llm,
     cache_replies,
@@ -24,6 +25,7 @@ from logitbank.stages.commands import (
     import_,
     init,
     inspect,
+    plan,
     prepare,
     report,
     retire,
@@ -39,7 +41,14 @@ from logitbank.stages.commands import (
 
 PANELS: dict[str, list[Callable[..., None]]] = {
     "Tasks": [check.check, import_.import_, generate_qa.generate_qa],
-    "Projects": [init.init, report.results, add_task.add_task, retire.retire, write_dvc.write_dvc],
+    "Projects": [
+        init.init,
+        plan.plan,
+        report.results,
+        add_task.add_task,
+        retire.retire,
+        write_dvc.write_dvc,
+    ],
     "Stages": [
         draw_demo.draw_demo,
         survey.survey,
@@ -62,6 +71,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
     ],
     "Trained models": [ask.ask, explain.explain],
     "Stores and the bank": [inspect.inspect, verify.verify, gc.gc],
+    "Speed": [bench.bench],
 }
 
 app = typer.Typer(
@@ -84,3 +94,7 @@ def main(arguments: list[str] | None = None) -> None:
     except (LogitbankError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -32,6 +32,12 @@ TaskOrStage = Annotated[
     Path | None, Argument(help="A folder with a qa.csv. With none, this runs a project's stage.")
 ]
 Prompt = Annotated[str, Option(help="Text that holds {question}.")]
+Teacher = Annotated[str | None, Option(help="A hub name, or the folder of a model or an adapter.")]
+Labels = Annotated[
+    Path | None,
+    Option(help="A file with one answer a line.", show_default="the training rows' answers"),
+]
+Precision = Annotated[str, Option(help="float32, bfloat16 or int8.")]
 Seed = Annotated[int, Option(min=0)]
 Epochs = Annotated[int | None, Option(min=1, show_default=False)]
 SettingList = Annotated[

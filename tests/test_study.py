@@ -135,7 +135,7 @@ def test_any_vlm_is_scored_and_a_reply_that_names_no_answer_goes_by_v(
 ):
     rows, spec = read_task(task).split("test")[:2], VlmSpec.find(str(model_folder(name)), bank=bank)
     said, known = Answerer(spec, bank).answers(rows, ["yes", "no"]), ["yes", "no"]
-    assert all(own.reply and "question" not in own.reply.lower() for own in said)
+    assert all(own.reply and "short answer" not in own.reply.lower() for own in said)
     assert [own.answer for own in said] == [
         known[n] for n in spec.load().score(rows, known).argmin(1)
     ]

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 from helpers import noise_image, write_csv
-from lavis_way import LavisScorer
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.bench.rivals import LavisScorer
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
 from logitbank.pipeline.kernels import OneDnnLinear, PackedLinear

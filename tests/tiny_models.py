@@ -2,8 +2,8 @@
 
 import torch
 import transformers as hf
-from built_models import TINY, instructblip, small_tokenizer
 
+from logitbank.pipeline.bench.models import TINY, instructblip, small_tokenizer
 from logitbank.pipeline.pretrained import without_video
 
 CHAT = (

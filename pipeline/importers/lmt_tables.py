@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from logitbank.pipeline.data.table import sound_records
+from logitbank.pipeline.defaults import PAPER_ANSWERS
 from logitbank.pipeline.importers.source import (
     Frame,
     Pair,
@@ -17,14 +18,6 @@ from logitbank.pipeline.importers.source import (
     parsing,
 )
 
-# The answers of the paper, in the order of `labels` and `t5_loss`. The 18 losses that follow
-# these belong to answers that the authors never name.
-ANSWERS = [
-    *("kidney", "Idle", "Grasping", "Retraction", "Tissue_Manipulation", "Tool_Manipulation"),
-    *("Cutting", "Cauterization", "Suction", "Looping", "Suturing", "Clipping", "Staple"),
-    *("Ultrasound_Sensing", "left-top", "right-top", "left-bottom", "right-bottom"),
-    *("no", "yes", "left", "right"),
-]
 # Their `val` is the paper's test set.
 SPLITS = {"train": "train", "val": "test", "test": "test"}
 
@@ -56,11 +49,11 @@ def _read(table: Path) -> Source:
     for record in records:
         cells, name = record.cells, record.cells["path"]
         with parsing(f"{table}, line {record.line},"):
-            losses = [float(loss) for loss in json.loads(cells["t5_loss"])[: len(ANSWERS)]]
-            if len(losses) < len(ANSWERS) or not all(map(math.isfinite, losses)):
-                raise ValueError(f"t5_loss needs {len(ANSWERS)} finite numbers")
+            losses = [float(loss) for loss in json.loads(cells["t5_loss"])[: len(PAPER_ANSWERS)]]
+            if len(losses) < len(PAPER_ANSWERS) or not all(map(math.isfinite, losses)):
+                raise ValueError(f"t5_loss needs {len(PAPER_ANSWERS)} finite numbers")
             answer, split = (
-                dict(enumerate(ANSWERS))[int(cells["labels"])],
+                dict(enumerate(PAPER_ANSWERS))[int(cells["labels"])],
                 SPLITS[cells["type"].lower()],
             )
         frame = frames.get(
@@ -69,4 +62,4 @@ def _read(table: Path) -> Source:
         frames[name, split] = replace(
             frame, pairs=[*frame.pairs, Pair(cells["q"], answer, losses=losses)]
         )
-    return Source(list(frames.values()), found, labels=ANSWERS)
+    return Source(list(frames.values()), found, labels=PAPER_ANSWERS)

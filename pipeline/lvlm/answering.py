@@ -61,6 +61,7 @@ class Answerer:
 
     def __init__(self, spec: VlmSpec, bank: Bank) -> None:
         self.spec, self._bank = spec, bank
+        self._records: dict[str, dict[str, Any]] = {}
 
     def short_replies(self, rows: Sequence[Row]) -> list[str]:
         return self.replies([asking(row, self.spec.prompt) for row in rows], SHORT_TOKENS)
@@ -87,25 +88,22 @@ class Answerer:
         ]
 
     def replies(self, talks: Sequence[Talk], most_tokens: int = LONG_TOKENS) -> list[str]:
-        keys = [digest([content_of(talk), most_tokens]) for talk in talks]
-        found: dict[str, str] = {}
-        frames: dict[str, dict[str, Talk]] = {}
-        for key, talk in sorted(zip(keys, talks, strict=True), key=lambda pair: pair[0]):
-            frames.setdefault(subject_of(talk), {})[key] = talk
-        for subject in frames:
-            found |= self._kept(subject)["replies"]
-        lacking = [
-            (subject, new)
-            for subject in sorted(frames)
-            if (new := {key: talk for key, talk in frames[subject].items() if key not in found})
-        ]
-        if lacking:
-            self._bank_sights([talk for _, new in lacking for talk in new.values()])
+        if lacking := self.lacking(talks, most_tokens):
+            self._bank_sights([talk for own in lacking.values() for talk in own.values()])
             with progress(f"{self.spec.name} replies", len(lacking), "frames") as done:
-                for some in pieces(lacking, FRAMES_AT_ONCE):
-                    found |= self._ask(dict(some), most_tokens)
+                for some in pieces(lacking.items(), FRAMES_AT_ONCE):
+                    self._ask(dict(some), most_tokens)
                     done(len(some))
-        return [found[key] for key in keys]
+        return [self._kept(subject_of(talk))["replies"][_key(talk, most_tokens)] for talk in talks]
+
+    def lacking(self, talks: Sequence[Talk], most_tokens: int) -> dict[str, dict[str, Talk]]:
+        """The talks with no reply in the bank, by frame and key, in a fixed order."""
+        frames: dict[str, dict[str, Talk]] = {}
+        keyed = {(subject_of(talk), _key(talk, most_tokens)): talk for talk in talks}
+        for subject, key in sorted(keyed):
+            if key not in self._kept(subject)["replies"]:
+                frames.setdefault(subject, {})[key] = keyed[subject, key]
+        return frames
 
     @cached_property
     def _replier(self) -> "TreeReplier | PlainReplier":
@@ -117,7 +115,7 @@ class Answerer:
         if sights := getattr(self._replier, "sights", None):
             bank_sights(sights, (row for talk in talks for row in images_in(talk)))
 
-    def _ask(self, frames: dict[str, dict[str, Talk]], most_tokens: int) -> dict[str, str]:
+    def _ask(self, frames: dict[str, dict[str, Talk]], most_tokens: int) -> None:
         talks = {key: talk for own in frames.values() for key, talk in own.items()}
         written = self._replier.reply(list(talks.values()), most_tokens)
         replies = {key: text for key, (text, _) in zip(talks, written, strict=True)}
@@ -129,12 +127,19 @@ class Answerer:
                 "origins": sorted(sources.union(kept["origins"])),
             }
             write_sealed(self._file(subject), record, FORMAT_VERSION)
-        return replies
+            self._records[subject] = record
 
     def _file(self, subject: str) -> Path:
         return self._bank.reply(digest([self.spec.recipe, subject]))
 
     def _kept(self, subject: str) -> dict[str, Any]:
-        with suppress(DamageError):
-            return read_sealed(self._file(subject), FORMAT_VERSION)
-        return {"replies": {}, "origins": []}
+        if subject not in self._records:
+            self._records[subject] = {"replies": {}, "origins": []}
+            with suppress(DamageError):
+                record = read_sealed(self._file(subject), FORMAT_VERSION)
+                self._records[subject] = {name: record[name] for name in ("replies", "origins")}
+        return self._records[subject]
+
+
+def _key(talk: Talk, most_tokens: int) -> str:
+    return digest([content_of(talk), most_tokens])

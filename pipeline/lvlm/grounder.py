@@ -88,7 +88,7 @@ class Grounder(nn.Module):
         """The reply's words and then the question's, and which of them are not padding."""
         said, device = [WORD.findall(r.lower())[:REPLY_WORDS] for r in replies], self.centres.device
         texts = [" ".join([*words, q]) for words, q in zip(said, questions, strict=True)]
-        pieces = send(hashed_words(texts), device)
+        pieces = hashed_words(texts, device)
         present, lengths = pieces[..., 0] > 0, send([[len(words)] for words in said], device)
         places = torch.arange(present.shape[1], device=device)
         is_reply = places < lengths

@@ -22,7 +22,7 @@ from logitbank.pipeline.lvlm.settings import FitSettings, TuningSettings
 from logitbank.pipeline.stamps import pipeline_files, stamp
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
-CODE = ("lvlm/tuner.py", "lvlm/fitting.py", "lvlm/adapting.py", "lvlm/vss.py")
+CODE = ("lvlm/tuner.py", "lvlm/fitting.py", "lvlm/adapting.py", "lvlm/vss.py", "lvlm/scan.py")
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def _projections(patches: int, width: int, size: int, device: torch.device) -> P
 def random_features(patches: Tensor, questions: Sequence[str], size: int) -> Tensor:
     """Random Fourier features of a Gaussian kernel on the question times one on the image."""
     fixed = _projections(patches.shape[1], patches.shape[2], size, patches.device)
-    pieces = hashed_words(questions).to(patches.device).flatten(1)
+    pieces = hashed_words(questions, patches.device).flatten(1)
     asked = embedding_bag(pieces, fixed.words, mode="sum", padding_idx=0)
     # Shuffled, signed and folded, the grid keeps its distances in far fewer numbers.
     layout = patches.flatten(1)[:, fixed.order] * fixed.signs
@@ -88,7 +88,7 @@ class AnalyticHeads(nn.Module):
         scores = ((features @ self.heads) * tasks.T[..., None]).sum(0).clamp(min=0)
         scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
         # A question in words that no head has met is left to the network.
-        words = hashed_words(questions)[..., 0].to(logits.device)
+        words = hashed_words(questions, logits.device)[..., 0]
         met = (self.familiar[words] & (words > 0)).sum(1) / (words > 0).sum(1)
         share = (self.share * met.square())[:, None]
         chances = share * scores + (1 - share) * logits.softmax(1)

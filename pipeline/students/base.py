@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from logitbank.pipeline.device import send
 from logitbank.pipeline.students.analytic import AnalyticHeads
 
 
@@ -37,4 +38,4 @@ class Student(nn.Module):
 
     def columns(self, answers: Sequence[str]) -> Tensor:
         column = {answer: n for n, answer in enumerate(self.answers)}
-        return torch.tensor([column[answer] for answer in answers], device=self.head.weight.device)
+        return send([column[answer] for answer in answers], self.head.weight.device)

@@ -59,7 +59,7 @@ class LightStudent(Student):
         self.norm = nn.LayerNorm(width)
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
-        pieces = hashed_words(questions).to(patches.device)
+        pieces = hashed_words(questions, patches.device)
         is_word = pieces[..., 0] > 0
         words = self.pieces(pieces.flatten(0, 1)).unflatten(0, is_word.shape)
         words = words + self.word_positions(_places(words).clamp(max=WORD_POSITIONS - 1))

@@ -37,7 +37,7 @@ class VisualBertStudent(Student):
         self.bert = VisualBertModel(config)
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
-        pieces = hashed_words(questions).to(patches.device)
+        pieces = hashed_words(questions, patches.device)
         pieces = pad(pieces, (0, 0, 1, TOKENS - 1 - pieces.shape[1]))
         present = pad(pieces[:, 1:, 0] > 0, (1, 0), value=True)
         words = self.bert.embeddings.word_embeddings(pieces).sum(2)

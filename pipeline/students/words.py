@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from logitbank.pipeline.device import send
+
 BUCKETS = 4096
 PIECES = 16
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
@@ -16,9 +18,32 @@ UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 WORD = re.compile(rf"[^\W{UNSPACED}]+|\S")
 
 
-def hashed_words(questions: Sequence[str]) -> Tensor:
+class Questions(tuple[str, ...]):
+    """Texts whose hashed words are at hand."""
+
+    hashed: Tensor
+
+
+class QuestionTable:
+    """A task's questions, hashed once and kept on the device."""
+
+    def __init__(self, texts: Sequence[str], device: torch.device) -> None:
+        distinct = {text: n for n, text in enumerate(dict.fromkeys(texts))}
+        self._texts, self._hashed = texts, hashed_words(list(distinct), device).int()
+        self._entries = send([distinct[text] for text in texts], device)
+
+    def some(self, positions: Sequence[int], on_device: Tensor) -> Questions:
+        questions = Questions(self._texts[n] for n in positions)
+        longest = max(len(_question(text)) for text in questions)
+        questions.hashed = self._hashed[self._entries[on_device], :longest].long()
+        return questions
+
+
+def hashed_words(questions: Sequence[str], device: torch.device) -> Tensor:
     """Rows × words × pieces, padded with 0."""
-    return pad_sequence([_question(question) for question in questions], batch_first=True)
+    if isinstance(questions, Questions):
+        return questions.hashed
+    return send(pad_sequence([_question(text) for text in questions], batch_first=True), device)
 
 
 @lru_cache(maxsize=2**16)

@@ -15,17 +15,12 @@ log = logging.getLogger(__name__)
 
 def cache_llm(
     task: options.TaskFolder = None,
-    model: Annotated[
-        str | None, Option(help="A hub name, or the folder of a model or an adapter.")
-    ] = None,
+    model: options.Teacher = None,
     out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
-    labels: Annotated[
-        Path | None,
-        Option(help="A file with one answer a line.", show_default="the training rows' answers"),
-    ] = None,
+    labels: options.Labels = None,
     split: options.SplitName = Split.train,
     prompt: options.Prompt = defaults.PROMPT,
-    precision: Annotated[str, Option(help="float32, bfloat16 or int8.")] = "float32",
+    precision: options.Precision = "float32",
     step: options.StepInstead = None,
     workers: options.WorkerCount = None,
     scheduler: options.Scheduler = None,

@@ -9,11 +9,12 @@ from logitbank.stages.project.layout import OWN_METHODS
 STAGES = Path(__file__).parent.parent
 READING = ("data/rows.py", "data/prepared.py")
 CACHING = (*READING, "caching.py", "filling.py", "scoring.py", "imported.py")
-MODELS = ("data/images.py", "model_files.py", "pretrained.py", "device.py")
+MODELS = ("data/images.py", "model_files.py", "pretrained.py", "device.py", "kernels.py")
+ADAPTING = ("int8.py", "lvlm/adapting.py", "lvlm/vss.py", "lvlm/scan.py")
 PIPELINE_CODE = {
     "prepare": (*READING, "data/*.py", "metrics.py"),
     "cache-features": (*CACHING, *MODELS, "encoder.py"),
-    "cache-llm": (*CACHING, *MODELS, "token_counts.py", "teachers/*.py"),
+    "cache-llm": (*CACHING, *MODELS, "token_counts.py", "teachers/*.py", *ADAPTING),
     "cache-teacher": (*CACHING, "past_student.py", "students/*.py", "methods/*.py"),
     "weights": (*READING, "weights.py", "targets.py", "settings.py", "methods/*.py"),
     "train-student": (*READING, *TRAINING, "runs.py", "settings.py", "methods/*.py"),

@@ -8,18 +8,7 @@ from logitbank.pipeline.methods import ABLATIONS, BASELINES, LmtPlusPlus
 
 # EndoVis17, EndoVis18, DAISI-VQA and LRSP-VQA. Any later task takes the last one's.
 PAPER_RATES_AND_EPOCHS = [(5e-6, 60), (5e-5, 80), (5e-6, 80), (1e-5, 80)]
-PAPER_SPELLINGS = [
-    *("Idle", "Grasping", "Retraction", "Tissue_Manipulation", "Tool_Manipulation", "Cutting"),
-    *(
-        "Cauterization",
-        "Suction",
-        "Looping",
-        "Suturing",
-        "Clipping",
-        "Staple",
-        "Ultrasound_Sensing",
-    ),
-]
+PAPER_SPELLINGS = [text for text in defaults.PAPER_ANSWERS if text != answer_name(text)]
 
 
 def paper(tasks: list[dict[str, Any]]) -> dict[str, Any]:

@@ -6,28 +6,21 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-# The 22 answers of the LMT++ paper's last step, as its data sets spell them.
-ANSWERS = [
-    *("kidney", "Idle", "Grasping", "Retraction", "Tissue_Manipulation", "Tool_Manipulation"),
-    *("Cutting", "Cauterization", "Suction", "Looping", "Suturing", "Clipping", "Staple"),
-    *("Ultrasound_Sensing", "left-top", "right-top", "left-bottom", "right-bottom"),
-    *("no", "yes", "left", "right"),
-]
-QUESTIONS = [
-    "What organ is being operated on?",
-    "What is the state of the bipolar forceps?",
-    "Where are the bipolar forceps located?",
-    "What is the state of the monopolar curved scissors?",
-    "Where are the scissors?",
-    "Is the stapler being used?",
-]
+from logitbank.pipeline.bench.workload import QUESTIONS
+from logitbank.pipeline.defaults import PAPER_ANSWERS, PROMPT
+from logitbank.pipeline.device import best_device
+from logitbank.pipeline.kernels import pack_weights
+from logitbank.pipeline.teachers.loaded import LoadedVlm
+from logitbank.pipeline.teachers.wording import Wording
+
+FLAN = "google/flan-t5-base"
 TINY = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
 }
-VISION = {
+VISION: dict[str, dict[str, int]] = {
     "tiny": {**TINY, "image_size": 28},
     "mid": {
         "hidden_size": 768,
@@ -37,8 +30,8 @@ VISION = {
     },
     "true": {},
 }
-QFORMER = {"tiny": TINY, "mid": {"num_hidden_layers": 4}, "true": {}}
-T5 = {
+QFORMER: dict[str, dict[str, int]] = {"tiny": TINY, "mid": {"num_hidden_layers": 4}, "true": {}}
+T5: dict[str, dict[str, int]] = {
     "tiny": {
         "d_model": 32,
         "d_ff": 64,
@@ -64,7 +57,7 @@ def small_tokenizer(closes_text: bool, extra: tuple[str, ...] = ()) -> Any:
         show_progress=False,
     )
     tokenizer.train_from_iterator(
-        [*ANSWERS, *2 * QUESTIONS, *9 * ["Question: Short answer:"]], trainer
+        [*PAPER_ANSWERS, *2 * QUESTIONS, *9 * ["Question: Short answer:"]], trainer
     )
     if closes_text:
         tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
@@ -73,16 +66,18 @@ def small_tokenizer(closes_text: bool, extra: tuple[str, ...] = ()) -> Any:
     )
 
 
-def instructblip(size: str, pretrained_t5: str | None = None, **t5: Any) -> tuple[Any, Any]:
+def instructblip(
+    size: str, pretrained_t5: str | None = None, tokens_of: str | None = None, **t5: Any
+) -> tuple[Any, Any]:
     """The model and its processor. Weights are random, but for those of `pretrained_t5`."""
     torch.manual_seed(0)
     if pretrained_t5:
         text_config = hf.AutoConfig.from_pretrained(pretrained_t5)
-        tokenizer = hf.AutoTokenizer.from_pretrained(pretrained_t5)
     else:
         flan = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
         text_config = hf.T5Config(decoder_start_token_id=0, **{**T5[size], **flan, **t5})
-        tokenizer = small_tokenizer(closes_text=True)
+    named = pretrained_t5 or tokens_of
+    tokenizer = hf.AutoTokenizer.from_pretrained(named) if named else small_tokenizer(True)
     side = VISION[size].get("image_size", 224)
     processor = hf.InstructBlipProcessor(
         hf.BlipImageProcessorPil(size={"height": side, "width": side}),
@@ -107,3 +102,15 @@ def instructblip(size: str, pretrained_t5: str | None = None, **t5: Any) -> tupl
         head = torch.randn_like(language.lm_head.weight) * language.config.d_model**-0.5
         language.lm_head.weight = torch.nn.Parameter(head)
     return model.eval().requires_grad_(False), processor
+
+
+def built_instructblip(size: str, offline: bool) -> tuple[Any, Any]:
+    """Online, the mid size has a real T5, and the true size has its tokenizer."""
+    real = None if offline or size == "tiny" else FLAN
+    return instructblip(size, real if size == "mid" else None, real)
+
+
+def loaded_instructblip(size: str, offline: bool) -> LoadedVlm:
+    model, processor = built_instructblip(size, offline)
+    pack_weights(model.to(best_device()))
+    return LoadedVlm(model, Wording(processor, model.config, PROMPT))

@@ -1,0 +1,1 @@
+"""`logitbank bench`: our paths against their rivals, in interleaved runs."""

@@ -1,0 +1,109 @@
+"""The fast scorers against their rivals. Needs only torch and transformers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from statistics import median
+
+import numpy as np
+
+from logitbank.cache.batch import Values
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.bench.models import loaded_instructblip
+from logitbank.pipeline.bench.rivals import CopiedCacheScorer, LavisScorer
+from logitbank.pipeline.bench.timing import (
+    Figure,
+    Products,
+    interleaved,
+    peak_flops,
+    ratios,
+    seconds,
+)
+from logitbank.pipeline.bench.workload import Workload
+from logitbank.pipeline.data.rows import Row, pieces
+from logitbank.pipeline.defaults import PAPER_ANSWERS
+from logitbank.pipeline.device import best_device
+from logitbank.pipeline.teachers.base import Teacher
+from logitbank.pipeline.teachers.decoder import DecoderScorer
+from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
+from logitbank.pipeline.teachers.plain import PlainScorer
+from logitbank.pipeline.teachers.vlm import VlmSpec
+
+TOLERANCE = 2e-3
+
+
+def instructblip(work: Workload) -> Iterator[Figure]:
+    vlm = loaded_instructblip(work.size, work.offline)
+    fast, few, many = InstructBlipScorer(vlm), PAPER_ANSWERS, work.answers
+    frames = work.scale * (1 if work.size == "true" else 2)
+    six, one = work.rows(frames, 6), work.rows(4 * frames, 1)
+    name = f"InstructBLIP ({work.size})"
+    for rows, answers, asked in ((six, few, 6), (six, many, 6), (one, few, 1)):
+        rivals = {f"{n} pairs": LavisScorer(vlm, n * work.scale) for n in (22, 66, 132)}
+        title = f"{name} against the LAVIS way, {len(answers)} answers, {asked} a frame"
+        yield race(title, fast, rivals, rows, answers, work.rounds, 3 * work.scale)
+    title, plain = f"{name} against the plain scorer, 22 answers", {"": PlainScorer(vlm)}
+    yield race(title, fast, plain, six, few, work.rounds, 1, rival_rows=1)
+    yield share_of_peak(name, fast, six, few, work.rounds)
+
+
+def decoder(work: Workload) -> Iterator[Figure]:
+    spec = VlmSpec.find(work.decoder)
+    if spec.scorer != "decoder":
+        raise LogitbankError(f"{spec.name} is not a decoder-only model with a fast scorer.")
+    vlm, rows, answers = spec.loaded(), work.rows(2 * work.scale, 4), work.answers
+    fast = DecoderScorer(vlm)
+    rivals = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
+    title = f"{spec.name} against a copied prompt cache, {len(answers)} answers, 4 a frame"
+    yield race(title, fast, rivals, rows, answers, work.rounds, 1, rival_rows=4)
+    title, plain = f"{spec.name} against the plain scorer, 4 answers", {"": PlainScorer(vlm)}
+    yield race(title, fast, plain, rows, answers[:4], work.rounds, 1, rival_rows=1)
+    yield share_of_peak(spec.name, fast, rows, answers, work.rounds)
+
+
+def race(
+    title: str,
+    fast: Teacher,
+    rivals: Mapping[str, Teacher],
+    rows: Sequence[Row],
+    answers: Sequence[str],
+    rounds: int,
+    rows_a_call: int,
+    rival_rows: int | None = None,
+) -> Figure:
+    """Time a row, against the quickest rival. A rival that shares no work needs only some rows."""
+    own_rows, found = rows[: rival_rows or 2 * rows_a_call], list[Values]()
+
+    def by(rival: Teacher, some: Sequence[Row] = own_rows) -> None:
+        found.append(np.concatenate([rival.score(p, answers) for p in pieces(some, rows_a_call)]))
+
+    expected = fast.score(rows, answers)
+    best = next(iter(rivals))
+    if len(rivals) > 1:
+        best = min(rivals, key=lambda name: seconds(partial(by, rivals[name], rows[:rows_a_call])))
+    ours, theirs = interleaved(
+        rounds, partial(fast.score, rows, answers), partial(by, rivals[best])
+    )
+    difference = max(np.abs(scores - expected[: len(scores)]).max() for scores in found)
+    if not difference <= TOLERANCE:
+        raise LogitbankError(f"{title}: the scores differ by {difference} nats.")
+    ours, theirs = [t / len(rows) for t in ours], [t / len(own_rows) for t in theirs]
+    note = f"{median(ours):.3g} s a row against {median(theirs):.3g}" + f" ({best} a pass)" * bool(
+        best
+    )
+    return Figure(title, ratios(theirs, ours), "×", f"{note}; within {difference:.0e} nats")
+
+
+def share_of_peak(
+    name: str, fast: Teacher, rows: Sequence[Row], answers: Sequence[str], rounds: int
+) -> Figure:
+    score = partial(fast.score, rows, answers)
+    with Products() as counted:
+        whole = seconds(score)
+    measured = [(peak_flops(), seconds(score)) for _ in range(rounds)]
+    peak = max(flops for flops, _ in measured)
+    note = f"of {peak / 1e9:,.0f} GFLOP/s, at {counted.flops / len(rows) / 1e9:.3g} GFLOP a row"
+    if best_device().type == "cpu":
+        shares = counted.seconds / whole, counted.attention_seconds / whole
+        note += "; {:.0%} of the time is products, and {:.0%} fused attention".format(*shares)
+    values = [100 * counted.flops / spent / peak for _, spent in measured]
+    return Figure(f"{name}: share of the matrix-product peak", values, "%", note)

@@ -1,0 +1,55 @@
+"""Running the benchmarks. As `python -m`, this needs no typer, zarr, DVC or network."""
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from logitbank.pipeline import defaults
+from logitbank.pipeline.bench.timing import Figure, hardware
+from logitbank.pipeline.bench.workload import Workload, made_up_answers
+from logitbank.pipeline.device import best_device
+
+# Each part is the function of its name in this module, which is imported only when it is run.
+PARTS = {
+    "instructblip": "scorers",
+    "decoder": "scorers",
+    "epochs": "epochs",
+    "commands": "commands",
+    "precisions": "precisions",
+    "compiled": "precisions",
+}
+HEADER = "| What | Median (range) | Detail |\n|---|---|---|"
+GPU_SCALE = 16
+
+
+def figures(
+    parts: Sequence[str],
+    size: str,
+    rounds: int,
+    answers: Sequence[str],
+    decoder: str,
+    offline: bool,
+) -> Iterator[Figure]:
+    scale, answers = (
+        GPU_SCALE if best_device().type == "cuda" else 1,
+        answers or made_up_answers(76),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        work = Workload(Path(folder), size, rounds, answers, decoder, offline, scale)
+        for part in parts:
+            module = importlib.import_module(f"{__package__}.{PARTS[part]}")
+            yield from getattr(module, part)(work)
+
+
+def print_table(found: Iterator[Figure]) -> None:
+    print(f"{hardware()}\n\n{HEADER}", flush=True)
+    for figure in found:
+        print(figure, flush=True)
+
+
+if __name__ == "__main__":
+    print_table(
+        figures(["instructblip"], (sys.argv[1:] or ["true"])[0], 3, [], defaults.SMOLVLM, True)
+    )

@@ -1,0 +1,61 @@
+"""What the benchmarks score: drawn frames, and answers of the usual lengths."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, product
+from pathlib import Path
+
+from logitbank.pipeline.data.demo import DOMAINS, draw_task
+from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.data.writing import write_rows
+from logitbank.pipeline.defaults import PAPER_ANSWERS
+
+QUESTIONS = [
+    "What organ is being operated on?",
+    "What is the state of the bipolar forceps?",
+    "Where are the bipolar forceps located?",
+    "What is the state of the monopolar curved scissors?",
+    "Where are the scissors?",
+    "Is the stapler being used?",
+]
+THINGS = [
+    *("liver", "gallbladder", "omentum", "peritoneum", "cystic duct", "bowel", "bladder", "artery"),
+    *("spleen", "ureter", "fat", "fascia", "clip", "needle", "gauze", "trocar", "hook", "drain"),
+]
+SIDES = ("left", "right", "upper", "lower", "near", "far", "deep", "distal")
+STATES = ("cut", "held", "free", "bleeding", "sealed", "hidden", "torn", "raised")
+
+
+def made_up_answers(count: int) -> list[str]:
+    """The paper's 22, and then phrases of growing length."""
+    parts = [
+        (THINGS,),
+        (SIDES[:2], THINGS),
+        (STATES, SIDES, THINGS),
+        (STATES, ["and"], STATES, THINGS),
+    ]
+    phrases = (" ".join(words) for own in parts for words in product(*own))
+    return list(islice(chain(PAPER_ANSWERS, phrases), count))
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: Path
+    size: str  # of InstructBLIP
+    rounds: int
+    answers: Sequence[str]  # the longer list
+    decoder: str
+    offline: bool  # a random T5 in place of flan-t5-base
+    scale: int = 1  # multiplies the rows, which a GPU needs more of
+
+    def rows(self, frames: int, questions: int) -> list[Row]:
+        """The rows of a task of its own, in `folder`."""
+        task = self.folder / f"{frames}x{questions}"
+        if not task.exists():
+            draw_task(task, DOMAINS[0], {"train": frames})
+            images = [frame[0].image for frame in by_frame(read_task(task).rows)]
+            asked = enumerate(image for image in images for _ in range(questions))
+            rest = {"answer": "no", "split": "train"}
+            write_rows(task, [{"image": i, "question": QUESTIONS[n % 6], **rest} for n, i in asked])
+        return read_task(task).rows

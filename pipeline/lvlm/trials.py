@@ -1,0 +1,59 @@
+"""Timing a little of each costly part of a study, for `plan`."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from logitbank.pipeline.data.conversations import Exchange, asking
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.kernels import use_onednn
+from logitbank.pipeline.lvlm.adapting import add_adapter
+from logitbank.pipeline.lvlm.repliers import TreeReplier
+from logitbank.pipeline.lvlm.tuner import answer_losses
+from logitbank.pipeline.lvlm.tuning import Tuning
+from logitbank.pipeline.planning import timed
+from logitbank.pipeline.teachers.decoding import Decoder
+from logitbank.pipeline.teachers.seeing import Sight
+from logitbank.pipeline.teachers.sights import Sights
+from logitbank.pipeline.teachers.vlm import VlmSpec
+
+USUAL_REPLY_TOKENS = 3
+Frames = Sequence[Sequence[Row]]
+
+
+class Seen(Sights):
+    """The trial's sights, in place of those that the run will have in the bank."""
+
+    def __init__(self, sights: dict[str, Sight]) -> None:
+        self._sights = sights
+
+    def of(self, rows: Iterable[Row]) -> dict[str, Sight]:
+        return self._sights
+
+
+def seconds_a_frame(base: VlmSpec, frames: Frames, tunings: Sequence[Tuning]) -> dict[str, float]:
+    """For `seeing`, `replying` and each kind of adapter."""
+    sights: dict[str, Sight] = {}
+    seconds = _frozen(base, [row for frame in frames for row in frame], sights)
+    seconds |= {tuning.kind: _tuning(tuning, frames, Seen(sights)) for tuning in tunings}
+    return {name: spent / len(frames) for name, spent in seconds.items()}
+
+
+def _frozen(base: VlmSpec, rows: Sequence[Row], sights: dict[str, Sight]) -> dict[str, float]:
+    vlm, asked = base.loaded(), [asking(row, base.prompt) for row in rows]
+    replier = TreeReplier(vlm, Seen(sights))
+    return {
+        "seeing": _warm(lambda: sights.update(Sights(vlm).of(rows))),
+        "replying": _warm(lambda: replier.reply(asked, USUAL_REPLY_TOKENS)),
+    }
+
+
+def _tuning(tuning: Tuning, frames: Frames, sights: Sights) -> float:
+    add_adapter(vlm := tuning.base.stock(), tuning.settings.shape(tuning.kind))
+    use_onednn(vlm.model)
+    decoder = Decoder(vlm)
+    said = [[Exchange.of(row, tuning.base.prompt) for row in frame] for frame in frames]
+    return _warm(lambda: [part.backward() for part in answer_losses(decoder, sights, said)])
+
+
+def _warm(work: Callable[[], object]) -> float:
+    work()
+    return timed(work)

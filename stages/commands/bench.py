@@ -1,0 +1,52 @@
+import json
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from logitbank.pipeline import defaults
+from logitbank.stages.options import AsJson
+
+
+class Part(StrEnum):
+    instructblip = "instructblip"
+    decoder = "decoder"
+    epochs = "epochs"
+    commands = "commands"
+    precisions = "precisions"
+    compiled = "compiled"
+
+
+class Size(StrEnum):
+    tiny = "tiny"
+    mid = "mid"
+    true = "true"
+
+
+def bench(
+    parts: Annotated[list[Part] | None, Argument(show_default="all but compiled")] = None,
+    size: Annotated[Size, Option(help="Of InstructBLIP. true needs 20 GB of memory.")] = Size.mid,
+    rounds: Annotated[int, Option(min=1)] = 3,
+    labels: Annotated[
+        Path | None, Option(help="The longer list of answers.", show_default="76 made-up ones")
+    ] = None,
+    model: Annotated[str, Option(help="The decoder-only model.")] = defaults.SMOLVLM,
+    offline: Annotated[
+        bool, Option("--offline", help="Give the mid size a random T5, not flan-t5-base.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the scorers, the training and the commands against their rivals, on this machine."""
+    from logitbank.pipeline.bench import suite
+    from logitbank.pipeline.bench.timing import hardware
+    from logitbank.pipeline.data.text import read_labels
+
+    chosen, answers = parts or list(Part)[:-1], read_labels(labels) if labels else []
+    found = suite.figures(chosen, size.value, rounds, answers, model, offline)
+    if as_json:
+        records = [asdict(figure) | {"median": figure.median} for figure in found]
+        print(json.dumps({"hardware": hardware(), "figures": records}))
+    else:
+        suite.print_table(found)
