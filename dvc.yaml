@@ -118,7 +118,7 @@ stages:
     cmd: logitbank cache-llm --step 2
     deps:
       - work/inputs/code/cache-llm.json
-      - work/inputs/teacher.json
+      - work/inputs/teacher-2.json
       - work/step-2/train/rows
       - work/step-1/totals.json
       - work/step-2/totals.json
@@ -152,6 +152,7 @@ stages:
       - work/step-2/totals.json
       - work/step-2/train/vlm
       - work/step-2/train/past
+      - work/inputs/teacher-2.json
     params:
       - methods
       - seeds
@@ -232,7 +233,7 @@ stages:
     cmd: logitbank cache-llm --step 3
     deps:
       - work/inputs/code/cache-llm.json
-      - work/inputs/teacher.json
+      - work/inputs/teacher-3.json
       - work/step-3/train/rows
       - work/step-1/totals.json
       - work/step-2/totals.json
@@ -269,6 +270,7 @@ stages:
       - work/step-3/totals.json
       - work/step-3/train/vlm
       - work/step-3/train/past
+      - work/inputs/teacher-3.json
     params:
       - methods
       - seeds

@@ -1,6 +1,6 @@
 # After you add, remove or reorder tasks here, run `logitbank write-dvc`.
 demo: true  # draws the synthetic tasks, and marks every result as synthetic
-tasks:  # learnt in this order; each may have a `rate` and `epochs` of its own
+tasks:  # learnt in this order; each may have a `rate`, `epochs` and `teacher` of its own
   - name: "synthetic-kidney"
     path: "data/demo/synthetic-kidney"
   - name: "synthetic-liver"
@@ -14,7 +14,7 @@ seeds: [0]
 teacher:  # a change here scores the rows again
   model: "HuggingFaceTB/SmolVLM-256M-Instruct"  # a hub name or a folder
   prompt: "Question: {question} Short answer:"
-  precision: float32  # or bfloat16
+  precision: float32  # bfloat16 and int8 are faster, and not exact
   spellings: {}  # answer: the text to score for it
 
 features:

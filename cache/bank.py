@@ -12,6 +12,7 @@ from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import DamageError
 from logitbank.cache.files import read_sealed, require_replaceable, write_bytes, write_sealed
 from logitbank.cache.keys import KEY_LENGTH, digest
+from logitbank.cache.replies import Replies
 from logitbank.cache.shelf import Shelf
 
 FORMAT_VERSION = 1
@@ -35,6 +36,7 @@ class Bank:
 
     def __init__(self, root: Path | str | None = None) -> None:
         self.root = Path(root or default_bank()).expanduser().resolve()
+        self.replies = Replies(self.root / "replies")
         try:
             read_sealed(self.root / MARKER, FORMAT_VERSION)
         except DamageError:
@@ -59,10 +61,6 @@ class Bank:
     def kept(self, folder: str) -> list[Path]:
         """What is under `runs`, `unfinished` or `replies`."""
         return sorted(self.root.glob(f"{folder}/{KEY}*"))
-
-    def reply(self, key: str) -> Path:
-        """Where a language model's reply is kept."""
-        return self.root / "replies" / f"{key}.json"
 
     def unfinished(self, key: str) -> Path:
         """Where a training run keeps its last epoch."""

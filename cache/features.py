@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from logitbank.cache.batch import Values
@@ -29,6 +28,8 @@ class Features:
     """Patch features by image key. A small file is read whole, and a large one as needed."""
 
     def __init__(self, path: Path | str) -> None:
+        import h5py
+
         self.path = Path(path)
         if not self.path.is_file():
             raise DamageError(self.path, "is missing")
@@ -67,6 +68,8 @@ class Features:
 
     def read(self, image_keys: Sequence[str]) -> Values:
         """Images × patches × width."""
+        import h5py
+
         positions = self.positions(image_keys)
         if self._values is not None:
             return self._values[positions]
@@ -97,6 +100,8 @@ def require_features_or_nothing(path: Path) -> None:
 
 
 def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerprint: str) -> None:
+    import h5py
+
     require_features_or_nothing(path)
     with publishing(path) as draft:
         with h5py.File(draft, "w", userblock_size=USER_BLOCK) as file:

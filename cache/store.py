@@ -5,11 +5,9 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import zarr
-from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
@@ -22,6 +20,10 @@ from logitbank.cache.files import (
 )
 from logitbank.cache.keys import digest, key_array
 from logitbank.cache.selection import Cells
+
+if TYPE_CHECKING:
+    # Imported late: it takes longer than all else in a run that finds its store up to date.
+    import zarr
 
 FORMAT = "logitbank.store"
 FORMAT_VERSION = 1
@@ -47,7 +49,8 @@ class Store:
         if not isinstance(attributes, dict) or attributes.get("format") != FORMAT:
             raise DamageError(self.path / ROOT, "does not describe a logitbank store")
         require_format(self.path, attributes.get("format_version"), FORMAT_VERSION)
-        if attributes.pop("checksum", None) != digest(root):
+        self.checksum: str = attributes.pop("checksum", "")
+        if self.checksum != digest(root):
             raise DamageError(self.path / ROOT)
         self._files: dict[str, str] = attributes["files"]
         self.teacher: dict[str, Any] = attributes["teacher"]
@@ -118,7 +121,9 @@ class Store:
     def _require(self, name: str) -> None:
         require_checksum(self.path / name, self._files[name])
 
-    def _array(self, name: str) -> zarr.Array[Any]:
+    def _array(self, name: str) -> "zarr.Array[Any]":
+        import zarr
+
         if f"{name}/{ROOT}" not in self._files:
             raise LogitbankError(f"{self.path} has no `{name}`: only a VLM's store has a loss.")
         self._require(f"{name}/{ROOT}")
@@ -157,6 +162,9 @@ def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
 
     `about` has the `teacher`, `fingerprint`, `quantity`, `accuracy` and `tokens` of a `Store`.
     """
+    import zarr
+    from zarr.codecs import Crc32cCodec, ZstdCodec
+
     quantity = about["quantity"]
     require_store_or_nothing(path)
     rows, columns = len(cells.keys), len(cells.labels)
@@ -194,6 +202,8 @@ def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
 
 
 def _seal(draft: Path, attributes: Mapping[str, Any]) -> None:
+    import zarr
+
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         # xarray warns without consolidated metadata, and zarr warns with it.
         zarr.consolidate_metadata(draft)

@@ -10,7 +10,8 @@ import numpy as np
 from logitbank.cache import features
 from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Values
-from logitbank.cache.errors import DamageError
+from logitbank.cache.errors import DamageError, LogitbankError
+from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
 from logitbank.cache.selection import Cells
 from logitbank.cache.store import CHUNK_CELLS, ROOT, Store, require_store_or_nothing, write_store
@@ -22,6 +23,8 @@ from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.token_counts import keep_counts, token_counts
 from logitbank.pipeline.workers import Workers
+
+NOTE_VERSION = 1
 
 
 def cache_scores(
@@ -35,7 +38,12 @@ def cache_scores(
 ) -> Tally:
     """Write the teacher's scores to the store `out`. `spellings` has some answers' labels."""
     require_store_or_nothing(out)
-    origin = origin_of(rows)
+    origin, note = origin_of(rows), bank.memo(out)
+    said = [[row.key for row in rows], [row.answer for row in rows]]
+    wanted = digest([spec.name, spec.recipe, said, list(labels), dict(spellings or {})])
+    shelf = bank.shelf(digest(spec.recipe))
+    if _is_current(out, note, wanted) and not shelf.select(said[0], labels).gaps():
+        return Tally(len(rows), len(labels), 0, len(rows) * len(labels))
     adopt_store(out, bank, origin)
     tokens = token_counts(spec, labels, bank) if isinstance(spec, VlmSpec) else {}
     cells, tally = fill(bank, spec, rows, labels, origin, workers or Workers())
@@ -47,6 +55,7 @@ def cache_scores(
         "tokens": tokens,
     }
     write_store(out, cells, about)
+    write_sealed(note, {"store": Store(out).checksum, "of": wanted}, NOTE_VERSION)
     return tally
 
 
@@ -91,6 +100,15 @@ def teacher_accuracy(
         best = values.argmin(1) if quantity == "loss" else values.argmax(1)
         right += sum(names[column] == rows[start + n].answer for n, column in enumerate(best))
     return right / len(rows)
+
+
+def _is_current(out: Path, note: Path, wanted: str) -> bool:
+    """Whether this bank wrote the store that is there, for the same request, and it is whole."""
+    with suppress(LogitbankError):
+        noted, store = read_sealed(note, NOTE_VERSION), Store(out)
+        store.verify()
+        return (noted["store"], noted["of"]) == (store.checksum, wanted)
+    return False
 
 
 def _adopt(

@@ -1,9 +1,14 @@
 """Where tensors live, and how they get there."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from logitbank.cache.errors import LogitbankError
 
 
 def best_device() -> torch.device:
@@ -27,3 +32,21 @@ def send(values: Any, device: torch.device) -> Tensor:
 def fits(size: int, device: torch.device) -> bool:
     """Whether this many bytes can stay on the device, with room for the work beside them."""
     return size <= (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30)
+
+
+@contextmanager
+def within_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise LogitbankError(f"The GPU has too little memory for this. {remedy}") from None
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """How long it takes, with all that it leaves a GPU to do."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started

@@ -91,8 +91,9 @@ def pack_weights(model: Any) -> None:
     """The same for a model that will only be run. Its head stays readable, as scorers read it."""
     use_onednn(model)
     head = model.get_output_embeddings()
-    for layer in model.modules():
-        if layer.__class__ is OneDnnLinear and layer is not head:
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, OneDnnLinear)]
+    for layer in layers:
+        if layer is not head:
             layer.weight = nn.Parameter(packed(layer.weight), requires_grad=False)
             layer.__class__ = PackedLinear
     for block in model.modules():

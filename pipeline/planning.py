@@ -1,6 +1,5 @@
 """What a teacher pass would score, and about how long it would take. Nothing is kept."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,12 +24,6 @@ class Item:
     cached: int
     to_do: int
     seconds: float | None
-
-
-def timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 class Planner:
@@ -69,16 +62,18 @@ class Planner:
         return Item(stage, unit, len(rows) * len(labels) - missing, missing, seconds)
 
     def _seconds(self, spec: TeacherSpec, rows: Sequence[Row], labels: Sequence[str]) -> float:
+        from logitbank.pipeline.device import seconds
+
         if (key := digest(spec.recipe)) not in self._loaded:
             # One model at a time, as in the run itself. The first call is always slow.
             self._loaded.clear()
-            self._loading[key] = timed(lambda: self._loaded.update({key: Halving(spec.load())}))
+            self._loading[key] = seconds(lambda: self._loaded.update({key: Halving(spec.load())}))
             self._loaded[key].score(rows[:1], labels[:1])
         size, most = 1, spec.call_size.rows_for(len(labels), has_gpu())
         some_labels = labels[: spec.call_size.answers]
         while True:
             sample = next(whole_frames(rows, size, spec.call_size.frame_rows))
-            spent = timed(partial(self._loaded[key].score, sample, some_labels))
+            spent = seconds(partial(self._loaded[key].score, sample, some_labels))
             if len(sample) >= min(most, len(rows)) or spent >= TRIAL_SECONDS:
                 return spent * len(rows) / len(sample) * len(labels) / len(some_labels)
             size = min(most, 2 * len(sample))

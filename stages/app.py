@@ -43,7 +43,6 @@ PANELS: dict[str, list[Callable[..., None]]] = {
     "Tasks": [check.check, import_.import_, generate_qa.generate_qa],
     "Projects": [
         init.init,
-        plan.plan,
         report.results,
         add_task.add_task,
         retire.retire,
@@ -71,7 +70,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
     ],
     "Trained models": [ask.ask, explain.explain],
     "Stores and the bank": [inspect.inspect, verify.verify, gc.gc],
-    "Speed": [bench.bench],
+    "Speed": [plan.plan, bench.bench],
 }
 
 app = typer.Typer(

@@ -1,14 +1,45 @@
 """The benchmarks still run. Their times are not judged here."""
 
+import json
+
+import pytest
 import reading
 import scale
-import scorer
+import torch
+from helpers import KnownTeacher, made_up_rows
+from projects import run
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.bench.scorers import race
+from logitbank.pipeline.bench.timing import Products
+from logitbank.pipeline.bench.workload import made_up_answers
+from logitbank.pipeline.kernels import use_onednn
 
 
-def test_the_scorer_benchmark(capsys):
-    scorer.main(["--size", "tiny", "--frames", "1", "--rounds", "1"])
-    difference = capsys.readouterr().out.split("largest difference: ")[1].split()[0]
-    assert float(difference) < scorer.TOLERANCE
+def test_bench_measures_every_part(capsys, model_folder):
+    tiny = "--size", "tiny", "--model", model_folder("idefics3")
+    assert run("bench", *tiny, "--rounds", 1, "--json") == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert "PyTorch" in printed["hardware"] and len(printed["figures"]) == 20
+    assert all(figure["median"] > 0 for figure in printed["figures"])
+
+
+def test_a_rival_with_other_scores_stops_the_benchmark(teacher):
+    rivals = {"": KnownTeacher(teacher.log, version=2)}
+    with pytest.raises(LogitbankError, match="the scores differ"):
+        race("race", teacher, rivals, made_up_rows([0]), ["a"], rounds=1, rival_rows=1)
+
+
+def test_arithmetic_is_counted_once_whichever_kernel_does_it():
+    layers = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 2))
+    use_onednn(layers[0])
+    with Products() as counted:
+        layers(torch.zeros(3, 5))
+    assert counted.flops == 2 * 3 * (5 * 7 + 7 * 2)
+
+
+def test_made_up_answers_are_distinct():
+    assert len(set(made_up_answers(2000))) == 2000
 
 
 def test_the_scale_benchmark():

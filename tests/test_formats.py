@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY, KnownTeacher, contents, made_up_rows, true_scores
+from safetensors.torch import load_file
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
@@ -16,7 +17,12 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.caching import cache_scores
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.inspection import problems
+from logitbank.pipeline.lvlm.adapter import Adapter
+from logitbank.pipeline.lvlm.adapting import load_adapter
+from logitbank.pipeline.lvlm.grounder_training import load_grounder
+from logitbank.pipeline.lvlm.grounding import Grounded
 from logitbank.pipeline.students.loading import load_student
+from logitbank.pipeline.teachers.vlm import VlmSpec
 
 ROWS, LABELS = made_up_rows(range(3)), ["a", "b"]
 
@@ -27,7 +33,7 @@ def old(tmp_path):
 
 
 def test_every_fixture_is_whole(old):
-    for name in ("store.zarr", "bank", "features.h5", "student"):
+    for name in ("store.zarr", "bank", "features.h5", "student", "grounding"):
         assert not list(problems(old / name))
 
 
@@ -60,6 +66,7 @@ def test_a_student_of_version_1_gives_its_logits_on_its_features(old):
         ("store.zarr/zarr.json", Store),
         ("bank/bank.json", Bank),
         ("student/student.json", Checkpoint),
+        ("grounding/grounding.json", Grounded),
         ("features.h5", Features),
         ("features.h5", require_features_or_nothing),
         (
@@ -75,3 +82,14 @@ def test_a_newer_version_is_refused_by_name_and_left_alone(old, file, opener):
     with pytest.raises(LogitbankError, match=r"format version 7.*Upgrade"):
         opener(old / file.split("/")[0])
     assert contents(old) == before
+
+
+def test_an_adapter_of_version_1_fits_its_model_and_a_grounding_gives_its_box(old, model_folder):
+    grounded, vlm = Grounded(old / "grounding"), VlmSpec.find(str(model_folder("idefics3"))).stock()
+    load_adapter(vlm, adapter := Adapter(grounded.adapter_folder))
+    saved = load_file(adapter.file("adapter_model.safetensors"))
+    name = "vss.model-text_model-layers-1-self_attn-v_proj.block.scan.a_log"
+    assert torch.equal(vlm.model.get_parameter(name).cpu(), saved[f"base_model.model.{name}"])
+    patches = torch.linspace(-1, 1, 64).sin().view(1, 4, 16)
+    _, box = load_grounder(grounded).cpu()(patches, ["Where is the grasper?"], ["left-top"])
+    assert box[0].tolist() == pytest.approx(json.loads((old / "box.json").read_text()), abs=1e-5)

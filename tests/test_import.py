@@ -16,8 +16,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.defaults import ENCODER
-from logitbank.pipeline.importers.lmt_tables import ANSWERS
+from logitbank.pipeline.defaults import ENCODER, PAPER_ANSWERS
 from logitbank.stages.project.project import Project
 
 DAISI = REPOSITORY.parent / "shared/data/daisi/daisi_data.csv"
@@ -277,9 +276,10 @@ def test_the_real_daisi_table():
     assert len(imported("daisi", DAISI)) == 545
     rows, store = read_task("task").split("train"), Store("task/teacher.zarr")
     assert store.accuracy == 222 / 431 and store.keys == [row.key for row in rows]
-    best = store.read(store.keys, ANSWERS[:20], "loss").argmin(1)
+    best = store.read(store.keys, PAPER_ANSWERS[:20], "loss").argmin(1)
     assert (
-        sum(answer_name(ANSWERS[n]) == row.answer for n, row in zip(best, rows, strict=True)) == 228
+        sum(answer_name(PAPER_ANSWERS[n]) == row.answer for n, row in zip(best, rows, strict=True))
+        == 228
     )
 
 

@@ -128,6 +128,25 @@ def test_conversations_a_judge_and_rivals(lvlm, server, model_folder, monkeypatc
     assert models[:4] == ["lora", "instructblip", "llava", "question only"]
     assert sorted(path.name for path in Path("work/adapters").iterdir()) == ["lora"]
 
+    # As after `dvc pull` on another machine: no reply is paid for again.
+    shutil.rmtree(".logitbank")
+    server.requests.clear()
+    monkeypatch.setattr(Answerer, "_ask", None)
+    run_stages()
+    assert not server.requests
+
+
+def test_an_outside_set_without_splits_is_all_tested_but_for_images_that_are_trained_on(lvlm):
+    shutil.copy("tasks/a/images/train-000.png", "tasks/b/images/val-000.png")
+    edit_rows(Path("tasks/b"), lambda rows: [{k: r[k] for k in r if k != "split"} for r in rows])
+    expected = [row.key for row in read_task("tasks/b").rows if "val-000" not in row.image]
+    assert [row.key for row in Study.open().tasks["b"].split("test")] == expected
+
+
+def test_a_misread_box_stops_the_survey(lvlm, capsys):
+    edit_rows(Path("tasks/b"), lambda rows: [*rows[:-1], rows[-1] | {"x1": 900, "x2": 950}])
+    assert run("survey") == 1 and "lies outside" in capsys.readouterr().err
+
 
 @pytest.mark.parametrize("name", ["blip-vqa", "git", "instructblip-llama", "llava-mistral"])
 def test_any_vlm_is_scored_and_a_reply_that_names_no_answer_goes_by_v(
@@ -281,9 +300,9 @@ def test_an_adapter_outlives_a_move_of_its_base(task, model_folder, capsys):
 class TestATunedTeacher:
     @pytest.fixture
     def teach(self, project, model_folder):
-        def with_teacher(step, task):
+        def with_teacher(step, *given):
             tuning = "--model", model_folder("idefics3"), "--set", "rate=0.02", "--epochs", 8
-            assert run("tune-lvlm", task, "--out", "tuned", "--adapter", "lora", *tuning) == 0
+            assert run("tune-lvlm", *given, "--out", "tuned", "--adapter", "lora", *tuning) == 0
             params = load_yaml(Path("params.yaml"))
             params["tasks"][step - 1]["teacher"] = "tuned"
             save_yaml(Path("params.yaml"), params)
@@ -332,6 +351,13 @@ class TestATunedTeacher:
         teach(2, copy)
         assert run("survey") == run("cache-llm", "--step", 2) == 1
         assert capsys.readouterr().err.count(cause) == 2
+
+    def test_that_met_a_later_tasks_labels_in_conversations_is_refused(self, teach, server, capsys):
+        shutil.copy("tasks/b/images/train-000.png", "tasks/c/images/train-000.png")
+        edit_rows(Path("tasks/c"), lambda rows: [r for r in rows if "train-000" in r["image"]])
+        assert run("write-conversations", "tasks/c", *server.options, "--out", "talks.json") == 0
+        teach(2, "tasks/b", "--conversations", "talks.json")
+        assert run("survey") == 1 and "the later task c" in capsys.readouterr().err
 
     def test_of_a_task_without_validation_rows_is_refused(self, teach, capsys):
         edit_rows(Path("tasks/b"), lambda rows: [row for row in rows if row["split"] != "val"])

@@ -11,7 +11,7 @@ from helpers import noise_image, write_csv
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.bench.rivals import LavisScorer
+from logitbank.pipeline.bench.rivals import CopiedCacheScorer, LavisScorer
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
 from logitbank.pipeline.kernels import OneDnnLinear, PackedLinear
@@ -131,8 +131,14 @@ def test_real_blip_knows_a_colour(tmp_path):
 
 def test_the_benchmarks_rival_gives_the_same_scores(load, rows):
     fast = load("instructblip")
-    rival = LavisScorer(fast.vlm, pairs_at_once=5).score(rows, ANSWERS)
+    rival = LavisScorer(fast.vlm, rows_at_once=4, pairs_at_once=5).score(rows, ANSWERS)
     np.testing.assert_allclose(rival, fast.score(rows, ANSWERS), rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen2-vl"])
+def test_the_copied_cache_gives_the_same_scores(load, rows, name):
+    rival = CopiedCacheScorer(load(name).vlm, answers_at_once=3).score(rows, ANSWERS)
+    np.testing.assert_allclose(rival, load(name).score(rows, ANSWERS), rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "instructblip"])
@@ -144,9 +150,12 @@ def test_the_vision_tower_runs_once_a_frame(load, rows, name):
     assert sum(seen) == 2
 
 
-@pytest.mark.parametrize("name", ["idefics3", "instructblip"])
-def test_bfloat16_is_near_float32_and_has_its_own_recipe(load, model_folder, rows, name):
-    spec = VlmSpec.find(str(model_folder(name)), precision="bfloat16")
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("name", ["idefics3", "qwen3-vl", "instructblip"])
+def test_a_rough_precision_is_near_and_has_its_own_recipe(
+    load, model_folder, rows, name, precision
+):
+    spec = VlmSpec.find(str(model_folder(name)), precision=precision)
     rough, exact = spec.load().score(rows, ANSWERS), load(name).score(rows, ANSWERS)
     assert not np.array_equal(rough, exact)
     np.testing.assert_allclose(rough, exact, rtol=0.1)

@@ -16,10 +16,12 @@ from logitbank.cache.features import Features
 from logitbank.pipeline import resuming, training
 from logitbank.pipeline.checkpoint import CARRIED, WEIGHTS, Checkpoint
 from logitbank.pipeline.lesson import Lesson
+from logitbank.pipeline.losses import TaughtLoss, distillation_loss
 from logitbank.pipeline.methods import METHODS, Method
 from logitbank.pipeline.runs import finished
 from logitbank.pipeline.settings import DistillSettings, TrainSettings
 from logitbank.pipeline.students.loading import load_student, new_student
+from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.targets import Targets
 from logitbank.pipeline.teachers.plain import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -169,3 +171,30 @@ def test_a_damaged_student_in_the_bank_is_trained_again(run, bank):
     shutil.copytree(kept, "whole")
     flip_bit(kept / WEIGHTS)
     assert contents(finished(run, bank).folder) == contents(Path("whole"))
+
+
+@pytest.mark.parametrize("scaled", [True, False])
+def test_the_teachers_added_up_give_the_loss_and_gradient_of_each_in_turn(scaled):
+    torch.manual_seed(0)
+    settings = DistillSettings(temperature=3, scale_by_temperature=scaled)
+    logits, labels = (5 * torch.randn(4, 9)).requires_grad_(), torch.randint(9, (6,))
+    teachers = [(torch.rand(6), torch.randperm(9)[:n], 9 * torch.randn(6, n)) for n in (1, 4, 9)]
+    rows = torch.tensor([5, 0, 2, 2])
+    slow = 0.7 * torch.nn.functional.cross_entropy(logits, labels[rows]) + sum(
+        (weights[rows] * distillation_loss(logits[:, known], cached[rows], settings)).mean()
+        for weights, known, cached in teachers
+    )
+    fast = TaughtLoss(labels, 9, 0.7, teachers, settings)(logits, rows)
+    torch.testing.assert_close(fast, slow)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (fast, slow)))
+
+
+def test_a_task_on_the_device_gives_the_batches_of_one_in_its_files(run, monkeypatch):
+    student, positions = load_student(run.parent), torch.tensor([7, 0, 3])
+    student.grow(sorted({row.answer for row in run.rows}))
+    kept = Lesson(run, student).batch(positions)
+    monkeypatch.setattr("logitbank.pipeline.lesson.fits", lambda *_: False)
+    assert torch.equal(kept.patches, Lesson(run, student).batch(positions).patches)
+    texts, device = [run.rows[n].question for n in positions], kept.patches.device
+    assert list(kept.questions) == texts
+    assert torch.equal(hashed_words(kept.questions, device), hashed_words(texts, device))

@@ -1,17 +1,20 @@
 """`cache-llm` as a whole: its overhead, its memory and its start-up, each in a new process."""
 
 import multiprocessing
-import resource
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
+
+import psutil
+import torch
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Values
@@ -24,6 +27,8 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import PAPER_ANSWERS
 from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
+
+WATCH_EVERY_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -62,16 +67,18 @@ def commands(work: Workload) -> Iterator[Figure]:
     ours, stores = [sys.executable, "-m", "logitbank.stages.app"], count()
     cached = [*ours, "cache-llm", large, "--model", model, "--labels", labels, "--bank", bank]
     run = partial(subprocess.run, check=True, capture_output=True, cwd=work.folder)
-    torch, *others = interleaved(
+    importing, *others = interleaved(
         3 * work.rounds,
         lambda: run([sys.executable, "-c", "import torch"]),
         lambda: run([*ours, "--help"]),
         lambda: run([*cached, "--out", f"{next(stores)}.zarr"]),
+        lambda: run([*cached, "--out", "0.zarr"]),
     )
-    titles = "`--help`", f"A fully cached `cache-llm` of {50 * frames:,} rows"
+    fully = f"A fully cached `cache-llm` of {50 * frames:,} rows"
+    titles = "`--help`", f"{fully} into a new store", f"{fully} into its own store"
     for title, spent in zip(titles, others, strict=True):
-        note = f"{median(spent):.2f} s against {median(torch):.2f}"
-        yield Figure(f"{title} against `import torch`", ratios(spent, torch), "×", note)
+        note = f"{median(spent):.2f} s against {median(importing):.2f}"
+        yield Figure(f"{title} against `import torch`", ratios(spent, importing), "×", note)
 
 
 def _memory(title: str, fewer: Metered, more: Metered) -> Figure:
@@ -80,8 +87,7 @@ def _memory(title: str, fewer: Metered, more: Metered) -> Figure:
 
 
 def _metered(model: Path, task: Path, answers: Sequence[str], bank: Path | None = None) -> Metered:
-    # A process that is forked from this one would start with its peak.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(
             _cache_llm, model, task, answers, bank or task / f"bank-{len(answers)}"
         ).result()
@@ -93,7 +99,21 @@ def _cache_llm(model: Path, task: Path, answers: Sequence[str], root: Path) -> M
     found = VlmSpec.find(str(model), bank=bank)
     scorer = TimedScorer(found.loaded())
     spec = type("Loaded", (VlmSpec,), {"load": lambda _: scorer})(**vars(found))
-    started = time.perf_counter()
-    cache_scores(spec, read_task(task, bank).rows, answers, task / "scores.zarr", bank)
-    spent, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return Metered(spent, scorer.seconds, peak * (1 if sys.platform == "darwin" else 1024))
+    done, process = threading.Event(), psutil.Process()
+
+    def watch() -> int:
+        """The process's own record of its peak would be that of loading."""
+        peak = process.memory_info().rss
+        while not done.wait(WATCH_EVERY_SECONDS):
+            peak = max(peak, process.memory_info().rss)
+        return peak
+
+    with ThreadPoolExecutor(1) as pool:
+        peak, started = pool.submit(watch), time.perf_counter()
+        try:
+            cache_scores(spec, read_task(task, bank).rows, answers, task / "scores.zarr", bank)
+        finally:
+            done.set()
+        spent = time.perf_counter() - started
+    on_gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+    return Metered(spent, scorer.seconds, peak.result() + on_gpu)

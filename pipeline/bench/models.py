@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from logitbank.pipeline.bench.workload import QUESTIONS
 from logitbank.pipeline.defaults import PAPER_ANSWERS, PROMPT
 from logitbank.pipeline.device import best_device
+from logitbank.pipeline.int8 import use_int8
 from logitbank.pipeline.kernels import pack_weights
 from logitbank.pipeline.teachers.loaded import LoadedVlm
 from logitbank.pipeline.teachers.wording import Wording
@@ -110,7 +111,10 @@ def built_instructblip(size: str, offline: bool) -> tuple[Any, Any]:
     return instructblip(size, real if size == "mid" else None, real)
 
 
-def loaded_instructblip(size: str, offline: bool) -> LoadedVlm:
+def loaded_instructblip(size: str, offline: bool, precision: str = "float32") -> LoadedVlm:
     model, processor = built_instructblip(size, offline)
-    pack_weights(model.to(best_device()))
+    model.to(best_device(), torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    if precision == "int8":
+        use_int8(model)
+    pack_weights(model)
     return LoadedVlm(model, Wording(processor, model.config, PROMPT))

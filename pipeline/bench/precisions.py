@@ -5,24 +5,29 @@ from functools import partial
 
 import numpy as np
 
-from logitbank.pipeline.bench.timing import Figure, interleaved, ratios, seconds
+from logitbank.pipeline.bench.models import loaded_instructblip
+from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
+from logitbank.pipeline.device import seconds
 from logitbank.pipeline.kernels import pack_weights
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.decoder import DecoderScorer
-from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
+from logitbank.pipeline.teachers.vlm import PRECISIONS, VlmSpec
 
 
 def precisions(work: Workload) -> Iterator[Figure]:
-    kinds = ("bfloat16", "int8")
-    yield from _against_float32(
-        work, {k: VlmSpec.find(work.decoder, precision=k).load() for k in kinds}
-    )
+    specs = [VlmSpec.find(work.decoder, precision=precision) for precision in PRECISIONS]
+    yield from _against_first(work, specs[0].name, {spec.precision: spec.load() for spec in specs})
+    # Three copies at the true size would need 30 GB.
+    size = "mid" if work.size == "true" else work.size
+    models = {p: InstructBlipScorer(loaded_instructblip(size, work.offline, p)) for p in PRECISIONS}
+    yield from _against_first(work, f"InstructBLIP ({size})", models)
 
 
 def compiled(work: Workload) -> Iterator[Figure]:
     """The vision tower, whose shapes are fixed. The forest's change with every pass."""
-    vlm = VlmSpec.find(work.decoder).stock()
+    vlm = (spec := VlmSpec.find(work.decoder)).stock()
     tower = vlm.model.get_encoder(modality="image")
     getattr(tower, "encoder", tower).compile(options={"freezing": True})
     # The tower's layers stay PyTorch's own, which the compiler can fuse.
@@ -30,12 +35,13 @@ def compiled(work: Workload) -> Iterator[Figure]:
     scorer = DecoderScorer(vlm)
     tower.set_attn_implementation("sdpa")
     spent = seconds(partial(scorer.score, work.rows(1, 1), work.answers[:1]))
-    yield from _against_float32(work, {f"a tower compiled in {spent:.0f} s": scorer})
+    scorers = {"float32": spec.load(), f"a tower compiled in {spent:.0f} s": scorer}
+    yield from _against_first(work, spec.name, scorers)
 
 
-def _against_float32(work: Workload, others: Mapping[str, Teacher]) -> Iterator[Figure]:
-    spec, rows = VlmSpec.find(work.decoder), work.rows(3 * work.scale, 4)
-    passes = [partial(t.score, rows, work.answers) for t in (spec.load(), *others.values())]
+def _against_first(work: Workload, model: str, scorers: Mapping[str, Teacher]) -> Iterator[Figure]:
+    rows, others = work.rows(2 * work.scale, 4), list(scorers)[1:]
+    passes = [partial(scorer.score, rows, work.answers) for scorer in scorers.values()]
     exact, *rough = (score() for score in passes)
     plain, *times = interleaved(work.rounds, *passes)
     for name, scores, spent in zip(others, rough, times, strict=True):
@@ -44,4 +50,4 @@ def _against_float32(work: Workload, others: Mapping[str, Teacher]) -> Iterator[
             f"V moves by a median of {np.median(moved):.1g} nats, and up to {moved.max():.2g}; "
             f"the same best answer in {same} of {len(rows)} rows"
         )
-        yield Figure(f"{spec.name} with {name} against float32", ratios(plain, spent), "×", note)
+        yield Figure(f"{model} with {name} against float32", ratios(plain, spent), "×", note)

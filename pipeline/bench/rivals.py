@@ -1,7 +1,9 @@
 """The rival scorers. Their weights, kernels, precision and threads are those of the fast ones."""
 
 import copy
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,12 +40,17 @@ class LavisScorer:
     of the answers, which are padded to one length, on a copy of the encoder's output.
     """
 
-    def __init__(self, vlm: LoadedVlm, pairs_at_once: int) -> None:
-        self.vlm, self.pairs_at_once = vlm, pairs_at_once
+    def __init__(self, vlm: LoadedVlm, rows_at_once: int, pairs_at_once: int) -> None:
+        self.vlm, self.rows_at_once, self.pairs_at_once = vlm, rows_at_once, pairs_at_once
         self._vocabulary = Vocabulary(vlm.model.language_model.lm_head)
 
-    @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        return np.concatenate(
+            [self._score(some, answers) for some in pieces(rows, self.rows_at_once)]
+        )
+
+    @torch.inference_mode()
+    def _score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         model, t5 = self.vlm.model, self.vlm.model.language_model
         inputs = self.vlm.processor(
             images=[load_image(row) for row in rows],
@@ -82,25 +89,38 @@ class CopiedCacheScorer:
     def __init__(self, vlm: LoadedVlm, answers_at_once: int) -> None:
         self.vlm, self.answers_at_once = vlm, answers_at_once
         self._vocabulary = Vocabulary(vlm.model.get_output_embeddings())
+        # transformers renamed this argument within the releases that we support.
+        takes = inspect.signature(vlm.model.get_decoder().forward).parameters
+        self._argument = "cache" if "cache" in takes else "past_key_values"
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         tokens = [self.vlm.wording.answer_tokens(answer) for answer in answers]
         order = sorted(range(len(answers)), key=lambda n: len(tokens[n]))
-        losses = np.empty((len(rows), len(answers)), np.float32)
-        for place, row in enumerate(rows):
+        losses = []
+        for row in rows:
             inputs = self.vlm.inputs(load_image(row), row.question)
             cache = DynamicCache(config=self.vlm.model.config)
-            last = self.vlm.model.model(**inputs, past_key_values=cache, use_cache=True)[0][0, -1]
+            last = self.vlm.model.model(**inputs, **self._using(cache))[0][0, -1]
             first = -self.vlm.model.get_output_embeddings()(last[None])[0].float().log_softmax(0)
             for group in pieces(order, self.answers_at_once):
                 labels = _padded([tokens[n] for n in group], last.device)
-                losses[place, group] = (first[labels[:, 0]] + self._rest(cache, labels)).cpu()
-        return losses
+                losses.append(first[labels[:, 0]] + self._rest(cache, labels))
+        return torch.cat(losses).view(len(rows), -1).cpu().numpy()[:, np.argsort(order)]
 
     def _rest(self, prompt: DynamicCache, labels: Tensor) -> Tensor:
         (cache := copy.deepcopy(prompt)).batch_repeat_interleave(len(labels))
+        positions = prompt.get_seq_length() + torch.arange(
+            labels.shape[1] - 1, device=labels.device
+        )
+        # Qwen-VL's image takes fewer positions than it has tokens.
+        positions = positions + getattr(self.vlm.model.model, "rope_deltas", 0)
         states = self.vlm.model.get_decoder()(
-            input_ids=labels[:, :-1].clamp(min=0), past_key_values=cache, use_cache=True
+            input_ids=labels[:, :-1].clamp(min=0),
+            position_ids=positions.expand(len(labels), -1),
+            **self._using(cache),
         )[0]
         return _summed(self._vocabulary, states, labels[:, 1:])
+
+    def _using(self, cache: DynamicCache) -> dict[str, Any]:
+        return {self._argument: cache, "use_cache": True}

@@ -16,12 +16,11 @@ from logitbank.pipeline.bench.timing import (
     interleaved,
     peak_flops,
     ratios,
-    seconds,
 )
 from logitbank.pipeline.bench.workload import Workload
-from logitbank.pipeline.data.rows import Row, pieces
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.defaults import PAPER_ANSWERS
-from logitbank.pipeline.device import best_device
+from logitbank.pipeline.device import best_device, seconds
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.decoder import DecoderScorer
 from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
@@ -38,11 +37,16 @@ def instructblip(work: Workload) -> Iterator[Figure]:
     six, one = work.rows(frames, 6), work.rows(4 * frames, 1)
     name = f"InstructBLIP ({work.size})"
     for rows, answers, asked in ((six, few, 6), (six, many, 6), (one, few, 1)):
-        rivals = {f"{n} pairs": LavisScorer(vlm, n * work.scale) for n in (22, 66, 132)}
+        rivals = {
+            f"{n * work.scale} rows and {pairs * work.scale} pairs": LavisScorer(
+                vlm, n * work.scale, pairs * work.scale
+            )
+            for n, pairs in ((1, 22), (2, 44), (4, 88))
+        }
         title = f"{name} against the LAVIS way, {len(answers)} answers, {asked} a frame"
-        yield race(title, fast, rivals, rows, answers, work.rounds, 3 * work.scale)
+        yield race(title, fast, rivals, rows, answers, work.rounds, 2 * frames)
     title, plain = f"{name} against the plain scorer, 22 answers", {"": PlainScorer(vlm)}
-    yield race(title, fast, plain, six, few, work.rounds, 1, rival_rows=1)
+    yield race(title, fast, plain, six, few, work.rounds, 1)
     yield share_of_peak(name, fast, six, few, work.rounds)
 
 
@@ -54,9 +58,9 @@ def decoder(work: Workload) -> Iterator[Figure]:
     fast = DecoderScorer(vlm)
     rivals = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
     title = f"{spec.name} against a copied prompt cache, {len(answers)} answers, 4 a frame"
-    yield race(title, fast, rivals, rows, answers, work.rounds, 1, rival_rows=4)
+    yield race(title, fast, rivals, rows, answers, work.rounds, 2 * work.scale)
     title, plain = f"{spec.name} against the plain scorer, 4 answers", {"": PlainScorer(vlm)}
-    yield race(title, fast, plain, rows, answers[:4], work.rounds, 1, rival_rows=1)
+    yield race(title, fast, plain, rows, answers[:4], work.rounds, 1)
     yield share_of_peak(spec.name, fast, rows, answers, work.rounds)
 
 
@@ -67,19 +71,17 @@ def race(
     rows: Sequence[Row],
     answers: Sequence[str],
     rounds: int,
-    rows_a_call: int,
-    rival_rows: int | None = None,
+    rival_rows: int,
 ) -> Figure:
-    """Time a row, against the quickest rival. A rival that shares no work needs only some rows."""
-    own_rows, found = rows[: rival_rows or 2 * rows_a_call], list[Values]()
+    """Time a row, against the quickest rival. A rival shares no work, so some rows will do."""
+    own_rows, found = rows[:rival_rows], list[Values]()
 
-    def by(rival: Teacher, some: Sequence[Row] = own_rows) -> None:
-        found.append(np.concatenate([rival.score(p, answers) for p in pieces(some, rows_a_call)]))
+    def by(rival: Teacher) -> None:
+        found.append(rival.score(own_rows, answers))
 
-    expected = fast.score(rows, answers)
-    best = next(iter(rivals))
+    expected, best = fast.score(rows, answers), next(iter(rivals))
     if len(rivals) > 1:
-        best = min(rivals, key=lambda name: seconds(partial(by, rivals[name], rows[:rows_a_call])))
+        best = min(rivals, key=lambda name: seconds(partial(by, rivals[name])))
     ours, theirs = interleaved(
         rounds, partial(fast.score, rows, answers), partial(by, rivals[best])
     )

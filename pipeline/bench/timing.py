@@ -14,7 +14,7 @@ import torch
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from logitbank.pipeline.device import best_device
+from logitbank.pipeline.device import best_device, seconds
 from logitbank.pipeline.kernels import packed, product, suits_onednn
 
 Work = Callable[[], object]
@@ -48,15 +48,6 @@ def hardware() -> str:
     named = re.search(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else None
     processor = named[1] if named else platform.processor() or platform.machine()
     return f"{processor}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
-
-
-def seconds(work: Work) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    wait()
-    started = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - started
 
 
 def interleaved(rounds: int, *works: Work) -> list[list[float]]:

@@ -41,6 +41,7 @@ class Conversation:
     kind: str = "conversation"
     split: str = ""
     labelled_by: str = ""
+    rows: tuple[str, ...] = ()  # the keys of those that it was written from
 
     def exchanges(self) -> Iterator[Exchange]:
         for n, turn in enumerate(self.turns):

@@ -41,6 +41,7 @@ class Task:
     # Of every row in the table, also those that have a problem.
     listed_answers: Counter[str] = field(default_factory=Counter)
     listed_rows: int = 0
+    marks_splits: bool = False
 
     def split(self, name: str) -> list[Row]:
         """The rows of one split, or of `all`, in the task's order. There is at least one."""
@@ -158,6 +159,7 @@ def _add(task: Task, record: Record, images: ImageKeys) -> None:
         task.listed_answers[answer] += 1
     if key and question and answer and len(task.problems) == before:
         group = tidy(record.cells.get("group", ""))
+        task.marks_splits = bool(split)
         split = split or cells.drawn_split(group or key)
         task.rows.append(
             Row(task.folder, image, key, question, answer, split, group, box, record.line)

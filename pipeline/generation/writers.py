@@ -14,8 +14,7 @@ from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.errors import DamageError, LogitbankError
-from logitbank.cache.files import read_sealed, write_sealed
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.conversations import Turn
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from logitbank.pipeline.teachers.loaded import LoadedVlm
 
 Messages = list[dict[str, str]]
-FORMAT_VERSION = 1
 KEY_VARIABLE = "LOGITBANK_API_KEY"
 RETRIES = Retry(
     total=5,
@@ -213,12 +211,10 @@ def banked_reply(
 ) -> tuple[str, bool]:
     """The writer's reply, which is asked for only once."""
     extras = filter(None, [request.temperature, request.image and request.image.image_key])
-    file = bank.reply(digest([writer.recipe, messages, request.tokens, *extras]))
-    try:
-        kept = read_sealed(file, FORMAT_VERSION)
-    except DamageError:
+    key = digest([writer.recipe, messages, request.tokens, *extras])
+    if not (kept := bank.replies.get(key)):
         text, ended = writer.reply(messages, request)
         kept = {"text": text, "ended": ended, "origins": []}
     if origin not in kept["origins"]:
-        write_sealed(file, kept | {"origins": [*kept["origins"], origin]}, FORMAT_VERSION)
+        bank.replies.put(key, kept | {"origins": [*kept["origins"], origin]})
     return kept["text"], kept["ended"]

@@ -96,7 +96,7 @@ def _add_blocks(vlm: LoadedVlm, shape: AdapterShape) -> None:
         if shape.placement == "low-rank":
             width, follower = shape.rank, layer.lora_B[NAME]
         else:
-            width, follower = layer.lora_A[NAME].in_features, layer.lora_dropout[NAME]
+            width, follower = layer.in_features or 0, layer.lora_dropout[NAME]
             name = f"{name.rpartition('.')[0]}.qkv" if name.endswith(JOINT) else name
         if name not in blocks:
             blocks[name] = OnImages(width, vlm.places)

@@ -1,15 +1,11 @@
 """A VLM's replies, each asked for only once, and the answers that they give."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.errors import DamageError
-from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.conversations import Turn, asking, content_of, images_in, subject_of
 from logitbank.pipeline.data.rows import Row, answer_name, pieces
@@ -23,7 +19,8 @@ from logitbank.pipeline.workers import Workers
 if TYPE_CHECKING:
     from logitbank.pipeline.lvlm.repliers import PlainReplier, TreeReplier
 
-FORMAT_VERSION = 1
+# Raise this when a change to the code moves the replies.
+REPLYING_VERSION = 1
 SHORT_TOKENS, LONG_TOKENS = 24, 256
 FRAMES_AT_ONCE = 16
 Talk = Sequence[Turn]
@@ -126,18 +123,16 @@ class Answerer:
                 "replies": kept["replies"] | {key: replies[key] for key in own},
                 "origins": sorted(sources.union(kept["origins"])),
             }
-            write_sealed(self._file(subject), record, FORMAT_VERSION)
+            self._bank.replies.put(self._record_key(subject), record)
             self._records[subject] = record
 
-    def _file(self, subject: str) -> Path:
-        return self._bank.reply(digest([self.spec.recipe, subject]))
+    def _record_key(self, subject: str) -> str:
+        return digest([self.spec.recipe, REPLYING_VERSION, subject])
 
     def _kept(self, subject: str) -> dict[str, Any]:
         if subject not in self._records:
-            self._records[subject] = {"replies": {}, "origins": []}
-            with suppress(DamageError):
-                record = read_sealed(self._file(subject), FORMAT_VERSION)
-                self._records[subject] = {name: record[name] for name in ("replies", "origins")}
+            record = self._bank.replies.get(self._record_key(subject))
+            self._records[subject] = record or {"replies": {}, "origins": []}
         return self._records[subject]
 
 

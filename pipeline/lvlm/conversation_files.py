@@ -83,6 +83,7 @@ def _conversation(record: Any, number: str, image_at: Callable[[str], Row]) -> C
         str(record.get("type") or "conversation"),
         cells.split_of({"split": split} if split else {}) or "",
         str(record.get("labelled_by") or ""),
+        tuple(str(record.get("row_keys") or "").split()),
     )
 
 
@@ -146,4 +147,5 @@ def _record(talk: Conversation, layout: str, images: Path) -> dict[str, Any]:
         for turn in talk.turns
     ]
     notes = {"type": talk.kind, "split": talk.split, "labelled_by": talk.labelled_by}
+    notes["row_keys"] = " ".join(talk.rows)
     return record | {name: note for name, note in notes.items() if note}

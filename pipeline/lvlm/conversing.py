@@ -87,8 +87,11 @@ def write_about(
                 rejected[fault] += 1
             else:
                 name = f"{row.image_key[:12]}-{row.split}-{kind.replace(' ', '-')}"
-                label = f"model-labelled: {writer.name}"
-                talks.append(Conversation(name, _turns(row, pairs), kind, row.split, label))
+                label, keys = (
+                    f"model-labelled: {writer.name}",
+                    tuple(sorted({r.key for r in frame})),
+                )
+                talks.append(Conversation(name, _turns(row, pairs), kind, row.split, label, keys))
             done(1)
     for fault, count in rejected.items():
         log.warning("Rejected %d of %d replies: %s", count, len(jobs), fault)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.data.rows import pieces
-from logitbank.pipeline.device import best_device, send
+from logitbank.pipeline.device import best_device, send, within_memory
 from logitbank.pipeline.kernels import use_onednn
 from logitbank.pipeline.lvlm.boxes import Boxes
 from logitbank.pipeline.lvlm.fitting import Fit, seed_for
@@ -24,6 +24,7 @@ from logitbank.pipeline.pretrained import load_model
 ROWS_AT_ONCE = 128
 
 
+@within_memory("Use a smaller `grounding.width` or `batch_size`, or the `gate` token.")
 def train(run: Grounding, out: Path, bank: Bank) -> dict[str, Any]:
     """Write the weights into `out`, and return what there is to say of the run."""
     taught, about, started = run.examples, run.about, time.monotonic()

@@ -8,13 +8,16 @@ import torch
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import Turn, images_in
 from logitbank.pipeline.data.images import load_image
-from logitbank.pipeline.device import send
+from logitbank.pipeline.device import send, within_memory
 from logitbank.pipeline.teachers.decoding import Decoder, Decoding
+from logitbank.pipeline.teachers.forest import Forest, Prompt, within_budget
 from logitbank.pipeline.teachers.loaded import LoadedVlm
 from logitbank.pipeline.teachers.sights import Sights
 
 # The text, and whether it ended by itself and was not cut off.
 Reply = tuple[str, bool]
+# A step adds one token to each reply, so it takes many replies to fill a pass.
+FEWEST_TOKENS = 4096
 
 
 class TreeReplier:
@@ -24,11 +27,22 @@ class TreeReplier:
         self.vlm, self.sights, self._decoder = vlm, sights, Decoder(vlm)
 
     @torch.inference_mode()
+    @within_memory("Use the precision bfloat16, a smaller model or smaller images.")
     def reply(self, talks: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
         seen = self.sights.of(row for turns in talks for row in images_in(turns))
+        prompts = [self._decoder.prompt(turns, seen) for turns in talks]
+        forest, sizes = Forest(), [0]
+        for prompt in prompts:
+            forest.add(prompt)
+            sizes.append(len(forest))
+        budget = max(FEWEST_TOKENS, self.vlm.tokens_at_once())
+        parts = within_budget(len(talks), lambda n: sizes[n + 1] - sizes[n] + most_tokens, budget)
+        return [reply for part in parts for reply in self._write(prompts[part], most_tokens)]
+
+    def _write(self, prompts: Sequence[Prompt], most_tokens: int) -> list[Reply]:
         decoding, head = Decoding(self._decoder), self.vlm.model.get_output_embeddings()
-        ends = {n: decoding.forest.add(self._decoder.prompt(t, seen)) for n, t in enumerate(talks)}
-        written: list[list[int]] = [[] for _ in talks]
+        ends = {n: decoding.forest.add(prompt) for n, prompt in enumerate(prompts)}
+        written: list[list[int]] = [[] for _ in prompts]
         while ends:
             states = decoding.advance()
             chosen = head(states[send(list(ends.values()), states.device)]).argmax(-1).tolist()

@@ -157,6 +157,8 @@ def _picture(line: Mapping[Any, Any]) -> dict[str, Any]:
     truth = boxes_of([line["row"]])[0]
     guess = np.array([line[f"{corner}_share"] for corner in CORNERS], np.float32)
     (image := load_image(line["row"])).thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    # A JPEG's comment would be saved again, and may name the patient.
+    image.info.clear()
     drawn = [
         ((box * (2 * image.size)).tolist(), c, "") for box, c in ((truth, TRUE), (guess, PREDICTED))
     ]

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+import torch
+
 from logitbank.pipeline.data.conversations import Exchange, asking
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.device import best_device, seconds
 from logitbank.pipeline.kernels import use_onednn
 from logitbank.pipeline.lvlm.adapting import add_adapter
+from logitbank.pipeline.lvlm.grounder import Grounder, new_vit
 from logitbank.pipeline.lvlm.repliers import TreeReplier
+from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.lvlm.tuner import answer_losses
 from logitbank.pipeline.lvlm.tuning import Tuning
-from logitbank.pipeline.planning import timed
 from logitbank.pipeline.teachers.decoding import Decoder
 from logitbank.pipeline.teachers.seeing import Sight
 from logitbank.pipeline.teachers.sights import Sights
@@ -32,9 +36,20 @@ class Seen(Sights):
 def seconds_a_frame(base: VlmSpec, frames: Frames, tunings: Sequence[Tuning]) -> dict[str, float]:
     """For `seeing`, `replying` and each kind of adapter."""
     sights: dict[str, Sight] = {}
-    seconds = _frozen(base, [row for frame in frames for row in frame], sights)
-    seconds |= {tuning.kind: _tuning(tuning, frames, Seen(sights)) for tuning in tunings}
-    return {name: spent / len(frames) for name, spent in seconds.items()}
+    times = _frozen(base, [row for frame in frames for row in frame], sights)
+    times |= {tuning.kind: _tuning(tuning, frames, Seen(sights)) for tuning in tunings}
+    return {name: spent / len(frames) for name, spent in times.items()}
+
+
+def seconds_a_grounding(settings: GroundingSettings, grid: int, rows: Sequence[Row]) -> float:
+    """From one batch of made-up patches."""
+    batch, device = rows[: settings.batch_size], best_device()
+    model = Grounder(settings, "aligned", (grid**2, 384), 2, new_vit(settings, None))
+    use_onednn(model.to(device))
+    patches = torch.randn(len(batch), grid**2, 384, device=device)
+    texts = [row.question for row in batch], [row.answer for row in batch]
+    spent = _warm(lambda: model(patches, *texts)[1].sum().backward())
+    return spent * settings.epochs * len(rows) / len(batch)
 
 
 def _frozen(base: VlmSpec, rows: Sequence[Row], sights: dict[str, Sight]) -> dict[str, float]:
@@ -56,4 +71,4 @@ def _tuning(tuning: Tuning, frames: Frames, sights: Sights) -> float:
 
 def _warm(work: Callable[[], object]) -> float:
     work()
-    return timed(work)
+    return seconds(work)

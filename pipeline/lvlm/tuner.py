@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import Exchange, images_in
+from logitbank.pipeline.device import within_memory
 from logitbank.pipeline.kernels import use_onednn
 from logitbank.pipeline.lvlm.adapting import add_adapter, save_adapter
 from logitbank.pipeline.lvlm.fitting import Fit, seed_for
@@ -24,6 +23,9 @@ from logitbank.pipeline.teachers.sights import Sights
 TOKENS_AT_ONCE = 768
 
 
+@within_memory(
+    "Use the precision bfloat16, fewer `layers`, the `placement` low-rank, or smaller images."
+)
 def tune(tuning: Tuning, out: Path, unfinished: Path) -> dict[str, Any]:
     """Write the adapter's weights into `out`, and return what there is to say of the run."""
     vlm, shape, frames = tuning.base.stock(), tuning.settings.shape(tuning.kind), tuning.frames
@@ -41,17 +43,11 @@ def tune(tuning: Tuning, out: Path, unfinished: Path) -> dict[str, Any]:
 
     started, held = time.monotonic(), tuning.about["held_images"]
     resumed = unfinished.exists()
-    try:
-        losses = Fit(tuning.kind, tuning.settings, tuning.seed, unfinished, held).run(
-            parameters,
-            len(frames),
-            lambda batch: answer_losses(decoder, sights, [frames[n] for n in batch]),
-        )
-    except torch.OutOfMemoryError:
-        raise LogitbankError(
-            "The GPU has too little memory to tune this. Use the precision bfloat16, fewer "
-            "`layers`, the `placement` low-rank, or smaller images."
-        ) from None
+    losses = Fit(tuning.kind, tuning.settings, tuning.seed, unfinished, held).run(
+        parameters,
+        len(frames),
+        lambda batch: answer_losses(decoder, sights, [frames[n] for n in batch]),
+    )
     save_adapter(vlm, shape, parameters, out)
     size = sum(parameter.numel() for parameter in parameters.values())
     seconds = None if resumed else round(time.monotonic() - started, 1)

@@ -56,6 +56,7 @@ class Tuning:
     @cached_property
     def about(self) -> dict[str, Any]:
         tuned = self.kind != "none"
+        keys = {row.key for row in self.rows}.union(*(talk.rows for talk in self.conversations))
         return {
             "base": self.base.files.digests,
             "precision": self.base.precision,
@@ -65,13 +66,13 @@ class Tuning:
             "seed": self.seed,
             "answers": sorted({row.answer for row in self.rows}),
             "held_images": sorted({row.image_key for row in self.images if tuned}),
-            "held_rows": sorted({row.key for row in self.rows if tuned}),
+            "held_rows": sorted(keys) if tuned else [],
         }
 
     @cached_property
     def key(self) -> str:
         said = [[_identity(exchange) for exchange in frame] for frame in self.frames]
-        return digest([stamp(pipeline_files(CODE)), self.about, said])
+        return digest([stamp(pipeline_files(CODE)), self.base.recipe, self.about, said])
 
     def finished(self, bank: Bank) -> Adapter:
         """The adapter in the bank, tuned now if it is not there."""

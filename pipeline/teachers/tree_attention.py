@@ -82,15 +82,20 @@ class TreeAttention:
             key, value = torch.cat([earlier[0], key], 1), torch.cat([earlier[1], value], 1)
         if self._kept is not None:
             self._kept[layer] = key, value
+        # Heads that share keys go as more rows of one head, or CUDA would not fuse a mask.
+        group, (blocks, rows) = len(query) // len(key), self._asking.shape
+        if self._mask.shape[2] < group * rows:
+            self._mask = self._mask.repeat_interleave(group, dim=2)
+        asking = query.transpose(0, 1).index_select(0, self._asking.flatten())
         mixed = scaled_dot_product_attention(
-            in_blocks(query.transpose(0, 1), self._asking),
+            asking.view(blocks, rows, len(key), group, -1).transpose(1, 2).flatten(2, 3),
             in_blocks(key.transpose(0, 1), self._asked),
             in_blocks(value.transpose(0, 1), self._asked),
             self._mask,
             scale=scale,
-            enable_gqa=len(query) > len(key),
         )
-        return mixed.transpose(1, 2).flatten(0, 1).index_select(0, self._real)
+        by_node = mixed.unflatten(2, (rows, group)).transpose(1, 2).reshape_as(asking)
+        return by_node.index_select(0, self._real)
 
 
 def in_blocks(by_token: Tensor, index: Tensor) -> Tensor:

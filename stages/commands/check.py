@@ -24,10 +24,9 @@ def check(
     is_project = (folder / PARAMS).is_file()
     if is_study(folder):
         from logitbank.stages.study.study import study_params
-        from logitbank.stages.study.surveying import as_used
 
         tasks = [scan_task(locate(task.path, folder)) for task in study_params(folder).tasks]
-        reports = findings(as_used(tasks))
+        reports = [report for task in tasks for report in findings([task])]
     elif is_project:
         from logitbank.stages.project.surveying import scan_tasks
 

@@ -7,7 +7,7 @@ from logitbank.cache.errors import MEND, LogitbankError
 
 
 def verify(
-    path: Annotated[Path, Argument(help="A store, a features file, a checkpoint or a bank.")],
+    path: Annotated[Path, Argument(help="A store, a features file, a trained model or a bank.")],
 ) -> None:
     """Exit with 0 only if every file is there and matches its checksum."""
     from logitbank.pipeline.inspection import problems

@@ -14,7 +14,7 @@ from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, origin, read_task
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.planning import Item, Planner, timed
+from logitbank.pipeline.planning import Item, Planner
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.step import Step
@@ -91,6 +91,7 @@ def _seconds_a_row(settings: StudentSettings, patches: int, batch_size: int) -> 
     """Of plain training, on made-up features. A method with rows of its own takes longer."""
     import torch
 
+    from logitbank.pipeline.device import seconds
     from logitbank.pipeline.kernels import use_onednn
     from logitbank.pipeline.students.loading import new_student
     from logitbank.pipeline.training import repeatable
@@ -103,7 +104,6 @@ def _seconds_a_row(settings: StudentSettings, patches: int, batch_size: int) -> 
         loss = student(features, batch_size * ["What is the state of the grasper?"]).mean()
         loss.backward()
         optimiser.step()
-        loss.item()
 
     with repeatable():
-        return sorted(timed(step) for _ in range(5))[2] / batch_size
+        return sorted(seconds(step) for _ in range(5))[2] / batch_size

@@ -37,6 +37,8 @@ LVLM_PAPER = {
         "rank": 64,
         "alpha": 16,
         "targets": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj"],
+        # At the input, the VSS blocks of this model would have 10 billion weights.
+        "placement": "low-rank",
     },
     "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
     "grounding": {

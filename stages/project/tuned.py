@@ -1,6 +1,7 @@
 """A tuned model as a step's teacher: what it must not have been tuned on."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import Row
@@ -18,7 +19,9 @@ def require_fair(adapter: Adapter, step: Step, known: Mapping[int, Sequence[Row]
     for other in step.project.steps:
         own, name = rows[other.number], other.task.name
         tested = [row for row in own if row.split == "test"]
-        adapter.require_unseen(tested, so_far, f"test rows of {name}")
+        # Retired training rows may have shared these images, and can no longer say so.
+        shared = [replace(row, question="") for row in tested if other.task.retired]
+        adapter.require_unseen(tested, so_far + shared, f"test rows of {name}")
         if other.number > step.number:
             adapter.require_unseen(own, so_far, f"rows of the later task {name}")
     held_out = validation_rows(adapter, step, rows[step.number])

@@ -1,11 +1,13 @@
 """Scoring a study's models on its held-out rows, from their cached replies."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, astuple
 from itertools import product
 from typing import Any
 
 from logitbank.cache.files import write_bytes
+from logitbank.pipeline.generation.writers import Writer
 from logitbank.pipeline.lvlm.adapter import Adapter
 from logitbank.pipeline.lvlm.evaluation import floor_scores, grounding_scores, reply_scores
 from logitbank.pipeline.lvlm.grounding import Examples, Grounded
@@ -14,7 +16,7 @@ from logitbank.pipeline.lvlm.report import Evaluation
 from logitbank.pipeline.model_files import short_name
 from logitbank.pipeline.report.results import FLOOR
 from logitbank.stages.study.running import CachedReplies, judged_exchanges
-from logitbank.stages.study.study import EVALUATION, Study
+from logitbank.stages.study.study import BANKED, EVALUATION, SCORES, Study
 
 
 def write_evaluation(study: Study) -> None:
@@ -42,14 +44,9 @@ def write_evaluation(study: Study) -> None:
         replies.append(floor)
         boxes.append(floor | {"design": ""})
 
-    judge, verdicts = study.client(params.judge), []
-    for (task, asked), (model, label) in product(judged_exchanges(study).items(), labels.items()):
-        if judge:
-            rows, texts = study.tasks[task].rows, cached.texts(model, asked)
-            verdicts += [
-                {"model": label, "task": task, "split": "test", "kind": kind, **score}
-                for kind, score in judge_scores(judge, rows, asked, texts, study.bank).items()
-            ]
+    judge = study.client(params.judge)
+    with study.bank.replies.carried_in(EVALUATION / BANKED):
+        verdicts = list(_verdicts(study, judge, labels, cached)) if judge else []
     trained = [Adapter(study.adapter_folder(kind)) for kind in params.adapters if kind != "none"]
     costs = {
         saved.folder.name: {name: saved.about[name] for name in ("parameters", "seconds")}
@@ -58,7 +55,16 @@ def write_evaluation(study: Study) -> None:
     found = Evaluation(
         replies, boxes, verdicts, judge_label(judge) if judge else None, costs, params.demo
     )
-    write_bytes(EVALUATION, json.dumps(asdict(found)).encode())
+    write_bytes(SCORES, json.dumps(asdict(found)).encode())
+
+
+def _verdicts(
+    study: Study, judge: Writer, labels: dict[str, str], cached: CachedReplies
+) -> Iterator[dict[str, Any]]:
+    for (task, asked), (model, label) in product(judged_exchanges(study).items(), labels.items()):
+        rows, texts = study.tasks[task].rows, cached.texts(model, asked)
+        for kind, score in judge_scores(judge, rows, asked, texts, study.bank).items():
+            yield {"model": label, "task": task, "split": "test", "kind": kind, **score}
 
 
 def _rival_labels(study: Study) -> dict[str, str]:

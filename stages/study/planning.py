@@ -1,29 +1,36 @@
 """What `dvc repro` would do in a study. Its writer, its judge and its rivals are left out."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
-from logitbank.cache.errors import LogitbankError
+from logitbank.cache.bundle import Bundle
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.lvlm.adapter import Adapter
 from logitbank.pipeline.lvlm.answering import SHORT_TOKENS, Answerer
+from logitbank.pipeline.lvlm.grounding import Examples, Grounded, Grounding, training_order
 from logitbank.pipeline.lvlm.tuning import Tuning
 from logitbank.pipeline.planning import Item, Planner
-from logitbank.stages.study.study import Study
+from logitbank.stages.study.study import BANKED, NO_REPLIES, REPLIES, Study
+
+Saved = TypeVar("Saved", bound=Bundle)
 
 
 def plan_study(study: Study, planner: Planner) -> Iterator[Item]:
     params, base, bank, training = study.params, study.vlm(), study.bank, study.main.split("train")
     rows = [*training, *(row for _, _, own in study.held_out() for row in own)]
-    frames, talks = by_frame(rows), []
-    with suppress(LogitbankError):
-        talks = study.conversations(params.tasks[0].name, "train")
+    frames, written = by_frame(rows), study.written_file(1).exists()
+    talks = study.conversations(params.tasks[0].name, "train", written)
     tunings = [
         Tuning(base, k, params.tuning, params.seed, training, talks) for k in params.adapters
     ]
-    tuned = {tuning.kind: _finished(study, tuning) for tuning in tunings}
+    tuned = {
+        tuning.kind: _kept(Adapter, tuning.key, study.adapter_folder(tuning.kind), study)
+        for tuning in tunings
+    }
+    bank.replies.adopt(REPLIES / BANKED)
     asked = [asking(row, base.prompt) for row in rows]
     unasked = {
         kind: len(Answerer(replace(base, adapter=adapter), bank).lacking(asked, SHORT_TOKENS))
@@ -57,9 +64,36 @@ def plan_study(study: Study, planner: Planner) -> Iterator[Item]:
         yield item(f"tune-lvlm: {tuning.kind}", "frames × epochs", passes, to_do, tuning.kind)
     for kind, count in unasked.items():
         yield item(f"cache-replies: {kind}", "frames", len(frames), count, "replying")
-    yield planner.features("train-grounding: features", study.encoder(), rows)
+    yield (features := planner.features("train-grounding: features", study.encoder(), rows))
+    ready: dict[str, Adapter | None] = {NO_REPLIES: None} | {
+        k: a for k, a in tuned.items() if not unasked[k]
+    }
+    total = len(study.groundings())
+    to_train = total if features.to_do else total - _grounded(study, ready)
+    if planner.trial and to_train:
+        from logitbank.pipeline.lvlm.trials import seconds_a_grounding
+
+        rates["grounding"] = seconds_a_grounding(params.grounding, params.features.grid, training)
+    yield item("train-grounding", "models", total, to_train, "grounding")
 
 
-def _finished(study: Study, tuning: Tuning) -> Adapter | None:
-    places = study.adapter_folder(tuning.kind), study.bank.run(tuning.key)
-    return next((a for a in map(Adapter.whole, places) if a and a.run == tuning.key), None)
+def _grounded(study: Study, ready: Mapping[str, Adapter | None]) -> int:
+    """How many grounding models are trained, of those whose replies are all in the bank."""
+    params, encoder, rows = study.params, study.encoder(), training_order(study.main.split("train"))
+    examples, count = Examples.of(rows, encoder, study.bank), 0
+    for (model, design), folder in study.groundings().items():
+        if model in ready:
+            answerer = Answerer(replace(study.vlm(), adapter=ready[model]), study.bank)
+            taught = (
+                examples.with_replies(answerer.short_replies(rows))
+                if model != NO_REPLIES
+                else examples
+            )
+            key = Grounding(design, params.grounding, params.seed, taught, encoder, study.vit()).key
+            count += bool(_kept(Grounded, key, folder, study))
+    return count
+
+
+def _kept(kind: type[Saved], key: str, published: Path, study: Study) -> Saved | None:
+    found = map(kind.whole, [published, study.bank.run(key)])
+    return next((saved for saved in found if saved and saved.run == key), None)

@@ -4,7 +4,7 @@ from logitbank.cache.files import read_json
 from logitbank.pipeline.lvlm.report import Evaluation, write_results
 from logitbank.pipeline.report.terminal import print_table
 from logitbank.stages.project.layout import RESULTS
-from logitbank.stages.study.study import EVALUATION, Study, needed
+from logitbank.stages.study.study import SCORES, Study, needed
 
 
 def write_report(study: Study) -> None:
@@ -22,4 +22,4 @@ def print_tables() -> None:
 
 
 def _evaluation() -> Evaluation:
-    return Evaluation(**read_json(needed(EVALUATION, "evaluate-lvlm")))
+    return Evaluation(**read_json(needed(SCORES, "evaluate-lvlm")))

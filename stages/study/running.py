@@ -19,10 +19,12 @@ from logitbank.pipeline.lvlm.tuning import Tuning
 from logitbank.stages.project.step import keep_only
 from logitbank.stages.study.study import (
     ADAPTERS,
+    BANKED,
     CONVERSATIONS,
     GROUNDING,
     NO_REPLIES,
     REPLIES,
+    SAID,
     Study,
     needed,
 )
@@ -31,16 +33,20 @@ log = logging.getLogger(__name__)
 
 
 def write_conversations(study: Study) -> None:
+    with study.bank.replies.carried_in(CONVERSATIONS / BANKED):
+        _write_conversations(study)
+
+
+def _write_conversations(study: Study) -> None:
     settings = study.params.writer
     writer = study.client(settings, settings.send_images)
     files = [study.written_file(n + 1) for n in range(len(study.tasks))]
     for file, (name, task) in zip(files, study.tasks.items(), strict=True):
-        wanted = ("train", "test") if task is study.main else ("test",)
-        rows = [row for row in task.rows if row.split in wanted]
+        rows = [row for row in task.rows if row.split != "val"]
         talks = write_about(rows, settings.kinds, writer, study.bank) if writer else []
         write_bytes(file, as_json(talks, "qwen-vl", task.folder))
         log.info("%s: %d model-labelled conversations", name, len(talks))
-    keep_only(CONVERSATIONS, files)
+    keep_only(CONVERSATIONS, [*files, CONVERSATIONS / BANKED])
 
 
 def tune(study: Study) -> None:
@@ -64,6 +70,11 @@ def judged_exchanges(study: Study) -> dict[str, list[Exchange]]:
 
 
 def cache_replies(study: Study) -> None:
+    with study.bank.replies.carried_in(REPLIES / BANKED):
+        _cache_replies(study)
+
+
+def _cache_replies(study: Study) -> None:
     """The training rows' too, for the grounding models to train on."""
     record, exchanges = {}, [e for own in judged_exchanges(study).values() for e in own]
     training, known = study.main.split("train"), study.main.answers()
@@ -77,12 +88,12 @@ def cache_replies(study: Study) -> None:
         said |= {_key(e): [reply, ""] for e, reply in zip(exchanges, long, strict=True)}
         answers = zip(held_out, model.answers(held_out, known), strict=True)
         record[name] = said | {row.key: [own.reply, own.answer] for row, own in answers}
-    write_json(REPLIES, record)
+    write_json(SAID, record)
 
 
 class CachedReplies:
     def __init__(self) -> None:
-        self._record: dict[str, Any] = read_json(needed(REPLIES, "cache-replies"))
+        self._record: dict[str, Any] = read_json(needed(SAID, "cache-replies"))
 
     def said(self, model: str, asked: Sequence[Row] | Sequence[Exchange]) -> list[Said]:
         if model == NO_REPLIES:
@@ -90,7 +101,7 @@ class CachedReplies:
         try:
             return [Said(*self._record[model][_key(one)]) for one in asked]
         except KeyError:
-            raise LogitbankError(f"{REPLIES} is out of date. Run `dvc repro`.") from None
+            raise LogitbankError(f"{SAID} is out of date. Run `dvc repro`.") from None
 
     def texts(self, model: str, asked: Sequence[Row] | Sequence[Exchange]) -> list[str]:
         return [said.reply for said in self.said(model, asked)]

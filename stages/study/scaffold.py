@@ -7,6 +7,7 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_bytes
 from logitbank.pipeline.data.task import read_task, require_images
+from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.grounding import require_boxes
 from logitbank.pipeline.lvlm.tuning import require_tunable
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -17,9 +18,10 @@ from logitbank.stages.project.params import checked
 from logitbank.stages.project.presets import STUDY_PRESETS
 from logitbank.stages.study.graph import stages
 from logitbank.stages.study.params import StudyParams
+from logitbank.stages.study.study import as_outside
 
-# Its gallery shows test images.
-PRIVATE = "/results/report.html"
+# The report's gallery, and the pictures of `ask`, show patients' images.
+PRIVATE = ("/results/report.html", "*-box.png")
 
 
 def new_params(
@@ -30,9 +32,12 @@ def new_params(
     entries: list[dict[str, str]] = []
     for folder in tasks:
         require_images(folder, "A VLM needs them.")
-        entries.append(scaffold.task_entry(root, folder, [e["name"] for e in entries], "test"))
+        entries.append(scaffold.task_entry(root, folder, [e["name"] for e in entries], "all"))
     if tasks:
-        require_boxes(read_task(tasks[0]).split("train"))
+        main, *others = map(read_task, tasks)
+        require_boxes(main.split("train"))
+        boxes_of(main.split("test") + main.split("train"))
+        boxes_of([row for task in others for row in as_outside(task, main).rows])
     sections = ("vlm", "writer", "tuning", "features", "grounding", "judge")
     params: dict[str, Any] = {section: {} for section in sections} | STUDY_PRESETS[preset]
     if model:
@@ -45,7 +50,7 @@ def new_params(
 
 def write_study(root: Path, params: StudyParams) -> None:
     inputs = [*(task.path for task in params.tasks), params.vlm.model]
-    scaffold.start_repository(root, inputs, params.demo, [PRIVATE])
+    scaffold.start_repository(root, inputs, params.demo, PRIVATE)
     save_graph(root, stages(params.demo), {})
     template = Path(__file__).with_name("params.yaml.jinja")
     write_bytes(root / PARAMS, scaffold.filled(template, params.model_dump()).encode())

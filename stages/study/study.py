@@ -1,6 +1,8 @@
 """A study: its params, the models that they name, and its files under work/."""
 
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -23,8 +25,12 @@ from logitbank.stages.project.places import locate, used_bank
 from logitbank.stages.study.params import ClientParams, StudyParams
 
 CONVERSATIONS, ADAPTERS, GROUNDING = WORK / "conversations", WORK / "adapters", WORK / "grounding"
-REPLIES, EVALUATION = WORK / "replies.json", WORK / "evaluation.json"
+REPLIES, EVALUATION = WORK / "replies", WORK / "evaluation"
+SAID, SCORES = REPLIES / "said.json", EVALUATION / "scores.json"
+# In each output that a language model wrote: its replies, as the bank keeps them.
+BANKED = "banked.json"
 NO_REPLIES = "no model"
+log = logging.getLogger(__name__)
 
 
 class Study:
@@ -44,7 +50,10 @@ class Study:
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
-        return {t.name: read_task(self.locate(t.path), self.bank) for t in self.params.tasks}
+        (name, main), *others = (
+            (task.name, read_task(self.locate(task.path), self.bank)) for task in self.params.tasks
+        )
+        return {name: main} | {name: as_outside(task, main) for name, task in others}
 
     @property
     def main(self) -> Task:
@@ -65,13 +74,16 @@ class Study:
         folder = self.tasks[name].folder
         return read_conversations(Path(self.locate(file)), folder, self.bank) if file else []
 
-    def conversations(self, name: str, split: str) -> list[Conversation]:
-        task, number = self.tasks[name], list(self.tasks).index(name) + 1
-        written = needed(self.written_file(number), "write-conversations")
-        talks = read_conversations(written, task.folder, self.bank) + self.own_conversations(name)
-        if number == 1:
-            rows = [*task.rows, *(row for _, _, rows in self.held_out() for row in rows)]
-            return in_split(talks, rows, split)
+    def conversations(self, name: str, split: str, written: bool = True) -> list[Conversation]:
+        """The user's own, and unless `written` is false, the writer's."""
+        task, talks = self.tasks[name], self.own_conversations(name)
+        if written:
+            file = needed(
+                self.written_file(list(self.tasks).index(name) + 1), "write-conversations"
+            )
+            talks += read_conversations(file, task.folder, self.bank)
+        if task is self.main:
+            return in_split(talks, (row for t in self.tasks.values() for row in t.rows), split)
         return in_split(talks, task.rows, split, otherwise="test")
 
     def vlm(self, model: str | None = None) -> VlmSpec:
@@ -108,6 +120,22 @@ class Study:
             return None
         model = params.model if params.endpoint else self.locate(params.model)
         return find_writer(model, params.endpoint, self.bank, send_images)
+
+
+def as_outside(task: Task, main: Task) -> Task:
+    """Its test rows, or all if it marks no split, less those on images that are trained on."""
+    rows = task.split("test") if task.marks_splits else task.rows
+    trained_on = {row.image_key for row in main.rows if row.split == "train"}
+    kept = [replace(row, split="test") for row in rows if row.image_key not in trained_on]
+    if not kept:
+        raise LogitbankError(f"Every test image of {task.folder} is trained on. Take it out.")
+    if len(kept) < len(rows):
+        log.warning(
+            "Leaving out %d rows of %s: their images are trained on",
+            len(rows) - len(kept),
+            task.folder.name,
+        )
+    return replace(task, rows=kept)
 
 
 def study_params(root: Path = Path()) -> StudyParams:

@@ -1,17 +1,18 @@
 """Checking a study's inputs, and writing for each stage a digest of its own, and of its code."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from logitbank.cache.files import write_json
+from logitbank.cache.files import read_json, write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.checking import findings
 from logitbank.pipeline.data.conversations import content_of
-from logitbank.pipeline.data.task import Task, require_images
+from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.lvlm import grounding, tuning
+from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.stamps import pipeline_files, stamp
 from logitbank.stages.project.graph import code_stamp
+from logitbank.stages.project.layout import INPUTS
 from logitbank.stages.project.surveying import warn
 from logitbank.stages.study.study import Study
 
@@ -21,15 +22,18 @@ CODE = {
     "tune-lvlm": (*tuning.CODE, "lvlm/tuning.py"),
     "cache-replies": ("lvlm/answering.py", "lvlm/repliers.py", "teachers/*.py"),
     "train-grounding": (*grounding.CODE, "lvlm/grounding.py"),
-    "evaluate-lvlm": ("lvlm/boxes.py", "lvlm/judging.py", "lvlm/evaluation.py", "metrics.py"),
+    "evaluate-lvlm": (
+        "lvlm/boxes.py",
+        "lvlm/judging.py",
+        "lvlm/evaluation.py",
+        "lvlm/conversing.py",
+        "data/prepared.py",
+        "metrics.py",
+    ),
     "report": ("lvlm/report.py", "lvlm/pictures.py", "report/*.py", "report/*.jinja"),
 }
-
-
-def as_used(tasks: list[Task]) -> list[Task]:
-    """An outside set's training rows are never read, and so leak nothing."""
-    tested = [replace(t, rows=[row for row in t.rows if row.split == "test"]) for t in tasks[1:]]
-    return [tasks[0], *tested]
+OWN_CODE = {"evaluate-lvlm": "evaluation.py", "report": "reporting.py"}
+BOXES_CHECKED = INPUTS / "boxes.json"
 
 
 def write_stamps(study: Study) -> None:
@@ -43,7 +47,7 @@ def write_stamps(study: Study) -> None:
     for rival in rivals:
         if rival.adapter:
             rival.adapter.require_unseen(held_out, training, "held-out rows")
-    for name, report in zip(tasks, findings(as_used(list(tasks.values()))), strict=True):
+    for name, report in zip(tasks, findings(list(tasks.values())), strict=True):
         warn(name, report)
 
     writer, judge = study.client(params.writer), study.client(params.judge)
@@ -57,9 +61,12 @@ def write_stamps(study: Study) -> None:
         "report": params.demo,
     }
     data = digest([_content(study, name) for name in tasks])
+    if not BOXES_CHECKED.exists() or read_json(BOXES_CHECKED) != data:
+        # This opens the images, so it is done only after a change.
+        boxes_of([*training, *held_out])
+        write_json(BOXES_CHECKED, data)
     for stage, patterns in CODE.items():
-        own = [] if stage == "report" else [HERE / "running.py", HERE / "evaluation.py"]
-        code = stamp([*pipeline_files(patterns), *own])
+        code = stamp([*pipeline_files(patterns), HERE / OWN_CODE.get(stage, "running.py")])
         write_json(code_stamp(stage), {"fingerprint": digest([code, data, models[stage]])})
 
 

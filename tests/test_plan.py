@@ -1,0 +1,69 @@
+"""`plan` says what the run then does."""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import edit_rows, noise_image
+from projects import cells_scored, run, run_stages, set_params, students_trained
+
+
+@pytest.fixture
+def plan(capsys):
+    def stages(*arguments):
+        capsys.readouterr()
+        assert run("plan", *arguments, "--json") == 0
+        return {item.pop("stage"): item for item in json.loads(capsys.readouterr().out)["stages"]}
+
+    return stages
+
+
+def left(stages):
+    return {name: item["to_do"] for name, item in stages.items() if item["to_do"]}
+
+
+def test_for_cache_llm(plan, task, model_folder, capsys):
+    given = task, "--model", model_folder("instructblip")
+    Path("labels.txt").write_text("kidney\nunheard of")
+    assert run("cache-llm", *given, "--labels", "labels.txt", "--out", "s.zarr") == 0
+    planned = plan(*given)["cache-llm"]
+    assert planned["seconds"] > 0 and plan(*given, "--no-trial")["cache-llm"]["seconds"] is None
+    assert run("cache-llm", *given, "--out", "s.zarr", "--json") == 0
+    done = json.loads(capsys.readouterr().out)
+    assert (planned["to_do"], planned["cached"]) == (done["scored"], done["reused"])
+    assert done["scored"] > done["reused"] > 0 == plan(*given)["cache-llm"]["seconds"]
+
+
+def test_for_a_project(plan, project, capsys):
+    assert not left(plan())
+    set_params(seeds=[0, 1])
+    assert left(plan("--no-trial")) == {f"train-student-{step}": 2 for step in (1, 2, 3)}
+
+    set_params(seeds=[0])
+    noise_image(Path("tasks/c/new.png"), 0)
+    edit_rows(Path("tasks/c"), lambda rows: [*rows, rows[0] | {"image": "new.png"}])
+    planned = plan()
+    assert list(left(planned)) == ["cache-features-3", "cache-llm-3", "train-student-3"]
+    assert all(bool(item["seconds"]) == bool(item["to_do"]) for item in planned.values())
+    assert run("prepare", "--step", 3) == run("cache-llm", "--step", 3) == 0
+    assert cells_scored(capsys.readouterr().err) == planned["cache-llm-3"]["to_do"]
+    run_stages()
+    assert students_trained(capsys.readouterr().err) == [0, 0, planned["train-student-3"]["to_do"]]
+    assert run("plan") == 0 and "0 to run" in capsys.readouterr().out
+
+
+def test_for_a_study(plan, task, model_folder):
+    assert (
+        run("init", ".", "--preset", "lvlm", "--task", task, "--teacher", model_folder("llava"))
+        == 0
+    )
+    small = {"encoder": str(model_folder("resnet")), "grid": 2}
+    set_params(features=small, tuning={"epochs": 2}, grounding={"epochs": 1})
+    planned = plan()
+    assert list(left(planned).values()) == [7, 8, 8, 7, 7, 7, 7, 8]
+    assert all(item["seconds"] > 0 for item in planned.values())
+    run_stages()
+    assert not left(plan())
+    set_params(tuning={"placement": "low-rank"})
+    expected = {"tune-lvlm: vp-lora": 8, "cache-replies: vp-lora": 7, "train-grounding": 2}
+    assert left(plan("--no-trial")) == expected
