@@ -98,6 +98,9 @@ def pack_weights(model: Any) -> None:
             layer.__class__ = PackedLinear
     for block in model.modules():
         parts = dict(block.named_children())
+        if isinstance(patches := parts.get("patch_embedding"), nn.Conv2d):
+            # Or the tower's residual stays transposed, and every layer copies it.
+            patches.weight.data = patches.weight.contiguous(memory_format=torch.channels_last)
         for name, activation, *_ in (names for names in BLOCKS if set(names) == parts.keys()):
             layer, fused = parts[name], ACTIVATIONS.get(type(parts[activation]).__name__)
             if fused and isinstance(layer, PackedLinear):

@@ -73,7 +73,7 @@ def test_both_layouts_say_the_same_and_convert_without_loss(read):
     "typed",
     [
         record("How many?", 2, image="f/a.png"),
-        record(" <image>\r\nHow many? ", "2\r\n", image="f\\a.png", roles=("Human", "GPT")),
+        record(" <image>\r\nHow\xa0many? ", "2\r\n", image="f\\a.png", roles=("Human", "GPT")),
         record("Hello!", "<img>f/a.png</img>How many?", "2", roles=("assistant", "user")),
     ],
 )

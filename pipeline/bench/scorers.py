@@ -33,8 +33,9 @@ TOLERANCE = 2e-3
 def instructblip(work: Workload) -> Iterator[Figure]:
     vlm = loaded_instructblip(work.size, work.offline)
     fast, few, many = InstructBlipScorer(vlm), PAPER_ANSWERS, work.answers
-    frames = work.scale * (1 if work.size == "true" else 2)
+    frames = work.scale * (1 if work.size == "true" else 3)
     six, one = work.rows(frames, 6), work.rows(4 * frames, 1)
+    rival_rows = work.scale * (2 if work.size == "true" else 4)
     name = f"InstructBLIP ({work.size})"
     for rows, answers, asked in ((six, few, 6), (six, many, 6), (one, few, 1)):
         rivals = {
@@ -44,7 +45,7 @@ def instructblip(work: Workload) -> Iterator[Figure]:
             for n, pairs in ((1, 22), (2, 44), (4, 88))
         }
         title = f"{name} against the LAVIS way, {len(answers)} answers, {asked} a frame"
-        yield race(title, fast, rivals, rows, answers, work.rounds, 2 * frames)
+        yield race(title, fast, rivals, rows, answers, work.rounds, rival_rows)
     title, plain = f"{name} against the plain scorer, 22 answers", {"": PlainScorer(vlm)}
     yield race(title, fast, plain, six, few, work.rounds, 1)
     yield share_of_peak(name, fast, six, few, work.rounds)
@@ -54,7 +55,7 @@ def decoder(work: Workload) -> Iterator[Figure]:
     spec = VlmSpec.find(work.decoder)
     if spec.scorer != "decoder":
         raise LogitbankError(f"{spec.name} is not a decoder-only model with a fast scorer.")
-    vlm, rows, answers = spec.loaded(), work.rows(2 * work.scale, 4), work.answers
+    vlm, rows, answers = spec.loaded(), work.rows(4 * work.scale, 4), work.answers
     fast = DecoderScorer(vlm)
     rivals = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
     title = f"{spec.name} against a copied prompt cache, {len(answers)} answers, 4 a frame"

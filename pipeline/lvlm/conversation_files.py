@@ -20,7 +20,7 @@ from logitbank.pipeline.data.conversations import (
     Turn,
     images_in,
 )
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.data.task import ImageKeys
 from logitbank.pipeline.data.text import read_text
 
@@ -92,7 +92,8 @@ def _turn(turn: dict[str, Any], waiting: list[Row], image_at: Callable[[str], Ro
     if role is None:
         raise LogitbankError(f"a turn is from {turn.get('from')!r}, not one of {', '.join(ROLES)}")
     # Counts are often saved as numbers.
-    text = str(value).replace("\r\n", "\n").strip() if type(value) in (str, int, float) else ""
+    lines = str(value).splitlines() if type(value) in (str, int, float) else []
+    text = "\n".join(map(tidy, lines)).strip()
     if not text:
         raise LogitbankError("a turn has no text as its `value`")
     parts: list[str | Row] = []

@@ -59,8 +59,8 @@ class Evaluation:
 
     def _tuning(self) -> Table:
         note = (
-            "On test rows. `none` is the untuned model. A reply that is none of the training "
-            "answers counts as the answer with the lowest V; `Named` is the share that were one."
+            "On test rows. “none” is the untuned model. A reply that is none of the training "
+            "answers counts as the answer with the lowest V; “Named” is the share that were one."
         )
         header = ["Model", "Task", "Accuracy", "Macro F1", "Named"]
         rows = _cells(self.replies, "model", "task", "accuracy", "macro_f1", "named")
@@ -68,7 +68,7 @@ class Evaluation:
 
     def _grounding(self) -> Table:
         note = (
-            "On test rows. `cat-vil` and `gvle` read the question alone. Accuracy and F1 here are "
+            "On test rows. “cat-vil” and “gvle” read the question alone. Accuracy and F1 here are "
             "the class head's. The plus-one score is the papers' formula, which is not an IoU."
         )
         header = ["Replies of", "Design", "Task", "mIoU", "Plus-one", "Accuracy", "Macro F1"]

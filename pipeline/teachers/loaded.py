@@ -13,9 +13,9 @@ from logitbank.pipeline.teachers.places import ImagePlaces
 from logitbank.pipeline.teachers.wording import Wording
 
 # With fewer, reading the weights takes longer than multiplying by them.
-FEWEST_TOKENS = 512
+FEWEST_TOKENS = 1280
 # So that a layer's activations stay in a processor's cache.
-CPU_LAYER_VALUES = 2**20
+CPU_LAYER_VALUES = 2**21
 
 
 class LoadedVlm:
