@@ -140,10 +140,11 @@ class VlmSpec:
         return vlm
 
     def loaded(self) -> "LoadedVlm":
-        from logitbank.pipeline.kernels import pack_weights
+        from logitbank.pipeline.kernels import pack_weights, use_onednn
 
         vlm = self.stock()
-        pack_weights(vlm.model)
+        # A model that we do not know may read a layer's weight itself, which packing rules out.
+        (use_onednn if self.scorer == "plain" else pack_weights)(vlm.model)
         return vlm
 
     def load(self) -> Teacher:
