@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -12,6 +12,7 @@ from logitbank.cache.files import (
     checksums,
     publishing,
     read_sealed,
+    remove,
     require_checksum,
     write_sealed,
 )
@@ -67,6 +68,18 @@ class Bundle:
         """Take one into the bank. It may have come from another machine."""
         if (found := cls.whole(folder)) and not cls.whole(bank.run(found.run)):
             found.copy_to(bank.run(found.run))
+
+    @classmethod
+    def made_once(cls, bank: Bank, key: str, make: Callable[[Path], dict[str, Any]]) -> Self:
+        """The one in the bank. If there is none, `make` writes its tensors and describes it."""
+        with bank.claim(key):
+            if kept := cls.whole(bank.run(key)):
+                return kept
+            with publishing(bank.run(key)) as draft:
+                draft.mkdir()
+                cls.describe(draft, {"run": key, **make(draft)})
+            remove(bank.unfinished(key))
+            return cls(bank.run(key))
 
     def file(self, name: str) -> Path:
         require_checksum(self.folder / name, self.files[name])

@@ -68,11 +68,11 @@ class Features:
 
     def read(self, image_keys: Sequence[str]) -> Values:
         """Images × patches × width."""
-        import h5py
-
         positions = self.positions(image_keys)
         if self._values is not None:
             return self._values[positions]
+        import h5py
+
         with h5py.File(self.path) as file:
             patches = file["patches"]
             return np.stack([patches[n] for n in positions])

@@ -13,7 +13,7 @@ from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
-from logitbank.cache.selection import Cells
+from logitbank.cache.selection import Cells, Selection
 from logitbank.cache.store import CHUNK_CELLS, ROOT, Store, require_store_or_nothing, write_store
 from logitbank.pipeline.data.rows import Row, answer_name, by_frame
 from logitbank.pipeline.data.task import origin_of
@@ -64,13 +64,18 @@ def cache_features(
 ) -> Tally:
     """Write the features of the rows' images to the HDF5 file `out`."""
     features.require_features_or_nothing(out)
-    origin = origin_of(rows)
-    adopt_features(out, bank, origin)
-    images = [frame[0] for frame in by_frame(rows)]
-    workers, image_key = workers or Workers(), attrgetter("image_key")
-    cells, tally = fill(bank, spec, images, features.LABELS, origin, workers, image_key)
+    adopt_features(out, bank, origin_of(rows))
+    cells, tally = fill_features(spec, rows, bank, workers or Workers())
     features.write_features(out, cells, spec.description, digest(spec.recipe))
     return tally
+
+
+def fill_features(
+    spec: EncoderSpec, rows: Sequence[Row], bank: Bank, workers: Workers
+) -> tuple[Selection, Tally]:
+    """The banked features of the rows' images, each image once."""
+    images, image_key = [frame[0] for frame in by_frame(rows)], attrgetter("image_key")
+    return fill(bank, spec, images, features.LABELS, origin_of(rows), workers, image_key)
 
 
 def adopt_store(path: Path, bank: Bank, origin: str) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
 
 
 def best_device() -> torch.device:
@@ -27,6 +28,11 @@ def send(values: Any, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def seed_for(*purpose: object) -> None:
+    """Seed PyTorch from JSON values, so that a draw depends on them and on nothing before it."""
+    torch.manual_seed(int(digest(purpose)[:15], 16))
 
 
 def fits(size: int, device: torch.device) -> bool:

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing, remove
-from logitbank.cache.keys import digest
 from logitbank.pipeline import resuming
 from logitbank.pipeline.checkpoint import CARRIED, WEIGHTS, Checkpoint
+from logitbank.pipeline.device import seed_for
 from logitbank.pipeline.kernels import use_onednn
 from logitbank.pipeline.lesson import Lesson
 from logitbank.pipeline.methods.base import Method
@@ -108,7 +108,7 @@ def one_epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer
 
 def _seed(run: Run, purpose: int | str) -> None:
     # The method is left out, so that methods are compared on the same draws.
-    torch.manual_seed(int(digest([run.seed, run.step, purpose])[:15], 16))
+    seed_for(run.seed, run.step, purpose)
 
 
 @contextmanager

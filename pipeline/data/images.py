@@ -1,5 +1,6 @@
 """Images, as a viewer shows them."""
 
+import base64
 import io
 from pathlib import Path
 
@@ -46,3 +47,11 @@ def load_image(row: Row) -> Image.Image:
     if bytes_digest(content)[:KEY_LENGTH] != row.image_key:
         raise LogitbankError(f"{row.path} changed after the task was read. Run again.")
     return decode(io.BytesIO(content))
+
+
+def bare_jpeg(image: Image.Image, quality: int) -> str:
+    """In base64, and with none of the file's metadata: a comment there may name the patient."""
+    bare, content = image.copy(), io.BytesIO()
+    bare.info.clear()
+    bare.save(content, "JPEG", quality=quality)
+    return base64.b64encode(content.getvalue()).decode()

@@ -1,7 +1,5 @@
 """The language model that writes: on this machine, or at an endpoint that the user names."""
 
-import base64
-import io
 import os
 import re
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.conversations import Turn
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -72,12 +70,12 @@ class LocalWriter:
         self.takes_images = "vision_config" in self._files.config
 
     def reply(self, messages: Messages, request: Request) -> tuple[str, bool]:
-        import torch
+        from logitbank.pipeline.device import seed_for
 
         options: dict[str, Any] = {"do_sample": False}
         if request.temperature:
             options = {"do_sample": True, "temperature": request.temperature}
-            torch.manual_seed(int(digest(messages)[:15], 16))
+            seed_for(*messages)
         if self.takes_images:
             return self._look_and_reply(messages, request, options)
         model, tokenizer = self._text_model
@@ -197,11 +195,7 @@ class EndpointWriter:
 
 
 def _with_image(message: dict[str, str], row: Row) -> dict[str, Any]:
-    """Encoded afresh, so that none of the file's metadata leaves this machine."""
-    image = load_image(row)
-    image.info.clear()
-    image.save(content := io.BytesIO(), "JPEG", quality=90)
-    url = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+    url = f"data:image/jpeg;base64,{bare_jpeg(load_image(row), quality=90)}"
     picture = {"type": "image_url", "image_url": {"url": url}}
     return {**message, "content": [picture, {"type": "text", "text": message["content"]}]}
 

@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
@@ -74,13 +74,13 @@ def write_about(
     """One conversation of each kind for each frame and split, but for unusable replies."""
     splits = sorted({row.split for row in rows})
     frames = [own for split in splits for own in by_frame(r for r in rows if r.split == split)]
-    jobs = [(frame, kind) for frame in frames for kind in kinds]
+    jobs = list(product(zip(frames, map(facts_of, frames), strict=True), kinds))
     talks, rejected = [], Counter[str]()
     with progress(writer.name, len(jobs), "replies") as done:
-        for frame, kind in jobs:
+        for (frame, facts), kind in jobs:
             row = frame[0]
             request = Request(REPLY_TOKENS, image=row if writer.takes_images else None)
-            asked = _messages(kind, facts_of(frame))
+            asked = _messages(kind, facts)
             reply, ended = banked_reply(writer, asked, bank, origin(row.folder, "all"), request)
             pairs = _pairs(kind, THINKING.sub("", reply).strip(), row)
             if fault := _fault(kind, reply, ended, pairs):

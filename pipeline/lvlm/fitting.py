@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.keys import digest
 from logitbank.pipeline import resuming
+from logitbank.pipeline.device import seed_for
 from logitbank.pipeline.lvlm.settings import FitSettings
 from logitbank.pipeline.progress import progress
 
@@ -20,10 +20,6 @@ WARM_UP = 0.01
 LARGEST_GRADIENT = 1.0
 # The scan's A and D. Biases and norms take no decay either.
 UNDECAYED = ("a_log", "skip")
-
-
-def seed_for(*purpose: object) -> None:
-    torch.manual_seed(int(digest(purpose)[:15], 16))
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.data.rows import pieces
-from logitbank.pipeline.device import best_device, send, within_memory
+from logitbank.pipeline.device import best_device, seed_for, send, within_memory
 from logitbank.pipeline.kernels import use_onednn
 from logitbank.pipeline.lvlm.boxes import Boxes
-from logitbank.pipeline.lvlm.fitting import Fit, seed_for
+from logitbank.pipeline.lvlm.fitting import Fit
 from logitbank.pipeline.lvlm.grounder import Grounder, corners, grounding_loss, new_vit
 from logitbank.pipeline.lvlm.grounding import WEIGHTS, Examples, Grounded, Grounding
 from logitbank.pipeline.pretrained import load_model

@@ -3,23 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from logitbank.cache import features
 from logitbank.cache.bank import Bank
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import publishing, remove, require_replaceable
+from logitbank.cache.files import publishing, require_replaceable
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.pipeline.asking import ENCODER_FOLDER, include_encoder
-from logitbank.pipeline.data.rows import Row, by_frame
-from logitbank.pipeline.data.task import origin_of
+from logitbank.pipeline.caching import fill_features
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.encoder import EncoderSpec
-from logitbank.pipeline.filling import fill
 from logitbank.pipeline.lvlm.adapter import Adapter, Trained
 from logitbank.pipeline.lvlm.boxes import Boxes, boxes_of
 from logitbank.pipeline.lvlm.settings import GroundingSettings
@@ -47,10 +44,8 @@ class Examples:
 
     @classmethod
     def of(cls, rows: Sequence[Row], encoder: EncoderSpec, bank: Bank) -> Self:
-        boxes, images = boxes_of(rows), [frame[0] for frame in by_frame(rows)]
-        key_of, source = attrgetter("image_key"), origin_of(rows)
-        cells, _ = fill(bank, encoder, images, features.LABELS, source, Workers(), key_of)
-        place = {row.image_key: n for n, row in enumerate(images)}
+        boxes, (cells, _) = boxes_of(rows), fill_features(encoder, rows, bank, Workers())
+        place = {key: n for n, key in enumerate(cells.keys)}
         image_of_row = [place[row.image_key] for row in rows]
         return cls(rows, boxes, cells.read()[:, 0], image_of_row, len(rows) * [""])
 
@@ -131,17 +126,13 @@ class Grounding:
 
     def finished(self, bank: Bank) -> Grounded:
         """The model in the bank, trained now if it is not there."""
-        with bank.claim(self.key):
-            if kept := Grounded.whole(bank.run(self.key)):
-                return kept
+
+        def make(draft: Path) -> dict[str, Any]:
             from logitbank.pipeline.lvlm.grounder_training import train
 
-            with publishing(bank.run(self.key)) as draft:
-                draft.mkdir()
-                outcome = train(self, draft, bank)
-                Grounded.describe(draft, {"run": self.key, **self.about, **outcome})
-            remove(bank.unfinished(self.key))
-            return Grounded(bank.run(self.key))
+            return self.about | train(self, draft, bank)
+
+        return Grounded.made_once(bank, self.key, make)
 
 
 def find_vit(name: str | None, settings: GroundingSettings, bank: Bank) -> ModelFiles | None:

@@ -63,7 +63,9 @@ def judge_scores(
     bank: Bank,
 ) -> dict[str, dict[str, Any]]:
     """Overall and for each kind: 100 × the replies' mean mark ÷ the references'."""
-    facts = {frame[0].image_key: facts_of(frame) for frame in by_frame(rows)}
+    shown = {subject_of(exchange.turns) for exchange in exchanges}
+    frames = by_frame(row for row in rows if row.image_key in shown)
+    facts = {frame[0].image_key: facts_of(frame) for frame in frames}
     marks: dict[str, list[tuple[float, float] | None]] = {OVERALL: []}
     with progress(judge.name, len(exchanges), "verdicts") as done:
         for exchange, reply in zip(exchanges, replies, strict=True):

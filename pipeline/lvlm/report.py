@@ -1,7 +1,5 @@
 """The results of an `lvlm` project: its CSV files, its tables and its page."""
 
-import base64
-import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ import pandas as pd
 
 from logitbank.cache.files import write_bytes, write_json
 from logitbank.pipeline.data.cells import CORNERS
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.lvlm.boxes import boxes_of, iou
 from logitbank.pipeline.lvlm.pictures import PREDICTED, TRUE, with_boxes
@@ -157,10 +155,8 @@ def _picture(line: Mapping[Any, Any]) -> dict[str, Any]:
     truth = boxes_of([line["row"]])[0]
     guess = np.array([line[f"{corner}_share"] for corner in CORNERS], np.float32)
     (image := load_image(line["row"])).thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-    # A JPEG's comment would be saved again, and may name the patient.
-    image.info.clear()
     drawn = [
         ((box * (2 * image.size)).tolist(), c, "") for box, c in ((truth, TRUE), (guess, PREDICTED))
     ]
-    with_boxes(image, drawn).save(content := io.BytesIO(), "JPEG", quality=85)
-    return {**line, "iou": iou(truth, guess), "jpeg": base64.b64encode(content.getvalue()).decode()}
+    jpeg = bare_jpeg(with_boxes(image, drawn), quality=85)
+    return {**line, "iou": iou(truth, guess), "jpeg": jpeg}

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from logitbank.pipeline.data.conversations import Exchange, images_in
-from logitbank.pipeline.device import within_memory
+from logitbank.pipeline.device import seed_for, within_memory
 from logitbank.pipeline.kernels import use_onednn
 from logitbank.pipeline.lvlm.adapting import add_adapter, save_adapter
-from logitbank.pipeline.lvlm.fitting import Fit, seed_for
+from logitbank.pipeline.lvlm.fitting import Fit
 from logitbank.pipeline.lvlm.tuning import Tuning
 from logitbank.pipeline.lvlm.vision import bank_sights
 from logitbank.pipeline.teachers.decoding import Decoder, Decoding

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import publishing, remove
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.conversations import (
     Conversation,
@@ -76,19 +76,15 @@ class Tuning:
 
     def finished(self, bank: Bank) -> Adapter:
         """The adapter in the bank, tuned now if it is not there."""
-        with bank.claim(self.key):
-            if kept := Adapter.whole(bank.run(self.key)):
-                return kept
-            with publishing(bank.run(self.key)) as draft:
-                draft.mkdir()
-                outcome = {}
-                if self.kind != "none":
-                    from logitbank.pipeline.lvlm.tuner import tune
 
-                    outcome = tune(self, draft, bank.unfinished(self.key))
-                Adapter.describe(draft, {"run": self.key, **self.about, **outcome})
-            remove(bank.unfinished(self.key))
-            return Adapter(bank.run(self.key))
+        def make(draft: Path) -> dict[str, Any]:
+            if self.kind == "none":
+                return self.about
+            from logitbank.pipeline.lvlm.tuner import tune
+
+            return self.about | tune(self, draft, bank.unfinished(self.key))
+
+        return Adapter.made_once(bank, self.key, make)
 
 
 def require_tunable(base: VlmSpec) -> None:

@@ -25,11 +25,9 @@ def write_evaluation(study: Study) -> None:
     groundings = {key: Grounded(folder) for key, folder in study.groundings().items()}
     replies: list[dict[str, Any]] = []
     boxes: list[dict[str, Any]] = []
+    encoder = study.encoder()
     for task, split, rows in study.held_out():
-        where, examples = (
-            {"task": task, "split": split},
-            Examples.of(rows, study.encoder(), study.bank),
-        )
+        where, examples = {"task": task, "split": split}, Examples.of(rows, encoder, study.bank)
         for model, label in labels.items():
             said = cached.said(model, rows)
             scores = reply_scores(rows, said, known) | {"said": [astuple(own) for own in said]}

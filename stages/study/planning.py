@@ -81,15 +81,16 @@ def _grounded(study: Study, ready: Mapping[str, Adapter | None]) -> int:
     """How many grounding models are trained, of those whose replies are all in the bank."""
     params, encoder, rows = study.params, study.encoder(), training_order(study.main.split("train"))
     examples, count = Examples.of(rows, encoder, study.bank), 0
+    base, vit = study.vlm(), study.vit()
     for (model, design), folder in study.groundings().items():
         if model in ready:
-            answerer = Answerer(replace(study.vlm(), adapter=ready[model]), study.bank)
+            answerer = Answerer(replace(base, adapter=ready[model]), study.bank)
             taught = (
                 examples.with_replies(answerer.short_replies(rows))
                 if model != NO_REPLIES
                 else examples
             )
-            key = Grounding(design, params.grounding, params.seed, taught, encoder, study.vit()).key
+            key = Grounding(design, params.grounding, params.seed, taught, encoder, vit).key
             count += bool(_kept(Grounded, key, folder, study))
     return count
 
