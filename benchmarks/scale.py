@@ -27,6 +27,7 @@ from logitbank.pipeline.teachers.base import CallSize
 
 class FreeTeacher:
     name, quantity, call_size = "free", "loss", CallSize(rows=1024, gpu_rows=1024)
+    tolerance, reads_images = float("inf"), False
 
     @property
     def recipe(self) -> dict[str, Any]:

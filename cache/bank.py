@@ -1,25 +1,25 @@
 """The bank: everything costly, kept by content, outside of DVC's outputs."""
 
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from logitbank.cache.digests import FileDigests
-from logitbank.cache.errors import DamageError
+from logitbank.cache.errors import DamageError, ReadOnlyError
 from logitbank.cache.files import read_sealed, require_replaceable, write_bytes, write_sealed
-from logitbank.cache.keys import KEY_LENGTH, digest
+from logitbank.cache.keys import KEY_LENGTH, checked_key, digest
+from logitbank.cache.leases import Lease, waiting_for
+from logitbank.cache.origins import Origins
+from logitbank.cache.register import Register
 from logitbank.cache.replies import Replies
 from logitbank.cache.shelf import Shelf
 
 FORMAT_VERSION = 1
-MARKER = "bank.json"
-FOLDERS = {"cells", "digests", "locks", "projects", "replies", "runs", "unfinished"}
+MARKER, IDENTITY, PROBE = "bank.json", "identity", "probe.ppm"
+FOLDERS = {"cells", "digests", "locks", "origins", "projects", "replies", "runs", "unfinished"}
 KEY = "[0-9a-f]" * KEY_LENGTH
-log = logging.getLogger(__name__)
 
 
 def project_home() -> Path:
@@ -31,68 +31,112 @@ def default_bank() -> Path:
     return Path(os.environ.get("LOGITBANK_BANK") or project_home() / ".logitbank")
 
 
+def is_bank(root: Path) -> bool:
+    return any((root / name).exists() for name in (MARKER, "cells", "runs"))
+
+
 class Bank:
-    """Opens the bank at `root`, or starts one there. Any number of processes may share it."""
+    """Opens the bank at `root`, or starts one there. Any number of processes may share it.
+
+    A shelf or run that is asked for is leased for as long as this object lives.
+    """
 
     def __init__(self, root: Path | str | None = None) -> None:
         self.root = Path(root or default_bank()).expanduser().resolve()
-        self.replies = Replies(self.root / "replies")
+        self.writable = os.access(self.root, os.W_OK) or not is_bank(self.root)
+        self.replies = Replies(self.root / "replies", self.writable)
+        self.origins = Origins(self.root / "origins", self.root / "locks" / "origins")
+        self.register = Register(self.root / "projects")
+        self.lease = Lease(self.root / "locks")
+        self._project: Path | None = None
+        self._used: set[str] = set()
         try:
             read_sealed(self.root / MARKER, FORMAT_VERSION)
         except DamageError:
-            require_replaceable(self.root, {MARKER, ".gitignore", *FOLDERS}, "a bank")
-            for folder in filter(Path.is_dir, map(self.root.joinpath, FOLDERS)):
-                ours = {path.name for path in folder.glob(f"{KEY}*")}
-                require_replaceable(folder, ours, "part of a bank")
-            write_sealed(self.root / MARKER, {"format": "logitbank.bank"}, FORMAT_VERSION)
-            if not (self.root / ".gitignore").exists():
-                write_bytes(self.root / ".gitignore", b"*\n")
+            if self.writable:
+                self._start()
+
+    def __reduce__(self) -> tuple[type["Bank"], tuple[Path]]:
+        """A worker opens the bank anew, and has its own lease."""
+        return Bank, (self.root,)
+
+    def require_writable(self) -> None:
+        if not self.writable:
+            raise ReadOnlyError(self.root)
+
+    def identity(self) -> str | None:
+        """Tells this bank from another that is later started at the same path."""
+        file = self.root / IDENTITY
+        if self.writable and not file.exists():
+            with self.claim(digest(IDENTITY)):
+                if not file.exists():
+                    write_bytes(file, uuid.uuid4().hex.encode())
+        return file.read_text() if file.exists() else None
+
+    def serve(self, project: Path) -> None:
+        """Register a project, and note from now on what it uses."""
+        if self.writable:
+            self.register.add(project)
+            self._project, self._used = project, self.register.used(project) or set()
 
     def shelf(self, fingerprint: str) -> Shelf:
-        return Shelf(self.root / "cells" / fingerprint, self.root / "locks" / fingerprint)
+        return self._shelf(self._in_use(fingerprint))
 
     def shelves(self) -> list[Shelf]:
-        return [self.shelf(folder.name) for folder in sorted(self.root.glob(f"cells/{KEY}/"))]
+        return [self._shelf(folder.name) for folder in sorted(self.root.glob(f"cells/{KEY}/"))]
 
     def run(self, key: str) -> Path:
         """Where the checkpoint of a finished training run is kept."""
-        return self.root / "runs" / key
-
-    def kept(self, folder: str) -> list[Path]:
-        """What is under `runs`, `unfinished` or `replies`."""
-        return sorted(self.root.glob(f"{folder}/{KEY}*"))
+        return self.root / "runs" / self._in_use(key)
 
     def unfinished(self, key: str) -> Path:
         """Where a training run keeps its last epoch."""
-        return self.root / "unfinished" / key
+        return self.root / "unfinished" / self._in_use(key)
+
+    def kept(self, folder: str) -> list[Path]:
+        """What is under one of the bank's folders."""
+        return sorted(self.root.glob(f"{folder}/{KEY}*"))
+
+    def running(self) -> set[str]:
+        """The teachers, runs and origins that other processes have in hand."""
+        return self.lease.of_others() if self.writable else set()
+
+    def note_origin(self, origin: str, images: Iterable[str]) -> None:
+        if self.writable:
+            self.lease.take(origin)
+            self.origins.note(origin, images)
 
     def memo(self, folder: Path) -> Path:
         return self.root / "digests" / f"{digest(str(folder.resolve()))}.json"
 
     def digests(self, folder: Path) -> FileDigests:
-        return FileDigests(self.memo(folder))
+        return FileDigests(self.memo(folder), saves=self.writable)
 
-    def register(self, project: Path) -> None:
-        """Note that a project uses this bank, so that another's `gc` spares its work."""
-        path = str(project.resolve())
-        write_sealed(
-            self.root / "projects" / f"{digest(path)}.json", {"path": path}, FORMAT_VERSION
-        )
-
-    def projects(self) -> list[Path]:
-        notes = sorted(self.root.glob("projects/*.json"))
-        return [Path(read_sealed(note, FORMAT_VERSION)["path"]) for note in notes]
-
-    @contextmanager
-    def claim(self, work: str) -> Iterator[None]:
+    def claim(self, work: str) -> AbstractContextManager[None]:
         """Wait for any other process that is doing the same work, so it is paid for once."""
-        lock = FileLock(self.root / "locks" / work)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            log.info("Waiting for another run that is doing the same work")
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+        if not self.writable:
+            return nullcontext()
+        lock = self.root / "locks" / checked_key(work, self.root)
+        return waiting_for(lock, "another run that is doing the same work")
+
+    def _start(self) -> None:
+        require_replaceable(self.root, {MARKER, IDENTITY, PROBE, ".gitignore", *FOLDERS}, "a bank")
+        for folder in filter(Path.is_dir, map(self.root.joinpath, FOLDERS)):
+            ours = {path.name for path in folder.glob(f"{KEY}*")} | {"freeing", "origins"}
+            require_replaceable(folder, ours, "part of a bank")
+        write_sealed(self.root / MARKER, {"format": "logitbank.bank"}, FORMAT_VERSION)
+        if not (self.root / ".gitignore").exists():
+            write_bytes(self.root / ".gitignore", b"*\n")
+
+    def _shelf(self, fingerprint: str) -> Shelf:
+        lock = self.root / "locks" / fingerprint if self.writable else None
+        return Shelf(self.root / "cells" / fingerprint, lock)
+
+    def _in_use(self, key: str) -> str:
+        checked_key(key, self.root)
+        if self.writable:
+            self.lease.take(key)
+        if self._project and key not in self._used:
+            self.register.note_use(self._project, key)
+            self._used.add(key)
+        return key

@@ -15,6 +15,7 @@ from safetensors.numpy import save
 from logitbank.cache.errors import DamageError
 from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, file_digest
+from logitbank.cache.software import Software
 
 Values = NDArray[np.float32]
 NAME = re.compile(r"(\d{8})-([0-9a-f]{64})\.safetensors")
@@ -29,6 +30,7 @@ class Batch:
     labels: tuple[str, ...]
     origin: str
     seconds: float | None  # that scoring it took, unless it came from a store
+    software: list[Software]  # that scored it, where that is known
     shape: tuple[int, ...]
 
     @staticmethod
@@ -40,8 +42,9 @@ class Batch:
         values: Values,
         origin: str,
         seconds: float | None,
+        software: list[Software],
     ) -> Path:
-        about = {"labels": list(labels), "origin": origin, "seconds": seconds}
+        about = {"labels": list(labels), "origin": origin, "seconds": seconds, "software": software}
         content = save(
             {"values": np.ascontiguousarray(values, np.float32), "keys": keys.view(np.uint8)},
             metadata={"batch": json.dumps(about)},
@@ -60,7 +63,8 @@ class Batch:
             about = json.loads(file.metadata()["batch"])
             keys = file.get_tensor("keys").view(f"S{KEY_LENGTH}")
             shape = tuple(file.get_slice("values").get_shape())
-        return cls(path, keys, tuple(about["labels"]), about["origin"], about["seconds"], shape)
+        made = about["origin"], about["seconds"], about.get("software", [])
+        return cls(path, keys, tuple(about["labels"]), *made, shape)
 
     def rows(self, positions: NDArray[np.intp]) -> Values:
         """Some rows' values, without reading the rest."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import (
+    checked_names,
     checksums,
     publishing,
     read_sealed,
@@ -16,6 +17,8 @@ from logitbank.cache.files import (
     require_checksum,
     write_sealed,
 )
+from logitbank.cache.keys import checked_key
+from logitbank.cache.software import software
 
 FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
@@ -32,8 +35,8 @@ class Bundle:
                 f"There is no {self.kind} at {folder}. Run `logitbank {self.command}`."
             )
         self.about = read_sealed(self.about_file(self.folder), FORMAT_VERSION)
-        self.files: dict[str, str] = self.about["files"]
-        self.run: str = self.about["run"]
+        self.files = checked_names(self.about["files"], self.about_file(self.folder))
+        self.run = checked_key(self.about["run"], self.about_file(self.folder))
 
     @classmethod
     def about_file(cls, folder: Path) -> Path:
@@ -46,7 +49,8 @@ class Bundle:
     @classmethod
     def describe(cls, draft: Path, about: dict[str, Any]) -> None:
         """Finish one whose tensors have been written."""
-        record = {"format": f"logitbank.{cls.kind}", **about, "files": checksums(draft)}
+        record = {"format": f"logitbank.{cls.kind}", **about}
+        record |= {"software": software(), "files": checksums(draft)}
         write_sealed(cls.about_file(draft), record, FORMAT_VERSION)
 
     @classmethod
@@ -66,7 +70,7 @@ class Bundle:
     @classmethod
     def adopt(cls, folder: Path, bank: Bank) -> None:
         """Take one into the bank. It may have come from another machine."""
-        if (found := cls.whole(folder)) and not cls.whole(bank.run(found.run)):
+        if bank.writable and (found := cls.whole(folder)) and not cls.whole(bank.run(found.run)):
             found.copy_to(bank.run(found.run))
 
     @classmethod
@@ -75,6 +79,7 @@ class Bundle:
         with bank.claim(key):
             if kept := cls.whole(bank.run(key)):
                 return kept
+            bank.require_writable()
             with publishing(bank.run(key)) as draft:
                 draft.mkdir()
                 cls.describe(draft, {"run": key, **make(draft)})

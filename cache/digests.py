@@ -21,8 +21,8 @@ class FileDigests:
     Size and mtime can be restored after an edit. The ctime cannot, so it is part of the key.
     """
 
-    def __init__(self, memo: Path | None) -> None:
-        self._memo = memo
+    def __init__(self, memo: Path | None, saves: bool = True) -> None:
+        self._memo = memo if saves else None
         self._known: dict[str, str] = {}
         self._met: dict[str, str] = {}
         if memo:

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-MEND = "Run the command that writes it again. For a frozen step, use `dvc checkout --force`."
+MEND = (
+    "Run the command that writes it again. In a frozen step, delete the file and run "
+    "`dvc checkout --force`."
+)
 
 
 class LogitbankError(Exception):
@@ -18,6 +21,14 @@ class DamageError(LogitbankError):
 
     def __str__(self) -> str:
         return f"{self.finding}. {MEND}"
+
+
+class ReadOnlyError(LogitbankError):
+    def __init__(self, part: Path) -> None:
+        super().__init__(
+            f"{part} is read-only, and lacks something that this needs. Make the bank writable, "
+            "or copy it and name the copy in LOGITBANK_BANK."
+        )
 
 
 def require_format(path: Path, found: object, known: int) -> None:

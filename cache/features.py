@@ -11,8 +11,9 @@ import numpy as np
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import publishing
-from logitbank.cache.keys import file_digest, key_array
+from logitbank.cache.keys import checked_key, file_digest, key_array
 from logitbank.cache.selection import Cells
+from logitbank.cache.software import Software
 
 FORMAT_VERSION = 1
 # HDF5 checksums little of its own structure, so its user block holds a SHA-256 of all the rest.
@@ -40,7 +41,8 @@ class Features:
         self.checksum = block.split()[2].decode()
         with h5py.File(self.path) as file:
             self.encoder: dict[str, Any] = json.loads(file.attrs["encoder"])
-            self.fingerprint: str = file.attrs["fingerprint"]
+            self.fingerprint = checked_key(file.attrs["fingerprint"], self.path)
+            self.software: list[Software] = json.loads(file.attrs.get("software", "[]"))
             self.keys: list[str] = file["image"].asstr()[:].tolist()
             patches = file["patches"]
             self.patches, self.width = map(int, patches.shape[1:])
@@ -107,6 +109,7 @@ def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerp
         with h5py.File(draft, "w", userblock_size=USER_BLOCK) as file:
             file.attrs["encoder"] = json.dumps(encoder, sort_keys=True)
             file.attrs["fingerprint"] = fingerprint
+            file.attrs["software"] = json.dumps(cells.software(), sort_keys=True)
             file["image"] = key_array(cells.keys)
             shape = (len(cells.keys), *cells.read(0, 1).shape[2:])
             patches = file.create_dataset("patches", shape, np.float32)

@@ -23,7 +23,8 @@ SCRATCH_SUFFIX = ".partial"
 @contextmanager
 def publishing(target: Path) -> Iterator[Path]:
     """Yield a path to build a file or folder at. On success it replaces `target`, by rename."""
-    target = target.resolve()
+    # A link to a file is replaced, not followed: DVC links its outputs to objects in its cache.
+    target = target.resolve() if target.is_dir() else target.parent.resolve() / target.name
     target.parent.mkdir(parents=True, exist_ok=True)
     _sweep(target)
     scratch = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{target.name}.", target.parent))
@@ -73,6 +74,28 @@ def read_sealed(path: Path, version: int) -> dict[str, Any]:
     return record
 
 
+def write_versioned(path: Path, record: dict[str, Any], version: int) -> None:
+    """Write a JSON object with its format version, for people and DVC to read."""
+    write_json(path, {"format_version": version, **record})
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A file that states no version is of version 1."""
+    record = read_json(path)
+    if not isinstance(record, dict):
+        raise DamageError(path, "is not a JSON object")
+    require_format(path, record.pop("format_version", 1), version)
+    return record
+
+
+def checked_names(files: dict[str, str], source: Path) -> dict[str, str]:
+    """The digests of a folder's files, from a list that may have come from anywhere."""
+    for name in files:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise DamageError(source, f"names {name!r}, which lies outside its folder")
+    return files
+
+
 def checksums(folder: Path) -> dict[str, str]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
@@ -116,6 +139,11 @@ def is_abandoned(scratch: Path) -> bool:
             with FileLock(scratch / "lock", blocking=False):
                 return True
     return False
+
+
+def abandoned_in(folder: Path) -> list[Path]:
+    """What killed processes left half written, anywhere below a folder."""
+    return sorted(filter(is_abandoned, folder.rglob(f".*{SCRATCH_SUFFIX}")))
 
 
 def _sweep(target: Path) -> None:

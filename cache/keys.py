@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from logitbank.cache.errors import DamageError
+
 KEY_LENGTH = 32
+KEY = re.compile(f"[0-9a-f]{{{KEY_LENGTH}}}")
 
 
 def digest(value: object) -> str:
@@ -24,6 +28,13 @@ def file_digest(path: Path, skip: int = 0) -> str:
     with path.open("rb") as file:
         file.seek(skip)
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checked_key(key: object, source: Path) -> str:
+    """A key names files in the bank, and `source` may have come from anywhere."""
+    if not (isinstance(key, str) and KEY.fullmatch(key)):
+        raise DamageError(source, f"has {key!r} in place of a key")
+    return key
 
 
 def row_key(image_key: str, question: str) -> str:

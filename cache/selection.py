@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from logitbank.cache.batch import Batch, Values
 from logitbank.cache.keys import key_array
+from logitbank.cache.software import Software, software
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,18 @@ class Selection:
             total += float(share) * (batch.seconds or 0)
         return total
 
+    def banked(self) -> tuple[NDArray[np.intp], tuple[str, ...]]:
+        """The positions of some rows that have cells, and the labels that they all have."""
+        for n in np.unique(self._lack):
+            if labels := tuple(label for label in self.labels if label not in self._lacking[n]):
+                return self._first[self._lack == n], labels
+        return self._first[:0], ()
+
+    def software(self) -> list[Software]:
+        """Each set of releases that scored some of these rows."""
+        used = (one for n in np.unique(self._entry_batch) for one in self._batches[n].software)
+        return [*{tuple(sorted(releases.items())): releases for releases in used}.values()]
+
     def read(self, start: int = 0, stop: int | None = None) -> Values:
         """The cells of a range of rows, all of which must be present."""
         slots = self._slot[start:stop].astype(np.int32)
@@ -105,6 +118,9 @@ class Block:
 
     def read(self, start: int = 0, stop: int | None = None) -> Values:
         return self.rows(slice(start, stop))
+
+    def software(self) -> list[Software]:
+        return [software()]
 
 
 Cells = Selection | Block

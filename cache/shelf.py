@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,11 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from logitbank.cache.batch import NAME, Batch, Values, place_of
-from logitbank.cache.errors import DamageError
+from logitbank.cache.errors import DamageError, ReadOnlyError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import key_array
 from logitbank.cache.selection import Selection
+from logitbank.cache.software import Software, software
 
 FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
@@ -21,10 +23,11 @@ log = logging.getLogger(__name__)
 class Shelf:
     """A folder of batches. They are the truth; the ledger is there to notice a lost one."""
 
-    def __init__(self, folder: Path, lock: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, lock: Path | None) -> None:
+        """Without a lock it can only be read."""
+        self.folder, self._writable = folder, lock is not None
         self._ledger = folder / "ledger.json"
-        self._lock = FileLock(lock)
+        self._lock = FileLock(lock) if lock else nullcontext()
         self._opened: dict[Path, Batch] = {}
 
     def add(
@@ -34,11 +37,15 @@ class Shelf:
         values: Values,
         origin: str,
         seconds: float | None = None,
+        scored_with: list[Software] | None = None,
     ) -> None:
         """Keep a block of cells. Where one is here already, the earlier value stays in force."""
+        if not self._writable:
+            raise ReadOnlyError(self.folder)
+        made = origin, seconds, [software()] if scored_with is None else scored_with
         with self._lock:
             place = max(map(place_of, self._paths()), default=0) + 1
-            Batch.write(self.folder, place, key_array(keys), labels, values, origin, seconds)
+            Batch.write(self.folder, place, key_array(keys), labels, values, *made)
             self._write_ledger()
 
     def select(self, keys: Sequence[str], labels: Sequence[str]) -> Selection:
@@ -48,13 +55,13 @@ class Shelf:
         """The whole batches, oldest first. Damaged ones are dropped, to be scored again."""
         with self._lock:
             problems = list(self.problems())
-            for problem in problems:
-                log.warning("Mending the bank: %s", problem.finding)
-            for path in set(self._paths()) - self._opened.keys():
-                path.unlink()
-            if problems:
+            if problems and self._writable:
+                for problem in problems:
+                    log.warning("Mending the bank: %s", problem.finding)
+                for path in set(self._paths()) - self._opened.keys():
+                    path.unlink()
                 self._write_ledger()
-            return [self._opened[path] for path in self._paths()]
+            return [self._opened[path] for path in self._paths() if path in self._opened]
 
     def problems(self) -> Iterator[DamageError]:
         paths = set(self._paths())
@@ -81,7 +88,8 @@ class Shelf:
                 if len(kept):
                     seconds = batch.seconds and batch.seconds * len(kept) / len(batch.keys)
                     cells = batch.keys[kept], batch.labels, batch.rows(kept)
-                    Batch.write(self.folder, place_of(batch.path), *cells, batch.origin, seconds)
+                    made = batch.origin, seconds, batch.software
+                    Batch.write(self.folder, place_of(batch.path), *cells, *made)
                 self._write_ledger(without=[batch.path])
                 batch.path.unlink()
 

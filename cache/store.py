@@ -12,14 +12,16 @@ import numpy as np
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import (
+    checked_names,
     checksums,
     publishing,
     read_json,
     require_checksum,
     require_replaceable,
 )
-from logitbank.cache.keys import digest, key_array
+from logitbank.cache.keys import checked_key, digest, key_array
 from logitbank.cache.selection import Cells
+from logitbank.cache.software import Software
 
 if TYPE_CHECKING:
     # Imported late: it takes longer than all else in a run that finds its store up to date.
@@ -52,9 +54,10 @@ class Store:
         self.checksum: str = attributes.pop("checksum", "")
         if self.checksum != digest(root):
             raise DamageError(self.path / ROOT)
-        self._files: dict[str, str] = attributes["files"]
+        self._files = checked_names(attributes["files"], self.path / ROOT)
         self.teacher: dict[str, Any] = attributes["teacher"]
-        self.fingerprint: str = attributes["fingerprint"]
+        self.fingerprint = checked_key(attributes["fingerprint"], self.path / ROOT)
+        self.software: list[Software] = attributes.get("software", [])
         # What the teacher gave: `loss` for a VLM, whose logits follow from it, else `logits`.
         self.quantity: str = attributes["quantity"]
         self.accuracy: float = attributes["accuracy"]
@@ -198,7 +201,7 @@ def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
             values = cells.read(start, start + height)
             for name, array in arrays.items():
                 array[start : start + height] = values if name == quantity else inverse(values)
-        _seal(draft, about)
+        _seal(draft, {**about, "software": cells.software()})
 
 
 def _seal(draft: Path, attributes: Mapping[str, Any]) -> None:

@@ -55,7 +55,8 @@ def cache_scores(
         "tokens": tokens,
     }
     write_store(out, cells, about)
-    write_sealed(note, {"store": Store(out).checksum, "of": wanted}, NOTE_VERSION)
+    if bank.writable:
+        write_sealed(note, {"store": Store(out).checksum, "of": wanted}, NOTE_VERSION)
     return tally
 
 
@@ -80,17 +81,18 @@ def fill_features(
 
 def adopt_store(path: Path, bank: Bank, origin: str) -> None:
     """Take what is whole in a store into the bank. It may have come from another machine."""
-    if (path / ROOT).exists():
+    if bank.writable and (path / ROOT).exists():
         with suppress(DamageError):
             store = Store(path)
             keep_counts(store.tokens, store.fingerprint, bank)
-            _adopt(bank, store.fingerprint, store.keys, store.labels, store.whole_chunks(), origin)
+            _adopt(bank, store, store.labels, store.whole_chunks(), origin)
 
 
 def adopt_features(path: Path, bank: Bank, origin: str) -> None:
-    with suppress(DamageError):
-        found = features.Features(path)
-        _adopt(bank, found.fingerprint, found.keys, features.LABELS, found.chunks(), origin)
+    if bank.writable:
+        with suppress(DamageError):
+            found = features.Features(path)
+            _adopt(bank, found, features.LABELS, found.chunks(), origin)
 
 
 def teacher_accuracy(
@@ -118,14 +120,14 @@ def _is_current(out: Path, note: Path, wanted: str) -> bool:
 
 def _adopt(
     bank: Bank,
-    fingerprint: str,
-    keys: Sequence[str],
+    source: Store | features.Features,
     labels: Sequence[str],
     chunks: Iterable[tuple[list[str], Values]],
     origin: str,
 ) -> None:
-    shelf = bank.shelf(fingerprint)
+    shelf, keys = bank.shelf(source.fingerprint), source.keys
     lacking = {keys[n] for gap in shelf.select(keys, labels).gaps() for n in gap.positions}
     for chunk_keys, values in chunks if lacking else ():
         if wanted := [n for n, key in enumerate(chunk_keys) if key in lacking]:
-            shelf.add([chunk_keys[n] for n in wanted], labels, np.take(values, wanted, 0), origin)
+            cells = [chunk_keys[n] for n in wanted], labels, np.take(values, wanted, 0)
+            shelf.add(*cells, origin, scored_with=source.software)

@@ -8,6 +8,7 @@ from safetensors import safe_open
 
 from logitbank.cache.bundle import Bundle
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import StudentSettings
 
 if TYPE_CHECKING:
@@ -41,8 +42,17 @@ class Checkpoint(Bundle):
         with safe_open(self.file(CARRIED), "numpy") as file:
             return json.loads(file.get_tensor(name).tobytes())
 
+    def takes(self, encoder: dict[str, Any]) -> bool:
+        """Whether this encoder has the weights and grid that the student was trained on.
+
+        The version of our encoding may differ, as a frozen student cannot be trained again.
+        """
+        own = self.about["features"]["encoder"]
+        aside = {"name", "revision", "encoding_version"} if own["kind"] != IMPORTED else set()
+        return all(own.get(part) == encoder.get(part) for part in {*own, *encoder} - aside)
+
     def require_encoder(self, features: "Features") -> None:
-        if features.fingerprint != self.encoder_fingerprint:
+        if not self.takes(features.encoder):
             raise LogitbankError(
                 f"{features.path} comes from another encoder than {self.folder} was trained on. "
                 "Cache the features with the student's encoder, or train it again."

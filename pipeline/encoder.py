@@ -16,12 +16,11 @@ from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.versions import VERSIONS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Raise this when a change to the code moves the features.
-ENCODING_VERSION = 1
 CONVOLUTIONAL = {"resnet", "regnet", "convnext", "convnextv2"}
 TRANSFORMERS = {"dinov2", "dinov2_with_registers", "vit", "deit"}
 # Width and height, as in the features that LMT++ was published with.
@@ -38,6 +37,8 @@ class EncoderSpec:
     bank: Bank | None
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
+    tolerance = 0.002
+    reads_images = True
 
     @classmethod
     def find(
@@ -62,7 +63,7 @@ class EncoderSpec:
             "kind": "encoder",
             "files": self.files.digests,
             "grid": self.grid,
-            "encoding_version": ENCODING_VERSION,
+            "encoding_version": VERSIONS["encoding"],
         }
 
     @property

@@ -3,9 +3,11 @@
 import itertools
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -15,7 +17,9 @@ from logitbank.cache.batch import Values
 from logitbank.cache.keys import bytes_digest, digest, key_array
 from logitbank.cache.selection import Gap, Selection
 from logitbank.cache.shelf import Shelf
+from logitbank.pipeline.agreement import Agreement
 from logitbank.pipeline.data.rows import Row, in_fixed_order, pieces
+from logitbank.pipeline.data.task import origin as origin_at
 from logitbank.pipeline.progress import progress
 from logitbank.pipeline.scoring import ScoringJob, has_gpu, score_job, unload, whole_frames
 from logitbank.pipeline.teachers.base import TeacherSpec
@@ -82,16 +86,21 @@ def fill(
     """The teacher's cells for these rows and labels. It is loaded only if some are missing."""
     fingerprint = digest(spec.recipe)
     shelf, keys = bank.shelf(fingerprint), [key_of(row) for row in rows]
+    note_origins(bank, rows)
     with bank.claim(digest([fingerprint, bytes_digest(np.unique(key_array(keys)).tobytes())])):
         cells = shelf.select(keys, labels)
         gaps = cells.gaps()
         missing = sum(len(gap.positions) * len(gap.labels) for gap in gaps)
         if missing:
+            bank.require_writable()
             run, on_gpu = uuid.uuid4().hex, all(workers.everywhere(has_gpu))
             jobs = _jobs(run, spec, rows, gaps, on_gpu)
             # On a cluster, the next job may go to another worker.
             jobs = _looking_ahead(jobs) if workers.in_process else jobs
             try:
+                Agreement(spec, bank, shelf, partial(_score, workers, run, spec)).require(
+                    cells, rows
+                )
                 with Writer(shelf, origin) as writer, progress(spec.name, missing, "cells") as done:
                     for job, values in workers.map(score_job, jobs):
                         writer.add([key_of(row) for row in job.rows], job.answers, values)
@@ -100,6 +109,22 @@ def fill(
                 workers.everywhere(unload, run)
             cells = shelf.select(keys, labels)
     return cells, Tally(len(rows), len(labels), missing, len(rows) * len(labels) - missing)
+
+
+def note_origins(bank: Bank, rows: Iterable[Row]) -> None:
+    """Tell the bank where these rows' images come from, before it keeps anything made of them."""
+    images: dict[tuple[Path, str], set[str]] = {}
+    for row in rows:
+        images.setdefault((row.folder, row.split), set()).add(row.image_key)
+    for source, keys in images.items():
+        bank.note_origin(origin_at(*source), keys)
+
+
+def _score(
+    workers: Workers, run: str, spec: TeacherSpec, rows: Sequence[Row], labels: Sequence[str]
+) -> Values:
+    ((_, values),) = workers.map(score_job, [ScoringJob(run, spec, rows, labels)])
+    return values
 
 
 def _jobs(

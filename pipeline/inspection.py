@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from logitbank.cache import bank
+from logitbank.cache.bank import FORMAT_VERSION, MARKER, Bank, is_bank
 from logitbank.cache.bundle import Bundle
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features, is_features_file
-from logitbank.cache.files import read_sealed, size_of
+from logitbank.cache.files import is_litter, read_sealed, require_checksum, size_of
 from logitbank.cache.store import ROOT, Store, inverse
 from logitbank.pipeline import checkpoint
+from logitbank.pipeline.asking import ENCODER_FOLDER
 from logitbank.pipeline.lvlm import adapter, grounding
 
 FAVOURITES = 5
@@ -33,23 +34,62 @@ def problems(path: Path) -> Iterator[DamageError]:
             if not is_features_file(path):
                 raise LogitbankError(f"{path} is not a features file.")
             Features(path)
-        elif any((path / name).exists() for name in (bank.MARKER, "cells", "runs")):
-            read_sealed(path / bank.MARKER, bank.FORMAT_VERSION)
-            for shelf in bank.Bank(path).shelves():
-                yield from shelf.problems()
-            for run in sorted(path.glob("runs/[!.]*")):
-                yield from problems(run)
+        elif is_bank(path):
+            yield from _bank_problems(path)
         elif kinds := [k for k, file in BUNDLES.items() if k.is_at(path) or (path / file).exists()]:
-            saved = kinds[0](path)
-            yield from saved.problems()
-            if isinstance(saved, grounding.Grounded) and (path / grounding.ADAPTER_FOLDER).exists():
-                yield from problems(path / grounding.ADAPTER_FOLDER)
+            yield from _model_problems(kinds[0](path))
         elif not any((path / name).exists() for name in (ROOT, "logits", "row")):
             raise LogitbankError(f"{path} is not a store, a checkpoint or a bank.")
         else:
             yield from Store(path).problems()
     except DamageError as problem:
         yield problem
+
+
+def _bank_problems(root: Path) -> Iterator[DamageError]:
+    read_sealed(root / MARKER, FORMAT_VERSION)
+    bank = Bank(root)
+    for shelf in bank.shelves():
+        yield from shelf.problems()
+    for run in bank.kept("runs"):
+        if any(kind.is_at(run) for kind in BUNDLES):
+            yield from problems(run)
+        else:
+            yield DamageError(run, "has lost its description")
+    for folder in ("origins", "projects", "replies", "unfinished"):
+        for file in sorted((root / folder).glob("**/*.json")):
+            if not any(map(is_litter, file.relative_to(root).parents)):
+                yield from _record_problems(file)
+
+
+def _record_problems(file: Path) -> Iterator[DamageError]:
+    try:
+        record = read_sealed(file, FORMAT_VERSION)
+        if "tensors" in record:
+            require_checksum(file.with_suffix(".safetensors"), record["tensors"])
+    except DamageError as problem:
+        yield problem
+
+
+def _model_problems(saved: Bundle) -> Iterator[DamageError]:
+    """With the encoder and the adapter that a published one carries. The bank's copy has none."""
+    yield from saved.problems()
+    if saved.folder.resolve().parts[-2:] == ("runs", saved.run):
+        return
+    encoder = saved.about.get("features", saved.about).get("encoder", {})
+    # One of release 0.1.0, which has no `software`, may have been copied from the bank.
+    is_due = "software" in saved.about or (saved.folder / ENCODER_FOLDER).exists()
+    if is_due and "files" in encoder and not encoder["revision"]:
+        for name, expected in encoder["files"].items():
+            try:
+                require_checksum(saved.folder / ENCODER_FOLDER / name, expected)
+            except DamageError as problem:
+                yield problem
+    if isinstance(saved, grounding.Grounded) and saved.adapter_folder:
+        if saved.adapter_folder.exists():
+            yield from problems(saved.adapter_folder)
+        else:
+            yield DamageError(saved.adapter_folder, "is missing")
 
 
 def describe_store(store: Store) -> dict[str, Any]:
@@ -68,6 +108,7 @@ def describe_store(store: Store) -> dict[str, Any]:
     return {
         "teacher": store.teacher,
         "fingerprint": store.fingerprint,
+        "software": store.software,
         "rows": len(store.keys),
         "labels": len(store.labels),
         "bytes": size_of(store.path),

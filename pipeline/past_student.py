@@ -10,19 +10,24 @@ from logitbank.cache.features import Features
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.versions import raised
 
 
 @dataclass(frozen=True)
 class StudentSpec:
     checkpoint: Checkpoint
     features: Path
-    own_values: str | None
+    own_values: str | None  # what tells these features from those that it was trained on
     quantity = "logits"
     call_size = CallSize(rows=256, gpu_rows=256, answers=2**31)
+    tolerance = 0.02
+    reads_images = False
 
     @classmethod
     def on(cls, checkpoint: Checkpoint, features: Features) -> "StudentSpec":
         checkpoint.require_encoder(features)
+        if features.fingerprint != checkpoint.encoder_fingerprint:
+            return cls(checkpoint, features.path, features.fingerprint)
         return cls(checkpoint, features.path, features.own_values)
 
     @property
@@ -31,7 +36,8 @@ class StudentSpec:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        return {"kind": "student", **self.checkpoint.recipe, "features": self.own_values}
+        inputs = {**self.checkpoint.recipe, "features": self.own_values}
+        return {"kind": "student", **inputs, **raised("inference")}
 
     def load(self) -> "PastStudent":
         return PastStudent(self.checkpoint, Features(self.features))

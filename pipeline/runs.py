@@ -1,6 +1,5 @@
 """A run: one method and seed at one step. Finished runs are kept in the bank, by content."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +13,6 @@ from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
-from logitbank.pipeline.stamps import TRAINING, pipeline_files, stamp
 from logitbank.pipeline.targets import Targets
 
 
@@ -39,7 +37,6 @@ class Run:
     @cached_property
     def key(self) -> str:
         """A digest of all that decides the result, and of nothing else."""
-        sources = [Path(inspect.getfile(kind)) for kind in self.method.__mro__[:-1]]
         teachers = [
             [list(targets.answers), bytes_digest(weights.tobytes() + targets.logits.tobytes())]
             for weights, targets in self.teachers
@@ -52,7 +49,7 @@ class Run:
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
         return digest(
             {
-                "code": stamp(pipeline_files(TRAINING) + sources),
+                "code": self.method.code(),
                 "run": [self.method.name, options, self.seed, self.step],
                 "rows": [[row.key, row.answer] for row in self.rows],
                 "encoder": [self.encoder["fingerprint"], list(self.own_features)],
@@ -75,6 +72,7 @@ def finished(run: Run, bank: Bank) -> Checkpoint:
     with bank.claim(run.key):
         if kept := Checkpoint.whole(bank.run(run.key)):
             return kept
+        bank.require_writable()
         from logitbank.pipeline.training import train
 
         start = finished(run.shared_start, bank) if run.shared_start else None

@@ -84,6 +84,19 @@ for panel, commands in PANELS.items():
         app.command(command.__name__.strip("_").replace("_", "-"), rich_help_panel=panel)(command)
 
 
+@app.callback()
+def _wait_for_retirement(context: typer.Context) -> None:
+    from logitbank.cache.bank import project_home
+    from logitbank.stages.project.layout import RETIRING
+
+    begun = project_home() / RETIRING
+    if begun.exists() and context.invoked_subcommand not in ("retire", "verify"):
+        from logitbank.cache.files import read_json
+        from logitbank.stages.project.retirement import unfinished_retirement
+
+        raise unfinished_retirement(read_json(begun)["task"])
+
+
 def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("logitbank")
     log.handlers, log.propagate = [logging.StreamHandler()], False

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import pytest
 import tiny_models
 from helpers import KEY, REPOSITORY, KnownTeacher, make_task
-from projects import run, run_stages, set_params, shrink
+from projects import commit_all, run, run_dvc, run_stages, set_params, shrink
 
 from logitbank.cache.bank import Bank
+from logitbank.pipeline.agreement import Agreement
 from logitbank.pipeline.generation import writers
 from logitbank.pipeline.methods import METHODS
 
@@ -27,6 +28,9 @@ def environment(tmp_path_factory):
         patch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
         patch.setenv("DVC_NO_ANALYTICS", "1")
         patch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path_factory.mktemp("dvc")))
+        for role in ("AUTHOR", "COMMITTER"):
+            patch.setenv(f"GIT_{role}_NAME", "test")
+            patch.setenv(f"GIT_{role}_EMAIL", "test@example.com")
         for name in ("LOGITBANK_BANK", "DVC_ROOT"):
             patch.delenv(name, raising=False)
         yield
@@ -62,7 +66,9 @@ def bank(tmp_path):
 
 
 @pytest.fixture
-def teacher(tmp_path):
+def teacher(tmp_path, monkeypatch):
+    """It scores no cell again to compare, so that every cell that it scores can be counted."""
+    monkeypatch.setattr(Agreement, "require", lambda *_: None)
     return KnownTeacher(tmp_path / "teacher.log")
 
 
@@ -94,6 +100,15 @@ def finished_study(tmp_path_factory, finished_project):
     return root
 
 
+@pytest.fixture(scope="session")
+def committed_project(tmp_path_factory, finished_project):
+    root = shutil.copytree(finished_project, tmp_path_factory.mktemp("committed") / "project")
+    with contextlib.chdir(root):
+        assert run_dvc("repro") == 0
+    commit_all(root)
+    return root
+
+
 def enter_copy(original, tmp_path, monkeypatch):
     root = shutil.copytree(original, tmp_path / "project")
     shutil.rmtree(root / ".logitbank" / "projects")
@@ -105,6 +120,12 @@ def enter_copy(original, tmp_path, monkeypatch):
 def project(finished_project, tmp_path, monkeypatch):
     """A copy of a three-step project that has run `lmt++` and `ft`, as the current folder."""
     return enter_copy(finished_project, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def tracked(committed_project, tmp_path, monkeypatch):
+    """The same, with its outputs in DVC's cache and its files in Git."""
+    return enter_copy(committed_project, tmp_path, monkeypatch)
 
 
 @pytest.fixture

@@ -3,10 +3,14 @@
 import csv
 import os
 import re
+import shutil
+import sys
 import time
 import zlib
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -14,6 +18,7 @@ from PIL import Image
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.demo import DOMAINS, draw_task
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.teachers.base import CallSize
 
 REPOSITORY = Path(__file__).parent.parent
@@ -70,6 +75,7 @@ class KnownTeacher:
     name = "known"
     quantity = "loss"
     call_size = CallSize(rows=2, gpu_rows=2)
+    tolerance, reads_images = 0.0, False
 
     @property
     def recipe(self):
@@ -126,6 +132,48 @@ def files_in(folder):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files_in(folder)}
+
+
+def holding(traces, *folders):
+    """The files in which a search of the bytes finds any of the traces."""
+    pattern = re.compile(b"|".join(map(re.escape, traces)))
+    return [
+        f for folder in folders for f in files_in(Path(folder)) if pattern.search(f.read_bytes())
+    ]
+
+
+def training_keys(task):
+    rows = read_task(task).split("train")
+    return {key.encode() for row in rows for key in (row.key, row.image_key)}
+
+
+def replace_images(task, seed, pattern="train-*"):
+    """With other pictures under the same names, as when they are made anonymous."""
+    for n, image in enumerate(sorted(Path(task, "images").glob(pattern))):
+        noise_image(image, [seed, n])
+
+
+@contextmanager
+def interrupted_after(changes):
+    """Ctrl-C, just before the product renames or deletes a file for this many times more."""
+    counted, left = {}, [changes]
+
+    def counting(name):
+        def call(*arguments, **options):
+            caller = sys._getframe(1).f_globals["__name__"]
+            if caller.startswith("logitbank") and not caller.endswith("leases"):
+                left[0] -= 1
+                if left[0] == -1:
+                    raise KeyboardInterrupt
+            return counted[name](*arguments, **options)
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name in ((Path, "replace"), (Path, "unlink"), (shutil, "rmtree")):
+            counted[name] = getattr(owner, name)
+            patches.enter_context(mock.patch.object(owner, name, counting(name)))
+        yield
 
 
 def wait_until(condition, seconds=90):

@@ -1,10 +1,19 @@
 """Making and running small projects, in this process or through DVC."""
 
+import contextlib
+import functools
+import json
+import os
 import re
 import subprocess
+from copy import deepcopy
 from pathlib import Path
+from unittest import mock
 
+import dvc.cli
 import pytest
+from dvc.stage.exceptions import StageCmdFailedError
+from dvc.utils.serialize import parse_yaml
 
 from logitbank.stages.app import main
 from logitbank.stages.project.params import load_yaml, save_yaml
@@ -49,6 +58,40 @@ def run_stages():
             assert run(*stage["cmd"].split()[1:]) == 0, stage["cmd"]
 
 
+_parse_once = functools.cache(parse_yaml)
+
+
+def _parse(text, path, typ="safe"):
+    return json.loads(text) if text.startswith("{") else deepcopy(_parse_once(text, "", typ))
+
+
+@contextlib.contextmanager
+def _modify_as_json(path, fs=None):
+    record = _parse(Path(path).read_text(), path) if Path(path).exists() else {}
+    yield record
+    Path(path).write_text(json.dumps(record))
+
+
+def run_dvc(*arguments):
+    """The real DVC's exit status, with its stages run in this process to spare their start-up.
+
+    It writes dvc.lock as JSON, which is YAML too, as YAML's parser would take most of the time.
+    """
+
+    def run_stage(_shell, command, cwd, env, **_):
+        with contextlib.chdir(cwd), mock.patch.dict(os.environ, env):
+            if status := run(*command.split()[1:]):
+                raise StageCmdFailedError(command, status)
+
+    with (
+        mock.patch("dvc.stage.run._run", run_stage),
+        mock.patch("dvc.dvcfile.modify_yaml", _modify_as_json),
+        mock.patch("dvc.utils.serialize.parse_yaml", _parse),
+        contextlib.chdir(Path.cwd()),
+    ):
+        return dvc.cli.main([str(argument) for argument in arguments])
+
+
 def stages_run(output):
     return re.findall(r"Running stage '(.+)':", output)
 
@@ -63,7 +106,12 @@ def students_trained(output):
     return [int(count) for count in re.findall(r"(\d+) students trained", output)]
 
 
+def rerun(capsys):
+    capsys.readouterr()
+    run_stages()
+    log = capsys.readouterr().err
+    return cells_scored(log), students_trained(log)
+
+
 def commit_all(folder):
-    shell(
-        "git add -A && git -c user.name=test -c user.email=test@example.com commit -qm test", folder
-    )
+    shell("git add -A && git commit --allow-empty -qm test", folder)

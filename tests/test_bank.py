@@ -41,6 +41,7 @@ from helpers import *
 from logitbank.cache.bank import Bank
 from logitbank.pipeline import caching, filling
 filling.SAVE_EVERY_SECONDS = 0
+filling.Agreement.require = lambda *_: None
 teacher = KnownTeacher(Path("teacher.log"), seconds=0.05)
 rows = made_up_rows(range(int(sys.argv[1]), int(sys.argv[2])))
 caching.cache_scores(teacher, rows, ["a", "b", "c"], Path(sys.argv[3]), Bank("bank"))
@@ -48,7 +49,7 @@ caching.cache_scores(teacher, rows, ["a", "b", "c"], Path(sys.argv[3]), Bank("ba
 
 
 @pytest.fixture(autouse=True)
-def small_batches(monkeypatch):
+def small_batches(monkeypatch, teacher):
     monkeypatch.setattr(filling, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(store_module, "CHUNK_CELLS", 12)
 

@@ -13,7 +13,7 @@ import sklearn.metrics
 import torch
 import zarr
 from helpers import REPOSITORY, contents, edit_rows, flip_bit, make_task, noise_image, read_csv
-from projects import cells_scored, run, run_stages, set_params, shell, students_trained
+from projects import rerun, run, run_stages, set_params, shell
 
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
@@ -27,13 +27,6 @@ from logitbank.stages.project.project import Project
 def training_answers(*tasks):
     rows = [row for task in tasks for row in read_csv(Path("tasks", task, "qa.csv"))]
     return [row["answer"] for row in rows if row["split"] == "train"]
-
-
-def rerun(capsys):
-    capsys.readouterr()
-    run_stages()
-    log = capsys.readouterr().err
-    return cells_scored(log), students_trained(log)
 
 
 def test_the_summary_follows_from_the_predictions(project):
@@ -277,29 +270,6 @@ def test_the_repository_is_the_demo_that_init_writes():
         assert Path("p", name).read_text() == (REPOSITORY / name).read_text()
 
 
-def test_gc_frees_only_what_no_project_uses(project, tmp_path, capsys, monkeypatch):
-    bank = project.root / ".logitbank"
-    monkeypatch.setenv("LOGITBANK_BANK", str(bank))
-
-    def needs_nothing(folder):
-        monkeypatch.chdir(folder)
-        remove(Path("work"))
-        return rerun(capsys) == (0, [0, 0, 0])
-
-    assert run("survey") == 0
-    monkeypatch.chdir(shutil.copytree(project.root, tmp_path / "second"))
-    for prompt in ("Unused: {question}", "Used: {question}"):
-        set_params(teacher={"prompt": prompt})
-        run_stages()
-    before = contents(bank / "cells")
-    assert run("gc") == 0 and contents(bank / "cells") == before
-    assert run("gc", "--yes") == 0 and run("verify", bank) == 0
-    assert needs_nothing(project.root) and needs_nothing(tmp_path / "second")
-    set_params(teacher={"prompt": "Unused: {question}"})
-    assert run("cache-llm", "--step", 2, "--json") == 0
-    assert json.loads(capsys.readouterr().out)["reused"] == 0
-
-
 def test_the_teachers_accuracy_is_by_answer_whatever_the_spelling(project):
     # A random model's favourite is the shortest text.
     spellings = {answer: f"quite surely {answer}" for answer in training_answers("a", "b")}
@@ -317,22 +287,6 @@ def test_a_stage_by_hand_notices_an_edited_task_or_another_teacher(project, mode
     assert (
         run("train-student", "--step", 3) == 1 and "cache-llm --step 3" in capsys.readouterr().err
     )
-
-
-def test_retiring_cleans_every_bank_and_then_holds_the_encoder(
-    project, model_folder, capsys, monkeypatch
-):
-    monkeypatch.setattr("logitbank.stages.project.dvc_cache.out_of_date", lambda _: [])
-    key = Project.open().step(2).rows("train")[0].key.encode()
-    assert run("cache-llm", "--step", 2, "--bank", "../other") == 0
-    assert key in b"".join(contents(Path("../other")).values())
-    shutil.copytree("work/step-2", "work/step-4")
-    assert run("retire", "b", "--yes") == 0
-    assert key not in b"".join(contents(Path("..")).values())
-    set_params(teacher={"spellings": {"bowel": "gut"}})
-    assert run("survey") == 0
-    set_params(features={"encoder": str(model_folder("dinov2"))})
-    assert run("survey") == 1 and "frozen steps had other features" in capsys.readouterr().err
 
 
 def test_a_project_without_test_rows_runs_and_says_so(project, capsys):

@@ -10,17 +10,16 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data.conversations import Turn, asking, content_of, images_in, subject_of
 from logitbank.pipeline.data.rows import Row, answer_name, pieces
 from logitbank.pipeline.data.task import origin, origin_of
-from logitbank.pipeline.filling import fill
+from logitbank.pipeline.filling import fill, note_origins
 from logitbank.pipeline.lvlm.adapter import Adapter
 from logitbank.pipeline.progress import progress
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.workers import Workers
 
 if TYPE_CHECKING:
     from logitbank.pipeline.lvlm.repliers import PlainReplier, TreeReplier
 
-# Raise this when a change to the code moves the replies.
-REPLYING_VERSION = 1
 SHORT_TOKENS, LONG_TOKENS = 24, 256
 FRAMES_AT_ONCE = 16
 Talk = Sequence[Turn]
@@ -86,6 +85,8 @@ class Answerer:
 
     def replies(self, talks: Sequence[Talk], most_tokens: int = LONG_TOKENS) -> list[str]:
         if lacking := self.lacking(talks, most_tokens):
+            self._bank.require_writable()
+            note_origins(self._bank, (row for talk in talks for row in images_in(talk)))
             self._bank_sights([talk for own in lacking.values() for talk in own.values()])
             with progress(f"{self.spec.name} replies", len(lacking), "frames") as done:
                 for some in pieces(lacking.items(), FRAMES_AT_ONCE):
@@ -127,7 +128,7 @@ class Answerer:
             self._records[subject] = record
 
     def _record_key(self, subject: str) -> str:
-        return digest([self.spec.recipe, REPLYING_VERSION, subject])
+        return digest([self.spec.recipe, VERSIONS["replying"], subject])
 
     def _kept(self, subject: str) -> dict[str, Any]:
         if subject not in self._records:

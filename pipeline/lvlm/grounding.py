@@ -21,15 +21,11 @@ from logitbank.pipeline.lvlm.adapter import Adapter, Trained
 from logitbank.pipeline.lvlm.boxes import Boxes, boxes_of
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.model_files import ModelFiles
-from logitbank.pipeline.stamps import pipeline_files, stamp
+from logitbank.pipeline.versions import training_code
 from logitbank.pipeline.workers import Workers
 
 WEIGHTS, ADAPTER_FOLDER = "grounding.safetensors", "adapter"
 WITH_REPLIES, BASELINES = ("unaligned", "aligned"), ("cat-vil", "gvle")
-CODE = (
-    *("lvlm/grounder.py", "lvlm/grounder_training.py", "lvlm/fusion.py", "lvlm/alignment.py"),
-    *("lvlm/fitting.py", "lvlm/boxes.py", "students/words.py"),
-)
 
 
 @dataclass(frozen=True)
@@ -122,7 +118,8 @@ class Grounding:
         boxes = bytes_digest(np.nan_to_num(taught.boxes, nan=-1).tobytes())
         rows = [[row.key, row.answer] for row in taught.rows]
         start = self.vit and self.vit.digests
-        return digest([stamp(pipeline_files(CODE)), self.about, rows, boxes, taught.replies, start])
+        code = training_code("grounding", "grounding")
+        return digest([code, self.about, rows, boxes, taught.replies, start])
 
     def finished(self, bank: Bank) -> Grounded:
         """The model in the bank, trained now if it is not there."""

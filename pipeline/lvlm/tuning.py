@@ -17,12 +17,11 @@ from logitbank.pipeline.data.conversations import (
     subject_of,
 )
 from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.filling import note_origins
 from logitbank.pipeline.lvlm.adapter import Adapter
 from logitbank.pipeline.lvlm.settings import FitSettings, TuningSettings
-from logitbank.pipeline.stamps import pipeline_files, stamp
 from logitbank.pipeline.teachers.vlm import VlmSpec
-
-CODE = ("lvlm/tuner.py", "lvlm/fitting.py", "lvlm/adapting.py", "lvlm/vss.py", "lvlm/scan.py")
+from logitbank.pipeline.versions import training_code
 
 
 @dataclass(frozen=True)
@@ -58,12 +57,7 @@ class Tuning:
         tuned = self.kind != "none"
         keys = {row.key for row in self.rows}.union(*(talk.rows for talk in self.conversations))
         return {
-            "base": self.base.files.digests,
-            "precision": self.base.precision,
-            "prompt": self.base.prompt,
-            "shape": asdict(self.settings.shape(self.kind)),
-            "training": self.settings.model_dump(include=set(FitSettings.model_fields)),
-            "seed": self.seed,
+            **tuning_record(self.base, self.kind, self.settings, self.seed),
             "answers": sorted({row.answer for row in self.rows}),
             "held_images": sorted({row.image_key for row in self.images if tuned}),
             "held_rows": sorted(keys) if tuned else [],
@@ -72,7 +66,7 @@ class Tuning:
     @cached_property
     def key(self) -> str:
         said = [[_identity(exchange) for exchange in frame] for frame in self.frames]
-        return digest([stamp(pipeline_files(CODE)), self.base.recipe, self.about, said])
+        return digest([training_code("tuning", "tuning"), self.base.recipe, self.about, said])
 
     def finished(self, bank: Bank) -> Adapter:
         """The adapter in the bank, tuned now if it is not there."""
@@ -84,7 +78,20 @@ class Tuning:
 
             return self.about | tune(self, draft, bank.unfinished(self.key))
 
+        note_origins(bank, self.images)
         return Adapter.made_once(bank, self.key, make)
+
+
+def tuning_record(base: VlmSpec, kind: str, settings: TuningSettings, seed: int) -> dict[str, Any]:
+    """What an adapter says of how it was tuned, apart from its data."""
+    return {
+        "base": base.files.digests,
+        "precision": base.precision,
+        "prompt": base.prompt,
+        "shape": asdict(settings.shape(kind)),
+        "training": settings.model_dump(include=set(FitSettings.model_fields)),
+        "seed": seed,
+    }
 
 
 def require_tunable(base: VlmSpec) -> None:

@@ -1,8 +1,6 @@
 """Ways of learning continually, one to a file. Listing them does not import torch."""
 
 import re
-import sys
-import types
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
@@ -21,6 +19,7 @@ from logitbank.pipeline.methods.lwf import LearningWithoutForgetting
 from logitbank.pipeline.methods.no_llm import NoLlm
 from logitbank.pipeline.methods.online_ewc import OnlineEwc
 from logitbank.pipeline.methods.uniform_llm import UniformLlm
+from logitbank.pipeline.own_code import load_own_file
 
 BASELINES = (FineTuning, ExperienceReplay, LearningWithoutForgetting, OnlineEwc, EwcPlusPlus, Lmt)
 ABLATIONS = (DomainShiftOnly, ImbalanceOnly, FixedWeights, NoLlm, UniformLlm)
@@ -44,16 +43,13 @@ def with_own_methods(folder: Path) -> dict[str, type[Method]]:
 
 
 def _defined_in(file: Path) -> list[type[Method]]:
-    import cloudpickle
-
-    name = f"logitbank_method_{file.stem}"
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(file.resolve())
-    # Compiled from the text: a cached .pyc goes by size and date, and could be stale.
-    exec(compile(file.read_bytes(), module.__file__, "exec"), vars(module))
-    # Dask workers cannot import the file, so its classes travel whole.
-    cloudpickle.register_pickle_by_value(module)
-    classes = [found for found in vars(module).values() if isinstance(found, type)]
-    return [
-        c for c in classes if issubclass(c, Method) and c.__module__ == name and "name" in vars(c)
+    module, source = load_own_file(file, project=file.parent.parent)
+    methods = [
+        found
+        for found in vars(module).values()
+        if isinstance(found, type) and issubclass(found, Method)
+        if found.__module__ == module.__name__ and "name" in vars(found)
     ]
+    for method in methods:
+        method.source = source
+    return methods

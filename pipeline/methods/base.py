@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from logitbank.pipeline.settings import DistillSettings, MethodOptions
+from logitbank.pipeline.versions import VERSIONS, training_code
 from logitbank.pipeline.weights import Evidence, Weights
 
 if TYPE_CHECKING:
@@ -31,14 +32,30 @@ class Method:
     exemplar_free: ClassVar[bool] = True
     reads_old_rows: ClassVar[bool] = False
     # Whether its epochs at step 1 are those of plain training, so that they need run only once.
-    # A method with a `loss` of its own has to say so.
+    # Each class that brings a `loss` or an `__init__` of its own, a mixin too, has to say so.
     starts_plainly: ClassVar[bool] = True
     # The method whose options are its defaults, so that an ablation differs in one thing only.
     varies: ClassVar[str | None] = None
+    # For a method of the user's own, a digest of its file and of those that it imports.
+    source: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
-        if "loss" in vars(cls) and "starts_plainly" not in vars(cls):
-            cls.starts_plainly = False
+        if "starts_plainly" in vars(cls):
+            return
+        for own in map(vars, cls.__mro__[:-1]):
+            if ("loss" in own or "__init__" in own) and not own.get("starts_plainly"):
+                cls.starts_plainly = False
+
+    @classmethod
+    def code(cls) -> object:
+        """What stands for the code in a run's key: our version numbers, and the user's source."""
+        ours = [
+            vars(kind)["name"]
+            for kind in cls.__mro__
+            if kind.__module__.startswith("logitbank.") and vars(kind).get("name") in VERSIONS
+        ]
+        versions = training_code(cls.name, "training", "inference", *ours)
+        return [versions, cls.source] if cls.source else versions
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:

@@ -50,4 +50,12 @@ class TeacherSpec(Protocol):
     @property
     def call_size(self) -> CallSize: ...
 
+    @property
+    def tolerance(self) -> float:
+        """The mean difference that rounding alone can leave between two machines' scores."""
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether it can score any image, and not only those whose features it was given."""
+
     def load(self) -> Teacher: ...

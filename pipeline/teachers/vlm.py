@@ -12,14 +12,15 @@ from logitbank.pipeline import defaults
 from logitbank.pipeline.lvlm.adapter import Adapter
 from logitbank.pipeline.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize, Teacher
+from logitbank.pipeline.versions import VERSIONS
 
 if TYPE_CHECKING:
     from logitbank.pipeline.teachers.loaded import LoadedVlm
     from logitbank.pipeline.teachers.wording import Wording
 
 PRECISIONS = ("float32", "bfloat16", "int8")
-# Raise this when a change to the code moves the scores, and every bank scores again.
-SCORING_VERSION = 1
+# How far two machines' V may differ on average, in nats, by rounding alone.
+TOLERANCES = {"float32": 0.005, "bfloat16": 1.0, "int8": 4.0}
 # Their image tokens attend causally, at plain positions, which is what the tree mask assumes.
 FAST_DECODERS = {("idefics3", "llama"), ("smolvlm", "llama"), ("llava", "llama")}
 QWEN_VL = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
@@ -44,6 +45,7 @@ class VlmSpec:
     bank: Bank | None
     adapter: Adapter | None = None
     quantity = "loss"
+    reads_images = True
 
     @classmethod
     def find(
@@ -89,14 +91,18 @@ class VlmSpec:
             "files": self.files.digests,
             "prompt": self.prompt,
             "precision": self.precision,
-            "scoring_version": SCORING_VERSION,
+            "scoring_version": VERSIONS["scoring"],
             **({"adapter": self.adapter.recipe} if self.adapter and self.adapter.tuned else {}),
         }
 
     @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.precision]
+
+    @property
     def vision_fingerprint(self) -> str:
         """No adapter touches the vision tower, so they all share its output."""
-        return digest(["vision", self.files.digests, self.precision, SCORING_VERSION])
+        return digest(["vision", self.files.digests, self.precision, VERSIONS["scoring"]])
 
     @property
     def seen(self) -> Shelf | None:

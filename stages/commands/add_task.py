@@ -11,7 +11,7 @@ def add_task(task: Annotated[Path, Argument(help="A folder with a qa.csv.")]) ->
     from logitbank.stages.project.layout import PARAMS
     from logitbank.stages.project.params import load_yaml, save_yaml
     from logitbank.stages.project.project import Project
-    from logitbank.stages.project.scaffold import folder_patterns, ignore, task_entry
+    from logitbank.stages.project.scaffold import task_entry
 
     project, document = Project.open(), load_yaml(PARAMS)
     for step in project.steps:
@@ -19,7 +19,8 @@ def add_task(task: Annotated[Path, Argument(help="A folder with a qa.csv.")]) ->
             raise LogitbankError(f"{task} is the task of step {step.number} already.")
     entry = task_entry(project.root, task, [step.task.name for step in project.steps])
     document["tasks"].append(entry)
-    ignore(project.root, folder_patterns(project.root, [entry["path"]]))
     save_yaml(PARAMS, document)
-    write_graph(Project.open())
+    project = Project.open()
+    project.keep_inputs_out_of_git()
+    write_graph(project)
     print(f"{entry['name']} is step {len(document['tasks'])}. Next: dvc repro")

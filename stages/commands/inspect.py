@@ -13,6 +13,7 @@ def inspect(
     """Say what made a store, how large it is, and how good a teacher it is."""
     from rich.filesize import decimal
 
+    from logitbank.cache.software import in_words
     from logitbank.cache.store import Store
     from logitbank.pipeline.inspection import describe_store
 
@@ -25,6 +26,7 @@ def inspect(
         "teacher": teacher["name"],
         **{name: teacher[name] for name in ("prompt", "precision") if name in teacher},
         "fingerprint": about["fingerprint"],
+        "scored with": "; ".join(map(in_words, about["software"])) or "not recorded",
         "size": f"{about['rows']:,} rows × {about['labels']:,} answers, {decimal(about['bytes'])}",
         "accuracy": f"{about['accuracy']:.3f}",
         "entropy": ", ".join(

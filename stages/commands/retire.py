@@ -13,6 +13,10 @@ def retire(
         bool,
         Option("--held-out", help="Its validation and test rows too; it is then not evaluated."),
     ] = False,
+    leave: Annotated[
+        list[Path] | None,
+        Option(help="A bank that is destroyed, or .git: finish without it. Repeat it."),
+    ] = None,
     yes: Yes = False,
     bank: BankFolder = None,
 ) -> None:
@@ -21,7 +25,7 @@ def retire(
 
     from logitbank.cache.files import size_of
     from logitbank.stages.project.project import Project
-    from logitbank.stages.project.retirement import plan_retirement
+    from logitbank.stages.project.retirement import Retirement
 
     steps = Project.open().steps
     named = [step for step in steps if step.task.name == task]
@@ -29,23 +33,21 @@ def retire(
         names = ", ".join(step.task.name for step in steps)
         raise LogitbankError(f"The project has no task {task!r}. Choose from: {names}.")
     step = found[0]
-    step.project.bank(bank)
-    plan = plan_retirement(step, held_out)
+    retirement = Retirement(step, held_out, step.project.bank(bank), leave or [])
 
     print(f"Steps 1 to {step.number} will be frozen for good, and these will be removed:")
-    for path in plan.files:
+    for path in retirement.files():
         print(f"  {path} ({decimal(size_of(path))})")
-    for used in plan.banks:
-        print(f"  {plan.banked_rows(used):,} rows of scores and features in {used.root}")
-    print(
-        f"  {len(plan.cached):,} files in DVC's cache ({decimal(sum(map(size_of, plan.cached)))})"
-    )
-    staying = "the students, the answer counts and the results"
-    print(
-        f"What stays: {staying}{'' if held_out else ', and the held-out rows and their features'}."
-    )
+    for used in retirement.banks:
+        print(f"  {retirement.trace.count_rows(used):,} rows of scores and features in {used.root}")
+    cached = retirement.cached_files()
+    print(f"  {len(cached):,} files in DVC's cache ({decimal(sum(map(size_of, cached)))})")
+    also = "" if retirement.held_out else ", and the held-out rows and their features"
+    print(f"What stays: the students, the answer counts and the results{also}.")
     print(f"Your own files in {step.task_folder} and any DVC remote are not touched.")
+    if obstacles := list(retirement.out_of_reach()):
+        print("It cannot finish, and the project will wait until it has:", *obstacles, sep="\n  ")
     if not yes:
         confirm("Go ahead?", abort=True)
-    plan.carry_out()
+    retirement.carry_out()
     print(f"{step.task.name} is retired. You can now delete its images.")

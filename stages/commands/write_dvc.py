@@ -7,8 +7,11 @@ def write_dvc() -> None:
     from logitbank.stages.project.params import is_study
     from logitbank.stages.project.project import Project
     from logitbank.stages.study.graph import stages
-    from logitbank.stages.study.study import study_params
+    from logitbank.stages.study.study import keep_inputs_out_of_git, study_params
 
     if is_study():
-        return save_graph(Path(), stages(study_params().demo), {})
-    write_graph(Project.open())
+        keep_inputs_out_of_git(params := study_params())
+        return save_graph(Path(), stages(params.demo), {})
+    project = Project.open()
+    project.keep_inputs_out_of_git()
+    write_graph(project)

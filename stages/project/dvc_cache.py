@@ -1,67 +1,153 @@
 """What we ask of DVC itself, in the project of the current folder."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import psutil
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import MAGIC
 from logitbank.stages.project.layout import IMAGE_LIST
-from logitbank.stages.project.step import Step
+from logitbank.stages.project.params import load_yaml, save_yaml
+
+LOCK = Path("dvc.lock")
+EXPERIMENTS = Path(".dvc/tmp/exps")
+
+
+@contextmanager
+def _repository() -> Iterator[Any]:
+    try:
+        with Repo() as repo:
+            yield repo
+    except DvcException as error:
+        raise LogitbankError(f"DVC cannot read this project: {error}") from None
 
 
 def out_of_date(stages: Sequence[str]) -> list[str]:
-    try:
-        with Repo() as repo:
-            return list(repo.status(targets=list(stages)))
-    except DvcException as error:
-        raise LogitbankError(f"DVC cannot tell what is finished: {error}") from None
+    with _repository() as repo:
+        # Given targets, DVC would read dvc.lock again for each.
+        changed = repo.status()
+    return [name for name in stages if name in changed]
 
 
-def derived_from(step: Step, splits: Sequence[str], keys: set[str]) -> list[Path]:
-    """The cached files of every version of every output that was made from these splits.
+def locked_outputs(stages: Sequence[str]) -> dict[str, Any]:
+    """What dvc.lock says of these stages' outputs, by path."""
+    with _repository() as repo:
+        outs = [out for out in repo.index.outs if out.stage.addressing in stages and out.hash_info]
+        return {out.def_path: _entry(out) for out in outs}
 
-    Files that a current output also has are left.
+
+def _entry(out: Any) -> dict[str, Any]:
+    return {"md5": out.hash_info.value, "size": out.meta.size, "nfiles": out.meta.nfiles}
+
+
+def require_frozen_outputs(recorded: dict[str, Any]) -> None:
+    """Stop before DVC reaches a frozen stage, as it records whatever the outputs hold.
+
+    Where it has done so already, dvc.lock gets back the entries that are `recorded`.
     """
-    going = [step.folder / split for split in splits]
-    with Repo() as repo:
-        objects = Path(repo.cache.local.path)
-        staying = {
-            out.hash_info.value
-            for out in repo.index.outs
-            if not any(Path(out.fs_path).is_relative_to(folder.resolve()) for folder in going)
+    with _repository() as repo:
+        ours = (out for out in repo.index.outs if str(out.stage.cmd).startswith("logitbank "))
+        outs = {out.def_path: out for out in ours if out.stage.frozen and out.hash_info}
+        if any(
+            out.hash_info.value != recorded[p]["md5"] for p, out in outs.items() if p in recorded
+        ):
+            _relock(recorded)
+            return require_frozen_outputs({})
+        changed = [path for path, out in outs.items() if out.workspace_status()]
+    if changed:
+        more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
+        raise LogitbankError(
+            f"A frozen step can never run again, and its output is missing or altered: "
+            f"{changed[0]}{more}. Restore it with `dvc checkout --force`, or `dvc pull --force`."
+        )
+
+
+def _relock(recorded: dict[str, Any]) -> None:
+    lock = load_yaml(LOCK)
+    for stage in lock["stages"].values():
+        for out in stage.get("outs", ()):
+            out.update({k: v for k, v in recorded.get(out["path"], {}).items() if k in out})
+    save_yaml(LOCK, lock)
+
+
+def experiment_copies() -> dict[Path, bool]:
+    """The copies of the project that experiments have, or left behind, and whether each runs."""
+    folders = [
+        Path(process.info["cwd"]) for process in psutil.process_iter(["cwd"]) if process.info["cwd"]
+    ]
+    copies = [*EXPERIMENTS.glob("tmp*/"), *EXPERIMENTS.glob("standalone/tmp*/")]
+    return {
+        copy: any(folder.is_relative_to(copy.resolve()) for folder in folders)
+        for copy in sorted(copies)
+    }
+
+
+@dataclass(frozen=True)
+class CachedOutput:
+    """One version of a folder in DVC's cache. It may be one of the user's own."""
+
+    listing: Path
+    files: dict[str, Path]
+    current_at: Path | None  # the output that has this version now
+
+    def made_from(self) -> dict[str, Any]:
+        with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+            found = json.loads(self.files[IMAGE_LIST].read_bytes())
+            return {name: found[name] for name in ("task", "split", "images")}
+        return {"task": None, "split": None, "images": []}
+
+
+class DvcCache:
+    def __init__(self) -> None:
+        with _repository() as repo:
+            self._folder = Path(repo.cache.local.path)
+            self._current = {
+                self._object(out.hash_info.value): Path(out.fs_path)
+                for out in repo.index.outs
+                if out.hash_info
+            }
+        self.is_shared = not self._folder.is_relative_to(Path.cwd())
+
+    @property
+    def outputs(self) -> list[CachedOutput]:
+        """As they are on disk now."""
+        return list(map(self._output, sorted(self._folder.glob("*/*.dir"))))
+
+    def files_of(self, going: Sequence[CachedOutput]) -> list[Path]:
+        """Those that no other output has, in an order that a second attempt can finish."""
+        listings = [output.listing for output in going]
+        needed = set(self._current) - set(listings)
+        for output in self.outputs:
+            if output.listing not in listings:
+                needed.update(output.files.values())
+        last = [*(output.files[IMAGE_LIST] for output in going), *listings]
+        first = sorted({path for output in going for path in output.files.values()} - set(last))
+        return [
+            path for path in [*first, *dict.fromkeys(last)] if path not in needed and path.exists()
+        ]
+
+    def strays(self, is_unwanted: Callable[[Path], bool]) -> Iterator[Path]:
+        """Files of ours that no listing has, as when DVC was killed while it stored a folder."""
+        listed = {
+            path for output in self.outputs for path in (output.listing, *output.files.values())
         }
+        for path in sorted(set(self._folder.glob("*/*")) - listed - set(self._current)):
+            with path.open("rb") as file:
+                is_ours = file.read(len(MAGIC)).startswith((b'{\n  "format', b'{\n  "task', MAGIC))
+            if is_ours and is_unwanted(path):
+                yield path
 
-    def is_derived(image_list: Path) -> bool:
-        try:
-            made_from = json.loads(image_list.read_bytes())
-            named = made_from["task"] == step.task.name and made_from["split"] in splits
-            # In a cache that projects share, a task's name may be another's too.
-            return (named and objects.is_relative_to(Path.cwd())) or not keys.isdisjoint(
-                made_from["images"]
-            )
-        except (FileNotFoundError, ValueError, TypeError, KeyError):
-            # Not one of our lists: the user's own outputs share this cache.
-            return False
+    def _output(self, listing: Path) -> CachedOutput:
+        entries = json.loads(listing.read_bytes())
+        files = {entry["relpath"]: self._object(entry["md5"]) for entry in entries}
+        return CachedOutput(listing, files, self._current.get(listing))
 
-    def path_of(md5: str) -> Path:
-        return objects / md5[:2] / md5[2:]
-
-    doomed: set[Path] = set()
-    needed = {path_of(md5) for md5 in staying if md5}
-    listings = []
-    for listing in objects.glob("*/*.dir"):
-        files = {
-            entry["relpath"]: path_of(entry["md5"]) for entry in json.loads(listing.read_bytes())
-        }
-        images = files.get(IMAGE_LIST)
-        if listing not in needed and images and is_derived(images):
-            doomed.update(files.values())
-            listings += [images, listing]
-        else:
-            needed.update(files.values())
-    # The lists go last, so that a second attempt finds what an interrupted one left.
-    ordered = [*sorted(doomed.difference(listings)), *dict.fromkeys(listings)]
-    return [path for path in ordered if path not in needed and path.exists()]
+    def _object(self, md5: str) -> Path:
+        return self._folder / md5[:2] / md5[2:]

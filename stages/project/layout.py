@@ -6,7 +6,10 @@ PARAMS = Path("params.yaml")
 WORK = Path("work")
 INPUTS = WORK / "inputs"
 OWN_METHODS = Path("methods")
-BANKS = WORK / "banks.json"
+FROZEN = Path("frozen.json")
+# Out of Git, as it is about this machine, and out of work/, which may be deleted.
+PROVENANCE = Path(".provenance")
+RETIRING = PROVENANCE / "retiring.json"
 RESULTS = Path("results")
 DEMO = Path("data/demo")
 # In each output that is derived from images. It lets `retire` find old versions in DVC's cache.

@@ -122,7 +122,7 @@ def load_yaml(path: Path) -> Any:
 
 
 def save_yaml(path: Path, document: Any) -> None:
-    with publishing(path) as draft:
+    with publishing(path.resolve()) as draft:
         _yaml().dump(document, draft)
 
 

@@ -1,28 +1,31 @@
 """Finding a project's inputs and its bank, also from the copy that a DVC experiment runs in."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from logitbank.cache.bank import Bank, project_home
-from logitbank.cache.files import read_json, write_json
-from logitbank.stages.project.layout import BANKS
+from logitbank.stages.project.provenance import Provenance
 
 
 def locate(name: str, root: Path) -> str:
     """A path named in params.yaml. A DVC experiment's copy holds no untracked ones."""
-    for base in (root, project_home()):
+    for base in (root, project_home()) if root == Path() else (root,):
         if (found := base / Path(name).expanduser()).exists():
             return str(found)
     return name
 
 
-def used_bank(root: Path | None) -> Bank:
+def in_experiment_copy() -> bool:
+    return project_home().resolve() != Path.cwd()
+
+
+def used_bank(root: Path | None, tasks: Mapping[str, Path]) -> Bank:
     """Noted on both sides: `gc` spares a bank's projects, and `retire` cleans each bank."""
-    bank, home = Bank(root), project_home()
-    bank.register(home)
-    noted = read_json(home / BANKS) if (home / BANKS).exists() else []
-    # The project's own bank is noted by its place in it, so that a copy cleans its own.
-    inside = bank.root.is_relative_to(home.resolve())
-    place = str(bank.root.relative_to(home.resolve()) if inside else bank.root)
-    if place not in noted:
-        write_json(home / BANKS, [*noted, place])
+    bank, home = Bank(root), project_home().resolve()
+    bank.serve(home)
+    if os.access(home, os.W_OK):
+        with Provenance.editing(home) as provenance:
+            provenance.add_bank(bank, home)
+            provenance.add_tasks(tasks)
     return bank

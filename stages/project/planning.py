@@ -12,7 +12,7 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.caching import adopt_features, adopt_store
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.task import Task, origin, read_task
+from logitbank.pipeline.data.task import Task, read_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.planning import Item, Planner
 from logitbank.pipeline.settings import StudentSettings
@@ -51,10 +51,11 @@ def _teachers(step: Step, task: Task, answers: list[str], planner: Planner) -> I
     project, bank = step.project, planner.bank
     if project.params.features.encoder != IMPORTED:
         for split in step.splits:
-            adopt_features(step.features(split), bank, origin(task.folder, split))
+            file = step.features(split)
+            adopt_features(file, bank, step.origin_of_output(file.parent, split))
         yield planner.features(f"cache-features-{step.number}", project.encoder(bank), task.rows)
     if step.number > 1 and project.uses_vlm and not step.has_imported_teacher:
-        adopt_store(step.vlm_store, bank, origin(task.folder, "train"))
+        adopt_store(step.vlm_store, bank, step.origin_of_output(step.vlm_store.parent, "train"))
         teacher, spellings = step.teacher(bank), project.params.teacher.spellings
         rows = [*task.split("train"), *validation_rows(teacher.adapter, step, task.rows)]
         labels = list(dict.fromkeys(spellings.get(answer, answer) for answer in answers))

@@ -1,121 +1,201 @@
-"""Letting a task's data go."""
+"""Letting a task's data go, and making sure that it has gone."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from logitbank.cache.bank import Bank
-from logitbank.cache.batch import Batch
+from logitbank.cache.bank import Bank, is_bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import SCRATCH_SUFFIX, is_abandoned, read_json, remove, write_json
-from logitbank.cache.keys import key_array
+from logitbank.cache.files import abandoned_in, read_sealed, remove, write_sealed
 from logitbank.pipeline.data.rows import SPLITS
-from logitbank.pipeline.data.task import origin
-from logitbank.stages.project import dvc_cache
-from logitbank.stages.project.frozen import FROZEN, frozen_settings, require_frozen_settings
-from logitbank.stages.project.graph import stages, write_graph
-from logitbank.stages.project.layout import BANKS, PARAMS, RESULTS, WORK
-from logitbank.stages.project.params import load_yaml, save_yaml
-from logitbank.stages.project.project import Project
+from logitbank.pipeline.data.task import scan_task
+from logitbank.stages.project import dvc_cache, freezing, git
+from logitbank.stages.project.layout import PROVENANCE, RESULTS, RETIRING, WORK
+from logitbank.stages.project.provenance import Provenance
 from logitbank.stages.project.step import Step
 from logitbank.stages.project.stores import banked_keys
+from logitbank.stages.project.traces import Trace
+
+FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
 class Retirement:
-    """All that retiring some splits of one task removes. Making it changes nothing."""
+    """Of some splits of one task. Nothing changes before `carry_out`.
 
-    step: Step
-    splits: tuple[str, ...]
-    banks: list[Bank]
-    files: list[Path]
-    cached: list[Path]
-    keys: NDArray[np.bytes_]
-    live_keys: NDArray[np.bytes_]
+    That starts by writing down what is to go, so that another attempt can finish it.
+    """
 
-    def unwanted(self, batch: Batch) -> NDArray[np.bool_]:
-        """By key, and by origin too, for rows that were once in the task and are no longer."""
-        origins = [origin(self.step.task_folder, split) for split in (*self.splits, "all")]
-        ours = np.isin(batch.keys, self.keys) | (batch.origin in origins)
-        return ours & ~np.isin(batch.keys, self.live_keys)
+    def __init__(self, step: Step, held_out: bool, bank: Bank, left: Sequence[Path]) -> None:
+        """`left` has the banks and repositories that the user answers for."""
+        self.step, self._bank = step, bank
+        self._begun = read_sealed(RETIRING, FORMAT_VERSION) if RETIRING.exists() else {}
+        if self._begun.get("task", step.task.name) != step.task.name:
+            raise unfinished_retirement(self._begun["task"])
+        self.held_out = held_out or step.task.retired == "all" or bool(self._begun.get("held_out"))
+        self._extent = "all" if self.held_out else "training"
+        self._splits = SPLITS if self.held_out else SPLITS[:1]
+        self._provenance, self._left = Provenance.of(Path()), {path.resolve() for path in left}
+        self.banks = [
+            bank if Path(path).resolve() == bank.root else Bank(path)
+            for path in self._provenance.banks
+            if is_bank(Path(path))
+        ]
+        freezing.require_freezable(step, bank)
+        self._cache = dvc_cache.DvcCache()
+        self._require_idle()
+        for earlier in step.project.steps[: freezing.last_frozen(step)]:
+            if self.trace.is_in(earlier.models):
+                raise LogitbankError(
+                    f"A student in {earlier.models} keeps rows of {step.task.name}. Take its "
+                    "method out of `methods` in params.yaml, and run `dvc repro` first."
+                )
 
-    def banked_rows(self, bank: Bank) -> int:
-        batches = (batch for shelf in bank.shelves() for batch in shelf.batches())
-        return sum(int(self.unwanted(batch).sum()) for batch in batches)
+    @cached_property
+    def trace(self) -> Trace:
+        step, keys = self.step, set(self._begun.get("keys", ()))
+        origins = self._provenance.origins(step.task.name, step.task.path, [*self._splits, "all"])
+        for split in self._splits:
+            keys |= banked_keys(step, split)
+        for output in self._cache.outputs:
+            if self._is_named(made_from := output.made_from()):
+                keys.update(made_from["images"])
+        origins.update(self._begun.get("origins", ()))
+        start = Trace(frozenset(origins), frozenset(keys), frozenset(self._live_keys()))
+        return start.followed_through(self.banks)
+
+    def files(self) -> list[Path]:
+        """In the banks and in the project, but for DVC's cache."""
+        found = [path for bank in self.banks for path in self.trace.files_in(bank)]
+        found += [*dvc_cache.experiment_copies(), *self._files_in_project()]
+        return [path for path in dict.fromkeys(found) if path.exists()]
+
+    def cached_files(self) -> list[Path]:
+        cache, going = self._cache, []
+        own_folders = [(self.step.folder / split).resolve() for split in self._splits]
+        for output in cache.outputs:
+            made_from, at = output.made_from(), output.current_at
+            stays = at and not any(map(at.is_relative_to, own_folders))
+            if not self.trace.keys.isdisjoint(made_from["images"]) or (
+                self._is_named(made_from) and not stays
+            ):
+                going.append(output)
+        return [*cache.strays(self.trace.is_in), *cache.files_of(going)]
+
+    def out_of_reach(self) -> Iterator[str]:
+        """What holds the task's data, or may, and is not ours to clean."""
+        for path, identities in self._provenance.banks.items():
+            if Path(path).is_absolute() and Path(path) not in self._left:
+                found = next((b for b in self.banks if b.root == Path(path).resolve()), None)
+                if not found or set(identities) - {found.identity()}:
+                    yield (
+                        f"The bank that the project used at {path} is not there. Plug it in, or "
+                        f"if it has been destroyed, add `--leave {path}`."
+                    )
+        if Path(".git").resolve() not in self._left and (kept := self._in_git()):
+            yield (
+                f"Git has {len(kept):,} of the task's files, such as {kept[0]}. Take them out of "
+                "its index and its history, as with `git filter-repo`, or add `--leave .git`."
+            )
 
     def carry_out(self) -> None:
-        """In an order that a second attempt can finish: the rows that name the rest go last."""
-        project, document = self.step.project, load_yaml(PARAMS)
-        everything = len(self.splits) > 1 or self.step.task.retired == "all"
-        document["tasks"][self.step.number - 1]["retired"] = "all" if everything else "training"
-        last = max([self.step.number, *project.params.frozen_steps])
-        write_json(FROZEN, frozen_settings(project, last))
-        save_yaml(PARAMS, document)
-        write_graph(Project.open())
-        for shelf in (shelf for bank in self.banks for shelf in bank.shelves()):
-            shelf.discard(self.unwanted)
-        for path in [*self.cached, *self.files]:
-            remove(path)
+        trace = self.trace
+        begun = {"task": self.step.task.name, "held_out": self.held_out, "git": self._git_paths}
+        begun |= {"keys": sorted(trace.keys), "origins": sorted(trace.origins)}
+        write_sealed(RETIRING, begun, FORMAT_VERSION)
+        freezing.freeze(self.step, self._extent)
+        writable = [bank for bank in self.banks if bank.writable]
+        read_only = [bank.root for bank in self.banks if not bank.writable]
+        with ExitStack() as held:
+            for bank in writable:
+                held.enter_context(bank.lease.freeing())
+            self._require_idle()
+            for shelf in (shelf for bank in writable for shelf in bank.shelves()):
+                shelf.discard(trace.rows_of)
+            for path in [*self.cached_files(), *self.files()]:
+                if not any(map(path.is_relative_to, read_only)):
+                    remove(path)
+            for bank in writable:
+                for origin in trace.records_in(bank):
+                    bank.origins.forget(origin, trace.keys)
+            self._require_nothing_left()
+        with Provenance.editing(Path()) as provenance:
+            provenance.retired[self.step.task.name] = self._extent
+            for path in self._left:
+                provenance.banks.pop(str(path), None)
+            for bank in (bank for bank in self.banks if bank.root in self._left):
+                provenance.add_bank(bank, Path.cwd())
+        remove(RETIRING)
 
+    def _require_nothing_left(self) -> None:
+        """Everything is looked for again, as it now is on disk."""
+        paths = [*self.files(), *self.cached_files()]
+        for bank in self.banks:
+            if self.trace.count_rows(bank) or self.trace.records_in(bank):
+                paths.append(bank.root)
+        left = [
+            f"{path} holds some of its data, and was not cleaned."
+            for path in paths
+            if not any(map(path.resolve().is_relative_to, self._left))
+        ]
+        if left := [*left, *self.out_of_reach()]:
+            name = self.step.task.name
+            again = "Then run `logitbank retire` again. Until it succeeds, nothing else runs."
+            raise LogitbankError("\n  ".join([f"{name} is not yet retired:", *left, again]))
 
-def plan_retirement(step: Step, with_held_out: bool) -> Retirement:
-    project = step.project
-    splits = SPLITS if with_held_out else SPLITS[:1]
-    require_frozen_settings(project)
-    if keeping := [method.name for method in project.methods if not method.exemplar_free]:
-        raise LogitbankError(
-            f"The method {keeping[0]} needs the rows of old tasks. Take it out of `methods` in "
-            "params.yaml, and run `dvc repro` before you retire one."
-        )
-    if not step.frozen:
-        _require_finished(step)
-    gone: set[str] = set()
-    live: set[str] = set()
-    for other in project.steps:
-        for split in SPLITS:
-            going = other.number == step.number and split in splits
-            (gone if going else live).update(banked_keys(other, split))
-    banks = [Bank(root) for root in map(Path, read_json(BANKS)) if root.exists()]
-    files = [
-        *(path for bank in banks for path in _files_in_bank(bank, step, gone)),
-        *[RESULTS / "predictions.csv"] * with_held_out,
+    def _require_idle(self) -> None:
+        running = [copy for copy, runs in dvc_cache.experiment_copies().items() if runs]
+        for bank in self.banks:
+            if not self.trace.origins.isdisjoint(bank.running()):
+                running.append(bank.root)
+        if running:
+            raise LogitbankError(
+                f"A stage or experiment is at work in {running[0]}, and could write the task's "
+                "data again. Wait for it, or stop it."
+            )
+
+    def _live_keys(self) -> Iterator[str]:
+        """A step that can still run goes by its task, as its outputs may be another task's."""
+        for other in self.step.project.steps:
+            if other.number > freezing.last_frozen(self.step):
+                rows = scan_task(other.task_folder, self._bank).rows
+            else:
+                going = self._splits if other.number == self.step.number else ()
+                rows = [row for s in other.splits if s not in going for row in other.rows(s)]
+            yield from (key for row in rows for key in (row.key, row.image_key))
+
+    def _is_named(self, made_from: dict[str, Any]) -> bool:
+        """In a cache that projects share, a task's name may be another's too."""
+        is_ours = made_from["task"] == self.step.task.name and not self._cache.is_shared
+        return is_ours and made_from["split"] in self._splits
+
+    def _files_in_project(self) -> Iterator[Path]:
+        steps = self.step.project.steps
+        for folder in (WORK, RESULTS, PROVENANCE):
+            yield from abandoned_in(folder)
+        if self.held_out:
+            yield RESULTS / "predictions.csv"
         # What steps left behind that params.yaml no longer has may be this task's.
-        *sorted(set(WORK.glob("step-*")) - {other.folder for other in project.steps}),
-        *(step.folder / split for split in splits),
-    ]
-    return Retirement(
-        step,
-        splits,
-        banks,
-        [path for path in files if path.exists()],
-        dvc_cache.derived_from(step, splits, gone),
-        key_array(list(gone)),
-        key_array(list(live)),
+        yield from sorted(set(WORK.glob("step-*")) - {step.folder for step in steps})
+        for later in steps[freezing.last_frozen(self.step) :]:
+            yield from filter(self.trace.is_in, sorted(later.folder.glob("*/")))
+        yield from (self.step.folder / split for split in self._splits)
+
+    @cached_property
+    def _git_paths(self) -> list[str]:
+        """Where Git would have the task's table and images, if it has them."""
+        prepared = [s for s in self._splits if self.step.prepared.rows_file(s).exists()]
+        images = {row.path for split in prepared for row in self.step.rows(split)}
+        found = git.files_of_task(self.step.task_folder, images)
+        return sorted({*found, *self._begun.get("git", ())})
+
+    def _in_git(self) -> list[str]:
+        return sorted(git.paths_ever_added().intersection(self._git_paths))
+
+
+def unfinished_retirement(task: str) -> LogitbankError:
+    return LogitbankError(
+        f"The task {task!r} is not wholly retired, and nothing else runs until it is. "
+        "Run `logitbank retire` for it again."
     )
-
-
-def _files_in_bank(bank: Bank, step: Step, keys: set[str]) -> Iterator[Path]:
-    """Half-written files, digests, replay buffers, and the replies of `generate-qa`."""
-    yield from filter(is_abandoned, bank.root.rglob(f".*{SCRATCH_SUFFIX}"))
-    yield bank.memo(step.task_folder)
-    for run in (*bank.kept("runs"), *bank.kept("unfinished")):
-        notes = run.glob("*.json")
-        if any(keys.intersection(read_json(file).get("held_images", ())) for file in notes):
-            yield run
-    for reply in bank.kept("replies"):
-        if origin(step.task_folder, "all") in read_json(reply)["origins"]:
-            yield reply
-
-
-def _require_finished(step: Step) -> None:
-    unfrozen = [earlier for earlier in step.so_far if not earlier.frozen]
-    suffixes = tuple(f"-{earlier.number}" for earlier in unfrozen)
-    names = [name for name in stages(step.project) if name.endswith(suffixes)]
-    if behind := dvc_cache.out_of_date(names):
-        raise LogitbankError(
-            f"The stage {behind[0]} is not up to date, and could never run once {step.task.name} "
-            "is retired. Run `dvc repro` first."
-        )

@@ -2,7 +2,7 @@
 
 import json
 import logging
-import re
+import os
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from typing import Any
 
 import jinja2
 
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import require_replaceable, write_bytes
 from logitbank.pipeline import defaults
@@ -19,6 +20,7 @@ from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.task import read_task, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import unknown
+from logitbank.stages.project.git import ignore
 from logitbank.stages.project.graph import GRAPH, write_graph
 from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK
 from logitbank.stages.project.params import Params, checked
@@ -96,13 +98,14 @@ def require_room(root: Path, demo: bool) -> None:
 
 def write_project(root: Path, params: Params) -> None:
     project = Project(params, root)
-    inputs = [*(task.path for task in params.tasks), params.teacher.model]
-    start_repository(root, inputs, params.demo, [])
+    project.check_methods()
+    start_repository(root, params.demo, [])
+    project.keep_inputs_out_of_git()
     write_graph(project)
     write_bytes(root / PARAMS, render_params(project).encode())
 
 
-def start_repository(root: Path, inputs: Sequence[str], demo: bool, private: Sequence[str]) -> None:
+def start_repository(root: Path, demo: bool, private: Sequence[str]) -> None:
     from dvc.repo import Repo
 
     root.mkdir(parents=True, exist_ok=True)
@@ -112,9 +115,10 @@ def start_repository(root: Path, inputs: Sequence[str], demo: bool, private: Seq
     opened = Repo if (root / ".dvc" / "config").exists() else Repo.init
     with opened(str(root)) as repo, repo.config.edit() as config:
         config["core"].update(analytics=False, check_update=False)
-    ignore(
-        root, [*IGNORED, *private, *[f"/{DEMO.as_posix()}/"] * demo, *folder_patterns(root, inputs)]
-    )
+    if os.environ.get("LOGITBANK_BANK"):
+        # Before its first stage, another project's `gc` must already spare what it asks for.
+        Bank().serve(root.resolve())
+    ignore(root, [*IGNORED, *private, *([f"/{DEMO.as_posix()}/"] if demo else [])])
 
 
 def render_params(project: Project) -> str:
@@ -129,17 +133,6 @@ def filled(template: Path, values: dict[str, Any]) -> str:
     # JSON is YAML, and keeps any text as text.
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
     return environment.from_string(template.read_text("utf-8")).render(values)
-
-
-def folder_patterns(root: Path, paths: Sequence[str]) -> list[str]:
-    """Patterns that keep folders of images or weights inside the project out of Git."""
-    inside = [p for p in paths if not Path(p).is_absolute() and p != "." and (root / p).is_dir()]
-    return ["/" + re.sub(r"([\\*?\[])", r"\\\1", path) + "/" for path in inside]
-
-
-def ignore(root: Path, patterns: Sequence[str]) -> None:
-    with (root / ".gitignore").open("a", encoding="utf-8") as file:
-        file.writelines(["\n"] * bool(file.tell() and patterns) + [f"{p}\n" for p in patterns])
 
 
 def _seen_from(root: Path, folder: Path) -> str:

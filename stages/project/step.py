@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import read_json, remove, write_json
+from logitbank.cache.errors import DamageError, LogitbankError
+from logitbank.cache.files import read_versioned, remove, write_versioned
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import SPLITS, Row, in_fixed_order
-from logitbank.pipeline.data.task import read_task, set_without_images
+from logitbank.pipeline.data.task import origin, read_task, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.settings import TrainSettings
@@ -21,6 +22,9 @@ from logitbank.stages.project.layout import IMAGE_LIST, WORK
 
 if TYPE_CHECKING:
     from logitbank.stages.project.project import Project
+
+# Of images.json, teacher.json, weights.json and evaluation.json.
+FORMAT_VERSION = 1
 
 
 class Step:
@@ -52,8 +56,12 @@ class Step:
         return [split for split in self.splits if split != "train"]
 
     @property
+    def retired_folders(self) -> list[Path]:
+        return [self.folder / split for split in SPLITS if split not in self.splits]
+
+    @property
     def task_folder(self) -> Path:
-        return Path(self.project.locate(self.task.path)).resolve()
+        return Path(self.project.locate(self.task.path)).expanduser().resolve()
 
     @property
     def train_settings(self) -> TrainSettings:
@@ -114,10 +122,20 @@ class Step:
         """Clear out what earlier settings left in an output, and say what it was made from."""
         keep_only(folder, list(members))
         made_from = {"task": self.task.name, "split": split, "images": sorted(set(images))}
-        write_json(folder / IMAGE_LIST, made_from)
+        write_versioned(folder / IMAGE_LIST, made_from, FORMAT_VERSION)
+
+    def origin_of_output(self, folder: Path, split: str) -> str:
+        """It may hold another task's rows, if the tasks have been reordered."""
+        with suppress(DamageError):
+            name = read_versioned(folder / IMAGE_LIST, FORMAT_VERSION)["task"]
+            for step in self.project.steps:
+                if step.task.name == name:
+                    return origin(step.task_folder, split)
+        return origin(self.task_folder, split)
 
     def weights(self, method: str, seed: int) -> dict[str, Any]:
-        record = read_json(self.weights_file) if self.weights_file.exists() else {}
+        file = self.weights_file
+        record = read_versioned(file, FORMAT_VERSION) if file.exists() else {}
         try:
             return record.get("synthetic", record)[method][f"seed-{seed}"]
         except KeyError:

@@ -6,13 +6,13 @@ from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
-from logitbank.cache.files import read_json, write_json
+from logitbank.cache.files import read_json, remove, write_json
 from logitbank.cache.store import Store
 from logitbank.pipeline import imported
-from logitbank.pipeline.caching import adopt_store, cache_features, cache_scores
+from logitbank.pipeline.caching import adopt_features, adopt_store, cache_features, cache_scores
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.task import origin, read_task
+from logitbank.pipeline.data.task import origin_of, read_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.filling import Tally
 from logitbank.pipeline.past_student import StudentSpec
@@ -30,6 +30,7 @@ def cache_step_features(step: Step, bank: Bank, workers: Workers) -> None:
         if rows and settings.encoder == IMPORTED:
             imported.copy_features(step.task_folder, rows, file)
         elif rows:
+            adopt_features(file, bank, step.origin_of_output(file.parent, split))
             log.info(
                 "%s: %s", file, cache_features(project.encoder(bank), rows, file, bank, workers)
             )
@@ -42,7 +43,9 @@ def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
     # Every step's, as the tasks may have been reordered since the stores were pulled.
     for other in project.steps:
         if not other.has_imported_teacher:
-            adopt_store(other.vlm_store, bank, origin(other.task_folder, "train"))
+            adopt_store(
+                other.vlm_store, bank, other.origin_of_output(other.vlm_store.parent, "train")
+            )
     tally = Tally(0, 0, 0, 0)
     if project.uses_vlm and step.has_imported_teacher:
         imported.copy_scores(step.task_folder, rows, out)
@@ -86,6 +89,8 @@ def _about_teacher(step: Step, store: Store, bank: Bank) -> dict[str, Any]:
 
 def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
     rows, features, tallies = step.rows("train"), Features(step.features("train")), {}
+    if step.origin_of_output(step.past_stores, "train") != origin_of(rows):
+        remove(step.past_stores)
     for method, seed in step.project.runs:
         wanted = [
             (step.past_store(method.name, seed, number), number, rows)

@@ -50,7 +50,7 @@ def write_stamps(project: Project, bank: Bank) -> None:
         raise LogitbankError("\n".join(broken))
     for step, report in reports.items():
         warn(step.task.name, report)
-    stamps = {graph.code_stamp(kind): stamp for kind, stamp in code_stamps().items()}
+    stamps = {graph.code_stamp(kind): stamp for kind, stamp in code_stamps(project).items()}
     for step, task in tasks.items():
         task.split("train")
         rows = [[row.image, row.key, row.answer, row.split] for row in task.rows]
@@ -74,24 +74,28 @@ def _encoder_stamp(project: Project, tasks: dict[Step, Task], bank: Bank) -> str
     if project.params.features.encoder == IMPORTED:
         from logitbank.pipeline.imported import imported_features
 
-        stamps, encoders = [], set()
+        stamps, encoders = [], {}
         for task in tasks.values():
             features = imported_features(task.folder)
             features.positions([row.image_key for row in task.rows])
             stamps.append(features.checksum)
-            encoders.add(features.fingerprint)
+            encoders[features.fingerprint] = features.encoder
         stamp = digest(stamps)
     else:
         for task in tasks.values():
             require_images(task.folder, f"Set `features.encoder` to {IMPORTED}, for every task.")
-        encoders = {stamp := digest(project.encoder(bank).recipe)}
+        recipe = project.encoder(bank).recipe
+        stamp = digest(recipe)
+        encoders = {stamp: recipe}
     if project.params.frozen_steps:
         method, seed = project.runs[0]
-        used = Checkpoint(project.steps[0].model(method.name, seed)).about["features"]
-        if encoders - {used["fingerprint"]}:
-            name = "@".join(filter(None, [used["encoder"]["name"], used["encoder"]["revision"]]))
+        student = Checkpoint(project.steps[0].model(method.name, seed))
+        if not all(map(student.takes, encoders.values())):
+            used = student.about["features"]["encoder"]
+            name = "@".join(filter(None, [used["name"], used["revision"]]))
+            grid = f", and `features.grid` to {used['grid']}" if "grid" in used else ""
             raise LogitbankError(
-                f"The frozen steps had other features. Set `features.encoder` to {name}."
+                f"The frozen steps had other features. Set `features.encoder` to {name}{grid}."
             )
     if len(encoders) > 1:
         raise LogitbankError(

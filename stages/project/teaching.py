@@ -10,7 +10,7 @@ import numpy as np
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
-from logitbank.cache.files import write_json
+from logitbank.cache.files import write_versioned
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.checkpoint import Checkpoint
@@ -22,7 +22,7 @@ from logitbank.pipeline.runs import Run
 from logitbank.pipeline.targets import Targets, student_targets, vlm_targets
 from logitbank.pipeline.teachers.vlm import prompt_for
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio
-from logitbank.stages.project.step import Step
+from logitbank.stages.project.step import FORMAT_VERSION, Step
 
 
 class Teaching:
@@ -37,7 +37,8 @@ class Teaching:
         for method, seed in self.step.project.runs:
             found = self._weights(method, self._past(method, seed))
             record.setdefault(method.name, {})[f"seed-{seed}"] = found
-        write_json(self.step.weights_file, {"synthetic": record} if self.params.demo else record)
+        record = {"synthetic": record} if self.params.demo else record
+        write_versioned(self.step.weights_file, record, FORMAT_VERSION)
 
     def run(self, method: type[Method], seed: int) -> Run:
         step, past = self.step, self._past(method, seed)

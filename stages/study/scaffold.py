@@ -18,7 +18,7 @@ from logitbank.stages.project.params import checked
 from logitbank.stages.project.presets import STUDY_PRESETS
 from logitbank.stages.study.graph import stages
 from logitbank.stages.study.params import StudyParams
-from logitbank.stages.study.study import as_outside
+from logitbank.stages.study.study import as_outside, keep_inputs_out_of_git
 
 # The report's gallery, and the pictures of `ask`, show patients' images.
 PRIVATE = ("/results/report.html", "*-box.png")
@@ -49,8 +49,8 @@ def new_params(
 
 
 def write_study(root: Path, params: StudyParams) -> None:
-    inputs = [*(task.path for task in params.tasks), params.vlm.model]
-    scaffold.start_repository(root, inputs, params.demo, PRIVATE)
+    scaffold.start_repository(root, params.demo, PRIVATE)
+    keep_inputs_out_of_git(params, root)
     save_graph(root, stages(params.demo), {})
     template = Path(__file__).with_name("params.yaml.jinja")
     write_bytes(root / PARAMS, scaffold.filled(template, params.model_dump()).encode())

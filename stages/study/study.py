@@ -19,6 +19,7 @@ from logitbank.pipeline.lvlm.grounding import BASELINES, WITH_REPLIES, find_vit
 from logitbank.pipeline.lvlm.tuning import in_split
 from logitbank.pipeline.model_files import ModelFiles
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.stages.project.git import keep_out_of_git
 from logitbank.stages.project.layout import PARAMS, WORK
 from logitbank.stages.project.params import checked, is_study, load_yaml
 from logitbank.stages.project.places import locate, used_bank
@@ -43,7 +44,7 @@ class Study:
             raise LogitbankError(
                 "Give a TASK, or go to the folder of a project from `logitbank init --preset lvlm`."
             )
-        return cls(study_params(), used_bank(bank))
+        return cls(study_params(), used_bank(bank, {}))
 
     def locate(self, name: str) -> str:
         return locate(name, self.root)
@@ -136,6 +137,11 @@ def as_outside(task: Task, main: Task) -> Task:
             task.folder.name,
         )
     return replace(task, rows=kept)
+
+
+def keep_inputs_out_of_git(params: StudyParams, root: Path = Path()) -> None:
+    others = [params.vlm.model, *params.rivals, *(task.conversations for task in params.tasks)]
+    keep_out_of_git(root, [task.path for task in params.tasks], others)
 
 
 def study_params(root: Path = Path()) -> StudyParams:

@@ -1,6 +1,5 @@
 """Checking a study's inputs, and writing for each stage a digest of its own, and of its code."""
 
-from pathlib import Path
 from typing import Any
 
 from logitbank.cache.files import read_json, write_json
@@ -10,29 +9,20 @@ from logitbank.pipeline.data.conversations import content_of
 from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.lvlm import grounding, tuning
 from logitbank.pipeline.lvlm.boxes import boxes_of
-from logitbank.pipeline.stamps import pipeline_files, stamp
+from logitbank.pipeline.versions import VERSIONS
 from logitbank.stages.project.graph import code_stamp
 from logitbank.stages.project.layout import INPUTS
 from logitbank.stages.project.surveying import warn
 from logitbank.stages.study.study import Study
 
-HERE = Path(__file__).parent
-CODE = {
-    "write-conversations": ("lvlm/convers*.py", "generation/writers.py"),
-    "tune-lvlm": (*tuning.CODE, "lvlm/tuning.py"),
-    "cache-replies": ("lvlm/answering.py", "lvlm/repliers.py", "teachers/*.py"),
-    "train-grounding": (*grounding.CODE, "lvlm/grounding.py"),
-    "evaluate-lvlm": (
-        "lvlm/boxes.py",
-        "lvlm/judging.py",
-        "lvlm/evaluation.py",
-        "lvlm/conversing.py",
-        "data/prepared.py",
-        "metrics.py",
-    ),
-    "report": ("lvlm/report.py", "lvlm/pictures.py", "report/*.py", "report/*.jinja"),
+COMPUTES = {
+    "write-conversations": ["conversations"],
+    "tune-lvlm": ["tuning"],
+    "cache-replies": ["replying", "scoring"],
+    "train-grounding": ["grounding"],
+    "evaluate-lvlm": ["lvlm-evaluation", "grounding"],
+    "report": ["lvlm-report"],
 }
-OWN_CODE = {"evaluate-lvlm": "evaluation.py", "report": "reporting.py"}
 BOXES_CHECKED = INPUTS / "boxes.json"
 
 
@@ -65,8 +55,8 @@ def write_stamps(study: Study) -> None:
         # This opens the images, so it is done only after a change.
         boxes_of([*training, *held_out])
         write_json(BOXES_CHECKED, data)
-    for stage, patterns in CODE.items():
-        code = stamp([*pipeline_files(patterns), HERE / OWN_CODE.get(stage, "running.py")])
+    for stage, computations in COMPUTES.items():
+        code = [VERSIONS[name] for name in computations]
         write_json(code_stamp(stage), {"fingerprint": digest([code, data, models[stage]])})
 
 

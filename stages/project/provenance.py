@@ -1,0 +1,88 @@
+"""Where this copy of a project has been: its homes, its banks, and its tasks' folders.
+
+A bank knows what it has from each folder. This is the other half of what `retire` needs, and it
+outlives work/ and a move.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.files import read_json, read_sealed, write_bytes, write_sealed
+from logitbank.pipeline.data.task import origin
+from logitbank.stages.project.layout import PROVENANCE, WORK
+
+FORMAT_VERSION = 1
+RECORD = PROVENANCE / "record.json"
+# Where release 0.1.0 listed a project's banks.
+FIRST_BANK_LIST = WORK / "banks.json"
+
+
+@dataclass
+class Provenance:
+    homes: list[str] = field(default_factory=list)
+    # The path of each, from the project's folder if it lies inside, and the identities met there.
+    banks: dict[str, list[str]] = field(default_factory=dict)
+    folders: dict[str, list[str]] = field(default_factory=dict)  # by the task's name
+    retired: dict[str, str] = field(default_factory=dict)  # here, and to the end
+
+    @classmethod
+    def of(cls, home: Path) -> Self:
+        found = cls()
+        if (home / RECORD).exists():
+            record = read_sealed(home / RECORD, FORMAT_VERSION)
+            found = cls(*(record[part.name] for part in fields(cls)))
+        if (home / FIRST_BANK_LIST).exists():
+            found.banks = {path: [] for path in read_json(home / FIRST_BANK_LIST)} | found.banks
+        return found
+
+    @classmethod
+    @contextmanager
+    def editing(cls, home: Path) -> Iterator[Self]:
+        if not (ignored := home / PROVENANCE / ".gitignore").exists():
+            write_bytes(ignored, b"*\n")
+        with FileLock(home / PROVENANCE / "lock"):
+            yield (provenance := cls.of(home))
+            if provenance != cls.of(home) or (home / FIRST_BANK_LIST).exists():
+                write_sealed(home / RECORD, asdict(provenance), FORMAT_VERSION)
+                (home / FIRST_BANK_LIST).unlink(missing_ok=True)
+
+    def add_bank(self, bank: Bank, home: Path) -> None:
+        """Also tells the bank if the project has moved since it last used it."""
+        _add(self.homes, str(home))
+        # The project's own bank is noted by its place in it, so that a copy cleans its own.
+        inside = bank.root.is_relative_to(home)
+        identities = self.banks.setdefault(
+            str(bank.root.relative_to(home) if inside else bank.root), []
+        )
+        if not inside and (identity := bank.identity()):
+            _add(identities, identity)
+        if bank.writable:
+            for old in bank.register.projects():
+                ran_under_first_release = inside and bank.register.used(old) is None
+                if not old.exists() and (str(old) in self.homes or ran_under_first_release):
+                    _add(self.homes, str(old))
+                    bank.register.move(old, home)
+
+    def add_tasks(self, folders: Mapping[str, Path]) -> None:
+        for name, folder in folders.items():
+            _add(self.folders.setdefault(name, []), str(folder))
+
+    def origins(self, name: str, path: str, splits: list[str]) -> set[str]:
+        """Of these splits of a task, wherever it has been, and under any name that it has had."""
+        folders = {*self.folders.get(name, ())}
+        folders.update(str(Path(home, Path(path).expanduser())) for home in self.homes)
+        linked = list(map(set, self.folders.values()))
+        while more := [own for own in linked if own & folders and not own <= folders]:
+            folders.update(*more)
+        return {origin(Path(folder), split) for folder in folders for split in splits}
+
+
+def _add(listed: list[str], item: str) -> None:
+    if item not in listed:
+        listed.append(item)

@@ -1,0 +1,203 @@
+"""`retire` leaves nothing of a task, or says what it has left."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from helpers import (
+    contents,
+    cut,
+    edit_rows,
+    holding,
+    interrupted_after,
+    replace_images,
+    training_keys,
+)
+from projects import commit_all, run, run_dvc, set_params, shell
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.files import remove
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.filling import note_origins
+from logitbank.stages.project.params import load_yaml
+
+
+def kinds(files):
+    return {part for file in files for part in file.parts} & {"runs", "digests", "exps", "cache"}
+
+
+def test_earlier_versions_go_from_buffers_and_adapters(tracked, model_folder):
+    traces = training_keys("tasks/b")
+    set_params(methods=["er"])
+    assert run_dvc("repro") == 0
+    replace_images("tasks/b", 1)
+    traces |= training_keys("tasks/b")
+    # This version is known to no stage of the project.
+    tuning = "--model", model_folder("idefics3"), "--adapter", "lora", "--epochs", 1
+    assert run("tune-lvlm", "tasks/b", *tuning, "--out", "../tuned") == 0
+    replace_images("tasks/b", 2)
+    traces |= training_keys("tasks/b")
+    set_params(methods=["ft"])
+    assert run_dvc("repro") == 0
+    held = holding(traces, ".")
+    assert {"adapter.json", "carried.safetensors"} <= {file.name for file in held}
+    assert run("retire", "b", "--yes") == 0
+    assert holding(traces, ".") == []
+    assert run("verify", ".logitbank") == 0 and run_dvc("repro") == 0
+
+
+def test_a_moved_project_is_cleaned_of_what_it_made_before(tracked, tmp_path, monkeypatch):
+    monkeypatch.setattr("logitbank.cache.digests.SETTLED_NS", 0)
+    traces = training_keys("tasks/b")
+    assert run("survey") == 0
+    monkeypatch.chdir(tracked.root.rename(tmp_path / "moved"))
+    replace_images("tasks/b", 1)
+    remove(Path("work"))
+    remove(Path(".dvc/cache"))
+    assert run_dvc("repro") == 0 and "digests" in kinds(holding(traces, "."))
+    assert run("retire", "b", "--yes") == 0
+    assert holding(traces | training_keys("tasks/b"), ".") == []
+
+
+def test_a_killed_experiments_copy_goes_and_a_running_one_is_waited_for(tracked, capsys):
+    with mock.patch("dvc.repo.experiments.executor.local.remove"):
+        assert run_dvc("exp", "run", "--temp", "-S", "train.epochs=1") == 0
+    traces = training_keys("tasks/b")
+    assert "exps" in kinds(holding(traces, "."))
+    (copy,) = Path(".dvc/tmp/exps").glob("*/tmp*")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=copy):
+        assert run("retire", "b", "--yes") == 1 and "is at work in" in capsys.readouterr().err
+    assert run("survey") == 0
+    assert run("retire", "b", "--yes") == 0 and holding(traces, ".") == []
+
+
+def test_an_experiment_from_before_the_retirement_cannot_bring_the_data_back(tracked, capsys):
+    before = shutil.copytree(tracked.root, tracked.root.with_name("experiment"))
+    assert run("retire", "b", "--yes") == 0
+    os.chdir(before)
+    with mock.patch.dict(os.environ, DVC_ROOT=str(tracked.root)):
+        assert run("survey") == 1 and "from before b was retired" in capsys.readouterr().err
+
+
+def test_a_stage_that_is_reading_the_task_is_waited_for(tracked, capsys):
+    note_origins(running := Bank(), read_task("tasks/b").rows)
+    assert run("retire", "b", "--yes") == 1 and "is at work in" in capsys.readouterr().err
+    del running
+    assert run("retire", "b", "--yes") == 0
+
+
+@pytest.mark.parametrize("in_its_place", ["nothing", "another bank"])
+def test_an_unplugged_bank_is_named_and_nothing_runs_until_it_is_clean(
+    tracked, tmp_path, capsys, in_its_place
+):
+    traces, disk = training_keys("tasks/b"), tmp_path / "disk"
+    assert run("cache-llm", "--step", 2, "--bank", disk) == 0 and holding(traces, disk)
+    remove(Path("work"))
+    assert run_dvc("repro") == 0
+    away = disk.rename(tmp_path / "away")
+    if in_its_place == "another bank":
+        assert run("survey", "--bank", disk) == 0
+    capsys.readouterr()
+    assert run("retire", "b", "--yes") == 1
+    said = capsys.readouterr()
+    assert f"used at {disk} is not there" in said.err and "is retired" not in said.out
+    for command in (["survey"], ["gc"], ["add-task", "tasks/a"], ["retire", "a", "--yes"]):
+        assert run(*command) == 1 and "not wholly retired" in capsys.readouterr().err
+    remove(disk)
+    away.rename(disk)
+    leave = ["--leave", disk] if in_its_place == "another bank" else []
+    assert run("retire", "b", "--yes", *leave) == 0
+    assert holding(traces, tmp_path) == [] and run("survey") == 0
+
+
+def test_a_bank_that_is_destroyed_can_be_left(tracked, tmp_path):
+    assert run("survey", "--bank", tmp_path / "disk") == 0
+    remove(tmp_path / "disk")
+    assert run("retire", "a", "--yes") == 1
+    assert run("retire", "a", "--yes", "--leave", tmp_path / "disk") == 0
+    assert run("retire", "b", "--yes") == 0
+
+
+def test_images_in_gits_history_are_named(tracked, capsys):
+    shell("git add --force tasks/b/images/train-000.png")
+    commit_all(".")
+    shell("git rm --cached tasks/b/images/train-000.png")
+    commit_all(".")
+    for _ in range(2):
+        assert run("retire", "b", "--yes") == 1
+        assert "such as tasks/b/images/train-000.png" in capsys.readouterr().err
+    assert run("retire", "b", "--yes", "--leave", ".git") == 0
+
+
+def test_interrupted_at_any_point_it_blocks_the_project_and_can_be_finished(
+    tracked, tmp_path, monkeypatch
+):
+    traces, attempts = training_keys("tasks/b"), 0
+    for changes in [*range(0, 10, 2), *range(10, 1000, 19)]:
+        monkeypatch.chdir(shutil.copytree(tracked.root, tmp_path / f"attempt-{changes}"))
+        with interrupted_after(changes):
+            if run("retire", "b", "--yes") == 0:
+                break
+        attempts += 1
+        if "retired" in load_yaml(Path("params.yaml"))["tasks"][1] and holding(traces, "."):
+            assert run("survey") == 1
+        remove(Path("tasks/b"))
+        assert run("retire", "b", "--yes") == 0
+        assert holding(traces, ".") == []
+    assert 6 < attempts < 100
+
+
+def test_a_later_step_that_once_had_the_task_is_cleaned(tracked):
+    traces, (a, b, c) = training_keys("tasks/c"), load_yaml(Path("params.yaml"))["tasks"]
+    shutil.copytree("work/step-3", "work/step-4")
+    set_params(tasks=[c, a, b])
+    assert run("write-dvc") == 0 and run_dvc("repro", "evaluate-1") == 0
+    assert run("retire", "c", "--yes") == 0 and holding(traces, ".") == []
+    assert run_dvc("repro") == 0
+
+
+def test_an_edit_that_no_stage_has_seen_is_not_frozen_out(tracked, capsys):
+    edit_rows(Path("tasks/a"), lambda rows: [rows[0] | {"answer": "mended"}, *rows[1:]])
+    assert run("retire", "b", "--yes") == 1
+    assert "prepare-1 is not up to date" in capsys.readouterr().err
+
+
+def test_another_copy_that_pulls_a_retirement_must_clean_itself(tracked, tmp_path, capsys):
+    assert run("survey") == 0
+    other = shutil.copytree(tracked.root, tmp_path / "other")
+    assert run("retire", "b", "--yes") == 0
+    for name in ("params.yaml", "dvc.yaml", "frozen.json"):
+        shutil.copy(name, other)
+    os.chdir(other)
+    remove(Path("work/step-2/train"))
+    assert run("survey") == 1 and "`logitbank retire` for it here" in capsys.readouterr().err
+    assert run("retire", "b", "--yes") == 0 and run("survey") == 0
+    assert holding(training_keys("tasks/b"), ".") == []
+
+
+def test_the_frozen_steps_hold_the_encoder_but_not_the_teacher(tracked, model_folder, capsys):
+    assert run("retire", "b", "--yes") == 0
+    set_params(teacher={"spellings": {"bowel": "gut"}})
+    assert run("survey") == 0
+    for change in ({"grid": 3}, {"grid": 2, "encoder": str(model_folder("dinov2"))}):
+        set_params(features=change)
+        assert run("survey") == 1 and "frozen steps had other features" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("target", [[], ["report"], ["train-student-1"]], ids=str)
+def test_damage_to_a_frozen_step_is_never_what_gets_restored(tracked, target):
+    assert run("retire", "b", "--yes") == 0
+    whole = contents(tracked.work / "step-1")
+    cut(Path("work/step-1/models/ft/seed-0/model.safetensors"))
+    # Asked for that stage alone, DVC records the damage, and the next survey takes it back.
+    if target == ["train-student-1"]:
+        assert run_dvc("repro", *target) == 0
+        target = []
+    locked = Path("dvc.lock").read_text()
+    assert run_dvc("repro", *target) != 0
+    assert target == [] or Path("dvc.lock").read_text() == locked
+    assert run_dvc("checkout", "--force") == 0
+    assert contents(tracked.work / "step-1") == whole and run_dvc("repro") == 0

@@ -1,0 +1,87 @@
+"""A project goes on under a later release, and pays for nothing again.
+
+fixtures/v1/project.tar.xz was finished by release 0.1.0, with the real SmolVLM and ResNet-18, on
+three drawn tasks, of which the second is retired and deleted.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import REPOSITORY, holding, read_csv, training_keys
+from projects import cells_scored, run, run_dvc, set_params, shell, students_trained
+
+from logitbank.cache.files import remove
+from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.versions import VERSIONS
+from logitbank.stages.project.params import load_yaml, save_yaml
+from logitbank.stages.project.project import Project
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    archive = REPOSITORY / "tests/fixtures/v1/project.tar.xz"
+    shutil.unpack_archive(archive, tmp_path / "released", filter="data")
+    monkeypatch.chdir(tmp_path / "released")
+    shell("git init --quiet")
+    return tmp_path / "released"
+
+
+def test_a_released_project_goes_on_and_scores_nothing_again(released, capsys, monkeypatch):
+    summary = read_csv(Path("results/summary.csv"))
+    assert run("verify", ".logitbank") == 0
+    # So that the bank alone has the last step's cells and students.
+    remove(Path("work/step-3"))
+    assert run("gc", "--yes") == 0
+    with monkeypatch.context() as no_model:
+        no_model.setattr("logitbank.pipeline.filling.score_job", None)
+        assert run_dvc("repro") == 0
+    log = capsys.readouterr().err
+    assert (cells_scored(log), students_trained(log)) == (0, [0])
+    assert read_csv(Path("results/summary.csv")) == summary
+
+    # The real teacher is loaded for this one, and must agree with the released cells.
+    shutil.copytree("tasks/c", "tasks/d")
+    with Path("tasks/d/qa.csv").open("a") as table:
+        table.write("images/train-000.png,What organ is this?,bowel,train,,,,\n")
+    assert run("add-task", "tasks/d") == 0 and run_dvc("repro") == 0
+    assert read_csv(Path("results/summary.csv"))[-1]["task"] == "d"
+    traces = training_keys("tasks/a")
+    assert run("retire", "a", "--yes") == 0 and holding(traces, ".") == []
+
+
+def test_a_new_setting_or_default_does_not_lock_it_out(released, capsys):
+    frozen, params = json.loads(Path("frozen.json").read_text()), load_yaml(Path("params.yaml"))
+    # As if `dropout` and `schedule` were new, `patience` had gone, and two defaults had moved.
+    del frozen["student"]["dropout"], params["student"]["dropout"]
+    for step in frozen["tasks and train"]:
+        step["patience"] = step.pop("schedule")
+    del params["student"]["width"], params["train"]["epochs"]
+    Path("frozen.json").write_text(json.dumps(frozen))
+    save_yaml(Path("params.yaml"), params)
+    assert run("survey") == 0
+    opened = Project.open()
+    assert opened.params.student.width == 4 != StudentSettings().width
+    assert opened.step(3).train_settings.epochs == 2
+    set_params(student={"dropout": 0.3})
+    assert run("survey") == 1
+    assert "Changing `student.dropout` from 0.1 to 0.3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["frozen.json", "work/step-3/weights.json"])
+def test_a_file_of_a_later_release_is_refused_by_name(tracked, capsys, file):
+    assert run("retire", "b", "--yes") == 0
+    record = json.loads(Path(file).read_text())
+    assert record["format_version"] == 1
+    Path(file).write_text(json.dumps(record | {"format_version": 2}))
+    assert run("report") == 1 and "format version 2" in capsys.readouterr().err
+
+
+def test_new_versions_of_our_code_do_not_lock_it_out(tracked, monkeypatch, capsys):
+    assert run("retire", "b", "--yes") == 0
+    for name in VERSIONS.keys() - {"scoring"}:
+        monkeypatch.setitem(VERSIONS, name, VERSIONS[name] + 1)
+    capsys.readouterr()
+    assert run_dvc("repro") == 0
+    assert students_trained(capsys.readouterr().err) == [2]
