@@ -29,16 +29,17 @@ class FileDigests:
             with suppress(DamageError):
                 self._known = read_sealed(memo, FORMAT_VERSION)["digests"]
 
-    def of(self, path: Path, check: Callable[[Path], object] | None = None) -> str:
-        """The file's SHA-256. `check` sees each new file, and raises if it is unusable."""
+    def of(self, path: Path) -> str:
+        """The file's SHA-256."""
+        return self.remembered(path, file_digest)
+
+    def remembered(self, path: Path, make: Callable[[Path], str], *kind: object) -> str:
+        """A digest of another `kind`, which `make` gives. It sees only new and changed files."""
         stat = path.stat()
-        state = digest([str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+        times = stat.st_mtime_ns, stat.st_ctime_ns
+        state = digest([str(path), stat.st_ino, stat.st_size, *times, *kind])
         settled = time.time_ns() - stat.st_ctime_ns > SETTLED_NS
-        found = self._known.get(state) or self._met.get(state)
-        if found is None:
-            if check:
-                check(path)
-            found = file_digest(path)
+        found = self._known.get(state) or self._met.get(state) or make(path)
         if settled:
             self._met[state] = found
         return found

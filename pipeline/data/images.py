@@ -1,52 +1,94 @@
-"""Images, as a viewer shows them."""
+"""Images, as a viewer shows them, and the keys that they are known by."""
 
 import base64
 import io
+import struct
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.keys import KEY_LENGTH, bytes_digest
-from logitbank.pipeline.data import limits
+from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest
+from logitbank.pipeline.data import bit_depth, limits, pages
 from logitbank.pipeline.data.rows import Row
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
+# Raise this when a file gets another key or is newly refused, so that remembered keys are made
+# again. An image whose pixels change needs a new key as well, or its old cells would be reused.
+READING_VERSION = 2
+RESCALED_MASK = int(digest("rescaled"), 16)
+# What Pillow raises for a damaged file.
+DAMAGE = (OSError, SyntaxError, ValueError, KeyError, struct.error, Image.DecompressionBombError)
 
 
-def decode(source: Path | io.BytesIO) -> Image.Image:
-    """Upright 8-bit RGB, with anything transparent laid on white."""
-    with Image.open(source) as opened:
-        if opened.width * opened.height > limits.IMAGE_PIXELS:
-            size, most = f"{opened.width} × {opened.height}", limits.IMAGE_PIXELS // 10**6
-            raise ValueError(f"it is {size}, and the limit is {most} megapixels")
-        image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith("I;16"):
-        # `convert` would clip at 255, and turn nearly all of the image white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no set range; save it with 8 or 16 bits")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def read_image(path: Path) -> tuple[Image.Image, str]:
+    """Upright 8-bit RGB, with anything transparent laid on white, and its key."""
+    try:
+        content = path.read_bytes()
+        image, is_rescaled = _decode(content)
+    except FileNotFoundError:
+        raise LogitbankError(f"the image {path} is missing") from None
+    except UnidentifiedImageError:
+        raise LogitbankError(f"the image {path} is unreadable (its format is unknown)") from None
+    except DAMAGE as error:
+        raise LogitbankError(f"the image {path} is unreadable ({error})") from None
+    key = bytes_digest(content)[:KEY_LENGTH]
+    return image, twin_key(key) if is_rescaled else key
+
+
+def twin_key(key: str) -> str:
+    """A rescaled image's key from its file's digest, and the digest from that key.
+
+    Version 0.1.0 read such an image by its high byte, and knew it by the digest. What was scored
+    from those pixels must not be reused, but a model that was trained on them has seen the image.
+    """
+    return f"{int(key, 16) ^ RESCALED_MASK:0{KEY_LENGTH}x}"
 
 
 def open_image(path: Path) -> Image.Image:
-    try:
-        return decode(path)
-    except FileNotFoundError:
-        raise LogitbankError(f"the image {path} is missing") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise LogitbankError(f"the image {path} is unreadable ({error})") from None
+    return read_image(path)[0]
 
 
 def load_image(row: Row) -> Image.Image:
     """The row's image, which must still be the one that its key was made from."""
-    content = row.path.read_bytes()
-    if bytes_digest(content)[:KEY_LENGTH] != row.image_key:
+    image, key = read_image(row.path)
+    if key != row.image_key:
         raise LogitbankError(f"{row.path} changed after the task was read. Run again.")
-    return decode(io.BytesIO(content))
+    return image
+
+
+def _decode(content: bytes) -> tuple[Image.Image, bool]:
+    """The image, and whether it is other than the high bytes of its samples."""
+    tiff = pages.tiff_pages(content)
+    pages.require_one_page(tiff)
+    try:
+        opened = Image.open(io.BytesIO(content))
+    except UnidentifiedImageError:
+        if not (tiff and bit_depth.is_sixteen_bit(tiff[0])):
+            raise
+        _require_within_limit(*pages.size_of(tiff[0]))
+        return _on_white(bit_depth.unopened_tiff(content, tiff[0])), True
+    with opened:
+        _require_within_limit(*opened.size)
+        pages.require_still(opened)
+        if rescaled := bit_depth.rescaled(opened, content, tiff[0] if tiff else {}):
+            return _on_white(rescaled), True
+        image = ImageOps.exif_transpose(opened)
+    if image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no set range; save it with 8 or 16 bits")
+    return _on_white(bit_depth.high_byte(image) if image.mode.startswith("I;16") else image), False
+
+
+def _require_within_limit(width: int, height: int) -> None:
+    if width * height > limits.IMAGE_PIXELS:
+        most = limits.IMAGE_PIXELS // 10**6
+        raise ValueError(f"it is {width} × {height}, and the limit is {most} megapixels")
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def bare_jpeg(image: Image.Image, quality: int) -> str:

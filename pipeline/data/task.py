@@ -13,7 +13,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
 from logitbank.cache.keys import KEY_LENGTH, digest
 from logitbank.pipeline.data import cells, limits
-from logitbank.pipeline.data.images import open_image
+from logitbank.pipeline.data.images import READING_VERSION, read_image
 from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.data.table import Record, read_table
 
@@ -135,8 +135,15 @@ class ImageKeys:
         if image not in self._keys:
             if not os.path.isfile(path := self._folder / image):  # noqa: PTH113 - for overlong names
                 raise LogitbankError(f"the image {image} is missing")
-            self._keys[image] = self._digests.of(path, check=open_image)[:KEY_LENGTH]
+            self._keys[image] = self._digests.remembered(
+                path, lambda file: read_image(file)[1], "image", READING_VERSION
+            )
         return self._keys[image]
+
+    def of_file(self, image: str) -> str:
+        """The same whichever way the pixels are read, so a split drawn from it never moves."""
+        key = self.of(image)
+        return key if self._set else self._digests.of(self._folder / image)[:KEY_LENGTH]
 
 
 def _add(task: Task, record: Record, images: ImageKeys) -> None:

@@ -1,0 +1,168 @@
+"""Bringing samples of more than 8 bits down to 8.
+
+Scanners and cameras put 8, 10, 12 or 14 bits into a 16-bit file, whose high byte is then nearly
+black. A file that does not state a smaller depth is taken to have the least that holds its data.
+"""
+
+import io
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
+
+from logitbank.pipeline.data.pages import Tags
+
+Samples = NDArray[np.integer[Any]]
+DEPTHS = (8, 10, 12, 14, 16)
+# An image whose high bytes, which Pillow may round up, pass this has all 16 bits.
+FULL_RANGE_BYTE = 2 ** (DEPTHS[-2] - 8)
+# 8 bits are widened to 16 by repeating the byte, which multiplies it by this.
+WIDENED = 257
+# CT scanners fill the space around a slice with the lowest value there is, far below the data.
+PADDING, LOWEST_MEASURED = -(2**15), -(2**13)
+WHITE_IS_ZERO, SIGNED, SEPARATE_PLANES = 0, 2, 2
+PNG_DEPTH_AT = 24
+# JPEG 2000's codestream starts with these markers, and gives its first component's depth here.
+CODESTREAM, PRECISION_AT = b"\xff\x4f\xff\x51", 42
+SIXTEEN_BIT_LAYOUTS = re.compile(r"(gray16|ya16|rgb48|rgba64|gbrp16|gbrap16)(be|le)")
+
+
+def rescaled(image: Image.Image, content: bytes, tags: Tags) -> Image.Image | None:
+    """The opened image in 8 bits and upright, or None if each sample's high byte shows it well."""
+    bits, signed = _stated_depth(image.format, content, tags)
+    if bits > 8 and image.mode in ("LA", "RGB", "RGBA"):
+        return None if signed else _colour(image, content, tags, bits)
+    if not (image.mode.startswith("I;16") or (image.mode == "I" and 8 < bits <= 16)):
+        return None
+    samples = np.asarray(ImageOps.exif_transpose(image))
+    if signed:
+        # Pillow adds half the range to JPEG 2000's.
+        shown = _signed(samples.astype(np.int32) + (PADDING if image.format == "JPEG2000" else 0))
+    elif 8 < bits < 16:
+        # Pillow has widened the other formats' samples to 16 bits.
+        shown = _high_bits(samples, bits if image.format == "TIFF" else 16)
+    else:
+        shown = _high_bits(samples, _depth_of(samples))
+    if tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO:
+        shown = 255 - shown
+    unchanged = image.mode != "I" and np.array_equal(shown, samples >> 8)
+    return None if unchanged else Image.fromarray(shown)
+
+
+def high_byte(image: Image.Image) -> Image.Image:
+    """Pillow's `convert` would clip 16-bit grey at 255, and turn nearly all of it white."""
+    return Image.fromarray(_high_bits(np.asarray(image), 16))
+
+
+def is_sixteen_bit(tags: Tags) -> bool:
+    return _stated_depth("TIFF", b"", tags) == (16, False)
+
+
+def unopened_tiff(content: bytes, tags: Tags) -> Image.Image:
+    """A 16-bit TIFF in a layout that Pillow lacks, such as grey with alpha."""
+    samples = _all_bits(content, tags)
+    return _picture(samples, _colour_depth(samples), tags.get(Tag.Orientation, 1))
+
+
+def _stated_depth(kind: str | None, content: bytes, tags: Tags) -> tuple[int, bool]:
+    """The bits of a sample, and whether it is signed. 0 for a format that we do not look into."""
+    if kind == "TIFF":
+        bits, form = (np.ravel(tags.get(t, 1))[0] for t in (Tag.BitsPerSample, Tag.SampleFormat))
+        return int(bits), bool(form == SIGNED)
+    if kind == "PNG":
+        return content[PNG_DEPTH_AT], False
+    if kind == "JPEG2000":
+        precision = content[content.index(CODESTREAM) + PRECISION_AT]
+        return (precision & 0x7F) + 1, precision > 0x7F
+    if kind == "PPM" and content[:2] in (b"P2", b"P3", b"P5", b"P6"):
+        header = re.sub(rb"#[^\r\n]*", b" ", content[: 2**16]).split(maxsplit=4)
+        return int(header[3]).bit_length(), False
+    return 0, False
+
+
+def _depth_of(samples: Samples) -> int:
+    highest = int(samples.max())
+    depth = next(depth for depth in DEPTHS if highest < 2**depth)
+    return depth if depth == 16 or (samples % WIDENED).any() else 16
+
+
+def _high_bits(samples: Samples, depth: int) -> NDArray[np.uint8]:
+    return (samples >> (depth - 8)).astype(np.uint8)
+
+
+def _signed(samples: Samples) -> NDArray[np.uint8]:
+    """Negative values have no set black, so the lowest is black and the highest white."""
+    if samples.min() >= 0:
+        return _high_bits(samples, min(_depth_of(samples), 15))
+    measured = samples[samples != PADDING]
+    is_padded = measured.size and LOWEST_MEASURED <= measured.min() < measured.max()
+    low = int(measured.min() if is_padded else samples.min())
+    shares = (samples - low).clip(0) / max(1, int(samples.max()) - low)
+    return np.rint(255 * shares).astype(np.uint8)
+
+
+def _colour(image: Image.Image, content: bytes, tags: Tags, bits: int) -> Image.Image | None:
+    """Pillow keeps only the high byte of these."""
+    orientation = image.getexif().get(Tag.Orientation, 1)
+    by_pillow = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
+    is_whole = bits != 16 or by_pillow[..., :3].max() > FULL_RANGE_BYTE
+    # It also turns JPEG 2000's white to black, and scrambles a TIFF with a plane for each colour.
+    is_suspect = image.format == "JPEG2000" or tags.get(Tag.PlanarConfiguration) == SEPARATE_PLANES
+    if is_whole and not is_suspect:
+        return None
+    try:
+        samples = _all_bits(content, tags)[..., : len(image.mode)]
+    except ValueError:
+        if is_whole:
+            return None
+        raise
+    depth = _colour_depth(samples) if bits == 16 else 16
+    if depth == 16 and not is_suspect:
+        return None
+    picture = _picture(samples, depth, orientation)
+    difference = np.abs(np.asarray(picture.convert("RGBA"), np.int16) - by_pillow).max()
+    # Pillow may round where the high byte is cut off.
+    return picture if difference > (1 if depth == 16 else 0) else None
+
+
+def _colour_depth(samples: Samples) -> int:
+    return _depth_of(samples[..., : 3 if samples.shape[2] >= 3 else 1])
+
+
+def _picture(samples: Samples, depth: int, orientation: int) -> Image.Image:
+    # Alpha may have all 16 bits beside narrower colours.
+    bands = [
+        Image.fromarray(_high_bits(band, depth if band.max() < 2**depth else 16))
+        for band in samples.transpose(2, 0, 1)
+    ]
+    picture = Image.merge(("L", "LA", "RGB", "RGBA")[len(bands) - 1], bands)
+    picture.getexif()[Tag.Orientation] = orientation
+    return ImageOps.exif_transpose(picture)
+
+
+def _all_bits(content: bytes, tags: Tags) -> Samples:
+    """Height × width × channels, decoded by FFmpeg."""
+    import av
+
+    refusal = ValueError("its 16-bit layout cannot be read; save it as a PNG")
+    # FFmpeg can give a tiled TIFF as black, with no error.
+    if Tag.TileWidth in tags:
+        raise refusal
+    try:
+        with av.open(io.BytesIO(content), "r") as container:
+            frame = next(container.decode(video=0))
+    except (av.FFmpegError, StopIteration, IndexError):
+        raise refusal from None
+    layout = frame.format
+    if not SIXTEEN_BIT_LAYOUTS.fullmatch(layout.name):
+        raise refusal
+    # The planes are read as they are, because FFmpeg's conversions round.
+    kind = np.dtype(">u2" if layout.is_big_endian else "<u2")
+    planes = [np.frombuffer(memoryview(p), kind).reshape(frame.height, -1) for p in frame.planes]
+    if layout.is_planar:
+        return np.dstack([planes[c.plane][:, : frame.width] for c in layout.components])
+    used = frame.width * len(layout.components)
+    return planes[0][:, :used].reshape(frame.height, frame.width, -1)
