@@ -11,6 +11,7 @@ import numpy as np
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import publishing
+from logitbank.cache.full_disk import ShieldedFile, room_for
 from logitbank.cache.keys import file_digest, key_array
 from logitbank.cache.selection import Cells
 
@@ -103,8 +104,8 @@ def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerp
     import h5py
 
     require_features_or_nothing(path)
-    with publishing(path) as draft:
-        with h5py.File(draft, "w", userblock_size=USER_BLOCK) as file:
+    with room_for(path), publishing(path) as draft, ShieldedFile(draft) as raw:
+        with h5py.File(raw, "w", userblock_size=USER_BLOCK) as file:
             file.attrs["encoder"] = json.dumps(encoder, sort_keys=True)
             file.attrs["fingerprint"] = fingerprint
             file["image"] = key_array(cells.keys)
@@ -113,9 +114,10 @@ def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerp
             for start in range(0, len(cells.keys), CHUNK_IMAGES):
                 stop = start + CHUNK_IMAGES
                 patches[start:stop] = cells.read(start, stop)[:, 0]
-        block = _expected_block(draft)
-        with draft.open("r+b") as raw:
-            raw.write(block)
+                raw.require_written()
+        raw.seek(0)
+        raw.write(_expected_block(draft))
+        raw.require_written()
 
 
 def _user_block(path: Path) -> bytes:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing, remove
@@ -22,6 +22,7 @@ from logitbank.pipeline.progress import progress
 from logitbank.pipeline.runs import Run
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.loading import load_student, new_student
+from logitbank.pipeline.tensor_files import save_tensors
 
 # The random generator belongs to the process, and a Dask worker may have several threads.
 _one_at_a_time = threading.Lock()
@@ -41,8 +42,8 @@ def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = No
         method.finish(student.eval())
     with publishing(out) as draft:
         draft.mkdir()
-        save_file(student.state_dict(), draft / WEIGHTS)
-        save_file(
+        save_tensors(student.state_dict(), draft / WEIGHTS)
+        save_tensors(
             {name: value.contiguous() for name, value in method.state.items()}, draft / CARRIED
         )
         about = {
