@@ -12,12 +12,14 @@ from logitbank.pipeline.caching import cache_scores
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.process import borrowed_process
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.workers import Workers
 
 __all__ = ["LogitbankError", "Model", "Row", "Store", "cache_llm", "load_image", "read_task"]
 
 
+@borrowed_process()
 def cache_llm(
     rows: Sequence[Row],
     answers: Sequence[str],

@@ -13,6 +13,8 @@ from logitbank.pipeline.data.rows import tidy
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.encoder import EncoderSpec
 from logitbank.pipeline.model_files import ModelFiles
+from logitbank.pipeline.model_folder import require_inside
+from logitbank.pipeline.process import borrowed_process
 
 # Where a checkpoint carries an encoder that came from a folder, and so cannot be fetched by name.
 ENCODER_FOLDER = "encoder"
@@ -23,7 +25,9 @@ def include_encoder(checkpoint: Path, encoder: dict[str, Any], source: str) -> N
         with publishing(checkpoint / ENCODER_FOLDER) as draft:
             draft.mkdir()
             for name in encoder["files"]:
-                shutil.copyfile(Path(source, name), draft / name)
+                copy = draft / require_inside(name, checkpoint)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(Path(source, name), copy)
 
 
 def encoder_of(checkpoint: Path, encoder: dict[str, Any], bank: Bank | None = None) -> EncoderSpec:
@@ -35,6 +39,7 @@ def encoder_of(checkpoint: Path, encoder: dict[str, Any], bank: Bank | None = No
 class Model:
     """A student and its frozen encoder, from a checkpoint folder alone."""
 
+    @borrowed_process()
     def __init__(self, folder: Path | str) -> None:
         from logitbank.pipeline.students.loading import load_student
 
@@ -47,6 +52,7 @@ class Model:
         self._encoder = encoder_of(checkpoint.folder, encoder).load()
         self._student = load_student(checkpoint)
 
+    @borrowed_process()
     def ask(self, image: Path | str, question: str) -> dict[str, float]:
         """Each answer's probability, the likeliest first."""
         import torch

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
+from logitbank.pipeline.process import use_exact_arithmetic
 
 
 def best_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    # cuDNN would round float32 convolutions to 10 bits, and a GPU's scores must match a laptop's.
-    torch.backends.cudnn.allow_tf32 = False
-    # cuBLAS may otherwise add up the parts of a bfloat16 product in bfloat16.
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    use_exact_arithmetic()
     return torch.device("cuda")
 
 

@@ -1,12 +1,13 @@
 """Matrix products by oneDNN on x86. PyTorch's default, MKL, leaves AMD's AVX-512 idle."""
 
-import ctypes
 import platform
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from logitbank.pipeline.process import keep_freed_memory
 
 HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 # oneDNN lays a weight out for inputs of about this many rows. Others still work.
@@ -25,7 +26,6 @@ BLOCKS = [
     ("wi_0", "act", "wi_1", "wo", "dropout"),
     ("gate_proj", "act_fn", "up_proj", "down_proj"),
 ]
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def suits_onednn(tensor: Tensor) -> bool:
@@ -81,7 +81,7 @@ class _Product(torch.autograd.Function):
 
 def use_onednn(model: nn.Module) -> None:
     """Switch the model's float32 layers over. It can still be trained."""
-    _keep_freed_memory()
+    keep_freed_memory()
     for layer in model.modules():
         if type(layer) is nn.Linear and suits_onednn(layer.weight):
             layer.__class__ = OneDnnLinear
@@ -106,11 +106,3 @@ def pack_weights(model: Any) -> None:
             if fused and isinstance(layer, PackedLinear):
                 layer.then = fused
                 setattr(block, activation, nn.Identity())
-
-
-def _keep_freed_memory() -> None:
-    """glibc gives each freed activation back to the system, and the next one faults it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        set_option = ctypes.CDLL(None).mallopt
-        set_option(M_MMAP_THRESHOLD, 2**25)
-        set_option(M_TRIM_THRESHOLD, 2**28)

@@ -1,28 +1,23 @@
 """The files of a pretrained model, and their digests. Found without importing torch."""
 
-import fnmatch
-import json
-import logging
-from contextlib import nullcontext
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
-
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-# What transformers reads. A folder's other files, such as a run's results, change no score.
-SETTINGS = (
-    *("config.json", "*_config.json", "*.index.json", "chat_template.json", "*.jinja"),
-    *("tokenizer.json", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
-    *("*.model", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt"),
+from logitbank.pipeline import hub
+from logitbank.pipeline.model_folder import (
+    CONFIG,
+    ONLY_SAFETENSORS,
+    files_read,
+    is_usual_setting,
+    read_settings,
+    require_inside,
+    settings_patterns,
 )
-SUBFOLDERS = ("qformer_tokenizer", "additional_chat_templates")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,6 +29,11 @@ class ModelFiles:
     config: dict[str, Any]
     digests: dict[str, str]
 
+    def __post_init__(self) -> None:
+        # These may come from a checkpoint that someone else wrote.
+        for file in [*self.digests, *filter(None, [self.revision])]:
+            require_inside(file, self.name)
+
     @classmethod
     def find(cls, name: str, bank: Bank | None = None) -> Self:
         local = Path(name).expanduser()
@@ -41,39 +41,49 @@ class ModelFiles:
             folder, revision, name = local.resolve(), None, str(local.resolve())
         else:
             name, _, pinned = name.partition("@")
-            nested = [f"{place}/{pattern}" for place in SUBFOLDERS for pattern in SETTINGS]
-            folder = _download(name, pinned or None, [*SETTINGS, *nested])
+            folder = hub.download(name, pinned or None, settings_patterns())
             revision = folder.name
-        if not (folder / "config.json").is_file():
-            raise LogitbankError(f"{name} has no config.json, so it is not a transformers model.")
+        if not (folder / CONFIG).is_file():
+            raise LogitbankError(f"{name} has no {CONFIG}, so it is not a transformers model.")
+        digests = {}
         with bank.digests(folder) if bank else FileDigests(None) as known:
-            digests = {
-                file: known.of(folder / file)
-                if (folder / file).exists()
-                else _published_digest(name, revision, file)
-                for file in _settings_files(folder) + _weights_files(folder)
-            }
-        return cls(name, revision, _read_json(folder / "config.json"), digests)
+            for file in files_read(folder):
+                if (folder / file).exists():
+                    digests[file] = known.of(folder / file)
+                elif revision:
+                    digests[file] = hub.published_digest(name, revision, file)
+                else:
+                    raise LogitbankError(f"{name} has no {file}. {ONLY_SAFETENSORS}")
+        return cls(name, revision, read_settings(folder / CONFIG), digests)
 
     @property
     def pinned_name(self) -> str:
         return "@".join(filter(None, [self.name, self.revision]))
 
+    def matches(self, recorded: Mapping[str, str]) -> bool:
+        """Whether it is the model of these digests. Version 0.1.0 left the rarer files out."""
+        unlisted = self.digests.keys() - recorded.keys()
+        return recorded.items() <= self.digests.items() and not any(map(is_usual_setting, unlisted))
+
     def fetch(self, bank: Bank | None = None, weights: bool = True) -> Path:
-        """A folder on this machine with exactly the files that were fingerprinted."""
+        """A folder on this machine, from which only the files that were fingerprinted are read."""
         folder = Path(self.name)
         wanted = {
             f: d for f, d in self.digests.items() if weights or not f.endswith(".safetensors")
         }
         if self.revision:
-            folder = _download(self.name, self.revision, list(wanted))
+            folder = hub.download(self.name, self.revision, list(wanted))
         with bank.digests(folder) if bank else FileDigests(None) as known:
-            for file, expected in wanted.items():
-                if known.of(folder / file) != expected:
-                    raise LogitbankError(
-                        f"{folder / file} is not the file that this run started with. Run again; "
-                        "on a cluster, give every worker the same model."
-                    )
+            changed = [
+                file
+                for file, expected in wanted.items()
+                if not (folder / file).is_file() or known.of(folder / file) != expected
+            ]
+        if changed := changed or [f for f in files_read(folder) if f not in self.digests]:
+            raise LogitbankError(
+                f"{folder / changed[0]} is not the file that this run started with. Run again; "
+                "on a cluster, give every worker the same model."
+            )
         return folder
 
 
@@ -85,64 +95,3 @@ def short_name(model: str) -> str:
         if folder.is_dir() or folder.is_absolute()
         else model.partition("@")[0]
     )
-
-
-def _settings_files(folder: Path) -> list[str]:
-    return sorted(
-        path.relative_to(folder).as_posix()
-        for place in (".", *SUBFOLDERS)
-        for path in (folder / place).glob("[!.]*")
-        if path.is_file() and any(fnmatch.fnmatch(path.name, pattern) for pattern in SETTINGS)
-    )
-
-
-def _weights_files(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).exists() or not (folder / WEIGHTS_INDEX).exists():
-        return [WEIGHTS]
-    return sorted(set(_read_json(folder / WEIGHTS_INDEX)["weight_map"].values()))
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise LogitbankError(f"{path} is not JSON ({error}). Get the model again.") from None
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HTTPError
-    from huggingface_hub.utils import disable_progress_bars
-
-    download = partial(snapshot_download, name, revision=revision, allow_patterns=patterns)
-    # Only weights take long enough to want a bar.
-    with nullcontext() if any(".safetensors" in p for p in patterns) else disable_progress_bars():
-        try:
-            return Path(download())
-        except (OSError, ValueError, HTTPError) as error:
-            cause = str(error).strip().splitlines()[0]
-        try:
-            folder = Path(download(local_files_only=True))
-        except (OSError, ValueError):
-            raise LogitbankError(
-                f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "
-                f"({cause}). Check its name, the network and your access."
-            ) from None
-    log.warning("Using the copy of %s downloaded earlier, as the hub failed: %s", name, cause)
-    return folder
-
-
-def _published_digest(name: str, revision: str | None, file: str) -> str:
-    """The hub's ETag for a large file is its SHA-256, so a laptop need not download it."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.errors import HTTPError
-
-    remedy = "Weights must be safetensors: pickled ones are never loaded."
-    if revision is None:
-        raise LogitbankError(f"{name} has no {file}. {remedy}")
-    try:
-        return str(get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).etag)
-    except (OSError, HTTPError):
-        raise LogitbankError(
-            f"The hub did not give {file} of {name}. Check the network. {remedy}"
-        ) from None

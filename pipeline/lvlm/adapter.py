@@ -9,6 +9,8 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.bundle import Bundle
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing, read_json, require_replaceable, write_json
+from logitbank.cache.keys import row_key
+from logitbank.pipeline.data.images import twin_key
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.model_files import ModelFiles
 
@@ -39,8 +41,8 @@ class Trained(Bundle):
     def tuned_on(self, rows: Iterable[Row], apart_from: Iterable[Row] = ()) -> list[Row]:
         """Those whose image or question it met in training, other than through `apart_from`."""
         met = {*self.about["held_images"], *self.about.get("held_rows", ())}
-        met -= {key for row in apart_from for key in (row.key, row.image_key)}
-        return [row for row in rows if row.key in met or row.image_key in met]
+        met -= {key for row in apart_from for key in _keys_of(row)}
+        return [row for row in rows if not met.isdisjoint(_keys_of(row))]
 
     def require_unseen(self, rows: Iterable[Row], allowed: Iterable[Row], what: str) -> None:
         """A published split may share images with its training rows, which are `allowed`."""
@@ -76,7 +78,7 @@ class Adapter(Trained):
         if Path(name := self.base_name).is_absolute() and not Path(name).is_dir():
             raise self._lost(f"The base model {name} is gone")
         files = ModelFiles.find(name, bank)
-        if files.digests != self.about["base"]:
+        if not files.matches(self.about["base"]):
             raise self._lost(f"{name} is not the base of {self.folder}")
         return files
 
@@ -89,6 +91,12 @@ class Adapter(Trained):
     def _lost(self, cause: str) -> LogitbankError:
         where = f'in {self.folder / BASE}, as {{"model": "..."}}'
         return LogitbankError(f"{cause}. Name the model that it was tuned from {where}.")
+
+
+def _keys_of(row: Row) -> list[str]:
+    """Every key that a model may list the row or its image under."""
+    twin = twin_key(row.image_key)
+    return [row.key, row.image_key, row_key(twin, row.question), twin]
 
 
 def require_adapter_or_nothing(folder: Path) -> None:

@@ -1,0 +1,116 @@
+"""Which files of a model's folder transformers reads, and a view of the folder with only those."""
+
+import fnmatch
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+
+CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+# With this config beside full weights, transformers applies the adapter on top of them.
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# A folder's other files, such as a run's results, change no score.
+USUAL_SETTINGS = (
+    *(CONFIG, "*_config.json", "*.index.json", "chat_template.json", "*.jinja"),
+    *("tokenizer.json", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
+    *("*.model", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt"),
+)
+RARE_VOCABULARIES = (
+    *("*.spm", "*.tokenizer", "bpe.codes", "dict.txt", "byte_maps.json", "emoji.json"),
+    *("entity_vocab.json", "target_vocab.json", "vocab-src.json", "vocab-tgt.json"),
+    *("normalizer.json", "word_pronunciation.json", "word_shape.json"),
+)
+# Read in place of config.json and tokenizer.json, where those list a file for each release.
+VERSIONED = {
+    "config.*.json": (CONFIG, "configuration_files"),
+    "tokenizer.*.json": (TOKENIZER_CONFIG, "fast_tokenizer_files"),
+}
+SUBFOLDERS = ("qformer_tokenizer", "additional_chat_templates")
+SETTINGS = (*USUAL_SETTINGS, *RARE_VOCABULARIES)
+ONLY_SAFETENSORS = "Weights must be safetensors: pickled ones are never loaded."
+
+
+def settings_patterns() -> list[str]:
+    """All that must be downloaded before `files_read` can list a hub model's files."""
+    patterns = [*SETTINGS, *VERSIONED]
+    return [*patterns, *(f"{place}/{pattern}" for place in SUBFOLDERS for pattern in patterns)]
+
+
+def files_read(folder: Path) -> list[str]:
+    """Relative to the folder. The weights among them may not have been downloaded yet."""
+    settings = sorted(
+        path.relative_to(folder).as_posix()
+        for place in (".", *SUBFOLDERS)
+        for path in _settings_in(folder / place)
+    )
+    adapter = [ADAPTER_WEIGHTS] if ADAPTER_CONFIG in settings else []
+    return list(dict.fromkeys([*settings, *_weights_in(folder), *adapter]))
+
+
+def is_usual_setting(name: str) -> bool:
+    return any(fnmatch.fnmatch(PurePosixPath(name).name, pattern) for pattern in USUAL_SETTINGS)
+
+
+@contextmanager
+def only_files_read(folder: Path) -> Iterator[Path]:
+    """A folder of links, so that no release of transformers can read a file that is not listed."""
+    with tempfile.TemporaryDirectory() as view:
+        for name in files_read(folder):
+            if (folder / name).is_file():
+                Path(view, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(view, name).symlink_to(folder.absolute() / name)
+        yield Path(view)
+
+
+def require_inside(name: object, model: object) -> str:
+    """A file's name that came with a model or a checkpoint, which must not leave its folder."""
+    if not isinstance(name, str) or "\0" in name or {"", ".."} & set(name.split("/")):
+        raise LogitbankError(
+            f"{model} names the file {name!r}, which is not inside its folder. Get it again."
+        )
+    return name
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise LogitbankError(f"{path} is not JSON ({error}). Get the model again.") from None
+    if not isinstance(settings, dict):
+        raise LogitbankError(f"{path} is not a JSON object. Get the model again.")
+    return settings
+
+
+def _settings_in(place: Path) -> list[Path]:
+    patterns = list(SETTINGS)
+    for pattern, (file, field) in VERSIONED.items():
+        is_present = any(place.glob(pattern)) and (place / file).is_file()
+        if is_present and field in read_settings(place / file):
+            patterns.append(pattern)
+    return [
+        path
+        for path in place.glob("[!.]*")
+        if path.is_file() and any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)
+    ]
+
+
+def _weights_in(folder: Path) -> list[str]:
+    is_sharded = (folder / WEIGHTS_INDEX).exists() and not (folder / WEIGHTS).exists()
+    named = read_settings(folder / CONFIG).get("transformers_weights")
+    entry = require_inside(named or (WEIGHTS_INDEX if is_sharded else WEIGHTS), folder)
+    index, shards = [], [entry]
+    if entry.endswith(".index.json"):
+        listed = (
+            read_settings(folder / entry).get("weight_map") if (folder / entry).exists() else {}
+        )
+        if not listed or not isinstance(listed, dict):
+            raise LogitbankError(f"{folder / entry} lists no weights. Get the model again.")
+        index, shards = [entry], sorted({require_inside(s, folder) for s in listed.values()})
+    if others := [shard for shard in shards if not shard.endswith(".safetensors")]:
+        raise LogitbankError(f"{folder} has its weights in {others[0]}. {ONLY_SAFETENSORS}")
+    return index + shards

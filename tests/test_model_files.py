@@ -1,0 +1,153 @@
+"""A model's fingerprint covers every file that is loaded, and its files stay in its folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from helpers import flip_bit
+from safetensors.torch import load_file, save_file
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline import hub
+from logitbank.pipeline.api import cache_llm, read_task
+from logitbank.pipeline.asking import encoder_of, include_encoder
+from logitbank.pipeline.model_files import ModelFiles
+from logitbank.pipeline.model_folder import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
+from logitbank.pipeline.pretrained import load_model
+from logitbank.pipeline.teachers.vlm import VlmSpec
+
+
+@pytest.fixture
+def model(model_folder, tmp_path):
+    return shutil.copytree(model_folder("idefics3"), tmp_path / "model")
+
+
+def digests(model):
+    return ModelFiles.find(str(model)).digests
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def add_adapter(model, seed):
+    torch.manual_seed(seed)
+    base = transformers.AutoModelForImageTextToText.from_config(
+        transformers.AutoConfig.from_pretrained(model)
+    )
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained(model)
+    edit(model / "adapter_config.json", base_model_name_or_path=str(model / "another base"))
+
+
+def test_an_adapter_beside_full_weights_is_applied_and_fingerprinted(model, task):
+    def scores(bank="bank"):
+        store = cache_llm(read_task(task).rows[:2], ["yes"], model, f"{bank}.zarr", bank=bank)
+        return store.read(store.keys, array="loss")
+
+    plain = scores()
+    add_adapter(model, 0)
+    first, before = scores(), digests(model)
+    add_adapter(model, 1)
+    second = scores()
+    assert min(abs(first - plain).max(), abs(second - first).max()) > 1e-2
+    np.testing.assert_array_equal(second, scores("fresh"))
+
+    # A tuned model of version 0.1.0 lists its base without the adapter's weights.
+    files = ModelFiles.find(str(model))
+    assert not files.matches(before)
+    del before[ADAPTER_WEIGHTS]
+    assert files.matches(before)
+    del before["adapter_config.json"]
+    assert not files.matches(before)
+
+
+def test_an_adapter_is_not_unpickled_and_hides_no_missing_weight(model):
+    add_adapter(model, 0)
+    weights = load_file(model / WEIGHTS)
+    del weights[next(name for name in weights if "down_proj" in name)]
+    save_file(weights, model / WEIGHTS)
+    with pytest.raises(LogitbankError, match="lacks 1 of the model's weights"):
+        VlmSpec.find(str(model)).load()
+    (model / ADAPTER_WEIGHTS).rename(model / "adapter_model.bin")
+    with pytest.raises(LogitbankError, match="must be safetensors"):
+        digests(model)
+
+
+def test_a_hub_models_adapter_is_fingerprinted_before_it_is_downloaded(model, monkeypatch):
+    add_adapter(model, 0)
+    expected = digests(model)
+    (model / ADAPTER_WEIGHTS).unlink()
+    monkeypatch.setattr(hub, "download", lambda *_: model)
+    monkeypatch.setattr(hub, "published_digest", lambda name, revision, file: expected[file])
+    assert digests("lab/teacher") == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "original", "read"),
+    [
+        ("config.json", {"transformers_weights": "w/b.safetensors"}, WEIGHTS, "w/b.safetensors"),
+        ("config.json", {"configuration_files": ["config.4.json"]}, "config.json", "config.4.json"),
+        (
+            "tokenizer_config.json",
+            {"fast_tokenizer_files": ["tokenizer.4.json"]},
+            "tokenizer.json",
+            "tokenizer.4.json",
+        ),
+    ],
+)
+def test_a_file_is_fingerprinted_once_the_settings_name_it(
+    model, settings, changes, original, read
+):
+    before = digests(model)
+    (model / read).parent.mkdir(exist_ok=True)
+    shutil.copyfile(model / original, model / read)
+    assert digests(model) == before
+    edit(model / settings, **changes)
+    before = digests(model)
+    VlmSpec.find(str(model)).load()
+    flip_bit(model / read)
+    assert digests(model) != before
+
+
+def test_the_loader_sees_the_fingerprinted_files_and_no_others(model):
+    for stray in (ADAPTER_WEIGHTS, "pytorch_model.bin", "notes.json"):
+        (model / stray).write_text("{}")
+    seen = []
+
+    class Spy:
+        def from_pretrained(view, **_):
+            seen.extend(path.name for path in view.iterdir())
+            raise OSError(f"nothing in {view}")
+
+    with pytest.raises(LogitbankError, match=f"nothing in {model}"):
+        load_model(Spy, model)
+    assert sorted(seen) == sorted(digests(model)) and ADAPTER_WEIGHTS not in seen
+
+
+def test_a_file_that_appears_during_a_run_is_refused(model):
+    files = ModelFiles.find(str(model))
+    add_adapter(model, 0)
+    with pytest.raises(LogitbankError, match="not the file that this run started with"):
+        files.fetch()
+
+
+@pytest.mark.parametrize("name", ["../outside.safetensors", "{}/outside.safetensors"])
+def test_a_name_cannot_leave_its_folder(model, tmp_path, name):
+    name = name.format(tmp_path)
+    (model / WEIGHTS).rename(tmp_path / "outside.safetensors")
+    (model / WEIGHTS_INDEX).write_text(json.dumps({"weight_map": {"weight": name}}))
+    encoder = {"kind": "encoder", "name": "a/b", "revision": None, "files": {name: ""}, "grid": 2}
+    for attempt in (
+        lambda: digests(model),
+        lambda: include_encoder(Path("student"), encoder, str(model)),
+        lambda: encoder_of(Path("student"), encoder),
+        lambda: encoder_of(Path("student"), encoder | {"files": {}, "revision": name}),
+    ):
+        with pytest.raises(LogitbankError, match="not inside its folder"):
+            attempt()
