@@ -9,7 +9,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data import limits
 from logitbank.pipeline.data.rows import answer_name, tidy
 from logitbank.pipeline.data.table import sound_records
-from logitbank.pipeline.generation.writers import Messages
+from logitbank.pipeline.generation.writers import Messages, Request, usable_text
 
 Examples = Mapping[str, Sequence[tuple[str, str]]]
 EXAMPLES: Examples = {
@@ -33,7 +33,7 @@ PAIR = re.compile(
     re.IGNORECASE,
 )
 NEXT_QUESTION = re.compile(r" (?=Q(?:uestion)? ?\d*[*_ ]*:)", re.IGNORECASE)
-THINKING = re.compile(r"^.*</think>|<think>.*$", re.DOTALL)
+REQUEST = Request(suffices=PAIR.search)
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,7 @@ def candidates(
     reply: str, ended: bool, text: str, examples: Examples, labels: Sequence[str]
 ) -> Iterator[Candidate]:
     """The reply's distinct pairs, each with the reason to reject it, if there is one."""
-    # The last line of a reply that was cut off may be half an answer.
-    whole = reply if ended else reply.rpartition("\n")[0]
-    whole = NEXT_QUESTION.sub("\n", THINKING.sub("", whole))
+    whole = NEXT_QUESTION.sub("\n", usable_text(reply, ended))
     found = [(tidy(q).strip("*"), _spelled(a, labels)) for q, a in PAIR.findall(whole)]
     pairs = {(q.lower(), answer_name(a)): (q, a) for q, a in found}
     for question, answer in pairs.values():

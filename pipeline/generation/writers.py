@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -35,6 +36,13 @@ RETRIES = Retry(
     raise_on_status=False,
 )
 CONNECT_AND_READ_SECONDS = (10, 300)
+# The values of `finish_reason` that servers give to a reply that did not end by itself.
+UNFINISHED = ("length", "max_tokens", "model_length", "content_filter", "abort", "error")
+REMEDY = (
+    "Try a larger model. If an endpoint's replies were empty or cut off, mend the server and run "
+    "again: those are asked for again."
+)
+THINKING = re.compile(r"^.*</think>|<think>.*$", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ class Request:
     tokens: int = 256
     temperature: float = 0
     image: Row | None = None  # goes with the last message
+    # Whether these whole lines of a reply that was cut off hold what was asked for.
+    suffices: Callable[[str], object] | None = None
 
 
 class Writer(Protocol):
@@ -169,9 +179,9 @@ class EndpointWriter:
             raise self._failure(f"answered {response.status_code}: {response.text}")
         try:
             choice = response.json()["choices"][0]
-            return self._redacted(choice["message"]["content"] or ""), choice.get(
-                "finish_reason"
-            ) != "length"
+            if not isinstance(text := choice["message"].get("content") or "", str):
+                raise TypeError
+            return self._redacted(text), choice.get("finish_reason") not in UNFINISHED
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._failure(f"gave no chat completion: {response.text}") from None
 
@@ -200,15 +210,35 @@ def _with_image(message: dict[str, str], row: Row) -> dict[str, Any]:
     return {**message, "content": [picture, {"type": "text", "text": message["content"]}]}
 
 
+def usable_text(reply: str, ended: bool) -> str:
+    """Without the model's thinking, and without the line that it was cut off in."""
+    text = THINKING.sub("", reply)
+    return (text if ended else text.rpartition("\n")[0]).strip()
+
+
+def has_failed(writer: Writer, request: Request, reply: str, ended: bool) -> bool:
+    """Whether a server gave nothing to use. A local model would only say the same again."""
+    if not isinstance(writer, EndpointWriter):
+        return False
+    text = usable_text(reply, ended)
+    return not (text and (ended or (request.suffices and request.suffices(text))))
+
+
 def banked_reply(
     writer: Writer, messages: Messages, bank: Bank, origin: str, request: Request
 ) -> tuple[str, bool]:
-    """The writer's reply, which is asked for only once."""
+    """The writer's reply, which is asked for only once, unless it has failed."""
     extras = filter(None, [request.temperature, request.image and request.image.image_key])
     key = digest([writer.recipe, messages, request.tokens, *extras])
-    if not (kept := bank.replies.get(key)):
+    record = kept = bank.replies.get(key)
+    # Version 0.1.0 banked failed replies too.
+    if not record or has_failed(writer, request, record["text"], record["ended"]):
         text, ended = writer.reply(messages, request)
-        kept = {"text": text, "ended": ended, "origins": []}
-    if origin not in kept["origins"]:
-        bank.replies.put(key, kept | {"origins": [*kept["origins"], origin]})
-    return kept["text"], kept["ended"]
+        if has_failed(writer, request, text, ended):
+            return text, ended
+        record = {"text": text, "ended": ended, "origins": kept["origins"] if kept else []}
+    if origin not in record["origins"]:
+        record = record | {"origins": [*record["origins"], origin]}
+    if record != kept:
+        bank.replies.put(key, record)
+    return record["text"], record["ended"]

@@ -11,8 +11,14 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Conversation, Turn
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
 from logitbank.pipeline.data.task import origin
-from logitbank.pipeline.generation.pairs import THINKING
-from logitbank.pipeline.generation.writers import Messages, Request, Writer, banked_reply
+from logitbank.pipeline.generation.writers import (
+    REMEDY,
+    THINKING,
+    Messages,
+    Request,
+    Writer,
+    banked_reply,
+)
 from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.conversation_files import IMAGE_MARK
 from logitbank.pipeline.progress import progress
@@ -96,7 +102,7 @@ def write_about(
     for fault, count in rejected.items():
         log.warning("Rejected %d of %d replies: %s", count, len(jobs), fault)
     if not talks:
-        raise LogitbankError(f"No reply of {writer.name} was usable. Try a larger model.")
+        raise LogitbankError(f"No reply of {writer.name} was usable. {REMEDY}")
     return talks
 
 

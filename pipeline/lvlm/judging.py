@@ -1,21 +1,28 @@
 """The judge score: a language model marks each reply beside its reference, by LLaVA's protocol."""
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import USER, Conversation, Exchange, subject_of
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import origin
-from logitbank.pipeline.generation.pairs import THINKING
-from logitbank.pipeline.generation.writers import LocalWriter, Request, Writer, banked_reply
+from logitbank.pipeline.generation.writers import (
+    THINKING,
+    LocalWriter,
+    Request,
+    Writer,
+    banked_reply,
+    has_failed,
+    usable_text,
+)
 from logitbank.pipeline.lvlm.conversing import facts_of
 from logitbank.pipeline.progress import progress
 
 OVERALL = "all"
-# Only the first line is read, but a model that thinks aloud needs room to reach it.
-REQUEST = Request(tokens=256, temperature=0.2)
 BRIEF = """Two assistants replied to a question about a surgical image. You cannot see the image, \
 but its labels follow, with boxes in thousandths of its size.
 
@@ -35,6 +42,7 @@ Mark each assistant from 1 to 10 for how helpful, relevant, accurate and detaile
 Their order must not sway you. On the first line write only the two marks, the first assistant's \
 and then the second's, with a space between them. Give your reasons below that line."""
 MARKS = re.compile(r"[*_ ]*(\d+(?:\.\d+)?)(?:/10)?[,;*_ ]+(\d+(?:\.\d+)?)(?:/10)?[.*_ ]*")
+log = logging.getLogger(__name__)
 
 
 def to_judge(rows: Sequence[Row], talks: Sequence[Conversation], prompt: str) -> list[Exchange]:
@@ -55,6 +63,10 @@ def marks_in(verdict: str) -> tuple[float, float] | None:
     return None
 
 
+# Only the first line is read, but a model that thinks aloud needs room to reach it.
+REQUEST = Request(tokens=256, temperature=0.2, suffices=marks_in)
+
+
 def judge_scores(
     judge: Writer,
     rows: Sequence[Row],
@@ -67,6 +79,7 @@ def judge_scores(
     frames = by_frame(row for row in rows if row.image_key in shown)
     facts = {frame[0].image_key: facts_of(frame) for frame in frames}
     marks: dict[str, list[tuple[float, float] | None]] = {OVERALL: []}
+    failed = 0
     with progress(judge.name, len(exchanges), "verdicts") as done:
         for exchange, reply in zip(exchanges, replies, strict=True):
             brief = BRIEF.format(
@@ -76,10 +89,18 @@ def judge_scores(
                 reply=reply,
             )
             messages, source = [{"role": USER, "content": brief}], origin(rows[0].folder, "all")
-            found = marks_in(banked_reply(judge, messages, bank, source, REQUEST)[0])
+            verdict, ended = banked_reply(judge, messages, bank, source, REQUEST)
+            failed += has_failed(judge, REQUEST, verdict, ended)
+            # Cut off in its first line, "8 10" could be read as "8 1".
+            found = marks_in(usable_text(verdict, ended))
             for kind in {OVERALL, exchange.kind}:
                 marks.setdefault(kind, []).append(found)
             done(1)
+    if failed:
+        finding = f"{failed} of {len(exchanges)} verdicts of {judge.name} were empty or cut off"
+        if failed == len(exchanges):
+            raise LogitbankError(f"{finding}. Mend the server or choose another, and run again.")
+        log.warning("%s. Running this command again asks only for those.", finding)
     return {kind: _score(own) for kind, own in marks.items()}
 
 

@@ -1,0 +1,95 @@
+"""An endpoint's empty or cut-off reply is asked for again, and no other is."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import requests
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.generation import pairs
+from logitbank.pipeline.generation.writers import EndpointWriter, Request, banked_reply
+from logitbank.pipeline.lvlm import judging
+from logitbank.pipeline.lvlm.conversing import write_about
+
+ASKED, GOOD = [{"role": "user", "content": "Write."}], "Q: What?\nA: hook"
+FAILED = [
+    (None, "stop"),
+    (" \n", "stop"),
+    ("", "length"),
+    ("<think>Q: What?\nA: hook\n", "length"),
+    ("<think>Hm.</think>\n", "stop"),
+    ("Here they are:\nQ: Wh", "length"),
+    ("Q: Wh", "content_filter"),
+    ("8 1", "length"),
+]
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    """Gives each of `script`'s replies with its reason for ending, and has no more to give."""
+    writer = EndpointWriter("writer", "http://127.0.0.1/v1", send_images=False)
+    writer.script = []
+
+    def post(*_, **__):
+        text, reason = writer.script.pop(0)
+        body = {"choices": [{"message": {"content": text}, "finish_reason": reason}]}
+        return SimpleNamespace(status_code=200, text=json.dumps(body), json=lambda: body)
+
+    monkeypatch.setattr(requests.Session, "post", post)
+    return writer
+
+
+@pytest.mark.parametrize("request_", [Request(), pairs.REQUEST, judging.REQUEST])
+@pytest.mark.parametrize("failed", FAILED)
+def test_a_mended_server_is_asked_once_more(endpoint, bank, request_, failed):
+    endpoint.script = [failed, (GOOD, "stop")]
+    banked_reply(endpoint, ASKED, bank, "here", request_)
+    assert not bank.kept("replies")
+    for _ in range(2):
+        assert banked_reply(endpoint, ASKED, bank, "here", request_) == (GOOD, True)
+
+
+@pytest.mark.parametrize(("text", "ended"), [("", True), ("<think>Hm", False), ("Q: Wh", False)])
+def test_a_failed_reply_that_was_banked_or_carried_is_replaced(
+    endpoint, bank, tmp_path, text, ended
+):
+    key, carried = digest([endpoint.recipe, ASKED, 256]), tmp_path / "carried.json"
+    with bank.replies.carried_in(carried):
+        bank.replies.put(key, {"text": text, "ended": ended, "origins": ["there", "here"]})
+    endpoint.script = [(GOOD, "stop")]
+    for _ in range(2):
+        bank.kept("replies")[0].unlink()
+        with bank.replies.carried_in(carried):
+            assert banked_reply(endpoint, ASKED, bank, "here", Request()) == (GOOD, True)
+    assert bank.replies.get(key) == {"text": GOOD, "ended": True, "origins": ["there", "here"]}
+
+
+@pytest.mark.parametrize(
+    ("request_", "text"), [(pairs.REQUEST, f"{GOOD}\nQ: Wh"), (judging.REQUEST, "8 7\nThe fir")]
+)
+def test_a_reply_cut_off_after_what_was_asked_for_is_kept(endpoint, bank, request_, text):
+    endpoint.script = [(text, "length")]
+    for _ in range(2):
+        assert banked_reply(endpoint, ASKED, bank, "here", request_) == (text, False)
+
+
+def test_a_local_model_is_not_asked_again(bank):
+    replies = [("", False)]
+    local = SimpleNamespace(recipe="local", reply=lambda *_: replies.pop())
+    for _ in range(2):
+        assert banked_reply(local, ASKED, bank, "here", Request()) == ("", False)
+
+
+def test_conversations_and_the_judge_go_on_when_the_server_is_mended(endpoint, bank, task):
+    rows = read_task(task).rows[:1]
+    endpoint.script = [(f"{GOOD}\nQ: Wh", "length"), (GOOD, "stop"), ("8 1", "length")]
+    endpoint.script += [("8 10\nThe second", "length")]
+    with pytest.raises(LogitbankError, match="mend the server"):
+        write_about(rows, ["conversation"], endpoint, bank)
+    exchanges = judging.to_judge(rows, write_about(rows, ["conversation"], endpoint, bank), "")
+    with pytest.raises(LogitbankError, match="1 of 1 verdicts"):
+        judging.judge_scores(endpoint, rows, exchanges, ["hook"], bank)
+    assert judging.judge_scores(endpoint, rows, exchanges, ["hook"], bank)["all"]["score"] == 125
