@@ -12,7 +12,7 @@ methods: ["lmt++", "lmt-recall", "ft"]
 seeds: [0]
 
 teacher:  # a change here scores the rows again
-  model: "HuggingFaceTB/SmolVLM-256M-Instruct"  # a hub name or a folder
+  model: "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"  # a hub name or a folder
   prompt: "Question: {question} Short answer:"
   precision: float32  # bfloat16 and int8 are faster, and not exact
   spellings: {}  # answer: the text to score for it

@@ -22,6 +22,7 @@ from logitbank.pipeline.settings import unknown
 from logitbank.stages.project.graph import GRAPH, write_graph
 from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK
 from logitbank.stages.project.params import Params, checked
+from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import PRESETS, STUDY_PRESETS
 from logitbank.stages.project.project import Project
 
@@ -63,13 +64,16 @@ def new_params(
     params["methods"] = list(methods or params["methods"])
     if teacher:
         params["teacher"]["model"] = model_entry(root, teacher)
-    elif "model" not in params["teacher"]:
-        params["teacher"]["model"] = _best_teacher() if tasks else defaults.SMOLVLM
+    else:
+        default = params["teacher"].get("model") or (_best_teacher() if tasks else defaults.SMOLVLM)
+        params["teacher"]["model"] = with_commit(default)
     return checked(Params, params | {"options": {}})
 
 
 def model_entry(root: Path, model: str) -> str:
-    return _seen_from(root, Path(model)) if Path(model).expanduser().is_dir() else model
+    return (
+        _seen_from(root, Path(model)) if Path(model).expanduser().is_dir() else with_commit(model)
+    )
 
 
 def task_entry(

@@ -15,6 +15,7 @@ from logitbank.stages.project import scaffold
 from logitbank.stages.project.graph import save_graph
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import checked
+from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import STUDY_PRESETS
 from logitbank.stages.study.graph import stages
 from logitbank.stages.study.params import StudyParams
@@ -43,6 +44,10 @@ def new_params(
     if model:
         require_tunable(VlmSpec.find(model))
         params["vlm"] = params["vlm"] | {"model": scaffold.model_entry(root, model)}
+    elif "model" in params["vlm"]:
+        params["vlm"] = params["vlm"] | {"model": with_commit(params["vlm"]["model"])}
+    if vit := params["grounding"].get("encoder"):
+        params["grounding"] = params["grounding"] | {"encoder": with_commit(vit)}
     params |= {"kind": "lvlm", "demo": not tasks, "tasks": entries or scaffold.DEMO_TASKS[:2]}
     params |= {"adapters": ["none", "lora", "vp-lora"], "rivals": [], "seed": next(iter(seeds), 0)}
     return checked(StudyParams, params)
