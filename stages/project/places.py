@@ -5,14 +5,15 @@ from pathlib import Path
 from logitbank.cache.bank import Bank, project_home
 from logitbank.cache.files import read_json, write_json
 from logitbank.stages.project.layout import BANKS
+from logitbank.stages.project.pins import pinned
 
 
 def locate(name: str, root: Path) -> str:
-    """A path named in params.yaml. A DVC experiment's copy holds no untracked ones."""
+    """A path or hub model named in params.yaml. An experiment's copy holds no untracked path."""
     for base in (root, project_home()):
         if (found := base / Path(name).expanduser()).exists():
             return str(found)
-    return name
+    return pinned(name, root)
 
 
 def used_bank(root: Path | None) -> Bank:
