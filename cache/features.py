@@ -11,6 +11,7 @@ import numpy as np
 from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import publishing
+from logitbank.cache.full_disk import ShieldedFile
 from logitbank.cache.keys import checked_key, file_digest, key_array
 from logitbank.cache.selection import Cells
 from logitbank.cache.software import Software
@@ -105,8 +106,8 @@ def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerp
     import h5py
 
     require_features_or_nothing(path)
-    with publishing(path) as draft:
-        with h5py.File(draft, "w", userblock_size=USER_BLOCK) as file:
+    with publishing(path) as draft, ShieldedFile(draft) as raw:
+        with h5py.File(raw, "w", userblock_size=USER_BLOCK) as file:
             file.attrs["encoder"] = json.dumps(encoder, sort_keys=True)
             file.attrs["fingerprint"] = fingerprint
             file.attrs["software"] = json.dumps(cells.software(), sort_keys=True)
@@ -116,9 +117,10 @@ def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerp
             for start in range(0, len(cells.keys), CHUNK_IMAGES):
                 stop = start + CHUNK_IMAGES
                 patches[start:stop] = cells.read(start, stop)[:, 0]
-        block = _expected_block(draft)
-        with draft.open("r+b") as raw:
-            raw.write(block)
+                raw.require_written()
+        raw.seek(0)
+        raw.write(_expected_block(draft))
+        raw.require_written()
 
 
 def _user_block(path: Path) -> bytes:

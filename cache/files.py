@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
+from logitbank.cache.full_disk import room_for
 from logitbank.cache.keys import digest, file_digest
 
 SCRATCH_SUFFIX = ".partial"
@@ -25,11 +26,12 @@ def publishing(target: Path) -> Iterator[Path]:
     """Yield a path to build a file or folder at. On success it replaces `target`, by rename."""
     # A link to a file is replaced, not followed: DVC links its outputs to objects in its cache.
     target = target.resolve() if target.is_dir() else target.parent.resolve() / target.name
-    target.parent.mkdir(parents=True, exist_ok=True)
-    _sweep(target)
-    scratch = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{target.name}.", target.parent))
+    with room_for(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _sweep(target)
+        scratch = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{target.name}.", target.parent))
     try:
-        with FileLock(scratch / "lock"):
+        with room_for(target), FileLock(scratch / "lock"):
             draft = scratch / "draft"
             yield draft
             for path in [*draft.rglob("*"), draft]:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from logitbank.cache.errors import DamageError
 from logitbank.cache.files import publishing, read_sealed, require_checksum, write_sealed
 from logitbank.cache.keys import file_digest
+from logitbank.pipeline.tensor_files import save_tensors
 
 FORMAT_VERSION = 1
 ABOUT, TENSORS = "epoch.json", "epoch.safetensors"
@@ -37,7 +38,7 @@ def save(
     }
     with publishing(folder) as draft:
         draft.mkdir()
-        save_file(tensors, draft / TENSORS)
+        save_tensors(tensors, draft / TENSORS)
         about = {
             "losses": losses,
             "held_images": held_images,

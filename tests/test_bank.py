@@ -141,7 +141,7 @@ def test_a_full_disk_at_any_write_loses_only_the_job_in_hand(tmp_path, monkeypat
         remove(OUT)
         left[0] = room
         monkeypatch.setattr(files, "_sync", filling_up)
-        with suppress(OSError):
+        with suppress(LogitbankError):
             cache(teacher, bank)
         monkeypatch.setattr(files, "_sync", sync)
         assert not OUT.exists() or not list(problems(OUT))

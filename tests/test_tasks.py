@@ -12,7 +12,7 @@ from helpers import REPOSITORY, noise_image, write_csv
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import decode, load_image
+from logitbank.pipeline.data.images import load_image, open_image
 from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import read_task, scan_task
@@ -105,14 +105,14 @@ def test_images_come_out_as_a_viewer_shows_them():
     Image.new("CMYK", (2, 2), (0, 255, 255, 0)).save("ink.tif")
     Image.new("RGB", (2, 2), "blue").quantize().save("palette.png")
     colours = [
-        decode(Path(n)).getpixel((0, 0))
+        open_image(Path(n)).getpixel((0, 0))
         for n in ("deep.png", "clear.png", "ink.tif", "palette.png")
     ]
     assert colours == [(128, 128, 128), (255, 255, 255), (255, 0, 0), (0, 0, 255)]
     turned = Image.Exif()
     turned[0x0112] = 6
     Image.new("L", (4, 2)).save("turned.jpg", exif=turned)
-    assert decode(Path("turned.jpg")).size == (2, 4)
+    assert open_image(Path("turned.jpg")).size == (2, 4)
 
 
 def test_an_image_that_changes_after_it_was_keyed_is_refused(task):

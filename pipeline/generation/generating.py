@@ -15,9 +15,15 @@ from logitbank.cache.keys import digest, file_digest
 from logitbank.pipeline.data.cells import drawn_split
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.data.writing import new_task, write_rows
-from logitbank.pipeline.generation.pairs import Candidate, Examples, candidates, conversation
+from logitbank.pipeline.generation.pairs import (
+    REQUEST,
+    Candidate,
+    Examples,
+    candidates,
+    conversation,
+)
 from logitbank.pipeline.generation.passages import Passage
-from logitbank.pipeline.generation.writers import Request, Writer, banked_reply
+from logitbank.pipeline.generation.writers import REMEDY, Writer, banked_reply
 from logitbank.pipeline.progress import progress
 
 REJECTED = "rejected.jsonl"
@@ -36,7 +42,7 @@ def generate_task(
     with progress(writer.name, len(passages), "passages") as done:
         for passage in passages:
             messages = conversation(passage.text, examples, labels)
-            reply, ended = banked_reply(writer, messages, bank, origin(out, "all"), Request())
+            reply, ended = banked_reply(writer, messages, bank, origin(out, "all"), REQUEST)
             found = list(candidates(reply, ended, passage.text, examples, labels))
             if good := [pair for pair in found if not pair.fault]:
                 accepted.append((passage, good))
@@ -58,10 +64,10 @@ def generate_task(
             write_rows(draft, _rows(accepted, writer.name, draft))
         elif (out / "qa.csv").exists():
             raise LogitbankError(
-                f"No reply was usable ({counts['rejected']}), so {out} is unchanged."
+                f"No reply was usable ({counts['rejected']}), so {out} is unchanged. {REMEDY}"
             )
     if not accepted:
-        raise LogitbankError(f"No reply was usable: see {out / REJECTED}. Try a larger model.")
+        raise LogitbankError(f"No reply was usable: see {out / REJECTED}. {REMEDY}")
     return counts
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import peft
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from logitbank.cache.errors import LogitbankError
@@ -15,6 +15,7 @@ from logitbank.pipeline.lvlm.vss import VssBlock
 from logitbank.pipeline.teachers.loaded import LoadedVlm
 from logitbank.pipeline.teachers.places import ImagePlaces
 from logitbank.pipeline.teachers.seeing import grids
+from logitbank.pipeline.tensor_files import save_tensors
 
 NAME = "default"
 # In the paper's Qwen-VL these are one layer, and so have one VSS block between them.
@@ -67,7 +68,9 @@ def load_adapter(vlm: LoadedVlm, adapter: Adapter) -> None:
 def save_adapter(
     vlm: LoadedVlm, shape: AdapterShape, parameters: dict[str, nn.Parameter], folder: Path
 ) -> None:
-    save_file({name: p.detach().contiguous() for name, p in parameters.items()}, folder / WEIGHTS)
+    save_tensors(
+        {name: p.detach().contiguous() for name, p in parameters.items()}, folder / WEIGHTS
+    )
     # With this file peft would load VP-LoRA too, and silently leave out its VSS blocks.
     if shape.kind == "lora":
         config = _lora_config(vlm.model, shape)

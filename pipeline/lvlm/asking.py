@@ -6,10 +6,9 @@ from pathlib import Path
 import torch
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.keys import KEY_LENGTH, file_digest
 from logitbank.pipeline.asking import encoder_of
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Turn
-from logitbank.pipeline.data.images import open_image
+from logitbank.pipeline.data.images import read_image
 from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.lvlm.adapter import Adapter
 from logitbank.pipeline.lvlm.answering import LONG_TOKENS, as_tuned, replier_for
@@ -30,8 +29,8 @@ class Chat:
     """`folder` is an adapter's, which only replies, or a grounding model's."""
 
     def __init__(self, folder: Path, image: Path, verbatim: bool = False) -> None:
-        self.image = open_image(image)
-        self._shown = Row(image.parent, image.name, file_digest(image)[:KEY_LENGTH], "")
+        self.image, key = read_image(image)
+        self._shown = Row(image.parent, image.name, key, "")
         self._turns: list[Turn] = []
         self._grounded = Grounded(folder) if Grounded.is_at(folder) else None
         self._replier: TreeReplier | PlainReplier | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from logitbank.cache.bank import Bank
@@ -20,6 +20,7 @@ from logitbank.pipeline.lvlm.fitting import Fit
 from logitbank.pipeline.lvlm.grounder import Grounder, corners, grounding_loss, new_vit
 from logitbank.pipeline.lvlm.grounding import WEIGHTS, Examples, Grounded, Grounding
 from logitbank.pipeline.pretrained import load_model
+from logitbank.pipeline.tensor_files import save_tensors
 
 ROWS_AT_ONCE = 128
 
@@ -46,7 +47,7 @@ def train(run: Grounding, out: Path, bank: Bank) -> dict[str, Any]:
     fit = Fit(run.design, run.settings, run.seed, bank.unfinished(run.key), about["held_images"])
     resumed = fit.unfinished.exists()
     losses = fit.run(dict(model.named_parameters()), len(taught.rows), losses_of)
-    save_file(model.state_dict(), out / WEIGHTS)
+    save_tensors(model.state_dict(), out / WEIGHTS)
     config = {k: v for k, v in vit.config.to_diff_dict().items() if not k.startswith("_")}
     return {
         "vit": {k: v for k, v in config.items() if "label" not in k},

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from logitbank.cache.bank import Bank, project_home
+from logitbank.stages.project.pins import pinned
 from logitbank.stages.project.provenance import Provenance
 
 
 def locate(name: str, root: Path) -> str:
-    """A path named in params.yaml. A DVC experiment's copy holds no untracked ones."""
+    """A path or hub model named in params.yaml. An experiment's copy holds no untracked path."""
     for base in (root, project_home()) if root == Path() else (root,):
         if (found := base / Path(name).expanduser()).exists():
             return str(found)
-    return name
+    return pinned(name, root)
 
 
 def in_experiment_copy() -> bool:
