@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from logitbank.cache.errors import LogitbankError
+import numpy as np
+
+from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import LABELS, Features, write_features
 from logitbank.cache.keys import digest
 from logitbank.cache.selection import Block
@@ -36,7 +38,19 @@ def imported_scores(task: Path) -> Store:
 def copy_features(task: Path, rows: Sequence[Row], out: Path) -> None:
     source, keys = imported_features(task), list(dict.fromkeys(row.image_key for row in rows))
     cells = Block(keys, LABELS, lambda part: source.read(keys[part])[:, None])
-    write_features(out, cells, source.encoder, source.fingerprint)
+    # The file's checksum keys the students, and another release would write other bytes.
+    if not _is_copy(out, source, keys):
+        write_features(out, cells, source.encoder, source.fingerprint)
+
+
+def _is_copy(path: Path, source: Features, keys: list[str]) -> bool:
+    try:
+        copy = Features(path)
+    except DamageError:
+        return False
+    return (copy.keys, copy.fingerprint) == (keys, source.fingerprint) and all(
+        np.array_equal(values[:, 0], source.read(some)) for some, values in copy.chunks()
+    )
 
 
 def copy_scores(task: Path, rows: Sequence[Row], out: Path) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from logitbank.cache.keys import digest, file_digest
 
-# Of the project files that have been imported, so that the next load reads them afresh.
-_imported: set[str] = set()
+# The project files that may have been imported, so that the next load reads them afresh.
+_sources: set[str] = set()
 _added_paths: set[str] = set()
 
 
@@ -30,19 +30,29 @@ def load_own_file(file: Path, project: Path) -> tuple[types.ModuleType, str]:
     exec(compile(file.read_bytes(), file, "exec"), vars(module))
 
     files = {file}
-    for new in sys.modules.keys() - before | {name}:
-        path = getattr(sys.modules[new], "__dict__", {}).get("__file__")
-        if new == name or (path and _is_own(Path(path), project)):
-            files.add(Path(str(path)))
-            _imported.add(new)
+    for new, path in _module_files().items():
+        if new == name or (new not in before and _is_own(Path(path), project)):
+            files.add(Path(path))
             # Dask workers may not find the file, so its classes travel whole.
             cloudpickle.register_pickle_by_value(sys.modules[new])
-    return module, digest(sorted(map(file_digest, _with_imports(files, project))))
+    files = _with_imports(files, project)
+    _sources.update(map(str, files))
+    return module, digest(sorted(map(file_digest, files)))
+
+
+def _module_files() -> dict[str, str]:
+    # Not by `getattr`, which makes a lazy module import all that it offers.
+    found = {
+        name: getattr(one, "__dict__", {}).get("__file__")
+        for name, one in list(sys.modules.items())
+    }
+    return {name: file for name, file in found.items() if isinstance(file, str)}
 
 
 def _start_afresh(folders: list[Path]) -> None:
-    while _imported:
-        sys.modules.pop(_imported.pop(), None)
+    for name, file in _module_files().items():
+        if file in _sources:
+            del sys.modules[name]
     sys.path[:] = [entry for entry in sys.path if entry not in _added_paths]
     _added_paths.clear()
     _added_paths.update(str(folder) for folder in folders if str(folder) not in sys.path)

@@ -23,12 +23,12 @@ def gc(
     from logitbank.stages.project.places import used_bank
 
     opened = used_bank(bank, {}) if PARAMS.exists() else Bank(bank)
+    if yes:
+        opened.require_writable()
     projects, forgotten = projects_on(opened), {path.resolve() for path in forget or []}
     if unknown := sorted(forgotten.difference(projects)):
         raise BadParameter(f"{unknown[0]} is not one of the bank's projects.")
     projects = [root for root in projects if root not in forgotten]
-    if yes:
-        opened.require_writable()
     with opened.lease.freeing() if yes else nullcontext(opened.running()) as leased:
         garbage = Garbage(opened, projects, leased)
         print("Keeping what these projects use:")

@@ -33,6 +33,11 @@ def pinned(name: str, root: Path) -> str:
     return _at(name, _pins(root).get(name))
 
 
+def as_last_used(name: str, bank: Bank) -> str:
+    """The name with the commit that `survey` will record for it, where that is an earlier one."""
+    return _at(name, _commit_last_used(name, bank) if _can_move(name) else None)
+
+
 def pin_project(project: "Project", bank: Bank) -> None:
     taught = [step for step in project.steps[1:] if project.uses_vlm and not step.frozen]
     teachers = [step.teacher_name for step in taught if not step.has_imported_teacher]

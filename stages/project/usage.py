@@ -22,6 +22,7 @@ from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import is_study
+from logitbank.stages.project.pins import as_last_used
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.step import Step
 from logitbank.stages.study.study import ADAPTERS, GROUNDING, Study, study_params
@@ -63,7 +64,11 @@ class Usage:
                 self._add_task(step.task_folder)
                 # Also while no method uses them: they are the costliest thing in the bank.
                 if step.number > 1 and not step.has_imported_teacher:
-                    self._add_vlm(step.teacher(self.bank))
+                    name, teacher = (
+                        as_last_used(step.teacher_name, self.bank),
+                        project.params.teacher,
+                    )
+                    self._add_vlm(VlmSpec.find(name, teacher.prompt, teacher.precision, self.bank))
             self._add_outputs(step)
             for student in self._students(step):
                 self.whole.update(filter(None, [student.run, student.about["start"]]))
@@ -100,8 +105,10 @@ class Usage:
         self.teachers.add(digest(study.encoder().recipe))
         for task in study.params.tasks:
             self._add_task(Path(study.locate(task.path)))
-        base, runs = study.vlm(), self.bank.kept("runs")
-        for spec in [base, *map(study.vlm, study.params.rivals)]:
+        names = map(study.locate, [study.params.vlm.model, *study.params.rivals])
+        base, *rivals = (study.vlm(as_last_used(name, self.bank)) for name in names)
+        runs = self.bank.kept("runs")
+        for spec in [base, *rivals]:
             self._add_vlm(spec)
         published = [
             *(study.root / ADAPTERS).glob("[!.]*"),

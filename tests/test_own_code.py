@@ -1,0 +1,93 @@
+"""The user's own methods are keyed by their source, and by that of what they import."""
+
+import os
+from pathlib import Path
+
+import pytest
+from projects import run, set_params, students_trained
+
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.methods import Method, OnlineEwc, with_own_methods
+
+METHOD = """
+from logitbank.pipeline.methods import Method
+{top}
+
+class Own(Method):
+    name = "own"
+
+    @classmethod
+    def factor(cls):
+        {inside}
+        return FACTOR
+"""
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+    # One date, as when two edits fall into the same second.
+    os.utime(name, (1e9, 1e9))
+
+
+@pytest.mark.parametrize(
+    ("helper", "top", "inside"),
+    [
+        ("methods/_helper.py", "from _helper import FACTOR", ""),
+        ("helper.py", "from helper import FACTOR", ""),
+        ("tools/deep/helper.py", "from tools.shallow import FACTOR", ""),
+        ("helper.py", "FACTOR = __import__('helper').FACTOR", ""),
+        ("late_helper.py", "", "from late_helper import FACTOR"),
+    ],
+)
+def test_an_edited_helper_is_a_new_method_and_other_files_are_not(helper, top, inside):
+    def loaded():
+        method = with_own_methods(Path("methods"))["own"]
+        return method.code(), method.factor()
+
+    write("methods/own.py", METHOD.format(top=top, inside=inside))
+    write("tools/shallow.py", "from .deep.helper import FACTOR")
+    write(helper, "FACTOR = 1")
+    first = loaded()
+    write("analysis.py", "print('imported by nothing')")
+    assert loaded() == first and first[1] == 1
+    write(helper, "FACTOR = 2")
+    code, factor = loaded()
+    assert code != first[0] and factor == 2
+
+
+def test_a_loss_from_a_mixin_counts_at_step_1_and_its_edit_trains_again(project, capsys):
+    def first_loss(factor):
+        write(
+            "methods/_scaled.py",
+            "class Scaled:\n    def loss(self, student, batch):\n"
+            f"        return {factor} * super().loss(student, batch)",
+        )
+        for stage in ("weights", "train-student"):
+            assert run(stage, "--step", 1) == 0
+        assert students_trained(capsys.readouterr().err) == [1]
+        return Checkpoint("work/step-1/models/own/seed-0").about["losses"][0]
+
+    plain = Checkpoint("work/step-1/models/ft/seed-0").about["losses"][0]
+    write(
+        "methods/own.py",
+        "from _scaled import Scaled\nfrom logitbank.pipeline.methods import Method\n"
+        "class Own(Scaled, Method):\n    name = 'own'",
+    )
+    set_params(methods=["own"])
+    assert first_loss(2) == pytest.approx(2 * plain, rel=1e-3)
+    assert first_loss(3) == pytest.approx(3 * plain, rel=1e-3)
+
+
+def test_only_a_class_that_says_so_starts_plainly():
+    class Penalised(Method):
+        def loss(self, student, batch):
+            return super().loss(student, batch) + 1
+
+    class Behind(OnlineEwc, Penalised):
+        pass
+
+    class Renamed(OnlineEwc):
+        name = "renamed"
+
+    assert Renamed.starts_plainly and not Behind.starts_plainly
