@@ -2,17 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.metrics import scores
 
 FORMAT_VERSION = 1
-COLUMNS = ("image", "image_key", "question", "answer")
+COLUMNS = ("image", "image_key", "question", "answer", "group")
 
 
 class Prepared:
@@ -31,20 +33,30 @@ class Prepared:
             columns = {column: [getattr(row, column) for row in rows] for column in COLUMNS}
             write_sealed(self.rows_file(name), columns, FORMAT_VERSION)
         counts = dict(sorted(Counter(row.answer for row in training).items()))
-        write_sealed(self.totals_file, {"answers": counts}, FORMAT_VERSION)
+        totals = {"answers": counts, "split": asdict(task.split_record)}
+        write_sealed(self.totals_file, totals, FORMAT_VERSION)
         floors = {name: question_only_scores(training, splits[name]) for name in SPLITS[1:]}
         write_sealed(self.floors_file, floors, FORMAT_VERSION)
 
     def rows(self, split: str, images: Path = Path()) -> list[Row]:
         """`images` is the task's folder, for callers that will open them."""
         columns = self._read(self.rows_file(split))
+        columns.setdefault("group", [""] * len(columns["image"]))
         cells = zip(*(columns[name] for name in COLUMNS), strict=True)
         return [
-            Row(images, image, key, asked, answer, split) for image, key, asked, answer in cells
+            Row(images, image, key, asked, answer, split, group)
+            for image, key, asked, answer, group in cells
         ]
 
     def answer_counts(self) -> Counter[str]:
         return Counter(self._read(self.totals_file)["answers"])
+
+    def split_record(self) -> SplitRecord:
+        """Where none was written, the overlap is that of the rows that have not been retired."""
+        if recorded := self._read(self.totals_file).get("split"):
+            return SplitRecord(**recorded)
+        left = [split for split in SPLITS if self.rows_file(split).exists()]
+        return SplitRecord(overlap=overlap_within([row for s in left for row in self.rows(s)]))
 
     def floor(self, split: str) -> dict[str, Any] | None:
         return self._read(self.floors_file)[split]

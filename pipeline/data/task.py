@@ -15,6 +15,7 @@ from logitbank.cache.keys import KEY_LENGTH, digest
 from logitbank.pipeline.data import cells, limits
 from logitbank.pipeline.data.images import open_image
 from logitbank.pipeline.data.rows import Row, tidy
+from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.table import Record, read_table
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
@@ -42,6 +43,11 @@ class Task:
     listed_answers: Counter[str] = field(default_factory=Counter)
     listed_rows: int = 0
     marks_splits: bool = False
+
+    @property
+    def split_record(self) -> SplitRecord:
+        how = "The column `split` gives the split." if self.marks_splits else "The split was drawn."
+        return SplitRecord(how, overlap_within(self.rows))
 
     def split(self, name: str) -> list[Row]:
         """The rows of one split, or of `all`, in the task's order. There is at least one."""
