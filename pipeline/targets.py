@@ -11,6 +11,9 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store, inverse
 from logitbank.pipeline.data.rows import Row
 
+# In nats. A scorer's rounding alone moves a loss by up to 1e-4, and a real model by far more.
+SAME_LOSS = 1e-3
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -40,6 +43,19 @@ def vlm_targets(
         )
     tokens = np.array([store.tokens.get(label, 1) for label in labels], np.float32)
     return Targets(list(spelled), logits_from_loss(loss, tokens, transform))
+
+
+def teacher_fault(loss: Values) -> str | None:
+    """Why a VLM's losses, as rows × answers, tell a student nothing, if they do not."""
+    # A softmax is blind to what is added to a whole row.
+    relative = loss - loss.min(axis=1, keepdims=True)
+    if loss.shape[1] < 2 or np.ptp(relative, axis=0).max() > SAME_LOSS:
+        return None
+    if relative.max() <= SAME_LOSS:
+        return "scores all answers equally, in every row"
+    if len(loss) > 1:
+        return "gives every row the same scores, whatever its image and question"
+    return None
 
 
 def logits_from_loss(loss: Values, tokens: Values, transform: str) -> Values:

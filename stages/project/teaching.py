@@ -16,10 +16,11 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row, answer_name, in_fixed_order
 from logitbank.pipeline.methods import Method
+from logitbank.pipeline.methods.uniform_llm import UniformLlm
 from logitbank.pipeline.model_files import short_name
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.runs import Run
-from logitbank.pipeline.targets import Targets, student_targets, vlm_targets
+from logitbank.pipeline.targets import Targets, student_targets, teacher_fault, vlm_targets
 from logitbank.pipeline.teachers.vlm import prompt_for
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio
 from logitbank.stages.project.step import Step
@@ -112,7 +113,27 @@ class Teaching:
         return features
 
     def _vlm_of(self, method: type[Method]) -> Targets | None:
-        return self._vlm if method.uses_vlm and self.step.number > 1 else None
+        if not method.uses_vlm or self.step.number == 1:
+            return None
+        # The control learns nothing from the scores.
+        if not issubclass(method, UniformLlm) and self._vlm_fault:
+            remedy = "Set `teacher.model`, or the task's own `teacher`, to a model that works"
+            if self.step.has_imported_teacher:
+                remedy = "Import the task again with each row's own scores"
+            raise LogitbankError(
+                f"The teacher of {self.step.task.name} {self._vlm_fault}, so it has nothing to "
+                f"teach. {remedy}, or list only methods that need no VLM, such as `no-llm`."
+            )
+        return self._vlm
+
+    @cached_property
+    def _vlm_fault(self) -> str | None:
+        """None where all rows have one answer, as a sound teacher may score those alike."""
+        if len({row.answer for row in self.rows}) == 1:
+            return None
+        store, spelled = self._vlm_store(self.step.vlm_store)
+        keys = list(dict.fromkeys(row.key for row in self.rows))
+        return teacher_fault(store.read(keys, list(dict.fromkeys(spelled.values())), "loss"))
 
     @cached_property
     def _vlm(self) -> Targets:
@@ -131,6 +152,11 @@ class Teaching:
         return shares
 
     def _vlm_targets(self, path: Path, rows: list[Row]) -> Targets:
+        store, spelled = self._vlm_store(path)
+        return vlm_targets(store, rows, spelled, self.params.distill.transform)
+
+    def _vlm_store(self, path: Path) -> tuple[Store, dict[str, str]]:
+        """A whole store of this step's teacher, and each answer's label in it."""
         store, teacher, model = Store(path), self.params.teacher, self.step.teacher_name
         store.verify()
         spelled = self.step.spelled_answers()
@@ -143,7 +169,7 @@ class Teaching:
             teacher.precision,
         ]:
             raise self._outdated(store, "with another prompt, model or precision", "cache-llm")
-        return vlm_targets(store, rows, spelled, self.params.distill.transform)
+        return store, spelled
 
     def _past(self, method: type[Method], seed: int) -> list[Targets]:
         return [
