@@ -62,6 +62,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=100)
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args(arguments)
+    steps = Project.open().steps
+    if retired := [step.task.name for step in steps if step.task.retired]:
+        parser.error(f"The search trains on every task, and {retired[0]} is retired.")
+    if lacking := [step.task.name for step in steps if not step.rows("val")]:
+        parser.error(
+            f"The mean must cover every task, and there are no validation rows in "
+            f"{', '.join(lacking)}. Mark some as `val`, and run `dvc repro`."
+        )
     lines = options.candidates.read_text().splitlines()
     candidates = [line for line in lines if line.strip() and not line.startswith("#")]
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:

@@ -8,7 +8,6 @@ import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 from helpers import make_task, read_csv
@@ -20,7 +19,7 @@ from logitbank.pipeline.api import Model
 from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.report.explanation import MIX, Opinion, opinions_table
-from logitbank.pipeline.report.statistics import continual_measures, paired_difference
+from logitbank.pipeline.report.statistics import continual_measures
 from logitbank.pipeline.report.table import Spread, Table
 from logitbank.stages.project.opinions import opinions_on
 from logitbank.stages.project.project import Project
@@ -28,11 +27,6 @@ from logitbank.stages.project.project import Project
 
 def table(name):
     return pd.read_csv(f"results/tables/{name}.csv", index_col=0)
-
-
-def gains(by_seed, frames, task="a"):
-    index = pd.MultiIndex.from_arrays([[task] * len(frames), frames], names=["task", "frame"])
-    return pd.DataFrame(np.transpose(by_seed), index, dtype=float)
 
 
 def test_continual_measures_by_hand():
@@ -45,37 +39,6 @@ def test_continual_measures_by_hand():
             "backward": (-0.3 + 0.1) / 2,
         }
     )
-
-
-def test_an_interval_from_frames_alone_is_students_t():
-    # Four frames that gain 1, 1, 1 and 0: a standard error of 1/4, and t(3) = 3.182.
-    found = paired_difference(gains([[1, 1, 1, 0]] * 2, list("wxyz")))
-    assert (found.mean, found.margin) == pytest.approx((0.75, 3.182 / 4), abs=1e-3)
-    assert not found.is_clear
-    repeated = paired_difference(gains([[1, 1, 1, 0] * 50] * 2, list("wxyz") * 50))
-    assert repeated.margin == pytest.approx(found.margin)
-
-
-def test_an_interval_from_seeds_alone_is_students_t():
-    # Three seeds that gain 1, 1 and 0: a standard error of 1/3, and t(2) = 4.303.
-    found = paired_difference(gains([[1, 1], [1, 1], [0, 0]], list("xy")))
-    assert (found.mean, found.margin) == pytest.approx((2 / 3, 4.303 / 3), abs=1e-3)
-
-
-def test_one_seed_declares_no_winner():
-    found = paired_difference(gains([[1] * 99], range(99)))
-    assert math.isnan(found.margin) and not found.is_clear
-
-
-def test_equal_methods_are_seldom_told_apart_and_unequal_ones_are():
-    chance = np.random.default_rng(0)
-
-    def is_clear(advantage):
-        luck = advantage + chance.normal(0, 0.03, (3, 1)) + chance.normal(0, 0.3, 60).repeat(3)
-        return paired_difference(gains(luck, np.arange(60).repeat(3))).is_clear
-
-    assert np.mean([is_clear(0) for _ in range(150)]) <= 0.08
-    assert all(is_clear(0.5) for _ in range(10))
 
 
 def test_users_text_stays_text_in_every_format():

@@ -41,7 +41,9 @@ class Examination:
             examples = Examples.of(rows, encoder, self._bank).with_replies(replies)
             found = grounding_scores(grounded, examples)[0] | found
         floor = {"question_only": floor_scores(self._training, rows)} if self._training else {}
-        return {"rows": len(rows), **found, **floor}
+        split = self._task.split_record
+        overlap = {"overlap": "; ".join(split.overlap)} if split.overlap else {}
+        return {"rows": len(rows), **found, **floor, "split": split.how, **overlap}
 
     def judged(self, judge: Writer, talks: Sequence[Conversation]) -> Scores:
         if not self._model:

@@ -4,20 +4,23 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from logitbank.cache.files import write_bytes, write_json
+from logitbank.cache.files import write_bytes
 from logitbank.pipeline.data.cells import CORNERS
 from logitbank.pipeline.data.images import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.lvlm.boxes import boxes_of, iou
 from logitbank.pipeline.lvlm.pictures import PREDICTED, TRUE, with_boxes
+from logitbank.pipeline.report.metrics import Metrics, separate_metrics, task_metrics, write_metrics
 from logitbank.pipeline.report.page import render
 from logitbank.pipeline.report.results import FLOOR, SYNTHETIC
-from logitbank.pipeline.report.table import Table, csv_text, write_tables
+from logitbank.pipeline.report.splits import overlap_notices, splits_table, with_overlap
+from logitbank.pipeline.report.table import Table, csv_text, with_notices, write_tables
 
 COLUMNS = ["adapter", "aligned", "task", "accuracy", "macro_f1", "miou"]
 ALIGNED = {"unaligned": False, "aligned": True}
@@ -35,10 +38,39 @@ class Evaluation:
     judge: str | None
     costs: Mapping[str, Record]
     synthetic: bool
+    splits: Mapping[str, SplitRecord]
+
+    @classmethod
+    def from_json(cls, saved: Record) -> Self:
+        tasks = dict.fromkeys(record["task"] for record in saved["replies"])
+        splits = {task: SplitRecord(**saved.get("splits", {}).get(task, {})) for task in tasks}
+        return cls(**{**saved, "splits": splits})
 
     @property
-    def notice(self) -> str:
-        return SYNTHETIC * self.synthetic
+    def notices(self) -> list[str]:
+        """What a reader must know before reading any number."""
+        return [*([SYNTHETIC] if self.synthetic else []), *overlap_notices(self.splits)]
+
+    @property
+    def metrics_notices(self) -> list[str]:
+        if not self.ablation("val").empty:
+            return []
+        return ["metrics.json has no val_ metrics, as the first task has no validation rows."]
+
+    def metrics(self) -> dict[str, Metrics]:
+        """Tasks are never averaged: the first is trained on, and the others are outside sets."""
+        metrics: dict[str, Metrics] = {}
+        # Validation first: these are the ones to choose between experiments by.
+        for split in ("val", "test"):
+            for _, own in self.ablation(split).groupby(["adapter", "aligned"], sort=False):
+                first, by_task = own.iloc[0], own.set_index("task")[COLUMNS[3:]].astype(float)
+                name = f"{first.adapter}-aligned" if first.aligned else first.adapter
+                metrics.setdefault(name, {}).update(
+                    separate_metrics(split, by_task)
+                    if len(by_task) > 1
+                    else task_metrics(split, by_task, [first.task])
+                )
+        return metrics
 
     def ablation(self, split: str) -> pd.DataFrame:
         """Accuracy is the VLM's own, so the alignment can only move the boxes."""
@@ -52,8 +84,8 @@ class Evaluation:
         return pd.DataFrame(records, columns=COLUMNS)
 
     def tables(self) -> dict[str, Table]:
-        tables = [self._tuning(), self._grounding(), *[self._judged()] * bool(self.judge)]
-        return {table.name: table for table in [*tables, self._costs()]}
+        tables = [self._tuning(), self._grounding(), self._judged(), self._costs()]
+        return with_notices(tables, self.notices) | {"splits": splits_table(self.splits)}
 
     def _tuning(self) -> Table:
         note = (
@@ -67,7 +99,8 @@ class Evaluation:
     def _grounding(self) -> Table:
         note = (
             "On test rows. “cat-vil” and “gvle” read the question alone. Accuracy and F1 here are "
-            "the class head's. The plus-one score is the papers' formula, which is not an IoU."
+            "the class head's. mIoU is over the rows that have a box. The plus-one score is the "
+            "papers' formula, which is not an IoU."
         )
         header = ["Replies of", "Design", "Task", "mIoU", "Plus-one", "Accuracy", "Macro F1"]
         names = "model", "design", "task", "miou", "plus_one_iou", "accuracy", "macro_f1"
@@ -92,20 +125,20 @@ class Evaluation:
 
 
 def write_results(found: Evaluation, test_rows: Mapping[str, Sequence[Row]], folder: Path) -> None:
-    metrics: dict[str, dict[str, float]] = {}
-    # Validation first: these are the ones to choose between experiments by.
     for split, name in (("val", "validation.csv"), ("test", "lvlm.csv")):
-        frame = found.ablation(split)
-        write_bytes(folder / name, csv_text(frame).encode())
-        for record in frame[frame.task == next(iter(test_rows))].to_dict("records"):
-            own = metrics.setdefault(record["adapter"] + "-aligned" * record["aligned"], {})
-            own |= {f"{split}_{k}": round(record[k], 4) for k in COLUMNS[3:] if pd.notna(record[k])}
-    write_json(folder / "metrics.json", {"synthetic": metrics} if found.synthetic else metrics)
+        scores = with_overlap(found.ablation(split), found.splits)
+        write_bytes(folder / name, csv_text(scores).encode())
+    write_metrics(found.metrics(), found.splits, found.synthetic, folder)
     predictions = _predictions(found, test_rows)
     write_bytes(folder / "predictions.csv", csv_text(predictions.drop(columns="row")).encode())
     write_tables(tables := found.tables(), folder / "tables")
-    gallery = _gallery(predictions)
-    page = render("lvlm.html.jinja", notice=found.notice, tables=tables, gallery=gallery)
+    page = render(
+        "lvlm.html.jinja",
+        notice=" ".join(found.notices),
+        metrics_notices=found.metrics_notices,
+        tables=tables,
+        gallery=_gallery(predictions),
+    )
     write_bytes(folder / "report.html", page.encode())
 
 

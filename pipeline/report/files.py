@@ -4,44 +4,51 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.files import write_bytes, write_json
+from logitbank.pipeline.report.metrics import Metrics, task_metrics, write_metrics
 from logitbank.pipeline.report.page import render_page
 from logitbank.pipeline.report.results import PREDICTIONS, Results
+from logitbank.pipeline.report.splits import with_overlap
 from logitbank.pipeline.report.table import csv_text, write_tables
 from logitbank.pipeline.report.tables import SCORES, all_tables
 
 
 def write_results(results: Results, folder: Path) -> None:
     curves = results.averages("accuracy").groupby(["method", "step"], sort=False).mean()
+    plotted = curves.reset_index()
+    if results.notices:
+        plotted["note"] = " ".join(results.notices)
     frames = {
-        "summary": results.summary,
-        "validation": results.validation,
+        "summary": with_overlap(results.summary, results.splits),
+        "validation": with_overlap(results.validation, results.splits),
         "weights": results.weights,
         "predictions": results.predictions[PREDICTIONS],
-        "accuracy": curves.reset_index(),
+        "accuracy": plotted,
     }
     for name, frame in frames.items():
         write_bytes(folder / f"{name}.csv", csv_text(frame).encode())
-    metrics: dict[str, dict[str, float]] = {method: {} for method in results.methods}
-    # Validation first: these are the ones to choose between experiments by.
-    for split, scores in (("val", results.validation), ("test", results.summary)):
-        for method, own in scores[scores.step == scores.step.max()].groupby("method"):
-            metrics[str(method)] |= {
-                f"{split}_{name}": round(own[name].mean(), 4) for name in SCORES
-            }
-    write_json(folder / "metrics.json", {"synthetic": metrics} if results.synthetic else metrics)
-    write_json(folder / "accuracy.vega.json", _plot_template(results.synthetic))
+    metrics = {method: _metrics(results, method) for method in results.methods}
+    write_metrics(metrics, results.splits, results.synthetic, folder)
+    write_json(folder / "accuracy.vega.json", _plot_template(results.notices))
 
     tables = all_tables(results)
     write_tables(tables, folder / "tables")
     write_bytes(folder / "report.html", render_page(results, tables).encode())
 
 
-def _plot_template(synthetic: bool) -> dict[str, Any]:
+def _metrics(results: Results, method: str) -> Metrics:
+    metrics: Metrics = {}
+    for split, scores in results.after_last_task.items():
+        by_task = scores[scores.method == method].groupby("task", sort=False)[list(SCORES)].mean()
+        metrics |= task_metrics(split, by_task, results.splits)
+    return metrics
+
+
+def _plot_template(notices: list[str]) -> dict[str, Any]:
     """DVC's own templates colour by revision, and would join all methods into one line."""
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v5.json",
         "data": {"values": "<DVC_METRIC_DATA>"},
-        "title": "Mean test accuracy over the tasks so far" + " (synthetic data)" * synthetic,
+        "title": {"text": "Mean test accuracy over the tasks so far", "subtitle": notices},
         "width": 400,
         "height": 300,
         "mark": {"type": "line", "point": True},

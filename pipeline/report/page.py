@@ -18,12 +18,15 @@ def render(template: str, **values: object) -> str:
 
 
 def render_page(results: Results, tables: Mapping[str, Table]) -> str:
+    scored = not results.summary.empty
     return render(
         "page.html.jinja",
         notice=" ".join(results.notices),
+        metrics_notices=results.metrics_notices,
+        scored=scored,
         tables=tables,
         methods=results.methods,
         seeds=results.summary.seed.nunique(),
-        accuracy_figure=tables and accuracy_figure(results),
-        weights_figure=tables and weights_figure(results),
+        accuracy_figure=scored and accuracy_figure(results),
+        weights_figure=scored and weights_figure(results),
     )

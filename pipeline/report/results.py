@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from logitbank.pipeline.report.splits import Splits, overlap_notices
+
 SUMMARY = ["method", "seed", "step", "task", "accuracy", "macro_f1"]
 WEIGHTS = ["method", "seed", "step", "alpha", "beta", "chi", "acc_past", "acc_llm", "imbalance"]
 PREDICTIONS = ["method", "seed", "step", "task", "image", "question", "answer", "prediction"]
@@ -17,29 +19,65 @@ class Results:
     summary: pd.DataFrame
     validation: pd.DataFrame
     weights: pd.DataFrame
-    predictions: pd.DataFrame  # also with each `row`'s number, its `frame` and the `floor`'s guess
+    predictions: pd.DataFrame  # also each `row`'s number, `group`, `frame` and the `floor`'s guess
     floors: pd.DataFrame  # tasks × scores
     forward: pd.DataFrame  # method, seed, and a task's accuracy `before` its step and `untrained`
-    teacher: pd.DataFrame  # step, task, cells, accuracy, seconds, and the `passes` that read it
+    # step, task, cells, accuracy and its `split`, seconds, and the `passes` that read it
+    teacher: pd.DataFrame
     answer_counts: dict[str, int]
     synthetic: bool
-    dropped: list[str]  # tasks whose test rows were retired
+    splits: Splits  # of every task, in the order of the steps
+    groups_unknown: list[str]  # tasks that were prepared before groups were recorded
 
     @property
     def notices(self) -> list[str]:
         """What a reader must know before reading any number."""
-        notices = [SYNTHETIC] * self.synthetic
+        notices = [SYNTHETIC] if self.synthetic else []
+        notices += overlap_notices(self.splits)
         if self.summary.empty:
-            notices.append("No task has test rows, so there are no scores.")
-        elif gone := [task for task in self.dropped if task not in self.tasks_at(self.last_step)]:
+            return [*notices, "No task has test rows, so there are no scores."]
+        if untested := [task for task in self.splits if task not in set(self.summary.task)]:
+            notices.append(f"Every mean leaves out {', '.join(untested)}, for lack of test rows.")
+        left_out = set(self.summary.task) - set(self.tasks_at(len(self.splits)))
+        if gone := [task for task in self.splits if task in left_out]:
             notices.append(
                 f"Later steps leave out {', '.join(gone)}, whose test rows are retired, "
                 "so their means and forgetting cover fewer tasks."
             )
+        if self.last_step < len(self.splits):
+            notices.append(
+                f"No test rows are left after step {self.last_step} of {len(self.splits)}, "
+                "so “final” means that step."
+            )
         return notices
 
     @property
+    def metrics_notices(self) -> list[str]:
+        """Why metrics.json lacks a mean, where it does."""
+        return [
+            f"metrics.json has no {split}_accuracy or {split}_macro_f1, as the last step has no "
+            f"{split} scores of {', '.join(lacking)}. It lists any other task's under its name."
+            for split, scores in self.after_last_task.items()
+            if (lacking := [task for task in self.splits if task not in set(scores.task)])
+        ]
+
+    @property
+    def predictions_notice(self) -> str:
+        """For a table made from rows: a frozen step keeps the scores of rows that are gone."""
+        left = list(self.predictions.task[self.predictions.step == self.last_step].unique())
+        if left == self.tasks_at(self.last_step):
+            return ""
+        return f"It covers only the tasks whose test rows remain: {', '.join(left)}."
+
+    @property
+    def after_last_task(self) -> dict[str, pd.DataFrame]:
+        """Each split's scores. Validation is first, as it is the one to choose by."""
+        scores = {"val": self.validation, "test": self.summary}
+        return {split: own[own.step == len(self.splits)] for split, own in scores.items()}
+
+    @property
     def last_step(self) -> int:
+        """The last that has test scores."""
         return int(self.summary.step.max())
 
     @property

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -60,6 +60,12 @@ class Table:
     note: str
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    # What a reader must know before reading any number. It goes with the table in every format.
+    notice: str = ""
+
+    @property
+    def caption(self) -> str:
+        return shown(f"{self.note} {self.notice}")
 
     @property
     def is_text(self) -> list[bool]:
@@ -78,6 +84,8 @@ class Table:
             if any(isinstance(cell, Spread) for cell in cells):
                 deviations = [getattr(cell, "deviation", None) for cell in cells]
                 columns.append(pd.Series(deviations, name=f"{name} sd"))
+        if self.notice:
+            columns.append(pd.Series([self.notice] * len(self.rows), name="note"))
         return csv_text(pd.concat(columns, axis=1))
 
     def markdown(self) -> str:
@@ -86,7 +94,7 @@ class Table:
 
         header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in self.texts())
         rule = "|" + "".join("---|" if is_text else "---:|" for is_text in self.is_text)
-        title = f"**{escaped(shown(self.title))}.** {escaped(self.note)}"
+        title = f"**{escaped(shown(self.title))}.** {escaped(self.caption)}"
         return "\n".join([title, "", header, rule, *rows, ""])
 
     def latex(self) -> str:
@@ -95,7 +103,7 @@ class Table:
             " & ".join(c.translate(LATEX) for c in row) + r" \\" for row in self.texts()
         )
         columns = "".join("l" if is_text else "r" for is_text in self.is_text)
-        caption = shown(f"{self.title}. {self.note}").translate(LATEX)
+        caption = shown(f"{self.title}. {self.caption}").translate(LATEX)
         return "\n".join(
             [
                 r"\begin{table}\centering",
@@ -105,6 +113,11 @@ class Table:
                 "\\end{tabular}\n\\end{table}\n",
             ]
         )
+
+
+def with_notices(tables: Iterable[Table], notices: Sequence[str]) -> dict[str, Table]:
+    """Those that have rows, by name."""
+    return {table.name: replace(table, notice=" ".join(notices)) for table in tables if table.rows}
 
 
 def write_tables(tables: Mapping[str, Table], folder: Path) -> None:

@@ -3,24 +3,27 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import pandas as pd
 
 from logitbank.pipeline.methods import ABLATIONS, LmtPlusPlus
+from logitbank.pipeline.report.differences import differences
 from logitbank.pipeline.report.results import FLOOR, Results
-from logitbank.pipeline.report.statistics import continual_measures, paired_difference
-from logitbank.pipeline.report.table import Cell, Spread, Table
+from logitbank.pipeline.report.splits import splits_table
+from logitbank.pipeline.report.statistics import continual_measures
+from logitbank.pipeline.report.table import Cell, Spread, Table, with_notices
 
 SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
 OVER_SEEDS = "Mean ± standard deviation over seeds."
 FREQUENCY_EDGES = [0, 1, 10, 100, math.inf]
 FREQUENCY_NAMES = ["never seen", "1 to 9 rows", "10 to 99 rows", "100 rows or more"]
+MEASURED_ON = {"train": "training rows", "val": "validation rows", "unknown": "not recorded"}
 
 
 def all_tables(results: Results) -> dict[str, Table]:
+    splits = {"splits": splits_table(results.splits)}
     if results.summary.empty:
-        return {}
+        return splits
     tables = [
         headline(results),
         *paper_tables(results),
@@ -31,7 +34,7 @@ def all_tables(results: Results) -> dict[str, Table]:
         recall_by_frequency(results),
         teacher(results),
     ]
-    return {t.name: replace(t, note=" ".join([t.note, *results.notices])) for t in tables if t.rows}
+    return with_notices(tables, results.notices) | splits
 
 
 def headline(results: Results) -> Table:
@@ -43,7 +46,7 @@ def headline(results: Results) -> Table:
     floor_f1 = float(results.floor_by_step("macro_f1")[step])
     rows.append([FLOOR, *_floors(results, step, "accuracy"), floor_f1, "never sees an image"])
     header = ["method", *results.tasks_at(step), "mean", "macro F1", "keeps from old tasks"]
-    return Table("final", "Test accuracy after the last step", OVER_SEEDS, header, rows)
+    return Table("final", f"Test accuracy after {_final_step(results)}", OVER_SEEDS, header, rows)
 
 
 def paper_tables(results: Results) -> Iterator[Table]:
@@ -62,44 +65,6 @@ def paper_tables(results: Results) -> Iterator[Table]:
         rows.append([FLOOR, *(cell for n in steps for cell in _floors(results, n, score))])
         title = f"{group.capitalize()}: test {label} at each step"
         yield Table(f"{group}-{score}", title, OVER_SEEDS, ["method", *header], rows)
-
-
-def differences(results: Results) -> Iterator[Table]:
-    last = results.predictions[results.predictions.step == results.last_step]
-    if last.empty:
-        return
-    last = last.assign(right=(last.answer == last.prediction).astype(float))
-    right = last.pivot(index=["task", "frame", "row"], columns=["method", "seed"], values="right")
-
-    def compared(first: str, second: str) -> list[Cell]:
-        found = paired_difference(pd.DataFrame(right[first] - right[second]))
-        verdict = f"{first if found.mean > 0 else second} is better"
-        if not found.is_clear:
-            verdict = "too few seeds or frames" if math.isnan(found.margin) else "no clear winner"
-        return [
-            first,
-            second,
-            found.mean,
-            found.mean - found.margin,
-            found.mean + found.margin,
-            verdict,
-        ]
-
-    names = list(results.methods)
-    reference = LmtPlusPlus.name if LmtPlusPlus.name in names else names[0]
-    header = ["method", "against", "difference", "from", "to", "verdict"]
-    note = (
-        "In final mean accuracy, paired by seed and test row. The 95% interval is over seeds and "
-        "test frames, for each pair by itself. Frames of one video are alike, which it cannot see."
-    )
-    if set(last.task) != set(results.tasks_at(results.last_step)):
-        note += (
-            f" It covers only the tasks whose test rows remain: {', '.join(last.task.unique())}."
-        )
-    against = [compared(name, reference) for name in names if name != reference]
-    yield Table("differences", f"Differences from {reference}", note, header, against)
-    pairs = [compared(*pair) for pair in itertools.combinations(names, 2)]
-    yield Table("all-differences", "Differences between all pairs", note, header, pairs)
 
 
 def continual(results: Results) -> Table:
@@ -148,12 +113,17 @@ def matrix(results: Results, method: str) -> Table:
 def weights(results: Results) -> Table:
     names = {"alpha": "α", "beta": "β", "chi": "χ", "acc_past": "past students' accuracy"}
     names |= {"acc_llm": "VLM's accuracy", "imbalance": "imbalance ratio"}
-    rows: list[list[Cell]] = [
-        [own.method.iloc[0], int(own.step.iloc[0]), *(float(own[name].mean()) for name in names)]
-        for _, own in results.taught.groupby(["method", "step"], sort=False)
-    ]
-    note = "Means over seeds. Accuracies are on the step's training rows."
-    return Table("weights", "Weights by step", note, ["method", "step", *names.values()], rows)
+    splits = {step["step"]: step["split"] for step in results.teacher.to_dict("records")}
+    rows: list[list[Cell]] = []
+    for _, own in results.taught.groupby(["method", "step"], sort=False):
+        step = int(own.step.iloc[0])
+        measured_on = MEASURED_ON[splits[step]] if own.acc_llm.notna().any() else ""
+        rows.append(
+            [own.method.iloc[0], step, *(float(own[name].mean()) for name in names), measured_on]
+        )
+    note = "Means over seeds. The past students' accuracy is on the step's training rows."
+    header = ["method", "step", *names.values(), "VLM measured on"]
+    return Table("weights", "Weights by step", note, header, rows)
 
 
 def recall_by_frequency(results: Results) -> Table:
@@ -174,7 +144,8 @@ def recall_by_frequency(results: Results) -> Table:
     ]
     header = ["method", *(f"{band} ({size} answers)" for band, size in sizes.items())]
     note = (
-        f"The mean recall of test answers after the last step, by their training rows. {OVER_SEEDS}"
+        f"The mean recall of test answers after {_final_step(results)}, by their training rows. "
+        f"{OVER_SEEDS} {results.predictions_notice}"
     )
     return Table("recall", "Recall by answer frequency", note, header, rows)
 
@@ -193,6 +164,7 @@ def teacher(results: Results) -> Table:
                 step["task"],
                 step["name"],
                 step["accuracy"],
+                MEASURED_ON[step["split"]],
                 floor,
                 step["cells"],
                 step["passes"],
@@ -204,6 +176,7 @@ def teacher(results: Results) -> Table:
         "task",
         "teacher",
         "accuracy",
+        "measured on",
         FLOOR,
         "cells",
         "epochs served",
@@ -211,10 +184,16 @@ def teacher(results: Results) -> Table:
         "seconds saved",
     ]
     note = (
-        "Its accuracy is that of the lowest V, on the training rows; the floor is on test rows. "
+        "Its accuracy is that of the lowest V. A teacher that was tuned on the step's training "
+        "rows is measured on validation rows. The floor is on test rows. "
         "Saved is an estimate: the same scorer run again in every epoch of every run that uses it."
     )
     return Table("teacher", "The VLM teacher", note, header, rows)
+
+
+def _final_step(results: Results) -> str:
+    step = results.last_step
+    return "the last step" if step == len(results.splits) else f"step {step}"
 
 
 def _at_step(results: Results, method: str, step: int, score: str) -> list[Spread]:

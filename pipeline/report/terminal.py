@@ -16,7 +16,7 @@ def print_table(table: Table) -> None:
         Column(first, no_wrap=True),
         *(Column(name, justify="right", overflow="fold") for name in header),
         title=table.title,
-        caption=table.note,
+        caption=table.caption,
         box=box.SIMPLE_HEAD,
         pad_edge=False,
     )
@@ -30,7 +30,7 @@ def print_table(table: Table) -> None:
 
 def print_headline(results: Results) -> None:
     """Without the last column, whose long text would crowd out the numbers."""
-    note = " ".join(results.notices)
+    note = " ".join([*results.notices, *results.metrics_notices])
     if results.summary.empty:
         print(note)
         return

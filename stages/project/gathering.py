@@ -6,7 +6,9 @@ import pandas as pd
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
+from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, WEIGHTS, Results
+from logitbank.stages.project.overlap import split_records
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.step import Step
 
@@ -41,6 +43,7 @@ def gather_results(project: Project) -> Results:
                             r.answer,
                             own,
                             n,
+                            r.group,
                             r.image_key,
                             floor,
                         )
@@ -51,13 +54,20 @@ def gather_results(project: Project) -> Results:
         summary=pd.DataFrame(scores["test"], columns=SUMMARY),
         validation=pd.DataFrame(scores["val"], columns=SUMMARY),
         weights=pd.DataFrame(weights, columns=WEIGHTS),
-        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, "row", "frame", "floor"]),
+        predictions=pd.DataFrame(
+            predictions, columns=[*PREDICTIONS, "row", "group", "frame", "floor"]
+        ),
         floors=pd.DataFrame(floors.values(), list(floors), ["accuracy", "macro_f1"]),
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
         teacher=pd.DataFrame([_teacher(step) for step in steps[1:] if project.uses_vlm]),
         answer_counts=steps[-1].answer_counts(),
-        dropped=[step.task.name for step in steps if step.task.retired == "all"],
         synthetic=project.params.demo,
+        splits=split_records(project),
+        groups_unknown=[
+            step.task.name
+            for step in steps
+            if step.prepared.split_record().how == SplitRecord().how
+        ],
     )
 
 
@@ -68,4 +78,11 @@ def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[
 def _teacher(step: Step) -> dict[str, Any]:
     passes = step.train_settings.epochs * sum(method.uses_vlm for method, _ in step.project.runs)
     about = {"step": step.number, "task": step.task.name, "passes": passes}
-    return about | read_json(step.teacher_file)
+    return about | {"split": _teacher_split(step)} | read_json(step.teacher_file)
+
+
+def _teacher_split(step: Step) -> str:
+    """For a teacher.json that does not name the rows of its accuracy, the stores tell."""
+    if step.validation_store.exists():
+        return "val"
+    return "train" if step.vlm_store.exists() else "unknown"

@@ -75,11 +75,11 @@ def _about_teacher(step: Step, store: Store, bank: Bank) -> dict[str, Any]:
     if seconds is None and about.items() <= before.items():
         # The store came from another machine, together with the time that it took there.
         seconds = before["seconds"]
+    tuned = step.validation_store.exists()
     return about | {
         "name": store.teacher["name"],
-        "accuracy": (
-            Store(held_out) if (held_out := step.validation_store).exists() else store
-        ).accuracy,
+        "accuracy": (Store(step.validation_store) if tuned else store).accuracy,
+        "split": "val" if tuned else "train",
         "seconds": seconds or None,
     }
 

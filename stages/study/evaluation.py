@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from logitbank.cache.files import write_bytes
+from logitbank.pipeline.data.splits import SplitRecord, overlap_across
 from logitbank.pipeline.generation.writers import Writer
 from logitbank.pipeline.lvlm.adapter import Adapter
 from logitbank.pipeline.lvlm.evaluation import floor_scores, grounding_scores, reply_scores
@@ -50,10 +51,21 @@ def write_evaluation(study: Study) -> None:
         saved.folder.name: {name: saved.about[name] for name in ("parameters", "seconds")}
         for saved in [*trained, *groundings.values()]
     }
-    found = Evaluation(
-        replies, boxes, verdicts, judge_label(judge) if judge else None, costs, params.demo
-    )
+    label_of_judge = judge_label(judge) if judge else None
+    found = Evaluation(replies, boxes, verdicts, label_of_judge, costs, params.demo, splits(study))
     write_bytes(SCORES, json.dumps(asdict(found)).encode())
+
+
+def splits(study: Study) -> dict[str, SplitRecord]:
+    """Only the first task is trained on, so only it can overlap with the others."""
+    (first, main), *outside = study.tasks.items()
+    records = {first: main.split_record}
+    for name, task in outside:
+        which = "its test rows" if task.marks_splits else "all its rows"
+        how = f"An outside test set: {which}, less those on images that are trained on."
+        shared = overlap_across({first: main.rows, name: task.rows})[name]
+        records[name] = SplitRecord(how, shared)
+    return records
 
 
 def _verdicts(

@@ -15,11 +15,11 @@ def write_report(study: Study) -> None:
 def print_tables() -> None:
     found = _evaluation()
     for name, table in found.tables().items():
-        if name != "cost":
+        if name not in ("cost", "splits"):
             print_table(table)
-    if found.notice:
-        print(found.notice)
+    for notice in found.metrics_notices:
+        print(notice)
 
 
 def _evaluation() -> Evaluation:
-    return Evaluation(**read_json(needed(SCORES, "evaluate-lvlm")))
+    return Evaluation.from_json(read_json(needed(SCORES, "evaluate-lvlm")))
