@@ -1,11 +1,19 @@
-"""`check`."""
+"""`check`, and the overlap that stops a run."""
 
 import json
 import shutil
 from pathlib import Path
 
-from helpers import edit_rows, noise_image
-from projects import run
+import pytest
+from helpers import edit_rows, make_task, noise_image
+from projects import run, set_params
+
+from logitbank.cache.files import read_sealed, write_sealed
+from logitbank.pipeline.data.prepared import Prepared
+from logitbank.pipeline.data.splits import SplitRecord, overlap_across
+from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
+from logitbank.stages.project.params import load_yaml
+from logitbank.stages.project.project import Project
 
 TABLE = """image,question,answer,split,group
 a.png,Where?,left,train,one
@@ -39,12 +47,12 @@ def test_every_problem_at_once_with_its_line(capsys):
             (6, "question is empty"),
             (7, "unreadable"),
             (7, "'sometimes'"),
-        ],
-        "warnings": [
-            (4, "'left' on line 2"),
+            (None, "1 test image is also in train"),
             (8, "copy.png is in train too, on line 5"),
+            (None, "1 test group is also in train"),
             (9, "group 'one'"),
         ],
+        "warnings": [(4, "'left' on line 2")],
         "notes": [(9, "the answer 'up'")],
     }
     for kind, problems in expected.items():
@@ -60,11 +68,126 @@ def test_a_clean_task_passes_and_an_unreadable_one_still_gives_json(task, capsys
     assert (status, found["rows"], found["answers"]) == (1, 0, {})
 
 
-def test_a_leak_across_tasks_is_found_by_check_and_by_the_survey(project, capsys):
-    assert check(capsys)[0] == 0
+def test_check_says_how_the_split_was_made(task, capsys):
+    groups = {"train": "one", "val": "one", "test": "two"}
+    edit_rows(task, lambda rows: [row | {"video": groups[row["split"]]} for row in rows])
+    how = (
+        "The split is given by the column `split`, with 2 groups from the column `video`; "
+        "val shares 1 of them with train."
+    )
+    status, found = check(capsys, task)
+    assert (status, found["split"], found["overlap"]) == (0, how, [])
+    assert run("check", task) == 0 and f"split: {how}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("split", "other"), [("test", "train"), ("val", "train"), ("test", "val")])
+def test_overlap_stops_until_it_is_declared_and_is_then_recorded(task, capsys, split, other):
+    noise_image(task / "twice.png", 0)
+    twice = [{"image": "twice.png", "split": name} for name in (split, other)]
+    edit_rows(task, lambda rows: [*rows, *(rows[0] | own for own in twice)])
+    phrase = f"1 {split} image is also in {other}"
+    assert run("prepare", task, "--out", "out") == 1 and not Path("out").exists()
+    message = capsys.readouterr().err
+    assert phrase in message and f"create the file {task / OVERLAP_NOTE}" in message
+    assert phrase in check(capsys, task)[1]["errors"][0]["message"]
+
+    (task / OVERLAP_NOTE).touch()
+    status, found = check(capsys, task)
+    assert (status, found["overlap"]) == (0, [phrase])
+    assert run("prepare", task, "--out", "out") == 0
+    shutil.rmtree("out/train")
+    assert Prepared(Path("out")).split_record() == SplitRecord(found["split"], [phrase])
+
+
+def test_a_task_prepared_without_groups_or_a_split_record_still_opens(task):
+    shutil.copy(task / "images/train-000.png", task / "images/test-000.png")
+    prepared = Prepared(Path("out"))
+    prepared.write(read_task(task))
+    kept = {"image", "image_key", "question", "answer", "answers"}
+    for file in [prepared.totals_file, *Path("out").glob("*/rows/rows.json")]:
+        write_sealed(file, {k: v for k, v in read_sealed(file, 1).items() if k in kept}, 1)
+    assert {row.group for row in prepared.rows("test")} == {""}
+    assert prepared.split_record() == SplitRecord(overlap=["1 test image is also in train"])
+    shutil.rmtree("out/train")
+    assert prepared.split_record() == SplitRecord("How the split was made was not recorded.", [])
+
+
+def test_groups_overlap_across_tasks_only_where_columns_name_them():
+    def rows(name, domain, split, **column):
+        folder = make_task(Path(name), domain, train=2, val=0, test=0)
+        (folder / "images").rename(folder / "video01")
+        changes = {"split": split, **column}
+        edit_rows(
+            folder, lambda own: [r | changes | {"image": f"video01{r['image'][6:]}"} for r in own]
+        )
+        return read_task(folder).rows
+
+    inferred = {"a": rows("a", 0, "test"), "b": rows("b", 1, "train")}
+    assert {row.group for own in inferred.values() for row in own} == {"video01"}
+    assert overlap_across(inferred) == {"a": [], "b": []}
+    named = {"c": rows("c", 0, "test", group="x"), "d": rows("d", 1, "train", group="x")}
+    assert overlap_across(named) == {"c": ["1 test group is also in train of d"], "d": []}
+
+
+def train_c_on_a_test_image_of_a():
     shutil.copy("tasks/a/images/test-000.png", "tasks/c/leak.png")
     edit_rows(Path("tasks/c"), lambda rows: [rows[0] | {"image": "leak.png"}, *rows])
+
+
+def test_overlap_across_tasks_stops_check_survey_and_prepare(project, capsys):
+    assert check(capsys)[0] == 0
+    train_c_on_a_test_image_of_a()
     status, found = check(capsys)
-    (warning,) = found["tasks"][0]["warnings"]
-    assert status == 1 and warning["message"].endswith(f"on line 2 of {project.root}/tasks/c")
-    assert run("survey") == 0 and warning["message"] in capsys.readouterr().err
+    summary, place = found["tasks"][0]["errors"]
+    assert status == 1 and summary["message"].startswith("1 test image is also in train of c")
+    assert place["message"].endswith(f"on line 2 of {project.root}/tasks/c")
+    assert run("survey") == run("prepare", "--step", 3) == 1
+    assert capsys.readouterr().err.count(place["message"]) == 2
+    Path("tasks/a", OVERLAP_NOTE).touch()
+    assert run("survey") == 0 and "in train of c" in capsys.readouterr().err
+
+
+def test_overlap_with_a_frozen_step_stops_only_while_it_can_be_mended(project, capsys):
+    def retire(last):
+        tasks = load_yaml(Path("params.yaml"))["tasks"]
+        tasks[last - 1]["retired"] = "training"
+        set_params(tasks=tasks)
+
+    train_c_on_a_test_image_of_a()
+    shutil.copy("tasks/c/leak.png", "tasks/b/images/val-000.png")
+    for step in Project.open().steps:
+        step.prepared.write(read_task(step.task_folder))
+    retire(2)
+    status, found = check(capsys)
+    frozen, *_, live = found["tasks"]
+    assert (frozen["errors"], frozen["overlap"]) == ([], ["1 test image is also in val of b"])
+    assert status == 1 and f"tasks/c/{OVERLAP_NOTE}" in live["errors"][0]["message"]
+    edit_rows(Path("tasks/c"), lambda rows: rows[1:])
+    assert check(capsys)[0] == run("prepare", "--step", 3) == 0
+
+
+def test_the_stamp_of_a_task_covers_its_groups_and_how_it_was_split(project):
+    def stamp(change):
+        edit_rows(Path("tasks/a"), lambda rows: [*map(change, rows)])
+        assert run("survey") == 0
+        return Path("work/inputs/task-1.json").read_text()
+
+    grouped = stamp(lambda row: row | {"group": row["split"]})
+    regrouped = stamp(lambda row: row | {"group": f"{row['split']} video"})
+    renamed = stamp(lambda row: {name.replace("group", "video"): row[name] for name in row})
+    assert len({grouped, regrouped, renamed}) == 3
+
+
+def test_overlap_stops_an_lvlm_project_too(model_folder, capsys):
+    for n, name in enumerate("ab"):
+        make_task(Path(name), n)
+    tasks, model = ("--task", "a", "--task", "b"), model_folder("qwen2-vl")
+    assert run("init", ".", "--preset", "lvlm", *tasks, "--teacher", model) == 0
+    # Of an outside set, rows on training images are left out, so they are no overlap.
+    shutil.copy("a/images/train-000.png", "b/images/test-000.png")
+    capsys.readouterr()
+    status, found = check(capsys)
+    assert status == 0 and "are left out" in found["tasks"][1]["split"]
+    shutil.copy("a/images/train-001.png", "a/images/val-000.png")
+    assert check(capsys)[0] == run("survey") == 1
+    assert "1 val image is also in train" in capsys.readouterr().err

@@ -15,7 +15,7 @@ from projects import run, run_stages, set_params, students_trained
 from logitbank.cache.features import Features
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import answer_name
-from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.pipeline.defaults import ENCODER, PAPER_ANSWERS
 from logitbank.stages.project.project import Project
 
@@ -347,3 +347,23 @@ def test_a_table_with_a_bad_row_is_not_imported(capsys):
     lay({"a.png": 0, "sheet.csv": "Title\n\nimage,question,answer,split\na.png,A?,b,holdout\n"})
     assert run("import", "table", "source/sheet.csv", "--out", "task") == 1
     assert "line 4: the split is 'holdout'" in capsys.readouterr().err and not Path("task").exists()
+
+
+def test_a_published_split_that_overlaps_is_declared_and_a_table_of_your_own_is_not(capsys):
+    for sequence in (1, 2):
+        questions = f"seq_{sequence}/vqa/Classification/f_QA.txt"
+        lay({f"seq_{sequence}/left_frames/f.png": sequence, questions: "A?|b"})
+    imported("endovis18")
+    assert not read_task("task").declares_overlap
+    lay({"seq_2/left_frames/f.png": 1})
+    imported("endovis18")
+    assert "1 test image is also in train" in capsys.readouterr().out and run("check", "task") == 0
+    assert run("import", "table", "task/qa.csv", "--out", "own") == 0 and run("check", "own") == 1
+
+    Path("task", OVERLAP_NOTE).unlink()
+    assert run("check", "task") == 1
+    # As an import that did not look for overlap wrote it.
+    note = json.loads(Path("task/source.json").read_text())
+    del note["overlap"]
+    Path("task/source.json").write_text(json.dumps(note))
+    assert run("check", "task") == 0

@@ -14,11 +14,21 @@ OPTIONAL = ("split", "group", *CORNERS)
 SPLIT_NAMES = {
     **{split: split for split in SPLITS},
     **{"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"},
+    "validate": "val",
+}
+BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "0", "0.0"), False),
 }
 DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
-NO_NUMBER = ("", "na", "n/a", "nan", "null", "none")
+NO_VALUE = ("", "na", "n/a", "nan", "null", "none")
 # A thousand and more pixels, or a few with three decimals?
 THOUSANDS_OR_DECIMALS = re.compile(r"[1-9],\d{3}")
+
+
+def squashed(name: str) -> str:
+    """One spelling for `Video ID`, `video_id` and `videoId`."""
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def question_of(cells: dict[str, str]) -> str:
@@ -47,7 +57,7 @@ def drawn_split(group: str) -> str:
 
 
 def box_of(cells: dict[str, str]) -> Box | None:
-    if all(cells.get(corner, "").lower() in NO_NUMBER for corner in CORNERS):
+    if all(cells.get(corner, "").lower() in NO_VALUE for corner in CORNERS):
         return None
     x1, y1, x2, y2 = (_number(corner, cells.get(corner, "")) for corner in CORNERS)
     if x2 < x1 or y2 < y1:

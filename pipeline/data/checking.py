@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from logitbank.pipeline.data.leaks import find_leaks
 from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Problem, Task
@@ -16,17 +17,11 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
 
     `learnt` has the answers of retired training rows.
     """
-    training = [row for task in tasks for row in task.rows if row.split == "train"]
-    trained_on = {
-        name: {getattr(row, name): row for row in reversed(training)}
-        for name in ("image_key", "group")
-    }
     known = set(learnt)
     reports = []
-    for task in tasks:
+    for task, leaks in zip(tasks, find_leaks(tasks), strict=True):
         train, test = ([row for row in task.rows if row.split == s] for s in ("train", "test"))
         known.update(row.answer for row in train)
-        doubts = [*_contradictions(task.rows), *_leaks(test, trained_on)]
         floor = question_only_scores(train, test) if train else None
         reports.append(
             {
@@ -34,13 +29,15 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
                 "rows": task.listed_rows,
                 "images": len({row.image_key for row in task.rows}),
                 "splits": dict(Counter(row.split for row in task.rows)),
+                "split": task.how_split,
+                "overlap": leaks.allowed,
                 "answers": dict(task.listed_answers.most_common()),
                 "imbalance": imbalance_ratio(Counter(row.answer for row in train))
                 if train
                 else None,
                 "question_only_accuracy": floor and floor["accuracy"],
-                "errors": [asdict(problem) for problem in task.problems],
-                "warnings": [asdict(p) for p in sorted(doubts, key=lambda p: p.line or 0)],
+                "errors": [asdict(problem) for problem in [*task.problems, *leaks.errors]],
+                "warnings": [asdict(problem) for problem in _contradictions(task.rows)],
                 "notes": [asdict(problem) for problem in _notes(task, train, test, known)],
             }
         )
@@ -56,18 +53,6 @@ def _contradictions(rows: Sequence[Row]) -> Iterator[Problem]:
                 f"the answer {row.answer!r} contradicts {other.answer!r} on line {other.line}, "
                 "for the same image and question",
             )
-
-
-def _leaks(test: Sequence[Row], trained_on: dict[str, dict[str, Row]]) -> Iterator[Problem]:
-    """One problem for each image or group, at its first test row."""
-    for name, training in trained_on.items():
-        for value, row in {getattr(row, name): row for row in reversed(test)}.items():
-            if value and (other := training.get(value)):
-                what = f"group {value!r}" if name == "group" else f"image {row.image}"
-                where = "" if other.folder == row.folder else f" of {other.folder}"
-                yield Problem(
-                    row.line, f"the test {what} is in train too, on line {other.line}{where}"
-                )
 
 
 def _notes(task: Task, train: list[Row], test: list[Row], known: set[str]) -> Iterator[Problem]:

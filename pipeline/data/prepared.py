@@ -14,7 +14,7 @@ from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.metrics import scores
 
 FORMAT_VERSION = 1
-COLUMNS = ("image", "image_key", "question", "answer", "group")
+COLUMNS = ("image", "image_key", "question", "answer", "group", "group_inferred")
 
 
 class Prepared:
@@ -33,7 +33,8 @@ class Prepared:
             columns = {column: [getattr(row, column) for row in rows] for column in COLUMNS}
             write_sealed(self.rows_file(name), columns, FORMAT_VERSION)
         counts = dict(sorted(Counter(row.answer for row in training).items()))
-        totals = {"answers": counts, "split": asdict(task.split_record)}
+        totals: dict[str, Any] = {"answers": counts, "split": asdict(task.split_record)}
+        totals["declares_overlap"] = task.declares_overlap
         write_sealed(self.totals_file, totals, FORMAT_VERSION)
         floors = {name: question_only_scores(training, splits[name]) for name in SPLITS[1:]}
         write_sealed(self.floors_file, floors, FORMAT_VERSION)
@@ -41,11 +42,12 @@ class Prepared:
     def rows(self, split: str, images: Path = Path()) -> list[Row]:
         """`images` is the task's folder, for callers that will open them."""
         columns = self._read(self.rows_file(split))
-        columns.setdefault("group", [""] * len(columns["image"]))
+        count = len(columns["image"])
+        columns = {"group": [""] * count, "group_inferred": [False] * count, **columns}
         cells = zip(*(columns[name] for name in COLUMNS), strict=True)
         return [
-            Row(images, image, key, asked, answer, split, group)
-            for image, key, asked, answer, group in cells
+            Row(images, image, key, asked, answer, split, group, group_inferred=inferred)
+            for image, key, asked, answer, group, inferred in cells
         ]
 
     def answer_counts(self) -> Counter[str]:
@@ -57,6 +59,9 @@ class Prepared:
             return SplitRecord(**recorded)
         left = [split for split in SPLITS if self.rows_file(split).exists()]
         return SplitRecord(overlap=overlap_within([row for s in left for row in self.rows(s)]))
+
+    def declares_overlap(self) -> bool:
+        return self._read(self.totals_file).get("declares_overlap", False)
 
     def floor(self, split: str) -> dict[str, Any] | None:
         return self._read(self.floors_file)[split]

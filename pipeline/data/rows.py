@@ -25,6 +25,7 @@ class Row:
     group: str = ""
     box: Box | None = None
     line: int | None = None
+    group_inferred: bool = False
     key: str = field(init=False)
 
     def __post_init__(self) -> None:

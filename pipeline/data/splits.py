@@ -1,7 +1,9 @@
 """How a task was split, and what its splits share with each other and with other tasks."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 from logitbank.pipeline.data.rows import Row
 
@@ -25,7 +27,7 @@ class SplitRecord:
 
 @dataclass(frozen=True)
 class Overlap:
-    """The images or groups of one split that another has too: the first row of each on each side."""
+    """The images or groups that two splits share, each as its first row on either side."""
 
     unit: str
     split: str
@@ -38,34 +40,39 @@ class Overlap:
         return f"{count:,} {self.split} {what} also in {self.other_split}"
 
 
-def overlaps(rows: Sequence[Row], others: Sequence[Row]) -> Iterator[Overlap]:
-    """What the held-out rows among `rows` share with `others`, which may be the same rows."""
-    for unit, split, other_split in KEPT_APART:
-        ours, theirs = _first_rows(rows, unit, split), _first_rows(others, unit, other_split)
-        if pairs := [(row, theirs[name]) for name, row in ours.items() if name in theirs]:
-            yield Overlap(unit, split, other_split, pairs)
+def overlaps(tasks: Sequence[Sequence[Row]]) -> Iterator[tuple[int, int, Overlap]]:
+    """What the held-out rows of each task share with a task, the same or another, by position."""
+    members = [_members(rows) for rows in tasks]
+    for n, m in product(range(len(tasks)), repeat=2):
+        for unit, split, other_split in KEPT_APART:
+            ours, theirs = members[n][unit, split], members[m][unit, other_split]
+            pairs = [(row, theirs[name]) for name, row in ours.items() if name in theirs]
+            if unit == "group" and n != m:
+                # Many data sets have a video01, so a name from a path says nothing across tasks.
+                pairs = [pair for pair in pairs if not any(row.group_inferred for row in pair)]
+            if pairs:
+                yield n, m, Overlap(unit, split, other_split, pairs)
 
 
 def overlap_within(rows: Sequence[Row]) -> list[str]:
-    return [str(overlap) for overlap in overlaps(rows, rows)]
+    return [str(overlap) for _, _, overlap in overlaps([rows])]
 
 
 def overlap_across(tasks: Mapping[str, Sequence[Row]]) -> dict[str, list[str]]:
     """By task name, phrases such as "3 test images are also in train of liver"."""
-    return {
-        name: [
-            f"{overlap} of {other}"
-            for other, others in tasks.items()
-            if other != name
-            for overlap in overlaps(rows, others)
-        ]
-        for name, rows in tasks.items()
-    }
+    names = list(tasks)
+    phrases: dict[str, list[str]] = {name: [] for name in names}
+    for n, m, overlap in overlaps(list(tasks.values())):
+        if n != m:
+            phrases[names[n]].append(f"{overlap} of {names[m]}")
+    return phrases
 
 
-def _first_rows(rows: Sequence[Row], unit: str, split: str) -> dict[str, Row]:
-    first: dict[str, Row] = {}
+def _members(rows: Sequence[Row]) -> dict[tuple[str, str], dict[str, Row]]:
+    """The first row of each image and of each group, in each split."""
+    members: dict[tuple[str, str], dict[str, Row]] = defaultdict(dict)
     for row in rows:
-        if row.split == split and (name := row.group if unit == "group" else row.image_key):
-            first.setdefault(name, row)
-    return first
+        members["image", row.split].setdefault(row.image_key, row)
+        if row.group:
+            members["group", row.split].setdefault(row.group, row)
+    return members

@@ -4,7 +4,7 @@ import datetime
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from logitbank.pipeline.data.rows import tidy
 
 # A spreadsheet may have a title and notes above its header.
 HEADER_WITHIN = 20
+NOT_TEXT = (Unreadable, list, dict, bytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Record:
     line: int
     cells: dict[str, str]
     fault: str | None = None
+    # The cells of the columns that were not asked for.
+    others: dict[str, str] = field(default_factory=dict)
 
 
 def read_table(
@@ -33,13 +36,25 @@ def read_table(
         raise LogitbankError(f"{path} has two columns named {repeated[0]!r}. Keep one.")
     places = {name: header.index(name) for name in wanted}
     width = max(n for n, name in enumerate(header, 1) if name)
+    rest: dict[str, int] = {}
+    for n, name in enumerate(header[:width]):
+        if name not in places:
+            rest[name if name and name not in rest else f"{name} (column {n + 1})".strip()] = n
     is_delimited = path.suffix.lower() in (".csv", ".tsv", ".txt")
     for line, cells in rows:
         texts = [_text(cell) for cell in cells] + [""] * (width - len(cells))
         if any(texts):
             own = {name: cells[n] for name, n in places.items() if n < len(cells)}
             fault = _misquoted(texts, width) if is_delimited else _mistyped(own)
-            yield Record(line, {name: texts[n] for name, n in places.items()}, fault)
+            others = {
+                name: "" if n < len(cells) and isinstance(cells[n], NOT_TEXT) else texts[n]
+                for name, n in rest.items()
+            }
+            yield Record(line, {name: texts[n] for name, n in places.items()}, fault, others)
+
+
+def other_columns(records: Sequence[Record]) -> dict[str, list[str]]:
+    return {name: [record.others[name] for record in records] for name in records[0].others}
 
 
 def sound_records(

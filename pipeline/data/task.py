@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
@@ -14,13 +14,18 @@ from logitbank.cache.files import read_json
 from logitbank.cache.keys import KEY_LENGTH, digest
 from logitbank.pipeline.data import cells, limits
 from logitbank.pipeline.data.images import open_image
+from logitbank.pipeline.data.likeness import Likeness
+from logitbank.pipeline.data.marks import Marks, with_marks
 from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
+from logitbank.pipeline.data.splitting import split_rows
 from logitbank.pipeline.data.table import Record, read_table
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
 # In a task that `import` or `generate-qa` wrote.
 SOURCE_NOTE = "source.json"
+# A file of this name declares that the published split overlaps.
+OVERLAP_NOTE = "published-overlap.txt"
 PROBLEMS_SHOWN = 20
 Value = TypeVar("Value")
 
@@ -43,19 +48,23 @@ class Task:
     listed_answers: Counter[str] = field(default_factory=Counter)
     listed_rows: int = 0
     marks_splits: bool = False
+    how_split: str = SplitRecord.how
+    # Why no fair split could be drawn, if none could.
+    obstacle: str = ""
+    declares_overlap: bool = False
+    # What is left of a frozen step's task, which can no longer be edited.
+    frozen: bool = False
 
     @property
     def split_record(self) -> SplitRecord:
-        how = "The column `split` gives the split." if self.marks_splits else "The split was drawn."
-        return SplitRecord(how, overlap_within(self.rows))
+        return SplitRecord(self.how_split, overlap_within(self.rows))
 
     def split(self, name: str) -> list[Row]:
         """The rows of one split, or of `all`, in the task's order. There is at least one."""
         rows = [row for row in self.rows if name in (row.split, "all")]
         if not rows:
-            raise LogitbankError(
-                f"{self.folder} has no {name} rows. Add some, or mark some in a `split` column."
-            )
+            remedy = self.obstacle or "Add some, or mark some in a `split` column."
+            raise LogitbankError(f"{self.folder} has no {name} rows. {remedy}")
         return rows
 
     def answers(self) -> list[str]:
@@ -75,8 +84,19 @@ def origin_of(rows: Sequence[Row]) -> str:
 
 def set_without_images(folder: Path) -> str | None:
     """The name of the published set, if the task was imported without its images."""
+    return source_note(folder).get("set_without_images")
+
+
+def source_note(folder: Path) -> dict[str, Any]:
     note = read_json(folder / SOURCE_NOTE) if (folder / SOURCE_NOTE).is_file() else None
-    return note.get("set_without_images") if isinstance(note, dict) else None
+    return note if isinstance(note, dict) else {}
+
+
+def declares_overlap(folder: Path) -> bool:
+    """A published set whose import did not look for overlap is taken as it was published."""
+    note = source_note(folder)
+    unexamined = "unmatched" in note and "overlap" not in note
+    return unexamined or (folder / OVERLAP_NOTE).exists()
 
 
 def require_images(folder: Path, remedy: str) -> None:
@@ -92,9 +112,11 @@ def read_task(folder: Path | str, bank: Bank | None = None) -> Task:
     return task
 
 
-def list_problems(task: Task) -> str:
-    shown = [f"  {problem}" for problem in task.problems[:PROBLEMS_SHOWN]]
-    if (more := len(task.problems) - PROBLEMS_SHOWN) > 0:
+def list_problems(task: Task, problems: Sequence[Problem] = ()) -> str:
+    """Those given, or else the task's own."""
+    problems = problems or task.problems
+    shown = [f"  {problem}" for problem in problems[:PROBLEMS_SHOWN]]
+    if (more := len(problems) - PROBLEMS_SHOWN) > 0:
         shown.append(f"  and {more:,} more, which `logitbank check` lists")
     return "\n".join([f"The task {task.folder} cannot be used:", *shown])
 
@@ -105,8 +127,10 @@ def scan_task(folder: Path | str, bank: Bank | None = None) -> Task:
     with bank.digests(task.folder) if bank else FileDigests(None) as digests:
         try:
             table, images = _table_in(task.folder), ImageKeys(task.folder, digests)
-            for record in read_table(table, cells.REQUIRED, cells.OPTIONAL):
+            records, marks = _marked_records(task, table)
+            for record in records:
                 _add(task, record, images)
+            _settle_split(task, marks, bank)
             if not task.listed_rows:
                 raise LogitbankError(f"{table} has no rows. Add one for each question.")
             if (count := len(task.listed_answers)) > limits.ANSWERS:
@@ -117,6 +141,27 @@ def scan_task(folder: Path | str, bank: Bank | None = None) -> Task:
         except LogitbankError as error:
             task.problems.append(Problem(None, str(error)))
     return task
+
+
+def _marked_records(task: Task, table: Path) -> tuple[list[Record], Marks | None]:
+    """Marks that are ambiguous are one problem more, so that the rows are still checked."""
+    records = list(read_table(table, cells.REQUIRED, cells.OPTIONAL))
+    try:
+        return with_marks(records)
+    except LogitbankError as error:
+        task.problems.append(Problem(None, str(error)))
+        return records, None
+
+
+def _settle_split(task: Task, marks: Marks | None, bank: Bank | None) -> None:
+    if not (marks and task.rows):
+        task.rows, task.how_split = [], "No split was made."
+        return
+    likeness = Likeness(bank.memo(task.folder / "sequences") if bank else None)
+    settled = split_rows(task.rows, marks, None if set_without_images(task.folder) else likeness)
+    likeness.save()
+    task.rows, task.how_split, task.obstacle = settled.rows, settled.how, settled.obstacle
+    task.marks_splits, task.declares_overlap = bool(marks.split), declares_overlap(task.folder)
 
 
 def _table_in(folder: Path) -> Path:
@@ -165,8 +210,6 @@ def _add(task: Task, record: Record, images: ImageKeys) -> None:
         task.listed_answers[answer] += 1
     if key and question and answer and len(task.problems) == before:
         group = tidy(record.cells.get("group", ""))
-        task.marks_splits = bool(split)
-        split = split or cells.drawn_split(group or key)
         task.rows.append(
-            Row(task.folder, image, key, question, answer, split, group, box, record.line)
+            Row(task.folder, image, key, question, answer, split or "", group, box, record.line)
         )

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import checksums, is_litter, publishing, read_json, write_json
+from logitbank.cache.files import checksums, is_litter, publishing, write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.spreadsheet import guarded
-from logitbank.pipeline.data.task import SOURCE_NOTE
+from logitbank.pipeline.data.task import SOURCE_NOTE, source_note
 
 
 @contextmanager
@@ -28,8 +28,7 @@ def require_unedited(out: Path) -> None:
     """Only a task that we wrote, and that nobody has corrected since, may be replaced."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    note = read_json(out / SOURCE_NOTE) if (out / SOURCE_NOTE).is_file() else None
-    if not isinstance(note, dict) or note.get("contents") != _contents(out):
+    if source_note(out).get("contents") != _contents(out):
         raise LogitbankError(f"{out} holds files of yours, or edits. Choose another --out.")
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_bytes
-from logitbank.cache.keys import digest, file_digest
-from logitbank.pipeline.data.cells import drawn_split
+from logitbank.cache.keys import file_digest
+from logitbank.pipeline.data.splitting import splits_by_group
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.generation.pairs import Candidate, Examples, candidates, conversation
@@ -65,28 +65,18 @@ def generate_task(
     return counts
 
 
-def splits_by_group(groups: set[str]) -> dict[str, str]:
-    """Drawn as in any task, but a few videos must still give one to train on, and one to test."""
-    ordered = sorted(groups, key=digest)
-    splits = {group: drawn_split(group) for group in ordered}
-    for wanted in ("train", "test")[: len(groups)]:
-        if wanted not in splits.values():
-            counts = Counter(splits.values())
-            spare = (g for g in ordered if splits[g] == "val" or counts[splits[g]] > 1)
-            splits[next(spare, ordered[0])] = wanted
-    return splits
-
-
 def _rows(
     accepted: Sequence[tuple[Passage, list[Candidate]]], model: str, draft: Path
 ) -> list[dict[str, str]]:
-    splits, rows = splits_by_group({passage.group for passage, _ in accepted}), []
+    given = {passage.group: passage.split for passage, _ in accepted if passage.split}
+    splits = given | splits_by_group({passage.group for passage, _ in accepted} - given.keys())
+    rows = []
     (draft / "images").mkdir()
     for passage, pairs in accepted:
         for source in passage.images:
             image = f"images/{source.stem}-{file_digest(source)[:8]}{source.suffix}"
             shutil.copyfile(source, draft / image)
-            about = {"split": splits[passage.group], "group": passage.group}
+            about = {"split": passage.split or splits[passage.group], "group": passage.group}
             about |= {"labelled_by": f"model-labelled: {model}", "source_text": passage.text}
             rows += [
                 {"image": image, "question": p.question, "answer": p.answer, **about} for p in pairs

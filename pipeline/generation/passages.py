@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest
+from logitbank.pipeline.data.cells import split_of
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES, open_image
-from logitbank.pipeline.data.rows import tidy
+from logitbank.pipeline.data.likeness import Likeness
+from logitbank.pipeline.data.marks import with_marks
+from logitbank.pipeline.data.rows import Row, tidy
+from logitbank.pipeline.data.sequences import find_sequences
 from logitbank.pipeline.data.table import sound_records
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.generation import video
@@ -21,6 +25,7 @@ class Passage:
     text: str
     group: str
     images: Sequence[Path]
+    split: str = ""  # where its table gives one
 
 
 def gather(
@@ -38,13 +43,10 @@ def gather(
         elif file.suffix.lower() in IMAGE_SUFFIXES:
             passages.append(_described(file, read_text(file.with_suffix(".txt")), "", file))
         else:
-            for record in sound_records(file, ("image", "description"), ("group",)):
-                image = file.parent / record.cells["image"].replace("\\", "/")
-                text, group = record.cells["description"], record.cells.get("group", "")
-                passages.append(_described(image, text, group, f"{file}, line {record.line}"))
+            passages += _tabled(file)
     if not passages:
         raise LogitbankError("The sources hold no described image and no narrated frame.")
-    return passages
+    return _all_grouped(passages)
 
 
 def _files(source: Path) -> list[Path]:
@@ -68,7 +70,35 @@ def _described(image: Path, text: str, group: str, where: Path | str) -> Passage
     if not tidy(text):
         raise LogitbankError(f"{where} has an empty description.")
     open_image(image)
-    return Passage(tidy(text), tidy(group) or file_digest(image)[:12], [image])
+    return Passage(tidy(text), tidy(group), [image])
+
+
+def _tabled(file: Path) -> Iterator[Passage]:
+    records = list(sound_records(file, ("image", "description"), ("split", "group")))
+    try:
+        records, _ = with_marks(records)
+    except LogitbankError as error:
+        raise LogitbankError(f"{file}: {error}") from None
+    for record in records:
+        cells, where = record.cells, f"{file}, line {record.line}"
+        image = file.parent / cells["image"].replace("\\", "/")
+        passage = _described(image, cells["description"], cells.get("group", ""), where)
+        try:
+            yield replace(passage, split=split_of(cells) or "")
+        except LogitbankError as error:
+            raise LogitbankError(f"{where}: {error}.") from None
+
+
+def _all_grouped(passages: list[Passage]) -> list[Passage]:
+    """An image with no group goes with the sequence that it is a frame of, or else by itself."""
+    loose = {passage.images[0]: passage.split for passage in passages if not passage.group}
+    rows = [
+        Row(Path(), image.as_posix(), file_digest(image), "", split=split)
+        for image, split in loose.items()
+    ]
+    sequences = find_sequences(rows, Likeness())
+    groups = {row.path: sequences.get(row.image_key, row.image_key[:12]) for row in rows}
+    return [replace(p, group=p.group or groups[p.images[0]]) for p in passages]
 
 
 def _transcript_of(file: Path) -> Path:

@@ -21,7 +21,8 @@ from logitbank.pipeline import imported
 from logitbank.pipeline.data.cells import CORNERS
 from logitbank.pipeline.data.images import open_image
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.task import SOURCE_NOTE, read_task
+from logitbank.pipeline.data.splits import overlap_within
+from logitbank.pipeline.data.task import OVERLAP_NOTE, SOURCE_NOTE, read_task
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.importers.source import Frame, Pair, Source
@@ -56,7 +57,7 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
         "frames without questions": [frame.name for frame in source.frames if not frame.pairs],
     }
     note: dict[str, Any] = {"format": name, "set_without_images": None if has_images else name}
-    with new_task(out, note | {"unmatched": unmatched}) as draft:
+    with new_task(out, note) as draft:
         write_json(draft / SOURCE_NOTE, note)
         table = []
         for frame in frames:
@@ -66,8 +67,11 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
             table += [_row(image, size, frame, pair) for pair in frame.pairs]
         write_rows(draft, table)
         rows = read_task(draft).rows
+        overlap = overlap_within(rows)
+        note |= {"unmatched": unmatched, "overlap": overlap}
         cells = [(frame, pair) for frame in frames for pair in frame.pairs]
         extras = [
+            *_declare(draft, overlap),
             *_write_features(draft, rows, [frame for frame, _ in cells]),
             *_write_scores(draft, rows, [pair for _, pair in cells], source.labels),
         ]
@@ -80,6 +84,14 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
     ]
     summary = f"{len(rows):,} rows ({splits}) on {len(kept):,} frames, {images}."
     return [summary, *extras, *source.notes, *left_out]
+
+
+def _declare(draft: Path, overlap: list[str]) -> list[str]:
+    if not overlap:
+        return []
+    statement = f"The published split overlaps: {'; '.join(overlap)}."
+    (draft / OVERLAP_NOTE).write_text(f"{statement}\n", encoding="utf-8")
+    return [f"{statement} {OVERLAP_NOTE} declares it, and the results will say so."]
 
 
 def _place(frame: Frame, draft: Path, long_side: int | None) -> tuple[str, tuple[int, int]]:

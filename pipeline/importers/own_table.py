@@ -3,13 +3,15 @@
 import os
 import shutil
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data import cells
+from logitbank.pipeline.data.marks import Marks, with_marks
 from logitbank.pipeline.data.rows import tidy
-from logitbank.pipeline.data.table import read_table, sound_records
+from logitbank.pipeline.data.table import Record, read_table, sound_records
 from logitbank.pipeline.data.task import Problem, scan_task
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.settings import unknown
@@ -28,21 +30,19 @@ def import_table(table: Path, out: Path, mappings: Sequence[str], images: Path |
     if absent := [name for name in mapped.values() if name not in records[0].cells]:
         raise LogitbankError(f"{table} has no column named {absent[0]!r}.")
 
-    rows, missing, base = [], [], (images or table.parent).resolve()
+    records, marks = _marked([_renamed(record, theirs) for record in records])
+    base = (images or table.parent).resolve()
+    sources = [Path(os.path.normpath(base / r.cells["image"].replace("\\", "/"))) for r in records]
+    places = _places(sources, base)
+
+    rows, missing = [], []
     with new_task(out, {"format": "table"}) as draft:
-        for record in records:
-            row = {name: record.cells.get(theirs.get(name, ""), "") for name in COLUMNS}
-            source = Path(os.path.normpath(base / row["image"].replace("\\", "/")))
+        for record, source in zip(records, sources, strict=True):
+            row = {name: record.cells.get(name, "") for name in COLUMNS}
             if not source.is_file():
                 missing.append(f"  line {record.line}: {source}")
                 continue
-            inside = source.is_relative_to(base)
-            place = (
-                source.relative_to(base)
-                if inside
-                else Path(digest(str(source.parent))[:8], source.name)
-            )
-            if not (copy := draft / "images" / place).exists():
+            if not (copy := draft / "images" / places[source]).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, copy)
             rows.append(row | {"image": copy.relative_to(draft).as_posix()})
@@ -50,12 +50,47 @@ def import_table(table: Path, out: Path, mappings: Sequence[str], images: Path |
             lead = f"{len(missing):,} rows name a missing image. Mend them, or give --images."
             raise LogitbankError("\n".join([lead, *missing[:20]]))
         write_rows(draft, rows)
-        if problems := scan_task(draft).problems:
+        task = scan_task(draft)
+        if problems := task.problems:
             ours = [record.line for record in read_table(draft / "qa.csv", ["image"])]
             line_of = dict(zip(ours, (record.line for record in records), strict=True))
             shown = [f"  {Problem(line_of.get(p.line or 0), p.message)}" for p in problems[:20]]
             raise LogitbankError("\n".join([f"Mend these rows of {table}:", *shown]))
-    return [f"{len(rows):,} rows."]
+    taken = [
+        f"Our column `{name}` is taken from {origin}."
+        for name, origin in asdict(marks).items()
+        if origin not in ("", f"the column `{name}`")
+    ]
+    stops = [task.obstacle] if task.obstacle else []
+    stops += [f"{overlap}: see `logitbank check {out}`." for overlap in task.split_record.overlap]
+    warnings = [f"No project can use it yet. {reason}" for reason in stops]
+    return [f"{len(rows):,} rows.", *taken, task.how_split, *warnings]
+
+
+def _renamed(record: Record, theirs: dict[str, str]) -> Record:
+    ours = {name: record.cells[own] for name, own in theirs.items() if own in record.cells}
+    return replace(record, cells=ours)
+
+
+def _marked(records: list[Record]) -> tuple[list[Record], Marks]:
+    try:
+        return with_marks(records)
+    except LogitbankError as error:
+        raise LogitbankError(
+            f"{error} `--column split=NAME` or `--column group=NAME` also chooses one."
+        ) from None
+
+
+def _places(sources: Sequence[Path], base: Path) -> dict[Path, Path]:
+    """Where each copy goes. Folders that tell images apart are kept, as they may name videos."""
+    outside = [source for source in sources if not source.is_relative_to(base)]
+    shared = os.path.commonpath([source.parent for source in outside]) if outside else ""
+    return {
+        source: source.relative_to(base)
+        if source.is_relative_to(base)
+        else Path(digest(shared)[:8], source.relative_to(shared))
+        for source in sources
+    }
 
 
 def _mapping(text: str) -> tuple[str, str]:

@@ -1,10 +1,15 @@
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.stages.options import AsJson
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.data.task import Task
 
 ANSWERS_SHOWN = 8
 
@@ -18,15 +23,11 @@ def check(
     from logitbank.pipeline.data.task import scan_task
     from logitbank.stages.project.layout import PARAMS
     from logitbank.stages.project.params import is_study
-    from logitbank.stages.project.places import locate
     from logitbank.stages.project.project import Project
 
     is_project = (folder / PARAMS).is_file()
     if is_study(folder):
-        from logitbank.stages.study.study import study_params
-
-        tasks = [scan_task(locate(task.path, folder)) for task in study_params(folder).tasks]
-        reports = [report for task in tasks for report in findings([task])]
+        reports = findings(_study_tasks(folder))
     elif is_project:
         from logitbank.stages.project.surveying import scan_tasks
 
@@ -40,12 +41,32 @@ def check(
     raise Exit(any(report["errors"] or report["warnings"] for report in reports))
 
 
+def _study_tasks(folder: Path) -> list["Task"]:
+    """As the project uses them: all but the first are only tested on."""
+    from logitbank.pipeline.data.task import Problem, scan_task
+    from logitbank.stages.project.places import locate
+    from logitbank.stages.study.study import as_outside, study_params
+
+    main, *others = (scan_task(locate(task.path, folder)) for task in study_params(folder).tasks)
+    tasks = [main]
+    for task in others:
+        try:
+            tasks.append(as_outside(task, main) if task.rows else task)
+        except LogitbankError as error:
+            tasks.append(
+                replace(task, rows=[], problems=[*task.problems, Problem(None, str(error))])
+            )
+    return tasks
+
+
 def _in_words(report: dict[str, Any]) -> str:
     splits = ", ".join(f"{count:,} {split}" for split, count in report["splits"].items())
     answers = [f"{answer} {count:,}" for answer, count in report["answers"].items()]
     more = ", …" * (len(answers) > ANSWERS_SHOWN)
     lines = [
         f"{report['rows']:,} rows ({splits or 'none usable'}) on {report['images']:,} images",
+        f"split: {report['split']}",
+        *(f"overlap: {overlap}" for overlap in report["overlap"]),
         f"{len(answers):,} answers: {', '.join(answers[:ANSWERS_SHOWN])}{more}",
     ]
     if report["imbalance"] is not None:

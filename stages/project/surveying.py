@@ -5,6 +5,7 @@ DVC trusts a file's size and date, so it watches these digests and not the files
 
 import difflib
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,14 @@ from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.checking import findings
-from logitbank.pipeline.data.task import Problem, Task, list_problems, require_images, scan_task
+from logitbank.pipeline.data.task import (
+    Problem,
+    Task,
+    declares_overlap,
+    list_problems,
+    require_images,
+    scan_task,
+)
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project import graph
@@ -28,33 +36,51 @@ WARNINGS_SHOWN = 5
 log = logging.getLogger(__name__)
 
 
-def scan_tasks(project: Project, bank: Bank | None) -> tuple[dict[Step, Task], dict[Step, Any]]:
-    """The tasks of the steps that can still run, and what `check` says of them."""
+def every_task(project: Project, bank: Bank | None) -> dict[Step, Task]:
     tasks = {}
     for step in project.steps:
         if step.frozen:
             # What is left of it: the next task must not train on its test images.
             rows = [row for split in step.splits for row in step.rows(split)]
-            tasks[step] = Task(step.task_folder, rows)
+            declared = step.prepared.declares_overlap() or declares_overlap(step.task_folder)
+            how = step.prepared.split_record().how
+            tasks[step] = Task(
+                step.task_folder,
+                rows,
+                listed_rows=len(rows),
+                how_split=how,
+                declares_overlap=declared,
+                frozen=True,
+            )
         else:
             tasks[step] = scan_task(step.task_folder, bank)
+    return tasks
+
+
+def scan_tasks(project: Project, bank: Bank | None) -> tuple[dict[Step, Task], dict[Step, Any]]:
+    """The tasks of the steps that can still run, and what `check` says of them."""
+    tasks = every_task(project, bank)
     known = {a for step in tasks if step.frozen for a in step.prepared.answer_counts()}
     reports = dict(zip(tasks, findings(list(tasks.values()), known), strict=True))
-    shown = {step: r for step, r in reports.items() if not step.frozen or r["warnings"]}
+    shown = {
+        step: r for step, r in reports.items() if not step.frozen or r["warnings"] or r["overlap"]
+    }
     return {step: task for step, task in tasks.items() if not step.frozen}, shown
 
 
 def write_stamps(project: Project, bank: Bank) -> None:
     tasks, reports = scan_tasks(project, bank)
-    if broken := [list_problems(task) for task in tasks.values() if task.problems]:
+    errors = {step: [Problem(**found) for found in reports[step]["errors"]] for step in tasks}
+    if broken := [list_problems(tasks[step], own) for step, own in errors.items() if own]:
         raise LogitbankError("\n".join(broken))
     for step, report in reports.items():
         warn(step.task.name, report)
     stamps = {graph.code_stamp(kind): stamp for kind, stamp in code_stamps().items()}
     for step, task in tasks.items():
         task.split("train")
-        rows = [[row.image, row.key, row.answer, row.split] for row in task.rows]
-        stamps[graph.task_stamp(step)] = digest(rows)
+        rows = [[row.image, row.key, row.answer, row.split, row.group] for row in task.rows]
+        split = [asdict(task.split_record), task.declares_overlap]
+        stamps[graph.task_stamp(step)] = digest([rows, split])
     stamps[INPUTS / "encoder.json"] = _encoder_stamp(project, tasks, bank)
     stamps |= _teacher_stamps(project, tasks, bank)
     for path, stamp in stamps.items():
@@ -66,6 +92,8 @@ def warn(task: str, report: dict[str, Any]) -> None:
         log.warning("Warning: %s, %s", task, Problem(**found))
     if (more := len(report["warnings"]) - WARNINGS_SHOWN) > 0:
         log.warning("Warning: %s has %d more, which `logitbank check` lists", task, more)
+    for overlap in report["overlap"]:
+        log.warning("Warning: in %s, %s. The results will say so", task, overlap)
     if "test" not in report["splits"]:
         log.warning("Warning: %s has no test rows, so the results will leave it out", task)
 

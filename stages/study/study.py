@@ -129,13 +129,15 @@ def as_outside(task: Task, main: Task) -> Task:
     kept = [replace(row, split="test") for row in rows if row.image_key not in trained_on]
     if not kept:
         raise LogitbankError(f"Every test image of {task.folder} is trained on. Take it out.")
+    how = task.how_split if task.marks_splits else "Every row is a test row, as no split is given."
     if len(kept) < len(rows):
+        how += f" Rows on images that are trained on are left out ({len(rows) - len(kept):,})."
         log.warning(
             "Leaving out %d rows of %s: their images are trained on",
             len(rows) - len(kept),
             task.folder.name,
         )
-    return replace(task, rows=kept)
+    return replace(task, rows=kept, how_split=how, obstacle="")
 
 
 def study_params(root: Path = Path()) -> StudyParams:

@@ -1,5 +1,6 @@
 """Checking a study's inputs, and writing for each stage a digest of its own, and of its code."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from logitbank.cache.files import read_json, write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.checking import findings
 from logitbank.pipeline.data.conversations import content_of
+from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.lvlm import grounding, tuning
 from logitbank.pipeline.lvlm.boxes import boxes_of
@@ -47,6 +49,7 @@ def write_stamps(study: Study) -> None:
     for rival in rivals:
         if rival.adapter:
             rival.adapter.require_unseen(held_out, training, "held-out rows")
+    require_no_leaks(list(tasks.values()))
     for name, report in zip(tasks, findings(list(tasks.values())), strict=True):
         warn(name, report)
 
@@ -71,6 +74,8 @@ def write_stamps(study: Study) -> None:
 
 
 def _content(study: Study, name: str) -> Any:
-    rows = [[r.image, r.key, r.answer, r.split, r.box] for r in study.tasks[name].rows]
+    task = study.tasks[name]
+    rows = [[r.image, r.key, r.answer, r.split, r.box, r.group] for r in task.rows]
     talks = study.own_conversations(name)
-    return [name, rows, [[content_of(talk.turns), talk.kind, talk.split] for talk in talks]]
+    said = [[content_of(talk.turns), talk.kind, talk.split] for talk in talks]
+    return [name, rows, asdict(task.split_record), said]

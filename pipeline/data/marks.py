@@ -1,0 +1,39 @@
+"""The split and the groups that a table gives, under whatever names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from logitbank.pipeline.data.group_columns import given_groups
+from logitbank.pipeline.data.split_columns import given_splits
+from logitbank.pipeline.data.table import Record
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Where each comes from, in words such as "the column `video`". Empty if from nowhere."""
+
+    split: str = ""
+    group: str = ""
+
+
+def with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
+    """The records with `split` and `group` cells. Columns with those very names always count."""
+    sound = [record for record in records if not record.fault]
+    if not sound:
+        return list(records), Marks()
+    split, group = "", ""
+    if "split" in sound[0].cells:
+        split = "the column `split`"
+    elif splits := given_splits(sound):
+        split, sound = splits[0], _filled(sound, "split", splits[1])
+    if any(record.cells.get("group") for record in sound):
+        group = "the column `group`"
+    elif groups := given_groups(sound):
+        group, sound = f"the column `{groups[0]}`", _filled(sound, "group", groups[1])
+    marked = iter(sound)
+    return [record if record.fault else next(marked) for record in records], Marks(split, group)
+
+
+def _filled(records: list[Record], name: str, values: list[str]) -> list[Record]:
+    pairs = zip(records, values, strict=True)
+    return [replace(record, cells={**record.cells, name: value}) for record, value in pairs]

@@ -1,0 +1,156 @@
+"""Finding the split that a table gives without a `split` column: in another, or in folder names."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.cells import BOOLEANS, SPLIT_NAMES, squashed
+from logitbank.pipeline.data.table import Record, other_columns
+
+SPLIT_COLUMN = re.compile(
+    r"(data|dataset|official|original)?(sub)?(set|split|partition|fold|kfold|cvfold)s?"
+    r"(name|id|type)?|train(val)?test(split)?"
+)
+# Not `is_valid`, which as often says whether the row is sound.
+FLAG_COLUMN = re.compile(
+    r"(?:is|in|for)(train|val|test)(?:ing|idation)?(?:set|image)?|(train|val|test)(?:set|flag)?"
+)
+SPLIT_FOLDER = re.compile(
+    r"(?:images?|frames?)?(train|val|test)(?:ing|id|idate|idation)?"
+    r"(?:(?:data)?set|data|images?|imgs?|frames?|\d{4})?"
+)
+# Held out, but to validate on or to test on?
+HELD_OUT = ("holdout", "heldout", "eval", "evaluation")
+MOST_FOLDS = 20
+RENAME = "If it is not the split, take the column out, or add one named `split`."
+
+
+def given_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
+    """Where the split is from, in words, and each record's."""
+    columns = other_columns(records)
+    found = {
+        f"the column `{name}`": _spelled_splits(name, values, records)
+        for name, values in columns.items()
+        if _spells_splits(name, values)
+    }
+    found |= _flagged_splits(columns, records)
+    # One value divides nothing. It counts only where it keeps the rows from being trained on.
+    dividing = {source: splits for source, splits in found.items() if len(set(splits)) > 1}
+    found = dividing or {source: splits for source, splits in found.items() if splits[0] != "train"}
+    if found:
+        (source, splits), *others = found.items()
+        for other, theirs in others:
+            _require_agreement(f"{source} and {other}", splits, theirs, records)
+        return source, splits
+    if splits := _folder_splits(records):
+        return "the names of the images' folders", splits
+    for name, values in columns.items():
+        if _numbers_splits(name, set(values) - {""}):
+            raise LogitbankError(
+                f"The column `{name}` looks like a split, but does not say which rows are for "
+                f"testing. Write train, val or test in it. {RENAME}"
+            )
+    return None
+
+
+def split_of_folder(name: str) -> str | None:
+    found = SPLIT_FOLDER.fullmatch(squashed(name))
+    return found[1] if found else None
+
+
+def below_common_folder(images: Sequence[str]) -> list[list[str]]:
+    """Each path's parts, less the folders that hold them all and so tell none apart."""
+    paths = [posixpath.normpath(image.replace("\\", "/")).split("/") for image in images]
+    shared = 0
+    for names in zip(*(parts[:-1] for parts in paths), strict=False):
+        if len(set(names)) > 1:
+            break
+        shared += 1
+    return [parts[shared:] for parts in paths]
+
+
+def _spells_splits(name: str, values: list[str]) -> bool:
+    """Under a name that means something else, such as `phase`, the values must leave no doubt."""
+    spellings = {value for value in set(values) if squashed(value) in (*SPLIT_NAMES, *HELD_OUT)}
+    if SPLIT_COLUMN.fullmatch(squashed(name)):
+        return bool(spellings)
+    meanings = {SPLIT_NAMES.get(squashed(value)) for value in spellings}
+    spelled, filled = sum(value in spellings for value in values), sum(map(bool, values))
+    return len(meanings) > 1 and 2 * spelled >= filled
+
+
+def _numbers_splits(name: str, values: set[str]) -> bool:
+    """Folds 0 to 4, or subsets A and B. A numbered `set` or `dataset` is more likely a source."""
+    if not (SPLIT_COLUMN.fullmatch(squashed(name)) and re.search("split|fold|part|sub", name)):
+        return False
+    coded = all(re.fullmatch(r"(fold|split)?(\d+|[a-z])", squashed(value)) for value in values)
+    return coded and 1 < len(values) <= MOST_FOLDS
+
+
+def _spelled_splits(name: str, values: list[str], records: Sequence[Record]) -> list[str]:
+    meanings = {value: SPLIT_NAMES.get(squashed(value), "") for value in set(values)}
+    if odd := [n for n, value in enumerate(values) if not meanings[value]]:
+        raise LogitbankError(
+            f"The column `{name}` looks like the split, but line {records[odd[0]].line} has "
+            f"{values[odd[0]]!r}. Write train, val or test in each row ({len(odd):,} to mend). "
+            f"{RENAME}"
+        )
+    return [meanings[value] for value in values]
+
+
+def _flagged_splits(
+    columns: dict[str, list[str]], records: Sequence[Record]
+) -> dict[str, list[str]]:
+    """From columns such as `is_train`. A row with no flag set is in the split that has none."""
+    flags = {
+        name: found[1] or found[2]
+        for name, values in columns.items()
+        if (found := FLAG_COLUMN.fullmatch(squashed(name)))
+        and 2 * sum(value.lower() in BOOLEANS for value in values) >= max(1, sum(map(bool, values)))
+    }
+    if not flags:
+        return {}
+    source = f"the column{'s' if len(flags) > 1 else ''} " + " and ".join(f"`{n}`" for n in flags)
+    unflagged = [split for split in ("train", "test", "val") if split not in flags.values()]
+    splits: list[str] = []
+    for record in records:
+        said = {name: BOOLEANS.get(record.others[name].lower()) for name in flags}
+        meant = [*{flags[name] for name in flags if said[name]}] or unflagged[:1]
+        if None in said.values() or len(meant) != 1:
+            raise LogitbankError(
+                f"On line {record.line}, no one split follows from {source}. Write true or false "
+                f"in each row, and true at most once. {RENAME}"
+            )
+        splits += meant
+    return {source: splits}
+
+
+def _require_agreement(
+    sources: str, ours: list[str], theirs: list[str], records: Sequence[Record]
+) -> None:
+    for record, one, other in zip(records, ours, theirs, strict=True):
+        if one != other:
+            raise LogitbankError(
+                f"Both {sources} look like the split, and line {record.line} is {one} by one "
+                f"and {other} by the other. Give the right split in a column named `split`."
+            )
+
+
+def _folder_splits(records: Sequence[Record]) -> list[str]:
+    images = list(dict.fromkeys(record.cells["image"] for record in records))
+    by_image = {
+        image: next(filter(None, map(split_of_folder, parts[:-1])), "")
+        for image, parts in zip(images, below_common_folder(images), strict=True)
+    }
+    splits = [by_image[record.cells["image"]] for record in records]
+    named = set(splits) - {""}
+    if len(set(splits)) < 2 or (len(named) < 2 and "test" not in named):
+        return []
+    if "" in splits:
+        stray = records[splits.index("")]
+        raise LogitbankError(
+            f"Folders named {' and '.join(sorted(named))} look like the split, but the image on "
+            f"line {stray.line} is in no such folder. Give the split in a column named `split`."
+        )
+    return splits

@@ -1,0 +1,280 @@
+"""Which rows are held out: split and group columns under any name, and frames of one video."""
+
+import random
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import noise_image, read_csv, write_csv
+from PIL import Image
+from projects import run
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.cells import drawn_split
+from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.generation.passages import gather
+from logitbank.pipeline.generation.video import Cutting
+
+SPLITS = 3 * ["train"] + ["val"] + 2 * ["test"]
+PAIRS = ["v1", "v1", "v2", "v2", "v3", "v3"]
+
+
+def table(images=None, file="qa.csv", **columns):
+    """Six unrelated images, unless others are named. Those that do not exist are noise."""
+    images = images or [f"{letter}.png" for letter in "abcdef"]
+    for n, image in enumerate(images):
+        if not Path(image).exists():
+            noise_image(Path(image), n)
+    rows = {"image": images, "question": "Q?", "answer": "a", **columns}
+    pd.DataFrame(rows).to_csv(file, index=False)
+
+
+def task_of(images=None, **columns):
+    table(images, **columns)
+    return read_task(".")
+
+
+def film(name, videos, frames, change=0.3):
+    """Scenes that drift from frame to frame. With a `change` of 1, frames are unrelated."""
+    chance, images = np.random.default_rng(0), []
+    for video in range(videos):
+        scene = chance.normal(size=(6, 8, 3))
+        for frame in range(frames):
+            scene = (1 - change**2) ** 0.5 * scene + change * chance.normal(size=scene.shape)
+            letter, count = chr(97 + video), video * frames + frame
+            path = Path(name.format(video=video, letter=letter, frame=frame, count=count))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray((128 + 40 * scene).clip(0, 255).astype(np.uint8)).save(path)
+            images.append(path.as_posix())
+    return images
+
+
+def splits(task):
+    return [row.split for row in task.rows]
+
+
+def groups(task):
+    return [row.group for row in task.rows]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"subset": SPLITS},
+        {"Data-Set": ["Training"] * 3 + ["Validate", "TEST", "testing"]},
+        {"phase": SPLITS},
+        {"Verwendung": SPLITS},
+        {"fold": SPLITS, "partition": SPLITS, "origin": "train"},
+        {"is_train": [1, 1, 1, 0, 0, 0], "isVal": [0, 0, 0, 1, 0, 0]},
+        {"test": ["no"] * 4 + ["yes"] * 2, "val": [False] * 3 + [True, False, False]},
+    ],
+    ids=lambda columns: next(iter(columns)),
+)
+def test_a_split_is_used_whatever_its_column_is_called(columns):
+    task = task_of(**columns)
+    assert splits(task) == SPLITS and task.marks_splits
+    assert f"`{next(iter(columns)).lower()}`" in task.split_record.how
+
+
+def test_rows_that_are_all_marked_test_are_never_trained_on():
+    assert splits(task_of(subset="test")) == ["test"] * 6
+
+
+def test_folders_give_the_split_where_no_column_does():
+    folders = ["Train", "train_images", "training", "valid", "test", "test2019"]
+    images = [f"dev/{f}/{letter}.png" for f, letter in zip(folders, "abcdef", strict=True)]
+    task = task_of(images)
+    assert splits(task) == SPLITS and "folders" in task.split_record.how
+    assert splits(task_of(images, subset=SPLITS[::-1])) == SPLITS[::-1]
+    with pytest.raises(LogitbankError, match="line 8 is in no such folder"):
+        task_of([*images, "dev/extra/g.png"])
+
+
+@pytest.mark.parametrize(
+    "name", ["video", "Video ID", "videoName", "patient-no", "case", "SEQ", "study", "procedure_id"]
+)
+def test_a_group_is_used_whatever_its_column_is_called(name):
+    task = task_of(**{name: PAIRS})
+    assert groups(task) == PAIRS and splits(task) == splits(task_of(group=PAIRS))
+    assert f"over 3 groups from the column `{name.lower()}`" in task.split_record.how
+
+
+def test_nested_groups_mean_the_coarser_and_the_documented_names_come_first():
+    patients = ["p1", "P1", "p1", "", "NA", ""]
+    assert groups(task_of(clip=PAIRS, patient=patients)) == 4 * ["P1"] + 2 * ["clip v3"]
+    assert groups(task_of(group=PAIRS, patient=patients)) == PAIRS
+    assert groups(task_of(group="", video=PAIRS)) == PAIRS
+    assert splits(task_of(split=SPLITS, subset=SPLITS[::-1])) == SPLITS
+
+
+def test_an_empty_group_cell_takes_its_images_group_or_stands_alone():
+    task = task_of(["a.png", "a.png", "b.png", "c.png"], video=["v1", "", "v2", ""])
+    assert groups(task) == ["v1", "v1", "v2", ""] and "1 image in no group" in task.how_split
+    frames = task_of([f"frame_{n}.png" for n in range(4)], video=["v1", "", "v2", ""])
+    with pytest.raises(LogitbankError, match="line 3 is one frame of a sequence"):
+        require_no_leaks([frames])
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"phase": ["preparation", "dissection", "dissection", "clipping", "testing", "closure"]},
+        {"procedure": 3 * ["cholecystectomy", "nephrectomy"]},
+        {"sequence": 2 * ["T1", "T2", "FLAIR"]},
+        {"sequence": range(6)},
+        {"study": 3 * ["CT", "MR"]},
+        {"video": "all", "subset": "train"},
+        {"video": 3 * ["yes", "no"], "patient": ""},
+        {"status": 3 * ["valid", "invalid"], "is_valid": 3 * [1, 0]},
+        {"set": 3 * ["kidney", "liver"], "dataset": 3 * [1, 2], "patient_age": 3 * [50, 60]},
+    ],
+    ids=lambda columns: next(iter(columns)),
+)
+def test_false_friends_change_nothing(columns):
+    task = task_of(**columns)
+    assert splits(task) == [drawn_split(row.image_key) for row in task.rows]
+    assert not any(groups(task)) and "image by image" in task.how_split
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"subset": SPLITS, "fold": SPLITS[::-1]}, "`subset` and the column `fold`.*line 2"),
+        ({"set": SPLITS, "is_train": [1, 1, 1, 0, 0, 0]}, "line 5 is val by one and test"),
+        ({"use": [*SPLITS[:5], "tset"]}, "`use` looks like the split, but line 7 has 'tset'"),
+        ({"use": 3 * ["train", "hold-out"]}, "line 3 has 'hold-out'"),
+        ({"subset": 5 * [""] + ["test"]}, r"line 2 has ''.*\(5 to mend\)"),
+        ({"is_train": [1, 1, 1, 0, 0, ""]}, "On line 7, no one split follows"),
+        ({"fold": 2 * [0, 1, 2]}, "does not say which rows are for testing"),
+        ({"video": PAIRS, "patient": 3 * ["p1", "p2"]}, "neither lies within the other"),
+    ],
+    ids=range(8),
+)
+def test_what_is_ambiguous_is_refused_and_the_remedy_works(columns, cause):
+    with pytest.raises(LogitbankError, match=cause):
+        task_of(**columns)
+    assert splits(task_of(**columns, split=SPLITS, group=list("abcdef"))) == SPLITS
+
+
+def test_cells_of_other_types_serve_and_odd_ones_in_unused_columns_do_no_harm():
+    table()
+    typed = pd.read_csv("qa.csv").assign(
+        is_train=[True] * 4 + [False] * 2, video=[1, 1, 2, 2, 3, None], tags=[["x"]] * 6
+    )
+    Path("qa.csv").unlink()
+    typed.to_parquet("qa.parquet")
+    task = read_task(".")
+    assert (splits(task), groups(task)) == (4 * ["train"] + 2 * ["test"], [*"11223", ""])
+
+
+def test_a_few_groups_give_train_and_test_and_a_draw_that_had_both_stays():
+    chance, repaired = random.Random(0), 0
+    for _ in range(60):
+        pool = [f"video {chance.random()}" for _ in range(chance.randint(2, 6))]
+        names = (3 * pool)[:6]
+        drawn, hashed = splits(task_of(group=names)), [*map(drawn_split, names)]
+        assert {"train", "test"} <= set(drawn)
+        assert len(set(zip(names, drawn, strict=True))) == len(pool)
+        assert drawn == hashed or not {"train", "test"} <= set(hashed)
+        repaired += drawn != hashed
+    assert 10 < repaired < 50
+    with pytest.raises(LogitbankError, match="same value in the column `group`"):
+        task_of(group="only").split("test")
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "change"),
+    [
+        ("im/VID7{video}_{frame:06d}.png", 4, 1),
+        ("v0{video}_{frame}.png", 4, 1),
+        ("seq_{video}/left/{frame}.png", 4, 1),
+        ("{frame}/Patient-{video}_x.png", 4, 1),
+        ("{letter}/frame{frame:03d}.png", 4, 1),
+        ("{letter}/{frame}.png", 8, 0.3),
+        ("{letter}_{frame}_cam1.png", 32, 0.3),
+        ("{video}_{frame}.png", 3, 0.02),
+    ],
+)
+def test_frames_of_one_video_stay_together(name, frames, change):
+    task = task_of(film(name, 5, frames, change))
+    videos = defaultdict(set)
+    for n, row in enumerate(task.rows):
+        videos[n // frames].add((row.group, row.split))
+    assert all(len(own) == 1 for own in videos.values()) and len(set(groups(task))) == 5
+    assert {"train", "test"} <= set(splits(task)) and "5 groups inferred" in task.how_split
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("frame_{count}.png", 1), ("video01/{count}.png", 1), ("{count}.png", 0.3)]
+)
+def test_one_sequence_stops_and_asks_for_groups(name, change, capsys):
+    table(images := film(name, 1, 20, change))
+    assert run("prepare", ".", "--out", "out") == run("check", ".") == 1
+    assert "Add a column `group`" in capsys.readouterr().err and not Path("out").exists()
+    table(images, group=images)
+    assert run("prepare", ".", "--out", "out") == 0
+
+
+@pytest.mark.parametrize("name", ["img_{count:03d}.png", "{letter}/{frame}.png", "case{count}.png"])
+def test_unrelated_numbered_images_are_drawn_one_by_one(name):
+    task = task_of(film(name, 3, 35, change=1))
+    assert splits(task) == [drawn_split(row.image_key) for row in task.rows]
+    assert not any(groups(task))
+
+
+@pytest.mark.parametrize("name", ["VID{video}_{frame}.png", "{count}.png"])
+def test_a_given_split_overlaps_only_where_videos_evidently_straddle_it(name):
+    images = film(name, 6, 10)
+    by_video = task_of(images, split=3 * (10 * ["train"] + 10 * ["test"]))
+    assert by_video.split_record.overlap == []
+    assert len(set(groups(by_video)) - {""}) == (6 if "VID" in name else 0)
+    (overlap,) = task_of(images, split=20 * ["train", "train", "test"]).split_record.overlap
+    assert overlap.startswith("6 test groups" if "VID" in name else "1 test group")
+
+
+def test_a_video_in_two_split_folders_is_one_unless_its_frames_are_numbered_twice():
+    apart = task_of([f"{s}/video1/{n}.png" for s in ("train", "test") for n in (1, 2)])
+    assert groups(apart) == 2 * ["train/video1"] + 2 * ["test/video1"]
+    noise_image(Path("test/video1/3.png"), 9)
+    shared = task_of(["train/video1/1.png", "train/video1/2.png", "test/video1/3.png"])
+    assert shared.split_record.overlap == ["1 test group is also in train"]
+
+
+def test_reading_again_compares_no_images(monkeypatch):
+    table(film("{letter}/{frame}.png", 5, 8))
+    first = read_task(".", Bank(Path("bank")))
+    monkeypatch.setattr("logitbank.pipeline.data.likeness.open_image", None)
+    assert groups(read_task(".", Bank(Path("bank")))) == groups(first) and all(groups(first))
+
+
+def test_import_table_keeps_the_split_and_the_groups(capsys):
+    table(file="sheet.csv", Subset=SPLITS, Video=list("aabcdd"), fold=SPLITS[::-1])
+    assert run("import", "table", "sheet.csv", "--out", "task") == 1
+    assert "--column split=NAME" in capsys.readouterr().err
+    assert run("import", "table", "sheet.csv", "--out", "task", "--column=split=Subset") == 0
+    assert "`group` is taken from the column `video`" in capsys.readouterr().out
+    assert (splits(read_task("task")), groups(read_task("task"))) == (SPLITS, list("aabcdd"))
+
+
+def test_import_table_keeps_the_folders_of_images_that_lie_elsewhere():
+    table(film("disk/video{video}/{frame}.png", 2, 2), file="all.csv")
+    Path("sheets").mkdir()
+    rows = [row | {"image": f"../{row['image']}"} for row in read_csv(Path("all.csv"))]
+    write_csv(Path("sheets/own.csv"), rows)
+    assert run("import", "table", "sheets/own.csv", "--out", "task") == 0
+    assert groups(read_task("task")) == 2 * ["video0"] + 2 * ["video1"]
+
+
+def test_described_images_keep_their_split_and_their_videos():
+    def passages(images, **columns):
+        table(images, "descriptions.csv", description="A hook.", **columns)
+        return gather([Path("descriptions.csv")], None, Cutting(), Path())
+
+    marked = passages(None, subset=SPLITS, patient=PAIRS)
+    assert [(p.split, p.group) for p in marked] == list(zip(SPLITS, PAIRS, strict=True))
+    frames = passages([*film("VID{video}_{frame}.png", 2, 2), "a.png"])
+    assert [p.group for p in frames[:4]] == 2 * ["VID0"] + 2 * ["VID1"] and frames[4].group
