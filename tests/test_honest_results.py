@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ from logitbank.pipeline.targets import teacher_fault
 from logitbank.stages.project.gathering import gather_results
 from logitbank.stages.project.overlap import overlap_to_keep, split_records
 from logitbank.stages.project.project import Project
+from logitbank.stages.study.evaluation import splits as lvlm_splits
 
 WARNING = "Splits overlap, so scores may be too high."
 
@@ -70,10 +72,10 @@ def test_every_table_states_an_overlap(project, capsys, with_step, phrase):
         assert ",".join(lines[0]) == "method,seed,step,task,accuracy,macro_f1,overlap"
         assert {line["task"]: line["overlap"] for line in lines} == {"a": "", "b": phrase, "c": ""}
     assert read_json(project.results / "metrics.json")["ft"]["tasks_with_overlap"] == 1
-    how = read_task("tasks/b").split_record.how
+    assert read_json(project.results / "accuracy.vega.json")["title"].endswith("(splits overlap)")
     assert read_csv(project.results / "tables/splits.csv")[1] == {
         "task": "b",
-        "split": how,
+        "split": "The split is given by the column “split”, with no groups.",
         "overlap": phrase,
     }
 
@@ -216,6 +218,13 @@ def test_every_lvlm_table_states_an_overlap(tmp_path):
     assert_every_table_says(tmp_path, f"{WARNING} In a, 2 test images are also in train.")
     assert read_csv(tmp_path / "lvlm.csv")[0]["overlap"] == "2 test images are also in train"
     assert read_json(tmp_path / "metrics.json")["lora-aligned"]["tasks_with_overlap"] == 1
+
+
+def test_an_outside_set_states_what_it_shares_with_the_trained_task(task):
+    main = read_task(task)
+    outside = replace(main, rows=[replace(row, split="test") for row in main.split("val")])
+    records = lvlm_splits(SimpleNamespace(tasks={"a": main, "b": outside}))
+    assert [own.overlap for own in records.values()] == [[], ["1 test image is also in val of a"]]
 
 
 def test_an_lvlm_evaluation_without_splits_still_reads():

@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from logitbank.pipeline.report.results import FLOOR, Results
-from logitbank.pipeline.report.splits import overlap_notices
 
 MARKERS = "os^Dv"
 
@@ -69,12 +68,8 @@ def _lines(axes: Axes, results: Results, values: "pd.Series[float]") -> None:
 
 def _svg(figure: Figure, labelled: Axes, results: Results) -> str:
     figure.legend(*labelled.get_legend_handles_labels(), loc="outside right upper", frameon=False)
-    doubts = {
-        "synthetic data": results.synthetic,
-        "splits overlap": overlap_notices(results.splits),
-    }
-    if title := "; ".join(doubt for doubt, applies in doubts.items() if applies):
-        figure.suptitle(title)
+    if results.short_notice:
+        figure.suptitle(results.short_notice)
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", metadata={"Date": None})
     return base64.b64encode(picture.getvalue()).decode()

@@ -15,8 +15,8 @@ from logitbank.pipeline.report.tables import SCORES, all_tables
 def write_results(results: Results, folder: Path) -> None:
     curves = results.averages("accuracy").groupby(["method", "step"], sort=False).mean()
     plotted = curves.reset_index()
-    if results.notices:
-        plotted["note"] = " ".join(results.notices)
+    if results.short_notice:
+        plotted["note"] = results.short_notice
     frames = {
         "summary": with_overlap(results.summary, results.splits),
         "validation": with_overlap(results.validation, results.splits),
@@ -28,7 +28,7 @@ def write_results(results: Results, folder: Path) -> None:
         write_bytes(folder / f"{name}.csv", csv_text(frame).encode())
     metrics = {method: _metrics(results, method) for method in results.methods}
     write_metrics(metrics, results.splits, results.synthetic, folder)
-    write_json(folder / "accuracy.vega.json", _plot_template(results.notices))
+    write_json(folder / "accuracy.vega.json", _plot_template(results.short_notice))
 
     tables = all_tables(results)
     write_tables(tables, folder / "tables")
@@ -43,12 +43,13 @@ def _metrics(results: Results, method: str) -> Metrics:
     return metrics
 
 
-def _plot_template(notices: list[str]) -> dict[str, Any]:
+def _plot_template(notice: str) -> dict[str, Any]:
     """DVC's own templates colour by revision, and would join all methods into one line."""
+    title = "Mean test accuracy over the tasks so far"
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v5.json",
         "data": {"values": "<DVC_METRIC_DATA>"},
-        "title": {"text": "Mean test accuracy over the tasks so far", "subtitle": notices},
+        "title": f"{title} ({notice})" if notice else title,
         "width": 400,
         "height": 300,
         "mark": {"type": "line", "point": True},

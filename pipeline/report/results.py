@@ -52,6 +52,16 @@ class Results:
         return notices
 
     @property
+    def short_notice(self) -> str:
+        """For plots. It has no user's text, which DVC would paste into its page's script."""
+        doubts = {
+            "synthetic data": self.synthetic,
+            "splits overlap": overlap_notices(self.splits),
+            "some tasks left out": set(self.splits) - set(self.tasks_at(len(self.splits))),
+        }
+        return "; ".join(doubt for doubt, applies in doubts.items() if applies)
+
+    @property
     def metrics_notices(self) -> list[str]:
         """Why metrics.json lacks a mean, where it does."""
         return [

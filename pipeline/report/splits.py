@@ -1,5 +1,6 @@
 """What the reports of both kinds of project say of how the tasks were split."""
 
+import re
 from collections.abc import Mapping
 
 import pandas as pd
@@ -13,7 +14,10 @@ Splits = Mapping[str, SplitRecord]
 
 def splits_table(splits: Splits) -> Table:
     overlap = _overlap(splits)
-    rows = [[task, split.how, overlap.get(task, "none found")] for task, split in splits.items()]
+    rows = [
+        [task, re.sub("`(.*?)`", r"“\1”", split.how), overlap.get(task, "none found")]
+        for task, split in splits.items()
+    ]
     note = "Overlap is what a task's held-out rows share with another split, of any task."
     return Table("splits", "How each task was split", note, ["task", "split", "overlap"], rows)
 

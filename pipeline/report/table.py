@@ -13,6 +13,8 @@ from logitbank.cache.files import publishing
 from logitbank.pipeline.data.spreadsheet import guarded
 
 MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)")
+# Text of more characters than this would run off the page.
+LATEX_WRAP = 60
 LATEX = str.maketrans(
     {
         **{special: f"\\{special}" for special in "&%$#_{}"},
@@ -102,7 +104,11 @@ class Table:
         header, *rows = (
             " & ".join(c.translate(LATEX) for c in row) + r" \\" for row in self.texts()
         )
-        columns = "".join("l" if is_text else "r" for is_text in self.is_text)
+        widths = [max(map(len, column)) for column in zip(*self.texts(), strict=True)]
+        columns = "".join(
+            (r"p{0.38\linewidth}" if width > LATEX_WRAP else "l") if is_text else "r"
+            for is_text, width in zip(self.is_text, widths, strict=True)
+        )
         caption = shown(f"{self.title}. {self.caption}").translate(LATEX)
         return "\n".join(
             [

@@ -61,8 +61,7 @@ def splits(study: Study) -> dict[str, SplitRecord]:
     (first, main), *outside = study.tasks.items()
     records = {first: main.split_record}
     for name, task in outside:
-        which = "its test rows" if task.marks_splits else "all its rows"
-        how = f"An outside test set: {which}, less those on images that are trained on."
+        how = f"An outside set, which is only tested on. {task.how_split}"
         shared = overlap_across({first: main.rows, name: task.rows})[name]
         records[name] = SplitRecord(how, shared)
     return records
