@@ -106,6 +106,7 @@ def test_a_group_is_used_whatever_its_column_is_called(name):
 def test_nested_groups_mean_the_coarser_and_the_documented_names_come_first():
     patients = ["p1", "P1", "p1", "", "NA", ""]
     assert groups(task_of(clip=PAIRS, patient=patients)) == 4 * ["P1"] + 2 * ["clip v3"]
+    assert groups(task_of(case=["07", "7", "7.0", "70", "0", "0"])) == 3 * ["07"] + ["70", "0", "0"]
     assert groups(task_of(group=PAIRS, patient=patients)) == PAIRS
     assert groups(task_of(group="", video=PAIRS)) == PAIRS
     assert splits(task_of(split=SPLITS, subset=SPLITS[::-1])) == SPLITS
@@ -158,6 +159,13 @@ def test_what_is_ambiguous_is_refused_and_the_remedy_works(columns, cause):
     with pytest.raises(LogitbankError, match=cause):
         task_of(**columns)
     assert splits(task_of(**columns, split=SPLITS, group=list("abcdef"))) == SPLITS
+
+
+def test_a_line_of_totals_is_refused_for_what_it_lacks():
+    table(subset=SPLITS)
+    Path("qa.csv").write_text(Path("qa.csv").read_text() + "Total,,,6\n")
+    with pytest.raises(LogitbankError, match="used:\n  line 8: the image Total is missing"):
+        read_task(".")
 
 
 def test_cells_of_other_types_serve_and_odd_ones_in_unused_columns_do_no_harm():

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
@@ -28,7 +29,7 @@ THOUSANDS_OR_DECIMALS = re.compile(r"[1-9],\d{3}")
 
 def squashed(name: str) -> str:
     """One spelling for `Video ID`, `video_id` and `videoId`."""
-    return re.sub(r"[\W_]", "", name.lower())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
 
 
 def question_of(cells: dict[str, str]) -> str:

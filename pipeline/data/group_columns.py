@@ -21,6 +21,7 @@ SURE_COLUMN = re.compile(
 DOUBTFUL_COLUMN = re.compile(rf"{PREFIX}({DOUBTFUL})(?!code){LABEL}")
 # A number or a letter of its own, as in P07 or "case B", but not an MRI weighting.
 IDENTIFIER = re.compile(r"(?!t[12](?!\d))(.*\d.*|(.*[ _-])?[a-z])", re.IGNORECASE)
+WHOLE_NUMBER = re.compile(r"^0*(\d+)(\.0)?$")
 
 
 def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
@@ -52,11 +53,11 @@ def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
 
 
 def _one_spelling(values: list[str]) -> list[str]:
-    """Vid7 and VID7 are one video, and NA is none."""
-    spellings = {tidy(value).lower(): tidy(value) for value in sorted(set(values), reverse=True)}
+    """Vid7 and VID7 are one video, as are 07, 7 and 7.0. NA is none."""
+    keys = {value: WHOLE_NUMBER.sub(r"\1", tidy(value).lower()) for value in set(values)}
+    spellings = {keys[value]: tidy(value) for value in sorted(keys, reverse=True)}
     spellings |= dict.fromkeys((*NO_VALUE, "-", "?", "unknown"), "")
-    meant = {value: spellings[tidy(value).lower()] for value in set(values)}
-    return [meant[value] for value in values]
+    return [spellings[keys[value]] for value in values]
 
 
 def _holds_groups(name: str, values: list[str], images: list[str]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from logitbank.pipeline.data.cells import OPTIONAL
 from logitbank.pipeline.data.group_columns import given_groups
 from logitbank.pipeline.data.split_columns import given_splits
 from logitbank.pipeline.data.table import Record
@@ -18,7 +19,7 @@ class Marks:
 
 def with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
     """The records with `split` and `group` cells. Columns with those very names always count."""
-    sound = [record for record in records if not record.fault]
+    sound = [record for record in records if _is_whole(record)]
     if not sound:
         return list(records), Marks()
     split, group = "", ""
@@ -31,7 +32,13 @@ def with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
     elif groups := given_groups(sound):
         group, sound = f"the column `{groups[0]}`", _filled(sound, "group", groups[1])
     marked = iter(sound)
-    return [record if record.fault else next(marked) for record in records], Marks(split, group)
+    return [next(marked) if _is_whole(r) else r for r in records], Marks(split, group)
+
+
+def _is_whole(record: Record) -> bool:
+    """Other rows, such as a line of totals, are refused for what they lack, and tell nothing."""
+    required = (cell for name, cell in record.cells.items() if name not in OPTIONAL)
+    return not record.fault and all(required)
 
 
 def _filled(records: list[Record], name: str, values: list[str]) -> list[Record]:
