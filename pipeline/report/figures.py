@@ -68,8 +68,8 @@ def _lines(axes: Axes, results: Results, values: "pd.Series[float]") -> None:
 
 def _svg(figure: Figure, labelled: Axes, results: Results) -> str:
     figure.legend(*labelled.get_legend_handles_labels(), loc="outside right upper", frameon=False)
-    if results.synthetic:
-        figure.suptitle("synthetic data")
+    if results.short_notice:
+        figure.suptitle(results.short_notice)
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", metadata={"Date": None})
     return base64.b64encode(picture.getvalue()).decode()
