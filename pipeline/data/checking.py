@@ -22,6 +22,8 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
     for task, leaks in zip(tasks, find_leaks(tasks), strict=True):
         train, test = ([row for row in task.rows if row.split == s] for s in ("train", "test"))
         known.update(row.answer for row in train)
+        # A frozen step's rows can no longer be mended.
+        doubts = [] if task.frozen else _contradictions(task.rows)
         floor = question_only_scores(train, test) if train else None
         reports.append(
             {
@@ -37,7 +39,7 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
                 else None,
                 "question_only_accuracy": floor and floor["accuracy"],
                 "errors": [asdict(problem) for problem in [*task.problems, *leaks.errors]],
-                "warnings": [asdict(problem) for problem in _contradictions(task.rows)],
+                "warnings": [asdict(problem) for problem in doubts],
                 "notes": [asdict(problem) for problem in _notes(task, train, test, known)],
             }
         )

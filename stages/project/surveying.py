@@ -5,6 +5,7 @@ DVC trusts a file's size and date, so it watches these digests and not the files
 
 import difflib
 import logging
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ def every_task(project: Project, bank: Bank | None) -> dict[Step, Task]:
             tasks[step] = Task(
                 step.task_folder,
                 rows,
+                listed_answers=Counter(row.answer for row in rows),
                 listed_rows=len(rows),
                 how_split=how,
                 declares_overlap=declared,
@@ -62,9 +64,7 @@ def scan_tasks(project: Project, bank: Bank | None) -> tuple[dict[Step, Task], d
     tasks = every_task(project, bank)
     known = {a for step in tasks if step.frozen for a in step.prepared.answer_counts()}
     reports = dict(zip(tasks, findings(list(tasks.values()), known), strict=True))
-    shown = {
-        step: r for step, r in reports.items() if not step.frozen or r["warnings"] or r["overlap"]
-    }
+    shown = {step: r for step, r in reports.items() if not step.frozen or r["overlap"]}
     return {step: task for step, task in tasks.items() if not step.frozen}, shown
 
 
