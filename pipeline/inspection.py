@@ -16,6 +16,7 @@ from logitbank.cache.store import ROOT, Store, inverse
 from logitbank.pipeline import checkpoint
 from logitbank.pipeline.asking import ENCODER_FOLDER
 from logitbank.pipeline.lvlm import adapter, grounding
+from logitbank.pipeline.targets import teacher_fault
 
 FAVOURITES = 5
 BUNDLES: dict[type[Bundle], str] = {
@@ -97,6 +98,7 @@ def describe_store(store: Store) -> dict[str, Any]:
     store.verify()
     favourites: Counter[str] = Counter()
     entropies: dict[str, list[Any]] = {}
+    extremes = []
     for _, values in store.whole_chunks():
         is_vlm = store.quantity == "loss"
         forms = {"negative": -values, "inverse": inverse(values)} if is_vlm else {"logits": values}
@@ -104,11 +106,17 @@ def describe_store(store: Store) -> dict[str, Any]:
         for name, logits in forms.items():
             logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
             entropies.setdefault(name, []).append(-(np.exp(logs) * logs).sum(axis=1))
+        if is_vlm:
+            # The first rows, and those with an answer's extremes, stand for a chunk.
+            relative = values - values.min(axis=1, keepdims=True)
+            telling = {*relative.argmin(0), *relative.argmax(0), *range(min(2, len(values)))}
+            extremes.append(relative[sorted(telling)])
     most = np.log(max(2, len(store.labels)))
     return {
         "teacher": store.teacher,
         "fingerprint": store.fingerprint,
         "software": store.software,
+        "fault": teacher_fault(np.concatenate(extremes)) if extremes else None,
         "rows": len(store.keys),
         "labels": len(store.labels),
         "bytes": size_of(store.path),

@@ -322,6 +322,7 @@ class TestATunedTeacher:
         )
         weights = read_csv(Path("results/weights.csv"))[1]
         assert float(weights["acc_llm"]) == pytest.approx(expected) != second.accuracy
+        assert json.loads(Path("work/step-2/teacher.json").read_text())["split"] == "val"
         assert run("gc", "--yes") == 0 and Bank().shelf(second.fingerprint).batches()
 
     def test_of_an_earlier_task_is_weighed_on_training_rows(self, teach):

@@ -1,7 +1,7 @@
 """Giving each row its group and its split, where the table leaves them open."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from logitbank.cache.keys import digest
@@ -27,8 +27,13 @@ class Splitting:
     obstacle: str = ""
 
 
-def split_rows(rows: Sequence[Row], marks: Marks, likeness: Likeness | None) -> Splitting:
-    """`rows` have an empty split, or an empty group, where the table gives none."""
+def split_rows(
+    rows: Sequence[Row], marks: Marks, likeness: Likeness | None, file_key: Callable[[str], str]
+) -> Splitting:
+    """`rows` have an empty split, or an empty group, where the table gives none.
+
+    An image in no group is drawn by `file_key` of its name.
+    """
     of_image = {row.image_key: row.group for row in rows if row.group}
     rows = [
         replace(row, group=of_image[row.image_key])
@@ -53,9 +58,9 @@ def split_rows(rows: Sequence[Row], marks: Marks, likeness: Likeness | None) -> 
     if obstacle := _obstacle(rows, marks, sequences):
         training = [replace(row, split="train") for row in rows]
         return Splitting(training, "No split could be drawn.", obstacle)
-    units = {row.group or row.image_key for row in rows}
-    splits = splits_by_group(units) if groups else {unit: drawn_split(unit) for unit in units}
-    drawn = [replace(row, split=splits[row.group or row.image_key]) for row in rows]
+    units = [row.group or file_key(row.image) for row in rows]
+    splits = splits_by_group(set(units)) if groups else {u: drawn_split(u) for u in set(units)}
+    drawn = [replace(row, split=splits[unit]) for row, unit in zip(rows, units, strict=True)]
     by = f"over {groups}" if groups else "image by image, as no videos or patients were found"
     return Splitting(drawn, f"The split was drawn {by}.")
 

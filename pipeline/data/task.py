@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -130,7 +131,7 @@ def scan_task(folder: Path | str, bank: Bank | None = None) -> Task:
             records, marks = _marked_records(task, table)
             for record in records:
                 _add(task, record, images)
-            _settle_split(task, marks, bank)
+            _settle_split(task, marks, images, bank)
             if not task.listed_rows:
                 raise LogitbankError(f"{table} has no rows. Add one for each question.")
             if (count := len(task.listed_answers)) > limits.ANSWERS:
@@ -153,12 +154,13 @@ def _marked_records(task: Task, table: Path) -> tuple[list[Record], Marks | None
         return records, None
 
 
-def _settle_split(task: Task, marks: Marks | None, bank: Bank | None) -> None:
+def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Bank | None) -> None:
     if not (marks and task.rows):
         task.rows, task.how_split = [], "No split was made."
         return
     likeness = Likeness(bank.memo(task.folder / "sequences") if bank else None)
-    settled = split_rows(task.rows, marks, None if set_without_images(task.folder) else likeness)
+    by_content = None if set_without_images(task.folder) else likeness
+    settled = split_rows(task.rows, marks, by_content, cache(images.of_file))
     likeness.save()
     task.rows, task.how_split, task.obstacle = settled.rows, settled.how, settled.obstacle
     task.marks_splits, task.declares_overlap = bool(marks.split), declares_overlap(task.folder)

@@ -21,6 +21,7 @@ from logitbank.pipeline.data.images import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.versions import raised
 
 if TYPE_CHECKING:
     from logitbank.pipeline.teachers.loaded import LoadedVlm
@@ -76,7 +77,8 @@ def find_writer(model: str, endpoint: str | None, bank: Bank, send_images: bool 
 class LocalWriter:
     def __init__(self, model: str, bank: Bank) -> None:
         self._files, self._bank = ModelFiles.find(model, bank), bank
-        self.name, self.recipe = short_name(self._files.name), self._files.digests
+        self.name = short_name(self._files.name)
+        self.recipe = {**self._files.digests, **raised("replying")}
         self.takes_images = "vision_config" in self._files.config
 
     def reply(self, messages: Messages, request: Request) -> tuple[str, bool]:

@@ -7,6 +7,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.asking import encoder_of
 from logitbank.pipeline.data.conversations import Conversation
+from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.generation.writers import Writer
 from logitbank.pipeline.lvlm.adapter import Adapter
@@ -28,6 +29,8 @@ class Examination:
         held_out = [row for row in self._rows if row.split != "train"]
         for trained in filter(None, [self._adapter, self._grounded]):
             trained.require_unseen(held_out, self._training, "held-out rows")
+        if held_out and self._training and (self._adapter or self._grounded):
+            require_no_leaks([task])
 
     def scores(self, known: Sequence[str]) -> Scores:
         """Accuracy is the VLM's, and a baseline's own where there is no VLM."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jinja2
 
+from logitbank.cache.software import in_words, software
 from logitbank.pipeline.report.figures import accuracy_figure, weights_figure
 from logitbank.pipeline.report.results import FLOOR, Results
 from logitbank.pipeline.report.table import Table
@@ -14,7 +15,7 @@ def render(template: str, **values: object) -> str:
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True
     )
-    return pages.get_template(template).render(floor=FLOOR, **values)
+    return pages.get_template(template).render(floor=FLOOR, software=in_words(software()), **values)
 
 
 def render_page(results: Results, tables: Mapping[str, Table]) -> str:

@@ -34,4 +34,6 @@ def inspect(
         ),
         "favourites": ", ".join(f"{k} {share:.1%}" for k, share in about["favourites"].items()),
     }
+    if about["fault"]:
+        lines["fault"] = f"it {about['fault']}, so no student can learn from it"
     print("\n".join(f"{name:<12} {value}" for name, value in lines.items()))

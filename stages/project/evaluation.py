@@ -1,17 +1,16 @@
 """A step's scores and predictions. They hold no row, and so can outlive a retired task."""
 
-import json
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from logitbank.cache.features import Features
-from logitbank.cache.files import write_bytes
+from logitbank.cache.files import write_versioned
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.metrics import scores
 from logitbank.pipeline.students.loading import load_student, logits_of
-from logitbank.stages.project.step import Step
+from logitbank.stages.project.step import FORMAT_VERSION, Step
 
 
 def write_evaluation(step: Step) -> None:
@@ -37,7 +36,7 @@ def write_evaluation(step: Step) -> None:
             )
             before = scored(parent, *test)["accuracy"]
             records["forward"].append({**run, "before": before, "untrained": untrained})
-    write_bytes(step.evaluation_file, json.dumps(records).encode())
+    write_versioned(step.evaluation_file, records, FORMAT_VERSION)
 
 
 def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from logitbank.pipeline.data.task import scan_task
 from logitbank.stages.project.frozen import require_frozen_settings, write_frozen
 from logitbank.stages.project.graph import stages, write_graph
 from logitbank.stages.project.layout import PARAMS
+from logitbank.stages.project.overlap import overlap_to_keep
 from logitbank.stages.project.params import load_yaml, save_yaml
 from logitbank.stages.project.places import in_experiment_copy
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.provenance import Provenance
-from logitbank.stages.project.step import Step
+from logitbank.stages.project.step import RETIRED_SPLITS, Step
 
 
 def last_frozen(step: Step) -> int:
@@ -73,7 +74,7 @@ def freeze(step: Step, extent: str) -> None:
 
     project, last = step.project, last_frozen(step)
     outputs = dvc_cache.locked_outputs(_stage_names(project, project.steps[:last]))
-    write_frozen(project, last, outputs)
+    write_frozen(project, last, outputs, overlap_to_keep(step, RETIRED_SPLITS[extent]))
     document = load_yaml(PARAMS)
     document["tasks"][step.number - 1]["retired"] = extent
     save_yaml(PARAMS, document)

@@ -27,8 +27,8 @@ def read_frozen(root: Path) -> dict[str, Any]:
     return read_versioned(root / FROZEN, FORMAT_VERSION)
 
 
-def write_frozen(project: "Project", last: int, outputs: dict[str, Any]) -> None:
-    """`outputs` has dvc.lock's entry for each output of steps 1 to `last`."""
+def write_frozen(project: "Project", last: int, outputs: object, overlap: object) -> None:
+    """With dvc.lock's entries for steps 1 to `last`, and the overlap that no row will show."""
     params = project.params
     record = {
         **params.model_dump(include={"methods", "seeds", "student", "distill"}),
@@ -38,7 +38,7 @@ def write_frozen(project: "Project", last: int, outputs: dict[str, Any]) -> None
             for step in project.steps[:last]
         ],
     }
-    record |= {"outputs": outputs, "software": software()}
+    record |= {"outputs": outputs, "overlap": overlap, "software": software()}
     write_versioned(project.root / FROZEN, record, FORMAT_VERSION)
 
 

@@ -5,19 +5,19 @@ from typing import Any
 import pandas as pd
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import read_json
+from logitbank.cache.files import read_versioned
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, WEIGHTS, Results
 from logitbank.stages.project.overlap import split_records
 from logitbank.stages.project.project import Project
-from logitbank.stages.project.step import Step
+from logitbank.stages.project.step import FORMAT_VERSION, Step
 
 
 def gather_results(project: Project) -> Results:
     steps = project.steps
     if unfinished := [step.number for step in steps if not step.evaluation_file.exists()]:
         raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
-    evaluations = {step: read_json(step.evaluation_file) for step in steps}
+    evaluations = {step: read_versioned(step.evaluation_file, FORMAT_VERSION) for step in steps}
     test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
     floors = {step.task.name: floor for step in steps if (floor := step.prepared.floor("test"))}
     scores: dict[str, list[dict[str, Any]]] = {"val": [], "test": []}
@@ -78,7 +78,8 @@ def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[
 def _teacher(step: Step) -> dict[str, Any]:
     passes = step.train_settings.epochs * sum(method.uses_vlm for method, _ in step.project.runs)
     about = {"step": step.number, "task": step.task.name, "passes": passes}
-    return about | {"split": _teacher_split(step)} | read_json(step.teacher_file)
+    about["split"] = _teacher_split(step)
+    return about | read_versioned(step.teacher_file, FORMAT_VERSION)
 
 
 def _teacher_split(step: Step) -> str:

@@ -2,16 +2,14 @@
 
 from collections.abc import Collection
 
-from logitbank.cache.files import read_json
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
-from logitbank.stages.project.frozen import FROZEN
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.step import Step
 
 
 def split_records(project: Project) -> dict[str, SplitRecord]:
-    shared, retired = overlap_across(_rows_left(project)), _retired_overlap(project)
+    shared, retired = overlap_across(_rows_left(project)), project.frozen.get("overlap", {})
     records = {}
     for step in project.steps:
         own, name = step.prepared.split_record(), step.task.name
@@ -26,17 +24,12 @@ def split_records(project: Project) -> dict[str, SplitRecord]:
 def overlap_to_keep(step: Step, splits: Collection[str]) -> dict[str, list[str]]:
     """For frozen.json: the overlap that no row will show once these splits are retired."""
     rows, name = _rows_left(step.project), step.task.name
-    before, earlier = overlap_across(rows), _retired_overlap(step.project)
+    before, earlier = overlap_across(rows), step.project.frozen.get("overlap", {})
     after = overlap_across(rows | {name: [row for row in rows[name] if row.split not in splits]})
     kept = {
         task: {*earlier.get(task, []), *(set(before[task]) - set(after[task]))} for task in rows
     }
     return {task: sorted(phrases) for task, phrases in kept.items() if phrases}
-
-
-def _retired_overlap(project: Project) -> dict[str, list[str]]:
-    file = project.root / FROZEN
-    return read_json(file).get("overlap", {}) if file.exists() else {}
 
 
 def _rows_left(project: Project) -> dict[str, list[Row]]:

@@ -9,12 +9,11 @@ from typing import Any
 from logitbank.cache.bank import Bank, is_bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import abandoned_in, read_sealed, remove, write_sealed
-from logitbank.pipeline.data.rows import SPLITS
 from logitbank.pipeline.data.task import scan_task
 from logitbank.stages.project import dvc_cache, freezing, git
 from logitbank.stages.project.layout import PROVENANCE, RESULTS, RETIRING, WORK
 from logitbank.stages.project.provenance import Provenance
-from logitbank.stages.project.step import Step
+from logitbank.stages.project.step import RETIRED_SPLITS, Step
 from logitbank.stages.project.stores import banked_keys
 from logitbank.stages.project.traces import Trace
 
@@ -35,7 +34,7 @@ class Retirement:
             raise unfinished_retirement(self._begun["task"])
         self.held_out = held_out or step.task.retired == "all" or bool(self._begun.get("held_out"))
         self._extent = "all" if self.held_out else "training"
-        self._splits = SPLITS if self.held_out else SPLITS[:1]
+        self._splits = RETIRED_SPLITS[self._extent]
         self._provenance, self._left = Provenance.of(Path()), {path.resolve() for path in left}
         self.banks = [
             bank if Path(path).resolve() == bank.root else Bank(path)

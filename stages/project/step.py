@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # Of images.json, teacher.json, weights.json and evaluation.json.
 FORMAT_VERSION = 1
+RETIRED_SPLITS = {None: (), "training": SPLITS[:1], "all": SPLITS}
 
 
 class Step:
@@ -49,7 +50,7 @@ class Step:
     @property
     def splits(self) -> Sequence[str]:
         """Those that have not been retired."""
-        return {None: SPLITS, "training": SPLITS[1:], "all": ()}[self.task.retired]
+        return [split for split in SPLITS if split not in RETIRED_SPLITS[self.task.retired]]
 
     @property
     def held_out(self) -> list[str]:
@@ -57,7 +58,7 @@ class Step:
 
     @property
     def retired_folders(self) -> list[Path]:
-        return [self.folder / split for split in SPLITS if split not in self.splits]
+        return [self.folder / split for split in RETIRED_SPLITS[self.task.retired]]
 
     @property
     def task_folder(self) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
-from logitbank.cache.files import read_json, remove, write_json
+from logitbank.cache.files import read_json, remove, write_versioned
 from logitbank.cache.store import Store
 from logitbank.pipeline import imported
 from logitbank.pipeline.caching import adopt_features, adopt_store, cache_features, cache_scores
@@ -17,7 +17,7 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.filling import Tally
 from logitbank.pipeline.past_student import StudentSpec
 from logitbank.pipeline.workers import Workers
-from logitbank.stages.project.step import Step, images_of
+from logitbank.stages.project.step import FORMAT_VERSION, Step, images_of
 from logitbank.stages.project.tuned import require_fair, validation_rows
 
 log = logging.getLogger(__name__)
@@ -64,9 +64,8 @@ def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
             cache_scores(teacher, held_out, texts, step.validation_store, bank, workers, spelled)
     stores = [out] * project.uses_vlm + [step.validation_store] * bool(held_out)
     step.finish_output("train", out.parent, images_of([*rows, *held_out]), stores)
-    write_json(
-        step.teacher_file, _about_teacher(step, Store(out), bank) if project.uses_vlm else {}
-    )
+    about = _about_teacher(step, Store(out), bank) if project.uses_vlm else {}
+    write_versioned(step.teacher_file, about, FORMAT_VERSION)
     return tally
 
 

@@ -6,7 +6,7 @@ DVC trusts a file's size and date, so it watches these digests and not the files
 import difflib
 import logging
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.checking import findings
+from logitbank.pipeline.data.images import twin_key
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import (
     Problem,
     Task,
@@ -38,11 +40,13 @@ log = logging.getLogger(__name__)
 
 
 def every_task(project: Project, bank: Bank | None) -> dict[Step, Task]:
-    tasks = {}
-    for step in project.steps:
+    steps = project.steps
+    tasks = {step: scan_task(step.task_folder, bank) for step in steps if not step.frozen}
+    images = {row.image_key for task in tasks.values() for row in task.rows}
+    for step in steps:
         if step.frozen:
             # What is left of it: the next task must not train on its test images.
-            rows = [row for split in step.splits for row in step.rows(split)]
+            rows = [_known_as(row, images) for split in step.splits for row in step.rows(split)]
             declared = step.prepared.declares_overlap() or declares_overlap(step.task_folder)
             how = step.prepared.split_record().how
             tasks[step] = Task(
@@ -54,9 +58,13 @@ def every_task(project: Project, bank: Bank | None) -> dict[Step, Task]:
                 declares_overlap=declared,
                 frozen=True,
             )
-        else:
-            tasks[step] = scan_task(step.task_folder, bank)
-    return tasks
+    return {step: tasks[step] for step in steps}
+
+
+def _known_as(row: Row, images: set[str]) -> Row:
+    """A frozen step may know a rescaled image by the key that it had before."""
+    twin = twin_key(row.image_key)
+    return replace(row, image_key=twin) if twin in images else row
 
 
 def scan_tasks(project: Project, bank: Bank | None) -> tuple[dict[Step, Task], dict[Step, Any]]:
@@ -76,6 +84,9 @@ def write_stamps(project: Project, bank: Bank) -> None:
     for step, report in reports.items():
         warn(step.task.name, report)
     stamps = {graph.code_stamp(kind): stamp for kind, stamp in code_stamps(project).items()}
+    # The report states what tasks share with training rows, which it does not depend on.
+    overlap = [report["overlap"] for report in reports.values()]
+    stamps[graph.code_stamp("report")] = digest([stamps[graph.code_stamp("report")], overlap])
     for step, task in tasks.items():
         task.split("train")
         rows = [[row.image, row.key, row.answer, row.split, row.group] for row in task.rows]

@@ -1,0 +1,214 @@
+"""Golden values: what each computation gives for fixed inputs, at its version.
+
+After you raise a number in pipeline/versions.py, record the new values: `python tests/golden.py`.
+"""
+
+import contextlib
+import json
+import re
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import tiny_models
+import torch
+from helpers import REPOSITORY, make_task, read_csv
+from PIL import Image
+from projects import run, run_stages, set_params, shrink
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.features import Features
+from logitbank.cache.files import read_json
+from logitbank.cache.keys import digest
+from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.encoder import EncoderSpec
+from logitbank.pipeline.lvlm.adapter import Adapter
+from logitbank.pipeline.lvlm.conversing import KINDS, write_about
+from logitbank.pipeline.lvlm.grounding import Grounded
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.students import loading
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.versions import VERSIONS
+
+FILE = REPOSITORY / "tests" / "golden.json"
+PROJECT = ["preparation", "encoding", "scoring", "inference", "training", "weights"]
+# What each computation's values are made from, apart from itself.
+INPUTS = {
+    **{name: [] for name in ("preparation", "encoding", "scoring", "inference", "conversations")},
+    "training": ["preparation", "encoding", "inference"],
+    "weights": PROJECT[:-1],
+    **{
+        name: [*PROJECT, *(base.name for base in method.__mro__[1:-2])]
+        for name, method in METHODS.items()
+    },
+    "evaluation": [*PROJECT, *METHODS],
+    "report": [*PROJECT, *METHODS, "evaluation"],
+    "tuning": ["preparation", "scoring"],
+    "replying": ["preparation", "scoring", "tuning"],
+    "grounding": ["preparation", "encoding", "scoring", "tuning", "replying"],
+}
+INPUTS["lvlm-evaluation"] = [*INPUTS["grounding"], "grounding"]
+INPUTS["lvlm-report"] = [*INPUTS["lvlm-evaluation"], "lvlm-evaluation"]
+
+
+def fix_weights(model):
+    """From NumPy's frozen generator, so that no library's way of starting a model matters."""
+    for name, weight in model.named_parameters():
+        drawn = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.2, weight.shape)
+        is_gain = weight.ndim == 1 and "norm" in name.lower() and name.endswith("weight")
+        weight.data = torch.tensor(drawn + is_gain, dtype=torch.float32)
+    return model
+
+
+def saved(name):
+    model, processor = tiny_models.BUILDERS[name]()
+    for part in (fix_weights(model), processor):
+        part.save_pretrained(Path("models", name))
+    return str(Path("models", name).resolve())
+
+
+def sample(values):
+    flat = np.asarray(values, float).ravel()
+    return flat[:: max(1, len(flat) // 6)][:6].round(6).tolist()
+
+
+def logits(folder):
+    student, rows = loading.load_student(Checkpoint(folder)), read_task("../a").split("test")
+    found = loading.logits_of(student, rows, Features("work/step-1/test/features/features.h5"))
+    return [*sample(Checkpoint(folder).about["losses"]), *sample(found)]
+
+
+def layout(*patterns):
+    """The result files' text without their numbers, which the other values cover."""
+    files = sorted(file for pattern in patterns for file in Path("results").glob(pattern))
+    return digest([[f.name, re.sub(r"-?[\d.]+|not timed", "", f.read_text())] for f in files])
+
+
+def frozen_models():
+    rows, answers = read_task("a").split("train")[:2], ["yes", "left-top"]
+    patches = torch.linspace(-1, 1, 64).sin().view(1, 4, 16)
+    students = [
+        fix_weights(loading.new_student(StudentSettings(kind=kind, width=8), (4, 16), answers))
+        for kind in loading.KINDS
+    ]
+    asked = []
+
+    def reply(messages, _):
+        asked.append(messages)
+        return "Q: Is it there?\nA: It is.", True
+
+    writer = SimpleNamespace(name="writer", recipe="writer", takes_images=False, reply=reply)
+    talks = write_about(rows, list(KINDS), writer, Bank("bank"))
+    return {
+        "encoding": [
+            sample(EncoderSpec.find(saved(name), 2).load().score(rows, []))
+            for name in ("resnet", "dinov2")
+        ],
+        "scoring": [
+            sample(VlmSpec.find(saved(name)).load().score(rows, answers))
+            for name in ("idefics3", "qwen2-vl", "instructblip", "llava-mistral")
+        ],
+        "inference": [
+            sample(student.eval()(patches, ["Where is it?"]).detach()) for student in students
+        ],
+        "conversations": digest([asked, [[turn.text for turn in talk.turns] for talk in talks]]),
+    }
+
+
+def continual_project():
+    options = {"lmt-recall": {"features": 64, "min_images": 2}, "ewc++": {"window": 2}}
+    shrink(Path(), "../models/resnet")
+    # Without dropout, whose draws depend on the processor.
+    set_params(methods=list(METHODS), options=options, student={"dropout": 0})
+    set_params(train={"rate": 0.01})
+    run_stages()
+    prepared = sorted(Path("work/step-2").glob("*/rows/rows.json"))
+    prepared += [Path("work/step-2/totals.json"), Path("work/step-2/floors.json")]
+    weights = read_json(Path("work/step-3/weights.json"))["lmt++"]["seed-0"]
+    scores = read_csv(Path("results/summary.csv"))[:6]
+    return {
+        "preparation": digest(list(map(read_json, prepared))),
+        "training": logits("work/step-1/models/ft/seed-0"),
+        "weights": sample(list(weights.values())[1:]),
+        **{name: logits(f"work/step-3/models/{name}/seed-0") for name in METHODS},
+        "evaluation": [sample([row["accuracy"], row["macro_f1"]]) for row in scores],
+        "report": layout("*.csv", "*.json", "tables/*.tex"),
+    }
+
+
+def lvlm_project():
+    set_params(
+        adapters=["lora", "vp-lora"],
+        tuning={"epochs": 2, "rate": 0.01, "rank": 4, "dropout": 0},
+        features={"encoder": "../models/resnet", "grid": 2},
+        grounding={"epochs": 1, "width": 16, "dropout": 0},
+    )
+    run_stages()
+    replies = read_json(Path("work/replies/said.json"))["lora"].values()
+    scores = read_csv(Path("results/lvlm.csv"))
+    return {
+        "tuning": [
+            sample(Adapter(a).about["losses"]) for a in sorted(Path("work/adapters").iterdir())
+        ],
+        "replying": sorted(reply[:6] for reply, _ in replies),
+        "grounding": [
+            sample(Grounded(g).about["losses"]) for g in sorted(Path("work/grounding").iterdir())
+        ],
+        "lvlm-evaluation": [sample([row["accuracy"], row["miou"]]) for row in scores],
+        "lvlm-report": layout("lvlm.csv", "*.json", "tables/*.tex"),
+    }
+
+
+def measure():
+    """Every computation's values, made in the current folder."""
+    tasks = [plain_task(Path(name), n) for n, name in enumerate("abc")]
+    values, teacher = frozen_models(), ("--teacher", Path("models/idefics3").resolve())
+    assert run("init", "continual", *(w for t in tasks for w in ("--task", t)), *teacher) == 0
+    assert run("init", "lvlm", "--preset", "lvlm", "--task", tasks[0], *teacher) == 0
+    with contextlib.chdir("continual"):
+        values |= continual_project()
+    with contextlib.chdir("lvlm"):
+        values |= lvlm_project()
+    return values
+
+
+def plain_task(folder, domain):
+    """In PPM, as the order of training goes by the images' bytes, which compression would vary."""
+    for image in sorted(make_task(folder, domain).glob("images/*")):
+        pixels = np.random.RandomState(zlib.crc32(str(image).encode())).randint(0, 256, (4, 4, 3))
+        Image.fromarray(pixels.astype(np.uint8).repeat(64, 0).repeat(64, 1)).save(image, "PPM")
+    return folder
+
+
+def agree(found, golden):
+    if isinstance(golden, list):
+        return len(found) == len(golden) and all(map(agree, found, golden))
+    return (
+        abs(found - golden) <= 2e-4 * (1 + abs(golden))
+        if isinstance(golden, float)
+        else found == golden
+    )
+
+
+def unannounced(values, golden):
+    """The computations whose values moved, though neither they nor their inputs were raised."""
+    moved = {n for n in golden if not agree(values[n], golden[n]["values"])}
+    raised = {name for name in golden if VERSIONS[name] > golden[name]["version"]}
+    return sorted(name for name in moved - raised if (moved | raised).isdisjoint(INPUTS[name]))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        measured = measure()
+    if forgotten := unannounced(measured, read_json(FILE) if FILE.exists() else {}):
+        sys.exit(f"First raise these in pipeline/versions.py: {', '.join(forgotten)}")
+    lines = (
+        f"  {json.dumps(name)}: {json.dumps({'version': version, 'values': measured[name]})}"
+        for name, version in VERSIONS.items()
+    )
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
