@@ -5,7 +5,7 @@ import contextlib
 import golden
 import pytest
 import torch
-from projects import cells_scored, run_dvc, students_trained
+from projects import cells_scored, run, run_dvc, set_params, students_trained
 
 from logitbank.cache.files import read_json
 from logitbank.pipeline.methods import METHODS
@@ -34,6 +34,13 @@ def test_the_number_to_raise_is_that_of_the_first_computation_that_moved(monkeyp
     assert golden.unannounced(values, GOLDEN) == ["training"]
     monkeypatch.setitem(VERSIONS, "training", VERSIONS["training"] + 1)
     assert golden.unannounced(values, GOLDEN) == []
+
+
+def test_results_are_not_printed_from_a_run_that_is_half_new(tracked, capsys):
+    assert run("results") == 0
+    set_params(train={"epochs": 1})
+    assert run_dvc("repro", "evaluate-1") == 0
+    assert run("results") == 1 and "could mix old and new" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,18 @@ def report(bank: BankFolder = None) -> None:
 
 def results() -> None:
     """Print the results table of a project that has run."""
+    from logitbank.cache.errors import LogitbankError
     from logitbank.pipeline.report.terminal import print_headline
+    from logitbank.stages.project.dvc_cache import unfinished_stages
     from logitbank.stages.project.gathering import gather_results
     from logitbank.stages.project.params import is_study
     from logitbank.stages.project.project import Project
 
+    if behind := unfinished_stages():
+        raise LogitbankError(
+            f"The stage {behind[0]} is not up to date, so the table could mix old and new results. "
+            "Run `dvc repro`. The last finished run's tables are in results/."
+        )
     if is_study():
         from logitbank.stages.study.reporting import print_tables
 

@@ -36,6 +36,19 @@ def out_of_date(stages: Sequence[str]) -> list[str]:
     return [name for name in stages if name in changed]
 
 
+def unfinished_stages() -> list[str]:
+    """Those of ours that `dvc repro` would run, if the project has ever run under DVC."""
+    if not LOCK.exists():
+        return []
+    with _repository() as repo:
+        ours = {s.addressing for s in repo.index.stages if _is_ours(s)} - {"survey", "report"}
+        return [name for name in repo.status() if name in ours]
+
+
+def _is_ours(stage: Any) -> bool:
+    return str(stage.cmd).startswith("logitbank ")
+
+
 def locked_outputs(stages: Sequence[str]) -> dict[str, Any]:
     """What dvc.lock says of these stages' outputs, by path."""
     with _repository() as repo:
@@ -53,7 +66,7 @@ def require_frozen_outputs(recorded: dict[str, Any]) -> None:
     Where it has done so already, dvc.lock gets back the entries that are `recorded`.
     """
     with _repository() as repo:
-        ours = (out for out in repo.index.outs if str(out.stage.cmd).startswith("logitbank "))
+        ours = (out for out in repo.index.outs if _is_ours(out.stage))
         outs = {out.def_path: out for out in ours if out.stage.frozen and out.hash_info}
         if any(
             out.hash_info.value != recorded[p]["md5"] for p, out in outs.items() if p in recorded

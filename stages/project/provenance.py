@@ -70,7 +70,9 @@ class Provenance:
                     bank.register.move(old, home)
 
     def add_tasks(self, folders: Mapping[str, Path]) -> None:
+        """Those that stages may read now, even if an old params.yaml brought one back."""
         for name, folder in folders.items():
+            self.retired.pop(name, None)
             _add(self.folders.setdefault(name, []), str(folder))
 
     def origins(self, name: str, path: str, splits: list[str]) -> set[str]:
