@@ -17,11 +17,11 @@ import numpy as np
 import psutil
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.batch import Values
 from logitbank.cache.keys import digest
-from logitbank.pipeline.caching import cache_scores
+from logitbank.cache.shard import Values
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.scoring import has_gpu
+from logitbank.pipeline.scoring.jobs import has_gpu
+from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.teachers.base import CallSize
 
 

@@ -18,13 +18,13 @@ from ruamel.yaml import YAML
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
-from logitbank.pipeline.runs import finished
-from logitbank.stages.project.evaluation import scored
+from logitbank.pipeline.training.run import finished
+from logitbank.stages.continual.evaluation import scored
+from logitbank.stages.continual.project import Project
+from logitbank.stages.continual.runs import Teaching
+from logitbank.stages.continual.stores import cache_past_students
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import Params, checked, load_yaml
-from logitbank.stages.project.project import Project
-from logitbank.stages.project.stores import cache_past_students
-from logitbank.stages.project.teaching import Teaching
 
 SHARED = ("totals.json", "val", "train/rows", "train/features", "train/vlm")
 

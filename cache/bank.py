@@ -12,9 +12,9 @@ from logitbank.cache.files import read_sealed, require_replaceable, write_bytes,
 from logitbank.cache.keys import KEY_LENGTH, checked_key, digest
 from logitbank.cache.leases import Lease, waiting_for
 from logitbank.cache.origins import Origins
+from logitbank.cache.partition import Shelf
 from logitbank.cache.register import Register
 from logitbank.cache.replies import Replies
-from logitbank.cache.shelf import Shelf
 
 FORMAT_VERSION = 1
 MARKER, IDENTITY, PROBE = "bank.json", "identity", "probe.ppm"

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import publishing
 from logitbank.cache.full_disk import ShieldedFile
 from logitbank.cache.keys import checked_key, file_digest, key_array
 from logitbank.cache.selection import Cells
+from logitbank.cache.shard import Values
 from logitbank.cache.software import Software
 
 FORMAT_VERSION = 1

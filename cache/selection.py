@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from logitbank.cache.batch import Batch, Values
 from logitbank.cache.keys import key_array
+from logitbank.cache.shard import Batch, Values
 from logitbank.cache.software import Software, software
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from logitbank.cache.batch import Values
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import (
     checked_names,
@@ -21,6 +20,7 @@ from logitbank.cache.files import (
 )
 from logitbank.cache.keys import checked_key, digest, key_array
 from logitbank.cache.selection import Cells
+from logitbank.cache.shard import Values
 from logitbank.cache.software import Software
 
 if TYPE_CHECKING:

@@ -7,14 +7,14 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
-from logitbank.pipeline.asking import Model
-from logitbank.pipeline.caching import cache_scores
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.process import borrowed_process
+from logitbank.pipeline.runtime.process import borrowed_process
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.asking import Model
+from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.workers import Workers
 
 __all__ = ["LogitbankError", "Model", "Row", "Store", "cache_llm", "load_image", "read_task"]
 

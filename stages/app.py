@@ -92,7 +92,7 @@ def _wait_for_retirement(context: typer.Context) -> None:
     begun = project_home() / RETIRING
     if begun.exists() and context.invoked_subcommand not in ("retire", "verify"):
         from logitbank.cache.files import read_json
-        from logitbank.stages.project.retirement import unfinished_retirement
+        from logitbank.stages.continual.retirement import unfinished_retirement
 
         raise unfinished_retirement(read_json(begun)["task"])
 

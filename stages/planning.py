@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from logitbank.pipeline.data.demo import draw_demo
-from logitbank.pipeline.planning import Item, Planner
-from logitbank.stages.project.frozen import require_frozen_settings
+from logitbank.pipeline.scoring.estimating import Item, Planner
+from logitbank.stages.continual.frozen import require_frozen_settings
+from logitbank.stages.continual.planning import plan_project
+from logitbank.stages.continual.project import Project
+from logitbank.stages.lvlm.planning import plan_study
+from logitbank.stages.lvlm.project import Study
 from logitbank.stages.project.layout import DEMO
 from logitbank.stages.project.params import is_study
 from logitbank.stages.project.pins import pin_project, pin_study
-from logitbank.stages.project.planning import plan_project
-from logitbank.stages.project.project import Project
-from logitbank.stages.study.planning import plan_study
-from logitbank.stages.study.study import Study
 
 
 def plan_here(bank: Path | None, trial: bool) -> list[Item]:

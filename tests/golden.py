@@ -23,17 +23,17 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.cache.files import read_json
 from logitbank.cache.keys import digest
-from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.encoder import EncoderSpec
-from logitbank.pipeline.lvlm.adapter import Adapter
-from logitbank.pipeline.lvlm.conversing import KINDS, write_about
-from logitbank.pipeline.lvlm.grounding import Grounded
+from logitbank.pipeline.lvlm.conversations.writing import KINDS, write_about
+from logitbank.pipeline.lvlm.grounding.run import Grounded
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students import loading
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import VERSIONS
+from logitbank.pipeline.vlm.adapter import Adapter
 
 FILE = REPOSITORY / "tests" / "golden.json"
 PROJECT = ["preparation", "encoding", "scoring", "inference", "training", "weights"]

@@ -29,10 +29,10 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
-from logitbank.pipeline import filling
-from logitbank.pipeline.caching import cache_scores
-from logitbank.pipeline.inspection import problems
-from logitbank.pipeline.scoring import Halving
+from logitbank.pipeline.scoring import filling
+from logitbank.pipeline.scoring.inspection import problems
+from logitbank.pipeline.scoring.jobs import Halving
+from logitbank.pipeline.scoring.publishing import cache_scores
 
 ROWS, LABELS, OUT = made_up_rows(range(6)), ["a", "b", "c"], Path("out.zarr")
 IN_ANOTHER_PROCESS = """

@@ -13,7 +13,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench.scorers import race
 from logitbank.pipeline.bench.timing import Products
 from logitbank.pipeline.bench.workload import made_up_answers
-from logitbank.pipeline.kernels import use_onednn
+from logitbank.pipeline.runtime.onednn import use_onednn
 
 
 def test_bench_measures_every_part(capsys, model_folder):

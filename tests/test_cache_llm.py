@@ -26,8 +26,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store, inverse
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import ENCODER
-from logitbank.pipeline.model_files import ModelFiles
-from logitbank.pipeline.teachers.plain import PlainScorer
+from logitbank.pipeline.runtime.model_files import ModelFiles
+from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 OUT = Path("out.zarr")

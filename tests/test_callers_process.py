@@ -5,7 +5,7 @@ import sys
 import pytest
 from projects import shell
 
-from logitbank.pipeline import process
+from logitbank.pipeline.runtime import process
 
 # In a process of its own, as much of the harm is done by the first import of a library.
 CALLER = """

@@ -12,8 +12,8 @@ from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
+from logitbank.stages.continual.project import Project
 from logitbank.stages.project.params import load_yaml
-from logitbank.stages.project.project import Project
 
 TABLE = """image,question,answer,split,group
 a.png,Where?,left,train,one

@@ -13,10 +13,10 @@ from projects import run
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import content_of, images_in
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.generation.writers import Request, find_writer
-from logitbank.pipeline.lvlm.adapter import Adapter
-from logitbank.pipeline.lvlm.conversation_files import read_conversations
-from logitbank.pipeline.lvlm.judging import judge_scores, marks_in, to_judge
+from logitbank.pipeline.generation.clients import Request, find_writer
+from logitbank.pipeline.lvlm.conversations.files import read_conversations
+from logitbank.pipeline.lvlm.conversations.judging import judge_scores, marks_in, to_judge
+from logitbank.pipeline.vlm.adapter import Adapter
 
 BOX = "<ref>hook</ref><box>(500,0),(999,500)</box>"
 

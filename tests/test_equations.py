@@ -7,9 +7,9 @@ import pytest
 import sklearn.metrics
 import torch
 
-from logitbank.pipeline.losses import distillation_loss
 from logitbank.pipeline.metrics import accuracy, macro_f1
 from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.training.losses import distillation_loss
 from logitbank.pipeline.weights import Evidence, adaptive_weights, imbalance_ratio
 
 

@@ -10,9 +10,9 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.generation import pairs
-from logitbank.pipeline.generation.writers import EndpointWriter, Request, banked_reply
-from logitbank.pipeline.lvlm import judging
-from logitbank.pipeline.lvlm.conversing import write_about
+from logitbank.pipeline.generation.clients import EndpointWriter, Request, banked_reply
+from logitbank.pipeline.lvlm.conversations import judging
+from logitbank.pipeline.lvlm.conversations.writing import write_about
 
 ASKED, GOOD = [{"role": "user", "content": "Write."}], "Q: What?\nA: hook"
 FAILED = [

@@ -15,9 +15,9 @@ from logitbank.cache import features as features_module
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features
-from logitbank.pipeline.caching import cache_features
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.encoder import EncoderSpec
+from logitbank.pipeline.scoring.publishing import cache_features
+from logitbank.pipeline.teachers.encoder import EncoderSpec
 
 OUT = Path("features.h5")
 

@@ -14,15 +14,15 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features, require_features_or_nothing
 from logitbank.cache.store import Store
-from logitbank.pipeline.caching import cache_scores
-from logitbank.pipeline.checkpoint import Checkpoint
-from logitbank.pipeline.inspection import problems
-from logitbank.pipeline.lvlm.adapter import Adapter
-from logitbank.pipeline.lvlm.adapting import load_adapter
-from logitbank.pipeline.lvlm.grounder_training import load_grounder
-from logitbank.pipeline.lvlm.grounding import Grounded
+from logitbank.pipeline.lvlm.grounding.run import Grounded
+from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
+from logitbank.pipeline.scoring.inspection import problems
+from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.loading import load_student
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.lora import load_adapter
 
 ROWS, LABELS = made_up_rows(range(3)), ["a", "b"]
 

@@ -14,8 +14,6 @@ from torch.nn.functional import gelu
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.encoder import EncoderSpec
-from logitbank.pipeline.lvlm.alignment import Alignment
 from logitbank.pipeline.lvlm.boxes import (
     box_scores,
     boxes_of,
@@ -24,10 +22,18 @@ from logitbank.pipeline.lvlm.boxes import (
     plus_one_iou,
     question_only_boxes,
 )
-from logitbank.pipeline.lvlm.grounder import Grounder, grounding_loss, new_vit
-from logitbank.pipeline.lvlm.grounder_training import load_grounder, predict
-from logitbank.pipeline.lvlm.grounding import BASELINES, WITH_REPLIES, Examples, Grounding, find_vit
+from logitbank.pipeline.lvlm.grounding.alignment import Alignment
+from logitbank.pipeline.lvlm.grounding.model import Grounder, grounding_loss, new_vit
+from logitbank.pipeline.lvlm.grounding.run import (
+    BASELINES,
+    WITH_REPLIES,
+    Examples,
+    Grounding,
+    find_vit,
+)
+from logitbank.pipeline.lvlm.grounding.trainer import load_grounder, predict
 from logitbank.pipeline.lvlm.settings import GroundingSettings
+from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.stages.project.presets import LVLM_PAPER
 
 SMALL = GroundingSettings(width=16, heads=2, epochs=1)

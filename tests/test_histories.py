@@ -24,11 +24,11 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.cache.files import remove
 from logitbank.cache.keys import digest
-from logitbank.cache.shelf import Shelf
-from logitbank.pipeline.checkpoint import Checkpoint
+from logitbank.cache.partition import Shelf
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.stages.continual.project import Project
 from logitbank.stages.project.params import load_yaml, save_yaml
-from logitbank.stages.project.project import Project
 
 EVENTS = ("edit", "replace", "rerun", "experiment", "move", "clear", "gc", "interrupt")
 SEEDS = range(int(os.environ.get("HISTORIES", 3)))

@@ -19,15 +19,15 @@ from logitbank.cache.store import Store, write_store
 from logitbank.pipeline.data.prepared import FORMAT_VERSION
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.lvlm import report as lvlm
+from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.report.differences import differences
 from logitbank.pipeline.report.files import write_results
 from logitbank.pipeline.report.tables import all_tables
-from logitbank.pipeline.targets import teacher_fault
-from logitbank.stages.project.gathering import gather_results
-from logitbank.stages.project.overlap import overlap_to_keep, split_records
-from logitbank.stages.project.project import Project
-from logitbank.stages.study.evaluation import splits as lvlm_splits
+from logitbank.pipeline.training.targets import teacher_fault
+from logitbank.stages.continual.gathering import gather_results
+from logitbank.stages.continual.overlap import overlap_to_keep, split_records
+from logitbank.stages.continual.project import Project
+from logitbank.stages.lvlm.evaluation import splits as lvlm_splits
 
 WARNING = "Splits overlap, so scores may be too high."
 

@@ -19,8 +19,8 @@ from logitbank.pipeline.data import images
 from logitbank.pipeline.data.images import load_image, read_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import ImageKeys, read_task
-from logitbank.pipeline.lvlm.adapter import Trained
-from logitbank.pipeline.lvlm.conversation_files import read_conversations
+from logitbank.pipeline.lvlm.conversations.files import read_conversations
+from logitbank.pipeline.vlm.adapter import Trained
 
 FILE = Path("image")
 SCENE = np.random.default_rng(0).integers(0, 256, (5, 7, 3))

@@ -17,7 +17,7 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.pipeline.defaults import ENCODER, PAPER_ANSWERS
-from logitbank.stages.project.project import Project
+from logitbank.stages.continual.project import Project
 
 DAISI = REPOSITORY.parent / "shared/data/daisi/daisi_data.csv"
 
@@ -223,7 +223,7 @@ def lay_lmt_table(name, root, first_seed):
 def test_the_authors_features_and_scores_train_with_no_image_and_no_model(
     task, monkeypatch, capsys
 ):
-    monkeypatch.setattr("logitbank.pipeline.model_files.ModelFiles.find", None)
+    monkeypatch.setattr("logitbank.pipeline.runtime.model_files.ModelFiles.find", None)
     lay(
         {
             "seq_2/vqa/Classification/frame001_QA.txt": "A?|Idle\nB?|unheard of",

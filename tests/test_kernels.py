@@ -13,14 +13,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.filling import fill
-from logitbank.pipeline.int8 import use_int8
-from logitbank.pipeline.kernels import use_onednn
-from logitbank.pipeline.teachers import ahead, attention, paths
-from logitbank.pipeline.teachers.forest import ROOT, Forest, split_trie, tree_size
-from logitbank.pipeline.teachers.tree_attention import TreeAttention
+from logitbank.pipeline.runtime.int8 import use_int8
+from logitbank.pipeline.runtime.onednn import use_onednn
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.filling import fill
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.workers import Workers
+from logitbank.pipeline.vlm import answer_spans, attention, prefetcher
+from logitbank.pipeline.vlm.tree_attention import TreeAttention
+from logitbank.pipeline.vlm.trie import ROOT, Forest, split_trie, tree_size
 
 
 @pytest.fixture(autouse=True)
@@ -78,13 +78,13 @@ def test_attention_in_blocks_and_passes_is_attention_under_the_whole_mask(seed):
 
 
 def test_the_vocabulary_in_pieces_is_a_log_softmax(monkeypatch):
-    monkeypatch.setitem(paths.TOKENS_AT_ONCE, "cpu", 7)
+    monkeypatch.setitem(answer_spans.TOKENS_AT_ONCE, "cpu", 7)
     head, states, tokens = (
         torch.nn.Linear(4, 30),
         50 * torch.randn(2, 3, 4),
         torch.tensor([0, 29, 7]),
     )
-    vocabulary = paths.Vocabulary(head.requires_grad_(False))
+    vocabulary = answer_spans.Vocabulary(head.requires_grad_(False))
     found = vocabulary.logits(states, tokens) - vocabulary.log_totals(states)
     torch.testing.assert_close(
         found, head(states).log_softmax(-1)[:, range(3), tokens], atol=1e-4, rtol=0
@@ -104,9 +104,9 @@ def test_a_split_trie_has_each_answer_once_and_keeps_to_its_budget():
 def test_images_are_read_once_and_off_the_models_thread(
     name, task, bank, model_folder, monkeypatch
 ):
-    readers, load = [], ahead.load_image
+    readers, load = [], prefetcher.load_image
     monkeypatch.setattr(
-        ahead, "load_image", lambda row: readers.append(threading.get_ident()) or load(row)
+        prefetcher, "load_image", lambda row: readers.append(threading.get_ident()) or load(row)
     )
     spec, rows = VlmSpec.find(str(model_folder(name))), read_task(task).rows
     cells, _ = fill(bank, spec, rows, ["yes", "no"], "", Workers())

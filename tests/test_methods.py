@@ -15,20 +15,20 @@ from sklearn.linear_model import Ridge
 
 from logitbank.cache.features import Features
 from logitbank.cache.files import remove
-from logitbank.pipeline import ridge
-from logitbank.pipeline.carried import unpack
-from logitbank.pipeline.checkpoint import CARRIED, Checkpoint
-from logitbank.pipeline.fisher import fisher, penalty
-from logitbank.pipeline.lesson import Lesson
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.methods.lmt_recall import common_rows
-from logitbank.pipeline.runs import finished
 from logitbank.pipeline.settings import StudentSettings, TrainSettings
 from logitbank.pipeline.students.analytic import random_features
+from logitbank.pipeline.students.checkpoint import CARRIED, Checkpoint
 from logitbank.pipeline.students.loading import KINDS, load_student, logits_of, new_student
-from logitbank.pipeline.targets import logits_from_loss
-from logitbank.stages.project.project import Project
-from logitbank.stages.project.teaching import Teaching
+from logitbank.pipeline.training import ridge
+from logitbank.pipeline.training.dataset import Lesson
+from logitbank.pipeline.training.fisher import fisher, penalty
+from logitbank.pipeline.training.method_state import unpack
+from logitbank.pipeline.training.run import finished
+from logitbank.pipeline.training.targets import logits_from_loss
+from logitbank.stages.continual.project import Project
+from logitbank.stages.continual.runs import Teaching
 
 EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_free]
 

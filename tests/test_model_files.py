@@ -13,12 +13,12 @@ from helpers import flip_bit
 from safetensors.torch import load_file, save_file
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline import hub
 from logitbank.pipeline.api import cache_llm, read_task
-from logitbank.pipeline.asking import encoder_of, include_encoder
-from logitbank.pipeline.model_files import ModelFiles
-from logitbank.pipeline.model_folder import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
-from logitbank.pipeline.pretrained import load_model
+from logitbank.pipeline.runtime import hub
+from logitbank.pipeline.runtime.model_files import ModelFiles
+from logitbank.pipeline.runtime.model_folder import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
+from logitbank.pipeline.runtime.pretrained import load_model
+from logitbank.pipeline.scoring.asking import encoder_of, include_encoder
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 

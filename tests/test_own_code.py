@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from projects import run, set_params, students_trained
 
-from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.methods import Method, OnlineEwc, with_own_methods
+from logitbank.pipeline.students.checkpoint import Checkpoint
 
 METHOD = """
 from logitbank.pipeline.methods import Method

@@ -13,7 +13,7 @@ from logitbank.cache import digests
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import read_json
 from logitbank.pipeline import defaults
-from logitbank.pipeline.model_files import ModelFiles
+from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.stages.project.params import load_yaml
 from logitbank.stages.project.pins import PINS, with_commit
 from logitbank.stages.project.places import locate

@@ -18,10 +18,10 @@ from projects import rerun, run, run_stages, set_params, shell
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
-from logitbank.pipeline.checkpoint import Checkpoint
-from logitbank.stages.project import graph
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.stages.continual import graph
+from logitbank.stages.continual.project import Project
 from logitbank.stages.project.params import load_yaml
-from logitbank.stages.project.project import Project
 
 
 def training_answers(*tasks):

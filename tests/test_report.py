@@ -21,8 +21,8 @@ from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.report.explanation import MIX, Opinion, opinions_table
 from logitbank.pipeline.report.statistics import continual_measures
 from logitbank.pipeline.report.table import Spread, Table
-from logitbank.stages.project.opinions import opinions_on
-from logitbank.stages.project.project import Project
+from logitbank.stages.continual.explaining import opinions_on
+from logitbank.stages.continual.project import Project
 
 
 def table(name):

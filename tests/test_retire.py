@@ -21,7 +21,7 @@ from projects import commit_all, run, run_dvc, set_params, shell
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import remove
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.filling import note_origins
+from logitbank.pipeline.scoring.filling import note_origins
 from logitbank.stages.project.params import load_yaml
 
 

@@ -17,9 +17,9 @@ from logitbank.cache.features import Features
 from logitbank.cache.files import read_sealed, remove, write_sealed
 from logitbank.cache.keys import digest, file_digest
 from logitbank.cache.store import Store
-from logitbank.pipeline.caching import cache_scores
-from logitbank.pipeline.checkpoint import Checkpoint
-from logitbank.pipeline.teachers.decoder import DecoderScorer
+from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
 
 ROWS, OUT = made_up_rows(range(4)), Path("out.zarr")
 STUDENT = Path("work/step-1/models/ft/seed-0")
@@ -62,7 +62,7 @@ def test_what_is_written_names_its_software_also_through_a_new_bank(project, cap
     releases = {name: version(name) for name in ("logitbank", "torch", "transformers")}
     assert Checkpoint(STUDENT).about["software"] == releases
     remove(Path(".logitbank"))
-    monkeypatch.setattr("logitbank.cache.shelf.software", lambda: {"torch": "a later one"})
+    monkeypatch.setattr("logitbank.cache.partition.software", lambda: {"torch": "a later one"})
     assert rerun(capsys) == (0, [0, 0, 0])
     assert Store("work/step-2/train/vlm/scores.zarr").software == [releases]
     assert Features("work/step-2/train/features/features.h5").software == [releases]

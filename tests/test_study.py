@@ -17,11 +17,11 @@ from projects import run, run_stages, set_params, shell, stages_run
 from logitbank.cache.bank import Bank
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.lvlm.adapter import Adapter
-from logitbank.pipeline.lvlm.answering import Answerer
+from logitbank.pipeline.lvlm.cached_generator import Answerer
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.stages.lvlm.project import Study
 from logitbank.stages.project.params import load_yaml, save_yaml
-from logitbank.stages.study.study import Study
 
 IMAGE, QUESTION = "tasks/a/images/test-000.png", "Where is the grasper?"
 
@@ -105,7 +105,7 @@ def test_test_rows_change_nothing_that_is_trained(lvlm, monkeypatch):
         Path("tasks/a"),
         lambda rows: [r | {"answer": "new"} if r["split"] != "train" else r for r in rows],
     )
-    monkeypatch.setattr("logitbank.pipeline.lvlm.fitting.Fit.run", None)
+    monkeypatch.setattr("logitbank.pipeline.training.loop.Fit.run", None)
     assert run("gc", "--yes") == 0
     run_stages()
     assert {line["accuracy"] for line in read_csv(Path("results/lvlm.csv"))[:6]} == {"0.0"}
@@ -164,9 +164,9 @@ def test_ask_gives_the_projects_reply_and_box_and_goes_on_talking(lvlm, capsys, 
     shutil.copytree("work/grounding/vp-lora-aligned", "../copy")
     line = next(p for p in reversed(read_csv(Path("results/predictions.csv"))) if p["task"] == "a")
     image, asked = f"tasks/a/{line['image']}", []
-    monkeypatch.setattr("logitbank.pipeline.lvlm.asking.LONG_TOKENS", 24)
+    monkeypatch.setattr("logitbank.pipeline.lvlm.chat.LONG_TOKENS", 24)
     monkeypatch.setattr("sys.stdin", io.StringIO("\nAnd now?\n"))
-    from logitbank.pipeline.lvlm.repliers import TreeReplier
+    from logitbank.pipeline.vlm.generators import TreeReplier
 
     reply = TreeReplier.reply
     monkeypatch.setattr(

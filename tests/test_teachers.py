@@ -11,13 +11,13 @@ from helpers import noise_image, write_csv
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.bench.rivals import CopiedCacheScorer, LavisScorer
+from logitbank.pipeline.bench.baselines import CopiedCacheScorer, LavisScorer
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
-from logitbank.pipeline.kernels import OneDnnLinear, PackedLinear
-from logitbank.pipeline.teachers.loaded import LoadedVlm
-from logitbank.pipeline.teachers.plain import PlainScorer
+from logitbank.pipeline.runtime.onednn import OneDnnLinear, PackedLinear
+from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.vlm.model import LoadedVlm
 
 TOLERANCE = 2e-3
 QUESTIONS = ["Where?", "Where is it?", "What is the state of the monopolar curved scissors today?"]

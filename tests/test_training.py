@@ -13,20 +13,20 @@ from safetensors.torch import load_file
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
-from logitbank.pipeline import resuming, training
-from logitbank.pipeline.checkpoint import CARRIED, WEIGHTS, Checkpoint
-from logitbank.pipeline.lesson import Lesson
-from logitbank.pipeline.losses import TaughtLoss, distillation_loss
 from logitbank.pipeline.methods import METHODS, Method
-from logitbank.pipeline.runs import finished
 from logitbank.pipeline.settings import DistillSettings, TrainSettings
+from logitbank.pipeline.students.checkpoint import CARRIED, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.loading import load_student, new_student
 from logitbank.pipeline.students.words import hashed_words
-from logitbank.pipeline.targets import Targets
-from logitbank.pipeline.teachers.plain import PlainScorer
+from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.stages.project.project import Project
-from logitbank.stages.project.teaching import Teaching
+from logitbank.pipeline.training import resuming, trainer
+from logitbank.pipeline.training.dataset import Lesson
+from logitbank.pipeline.training.losses import TaughtLoss, distillation_loss
+from logitbank.pipeline.training.run import finished
+from logitbank.pipeline.training.targets import Targets
+from logitbank.stages.continual.project import Project
+from logitbank.stages.continual.runs import Teaching
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(run, bank, monkeypatch, da
         if len(saved) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(training.resuming, "save", interrupting)
+    monkeypatch.setattr(trainer.resuming, "save", interrupting)
     with pytest.raises(KeyboardInterrupt):
         finished(run, bank)
     if damaged:
@@ -193,7 +193,7 @@ def test_a_task_on_the_device_gives_the_batches_of_one_in_its_files(run, monkeyp
     student, positions = load_student(run.parent), torch.tensor([7, 0, 3])
     student.grow(sorted({row.answer for row in run.rows}))
     kept = Lesson(run, student).batch(positions)
-    monkeypatch.setattr("logitbank.pipeline.lesson.fits", lambda *_: False)
+    monkeypatch.setattr("logitbank.pipeline.training.dataset.fits", lambda *_: False)
     assert torch.equal(kept.patches, Lesson(run, student).batch(positions).patches)
     texts, device = [run.rows[n].question for n in positions], kept.patches.device
     assert list(kept.questions) == texts

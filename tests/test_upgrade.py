@@ -15,8 +15,8 @@ from projects import cells_scored, run, run_dvc, set_params, shell, students_tra
 from logitbank.cache.files import remove
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.versions import VERSIONS
+from logitbank.stages.continual.project import Project
 from logitbank.stages.project.params import load_yaml, save_yaml
-from logitbank.stages.project.project import Project
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_released_project_goes_on_and_scores_nothing_again(released, capsys, m
     remove(Path("work/step-3"))
     assert run("gc", "--yes") == 0
     with monkeypatch.context() as no_model:
-        no_model.setattr("logitbank.pipeline.filling.score_job", None)
+        no_model.setattr("logitbank.pipeline.scoring.filling.score_job", None)
         assert run_dvc("repro") == 0
     log = capsys.readouterr().err
     assert (cells_scored(log), students_trained(log)) == (0, [0])

@@ -17,19 +17,21 @@ from logitbank.pipeline.data.conversations import Exchange, Turn, asking
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.kernels import use_onednn
-from logitbank.pipeline.lvlm import fitting, scan, tuner
-from logitbank.pipeline.lvlm.adapter import WEIGHTS
-from logitbank.pipeline.lvlm.adapting import add_adapter
-from logitbank.pipeline.lvlm.repliers import PlainReplier, TreeReplier
 from logitbank.pipeline.lvlm.settings import TuningSettings
-from logitbank.pipeline.lvlm.tuning import Tuning
-from logitbank.pipeline.lvlm.vss import STATES, FourWayScan
-from logitbank.pipeline.teachers.decoder import DecoderScorer
-from logitbank.pipeline.teachers.decoding import Decoder
-from logitbank.pipeline.teachers.plain import PlainScorer
-from logitbank.pipeline.teachers.sights import Sights
+from logitbank.pipeline.lvlm.tuning import trainer
+from logitbank.pipeline.lvlm.tuning.run import Tuning
+from logitbank.pipeline.runtime.onednn import use_onednn
+from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
+from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.training import loop
+from logitbank.pipeline.vlm import scan
+from logitbank.pipeline.vlm.adapter import WEIGHTS
+from logitbank.pipeline.vlm.decoder import Decoder
+from logitbank.pipeline.vlm.generators import PlainReplier, TreeReplier
+from logitbank.pipeline.vlm.image_encoder import Sights
+from logitbank.pipeline.vlm.lora import add_adapter
+from logitbank.pipeline.vlm.vss import STATES, FourWayScan
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SETTINGS = TuningSettings(rank=4, alpha=4, targets=TARGETS, epochs=2, rate=0.01)
@@ -162,9 +164,9 @@ class TestEveryAdapter:
         expected = torch.autograd.grad(total / count, list(own.values()))
 
         use_onednn(vlm.model)
-        monkeypatch.setattr(tuner, "TOKENS_AT_ONCE", 130)
+        monkeypatch.setattr(trainer, "TOKENS_AT_ONCE", 130)
         frames = [[Exchange.of(r, vlm.wording.prompt) for r in frame] for frame in by_frame(rows)]
-        loss = sum(tuner.answer_losses(Decoder(vlm), Sights(vlm), frames))
+        loss = sum(trainer.answer_losses(Decoder(vlm), Sights(vlm), frames))
         torch.testing.assert_close(loss, total / count)
         found = torch.autograd.grad(loss, list(own.values()))
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
@@ -234,7 +236,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
 ):
     shuffled = replace(tuning, rows=tuning.rows[::-1])
     expected = shuffled.finished(Bank("other")).files[WEIGHTS]
-    calls, losses = [], tuner.answer_losses
+    calls, losses = [], trainer.answer_losses
 
     def interrupted(*arguments):
         calls.append(1)
@@ -242,9 +244,9 @@ def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
             raise KeyboardInterrupt
         return losses(*arguments)
 
-    monkeypatch.setattr(tuner, "answer_losses", interrupted)
-    monkeypatch.setattr(fitting, "SAVE_EVERY_SECONDS", 0)
-    monkeypatch.setattr("logitbank.pipeline.teachers.sights.see", None)
+    monkeypatch.setattr(trainer, "answer_losses", interrupted)
+    monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr("logitbank.pipeline.vlm.image_encoder.see", None)
     with pytest.raises(KeyboardInterrupt):
         tuning.finished(bank)
     assert tuning.finished(bank).files[WEIGHTS] == expected

@@ -17,10 +17,10 @@ from projects import run, run_stages, set_params, students_trained
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
-from logitbank.pipeline.caching import cache_scores
 from logitbank.pipeline.data.rows import by_frame
-from logitbank.pipeline.scoring import whole_frames
-from logitbank.pipeline.workers import Workers, worker_environments
+from logitbank.pipeline.runtime.workers import Workers, worker_environments
+from logitbank.pipeline.scoring.jobs import whole_frames
+from logitbank.pipeline.scoring.publishing import cache_scores
 
 pytestmark = pytest.mark.usefixtures("importable_helpers")
 ROWS, LABELS, OUT = made_up_rows(range(40), questions=3), ["a", "b"], Path("out.zarr")
@@ -129,7 +129,7 @@ def test_jobs_keep_frames_whole():
 
 
 def test_a_local_cluster_whose_workers_are_all_gone_stops_the_run(monkeypatch):
-    monkeypatch.setattr("logitbank.pipeline.workers.RESTART_SECONDS", 0.1)
+    monkeypatch.setattr("logitbank.pipeline.runtime.workers.RESTART_SECONDS", 0.1)
     with Workers(2) as workers:
         workers._client.retire_workers(list(workers._client.nthreads()), close_workers=True)
         with pytest.raises(LogitbankError, match="Every worker has died"):

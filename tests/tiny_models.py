@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 
 from logitbank.pipeline.bench.models import TINY, instructblip, small_tokenizer
-from logitbank.pipeline.pretrained import without_video
+from logitbank.pipeline.runtime.pretrained import without_video
 
 CHAT = (
     "{% for message in messages %}{{ message.role }}:{% for part in message.content %}"

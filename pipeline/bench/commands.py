@@ -17,15 +17,15 @@ import psutil
 import torch
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.batch import Values
+from logitbank.cache.shard import Values
 from logitbank.pipeline.bench.models import built_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload, made_up_answers
-from logitbank.pipeline.caching import cache_scores
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import PAPER_ANSWERS
-from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
+from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 WATCH_EVERY_SECONDS = 0.02

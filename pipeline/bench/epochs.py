@@ -18,18 +18,18 @@ from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.kernels import use_onednn
-from logitbank.pipeline.lesson import Batch, Lesson
-from logitbank.pipeline.losses import distillation_loss
-from logitbank.pipeline.methods.base import Method
-from logitbank.pipeline.runs import Run
+from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.loading import logits_of, new_student
-from logitbank.pipeline.targets import Targets
 from logitbank.pipeline.teachers.base import Teacher
-from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
-from logitbank.pipeline.training import one_epoch, repeatable
+from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
+from logitbank.pipeline.training.dataset import Batch, Lesson
+from logitbank.pipeline.training.losses import distillation_loss
+from logitbank.pipeline.training.method import Method
+from logitbank.pipeline.training.run import Run
+from logitbank.pipeline.training.targets import Targets
+from logitbank.pipeline.training.trainer import one_epoch, repeatable
 
 SHAPE, ALPHA, WEIGHT = (25, 512), 0.8, 0.05
 

@@ -8,11 +8,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from logitbank.pipeline.bench.workload import QUESTIONS
 from logitbank.pipeline.defaults import PAPER_ANSWERS, PROMPT
-from logitbank.pipeline.device import best_device
-from logitbank.pipeline.int8 import use_int8
-from logitbank.pipeline.kernels import pack_weights
-from logitbank.pipeline.teachers.loaded import LoadedVlm
-from logitbank.pipeline.teachers.wording import Wording
+from logitbank.pipeline.runtime.device import best_device
+from logitbank.pipeline.runtime.int8 import use_int8
+from logitbank.pipeline.runtime.onednn import pack_weights
+from logitbank.pipeline.vlm.model import LoadedVlm
+from logitbank.pipeline.vlm.tokenization import Wording
 
 FLAN = "google/flan-t5-base"
 TINY = {

@@ -8,11 +8,11 @@ import numpy as np
 from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
-from logitbank.pipeline.device import seconds
-from logitbank.pipeline.kernels import pack_weights
+from logitbank.pipeline.runtime.device import seconds
+from logitbank.pipeline.runtime.onednn import pack_weights
 from logitbank.pipeline.teachers.base import Teacher
-from logitbank.pipeline.teachers.decoder import DecoderScorer
-from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
+from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
+from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import PRECISIONS, VlmSpec
 
 

@@ -6,10 +6,10 @@ from statistics import median
 
 import numpy as np
 
-from logitbank.cache.batch import Values
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.shard import Values
+from logitbank.pipeline.bench.baselines import CopiedCacheScorer, LavisScorer
 from logitbank.pipeline.bench.models import loaded_instructblip
-from logitbank.pipeline.bench.rivals import CopiedCacheScorer, LavisScorer
 from logitbank.pipeline.bench.timing import (
     Figure,
     Products,
@@ -20,11 +20,11 @@ from logitbank.pipeline.bench.timing import (
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.defaults import PAPER_ANSWERS
-from logitbank.pipeline.device import best_device, seconds
+from logitbank.pipeline.runtime.device import best_device, seconds
 from logitbank.pipeline.teachers.base import Teacher
-from logitbank.pipeline.teachers.decoder import DecoderScorer
-from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
-from logitbank.pipeline.teachers.plain import PlainScorer
+from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
+from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
+from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 TOLERANCE = 2e-3

@@ -9,7 +9,7 @@ from pathlib import Path
 from logitbank.pipeline import defaults
 from logitbank.pipeline.bench.timing import Figure, hardware
 from logitbank.pipeline.bench.workload import Workload, made_up_answers
-from logitbank.pipeline.device import best_device
+from logitbank.pipeline.runtime.device import best_device
 
 # Each part is the function of its name in this module, which is imported only when it is run.
 PARTS = {

@@ -15,6 +15,7 @@ from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.splitting import splits_by_group
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.data.writing import new_task, write_rows
+from logitbank.pipeline.generation.clients import REMEDY, Writer, banked_reply
 from logitbank.pipeline.generation.pairs import (
     REQUEST,
     Candidate,
@@ -23,8 +24,7 @@ from logitbank.pipeline.generation.pairs import (
     conversation,
 )
 from logitbank.pipeline.generation.passages import Passage
-from logitbank.pipeline.generation.writers import REMEDY, Writer, banked_reply
-from logitbank.pipeline.progress import progress
+from logitbank.pipeline.runtime.progress import progress
 
 REJECTED = "rejected.jsonl"
 

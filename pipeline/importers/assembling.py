@@ -11,13 +11,12 @@ import h5py
 import numpy as np
 from PIL.Image import Resampling
 
-from logitbank.cache.batch import Values
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import LABELS, write_features
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.cache.selection import Block
-from logitbank.pipeline import imported
+from logitbank.cache.shard import Values
 from logitbank.pipeline.data.cells import CORNERS
 from logitbank.pipeline.data.images import open_image
 from logitbank.pipeline.data.rows import Row
@@ -26,6 +25,7 @@ from logitbank.pipeline.data.task import OVERLAP_NOTE, SOURCE_NOTE, read_task
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.importers.source import Frame, Pair, Source
+from logitbank.pipeline.scoring import imported
 
 FEATURE_SHAPE = (25, 512)
 # All of the published sets' features were made alike, so their tasks can follow each other.

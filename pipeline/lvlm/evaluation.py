@@ -6,9 +6,9 @@ from typing import Any
 
 from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.lvlm.answering import Said, named_answer
 from logitbank.pipeline.lvlm.boxes import Boxes, box_scores, boxes_of, has_box, question_only_boxes
-from logitbank.pipeline.lvlm.grounding import Examples, Grounded
+from logitbank.pipeline.lvlm.cached_generator import Said, named_answer
+from logitbank.pipeline.lvlm.grounding.run import Examples, Grounded
 from logitbank.pipeline.metrics import scores
 
 Scores = dict[str, Any]
@@ -20,7 +20,7 @@ def reply_scores(rows: Sequence[Row], said: Sequence[Said], known: Sequence[str]
 
 
 def grounding_scores(grounded: Grounded, examples: Examples) -> tuple[Scores, Boxes]:
-    from logitbank.pipeline.lvlm.grounder_training import predict
+    from logitbank.pipeline.lvlm.grounding.trainer import predict
 
     answers, boxes = predict(grounded, examples)
     truth = [row.answer for row in examples.rows]

@@ -5,17 +5,17 @@ from pathlib import Path
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.asking import encoder_of
 from logitbank.pipeline.data.conversations import Conversation
 from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.task import Task
-from logitbank.pipeline.generation.writers import Writer
-from logitbank.pipeline.lvlm.adapter import Adapter
-from logitbank.pipeline.lvlm.answering import Answerer, as_tuned
+from logitbank.pipeline.generation.clients import Writer
+from logitbank.pipeline.lvlm.cached_generator import Answerer, as_tuned
+from logitbank.pipeline.lvlm.conversations.judging import judge_label, judge_scores, to_judge
 from logitbank.pipeline.lvlm.evaluation import Scores, floor_scores, grounding_scores, reply_scores
-from logitbank.pipeline.lvlm.grounding import Examples, Grounded
-from logitbank.pipeline.lvlm.judging import judge_label, judge_scores, to_judge
-from logitbank.pipeline.lvlm.tuning import in_split
+from logitbank.pipeline.lvlm.grounding.run import Examples, Grounded
+from logitbank.pipeline.lvlm.tuning.run import in_split
+from logitbank.pipeline.scoring.asking import encoder_of
+from logitbank.pipeline.vlm.adapter import Adapter
 
 
 class Examination:

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from logitbank.pipeline.lvlm.adapter import AdapterShape
 from logitbank.pipeline.settings import Count, Positive, Settings
+from logitbank.pipeline.vlm.adapter import AdapterShape
 
 AdapterKind = Literal["none", "lora", "vp-lora"]
 Target = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.methods.di_only import ImbalanceOnly
 from logitbank.pipeline.methods.ds_only import DomainShiftOnly
 from logitbank.pipeline.methods.er import ExperienceReplay
@@ -19,7 +18,8 @@ from logitbank.pipeline.methods.lwf import LearningWithoutForgetting
 from logitbank.pipeline.methods.no_llm import NoLlm
 from logitbank.pipeline.methods.online_ewc import OnlineEwc
 from logitbank.pipeline.methods.uniform_llm import UniformLlm
-from logitbank.pipeline.own_code import load_own_file
+from logitbank.pipeline.runtime.own_code import load_own_file
+from logitbank.pipeline.training.method import Method
 
 BASELINES = (FineTuning, ExperienceReplay, LearningWithoutForgetting, OnlineEwc, EwcPlusPlus, Lmt)
 ABLATIONS = (DomainShiftOnly, ImbalanceOnly, FixedWeights, NoLlm, UniformLlm)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import Count, MethodOptions, Positive
+from logitbank.pipeline.training.method import Method
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from logitbank.pipeline.lesson import Batch, Lesson
     from logitbank.pipeline.students.base import Student
+    from logitbank.pipeline.training.dataset import Batch, Lesson
 
 
 class ReplayOptions(MethodOptions):
@@ -27,7 +27,7 @@ class ExperienceReplay(Method):
     exemplar_free = False
 
     def __init__(self, lesson: Lesson, state: dict[str, Tensor]) -> None:
-        from logitbank.pipeline.carried import unpack
+        from logitbank.pipeline.training.method_state import unpack
 
         super().__init__(lesson, state)
         # An image key, a question and an answer for each row of state["patches"].
@@ -48,7 +48,7 @@ class ExperienceReplay(Method):
     def finish(self, student: Student) -> None:
         import torch
 
-        from logitbank.pipeline.carried import pack
+        from logitbank.pipeline.training.method_state import pack
 
         patches, seen = list(self.state.get("patches", [])), int(self.state.get("seen", 0))
         for n, row in enumerate(self.lesson.rows):

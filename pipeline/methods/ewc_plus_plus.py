@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import Count, MethodOptions, Positive, Share
+from logitbank.pipeline.training.method import Method
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from logitbank.pipeline.lesson import Batch
     from logitbank.pipeline.students.base import Student
+    from logitbank.pipeline.training.dataset import Batch
 
 
 class TrackedOptions(MethodOptions):
@@ -27,7 +27,7 @@ class EwcPlusPlus(Method):
     Options = TrackedOptions
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
-        from logitbank.pipeline.fisher import fisher, penalty
+        from logitbank.pipeline.training.fisher import fisher, penalty
 
         for name, value in fisher(student, [batch]).items():
             self.state[f"recent.{name}"] = value + self.state.get(f"recent.{name}", 0)
@@ -37,7 +37,7 @@ class EwcPlusPlus(Method):
         return super().loss(student, batch) + self.options.strength * penalty(student, self.state)
 
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.fisher import anchor
+        from logitbank.pipeline.training.fisher import anchor
 
         # A short task may never fill a window, and would otherwise leave no Fisher values.
         if "batches" in self.state:

@@ -1,7 +1,7 @@
 """Fine-tuning: each task in turn, with nothing done against forgetting."""
 
-from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import MethodOptions, Positive
+from logitbank.pipeline.training.method import Method
 
 
 class FineTuningOptions(MethodOptions):

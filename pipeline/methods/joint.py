@@ -1,6 +1,6 @@
 """Joint training on the rows of every task so far: the upper bound."""
 
-from logitbank.pipeline.methods.base import Method
+from logitbank.pipeline.training.method import Method
 
 
 class Joint(Method):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import DistillSettings, MethodOptions, Positive
+from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.weights import Evidence, Weights, adaptive_weights
 
 

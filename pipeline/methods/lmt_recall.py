@@ -22,9 +22,9 @@ from logitbank.pipeline.settings import Count, Share
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from logitbank.pipeline.checkpoint import Checkpoint
-    from logitbank.pipeline.lesson import Batch
     from logitbank.pipeline.students.base import Student
+    from logitbank.pipeline.students.checkpoint import Checkpoint
+    from logitbank.pipeline.training.dataset import Batch
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +63,8 @@ class LmtRecall(OnlineEwc):
         return super().loss(student, batch) + self.options.rehearsal * rehearsed
 
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.carried import pack, unpack
-        from logitbank.pipeline.recall_heads import add_head
+        from logitbank.pipeline.training.analytic_heads import add_head
+        from logitbank.pipeline.training.method_state import pack, unpack
 
         super().finish(student)
         rows = common_rows(self.lesson.rows, self.options.min_images)

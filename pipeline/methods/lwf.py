@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import DistillSettings, MethodOptions, Positive
+from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.weights import Evidence, Weights
 
 

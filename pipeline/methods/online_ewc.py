@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from logitbank.pipeline.methods.base import Method
 from logitbank.pipeline.settings import MethodOptions, Positive, Share
+from logitbank.pipeline.training.method import Method
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from logitbank.pipeline.lesson import Batch
     from logitbank.pipeline.students.base import Student
+    from logitbank.pipeline.training.dataset import Batch
 
 
 class OnlineOptions(MethodOptions):
@@ -26,12 +26,12 @@ class OnlineEwc(Method):
     starts_plainly = True
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
-        from logitbank.pipeline.fisher import penalty
+        from logitbank.pipeline.training.fisher import penalty
 
         return super().loss(student, batch) + self.options.strength * penalty(student, self.state)
 
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.fisher import anchor, fisher
+        from logitbank.pipeline.training.fisher import anchor, fisher
 
         values = fisher(student, self.lesson.shuffled())
         for name, value in values.items():

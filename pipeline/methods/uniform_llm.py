@@ -5,7 +5,7 @@ Where it does as well as LMT++, the VLM has only smoothed the labels.
 
 import numpy as np
 
-from logitbank.cache.batch import Values
+from logitbank.cache.shard import Values
 from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from logitbank.pipeline.device import send
+from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.students.analytic import AnalyticHeads
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from logitbank.cache.batch import Values
 from logitbank.cache.features import Features
-from logitbank.pipeline.checkpoint import WEIGHTS, Checkpoint
+from logitbank.cache.shard import Values
 from logitbank.pipeline.data.rows import Row, pieces
-from logitbank.pipeline.device import best_device
+from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.analytic import AnalyticHeads
 from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from logitbank.pipeline.device import send
+from logitbank.pipeline.runtime.device import send
 
 BUCKETS = 4096
 PIECES = 16

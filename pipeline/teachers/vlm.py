@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, Self
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
-from logitbank.cache.shelf import Shelf
+from logitbank.cache.partition import Shelf
 from logitbank.pipeline import defaults
-from logitbank.pipeline.lvlm.adapter import Adapter
-from logitbank.pipeline.model_files import ModelFiles, short_name
+from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize, Teacher
 from logitbank.pipeline.versions import VERSIONS
+from logitbank.pipeline.vlm.adapter import Adapter
 
 if TYPE_CHECKING:
-    from logitbank.pipeline.teachers.loaded import LoadedVlm
-    from logitbank.pipeline.teachers.wording import Wording
+    from logitbank.pipeline.vlm.model import LoadedVlm
+    from logitbank.pipeline.vlm.tokenization import Wording
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 # How far two machines' V may differ on average, in nats, by rounding alone.
@@ -126,27 +126,27 @@ class VlmSpec:
         return CallSize(rows=16, gpu_rows=256, usual_answers=128)
 
     def wording(self) -> "Wording":
-        from logitbank.pipeline.teachers.wording import Wording
+        from logitbank.pipeline.vlm.tokenization import Wording
 
         return Wording.load(self.files.fetch(self.bank, weights=False), self.prompt)
 
     def stock(self) -> "LoadedVlm":
         """The model, with its adapter, on PyTorch's own kernels."""
-        from logitbank.pipeline.teachers.loaded import LoadedVlm
+        from logitbank.pipeline.vlm.model import LoadedVlm
 
         vlm = LoadedVlm.load(self.files.fetch(self.bank), self.prompt, self.precision)
         if self.precision == "int8":
-            from logitbank.pipeline.int8 import use_int8
+            from logitbank.pipeline.runtime.int8 import use_int8
 
             use_int8(vlm.model)
         if self.adapter and self.adapter.tuned:
-            from logitbank.pipeline.lvlm.adapting import load_adapter
+            from logitbank.pipeline.vlm.lora import load_adapter
 
             load_adapter(vlm, self.adapter)
         return vlm
 
     def loaded(self) -> "LoadedVlm":
-        from logitbank.pipeline.kernels import pack_weights, use_onednn
+        from logitbank.pipeline.runtime.onednn import pack_weights, use_onednn
 
         vlm = self.stock()
         # A model that we do not know may read a layer's weight itself, which packing rules out.
@@ -154,9 +154,9 @@ class VlmSpec:
         return vlm
 
     def load(self) -> Teacher:
-        from logitbank.pipeline.teachers.decoder import DecoderScorer
-        from logitbank.pipeline.teachers.instructblip import InstructBlipScorer
-        from logitbank.pipeline.teachers.plain import PlainScorer
+        from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
+        from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
+        from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 
         vlm = self.loaded()
         if self.scorer == "instructblip":

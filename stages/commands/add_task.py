@@ -7,10 +7,10 @@ from typer import Argument
 def add_task(task: Annotated[Path, Argument(help="A folder with a qa.csv.")]) -> None:
     """Append a task to the project. `dvc repro` then trains the new step alone."""
     from logitbank.cache.errors import LogitbankError
-    from logitbank.stages.project.graph import write_graph
+    from logitbank.stages.continual.graph import write_graph
+    from logitbank.stages.continual.project import Project
     from logitbank.stages.project.layout import PARAMS
     from logitbank.stages.project.params import load_yaml, save_yaml
-    from logitbank.stages.project.project import Project
     from logitbank.stages.project.scaffold import task_entry
 
     project, document = Project.open(), load_yaml(PARAMS)

@@ -32,9 +32,9 @@ def ask(
     as_json: AsJson = False,
 ) -> None:
     """Ask about an image. A student gives probabilities, and a tuned model a reply and a box."""
-    from logitbank.pipeline.asking import Model
-    from logitbank.pipeline.lvlm.adapter import Adapter
-    from logitbank.pipeline.lvlm.grounding import Grounded
+    from logitbank.pipeline.lvlm.grounding.run import Grounded
+    from logitbank.pipeline.scoring.asking import Model
+    from logitbank.pipeline.vlm.adapter import Adapter
 
     if Grounded.is_at(checkpoint):
         picture = picture or Path(f"{image.stem}-box.png")
@@ -61,7 +61,7 @@ def _converse(
     as_json: bool,
 ) -> None:
     from logitbank.pipeline.lvlm import pictures
-    from logitbank.pipeline.lvlm.asking import Chat
+    from logitbank.pipeline.lvlm.chat import Chat
 
     if picture:
         pictures.require_picture_or_nothing(picture)

@@ -24,12 +24,12 @@ def cache_features(
 ) -> None:
     """Run a frozen encoder over a task's images, into an HDF5 file."""
     from logitbank.cache.bank import Bank
-    from logitbank.pipeline import caching
     from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.encoder import EncoderSpec
-    from logitbank.pipeline.workers import Workers
-    from logitbank.stages.project.project import Project
-    from logitbank.stages.project.stores import cache_step_features
+    from logitbank.pipeline.runtime.workers import Workers
+    from logitbank.pipeline.scoring import publishing
+    from logitbank.pipeline.teachers.encoder import EncoderSpec
+    from logitbank.stages.continual.project import Project
+    from logitbank.stages.continual.stores import cache_step_features
 
     if step:
         own = encoder != defaults.ENCODER or grid != defaults.GRID or split != Split.all
@@ -43,6 +43,6 @@ def cache_features(
         rows = read_task(task, opened).split(split)
         spec = EncoderSpec.find(encoder, grid, opened)
         with Workers(workers or 1, scheduler) as pool:
-            log.info("%s: %s", out, caching.cache_features(spec, rows, out, opened, pool))
+            log.info("%s: %s", out, publishing.cache_features(spec, rows, out, opened, pool))
     else:
         raise BadParameter("Give TASK and --out, or --step.")

@@ -29,15 +29,15 @@ def cache_llm(
 ) -> None:
     """Score every row and answer with a vision-language model, into a Zarr store."""
     from logitbank.cache.bank import Bank
-    from logitbank.pipeline.caching import cache_scores
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
+    from logitbank.pipeline.runtime.workers import Workers
+    from logitbank.pipeline.scoring.publishing import cache_scores
     from logitbank.pipeline.teachers.vlm import VlmSpec
-    from logitbank.pipeline.workers import Workers
 
     if step:
-        from logitbank.stages.project.project import Project
-        from logitbank.stages.project.stores import cache_vlm
+        from logitbank.stages.continual.project import Project
+        from logitbank.stages.continual.stores import cache_vlm
 
         own = (prompt, precision, split) != (defaults.PROMPT, "float32", Split.train)
         options.refuse_beside_step(TASK=task, model=model, out=out, labels=labels, settings=own)

@@ -25,12 +25,12 @@ def cache_teacher(
     """Write a past student's logits on a task into a Zarr store."""
     from logitbank.cache.bank import Bank
     from logitbank.cache.features import Features
-    from logitbank.pipeline.caching import cache_scores
-    from logitbank.pipeline.checkpoint import Checkpoint
     from logitbank.pipeline.data.task import read_task
-    from logitbank.pipeline.past_student import StudentSpec
-    from logitbank.stages.project.project import Project
-    from logitbank.stages.project.stores import cache_past_students
+    from logitbank.pipeline.scoring.publishing import cache_scores
+    from logitbank.pipeline.students.checkpoint import Checkpoint
+    from logitbank.pipeline.teachers.past_student import StudentSpec
+    from logitbank.stages.continual.project import Project
+    from logitbank.stages.continual.stores import cache_past_students
 
     if step:
         given = {"TASK": task, "student": student, "features": features, "out": out}

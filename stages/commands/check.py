@@ -21,15 +21,15 @@ def check(
     """Read a task, or a project's tasks, and say what is in them and what is wrong."""
     from logitbank.pipeline.data.checking import findings
     from logitbank.pipeline.data.task import scan_task
+    from logitbank.stages.continual.project import Project
     from logitbank.stages.project.layout import PARAMS
     from logitbank.stages.project.params import is_study
-    from logitbank.stages.project.project import Project
 
     is_project = (folder / PARAMS).is_file()
     if is_study(folder):
         reports = findings(_study_tasks(folder))
     elif is_project:
-        from logitbank.stages.project.surveying import scan_tasks
+        from logitbank.stages.continual.surveying import scan_tasks
 
         reports = [*scan_tasks(Project.open(folder), None)[1].values()]
     else:
@@ -44,8 +44,8 @@ def check(
 def _study_tasks(folder: Path) -> list["Task"]:
     """As the project uses them: all but the first are only tested on."""
     from logitbank.pipeline.data.task import Problem, scan_task
+    from logitbank.stages.lvlm.project import as_outside, study_params
     from logitbank.stages.project.places import locate
-    from logitbank.stages.study.study import as_outside, study_params
 
     main, *others = (scan_task(locate(task.path, folder)) for task in study_params(folder).tasks)
     tasks = [main]

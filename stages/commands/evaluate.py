@@ -3,7 +3,7 @@ from logitbank.stages.options import Step
 
 def evaluate(step: Step) -> None:
     """Score a step's students on the held-out rows of every task so far."""
-    from logitbank.stages.project.evaluation import write_evaluation
-    from logitbank.stages.project.project import Project
+    from logitbank.stages.continual.evaluation import write_evaluation
+    from logitbank.stages.continual.project import Project
 
     write_evaluation(Project.open().step(step))

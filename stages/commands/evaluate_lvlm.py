@@ -29,11 +29,11 @@ def evaluate_lvlm(
     from logitbank.pipeline.data.rows import answer_name
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.generation.writers import find_writer
-    from logitbank.pipeline.lvlm.conversation_files import read_conversations
+    from logitbank.pipeline.generation.clients import find_writer
+    from logitbank.pipeline.lvlm.conversations.files import read_conversations
     from logitbank.pipeline.lvlm.examining import Examination, in_words
-    from logitbank.stages.study.evaluation import write_evaluation
-    from logitbank.stages.study.study import Study
+    from logitbank.stages.lvlm.evaluation import write_evaluation
+    from logitbank.stages.lvlm.project import Study
 
     if not task:
         own = as_json or split != options.Split.test

@@ -24,8 +24,8 @@ def explain(
     from logitbank.pipeline.report.results import SYNTHETIC
     from logitbank.pipeline.report.table import Table
     from logitbank.pipeline.report.terminal import print_table
-    from logitbank.stages.project.opinions import opinions_on
-    from logitbank.stages.project.project import Project
+    from logitbank.stages.continual.explaining import opinions_on
+    from logitbank.stages.continual.project import Project
 
     here = Project.open().step(step)
     require_images(here.task_folder, "There is nothing to draw.")

@@ -18,7 +18,7 @@ def gc(
     from rich.filesize import decimal
 
     from logitbank.cache.bank import Bank
-    from logitbank.stages.project.garbage import Garbage, projects_on
+    from logitbank.stages.bank.garbage import Garbage, projects_on
     from logitbank.stages.project.layout import PARAMS
     from logitbank.stages.project.places import used_bank
 

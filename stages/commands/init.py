@@ -32,9 +32,9 @@ def init(
 ) -> None:
     """Write a project that `dvc repro` runs."""
     from logitbank.pipeline.teachers.vlm import VlmSpec
+    from logitbank.stages.lvlm import scaffold
     from logitbank.stages.project.presets import STUDY_PRESETS
     from logitbank.stages.project.scaffold import new_params, require_room, write_project
-    from logitbank.stages.study import scaffold
 
     require_room(folder, demo=not task)
     if preset and preset in STUDY_PRESETS:

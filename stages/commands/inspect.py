@@ -15,7 +15,7 @@ def inspect(
 
     from logitbank.cache.software import in_words
     from logitbank.cache.store import Store
-    from logitbank.pipeline.inspection import describe_store
+    from logitbank.pipeline.scoring.inspection import describe_store
 
     about = describe_store(Store(store))
     if as_json:

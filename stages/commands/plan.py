@@ -27,7 +27,7 @@ def plan(
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.planning import Planner
+    from logitbank.pipeline.scoring.estimating import Planner
     from logitbank.pipeline.teachers.vlm import VlmSpec
 
     if task and model:

@@ -17,9 +17,9 @@ def prepare(
     from logitbank.pipeline.data.leaks import require_no_leaks
     from logitbank.pipeline.data.prepared import Prepared
     from logitbank.pipeline.data.task import read_task
-    from logitbank.stages.project.project import Project
-    from logitbank.stages.project.step import images_of
-    from logitbank.stages.project.surveying import every_task
+    from logitbank.stages.continual.project import Project
+    from logitbank.stages.continual.step import images_of
+    from logitbank.stages.continual.surveying import every_task
 
     if step:
         refuse_beside_step(TASK=task, out=out)

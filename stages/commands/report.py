@@ -5,14 +5,14 @@ def report(bank: BankFolder = None) -> None:
     """Write the tables, metrics, plots and report.html into results/, and print the table."""
     from logitbank.pipeline.report.files import write_results
     from logitbank.pipeline.report.terminal import print_headline
-    from logitbank.stages.project.gathering import gather_results
+    from logitbank.stages.continual.gathering import gather_results
+    from logitbank.stages.continual.project import Project
     from logitbank.stages.project.layout import RESULTS
     from logitbank.stages.project.params import is_study
-    from logitbank.stages.project.project import Project
 
     if is_study():
-        from logitbank.stages.study.reporting import print_tables, write_report
-        from logitbank.stages.study.study import Study
+        from logitbank.stages.lvlm.project import Study
+        from logitbank.stages.lvlm.reporting import print_tables, write_report
 
         write_report(Study.open(bank))
         return print_tables()
@@ -25,10 +25,10 @@ def results() -> None:
     """Print the results table of a project that has run."""
     from logitbank.cache.errors import LogitbankError
     from logitbank.pipeline.report.terminal import print_headline
+    from logitbank.stages.continual.gathering import gather_results
+    from logitbank.stages.continual.project import Project
     from logitbank.stages.project.dvc_cache import unfinished_stages
-    from logitbank.stages.project.gathering import gather_results
     from logitbank.stages.project.params import is_study
-    from logitbank.stages.project.project import Project
 
     if behind := unfinished_stages():
         raise LogitbankError(
@@ -36,7 +36,7 @@ def results() -> None:
             "Run `dvc repro`. The last finished run's tables are in results/."
         )
     if is_study():
-        from logitbank.stages.study.reporting import print_tables
+        from logitbank.stages.lvlm.reporting import print_tables
 
         return print_tables()
     print_headline(gather_results(Project.open()))

@@ -24,8 +24,8 @@ def retire(
     from rich.filesize import decimal
 
     from logitbank.cache.files import size_of
-    from logitbank.stages.project.project import Project
-    from logitbank.stages.project.retirement import Retirement
+    from logitbank.stages.continual.project import Project
+    from logitbank.stages.continual.retirement import Retirement
 
     steps = Project.open().steps
     named = [step for step in steps if step.task.name == task]

@@ -3,16 +3,16 @@ from logitbank.stages.options import BankFolder
 
 def survey(bank: BankFolder = None) -> None:
     """Check params.yaml, every task and the models, and note what has changed. Always runs."""
-    from logitbank.stages.project.freezing import require_frozen_steps, require_retired_tasks_gone
-    from logitbank.stages.project.graph import require_current_graph, stages
+    from logitbank.stages.continual.freezing import require_frozen_steps, require_retired_tasks_gone
+    from logitbank.stages.continual.graph import require_current_graph, stages
+    from logitbank.stages.continual.project import Project
+    from logitbank.stages.continual.surveying import write_stamps
     from logitbank.stages.project.params import is_study
     from logitbank.stages.project.pins import pin_project, pin_study
-    from logitbank.stages.project.project import Project
-    from logitbank.stages.project.surveying import write_stamps
 
     if is_study():
-        from logitbank.stages.study import graph, surveying
-        from logitbank.stages.study.study import Study, keep_inputs_out_of_git
+        from logitbank.stages.lvlm import graph, surveying
+        from logitbank.stages.lvlm.project import Study, keep_inputs_out_of_git
 
         study = Study.open(bank)
         keep_inputs_out_of_git(study.params)

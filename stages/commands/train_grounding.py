@@ -32,39 +32,39 @@ def train_grounding(
     """Train a model that puts a box to each answer, from a tuned model's cached replies."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.encoder import EncoderSpec
-    from logitbank.pipeline.lvlm import grounding
-    from logitbank.pipeline.lvlm.adapter import Adapter
-    from logitbank.pipeline.lvlm.answering import Answerer, as_tuned
+    from logitbank.pipeline.lvlm.cached_generator import Answerer, as_tuned
+    from logitbank.pipeline.lvlm.grounding import run
     from logitbank.pipeline.lvlm.settings import GroundingSettings
+    from logitbank.pipeline.teachers.encoder import EncoderSpec
+    from logitbank.pipeline.vlm.adapter import Adapter
+    from logitbank.stages.lvlm import running
+    from logitbank.stages.lvlm.project import Study
     from logitbank.stages.project.params import from_options
-    from logitbank.stages.study import running
-    from logitbank.stages.study.study import Study
 
     if not task:
         usual = Design.aligned, defaults.GROUNDING_ENCODER, defaults.GROUNDING_GRID
         own = (design, encoder, grid) != usual
         options.refuse_without_task(out, model, epochs, settings, seed, own)
         return running.train_grounding(Study.open(bank))
-    if not out or bool(model) != (design in grounding.WITH_REPLIES):
+    if not out or bool(model) != (design in run.WITH_REPLIES):
         raise BadParameter("Give --out, and either --model or the --design cat-vil or gvle.")
     if model and not Adapter.is_at(model):
         raise BadParameter(
             f"{model} is no adapter. An untuned one comes from `tune-lvlm --adapter none`."
         )
-    grounding.require_grounding_or_nothing(out)
+    run.require_grounding_or_nothing(out)
     require_images(task, "Grounding needs them.")
     chosen, opened = from_options(GroundingSettings, settings, epochs=epochs), Bank(bank)
-    rows = grounding.training_order(read_task(task, opened).split("train"))
-    grounding.require_boxes(rows)
+    rows = run.training_order(read_task(task, opened).split("train"))
+    run.require_boxes(rows)
     patches, vit = (
         EncoderSpec.find(encoder, grid, opened),
-        grounding.find_vit(chosen.encoder, chosen, opened),
+        run.find_vit(chosen.encoder, chosen, opened),
     )
-    examples = grounding.Examples.of(rows, patches, opened)
+    examples = run.Examples.of(rows, patches, opened)
     if model:
         replies = Answerer(as_tuned(str(model), opened), opened).short_replies(rows)
         examples = examples.with_replies(replies)
-    trained = grounding.Grounding(design.value, chosen, seed, examples, patches, vit)
+    trained = run.Grounding(design.value, chosen, seed, examples, patches, vit)
     trained.finished(opened).publish(out, patches, Adapter(model) if model else None)
     print(f"Wrote {out}, from {sum(bool(row.box) for row in rows):,} boxes.")

@@ -13,11 +13,11 @@ def train_student(
     bank: options.BankFolder = None,
 ) -> None:
     """Train every method and seed on a step's task, from cached features and logits."""
-    from logitbank.pipeline.asking import include_encoder
-    from logitbank.pipeline.checkpoint import Checkpoint
-    from logitbank.pipeline.runs import finished
-    from logitbank.stages.project.project import Project
-    from logitbank.stages.project.teaching import Teaching
+    from logitbank.pipeline.scoring.asking import include_encoder
+    from logitbank.pipeline.students.checkpoint import Checkpoint
+    from logitbank.pipeline.training.run import finished
+    from logitbank.stages.continual.project import Project
+    from logitbank.stages.continual.runs import Teaching
 
     project = Project.open()
     here, opened = project.step(step), project.bank(bank)

@@ -31,14 +31,14 @@ def tune_lvlm(
     """Tune an adapter on a task's training rows and on conversations. The VLM stays frozen."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.lvlm.adapter import require_adapter_or_nothing
-    from logitbank.pipeline.lvlm.conversation_files import read_conversations
+    from logitbank.pipeline.lvlm.conversations.files import read_conversations
     from logitbank.pipeline.lvlm.settings import TuningSettings
-    from logitbank.pipeline.lvlm.tuning import Tuning, in_split
+    from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split
     from logitbank.pipeline.teachers.vlm import VlmSpec
+    from logitbank.pipeline.vlm.adapter import require_adapter_or_nothing
+    from logitbank.stages.lvlm import running
+    from logitbank.stages.lvlm.project import Study
     from logitbank.stages.project.params import from_options
-    from logitbank.stages.study import running
-    from logitbank.stages.study.study import Study
 
     if not (task or conversations):
         usual = defaults.SMOLVLM, Kind.vp_lora, defaults.PROMPT, "float32"

@@ -3,7 +3,7 @@ from logitbank.stages.options import Step
 
 def weights(step: Step) -> None:
     """Work out the weight of each teacher, from the stores and the answer counts."""
-    from logitbank.stages.project.project import Project
-    from logitbank.stages.project.teaching import Teaching
+    from logitbank.stages.continual.project import Project
+    from logitbank.stages.continual.runs import Teaching
 
     Teaching(Project.open().step(step)).write_weights()

@@ -39,11 +39,11 @@ def write_conversations(
     """Have a language model write conversations about a task's frames, from their labels."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.generation.writers import find_writer
-    from logitbank.pipeline.lvlm import conversation_files
-    from logitbank.pipeline.lvlm.conversing import write_about
-    from logitbank.stages.study import running
-    from logitbank.stages.study.study import Study
+    from logitbank.pipeline.generation.clients import find_writer
+    from logitbank.pipeline.lvlm.conversations import files
+    from logitbank.pipeline.lvlm.conversations.writing import write_about
+    from logitbank.stages.lvlm import running
+    from logitbank.stages.lvlm.project import Study
 
     if not task:
         own = send_images or kind or (split, layout) != (options.Split.all, Layout.qwen_vl)
@@ -55,7 +55,7 @@ def write_conversations(
     opened, kinds = Bank(bank), [chosen.value for chosen in dict.fromkeys(kind or Kind)]
     rows = read_task(task, opened).split(split)
     talks = write_about(rows, kinds, find_writer(model, endpoint, opened, send_images), opened)
-    conversation_files.write_conversations(out, talks, layout, None)
+    files.write_conversations(out, talks, layout, None)
     print(f"Wrote {len(talks):,} model-labelled conversations to {out}. Review them before use.")
 
 
@@ -68,8 +68,8 @@ def convert_conversations(
 ) -> None:
     """Check a file of conversations, and write it in Qwen-VL's layout or in LLaVA's."""
     from logitbank.cache.bank import Bank
-    from logitbank.pipeline.lvlm import conversation_files
+    from logitbank.pipeline.lvlm.conversations import files
 
-    talks = conversation_files.read_conversations(source, images, Bank(bank))
-    conversation_files.write_conversations(out, talks, layout, images)
+    talks = files.read_conversations(source, images, Bank(bank))
+    files.write_conversations(out, talks, layout, images)
     print(f"Wrote {len(talks):,} conversations to {out}.")

@@ -1,1 +1,1 @@
-"""A project: its params, its files and its DVC graph."""
+"""What both kinds of project share."""

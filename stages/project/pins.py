@@ -10,12 +10,12 @@ from logitbank.cache.bank import Bank, project_home
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_json, write_json
 from logitbank.cache.keys import digest
-from logitbank.pipeline import hub
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.runtime import hub
 
 if TYPE_CHECKING:
-    from logitbank.stages.project.project import Project
-    from logitbank.stages.study.study import Study
+    from logitbank.stages.continual.project import Project
+    from logitbank.stages.lvlm.project import Study
 
 # The commit of each name that params.yaml gives without one. Git tracks it, and DVC does not.
 PINS = Path("models.lock")

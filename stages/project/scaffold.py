@@ -20,13 +20,13 @@ from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.task import read_task, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import unknown
+from logitbank.stages.continual.graph import GRAPH, write_graph
+from logitbank.stages.continual.project import Project
 from logitbank.stages.project.git import ignore
-from logitbank.stages.project.graph import GRAPH, write_graph
 from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK
 from logitbank.stages.project.params import Params, checked
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import PRESETS, STUDY_PRESETS
-from logitbank.stages.project.project import Project
 
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30

@@ -6,26 +6,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from logitbank.cache.artifact import Bundle
 from logitbank.cache.bank import Bank
-from logitbank.cache.bundle import Bundle
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
-from logitbank.pipeline.checkpoint import Checkpoint
 from logitbank.pipeline.data.task import scan_task
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.lvlm.adapter import Adapter, Trained
-from logitbank.pipeline.lvlm.grounding import Grounded
-from logitbank.pipeline.lvlm.tuning import tuning_record
-from logitbank.pipeline.past_student import StudentSpec
+from logitbank.pipeline.lvlm.grounding.run import Grounded
+from logitbank.pipeline.lvlm.tuning.run import tuning_record
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.vlm.adapter import Adapter, Trained
+from logitbank.stages.continual.project import Project
+from logitbank.stages.continual.step import Step
+from logitbank.stages.lvlm.project import ADAPTERS, GROUNDING, Study, study_params
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import is_study
 from logitbank.stages.project.pins import as_last_used
-from logitbank.stages.project.project import Project
-from logitbank.stages.project.step import Step
-from logitbank.stages.study.study import ADAPTERS, GROUNDING, Study, study_params
 
 Saved = TypeVar("Saved", bound=Bundle)
 

@@ -1,0 +1,1 @@
+"""Stage one of Surgical-LVLM: tuning an adapter."""

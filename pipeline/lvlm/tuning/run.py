@@ -1,0 +1,125 @@
+"""Stage one: what an adapter is tuned on. A finished one is kept in the bank, by content."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.conversations import (
+    Conversation,
+    Exchange,
+    content_of,
+    images_in,
+    subject_of,
+)
+from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.lvlm.settings import FitSettings, TuningSettings
+from logitbank.pipeline.scoring.filling import note_origins
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.versions import training_code
+from logitbank.pipeline.vlm.adapter import Adapter
+
+
+@dataclass(frozen=True)
+class Tuning:
+    base: VlmSpec
+    kind: str
+    settings: TuningSettings
+    seed: int
+    rows: Sequence[Row]
+    conversations: Sequence[Conversation]
+
+    def __post_init__(self) -> None:
+        require_tunable(self.base)
+        if not self.rows and not self.conversations:
+            raise LogitbankError("There is nothing to tune on: no training row or conversation.")
+
+    @cached_property
+    def frames(self) -> list[list[Exchange]]:
+        """What is said about each image, in an order that depends on content alone."""
+        exchanges = [Exchange.of(row, self.base.prompt) for row in self.rows]
+        exchanges += [exchange for talk in self.conversations for exchange in talk.exchanges()]
+        frames: dict[str, list[Exchange]] = {}
+        for exchange in sorted(exchanges, key=_identity):
+            frames.setdefault(subject_of(exchange.turns), []).append(exchange)
+        return [frames[key] for key in sorted(frames)]
+
+    @property
+    def images(self) -> list[Row]:
+        return [*self.rows, *(row for talk in self.conversations for row in images_in(talk.turns))]
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        tuned = self.kind != "none"
+        keys = {row.key for row in self.rows}.union(*(talk.rows for talk in self.conversations))
+        return {
+            **tuning_record(self.base, self.kind, self.settings, self.seed),
+            "answers": sorted({row.answer for row in self.rows}),
+            "held_images": sorted({row.image_key for row in self.images if tuned}),
+            "held_rows": sorted(keys) if tuned else [],
+        }
+
+    @cached_property
+    def key(self) -> str:
+        said = [[_identity(exchange) for exchange in frame] for frame in self.frames]
+        return digest([training_code("tuning", "tuning"), self.base.recipe, self.about, said])
+
+    def finished(self, bank: Bank) -> Adapter:
+        """The adapter in the bank, tuned now if it is not there."""
+
+        def make(draft: Path) -> dict[str, Any]:
+            if self.kind == "none":
+                return self.about
+            from logitbank.pipeline.lvlm.tuning.trainer import tune
+
+            return self.about | tune(self, draft, bank.unfinished(self.key))
+
+        note_origins(bank, self.images)
+        return Adapter.made_once(bank, self.key, make)
+
+
+def tuning_record(base: VlmSpec, kind: str, settings: TuningSettings, seed: int) -> dict[str, Any]:
+    """What an adapter says of how it was tuned, apart from its data."""
+    return {
+        "base": base.files.digests,
+        "precision": base.precision,
+        "prompt": base.prompt,
+        "shape": asdict(settings.shape(kind)),
+        "training": settings.model_dump(include=set(FitSettings.model_fields)),
+        "seed": seed,
+    }
+
+
+def require_tunable(base: VlmSpec) -> None:
+    if base.adapter:
+        raise LogitbankError(f"{base.name} is tuned already. Name the model that it came from.")
+    if base.scorer != "decoder":
+        raise LogitbankError(
+            f"{base.name} cannot be tuned. Choose Qwen2-VL, Qwen2.5-VL, Qwen3-VL, SmolVLM, "
+            "Idefics3 or LLaVA with Llama, with its chat template."
+        )
+    if base.precision == "int8":
+        raise LogitbankError("Tuning needs the precision float32 or bfloat16.")
+
+
+def in_split(
+    talks: Iterable[Conversation], rows: Iterable[Row], split: str, otherwise: str = "train"
+) -> list[Conversation]:
+    """A conversation about a held-out image is held out, whatever its file says."""
+    splits: dict[str, set[str]] = {}
+    for row in rows:
+        splits.setdefault(row.image_key, set()).add(row.split)
+
+    def split_of(talk: Conversation) -> str:
+        found = {s for row in images_in(talk.turns) for s in splits.get(row.image_key, ())}
+        return next((s for s in reversed(SPLITS) if s in found | {talk.split}), otherwise)
+
+    return [talk for talk in talks if split_of(talk) == split]
+
+
+def _identity(exchange: Exchange) -> str:
+    return digest([content_of(exchange.turns), exchange.reply])

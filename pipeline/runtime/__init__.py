@@ -1,0 +1,1 @@
+"""The machine: devices, kernels, workers, progress, and pretrained models' files."""

@@ -1,0 +1,79 @@
+"""The Hugging Face hub, and its cache on this machine."""
+
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.model_folder import CONFIG, ONLY_SAFETENSORS
+
+COMMIT_SECONDS = 10
+log = logging.getLogger(__name__)
+
+
+def current_commit(model: str) -> str | None:
+    """Of `name` or `name@revision`: the hub's, or else that of the copy downloaded earlier."""
+    from huggingface_hub import model_info, try_to_load_from_cache
+    from huggingface_hub.errors import HTTPError
+
+    name, _, revision = model.partition("@")
+    try:
+        return model_info(name, revision=revision or None, timeout=COMMIT_SECONDS).sha
+    except (OSError, HTTPError):
+        config = try_to_load_from_cache(name, CONFIG, revision=revision or None)
+        return Path(config).parent.name if isinstance(config, str) else None
+    except ValueError:
+        return None
+
+
+def snapshots(name: str) -> list[Path]:
+    """The folder of each commit of this model that has been downloaded."""
+    from huggingface_hub import constants
+
+    cached = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
+    return sorted(cached.glob("snapshots/*"))
+
+
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import HTTPError
+    from huggingface_hub.utils import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    # Only weights that are not here yet take long enough to want a bar.
+    weights = [pattern for pattern in patterns if pattern.endswith(".safetensors")]
+    is_quick = all(try_to_load_from_cache(name, file, revision=revision) for file in weights)
+    bar = NoBar if is_quick else None
+    fetch = partial(
+        snapshot_download, name, revision=revision, allow_patterns=patterns, tqdm_class=bar
+    )
+    try:
+        return Path(fetch())
+    except (OSError, ValueError, HTTPError) as error:
+        cause = str(error).strip().splitlines()[0]
+    try:
+        folder = Path(fetch(local_files_only=True))
+    except (OSError, ValueError):
+        raise LogitbankError(
+            f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "
+            f"({cause}). Check its name, the network and your access."
+        ) from None
+    log.warning("Using the copy of %s downloaded earlier, as the hub failed: %s", name, cause)
+    return folder
+
+
+def published_digest(name: str, revision: str, file: str) -> str:
+    """The hub's ETag for a large file is its SHA-256, so a laptop need not download it."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HTTPError
+
+    try:
+        return str(get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).etag)
+    except (OSError, HTTPError):
+        raise LogitbankError(
+            f"The hub did not give {file} of {name}. Check the network. {ONLY_SAFETENSORS}"
+        ) from None

@@ -1,0 +1,97 @@
+"""The files of a pretrained model, and their digests. Found without importing torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.digests import FileDigests
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime import hub
+from logitbank.pipeline.runtime.model_folder import (
+    CONFIG,
+    ONLY_SAFETENSORS,
+    files_read,
+    is_usual_setting,
+    read_settings,
+    require_inside,
+    settings_patterns,
+)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model by hub name or folder. A hub model's weights are fetched only to run it."""
+
+    name: str
+    revision: str | None
+    config: dict[str, Any]
+    digests: dict[str, str]
+
+    def __post_init__(self) -> None:
+        # These may come from a checkpoint that someone else wrote.
+        for file in [*self.digests, *filter(None, [self.revision])]:
+            require_inside(file, self.name)
+
+    @classmethod
+    def find(cls, name: str, bank: Bank | None = None) -> Self:
+        local = Path(name).expanduser()
+        if local.is_dir():
+            folder, revision, name = local.resolve(), None, str(local.resolve())
+        else:
+            name, _, pinned = name.partition("@")
+            folder = hub.download(name, pinned or None, settings_patterns())
+            revision = folder.name
+        if not (folder / CONFIG).is_file():
+            raise LogitbankError(f"{name} has no {CONFIG}, so it is not a transformers model.")
+        digests = {}
+        with bank.digests(folder) if bank else FileDigests(None) as known:
+            for file in files_read(folder):
+                if (folder / file).exists():
+                    digests[file] = known.of(folder / file)
+                elif revision:
+                    digests[file] = hub.published_digest(name, revision, file)
+                else:
+                    raise LogitbankError(f"{name} has no {file}. {ONLY_SAFETENSORS}")
+        return cls(name, revision, read_settings(folder / CONFIG), digests)
+
+    @property
+    def pinned_name(self) -> str:
+        return "@".join(filter(None, [self.name, self.revision]))
+
+    def matches(self, recorded: Mapping[str, str]) -> bool:
+        """Whether it is the model of these digests. Version 0.1.0 left the rarer files out."""
+        unlisted = self.digests.keys() - recorded.keys()
+        return recorded.items() <= self.digests.items() and not any(map(is_usual_setting, unlisted))
+
+    def fetch(self, bank: Bank | None = None, weights: bool = True) -> Path:
+        """A folder on this machine, from which only the files that were fingerprinted are read."""
+        folder = Path(self.name)
+        wanted = {
+            f: d for f, d in self.digests.items() if weights or not f.endswith(".safetensors")
+        }
+        if self.revision:
+            folder = hub.download(self.name, self.revision, list(wanted))
+        with bank.digests(folder) if bank else FileDigests(None) as known:
+            changed = [
+                file
+                for file, expected in wanted.items()
+                if not (folder / file).is_file() or known.of(folder / file) != expected
+            ]
+        if changed := changed or [f for f in files_read(folder) if f not in self.digests]:
+            raise LogitbankError(
+                f"{folder / changed[0]} is not the file that this run started with. Run again; "
+                "on a cluster, give every worker the same model."
+            )
+        return folder
+
+
+def short_name(model: str) -> str:
+    """A folder's whole path would tell a store's readers about the machine that made it."""
+    folder = Path(model).expanduser()
+    return (
+        folder.resolve().name
+        if folder.is_dir() or folder.is_absolute()
+        else model.partition("@")[0]
+    )

@@ -1,0 +1,110 @@
+"""Loading a frozen transformers model, on the best device there is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.device import best_device
+from logitbank.pipeline.runtime.model_folder import ADAPTER_CONFIG, only_files_read
+from logitbank.pipeline.runtime.onednn import pack_weights
+
+QWEN_PROCESSORS = {
+    "qwen2_vl": "Qwen2VLProcessor",
+    "qwen2_5_vl": "Qwen2_5_VLProcessor",
+    "qwen3_vl": "Qwen3VLProcessor",
+}
+
+
+def load_model(
+    model_class: Any,
+    folder: Path,
+    precision: str = "float32",
+    unused: str = "",
+    fast_products: bool = True,
+) -> Any:
+    """Every weight must be in the files, but those whose names start with `unused`."""
+    has_adapter = (folder / ADAPTER_CONFIG).is_file()
+    if has_adapter and not transformers.utils.is_peft_available():
+        raise LogitbankError(f"{folder} has an adapter, which needs peft. Install peft.")
+    options = {
+        "dtype": torch.bfloat16 if precision == "bfloat16" else torch.float32,
+        "use_safetensors": True,
+        "trust_remote_code": False,
+        "output_loading_info": True,
+    }
+    with _loading(folder) as view:
+        # Given the adapter, transformers would report its missing weights and not the model's.
+        (view / ADAPTER_CONFIG).unlink(missing_ok=True)
+        model, loading = model_class.from_pretrained(view, **options)
+    missing = set(loading["missing_keys"])
+    if has_adapter:
+        del model
+        with _loading(folder) as view:
+            model, loading = model_class.from_pretrained(view, **options)
+        missing.update(loading["missing_keys"])
+    model.name_or_path = model.config.name_or_path = str(folder)
+    absent = sorted(
+        key
+        for key in missing
+        if not key.endswith("num_batches_tracked") and not (unused and key.startswith(unused))
+    )
+    if absent:
+        raise LogitbankError(
+            f"{folder} lacks {len(absent)} of the model's weights, such as {absent[0]}, "
+            "and they would be random. Get the model again."
+        )
+    try:
+        model = model.eval().requires_grad_(False).to(best_device())
+    except torch.OutOfMemoryError:
+        raise LogitbankError(
+            f"The GPU has too little free memory for {folder}. "
+            "Use the precision bfloat16, a smaller model or a larger GPU."
+        ) from None
+    if fast_products:
+        pack_weights(model)
+    return model
+
+
+def load_config(folder: Path) -> Any:
+    with _loading(folder) as view:
+        return transformers.AutoConfig.from_pretrained(view, trust_remote_code=False)
+
+
+def load_processor(folder: Path) -> Any:
+    kind = QWEN_PROCESSORS.get(load_config(folder).model_type)
+    loader = without_video(getattr(transformers, kind)) if kind else transformers.AutoProcessor
+    with _loading(folder) as view:
+        # With torchvision installed the default would resize differently, and move the scores.
+        return loader.from_pretrained(view, trust_remote_code=False, backend="pil")
+
+
+def without_video(processor: Any) -> Any:
+    """The same class without its video processor, which needs torchvision."""
+    parts = classmethod(lambda _: ["image_processor", "tokenizer"])
+    return type(processor.__name__, (processor,), {"get_attributes": parts})
+
+
+@contextmanager
+def _loading(folder: Path) -> Iterator[Path]:
+    """The folder as transformers may see it: with the files of its fingerprint, and no others."""
+    transformers.logging.set_verbosity_error()
+    callers_hook = transformers.logging.set_tqdm_hook(_no_bar)
+    try:
+        with only_files_read(folder) as view:
+            try:
+                yield view
+            except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+                cause = str(error).replace(str(view), str(folder)).strip()[:400]
+                raise LogitbankError(f"transformers cannot load {folder}: {cause}") from None
+    finally:
+        transformers.logging.set_tqdm_hook(callers_hook)
+
+
+def _no_bar(make_bar: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    return make_bar(*arguments, **options | {"disable": True})

@@ -1,0 +1,78 @@
+"""Before a teacher adds to banked cells, it scores a few of them again, and must agree.
+
+A fingerprint cannot see a new release of torch or transformers that moves the scores.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from logitbank.cache.bank import PROBE, Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import write_bytes
+from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest, key_array
+from logitbank.cache.partition import Shelf
+from logitbank.cache.selection import Selection
+from logitbank.cache.shard import Values
+from logitbank.cache.software import in_words, software
+from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.teachers.base import TeacherSpec
+
+ROWS, LABELS = 2, 4
+# The cells of a drawn image, which are there to compare with when old tasks' images are not.
+PROBE_KEY = digest("probe")
+Scorer = Callable[[Sequence[Row], Sequence[str]], Values]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    spec: TeacherSpec
+    bank: Bank
+    shelf: Shelf
+    score: Scorer
+
+    def require(self, cells: Selection, rows: Sequence[Row]) -> None:
+        """`cells` has what the bank holds of `rows`."""
+        positions, labels = cells.banked()
+        if labels:
+            keys = {rows[n]: cells.keys[n] for n in positions[: ROWS * 16]}
+            sample = by_frame(keys)[0][:ROWS]
+            self._compare(sample, [keys[row] for row in sample], labels[:LABELS])
+        if self.spec.reads_images:
+            self._probe(cells.labels[:LABELS])
+
+    def _probe(self, labels: Sequence[str]) -> None:
+        row, key = _probe_row(self.bank), key_array([PROBE_KEY])
+        for batch in self.shelf.batches():
+            if batch.keys[0] == key:
+                return self._compare([row], [PROBE_KEY], batch.labels)
+        self.shelf.add([PROBE_KEY], labels, self.score([row], labels), origin="")
+
+    def _compare(self, rows: Sequence[Row], keys: Sequence[str], labels: Sequence[str]) -> None:
+        banked = self.shelf.select(keys, labels)
+        difference = float(np.abs(self.score(rows, labels) - banked.read()).mean())
+        if difference > self.spec.tolerance:
+            then = "; ".join(map(in_words, banked.software())) or "releases that are not recorded"
+            raise LogitbankError(
+                f"{self.spec.name} no longer gives the values that are in the bank: a few that "
+                f"were made again differ by {difference:.3g} on average, so old and new cannot be "
+                f"mixed. They were made with {then}, and this is {in_words(software())}. Install "
+                f"the earlier releases. To make all of them again instead, delete "
+                f"{self.shelf.folder} and the stores or features that were published from it."
+            )
+
+
+def _probe_row(bank: Bank) -> Row:
+    """Its file is in the bank, where every worker can read it."""
+    y, x = np.mgrid[:96, :128]
+    content = io.BytesIO()
+    Image.fromarray(np.dstack([2 * x, x * y % 256, 255 - 2 * y]).astype(np.uint8)).save(
+        content, "PPM"
+    )
+    file = bank.root / PROBE
+    if not file.exists() or file.read_bytes() != content.getvalue():
+        write_bytes(file, content.getvalue())
+    return Row(bank.root, PROBE, bytes_digest(content.getvalue())[:KEY_LENGTH], "What is shown?")

@@ -1,0 +1,56 @@
+"""A past student as a teacher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.features import Features
+from logitbank.cache.shard import Values
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.versions import raised
+
+
+@dataclass(frozen=True)
+class StudentSpec:
+    checkpoint: Checkpoint
+    features: Path
+    own_values: str | None  # what tells these features from those that it was trained on
+    quantity = "logits"
+    call_size = CallSize(rows=256, gpu_rows=256, answers=2**31)
+    tolerance = 0.02
+    reads_images = False
+
+    @classmethod
+    def on(cls, checkpoint: Checkpoint, features: Features) -> "StudentSpec":
+        checkpoint.require_encoder(features)
+        if features.fingerprint != checkpoint.encoder_fingerprint:
+            return cls(checkpoint, features.path, features.fingerprint)
+        return cls(checkpoint, features.path, features.own_values)
+
+    @property
+    def name(self) -> str:
+        return f"student of step {self.checkpoint.about['step']}"
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        inputs = {**self.checkpoint.recipe, "features": self.own_values}
+        return {"kind": "student", **inputs, **raised("inference")}
+
+    def load(self) -> "PastStudent":
+        return PastStudent(self.checkpoint, Features(self.features))
+
+
+class PastStudent:
+    def __init__(self, checkpoint: Checkpoint, features: Features) -> None:
+        from logitbank.pipeline.students.loading import load_student
+
+        self._student, self._features = load_student(checkpoint), features
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        from logitbank.pipeline.students.loading import logits_of
+
+        columns = self._student.columns(answers).tolist()
+        return logits_of(self._student, rows, self._features)[:, columns]

@@ -1,0 +1,1 @@
+"""Training on cached teachers: the method seam, a run, the loss and the one loop."""

@@ -1,0 +1,90 @@
+"""One step's rows and cached teachers, as tensors on the student's device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from logitbank.cache.features import Features
+from logitbank.cache.shard import Values
+from logitbank.pipeline.runtime.device import fits, send
+from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.words import QuestionTable
+from logitbank.pipeline.training.losses import TaughtLoss, distillation_loss
+from logitbank.pipeline.training.run import Run
+
+
+@dataclass(frozen=True)
+class Batch:
+    positions: Tensor  # in the lesson's rows
+    patches: Tensor
+    questions: Sequence[str]
+    labels: Tensor  # columns of the student's head
+
+
+class Lesson:
+    """Features too large for the device stay in their files, and are sent a batch at a time."""
+
+    def __init__(self, run: Run, student: Student) -> None:
+        self.run, self.rows, self.device = run, run.rows, student.head.weight.device
+        self._file_of = {key: file for file in map(Features, run.features) for key in file.keys}
+        self._place = {key: n for n, key in enumerate(self._file_of)}
+        self._patches = None
+        if fits(4 * len(self._place) * int(np.prod(run.encoder["shape"])), self.device):
+            self._patches = self._read(list(self._place))
+        self._images = send([self._place[row.image_key] for row in run.rows], self.device)
+        self._questions = QuestionTable([row.question for row in run.rows], self.device)
+        self._labels = student.columns([row.answer for row in run.rows])
+        teachers = [
+            (self.tensor(weights), student.columns(targets.answers), self.tensor(targets.logits))
+            for weights, targets in run.teachers
+        ]
+        answers = len(student.answers)
+        self._taught = (
+            TaughtLoss(self._labels, answers, run.alpha, teachers, run.distill)
+            if teachers
+            else None
+        )
+
+    def tensor(self, values: Values) -> Tensor:
+        return send(torch.tensor(values), self.device)
+
+    def patches(self, image_keys: Sequence[str]) -> Tensor:
+        if self._patches is None:
+            return self._read(image_keys)
+        return self._patches[send([self._place[key] for key in image_keys], self.device)]
+
+    def batch(self, positions: Tensor) -> Batch:
+        listed, there = positions.tolist(), send(positions, self.device)
+        if self._patches is None:
+            patches = self._read([self.rows[n].image_key for n in listed])
+        else:
+            patches = self._patches.index_select(0, self._images[there])
+        return Batch(there, patches, self._questions.some(listed, there), self._labels[there])
+
+    def shuffled(self) -> Iterator[Batch]:
+        return map(self.batch, torch.randperm(len(self.rows)).split(self.run.train.batch_size))
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Equation 2. Each teacher is matched over the answers that it knows, and no others."""
+        if self._taught:
+            return self._taught(logits, batch.positions)
+        return self.run.alpha * cross_entropy(logits, batch.labels)
+
+    def rehearsal_loss(self, student: Student, count: int) -> Tensor | int:
+        """Distillation on `count` rows drawn from the method's own, if it has any."""
+        if not self.run.rehearsal:
+            return 0
+        pairs, targets = self.run.rehearsal
+        drawn = torch.randint(len(pairs), (count,)).tolist()
+        patches = self.patches([pairs[n].image_key for n in drawn])
+        logits = student(patches, [pairs[n].question for n in drawn])
+        known, cached = student.columns(targets.answers), self.tensor(targets.logits[drawn])
+        return distillation_loss(logits[:, known], cached, self.run.distill).mean()
+
+    def _read(self, image_keys: Sequence[str]) -> Tensor:
+        values = np.concatenate([self._file_of[key].read([key]) for key in image_keys])
+        return send(values, self.device)

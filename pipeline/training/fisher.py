@@ -1,0 +1,102 @@
+"""The empirical Fisher information, and the EWC penalty that uses it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, layer_norm
+
+from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.training.dataset import Batch
+
+
+def fisher(student: Student, batches: Iterable[Batch]) -> dict[str, Tensor]:
+    """The mean over rows of each row's squared gradient, with true answers and no dropout.
+
+    Squaring a batch's gradient instead would let signs cancel, and depend on the batch size.
+    Rows do not interact, so one backward pass gives each layer every row's share.
+    """
+    totals: dict[Tensor, Tensor] = {
+        weight: torch.zeros_like(weight) for weight in student.parameters()
+    }
+    rows = 0
+    for batch in batches:
+        calls, logits = _traced(student, batch)
+        loss = cross_entropy(logits, batch.labels, reduction="sum")
+        gradients = torch.autograd.grad(loss, [output for _, _, output in calls])
+        for (layer, given, _), gradient in zip(calls, gradients, strict=True):
+            for weight, squares in _squares(layer, given.detach(), gradient, len(logits)):
+                totals[weight] += squares
+        rows += len(logits)
+    return {name: totals[weight] / rows for name, weight in student.named_parameters()}
+
+
+def anchor(student: Student, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state that `penalty` reads: the weights as they are now, and how much each matters."""
+    weights = {f"anchor.{name}": w.detach().clone() for name, w in student.named_parameters()}
+    return weights | {f"fisher.{name}": value for name, value in values.items()}
+
+
+def penalty(student: Student, state: Mapping[str, Tensor]) -> Tensor | int:
+    """Σ F (θ − θ*)². Head rows added since the anchor are free."""
+    return sum(
+        (state[f"fisher.{name}"] * (weight[: len(old)] - old).square()).sum()
+        for name, weight in student.named_parameters()
+        if (old := state.get(f"anchor.{name}")) is not None
+    )
+
+
+def _traced(
+    student: Student, batch: Batch
+) -> tuple[list[tuple[nn.Module, Tensor, Tensor]], Tensor]:
+    """The logits, and the input and output of each layer that has weights."""
+    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+    with ExitStack() as undo:
+        undo.callback(student.train, student.training)
+        for layer in student.eval().modules():
+            if list(layer.parameters(recurse=False)):
+                hook = layer.register_forward_hook(
+                    lambda m, given, out: calls.append((m, given[0], out))
+                )
+                undo.enter_context(hook)
+        return calls, student(batch.patches, batch.questions)
+
+
+def _squares(
+    layer: nn.Module, given: Tensor, gradient: Tensor, rows: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each of the layer's weights, with the sum over rows of its squared gradient."""
+    gradient = gradient.reshape(rows, -1, gradient.shape[-1])
+    if isinstance(layer, nn.Linear):
+        given = given.reshape(rows, -1, given.shape[-1])
+        at_once = max(1, 2**24 // layer.weight.numel())
+        for some, of in zip(gradient.split(at_once), given.split(at_once), strict=True):
+            yield layer.weight, (some.mT @ of).square().sum(0)
+    elif isinstance(layer, nn.LayerNorm):
+        normed = layer_norm(given, layer.normalized_shape, eps=layer.eps).reshape_as(gradient)
+        yield layer.weight, (gradient * normed).sum(1).square().sum(0)
+    elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        yield (
+            layer.weight,
+            _embedding_squares(layer, given.reshape(*gradient.shape[:2], -1), gradient),
+        )
+    else:
+        raise TypeError(f"no per-row gradient is written for {type(layer).__name__}")
+    if (bias := getattr(layer, "bias", None)) is not None:
+        yield bias, gradient.sum(1).square().sum(0)
+
+
+def _embedding_squares(
+    layer: nn.Embedding | nn.EmbeddingBag, ids: Tensor, gradient: Tensor
+) -> Tensor:
+    padding = -1 if layer.padding_idx is None else layer.padding_idx
+    row, token, _ = used = (ids != padding).nonzero(as_tuple=True)
+    # A row that uses an entry twice adds both gradients before it squares them.
+    pairs, pair_of = (row * layer.num_embeddings + ids[used]).unique(return_inverse=True)
+    summed = gradient.new_zeros(len(pairs), layer.embedding_dim).index_add(
+        0, pair_of, gradient[row, token]
+    )
+    return torch.zeros_like(layer.weight).index_add(
+        0, pairs % layer.num_embeddings, summed.square()
+    )

@@ -1,0 +1,1 @@
+"""The engine that runs a vision-language model over a trie of prompts and answers."""

@@ -1,0 +1,70 @@
+"""A loaded VLM, and its inputs for an image and a question."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from PIL.Image import Image
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.pretrained import load_config, load_model
+from logitbank.pipeline.vlm.image_positions import ImagePlaces
+from logitbank.pipeline.vlm.tokenization import Wording
+
+# With fewer, reading the weights takes longer than multiplying by them.
+FEWEST_TOKENS = 1280
+# So that a layer's activations stay in a processor's cache.
+CPU_LAYER_VALUES = 2**21
+
+
+class LoadedVlm:
+    def __init__(self, model: Any, wording: Wording) -> None:
+        self.model, self.wording, self.processor = model, wording, wording.processor
+        self.places = ImagePlaces()
+        if hasattr(self.processor.image_processor, "do_image_splitting"):
+            # Tiles cost 17 times the work, and add no detail to a frame of the usual size.
+            self.processor.image_processor.do_image_splitting = False
+        if hasattr(model.config, "num_query_tokens"):
+            # Older checkpoints of the BLIP-2 family leave these out, and then ignore the image.
+            self.processor.num_query_tokens = model.config.num_query_tokens
+            model.config.image_token_index = wording.tokenizer.convert_tokens_to_ids("<image>")
+
+    @classmethod
+    def load(cls, folder: Path, prompt: str, precision: str = "float32") -> Self:
+        """With PyTorch's own kernels, so that an adapter can still be added."""
+        wording = Wording.load(folder, prompt)
+        # The automatic class would load BLIP's answering weights into its captioning model.
+        saved_as = (load_config(folder).architectures or [""])[0]
+        model_class = getattr(transformers, saved_as, transformers.AutoModelForImageTextToText)
+        model = load_model(model_class, folder, precision, fast_products=False)
+        if not model.can_generate():
+            raise LogitbankError(f"{folder} cannot write answers. Choose another teacher.")
+        return cls(model, wording)
+
+    def inputs(self, image: Image, question: str) -> Any:
+        """What the model takes for one image and question, as the processor makes it."""
+        return self.with_image(image, self.wording.prompt_text(question))
+
+    def with_image(self, image: Image, text: str) -> Any:
+        wording, placeholder = self.wording, getattr(self.processor, "image_token", None)
+        placed = wording.chats or wording.has_encoder or hasattr(self.processor, "num_query_tokens")
+        if not placed and isinstance(placeholder, str) and placeholder not in text:
+            text = placeholder + text
+        return self.processed([[image]] if wording.chats else image, text)
+
+    def processed(self, images: Any, text: str) -> Any:
+        options = {"add_special_tokens": False} if self.wording.has_start(text) else {}
+        inputs = self.processor(images=images, text=[text], return_tensors="pt", **options)
+        return inputs.to(self.model.device, self.model.dtype)
+
+    def tokens_at_once(self) -> int:
+        """How many tokens a pass should hold, going by the model's width and the memory."""
+        config = self.model.config.text_config
+        widest = getattr(config, "d_ff", None) or config.intermediate_size
+        if self.model.device.type == "cpu":
+            return max(FEWEST_TOKENS, CPU_LAYER_VALUES // widest)
+        # A pass keeps each layer's keys and values, beside a few of the widest activations.
+        values = 2 * config.num_hidden_layers * config.hidden_size + 8 * widest
+        room = torch.cuda.mem_get_info(self.model.device)[0] // 4
+        return max(FEWEST_TOKENS, room // (values * self.model.dtype.itemsize))

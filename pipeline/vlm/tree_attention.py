@@ -1,0 +1,103 @@
+"""Attention in a forest, where a node sees itself and its ancestors.
+
+One mask over the forest would cost the square of its size. So runs of nodes form blocks, and a
+block is given only the keys that one of its nodes sees.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.vlm.trie import ROOT, Forest
+
+BLOCK = 48
+# Each layer's keys and values: heads × nodes × width.
+Memory = dict[int, tuple[Tensor, Tensor]]
+
+
+@dataclass
+class Block:
+    nodes: list[int] = field(default_factory=list)
+    # Each key's node, in order, and as bits the keys that it sees.
+    sees: dict[int, int] = field(default_factory=dict)
+
+    def lacking(self, node: int, parents: list[int]) -> list[int]:
+        """The node and its ancestors, oldest first, as far as they are not keys yet."""
+        chain = []
+        while node != ROOT and node not in self.sees:
+            chain.append(node)
+            node = parents[node]
+        return chain[::-1]
+
+    def add(self, node: int, parents: list[int]) -> None:
+        for key in self.lacking(node, parents):
+            self.sees[key] = self.sees.get(parents[key], 0) | 1 << len(self.sees)
+        self.nodes.append(node)
+
+    def visible(self, rows: int, keys: int) -> NDArray[np.bool_]:
+        """Rows of padding see the first key, as a softmax over nothing is not a number."""
+        bits = [self.sees[node] for node in self.nodes] + [1] * (rows - len(self.nodes))
+        content = b"".join(row.to_bytes(keys // 8 + 1, "little") for row in bits)
+        by_row = np.frombuffer(content, np.uint8).reshape(rows, -1)
+        return np.unpackbits(by_row, axis=1, count=keys, bitorder="little").astype(bool)
+
+
+def blocks_of(forest: Forest, start: int) -> list[Block]:
+    blocks = [Block()]
+    for node in range(start, len(forest)):
+        last = blocks[-1]
+        elsewhere = last.nodes and len(last.lacking(node, forest.parents)) > BLOCK
+        if elsewhere or len(last.nodes) == BLOCK:
+            blocks.append(Block())
+        blocks[-1].add(node, forest.parents)
+    return blocks
+
+
+class TreeAttention:
+    """For the nodes from `start` on. `past` has the earlier ones, and `kept` is given them all."""
+
+    def __init__(
+        self, forest: Forest, start: int, like: Tensor, past: Memory, kept: Memory | None
+    ) -> None:
+        blocks = blocks_of(forest, start)
+        rows, keys = max(len(b.nodes) for b in blocks), max(len(b.sees) for b in blocks)
+        asking = [[node - start for node in b.nodes] + [0] * (rows - len(b.nodes)) for b in blocks]
+        asked = [[*b.sees] + [0] * (keys - len(b.sees)) for b in blocks]
+        real = [n * rows + row for n, b in enumerate(blocks) for row in range(len(b.nodes))]
+        visible = np.stack([block.visible(rows, keys) for block in blocks])[:, None]
+        self._asking, self._asked, self._real, seen = (
+            send(part, like.device) for part in (asking, asked, real, visible)
+        )
+        self._mask = like.new_zeros(seen.shape).masked_fill(~seen, -torch.inf)
+        self._past, self._kept = past, kept
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Takes heads × nodes × width, and gives nodes × heads × width."""
+        if earlier := self._past.get(layer):
+            key, value = torch.cat([earlier[0], key], 1), torch.cat([earlier[1], value], 1)
+        if self._kept is not None:
+            self._kept[layer] = key, value
+        # Heads that share keys go as more rows of one head, or CUDA would not fuse a mask.
+        group, (blocks, rows) = len(query) // len(key), self._asking.shape
+        if self._mask.shape[2] < group * rows:
+            self._mask = self._mask.repeat_interleave(group, dim=2)
+        asking = query.transpose(0, 1).index_select(0, self._asking.flatten())
+        mixed = scaled_dot_product_attention(
+            asking.view(blocks, rows, len(key), group, -1).transpose(1, 2).flatten(2, 3),
+            in_blocks(key.transpose(0, 1), self._asked),
+            in_blocks(value.transpose(0, 1), self._asked),
+            self._mask,
+            scale=scale,
+        )
+        by_node = mixed.unflatten(2, (rows, group)).transpose(1, 2).reshape_as(asking)
+        return by_node.index_select(0, self._real)
+
+
+def in_blocks(by_token: Tensor, index: Tensor) -> Tensor:
+    """Blocks × heads × tokens × width, from tokens × heads × width."""
+    return by_token.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)

@@ -1,0 +1,86 @@
+"""Many token sequences as trees, so that a shared prefix is computed once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from logitbank.pipeline.vlm.vision_tower import Sight
+
+Tokens = Sequence[int]
+Prompt = Sequence[int | Sight]
+ROOT = -1
+
+
+@dataclass
+class Forest:
+    """A node is a distinct prefix. Nodes are numbered as they are added, parents first."""
+
+    # Qwen-VL gives an image as many positions as its longer side has tokens.
+    spatial: bool = False
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    images: dict[int, Sight] = field(default_factory=dict)  # by their first node
+    _ends: dict[tuple[int, int | Sight], int] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, pieces: Iterable[int | Sight], after: int = ROOT) -> int:
+        """The node at which these tokens and images end, when they follow the node `after`."""
+        for piece in pieces:
+            if (after, piece) not in self._ends:
+                self._grow(after, piece)
+                self._ends[after, piece] = len(self) - 1
+            after = self._ends[after, piece]
+        return after
+
+    def copy(self) -> Self:
+        return replace(self, **{k: v.copy() for k, v in vars(self).items() if k != "spatial"})
+
+    def _grow(self, parent: int, piece: int | Sight) -> None:
+        position = 0 if parent == ROOT else self.positions[parent] + 1
+        if isinstance(piece, Sight):
+            first, count = len(self), piece.grid[0] * piece.grid[1]
+            self.images[first] = piece
+            self.tokens += [0] * count
+            self.parents += [parent, *range(first, first + count - 1)]
+            self.positions += range(position, position + count)
+            if self.spatial:
+                self.positions[-1] = position + max(piece.grid) - 1
+        else:
+            self.tokens.append(piece)
+            self.parents.append(parent)
+            self.positions.append(position)
+
+
+def tree_size(prompts: Iterable[Prompt]) -> int:
+    forest = Forest()
+    for prompt in prompts:
+        forest.add(prompt)
+    return len(forest)
+
+
+def within_budget(count: int, cost: Callable[[int], int], budget: int) -> Iterator[slice]:
+    """Split `count` items into runs that cost at most `budget`, or hold one item."""
+    start = spent = 0
+    for n in range(count):
+        if n > start and spent + cost(n) > budget:
+            yield slice(start, n)
+            start, spent = n, 0
+        spent += cost(n)
+    yield slice(start, count)
+
+
+def split_trie(answers: Sequence[Tokens], budget: int) -> list[tuple[list[int], int]]:
+    """Groups of answers, by number, each with the count of its nodes. Like ones stay together."""
+    groups: list[list[int]] = [[]]
+    nodes: list[set[tuple[int, ...]]] = [set()]
+    for n in sorted(range(len(answers)), key=lambda n: list(answers[n])):
+        own = {tuple(answers[n][:length]) for length in range(1, len(answers[n]))}
+        if groups[-1] and len(nodes[-1]) + len(own - nodes[-1]) > budget:
+            groups.append([])
+            nodes.append(set())
+        groups[-1].append(n)
+        nodes[-1] |= own
+    return list(zip(groups, map(len, nodes), strict=True))

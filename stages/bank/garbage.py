@@ -1,0 +1,93 @@
+"""Finding what in a bank no project uses."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import DamageError, LogitbankError
+from logitbank.cache.files import abandoned_in, remove, size_of
+from logitbank.cache.partition import Shelf
+from logitbank.cache.shard import Batch
+from logitbank.pipeline.scoring import token_counts
+from logitbank.pipeline.scoring.agreement import PROBE_KEY
+from logitbank.stages.project.usage import Usage
+
+# An interrupted run has published nothing, so only its age tells whether it will be resumed.
+RECENT_RUN_SECONDS = 7 * 24 * 3600
+
+
+class Garbage:
+    def __init__(self, bank: Bank, projects: list[Path], leased: set[str]) -> None:
+        """`leased` has the teachers and runs that running stages have in hand."""
+        self._bank, self._usages = bank, [_usage(root, bank) for root in projects]
+        whole = leased.union(*(usage.whole for usage in self._usages))
+        shelves = [shelf for shelf in bank.shelves() if shelf.folder.name not in whole]
+        self._batches = {batch.path: batch for shelf in shelves for batch in self._unused(shelf)}
+        self._shelves = shelves
+        self.runs = [run for run in bank.kept("runs") if run.name not in whole]
+        long_ago = time.time() - RECENT_RUN_SECONDS
+        unfinished = [run for run in bank.kept("unfinished") if run.name not in leased]
+        self.leftovers = [
+            *(run for run in unfinished if run.stat().st_mtime < long_ago),
+            *abandoned_in(bank.root),
+        ]
+
+    def sizes(self) -> dict[str, tuple[int, int]]:
+        """The count and the bytes of each kind."""
+        kinds = {"batches": [*self._batches], "students": self.runs, "leftovers": self.leftovers}
+        return {kind: (len(paths), sum(map(size_of, paths))) for kind, paths in kinds.items()}
+
+    def teacher_time(self) -> tuple[float, int]:
+        """The seconds that the batches took to score, and the cells whose time is not known."""
+        batches = [batch for batch in self._batches.values() if batch.origin]
+        untimed = [batch for batch in batches if batch.seconds is None]
+        cells = sum(len(batch.keys) * len(batch.labels) for batch in untimed)
+        return sum(batch.seconds or 0 for batch in batches), cells
+
+    def free(self) -> None:
+        for shelf in self._shelves:
+            shelf.discard(self._unwanted)
+        for path in [*self.runs, *self.leftovers]:
+            remove(path)
+
+    def _unused(self, shelf: Shelf) -> list[Batch]:
+        wanted = [usage.rows for usage in self._usages if shelf.folder.name in usage.teachers]
+        if wanted:
+            wanted.append({token_counts.KEY, PROBE_KEY})
+        return [
+            batch
+            for batch in shelf.batches()
+            if all(rows.isdisjoint(batch.keys.astype(str).tolist()) for rows in wanted)
+        ]
+
+    def _unwanted(self, batch: Batch) -> NDArray[np.bool_]:
+        return np.full(len(batch.keys), batch.path in self._batches)
+
+
+def projects_on(bank: Bank) -> list[Path]:
+    try:
+        projects = bank.register.projects(strictly=True)
+    except DamageError as problem:
+        raise LogitbankError(
+            f"{problem.finding}, so one of the bank's projects is unknown, and nothing is freed. "
+            "Run `logitbank survey` in each of them, or delete that file."
+        ) from None
+    if not projects:
+        raise LogitbankError(
+            f"No project has run on {bank.root}, so nothing tells what is in use. "
+            "Run `dvc repro` in a project, or delete the folder to free all of it."
+        )
+    return sorted(projects)
+
+
+def _usage(root: Path, bank: Bank) -> Usage:
+    try:
+        return Usage.of(root, bank)
+    except (LogitbankError, OSError) as error:
+        raise LogitbankError(
+            f"Nothing is freed, as what the project {root} needs cannot be told. {error}\n"
+            f"If you no longer need it, add `--forget {root}`."
+        ) from None

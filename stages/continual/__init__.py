@@ -1,0 +1,1 @@
+"""A continual-learning project: its params, its stages, and retiring its tasks."""

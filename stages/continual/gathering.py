@@ -1,0 +1,89 @@
+"""Collecting every step's scores, weights and predictions."""
+
+from typing import Any
+
+import pandas as pd
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_versioned
+from logitbank.pipeline.data.splits import SplitRecord
+from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, WEIGHTS, Results
+from logitbank.stages.continual.overlap import split_records
+from logitbank.stages.continual.project import Project
+from logitbank.stages.continual.step import FORMAT_VERSION, Step
+
+
+def gather_results(project: Project) -> Results:
+    steps = project.steps
+    if unfinished := [step.number for step in steps if not step.evaluation_file.exists()]:
+        raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
+    evaluations = {step: read_versioned(step.evaluation_file, FORMAT_VERSION) for step in steps}
+    test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
+    floors = {step.task.name: floor for step in steps if (floor := step.prepared.floor("test"))}
+    scores: dict[str, list[dict[str, Any]]] = {"val": [], "test": []}
+    weights, predictions, forward = [], [], []
+    for method, seed in project.runs:
+        for step in steps:
+            run = {"method": method.name, "seed": seed, "step": step.number}
+            weights.append({**run, **step.weights(method.name, seed)})
+            forward += _of_run(evaluations[step]["forward"], method.name, seed)
+            for record in _of_run(evaluations[step]["scores"], method.name, seed):
+                task = steps[record["task"] - 1].task.name
+                scores[record["split"]].append({**record, **run, "task": task})
+                if record["split"] == "test" and (rows := test_rows.get(record["task"])):
+                    guesses = zip(
+                        rows, record["predictions"], floors[task]["predictions"], strict=True
+                    )
+                    predictions += [
+                        (
+                            *run.values(),
+                            task,
+                            r.image,
+                            r.question,
+                            r.answer,
+                            own,
+                            n,
+                            r.group,
+                            r.image_key,
+                            floor,
+                        )
+                        for n, (r, own, floor) in enumerate(guesses)
+                    ]
+    return Results(
+        methods={method.name: method.keeps for method in project.methods},
+        summary=pd.DataFrame(scores["test"], columns=SUMMARY),
+        validation=pd.DataFrame(scores["val"], columns=SUMMARY),
+        weights=pd.DataFrame(weights, columns=WEIGHTS),
+        predictions=pd.DataFrame(
+            predictions, columns=[*PREDICTIONS, "row", "group", "frame", "floor"]
+        ),
+        floors=pd.DataFrame(floors.values(), list(floors), ["accuracy", "macro_f1"]),
+        forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
+        teacher=pd.DataFrame([_teacher(step) for step in steps[1:] if project.uses_vlm]),
+        answer_counts=steps[-1].answer_counts(),
+        synthetic=project.params.demo,
+        splits=split_records(project),
+        groups_unknown=[
+            step.task.name
+            for step in steps
+            if step.prepared.split_record().how == SplitRecord().how
+        ],
+    )
+
+
+def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[str, Any]]:
+    return [record for record in records if (record["method"], record["seed"]) == (method, seed)]
+
+
+def _teacher(step: Step) -> dict[str, Any]:
+    passes = step.train_settings.epochs * sum(method.uses_vlm for method, _ in step.project.runs)
+    about = {"step": step.number, "task": step.task.name, "passes": passes}
+    about["split"] = _teacher_split(step)
+    return about | read_versioned(step.teacher_file, FORMAT_VERSION)
+
+
+def _teacher_split(step: Step) -> str:
+    """For a teacher.json that does not name the rows of its accuracy, the stores tell."""
+    if step.validation_store.exists():
+        return "val"
+    return "train" if step.vlm_store.exists() else "unknown"

@@ -1,0 +1,1 @@
+"""A Surgical-LVLM project: its params and its stages."""

@@ -1,1 +1,0 @@
-"""An `lvlm` project, called a study here: its params, its stages and its DVC graph."""
