@@ -21,7 +21,7 @@ from logitbank.cache.features import Features
 from logitbank.pipeline.training.run import finished
 from logitbank.stages.continual.evaluation import scored
 from logitbank.stages.continual.project import Project
-from logitbank.stages.continual.runs import Teaching
+from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.stores import cache_past_students
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import Params, checked, load_yaml
@@ -47,8 +47,8 @@ def validate(candidate: str, seed: int) -> list[float]:
             for shared in SHARED:
                 (step.folder / shared).symlink_to(original.folder.resolve() / shared)
             cache_past_students(step, bank)
-            Teaching(step).write_weights()
-            student = finished(Teaching(step).run(project.methods[0], seed), bank)
+            StepRuns(step).write_weights()
+            student = finished(StepRuns(step).run(project.methods[0], seed), bank)
             student.copy_to(step.model(name, seed))
         return [
             scored(student, step.rows("val"), Features(step.features("val")))["accuracy"]

@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-class Bundle:
+class Artifact:
     kind: ClassVar[str]
     command: ClassVar[str]  # that writes one
 

@@ -12,7 +12,7 @@ from logitbank.cache.files import read_sealed, require_replaceable, write_bytes,
 from logitbank.cache.keys import KEY_LENGTH, checked_key, digest
 from logitbank.cache.leases import Lease, waiting_for
 from logitbank.cache.origins import Origins
-from logitbank.cache.partition import Shelf
+from logitbank.cache.partition import Partition
 from logitbank.cache.register import Register
 from logitbank.cache.replies import Replies
 
@@ -38,7 +38,7 @@ def is_bank(root: Path) -> bool:
 class Bank:
     """Opens the bank at `root`, or starts one there. Any number of processes may share it.
 
-    A shelf or run that is asked for is leased for as long as this object lives.
+    A partition or run that is asked for is leased for as long as this object lives.
     """
 
     def __init__(self, root: Path | str | None = None) -> None:
@@ -79,11 +79,11 @@ class Bank:
             self.register.add(project)
             self._project, self._used = project, self.register.used(project) or set()
 
-    def shelf(self, fingerprint: str) -> Shelf:
-        return self._shelf(self._in_use(fingerprint))
+    def partition(self, fingerprint: str) -> Partition:
+        return self._partition(self._in_use(fingerprint))
 
-    def shelves(self) -> list[Shelf]:
-        return [self._shelf(folder.name) for folder in sorted(self.root.glob(f"cells/{KEY}/"))]
+    def partitions(self) -> list[Partition]:
+        return [self._partition(folder.name) for folder in sorted(self.root.glob(f"cells/{KEY}/"))]
 
     def run(self, key: str) -> Path:
         """Where the checkpoint of a finished training run is kept."""
@@ -128,9 +128,9 @@ class Bank:
         if not (self.root / ".gitignore").exists():
             write_bytes(self.root / ".gitignore", b"*\n")
 
-    def _shelf(self, fingerprint: str) -> Shelf:
+    def _partition(self, fingerprint: str) -> Partition:
         lock = self.root / "locks" / fingerprint if self.writable else None
-        return Shelf(self.root / "cells" / fingerprint, lock)
+        return Partition(self.root / "cells" / fingerprint, lock)
 
     def _in_use(self, key: str) -> str:
         checked_key(key, self.root)

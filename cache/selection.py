@@ -1,4 +1,4 @@
-"""An index of where some rows × labels lie among a shelf's batches."""
+"""An index of where some rows × labels lie among a partition's shards."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitbank.cache.keys import key_array
-from logitbank.cache.shard import Batch, Values
+from logitbank.cache.shard import Shard, Values
 from logitbank.cache.software import Software, software
 
 
 @dataclass(frozen=True)
-class Gap:
+class Misses:
     """Rows, by their first position in the selection, that all lack the same labels."""
 
     positions: NDArray[np.intp]
@@ -22,9 +22,9 @@ class Gap:
 class Selection:
     """Takes memory for each row, but none for each cell."""
 
-    def __init__(self, batches: Sequence[Batch], keys: Sequence[str], labels: Sequence[str]):
+    def __init__(self, shards: Sequence[Shard], keys: Sequence[str], labels: Sequence[str]):
         self.keys, self.labels = keys, tuple(labels)
-        self._batches = batches
+        self._shards = shards
         # A slot stands for one distinct key, so duplicated rows are scored once.
         distinct, self._first, self._slot = np.unique(
             key_array(keys), return_index=True, return_inverse=True
@@ -33,17 +33,17 @@ class Selection:
         self._lacking = [frozenset(labels)]
         self._lack = np.zeros(len(distinct), np.intp)
         entries = [np.empty((3, 0), np.int32)]
-        for number, batch in enumerate(batches if len(distinct) else []):
-            slots = np.searchsorted(distinct, batch.keys).clip(max=len(distinct) - 1)
-            offsets = np.flatnonzero(distinct[slots] == batch.keys)
-            self._note(slots[offsets], batch.labels)
+        for number, shard in enumerate(shards if len(distinct) else []):
+            slots = np.searchsorted(distinct, shard.keys).clip(max=len(distinct) - 1)
+            offsets = np.flatnonzero(distinct[slots] == shard.keys)
+            self._note(slots[offsets], shard.labels)
             entries.append(np.array([slots[offsets], [number] * len(offsets), offsets], np.int32))
         merged = np.concatenate(entries, axis=1)
-        self._entry_slot, self._entry_batch, self._entry_offset = merged[:, merged[0].argsort()]
+        self._entry_slot, self._entry_shard, self._entry_offset = merged[:, merged[0].argsort()]
 
-    def gaps(self) -> list[Gap]:
+    def misses(self) -> list[Misses]:
         return [
-            Gap(
+            Misses(
                 np.sort(self._first[self._lack == n]),
                 tuple(filter(lacking.__contains__, self.labels)),
             )
@@ -54,14 +54,14 @@ class Selection:
     def seconds(self) -> float | None:
         """What these cells cost to score, if that is known for all of them."""
         total, wanted = 0.0, set(self.labels)
-        for number, rows in zip(*np.unique(self._entry_batch, return_counts=True), strict=True):
-            batch = self._batches[number]
+        for number, rows in zip(*np.unique(self._entry_shard, return_counts=True), strict=True):
+            shard = self._shards[number]
             share = (
-                rows * len(wanted.intersection(batch.labels)) / (batch.shape[0] * batch.shape[1])
+                rows * len(wanted.intersection(shard.labels)) / (shard.shape[0] * shard.shape[1])
             )
-            if share and batch.seconds is None:
+            if share and shard.seconds is None:
                 return None
-            total += float(share) * (batch.seconds or 0)
+            total += float(share) * (shard.seconds or 0)
         return total
 
     def banked(self) -> tuple[NDArray[np.intp], tuple[str, ...]]:
@@ -73,7 +73,7 @@ class Selection:
 
     def software(self) -> list[Software]:
         """Each set of releases that scored some of these rows."""
-        used = (one for n in np.unique(self._entry_batch) for one in self._batches[n].software)
+        used = (one for n in np.unique(self._entry_shard) for one in self._shards[n].software)
         return [*{tuple(sorted(releases.items())): releases for releases in used}.values()]
 
     def read(self, start: int = 0, stop: int | None = None) -> Values:
@@ -85,17 +85,17 @@ class Selection:
         counts = np.searchsorted(self._entry_slot, slots, "right") - first
         rows = np.repeat(np.arange(len(slots)), counts)
         entries = np.arange(len(rows)) + np.repeat(first - (counts.cumsum() - counts), counts)
-        numbers = self._entry_batch[entries]
+        numbers = self._entry_shard[entries]
 
         column = {label: n for n, label in enumerate(self.labels)}
-        cell_shape = self._batches[numbers[0]].shape[2:]
+        cell_shape = self._shards[numbers[0]].shape[2:]
         values = np.full((len(slots), len(column), *cell_shape), np.nan, np.float32)
         # Newest first, so that the first value written is the one left standing.
         for number in np.unique(numbers)[::-1]:
-            batch, here = self._batches[number], numbers == number
-            source = [n for n, label in enumerate(batch.labels) if label in column]
-            target = np.array([column[batch.labels[n]] for n in source], np.intp)
-            block = batch.rows(self._entry_offset[entries[here]])
+            shard, here = self._shards[number], numbers == number
+            source = [n for n, label in enumerate(shard.labels) if label in column]
+            target = np.array([column[shard.labels[n]] for n in source], np.intp)
+            block = shard.rows(self._entry_offset[entries[here]])
             values[np.ix_(rows[here], target)] = block[:, source]
         return values
 
@@ -109,7 +109,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Block:
+class LooseCells:
     """Cells from outside a bank, to publish as a selection's are."""
 
     keys: Sequence[str]
@@ -123,4 +123,4 @@ class Block:
         return [software()]
 
 
-Cells = Selection | Block
+Cells = Selection | LooseCells

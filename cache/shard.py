@@ -22,7 +22,7 @@ NAME = re.compile(r"(\d{8})-([0-9a-f]{64})\.safetensors")
 
 
 @dataclass(frozen=True)
-class Batch:
+class Shard:
     """Named by its place in the order of writing, and by its SHA-256."""
 
     path: Path

@@ -8,17 +8,17 @@ from logitbank.stages.continual.frozen import require_frozen_settings
 from logitbank.stages.continual.planning import plan_project
 from logitbank.stages.continual.project import Project
 from logitbank.stages.lvlm.planning import plan_study
-from logitbank.stages.lvlm.project import Study
+from logitbank.stages.lvlm.project import LvlmProject
 from logitbank.stages.project.layout import DEMO
 from logitbank.stages.project.params import is_study
 from logitbank.stages.project.pins import pin_project, pin_study
 
 
 def plan_here(bank: Path | None, trial: bool) -> list[Item]:
-    opened = Study.open(bank) if is_study() else Project.open()
+    opened = LvlmProject.open(bank) if is_study() else Project.open()
     if opened.params.demo and not DEMO.exists():
         draw_demo(DEMO)
-    if isinstance(opened, Study):
+    if isinstance(opened, LvlmProject):
         pin_study(opened)
         return list(plan_study(opened, Planner(opened.bank, trial)))
     require_frozen_settings(opened)

@@ -90,7 +90,7 @@ def finished_project(tmp_path_factory, model_folder):
 
 
 @pytest.fixture(scope="session")
-def finished_study(tmp_path_factory, finished_project):
+def every_method_project(tmp_path_factory, finished_project):
     root = shutil.copytree(finished_project, tmp_path_factory.mktemp("study") / "project")
     with contextlib.chdir(root):
         set_params(
@@ -129,9 +129,9 @@ def tracked(committed_project, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def study(finished_study, tmp_path, monkeypatch):
+def every_method(every_method_project, tmp_path, monkeypatch):
     """The same, with every method."""
-    return enter_copy(finished_study, tmp_path, monkeypatch)
+    return enter_copy(every_method_project, tmp_path, monkeypatch)
 
 
 @pytest.fixture

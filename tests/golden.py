@@ -25,7 +25,7 @@ from logitbank.cache.files import read_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.conversations.writing import KINDS, write_about
-from logitbank.pipeline.lvlm.grounding.run import Grounded
+from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students import loading
@@ -157,7 +157,8 @@ def lvlm_project():
         ],
         "replying": sorted(reply[:6] for reply, _ in replies),
         "grounding": [
-            sample(Grounded(g).about["losses"]) for g in sorted(Path("work/grounding").iterdir())
+            sample(GroundingCheckpoint(g).about["losses"])
+            for g in sorted(Path("work/grounding").iterdir())
         ],
         "lvlm-evaluation": [sample([row["accuracy"], row["miou"]]) for row in scores],
         "lvlm-report": layout("lvlm.csv", "*.json", "tables/*.tex"),

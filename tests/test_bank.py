@@ -31,7 +31,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.scoring import filling
 from logitbank.pipeline.scoring.inspection import problems
-from logitbank.pipeline.scoring.jobs import Halving
+from logitbank.pipeline.scoring.jobs import HalvingTeacher
 from logitbank.pipeline.scoring.publishing import cache_scores
 
 ROWS, LABELS, OUT = made_up_rows(range(6)), ["a", "b", "c"], Path("out.zarr")
@@ -57,13 +57,13 @@ def small_batches(monkeypatch, teacher):
 def cache(teacher, bank, rows=ROWS, labels=LABELS, out=OUT):
     """The number of cells scored, once the store has been found right."""
     before = teacher.cells
-    tally = cache_scores(teacher, rows, labels, out, bank)
+    hits = cache_scores(teacher, rows, labels, out, bank)
     store = Store(out)
     assert (store.keys, store.labels) == ([row.key for row in rows], list(labels))
     expected = true_scores(rows, labels, teacher.version)
     np.testing.assert_array_equal(store.read(store.keys, array="loss"), expected)
-    assert tally.scored == teacher.cells - before == expected.size - tally.reused
-    return tally.scored
+    assert hits.scored == teacher.cells - before == expected.size - hits.reused
+    return hits.scored
 
 
 def start(*arguments):
@@ -93,10 +93,10 @@ def test_a_store_from_elsewhere_fills_an_empty_bank(teacher, bank):
 
 
 def test_the_first_value_written_stays(bank):
-    shelf, keys = bank.shelf(digest("teacher")), [row.key for row in ROWS[:2]]
-    shelf.add(keys[:1], ["a"], np.float32([[1]]), "")
-    shelf.add(keys, ["b", "a"], np.float32([[2, 3], [4, 5]]), "")
-    assert shelf.select(keys, ["a", "b"]).read().tolist() == [[1, 2], [5, 4]]
+    partition, keys = bank.partition(digest("teacher")), [row.key for row in ROWS[:2]]
+    partition.add(keys[:1], ["a"], np.float32([[1]]), "")
+    partition.add(keys, ["b", "a"], np.float32([[2, 3], [4, 5]]), "")
+    assert partition.select(keys, ["a", "b"]).read().tolist() == [[1, 2], [5, 4]]
 
 
 def test_one_bank_always_publishes_the_same_bytes(teacher, bank):
@@ -161,9 +161,9 @@ def test_runs_at_once_share_a_bank_and_pay_for_the_same_work_once(teacher, bank)
 def test_damage_to_a_batch_is_named_and_costs_that_batch(teacher, bank, damage):
     cache(teacher, bank)
     remove(OUT)
-    batch = sorted(bank.root.glob("cells/*/*.safetensors"))[2]
-    damage(batch)
-    assert [batch.name in str(problem) for problem in problems(bank.root)] == [True]
+    shard = sorted(bank.root.glob("cells/*/*.safetensors"))[2]
+    damage(shard)
+    assert [shard.name in str(problem) for problem in problems(bank.root)] == [True]
     assert cache(teacher, bank) == 6
     assert not list(problems(bank.root))
 
@@ -218,7 +218,7 @@ def test_out_of_gpu_memory_the_call_halves_and_stays_halved(room):
                 raise torch.OutOfMemoryError
             return true_scores(rows, answers)
 
-    halving = Halving(Cramped())
+    halving = HalvingTeacher(Cramped())
     np.testing.assert_array_equal(halving.score(ROWS, LABELS), true_scores(ROWS, LABELS))
     failures.clear()
     halving.score(ROWS, LABELS)
@@ -266,10 +266,10 @@ def test_any_history_agrees_with_a_plain_array(tmp_path, bank, seed):
                 teacher = replace(teacher, version=version)
             case "store" if OUT.exists():
                 chance.choice([*DAMAGE.values()])(chance.choice(files_in(OUT)))
-            case "bank" if batches := bank.shelf(digest(teacher.recipe)).batches():
-                batch = chance.choice(batches)
-                lost += len(batch.keys) * len(batch.labels)
-                chance.choice([*DAMAGE.values()])(batch.path)
+            case "bank" if shards := bank.partition(digest(teacher.recipe)).shards():
+                shard = chance.choice(shards)
+                lost += len(shard.keys) * len(shard.labels)
+                chance.choice([*DAMAGE.values()])(shard.path)
         rows = made_up_rows(frames)
         with suppress(KeyboardInterrupt):
             cache(replace(teacher, interrupt_after=chance.randrange(4)), bank, rows, labels)

@@ -13,7 +13,7 @@ from projects import run
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import content_of, images_in
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.generation.clients import Request, find_writer
+from logitbank.pipeline.generation.clients import Request, find_client
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
 from logitbank.pipeline.lvlm.conversations.judging import judge_scores, marks_in, to_judge
 from logitbank.pipeline.vlm.adapter import Adapter
@@ -162,7 +162,7 @@ def test_images_go_to_an_endpoint_only_when_asked_and_without_their_metadata(ser
 
 
 def test_a_local_model_that_takes_images_is_shown_them(task, bank, model_folder):
-    writer, rows = find_writer(str(model_folder("llava")), None, bank), read_task(task).rows
+    writer, rows = find_client(str(model_folder("llava")), None, bank), read_task(task).rows
     asked = [{"role": "user", "content": "What is here?"}]
     replies = {writer.reply(asked, Request(12, image=row)) for row in (rows[0], rows[-1], None)}
     assert writer.takes_images and len(replies) == 3
@@ -201,7 +201,7 @@ def test_the_score_is_a_ratio_of_means_that_leaves_unreadable_verdicts_out(
     )
     verdicts = iter(["10 5", "5 4", "no idea", "5 10"])
     server.reply = lambda _: next(verdicts)
-    rows, judge = read_task(task).rows, find_writer("judge", server.options[-1], bank)
+    rows, judge = read_task(task).rows, find_client("judge", server.options[-1], bank)
     scores = judge_scores(judge, rows, to_judge(rows, talks, ""), list("wxyz"), bank)
     assert scores == {
         "all": {"score": 95, "judged": 3, "unreadable": 1},

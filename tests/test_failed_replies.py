@@ -10,7 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.generation import pairs
-from logitbank.pipeline.generation.clients import EndpointWriter, Request, banked_reply
+from logitbank.pipeline.generation.clients import EndpointClient, Request, banked_reply
 from logitbank.pipeline.lvlm.conversations import judging
 from logitbank.pipeline.lvlm.conversations.writing import write_about
 
@@ -30,7 +30,7 @@ FAILED = [
 @pytest.fixture
 def endpoint(monkeypatch):
     """Gives each of `script`'s replies with its reason for ending, and has no more to give."""
-    writer = EndpointWriter("writer", "http://127.0.0.1/v1", send_images=False)
+    writer = EndpointClient("writer", "http://127.0.0.1/v1", send_images=False)
     writer.script = []
 
     def post(*_, **__):
@@ -56,13 +56,13 @@ def test_a_mended_server_is_asked_once_more(endpoint, bank, request_, failed):
 def test_a_failed_reply_that_was_banked_or_carried_is_replaced(
     endpoint, bank, tmp_path, text, ended
 ):
-    key, carried = digest([endpoint.recipe, ASKED, 256]), tmp_path / "carried.json"
-    with bank.replies.carried_in(carried):
+    key, state = digest([endpoint.recipe, ASKED, 256]), tmp_path / "carried.json"
+    with bank.replies.carried_in(state):
         bank.replies.put(key, {"text": text, "ended": ended, "origins": ["there", "here"]})
     endpoint.script = [(GOOD, "stop")]
     for _ in range(2):
         bank.kept("replies")[0].unlink()
-        with bank.replies.carried_in(carried):
+        with bank.replies.carried_in(state):
             assert banked_reply(endpoint, ASKED, bank, "here", Request()) == (GOOD, True)
     assert bank.replies.get(key) == {"text": GOOD, "ended": True, "origins": ["there", "here"]}
 

@@ -14,7 +14,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features, require_features_or_nothing
 from logitbank.cache.store import Store
-from logitbank.pipeline.lvlm.grounding.run import Grounded
+from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
 from logitbank.pipeline.scoring.inspection import problems
 from logitbank.pipeline.scoring.publishing import cache_scores
@@ -66,7 +66,7 @@ def test_a_student_of_version_1_gives_its_logits_on_its_features(old):
         ("store.zarr/zarr.json", Store),
         ("bank/bank.json", Bank),
         ("student/student.json", Checkpoint),
-        ("grounding/grounding.json", Grounded),
+        ("grounding/grounding.json", GroundingCheckpoint),
         ("features.h5", Features),
         ("features.h5", require_features_or_nothing),
         (
@@ -85,7 +85,10 @@ def test_a_newer_version_is_refused_by_name_and_left_alone(old, file, opener):
 
 
 def test_an_adapter_of_version_1_fits_its_model_and_a_grounding_gives_its_box(old, model_folder):
-    grounded, vlm = Grounded(old / "grounding"), VlmSpec.find(str(model_folder("idefics3"))).stock()
+    grounded, vlm = (
+        GroundingCheckpoint(old / "grounding"),
+        VlmSpec.find(str(model_folder("idefics3"))).stock(),
+    )
     load_adapter(vlm, adapter := Adapter(grounded.adapter_folder))
     saved = load_file(adapter.file("adapter_model.safetensors"))
     name = "vss.model-text_model-layers-1-self_attn-v_proj.block.scan.a_log"

@@ -31,7 +31,7 @@ def shared(project, tmp_path, monkeypatch):
 
 
 def add_unused(bank, seconds=None):
-    bank.shelf(UNUSED).add([digest("row")], ["a"], np.float32([[1]]), "somewhere", seconds)
+    bank.partition(UNUSED).add([digest("row")], ["a"], np.float32([[1]]), "somewhere", seconds)
 
 
 def test_gc_frees_only_what_no_project_uses(project, tmp_path, capsys, monkeypatch):
@@ -123,10 +123,10 @@ def test_what_a_running_stage_has_in_hand_is_spared(project):
     add_unused(running)
     running.run(UNUSED).mkdir()
     assert run("gc", "--yes") == 0
-    assert running.shelf(UNUSED).batches() and running.run(UNUSED).exists()
+    assert running.partition(UNUSED).shards() and running.run(UNUSED).exists()
     del running
     assert run("gc", "--yes") == 0
-    assert not Bank().shelf(UNUSED).batches() and not Bank().run(UNUSED).exists()
+    assert not Bank().partition(UNUSED).shards() and not Bank().run(UNUSED).exists()
 
 
 def test_rows_that_a_task_has_gained_are_kept_before_it_is_prepared(project, model_folder, capsys):

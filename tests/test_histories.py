@@ -24,7 +24,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.cache.files import remove
 from logitbank.cache.keys import digest
-from logitbank.cache.partition import Shelf
+from logitbank.cache.partition import Partition
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.project import Project
@@ -45,12 +45,12 @@ class History:
         self.look()
 
     def costly_cells(self, bank):
-        batches = [batch for shelf in bank.shelves() for batch in shelf.batches()]
+        shards = [shard for partition in bank.partitions() for shard in partition.shards()]
         return {
-            (batch.path.parent.name, key.decode(), label)
-            for batch in batches
-            for key in batch.keys
-            for label in batch.labels
+            (shard.path.parent.name, key.decode(), label)
+            for shard in shards
+            for key in shard.keys
+            for label in shard.labels
         }
 
     def needed(self):
@@ -70,15 +70,15 @@ class History:
 
     @contextlib.contextmanager
     def watching(self):
-        add = Shelf.add
+        add = Partition.add
 
-        def noting(shelf, keys, labels, values, origin, seconds=None, **known):
-            add(shelf, keys, labels, values, origin, seconds, **known)
-            cells = {(shelf.folder.name, key, label) for key in keys for label in labels}
+        def noting(partition, keys, labels, values, origin, seconds=None, **known):
+            add(partition, keys, labels, values, origin, seconds, **known)
+            cells = {(partition.folder.name, key, label) for key in keys for label in labels}
             self.repaid += cells & self.banked if seconds else []
             self.banked |= cells
 
-        with mock.patch.object(Shelf, "add", noting):
+        with mock.patch.object(Partition, "add", noting):
             yield
 
     def look(self):

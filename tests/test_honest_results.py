@@ -14,7 +14,7 @@ from helpers import read_csv
 from projects import run, set_params
 
 from logitbank.cache.files import read_json, read_sealed, write_json, write_sealed
-from logitbank.cache.selection import Block
+from logitbank.cache.selection import LooseCells
 from logitbank.cache.store import Store, write_store
 from logitbank.pipeline.data.prepared import FORMAT_VERSION
 from logitbank.pipeline.data.splits import SplitRecord
@@ -256,7 +256,7 @@ def give_every_row_the_first_rows_scores(path):
     loss = store.read(store.keys[:1] * len(store.keys), array="loss")
     names = "teacher", "fingerprint", "quantity", "accuracy", "tokens"
     about = {name: getattr(store, name) for name in names}
-    write_store(path, Block(store.keys, store.labels, lambda part: loss[part]), about)
+    write_store(path, LooseCells(store.keys, store.labels, lambda part: loss[part]), about)
 
 
 @pytest.mark.parametrize("transform", ["inverse", "centred"])
@@ -269,7 +269,7 @@ def test_a_teacher_that_ignores_its_rows_teaches_no_student(project, capsys, tra
     assert run("weights", "--step", 3) == 0
 
 
-def test_the_control_and_a_task_of_one_answer_need_no_telling_teacher(study):
+def test_the_control_and_a_task_of_one_answer_need_no_telling_teacher(every_method):
     give_every_row_the_first_rows_scores(Project.open().step(3).vlm_store)
     set_params(methods=["uniform-llm", "no-llm"])
     assert run("weights", "--step", 3) == 0

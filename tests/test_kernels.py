@@ -20,7 +20,7 @@ from logitbank.pipeline.scoring.filling import fill
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm import answer_spans, attention, prefetcher
 from logitbank.pipeline.vlm.tree_attention import TreeAttention
-from logitbank.pipeline.vlm.trie import ROOT, Forest, split_trie, tree_size
+from logitbank.pipeline.vlm.trie import ROOT, Trie, split_trie, tree_size
 
 
 @pytest.fixture(autouse=True)
@@ -59,20 +59,20 @@ def test_long_attention_by_head_is_attention():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_attention_in_blocks_and_passes_is_attention_under_the_whole_mask(seed):
-    chance, forest = random.Random(seed), Forest()
+    chance, trie = random.Random(seed), Trie()
     queries, (keys, values) = torch.randn(4, 3000, 8), torch.randn(2, 2, 3000, 8)
     memory, found = {}, []
     for _ in range(3):
-        start = len(forest)
+        start = len(trie)
         for _ in range(12):
             branch = chance.choices(range(9), k=chance.choice([1, 3, 70]))
-            forest.add(branch, chance.randrange(ROOT, len(forest)))
-        new = [part[:, start : len(forest)] for part in (queries, keys, values)]
-        found.append(TreeAttention(forest, start, queries, memory, memory).attend(0, *new, 0.5))
-    visible = torch.eye(len(forest), dtype=torch.bool)
-    for node, parent in enumerate(forest.parents):
+            trie.add(branch, chance.randrange(ROOT, len(trie)))
+        new = [part[:, start : len(trie)] for part in (queries, keys, values)]
+        found.append(TreeAttention(trie, start, queries, memory, memory).attend(0, *new, 0.5))
+    visible = torch.eye(len(trie), dtype=torch.bool)
+    for node, parent in enumerate(trie.parents):
         visible[node] |= visible[parent] & (parent != ROOT)
-    whole = [part[:, : len(forest)] for part in (queries, keys, values)]
+    whole = [part[:, : len(trie)] for part in (queries, keys, values)]
     expected = scaled_dot_product_attention(*whole, visible, scale=0.5, enable_gqa=True)
     torch.testing.assert_close(torch.cat(found), expected.transpose(0, 1))
 

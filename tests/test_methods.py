@@ -19,22 +19,22 @@ from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.methods.lmt_recall import common_rows
 from logitbank.pipeline.settings import StudentSettings, TrainSettings
 from logitbank.pipeline.students.analytic import random_features
-from logitbank.pipeline.students.checkpoint import CARRIED, Checkpoint
+from logitbank.pipeline.students.checkpoint import METHOD_STATE, Checkpoint
 from logitbank.pipeline.students.loading import KINDS, load_student, logits_of, new_student
 from logitbank.pipeline.training import ridge
-from logitbank.pipeline.training.dataset import Lesson
+from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.fisher import fisher, penalty
 from logitbank.pipeline.training.method_state import unpack
 from logitbank.pipeline.training.run import finished
 from logitbank.pipeline.training.targets import logits_from_loss
 from logitbank.stages.continual.project import Project
-from logitbank.stages.continual.runs import Teaching
+from logitbank.stages.continual.runs import StepRuns
 
 EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_free]
 
 
 def run_of(name, step=3, **options):
-    found = Teaching(Project.open().step(step)).run(METHODS[name], 0)
+    found = StepRuns(Project.open().step(step)).run(METHODS[name], 0)
     return replace(found, options=found.options.model_copy(update=options))
 
 
@@ -43,17 +43,17 @@ def model(name, step=3):
 
 
 def state_of(checkpoint):
-    return load_file(checkpoint.file(CARRIED))
+    return load_file(checkpoint.file(METHOD_STATE))
 
 
-def test_all_fourteen_start_alike_and_end_differently(study):
+def test_all_fourteen_start_alike_and_end_differently(every_method):
     assert len(METHODS) == 14 and set(METHODS) - set(EXEMPLAR_FREE) == {"er", "joint"}
     assert len({model(name).recipe["weights"] for name in METHODS}) == 14
     first = [model(name, 1).about["losses"] for name in METHODS]
     assert all(losses == pytest.approx(first[0]) for losses in first)
 
 
-def test_exemplar_free_methods_need_no_old_training_data(study, capsys):
+def test_exemplar_free_methods_need_no_old_training_data(every_method, capsys):
     before = {name: contents(model(name).folder) for name in EXEMPLAR_FREE}
     for gone in (
         "tasks/a",
@@ -80,7 +80,7 @@ def test_adding_a_method_trains_only_that_method(project, capsys):
     assert run("cache-llm", "--step", 3) == 0 and cells_scored(capsys.readouterr().err) == 0
 
 
-def test_the_weights_of_each_method(study):
+def test_the_weights_of_each_method(every_method):
     table = pd.read_csv("results/weights.csv").query("step == 3").set_index("method")
     weights = {name: tuple(row) for name, row in table[["alpha", "beta", "chi"]].iterrows()}
     shift, imbalance = table.loc["ds-only"], np.log(table.imbalance.iloc[0]) / np.log(2000)
@@ -96,27 +96,27 @@ def test_the_weights_of_each_method(study):
     assert not run_of("lwf").distill.scale_by_temperature
 
 
-def test_the_control_differs_from_lmt_plus_plus_only_in_the_vlms_logits(study):
+def test_the_control_differs_from_lmt_plus_plus_only_in_the_vlms_logits(every_method):
     (weights, flat), (same, real) = (run_of(n, 2).teachers[-1] for n in ("uniform-llm", "lmt++"))
     assert np.array_equal(weights, same) and np.ptp(flat.logits) == 0 < np.ptp(real.logits)
 
 
-def test_joint_trains_on_every_row_so_far(study):
+def test_joint_trains_on_every_row_so_far(every_method):
     rows = [row for task in "abc" for row in read_csv(Path("tasks", task, "qa.csv"))]
     assert len(run_of("joint").rows) == sum(row["split"] == "train" for row in rows)
 
 
-def test_distillation_over_a_grown_head_is_least_where_the_old_answers_agree(study):
+def test_distillation_over_a_grown_head_is_least_where_the_old_answers_agree(every_method):
     found = replace(run_of("lwf"), alpha=0.0)
     student, past = load_student(model("lwf")), found.teachers[0][1]
-    lesson, old = Lesson(found, student), student.columns(past.answers)
-    batch = lesson.batch(torch.arange(4))
-    logits = 9 * torch.randn(4, len(student.answers), device=lesson.device)
-    logits[:, old] = lesson.tensor(past.logits[:4]) + 3
-    least = lesson.loss(logits.requires_grad_(), batch)
+    dataset, old = StepDataset(found, student), student.columns(past.answers)
+    batch = dataset.batch(torch.arange(4))
+    logits = 9 * torch.randn(4, len(student.answers), device=dataset.device)
+    logits[:, old] = dataset.tensor(past.logits[:4]) + 3
+    least = dataset.loss(logits.requires_grad_(), batch)
     assert len(old) < len(student.answers)
     assert torch.autograd.grad(least, logits)[0].abs().max() < 1e-6
-    assert all(lesson.loss(logits + torch.randn_like(logits), batch) > least for _ in range(5))
+    assert all(dataset.loss(logits + torch.randn_like(logits), batch) > least for _ in range(5))
 
 
 def test_the_transforms_by_hand():
@@ -149,15 +149,15 @@ def test_fisher_values_match_a_loop_over_rows_at_every_batch_size(project, kind)
     rows = [*found.rows[:6], replace(found.rows[6], question="Is it is it is it?")]
     answers = sorted({row.answer for row in rows})
     student = new_student(StudentSettings(kind=kind, width=16), found.encoder["shape"], answers)
-    lesson = Lesson(replace(found, rows=rows), student)
+    dataset = StepDataset(replace(found, rows=rows), student)
     expected = {name: torch.zeros_like(weight) for name, weight in student.named_parameters()}
-    for batch in map(lesson.batch, torch.arange(7).split(1)):
+    for batch in map(dataset.batch, torch.arange(7).split(1)):
         student.eval().zero_grad()
         student(batch.patches, batch.questions).log_softmax(1)[0, batch.labels[0]].backward()
         for name, weight in student.named_parameters():
             expected[name] += weight.grad.square() / 7
     for size in range(1, 8):
-        values = fisher(student.train(), map(lesson.batch, torch.arange(7).split(size)))
+        values = fisher(student.train(), map(dataset.batch, torch.arange(7).split(size)))
         torch.testing.assert_close(values, expected, rtol=1e-3, atol=1e-8)
         assert student.training
 
@@ -173,21 +173,21 @@ def test_the_ewc_penalty_by_hand_leaves_new_head_rows_free():
     assert penalty(student, state) == 7 * 1 + 0.5 * 9
 
 
-def test_online_ewc_adds_the_decayed_old_values_to_the_new(study, bank):
+def test_online_ewc_adds_the_decayed_old_values_to_the_new(every_method, bank):
     found = run_of("online-ewc", decay=0.5)
     checkpoint = finished(found, bank)
     student = load_student(checkpoint)
-    expected = fisher(student, Lesson(found, student).shuffled())["head.bias"].cpu()
+    expected = fisher(student, StepDataset(found, student).shuffled())["head.bias"].cpu()
     old = state_of(found.parent)["fisher.head.bias"]
     expected[: len(old)] += 0.5 * old
     torch.testing.assert_close(state_of(checkpoint)["fisher.head.bias"], expected)
 
 
-def test_ewc_plus_plus_tracks_a_moving_mean_and_freezes_it_scaled(study):
+def test_ewc_plus_plus_tracks_a_moving_mean_and_freezes_it_scaled(every_method):
     found = run_of("ewc++", step=1, window=2)
     student = load_student(model("ewc++", 1))
-    method = METHODS["ewc++"](Lesson(found, student), {})
-    batches = [method.lesson.batch(some) for some in torch.arange(8).split(2)]
+    method = METHODS["ewc++"](StepDataset(found, student), {})
+    batches = [method.dataset.batch(some) for some in torch.arange(8).split(2)]
     for batch in batches:
         method.loss(student, batch)
     method.finish(student)
@@ -198,23 +198,26 @@ def test_ewc_plus_plus_tracks_a_moving_mean_and_freezes_it_scaled(study):
 
 
 @pytest.mark.parametrize("name", ["online-ewc", "ewc++"])
-def test_a_stronger_penalty_holds_the_weights_closer(study, bank, name):
+def test_a_stronger_penalty_holds_the_weights_closer(every_method, bank, name):
     found = run_of(name)
     students = [load_student(finished(run_of(name, strength=s), bank)).cpu() for s in (1e-3, 1e6)]
     loose, tight = (penalty(student, state_of(found.parent)) for student in students)
     assert tight < loose / 2
 
 
-def test_the_reservoir_holds_each_row_equally_often(study):
+def test_the_reservoir_holds_each_row_equally_often(every_method):
     runs = [run_of("er", step, buffer=10) for step in (1, 2)]
     student = load_student(model("er"))
-    lessons, old = [Lesson(found, student) for found in runs], {r.image_key for r in runs[0].rows}
+    lessons, old = (
+        [StepDataset(found, student) for found in runs],
+        {r.image_key for r in runs[0].rows},
+    )
     from_first = []
     for seed in range(150):
         torch.manual_seed(seed)
         state = {}
-        for lesson in lessons:
-            METHODS["er"](lesson, state).finish(student)
+        for dataset in lessons:
+            METHODS["er"](dataset, state).finish(student)
         held = unpack(state["rows"])
         from_first.append(np.mean([image in old for image, _, _ in held]))
     assert np.mean(from_first) == pytest.approx(len(runs[0].rows) / state["seen"].item(), abs=0.04)
@@ -222,14 +225,14 @@ def test_the_reservoir_holds_each_row_equally_often(study):
         assert torch.equal(patches, lessons[image not in old].patches([image])[0])
 
 
-def test_retiring_refuses_replay_and_then_removes_its_buffers(study, capsys, monkeypatch):
+def test_retiring_refuses_replay_and_then_removes_its_buffers(every_method, capsys, monkeypatch):
     monkeypatch.setattr("logitbank.stages.project.dvc_cache.out_of_date", lambda _: [])
     trace = state_of(model("er", 1))["patches"][0].numpy().tobytes()
     assert run("retire", "a", "--yes") == 1 and "er needs the rows" in capsys.readouterr().err
     set_params(methods=EXEMPLAR_FREE)
     run_stages()
     assert run("retire", "a", "--yes") == 0
-    assert not [file for file in files_in(study.root) if trace in file.read_bytes()]
+    assert not [file for file in files_in(every_method.root) if trace in file.read_bytes()]
     set_params(methods=["joint"])
     assert run("survey") == 1 and 'Adding "joint"' in capsys.readouterr().err
 
@@ -295,13 +298,13 @@ def test_ridge_regression_agrees_with_scikit_learn(few_rows):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_old_heads_never_change_and_the_router_is_as_if_fitted_on_all_rows(study):
+def test_old_heads_never_change_and_the_router_is_as_if_fitted_on_all_rows(every_method):
     student, options = load_student(model("lmt-recall")), run_of("lmt-recall").options
     features, tasks = [], []
     for step in (1, 2, 3):
-        lesson = Lesson(run_of("lmt-recall", step), student)
-        rows = common_rows(lesson.rows, options.min_images)
-        patches = lesson.patches([row.image_key for row in rows])
+        dataset = StepDataset(run_of("lmt-recall", step), student)
+        rows = common_rows(dataset.rows, options.min_images)
+        patches = dataset.patches([row.image_key for row in rows])
         own = random_features(patches, [row.question for row in rows], options.features).cpu()
         answers = np.float64([[row.answer == name for name in student.answers] for row in rows])
         head = Ridge(options.ridge, fit_intercept=False).fit(own.double(), answers).coef_.T
@@ -312,7 +315,7 @@ def test_old_heads_never_change_and_the_router_is_as_if_fitted_on_all_rows(study
     np.testing.assert_allclose(student.analytic.router.cpu(), router.coef_.T, atol=1e-3)
 
 
-def test_a_question_in_new_words_is_left_to_the_network(study):
+def test_a_question_in_new_words_is_left_to_the_network(every_method):
     student = load_student(model("lmt-recall")).cpu()
     patches, questions = torch.rand(2, 4, 16), ["zebra stripes", "What organ is being operated on?"]
     mixed, student.analytic = student(patches, questions), None
@@ -338,7 +341,7 @@ def test_ablations_take_the_options_of_lmt_plus_plus(project):
     assert run_of("lmt++").train.rate == 0.5 * run_of("lmt++", step=1).train.rate
 
 
-def test_a_rare_question_or_answer_leaves_nothing_in_what_is_carried(study, bank):
+def test_a_rare_question_or_answer_leaves_nothing_in_what_is_carried(every_method, bank):
     found = run_of("lmt-recall", step=1)
     known = found.rows[0]
     rare = [
@@ -355,7 +358,7 @@ def test_a_rare_question_or_answer_leaves_nothing_in_what_is_carried(study, bank
     assert not heads[1][..., -1].any()
 
 
-def test_old_questions_are_rehearsed_on_new_images_from_the_last_students_store(study):
+def test_old_questions_are_rehearsed_on_new_images_from_the_last_students_store(every_method):
     found = run_of("lmt-recall")
     pairs, targets = found.rehearsal
     old = {row.question for step in (1, 2) for row in run_of("ft", step).rows}
@@ -365,7 +368,7 @@ def test_old_questions_are_rehearsed_on_new_images_from_the_last_students_store(
     np.testing.assert_allclose(targets.logits, live, atol=1e-3)
 
 
-def test_rehearsal_keeps_the_network_nearer_its_old_answers(study, bank):
+def test_rehearsal_keeps_the_network_nearer_its_old_answers(every_method, bank):
     def distance(rehearsal):
         found = replace(
             run_of("lmt-recall", rehearsal=rehearsal, strength=1e-6), train=TrainSettings(epochs=15)
@@ -373,6 +376,6 @@ def test_rehearsal_keeps_the_network_nearer_its_old_answers(study, bank):
         student = load_student(finished(found, bank))
         student.analytic = None
         torch.manual_seed(0)
-        return Lesson(found, student).rehearsal_loss(student, 200)
+        return StepDataset(found, student).rehearsal_loss(student, 200)
 
     assert distance(1.0) < distance(0) - 0.05

@@ -18,10 +18,10 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.api import Model
 from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.methods import METHODS
-from logitbank.pipeline.report.explanation import MIX, Opinion, opinions_table
+from logitbank.pipeline.report.explanation import MIX, TeacherLogits, logits_table
 from logitbank.pipeline.report.statistics import continual_measures
 from logitbank.pipeline.report.table import Spread, Table
-from logitbank.stages.continual.explaining import opinions_on
+from logitbank.stages.continual.explaining import logits_on
 from logitbank.stages.continual.project import Project
 
 
@@ -79,7 +79,7 @@ def test_the_tables_follow_from_the_result_files(project):
     assert (teacher.cells, teacher["epochs served"]) == (len(store.keys) * len(store.labels), 4)
 
 
-def test_the_page_is_whole_and_loads_nothing(study):
+def test_the_page_is_whole_and_loads_nothing(every_method):
     page = Path("results/report.html").read_text()
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert all(f"<h3>{name}</h3>" in page for name in METHODS) and "nan" not in re.sub(
@@ -92,16 +92,16 @@ def test_the_page_is_whole_and_loads_nothing(study):
 
 
 def test_the_mix_by_hand():
-    past = Opinion("past", 0.15, pd.Series({"a": 2 * math.log(3), "b": 0.0}))
-    vlm = Opinion("VLM", 0.05, pd.Series({"c": 1.0, "b": 1.0, "a": 1.0}))
-    mix = opinions_table([past, vlm], pd.Series(0.0, list("abc")), temperature=2)[MIX]
+    past = TeacherLogits("past", 0.15, pd.Series({"a": 2 * math.log(3), "b": 0.0}))
+    vlm = TeacherLogits("VLM", 0.05, pd.Series({"c": 1.0, "b": 1.0, "a": 1.0}))
+    mix = logits_table([past, vlm], pd.Series(0.0, list("abc")), temperature=2)[MIX]
     assert mix.tolist() == pytest.approx([9 / 16 + 1 / 12, 3 / 16 + 1 / 12, 1 / 12])
 
 
 def test_explain_shows_a_rows_own_logits(project, capsys):
     step = Project.open().step(3)
     row, store = step.rows("train")[4], Store(step.vlm_store)
-    shown = opinions_on(row, step, None, None)
+    shown = logits_on(row, step, None, None)
     assert (
         shown.filter(like="VLM").loc[store.labels].iloc[:, 0].tolist()
         == store.read([row.key])[0].tolist()

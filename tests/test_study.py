@@ -17,10 +17,10 @@ from projects import run, run_stages, set_params, shell, stages_run
 from logitbank.cache.bank import Bank
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.lvlm.cached_generator import Answerer
+from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.stages.lvlm.project import Study
+from logitbank.stages.lvlm.project import LvlmProject
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 IMAGE, QUESTION = "tasks/a/images/test-000.png", "Where is the grasper?"
@@ -112,7 +112,7 @@ def test_test_rows_change_nothing_that_is_trained(lvlm, monkeypatch):
 
 
 def test_conversations_a_judge_and_rivals(lvlm, server, model_folder, monkeypatch):
-    monkeypatch.setattr(Answerer.replies, "__defaults__", (4,))
+    monkeypatch.setattr(CachedGenerator.replies, "__defaults__", (4,))
     server.reply = lambda sent: "8 4" if sent["temperature"] else "Q: Is it there?\nA: It is."
     client = {"model": "remote", "endpoint": server.options[-1]}
     rivals = [str(model_folder(name)) for name in ("instructblip", "llava")]
@@ -131,7 +131,7 @@ def test_conversations_a_judge_and_rivals(lvlm, server, model_folder, monkeypatc
     # As after `dvc pull` on another machine: no reply is paid for again.
     shutil.rmtree(".logitbank")
     server.requests.clear()
-    monkeypatch.setattr(Answerer, "_ask", None)
+    monkeypatch.setattr(CachedGenerator, "_ask", None)
     run_stages()
     assert not server.requests
 
@@ -140,7 +140,7 @@ def test_an_outside_set_without_splits_is_all_tested_but_for_images_that_are_tra
     shutil.copy("tasks/a/images/train-000.png", "tasks/b/images/val-000.png")
     edit_rows(Path("tasks/b"), lambda rows: [{k: r[k] for k in r if k != "split"} for r in rows])
     expected = [row.key for row in read_task("tasks/b").rows if "val-000" not in row.image]
-    assert [row.key for row in Study.open().tasks["b"].split("test")] == expected
+    assert [row.key for row in LvlmProject.open().tasks["b"].split("test")] == expected
 
 
 def test_a_misread_box_stops_the_survey(lvlm, capsys):
@@ -153,7 +153,7 @@ def test_any_vlm_is_scored_and_a_reply_that_names_no_answer_goes_by_v(
     task, bank, model_folder, name
 ):
     rows, spec = read_task(task).split("test")[:2], VlmSpec.find(str(model_folder(name)), bank=bank)
-    said, known = Answerer(spec, bank).answers(rows, ["yes", "no"]), ["yes", "no"]
+    said, known = CachedGenerator(spec, bank).answers(rows, ["yes", "no"]), ["yes", "no"]
     assert all(own.reply and "short answer" not in own.reply.lower() for own in said)
     assert [own.answer for own in said] == [
         known[n] for n in spec.load().score(rows, known).argmin(1)
@@ -166,11 +166,11 @@ def test_ask_gives_the_projects_reply_and_box_and_goes_on_talking(lvlm, capsys, 
     image, asked = f"tasks/a/{line['image']}", []
     monkeypatch.setattr("logitbank.pipeline.lvlm.chat.LONG_TOKENS", 24)
     monkeypatch.setattr("sys.stdin", io.StringIO("\nAnd now?\n"))
-    from logitbank.pipeline.vlm.generators import TreeReplier
+    from logitbank.pipeline.vlm.generators import TrieGenerator
 
-    reply = TreeReplier.reply
+    reply = TrieGenerator.reply
     monkeypatch.setattr(
-        TreeReplier, "reply", lambda *given: asked.extend(given[1]) or reply(*given)
+        TrieGenerator, "reply", lambda *given: asked.extend(given[1]) or reply(*given)
     )
     assert run("ask", "../copy", image, line["question"], QUESTION, "--chat", "--json") == 0
     first, *later = map(json.loads, capsys.readouterr().out.splitlines())
@@ -263,7 +263,7 @@ def test_a_mistake_is_named(lvlm, capsys, command, cause):
 def test_the_papers_preset_opens(task):
     assert run("init", "paper", "--preset", "lvlm-paper", "--task", task) == 0
     with contextlib.chdir("paper"):
-        params = Study.open().params
+        params = LvlmProject.open().params
     assert (params.tuning.rank, params.tuning.rate, params.grounding.width) == (64, 1e-5, 768)
 
 
@@ -323,7 +323,7 @@ class TestATunedTeacher:
         weights = read_csv(Path("results/weights.csv"))[1]
         assert float(weights["acc_llm"]) == pytest.approx(expected) != second.accuracy
         assert json.loads(Path("work/step-2/teacher.json").read_text())["split"] == "val"
-        assert run("gc", "--yes") == 0 and Bank().shelf(second.fingerprint).batches()
+        assert run("gc", "--yes") == 0 and Bank().partition(second.fingerprint).shards()
 
     def test_of_an_earlier_task_is_weighed_on_training_rows(self, teach):
         teach(3, "tasks/b")

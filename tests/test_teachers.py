@@ -51,7 +51,7 @@ def oracle(scorer):
         scorer.vlm.model.name_or_path, dtype=torch.float32
     )
     assert not any(isinstance(layer, OneDnnLinear | PackedLinear) for layer in stock.modules())
-    return PlainScorer(LoadedVlm(stock.to(scorer.vlm.model.device), scorer.vlm.wording))
+    return PlainScorer(LoadedVlm(stock.to(scorer.vlm.model.device), scorer.vlm.tokenization))
 
 
 @pytest.mark.parametrize("name", FAST + PLAIN)

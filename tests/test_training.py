@@ -15,18 +15,18 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.pipeline.methods import METHODS, Method
 from logitbank.pipeline.settings import DistillSettings, TrainSettings
-from logitbank.pipeline.students.checkpoint import CARRIED, WEIGHTS, Checkpoint
+from logitbank.pipeline.students.checkpoint import METHOD_STATE, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.loading import load_student, new_student
 from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training import resuming, trainer
-from logitbank.pipeline.training.dataset import Lesson
-from logitbank.pipeline.training.losses import TaughtLoss, distillation_loss
+from logitbank.pipeline.training.dataset import StepDataset
+from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
 from logitbank.pipeline.training.run import finished
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.project import Project
-from logitbank.stages.continual.runs import Teaching
+from logitbank.stages.continual.runs import StepRuns
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def step(project):
 
 @pytest.fixture
 def run(step):
-    return Teaching(step).run(METHODS["lmt++"], 0)
+    return StepRuns(step).run(METHODS["lmt++"], 0)
 
 
 def test_equation_2_by_hand(run):
@@ -44,7 +44,7 @@ def test_equation_2_by_hand(run):
     past = Targets(["y", "x"], np.float32([[0, math.log(9)]]))
     vlm = Targets(["x", "y", "z"], np.float32([[1, 1, 1]]))
     rows = [replace(run.rows[0], answer="z")]
-    lesson = Lesson(
+    dataset = StepDataset(
         replace(
             run,
             rows=rows,
@@ -53,18 +53,18 @@ def test_equation_2_by_hand(run):
         ),
         student,
     )
-    logits = torch.tensor([[1.0, 4.0, 9.0]], device=lesson.device).log()
+    logits = torch.tensor([[1.0, 4.0, 9.0]], device=dataset.device).log()
     # At temperature 2 the student gives (1, 2, 3) / 6, and (1, 2) / 3 over the past's answers.
     hard = math.log(14 / 9)
     from_past = 0.75 * math.log(3) + 0.25 * math.log(3 / 2)
     from_vlm = (math.log(6) + math.log(3) + math.log(2)) / 3
     expected = 0.8 * hard + 4 * (0.15 * from_past + 0.05 * from_vlm)
-    assert lesson.loss(logits, lesson.batch(torch.tensor([0]))).item() == pytest.approx(expected)
+    assert dataset.loss(logits, dataset.batch(torch.tensor([0]))).item() == pytest.approx(expected)
 
 
 def test_the_stores_give_the_loss_of_live_teachers(step, run):
     student = load_student(Checkpoint(step.model("lmt++", 0))).cpu()
-    lesson, rows = Lesson(run, student), run.rows[3:9]
+    dataset, rows = StepDataset(run, student), run.rows[3:9]
     patches = torch.tensor(Features(run.features[0]).read([row.image_key for row in rows]))
     questions = [row.question for row in rows]
     logits, weights = student(patches, questions), step.weights("lmt++", 0)
@@ -82,7 +82,7 @@ def test_the_stores_give_the_loss_of_live_teachers(step, run):
     live += weights["chi"] * soft(
         1 / torch.tensor(vlm.score(rows, student.answers)), student.answers
     )
-    assert lesson.loss(logits, lesson.batch(torch.arange(3, 9))).item() == pytest.approx(
+    assert dataset.loss(logits, dataset.batch(torch.arange(3, 9))).item() == pytest.approx(
         live.item()
     )
 
@@ -92,16 +92,16 @@ def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which)
     targets, whole = run.teachers[which][1], np.ones(len(run.rows), np.float32)
     settings = TrainSettings(epochs=20)
     # A parent whose logits are no teacher's already.
-    earlier = Teaching(Project.open().step(2)).run(METHODS["ft"], 0)
+    earlier = StepRuns(Project.open().step(2)).run(METHODS["ft"], 0)
     run = replace(run, parent=finished(replace(earlier, train=TrainSettings(epochs=20)), bank))
     alone = finished(replace(run, alpha=0.0, teachers=[(whole, targets)], train=settings), bank)
     untaught = finished(replace(run, alpha=0.0, teachers=[], train=settings), bank)
 
     def loss(checkpoint):
         student = load_student(checkpoint)
-        lesson = Lesson(replace(run, alpha=0.0, teachers=[(whole, targets)]), student)
-        batch = lesson.batch(torch.arange(len(run.rows)))
-        return lesson.loss(student(batch.patches, batch.questions), batch).item()
+        dataset = StepDataset(replace(run, alpha=0.0, teachers=[(whole, targets)]), student)
+        batch = dataset.batch(torch.arange(len(run.rows)))
+        return dataset.loss(student(batch.patches, batch.questions), batch).item()
 
     assert loss(alone) < loss(untaught) - 1e-3
 
@@ -120,7 +120,7 @@ def test_a_seed_repeats_and_another_differs(step, run, bank):
 
 
 def test_a_setting_that_a_run_does_not_use_is_not_in_its_key(step):
-    plain = Teaching(step).run(METHODS["ft"], 0)
+    plain = StepRuns(step).run(METHODS["ft"], 0)
     assert replace(plain, distill=DistillSettings(temperature=4)).key == plain.key
 
 
@@ -141,7 +141,7 @@ def test_a_method_can_fit_a_head_and_hand_on_its_state(run, bank):
     first = finished(replace(run, method=Counting), bank)
     second = finished(replace(run, method=Counting, parent=first), bank)
     batches = run.train.epochs * math.ceil(len(run.rows) / run.train.batch_size)
-    assert load_file(second.file(CARRIED))["batches"] == 2 * batches
+    assert load_file(second.file(METHOD_STATE))["batches"] == 2 * batches
     assert (load_student(second).head.bias == 7).all()
 
 
@@ -184,7 +184,7 @@ def test_the_teachers_added_up_give_the_loss_and_gradient_of_each_in_turn(scaled
         (weights[rows] * distillation_loss(logits[:, known], cached[rows], settings)).mean()
         for weights, known, cached in teachers
     )
-    fast = TaughtLoss(labels, 9, 0.7, teachers, settings)(logits, rows)
+    fast = MultiTeacherLoss(labels, 9, 0.7, teachers, settings)(logits, rows)
     torch.testing.assert_close(fast, slow)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (fast, slow)))
 
@@ -192,9 +192,9 @@ def test_the_teachers_added_up_give_the_loss_and_gradient_of_each_in_turn(scaled
 def test_a_task_on_the_device_gives_the_batches_of_one_in_its_files(run, monkeypatch):
     student, positions = load_student(run.parent), torch.tensor([7, 0, 3])
     student.grow(sorted({row.answer for row in run.rows}))
-    kept = Lesson(run, student).batch(positions)
+    kept = StepDataset(run, student).batch(positions)
     monkeypatch.setattr("logitbank.pipeline.training.dataset.fits", lambda *_: False)
-    assert torch.equal(kept.patches, Lesson(run, student).batch(positions).patches)
+    assert torch.equal(kept.patches, StepDataset(run, student).batch(positions).patches)
     texts, device = [run.rows[n].question for n in positions], kept.patches.device
     assert list(kept.questions) == texts
     assert torch.equal(hashed_words(kept.questions, device), hashed_words(texts, device))

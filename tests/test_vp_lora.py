@@ -28,8 +28,8 @@ from logitbank.pipeline.training import loop
 from logitbank.pipeline.vlm import scan
 from logitbank.pipeline.vlm.adapter import WEIGHTS
 from logitbank.pipeline.vlm.decoder import Decoder
-from logitbank.pipeline.vlm.generators import PlainReplier, TreeReplier
-from logitbank.pipeline.vlm.image_encoder import Sights
+from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
+from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.lora import add_adapter
 from logitbank.pipeline.vlm.vss import STATES, FourWayScan
 
@@ -123,7 +123,7 @@ class TestEveryAdapter:
 
         def logits(*asked):
             images = [[load_image(row)] for row, _ in asked]
-            texts = [vlm.wording.prompt_text(question) for _, question in asked]
+            texts = [vlm.tokenization.prompt_text(question) for _, question in asked]
             inputs = vlm.processor(images=images, text=texts, padding=True, return_tensors="pt")
             return vlm.model(**inputs.to(vlm.model.device)).logits[0], inputs.input_ids[0]
 
@@ -147,16 +147,18 @@ class TestEveryAdapter:
         first = asking(rows[0], "{question}")
         later = (*first, Turn("assistant", ("no",)), Turn("user", ("And here?", rows[2])))
         talks = [first, asking(rows[1], "{question}"), later, (Turn("user", ("Hello?",)),)]
-        expected = PlainReplier(vlm, use_cache=False).reply(talks, 8)
+        expected = PlainGenerator(vlm, use_cache=False).reply(talks, 8)
         assert len(set(expected)) > 1
-        assert PlainReplier(vlm, use_cache=True).reply(talks, 8) == expected
-        assert TreeReplier(vlm, Sights(vlm)).reply(talks, 8) == expected
+        assert PlainGenerator(vlm, use_cache=True).reply(talks, 8) == expected
+        assert TrieGenerator(vlm, ImageEncoder(vlm)).reply(talks, 8) == expected
 
     def test_the_loss_is_on_answers_only(self, adapted, rows, name, kind, placement, monkeypatch):
         vlm, own = adapted(name, kind, placement)
         total = count = 0
         for row in rows:
-            target = torch.tensor(vlm.wording.answer_tokens(row.answer), device=vlm.model.device)
+            target = torch.tensor(
+                vlm.tokenization.answer_tokens(row.answer), device=vlm.model.device
+            )
             inputs = dict(vlm.inputs(load_image(row), row.question))
             logits = vlm.model(**PlainScorer(vlm)._followed_by(inputs, target[:-1])).logits
             total += cross_entropy(logits[0, -len(target) :], target, reduction="sum")
@@ -165,8 +167,10 @@ class TestEveryAdapter:
 
         use_onednn(vlm.model)
         monkeypatch.setattr(trainer, "TOKENS_AT_ONCE", 130)
-        frames = [[Exchange.of(r, vlm.wording.prompt) for r in frame] for frame in by_frame(rows)]
-        loss = sum(trainer.answer_losses(Decoder(vlm), Sights(vlm), frames))
+        frames = [
+            [Exchange.of(r, vlm.tokenization.prompt) for r in frame] for frame in by_frame(rows)
+        ]
+        loss = sum(trainer.answer_losses(Decoder(vlm), ImageEncoder(vlm), frames))
         torch.testing.assert_close(loss, total / count)
         found = torch.autograd.grad(loss, list(own.values()))
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
@@ -246,7 +250,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
 
     monkeypatch.setattr(trainer, "answer_losses", interrupted)
     monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
-    monkeypatch.setattr("logitbank.pipeline.vlm.image_encoder.see", None)
+    monkeypatch.setattr("logitbank.pipeline.vlm.image_encoder.encode_image", None)
     with pytest.raises(KeyboardInterrupt):
         tuning.finished(bank)
     assert tuning.finished(bank).files[WEIGHTS] == expected

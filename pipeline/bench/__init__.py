@@ -1,1 +1,1 @@
-"""`logitbank bench`: our paths against their rivals, in interleaved runs."""
+"""`logitbank bench`: our paths against their baselines, in interleaved runs."""

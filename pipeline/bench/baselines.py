@@ -1,4 +1,4 @@
-"""The rival scorers. Their weights, kernels, precision and threads are those of the fast ones."""
+"""The baseline scorers. Their weights, kernels, precision and threads are those of the fast ones."""
 
 import copy
 import inspect
@@ -54,7 +54,7 @@ class LavisScorer:
         model, t5 = self.vlm.model, self.vlm.model.language_model
         inputs = self.vlm.processor(
             images=[load_image(row) for row in rows],
-            text=[self.vlm.wording.prompt_text(row.question) for row in rows],
+            text=[self.vlm.tokenization.prompt_text(row.question) for row in rows],
             padding=True,
             return_tensors="pt",
         ).to(model.device, model.dtype)
@@ -65,7 +65,7 @@ class LavisScorer:
         embedded[:, : image.shape[1]] = image
         encoded = t5.encoder(inputs_embeds=embedded, attention_mask=inputs.attention_mask)[0]
 
-        targets = _padded([self.vlm.wording.answer_tokens(a) for a in answers], model.device)
+        targets = _padded([self.vlm.tokenization.answer_tokens(a) for a in answers], model.device)
         scale = t5.config.d_model**-0.5 if t5.config.scale_decoder_outputs else 1
         losses = []
         for pairs in torch.arange(len(rows) * len(answers)).split(self.pairs_at_once):
@@ -95,7 +95,7 @@ class CopiedCacheScorer:
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        tokens = [self.vlm.wording.answer_tokens(answer) for answer in answers]
+        tokens = [self.vlm.tokenization.answer_tokens(answer) for answer in answers]
         order = sorted(range(len(answers)), key=lambda n: len(tokens[n]))
         losses = []
         for row in rows:

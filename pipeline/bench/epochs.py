@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import LABELS, Features, write_features
-from logitbank.cache.selection import Block
+from logitbank.cache.selection import LooseCells
 from logitbank.cache.store import inverse
 from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
@@ -24,7 +24,7 @@ from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.loading import logits_of, new_student
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
-from logitbank.pipeline.training.dataset import Batch, Lesson
+from logitbank.pipeline.training.dataset import Batch, StepDataset
 from logitbank.pipeline.training.losses import distillation_loss
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
@@ -41,11 +41,11 @@ class Live(Method):
     vlm: Teacher
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
-        rows = [self.lesson.rows[n] for n in batch.positions.tolist()]
+        rows = [self.dataset.rows[n] for n in batch.positions.tolist()]
         with torch.no_grad():
             taught = [teacher(batch.patches, batch.questions) for teacher in self.past]
-        taught.append(self.lesson.tensor(inverse(self.vlm.score(rows, student.answers))))
-        logits, settings = student(batch.patches, batch.questions), self.lesson.run.distill
+        taught.append(self.dataset.tensor(inverse(self.vlm.score(rows, student.answers))))
+        logits, settings = student(batch.patches, batch.questions), self.dataset.run.distill
         terms = (distillation_loss(logits[:, : t.shape[1]], t, settings).mean() for t in taught)
         return ALPHA * cross_entropy(logits, batch.labels) + WEIGHT * sum(terms)
 
@@ -77,9 +77,12 @@ def epochs(work: Workload) -> Iterator[Figure]:
     vlm = InstructBlipScorer(loaded_instructblip(work.size, work.offline))
     past = [new(known[:count]).eval() for count in (8, 12, 18)]
     cached, student = taught(few, Targets(known, inverse(vlm.score(few, known)))), new(known)
-    live = Live(Lesson(replace(plain, rows=few), student), {})
+    live = Live(StepDataset(replace(plain, rows=few), student), {})
     live.past, live.vlm = past, vlm
-    banked, batch = Method(Lesson(cached, student), {}), live.lesson.batch(torch.arange(len(few)))
+    banked, batch = (
+        Method(StepDataset(cached, student), {}),
+        live.dataset.batch(torch.arange(len(few))),
+    )
     losses = [method.loss(student.eval(), batch).item() for method in (live, banked)]
     if not abs(losses[0] - losses[1]) <= 1e-3:
         raise LogitbankError(f"Live and cached teachers give the losses {losses}.")
@@ -95,7 +98,9 @@ def epochs(work: Workload) -> Iterator[Figure]:
 def _plain_run(work: Workload, rows: Sequence[Row]) -> Run:
     keys, file = list(dict.fromkeys(row.image_key for row in rows)), work.folder / "features.h5"
     patches = np.random.default_rng(0).standard_normal((len(keys), 1, *SHAPE), np.float32)
-    write_features(file, Block(keys, LABELS, patches.__getitem__), {"kind": "random"}, "random")
+    write_features(
+        file, LooseCells(keys, LABELS, patches.__getitem__), {"kind": "random"}, "random"
+    )
     settings = StudentSettings(), TrainSettings(), DistillSettings()
     return Run(Method, Method.Options(), 0, 4, rows, [file], Features(file).description, *settings)
 
@@ -103,4 +108,4 @@ def _plain_run(work: Workload, rows: Sequence[Row]) -> Run:
 def _epoch(run: Run, student: Student) -> "partial[float]":
     use_onednn(student)
     optimiser = torch.optim.Adam(student.parameters(), fused=True)
-    return partial(one_epoch, student.train(), Method(Lesson(run, student), {}), optimiser)
+    return partial(one_epoch, student.train(), Method(StepDataset(run, student), {}), optimiser)

@@ -12,7 +12,7 @@ from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.runtime.int8 import use_int8
 from logitbank.pipeline.runtime.onednn import pack_weights
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.tokenization import Wording
+from logitbank.pipeline.vlm.tokenization import Tokenization
 
 FLAN = "google/flan-t5-base"
 TINY = {
@@ -117,4 +117,4 @@ def loaded_instructblip(size: str, offline: bool, precision: str = "float32") ->
     if precision == "int8":
         use_int8(model)
     pack_weights(model)
-    return LoadedVlm(model, Wording(processor, model.config, PROMPT))
+    return LoadedVlm(model, Tokenization(processor, model.config, PROMPT))

@@ -26,7 +26,7 @@ def precisions(work: Workload) -> Iterator[Figure]:
 
 
 def compiled(work: Workload) -> Iterator[Figure]:
-    """The vision tower, whose shapes are fixed. The forest's change with every pass."""
+    """The vision tower, whose shapes are fixed. The trie's change with every pass."""
     vlm = (spec := VlmSpec.find(work.decoder)).stock()
     tower = vlm.model.get_encoder(modality="image")
     getattr(tower, "encoder", tower).compile(options={"freezing": True})

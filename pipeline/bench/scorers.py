@@ -1,4 +1,4 @@
-"""The fast scorers against their rivals. Needs only torch and transformers."""
+"""The fast scorers against their baselines. Needs only torch and transformers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -35,17 +35,17 @@ def instructblip(work: Workload) -> Iterator[Figure]:
     fast, few, many = InstructBlipScorer(vlm), PAPER_ANSWERS, work.answers
     frames = work.scale * (1 if work.size == "true" else 3)
     six, one = work.rows(frames, 6), work.rows(4 * frames, 1)
-    rival_rows = work.scale * (2 if work.size == "true" else 4)
+    baseline_rows = work.scale * (2 if work.size == "true" else 4)
     name = f"InstructBLIP ({work.size})"
     for rows, answers, asked in ((six, few, 6), (six, many, 6), (one, few, 1)):
-        rivals = {
+        baselines = {
             f"{n * work.scale} rows and {pairs * work.scale} pairs": LavisScorer(
                 vlm, n * work.scale, pairs * work.scale
             )
             for n, pairs in ((1, 22), (2, 44), (4, 88))
         }
         title = f"{name} against the LAVIS way, {len(answers)} answers, {asked} a frame"
-        yield race(title, fast, rivals, rows, answers, work.rounds, rival_rows)
+        yield race(title, fast, baselines, rows, answers, work.rounds, baseline_rows)
     title, plain = f"{name} against the plain scorer, 22 answers", {"": PlainScorer(vlm)}
     yield race(title, fast, plain, six, few, work.rounds, 1)
     yield share_of_peak(name, fast, six, few, work.rounds)
@@ -57,9 +57,9 @@ def decoder(work: Workload) -> Iterator[Figure]:
         raise LogitbankError(f"{spec.name} is not a decoder-only model with a fast scorer.")
     vlm, rows, answers = spec.loaded(), work.rows(4 * work.scale, 4), work.answers
     fast = DecoderScorer(vlm)
-    rivals = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
+    baselines = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
     title = f"{spec.name} against a copied prompt cache, {len(answers)} answers, 4 a frame"
-    yield race(title, fast, rivals, rows, answers, work.rounds, 2 * work.scale)
+    yield race(title, fast, baselines, rows, answers, work.rounds, 2 * work.scale)
     title, plain = f"{spec.name} against the plain scorer, 4 answers", {"": PlainScorer(vlm)}
     yield race(title, fast, plain, rows, answers[:4], work.rounds, 1)
     yield share_of_peak(spec.name, fast, rows, answers, work.rounds)
@@ -68,23 +68,23 @@ def decoder(work: Workload) -> Iterator[Figure]:
 def race(
     title: str,
     fast: Teacher,
-    rivals: Mapping[str, Teacher],
+    baselines: Mapping[str, Teacher],
     rows: Sequence[Row],
     answers: Sequence[str],
     rounds: int,
-    rival_rows: int,
+    baseline_rows: int,
 ) -> Figure:
-    """Time a row, against the quickest rival. A rival shares no work, so some rows will do."""
-    own_rows, found = rows[:rival_rows], list[Values]()
+    """Time a row, against the quickest baseline. A baseline shares no work, so some rows will do."""
+    own_rows, found = rows[:baseline_rows], list[Values]()
 
-    def by(rival: Teacher) -> None:
-        found.append(rival.score(own_rows, answers))
+    def by(baseline: Teacher) -> None:
+        found.append(baseline.score(own_rows, answers))
 
-    expected, best = fast.score(rows, answers), next(iter(rivals))
-    if len(rivals) > 1:
-        best = min(rivals, key=lambda name: seconds(partial(by, rivals[name])))
+    expected, best = fast.score(rows, answers), next(iter(baselines))
+    if len(baselines) > 1:
+        best = min(baselines, key=lambda name: seconds(partial(by, baselines[name])))
     ours, theirs = interleaved(
-        rounds, partial(fast.score, rows, answers), partial(by, rivals[best])
+        rounds, partial(fast.score, rows, answers), partial(by, baselines[best])
     )
     difference = max(np.abs(scores - expected[: len(scores)]).max() for scores in found)
     if not difference <= TOLERANCE:

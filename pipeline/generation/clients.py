@@ -55,7 +55,7 @@ class Request:
     suffices: Callable[[str], object] | None = None
 
 
-class Writer(Protocol):
+class Client(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -70,11 +70,11 @@ class Writer(Protocol):
         """The reply, and whether it ended by itself and was not cut off."""
 
 
-def find_writer(model: str, endpoint: str | None, bank: Bank, send_images: bool = False) -> Writer:
-    return EndpointWriter(model, endpoint, send_images) if endpoint else LocalWriter(model, bank)
+def find_client(model: str, endpoint: str | None, bank: Bank, send_images: bool = False) -> Client:
+    return EndpointClient(model, endpoint, send_images) if endpoint else LocalClient(model, bank)
 
 
-class LocalWriter:
+class LocalClient:
     def __init__(self, model: str, bank: Bank) -> None:
         self._files, self._bank = ModelFiles.find(model, bank), bank
         self.name = short_name(self._files.name)
@@ -101,17 +101,17 @@ class LocalWriter:
     def _look_and_reply(
         self, messages: Messages, request: Request, options: dict[str, Any]
     ) -> tuple[str, bool]:
-        from logitbank.pipeline.vlm.generators import PlainReplier
+        from logitbank.pipeline.vlm.generators import PlainGenerator
 
         turns = [Turn(message["role"], (message["content"],)) for message in messages]
         if request.image:
             turns[-1] = Turn(turns[-1].role, (request.image, *turns[-1].parts))
-        return PlainReplier(self._vlm, **options).reply([turns], request.tokens)[0]
+        return PlainGenerator(self._vlm, **options).reply([turns], request.tokens)[0]
 
     @cached_property
     def _vlm(self) -> "LoadedVlm":
         spec = VlmSpec(self._files, defaults.PROMPT, "float32", self._bank)
-        if not spec.wording().chats:
+        if not spec.tokenization().chats:
             raise LogitbankError(f"{self.name} is not a chat model. Choose one that is.")
         return spec.loaded()
 
@@ -128,7 +128,7 @@ class LocalWriter:
         return load_model(transformers.AutoModelForCausalLM, folder, fast_products=False), tokenizer
 
 
-class EndpointWriter:
+class EndpointClient:
     """Any OpenAI-compatible server. The key goes into a header, and nowhere else."""
 
     def __init__(self, model: str, endpoint: str, send_images: bool) -> None:
@@ -218,25 +218,25 @@ def usable_text(reply: str, ended: bool) -> str:
     return (text if ended else text.rpartition("\n")[0]).strip()
 
 
-def has_failed(writer: Writer, request: Request, reply: str, ended: bool) -> bool:
+def has_failed(client: Client, request: Request, reply: str, ended: bool) -> bool:
     """Whether a server gave nothing to use. A local model would only say the same again."""
-    if not isinstance(writer, EndpointWriter):
+    if not isinstance(client, EndpointClient):
         return False
     text = usable_text(reply, ended)
     return not (text and (ended or (request.suffices and request.suffices(text))))
 
 
 def banked_reply(
-    writer: Writer, messages: Messages, bank: Bank, origin: str, request: Request
+    client: Client, messages: Messages, bank: Bank, origin: str, request: Request
 ) -> tuple[str, bool]:
     """The writer's reply, which is asked for only once, unless it has failed."""
     extras = filter(None, [request.temperature, request.image and request.image.image_key])
-    key = digest([writer.recipe, messages, request.tokens, *extras])
+    key = digest([client.recipe, messages, request.tokens, *extras])
     record = kept = bank.replies.get(key)
     # Version 0.1.0 banked failed replies too.
-    if not record or has_failed(writer, request, record["text"], record["ended"]):
-        text, ended = writer.reply(messages, request)
-        if has_failed(writer, request, text, ended):
+    if not record or has_failed(client, request, record["text"], record["ended"]):
+        text, ended = client.reply(messages, request)
+        if has_failed(client, request, text, ended):
             return text, ended
         record = {"text": text, "ended": ended, "origins": kept["origins"] if kept else []}
     if origin not in record["origins"]:

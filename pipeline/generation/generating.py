@@ -15,7 +15,7 @@ from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.splitting import splits_by_group
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.data.writing import new_task, write_rows
-from logitbank.pipeline.generation.clients import REMEDY, Writer, banked_reply
+from logitbank.pipeline.generation.clients import REMEDY, Client, banked_reply
 from logitbank.pipeline.generation.pairs import (
     REQUEST,
     Candidate,
@@ -31,7 +31,7 @@ REJECTED = "rejected.jsonl"
 
 def generate_task(
     passages: Sequence[Passage],
-    writer: Writer,
+    client: Client,
     examples: Examples,
     labels: Sequence[str],
     out: Path,
@@ -39,10 +39,10 @@ def generate_task(
 ) -> dict[str, Any]:
     """Write the task, and return the counts of what was kept and rejected."""
     accepted, rejected = [], []
-    with progress(writer.name, len(passages), "passages") as done:
+    with progress(client.name, len(passages), "passages") as done:
         for passage in passages:
             messages = conversation(passage.text, examples, labels)
-            reply, ended = banked_reply(writer, messages, bank, origin(out, "all"), REQUEST)
+            reply, ended = banked_reply(client, messages, bank, origin(out, "all"), REQUEST)
             found = list(candidates(reply, ended, passage.text, examples, labels))
             if good := [pair for pair in found if not pair.fault]:
                 accepted.append((passage, good))
@@ -58,10 +58,10 @@ def generate_task(
         "rejected": dict(Counter(record["fault"] for record in rejected)),
     }
     review = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in rejected).encode()
-    with new_task(out, {"labels": "model-labelled", "model": writer.name, **counts}) as draft:
+    with new_task(out, {"labels": "model-labelled", "model": client.name, **counts}) as draft:
         write_bytes(draft / REJECTED, review)
         if accepted:
-            write_rows(draft, _rows(accepted, writer.name, draft))
+            write_rows(draft, _rows(accepted, client.name, draft))
         elif (out / "qa.csv").exists():
             raise LogitbankError(
                 f"No reply was usable ({counts['rejected']}), so {out} is unchanged. {REMEDY}"

@@ -15,7 +15,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import LABELS, write_features
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import bytes_digest, digest
-from logitbank.cache.selection import Block
+from logitbank.cache.selection import LooseCells
 from logitbank.cache.shard import Values
 from logitbank.pipeline.data.cells import CORNERS
 from logitbank.pipeline.data.images import open_image
@@ -121,7 +121,7 @@ def _write_features(draft: Path, rows: Sequence[Row], frames: Sequence[Frame]) -
         return []
     if len(paths) < len(files):
         return [f"The features are not imported: {len(files) - len(paths):,} frames have none."]
-    cells = Block(
+    cells = LooseCells(
         list(files), LABELS, lambda part: np.stack([_features(p) for p in paths[part]])[:, None]
     )
     write_features(draft / imported.FEATURES, cells, ENCODER, digest(ENCODER))
@@ -156,6 +156,6 @@ def _write_scores(
         "kind": IMPORTED,
         "values": bytes_digest(losses.tobytes()),
     }
-    cells = Block([row.key for row in rows], labels, losses.__getitem__)
+    cells = LooseCells([row.key for row in rows], labels, losses.__getitem__)
     imported.write_scores(draft / imported.SCORES, cells, rows, teacher)
     return [f"The authors' scores of the training rows are in {imported.SCORES}."]

@@ -18,7 +18,7 @@ from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter
 
 if TYPE_CHECKING:
-    from logitbank.pipeline.vlm.generators import PlainReplier, TreeReplier
+    from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
 
 SHORT_TOKENS, LONG_TOKENS = 24, 256
 FRAMES_AT_ONCE = 16
@@ -31,13 +31,15 @@ class Said:
     answer: str
 
 
-def replier_for(spec: VlmSpec) -> "TreeReplier | PlainReplier":
-    from logitbank.pipeline.vlm.generators import PlainReplier, TreeReplier
-    from logitbank.pipeline.vlm.image_encoder import Sights
+def generator_for(spec: VlmSpec) -> "TrieGenerator | PlainGenerator":
+    from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
+    from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 
     vlm = spec.loaded()
     return (
-        TreeReplier(vlm, Sights(vlm, spec.seen)) if spec.scorer == "decoder" else PlainReplier(vlm)
+        TrieGenerator(vlm, ImageEncoder(vlm, spec.seen))
+        if spec.scorer == "decoder"
+        else PlainGenerator(vlm)
     )
 
 
@@ -52,7 +54,7 @@ def named_answer(reply: str, known: Sequence[str]) -> str | None:
     return next((form for form in (name, name.rstrip(".! ")) if form in known), None)
 
 
-class Answerer:
+class CachedGenerator:
     """The model is loaded only if the bank lacks a reply."""
 
     def __init__(self, spec: VlmSpec, bank: Bank) -> None:
@@ -72,7 +74,7 @@ class Answerer:
         likeliest: dict[str, str] = {}
         if vague := [row for row, name in zip(rows, named, strict=True) if name is None]:
             # One copy of the model at a time.
-            vars(self).pop("_replier", None)
+            vars(self).pop("_generator", None)
             for folder in {row.folder for row in vague}:
                 own = [row for row in vague if row.folder == folder]
                 cells, _ = fill(self._bank, self.spec, own, known, origin_of(own), Workers())
@@ -87,7 +89,7 @@ class Answerer:
         if lacking := self.lacking(talks, most_tokens):
             self._bank.require_writable()
             note_origins(self._bank, (row for talk in talks for row in images_in(talk)))
-            self._bank_sights([talk for own in lacking.values() for talk in own.values()])
+            self._bank_embeddings([talk for own in lacking.values() for talk in own.values()])
             with progress(f"{self.spec.name} replies", len(lacking), "frames") as done:
                 for some in pieces(lacking.items(), FRAMES_AT_ONCE):
                     self._ask(dict(some), most_tokens)
@@ -104,18 +106,18 @@ class Answerer:
         return frames
 
     @cached_property
-    def _replier(self) -> "TreeReplier | PlainReplier":
-        return replier_for(self.spec)
+    def _generator(self) -> "TrieGenerator | PlainGenerator":
+        return generator_for(self.spec)
 
-    def _bank_sights(self, talks: Sequence[Talk]) -> None:
-        from logitbank.pipeline.scoring.image_embeddings import bank_sights
+    def _bank_embeddings(self, talks: Sequence[Talk]) -> None:
+        from logitbank.pipeline.scoring.image_embeddings import bank_embeddings
 
-        if sights := getattr(self._replier, "sights", None):
-            bank_sights(sights, (row for talk in talks for row in images_in(talk)))
+        if images := getattr(self._generator, "images", None):
+            bank_embeddings(images, (row for talk in talks for row in images_in(talk)))
 
     def _ask(self, frames: dict[str, dict[str, Talk]], most_tokens: int) -> None:
         talks = {key: talk for own in frames.values() for key, talk in own.items()}
-        written = self._replier.reply(list(talks.values()), most_tokens)
+        written = self._generator.reply(list(talks.values()), most_tokens)
         replies = {key: text for key, (text, _) in zip(talks, written, strict=True)}
         for subject, own in frames.items():
             kept = self._kept(subject)

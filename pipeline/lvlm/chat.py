@@ -9,13 +9,13 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Turn
 from logitbank.pipeline.data.images import read_image
 from logitbank.pipeline.data.rows import Row, tidy
-from logitbank.pipeline.lvlm.cached_generator import LONG_TOKENS, as_tuned, replier_for
+from logitbank.pipeline.lvlm.cached_generator import LONG_TOKENS, as_tuned, generator_for
 from logitbank.pipeline.lvlm.grounding.model import corners
-from logitbank.pipeline.lvlm.grounding.run import Grounded
+from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
 from logitbank.pipeline.scoring.asking import encoder_of
 from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.pipeline.vlm.generators import PlainReplier, TreeReplier
+from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class Chat:
         self.image, key = read_image(image)
         self._shown = Row(image.parent, image.name, key, "")
         self._turns: list[Turn] = []
-        self._grounded = Grounded(folder) if Grounded.is_at(folder) else None
-        self._replier: TreeReplier | PlainReplier | None = None
+        self._grounded = GroundingCheckpoint(folder) if GroundingCheckpoint.is_at(folder) else None
+        self._generator: TrieGenerator | PlainGenerator | None = None
         if tuned := self._grounded.adapter_folder if self._grounded else folder:
             adapter = Adapter(tuned)
             self._prompt = adapter.prompt if adapter.answers and not verbatim else "{question}"
-            self._replier = replier_for(as_tuned(str(tuned), None))
+            self._generator = generator_for(as_tuned(str(tuned), None))
         if self._grounded:
             encoder = encoder_of(folder, self._grounded.about["encoder"]).load()
             self._patches = encoder.encode([self.image])
@@ -54,13 +54,13 @@ class Chat:
         shares = corners(boxes)[0].clamp(0, 1).tolist()
         box = [round(c * side) for c, side in zip(shares, 2 * self.image.size, strict=True)]
         own_answer = self._grounded.answers[int(logits.argmax())]
-        return Response(question, reply if self._replier else own_answer, box)
+        return Response(question, reply if self._generator else own_answer, box)
 
     def _reply(self, question: str) -> str:
-        if not self._replier:
+        if not self._generator:
             return ""
         text = self._prompt.replace("{question}", question)
         turns = [*self._turns, Turn(USER, (text,) if self._turns else (self._shown, text))]
-        ((reply, _),) = self._replier.reply([turns], LONG_TOKENS)
+        ((reply, _),) = self._generator.reply([turns], LONG_TOKENS)
         self._turns = [*turns, Turn(ASSISTANT, (reply,))]
         return reply

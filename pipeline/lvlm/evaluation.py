@@ -8,7 +8,7 @@ from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.lvlm.boxes import Boxes, box_scores, boxes_of, has_box, question_only_boxes
 from logitbank.pipeline.lvlm.cached_generator import Said, named_answer
-from logitbank.pipeline.lvlm.grounding.run import Examples, Grounded
+from logitbank.pipeline.lvlm.grounding.run import Examples, GroundingCheckpoint
 from logitbank.pipeline.metrics import scores
 
 Scores = dict[str, Any]
@@ -19,7 +19,7 @@ def reply_scores(rows: Sequence[Row], said: Sequence[Said], known: Sequence[str]
     return scores([row.answer for row in rows], [own.answer for own in said]) | {"named": named}
 
 
-def grounding_scores(grounded: Grounded, examples: Examples) -> tuple[Scores, Boxes]:
+def grounding_scores(grounded: GroundingCheckpoint, examples: Examples) -> tuple[Scores, Boxes]:
     from logitbank.pipeline.lvlm.grounding.trainer import predict
 
     answers, boxes = predict(grounded, examples)

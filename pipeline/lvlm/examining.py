@@ -8,11 +8,11 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import Conversation
 from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.task import Task
-from logitbank.pipeline.generation.clients import Writer
-from logitbank.pipeline.lvlm.cached_generator import Answerer, as_tuned
+from logitbank.pipeline.generation.clients import Client
+from logitbank.pipeline.lvlm.cached_generator import CachedGenerator, as_tuned
 from logitbank.pipeline.lvlm.conversations.judging import judge_label, judge_scores, to_judge
 from logitbank.pipeline.lvlm.evaluation import Scores, floor_scores, grounding_scores, reply_scores
-from logitbank.pipeline.lvlm.grounding.run import Examples, Grounded
+from logitbank.pipeline.lvlm.grounding.run import Examples, GroundingCheckpoint
 from logitbank.pipeline.lvlm.tuning.run import in_split
 from logitbank.pipeline.scoring.asking import encoder_of
 from logitbank.pipeline.vlm.adapter import Adapter
@@ -22,10 +22,10 @@ class Examination:
     def __init__(self, model: str, task: Task, split: str, bank: Bank) -> None:
         self._task, self._split, self._rows, self._bank = task, split, task.split(split), bank
         self._training = [row for row in task.rows if row.split == "train"]
-        self._grounded = Grounded(model) if Grounded.is_at(model) else None
+        self._grounded = GroundingCheckpoint(model) if GroundingCheckpoint.is_at(model) else None
         vlm = self._grounded.adapter_folder if self._grounded else model
         self._adapter = Adapter(vlm) if vlm and Adapter.is_at(vlm) else None
-        self._model = Answerer(as_tuned(str(vlm), bank), bank) if vlm else None
+        self._model = CachedGenerator(as_tuned(str(vlm), bank), bank) if vlm else None
         held_out = [row for row in self._rows if row.split != "train"]
         for trained in filter(None, [self._adapter, self._grounded]):
             trained.require_unseen(held_out, self._training, "held-out rows")
@@ -48,7 +48,7 @@ class Examination:
         overlap = {"overlap": "; ".join(split.overlap)} if split.overlap else {}
         return {"rows": len(rows), **found, **floor, "split": split.how, **overlap}
 
-    def judged(self, judge: Writer, talks: Sequence[Conversation]) -> Scores:
+    def judged(self, judge: Client, talks: Sequence[Conversation]) -> Scores:
         if not self._model:
             raise LogitbankError(
                 "This model reads the question alone, and has no replies to judge."

@@ -14,30 +14,30 @@ from logitbank.pipeline.runtime.device import best_device, seconds
 from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.decoder import Decoder
-from logitbank.pipeline.vlm.generators import TreeReplier
-from logitbank.pipeline.vlm.image_encoder import Sights
+from logitbank.pipeline.vlm.generators import TrieGenerator
+from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.lora import add_adapter
-from logitbank.pipeline.vlm.vision_tower import Sight
+from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
 
 USUAL_REPLY_TOKENS = 3
 Frames = Sequence[Sequence[Row]]
 
 
-class Seen(Sights):
+class Seen(ImageEncoder):
     """The trial's sights, in place of those that the run will have in the bank."""
 
-    def __init__(self, sights: dict[str, Sight]) -> None:
-        self._sights = sights
+    def __init__(self, images: dict[str, ImageEmbeddings]) -> None:
+        self._images = images
 
-    def of(self, rows: Iterable[Row]) -> dict[str, Sight]:
-        return self._sights
+    def of(self, rows: Iterable[Row]) -> dict[str, ImageEmbeddings]:
+        return self._images
 
 
 def seconds_a_frame(base: VlmSpec, frames: Frames, tunings: Sequence[Tuning]) -> dict[str, float]:
     """For `seeing`, `replying` and each kind of adapter."""
-    sights: dict[str, Sight] = {}
-    times = _frozen(base, [row for frame in frames for row in frame], sights)
-    times |= {tuning.kind: _tuning(tuning, frames, Seen(sights)) for tuning in tunings}
+    images: dict[str, ImageEmbeddings] = {}
+    times = _frozen(base, [row for frame in frames for row in frame], images)
+    times |= {tuning.kind: _tuning(tuning, frames, Seen(images)) for tuning in tunings}
     return {name: spent / len(frames) for name, spent in times.items()}
 
 
@@ -52,21 +52,23 @@ def seconds_a_grounding(settings: GroundingSettings, grid: int, rows: Sequence[R
     return spent * settings.epochs * len(rows) / len(batch)
 
 
-def _frozen(base: VlmSpec, rows: Sequence[Row], sights: dict[str, Sight]) -> dict[str, float]:
+def _frozen(
+    base: VlmSpec, rows: Sequence[Row], images: dict[str, ImageEmbeddings]
+) -> dict[str, float]:
     vlm, asked = base.loaded(), [asking(row, base.prompt) for row in rows]
-    replier = TreeReplier(vlm, Seen(sights))
+    generator = TrieGenerator(vlm, Seen(images))
     return {
-        "seeing": _warm(lambda: sights.update(Sights(vlm).of(rows))),
-        "replying": _warm(lambda: replier.reply(asked, USUAL_REPLY_TOKENS)),
+        "seeing": _warm(lambda: images.update(ImageEncoder(vlm).of(rows))),
+        "replying": _warm(lambda: generator.reply(asked, USUAL_REPLY_TOKENS)),
     }
 
 
-def _tuning(tuning: Tuning, frames: Frames, sights: Sights) -> float:
+def _tuning(tuning: Tuning, frames: Frames, images: ImageEncoder) -> float:
     add_adapter(vlm := tuning.base.stock(), tuning.settings.shape(tuning.kind))
     use_onednn(vlm.model)
     decoder = Decoder(vlm)
     said = [[Exchange.of(row, tuning.base.prompt) for row in frame] for frame in frames]
-    return _warm(lambda: [part.backward() for part in answer_losses(decoder, sights, said)])
+    return _warm(lambda: [part.backward() for part in answer_losses(decoder, images, said)])
 
 
 def _warm(work: Callable[[], object]) -> float:

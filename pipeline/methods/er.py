@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from logitbank.pipeline.students.base import Student
-    from logitbank.pipeline.training.dataset import Batch, Lesson
+    from logitbank.pipeline.training.dataset import Batch, StepDataset
 
 
 class ReplayOptions(MethodOptions):
@@ -26,10 +26,10 @@ class ExperienceReplay(Method):
     starts_plainly = True
     exemplar_free = False
 
-    def __init__(self, lesson: Lesson, state: dict[str, Tensor]) -> None:
+    def __init__(self, dataset: StepDataset, state: dict[str, Tensor]) -> None:
         from logitbank.pipeline.training.method_state import unpack
 
-        super().__init__(lesson, state)
+        super().__init__(dataset, state)
         # An image key, a question and an answer for each row of state["patches"].
         self._rows: list[list[str]] = unpack(state["rows"]) if state else []
 
@@ -51,13 +51,13 @@ class ExperienceReplay(Method):
         from logitbank.pipeline.training.method_state import pack
 
         patches, seen = list(self.state.get("patches", [])), int(self.state.get("seen", 0))
-        for n, row in enumerate(self.lesson.rows):
+        for n, row in enumerate(self.dataset.rows):
             full = len(patches) >= self.options.buffer
             slot = int(torch.randint(seen + n + 1, ())) if full else len(patches)
             if slot < self.options.buffer:
-                patches[slot : slot + 1] = self.lesson.patches([row.image_key]).unbind()
+                patches[slot : slot + 1] = self.dataset.patches([row.image_key]).unbind()
                 self._rows[slot : slot + 1] = [[row.image_key, row.question, row.answer]]
-        seen += len(self.lesson.rows)
+        seen += len(self.dataset.rows)
         self.state.update(
             patches=torch.stack(patches), rows=pack(self._rows), seen=torch.tensor(seen)
         )

@@ -48,7 +48,7 @@ class LmtRecall(OnlineEwc):
     def rehearsal(
         cls, rows: Sequence[Row], parent: Checkpoint, options: RecallOptions
     ) -> list[Row]:
-        counts = parent.carried_json("questions")
+        counts = parent.state_value("questions")
         return [
             replace(frame[0], question=question, answer="")
             for frame in (by_frame(rows) if counts else ())
@@ -59,7 +59,7 @@ class LmtRecall(OnlineEwc):
         ]
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
-        rehearsed = self.lesson.rehearsal_loss(student, len(batch.labels))
+        rehearsed = self.dataset.rehearsal_loss(student, len(batch.labels))
         return super().loss(student, batch) + self.options.rehearsal * rehearsed
 
     def finish(self, student: Student) -> None:
@@ -67,10 +67,10 @@ class LmtRecall(OnlineEwc):
         from logitbank.pipeline.training.method_state import pack, unpack
 
         super().finish(student)
-        rows = common_rows(self.lesson.rows, self.options.min_images)
-        if rare := len(self.lesson.rows) - len(rows):
+        rows = common_rows(self.dataset.rows, self.options.min_images)
+        if rare := len(self.dataset.rows) - len(rows):
             log.info("%s keeps nothing of %d rows with a rare question or answer", self.name, rare)
-        add_head(student, self.lesson, rows, self.state)
+        add_head(student, self.dataset, rows, self.state)
         questions = Counter(unpack(self.state["questions"]) if "questions" in self.state else {})
         questions.update(row.question for row in rows)
         self.state["questions"] = pack(dict(sorted(questions.items())))

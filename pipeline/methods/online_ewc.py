@@ -33,7 +33,7 @@ class OnlineEwc(Method):
     def finish(self, student: Student) -> None:
         from logitbank.pipeline.training.fisher import anchor, fisher
 
-        values = fisher(student, self.lesson.shuffled())
+        values = fisher(student, self.dataset.shuffled())
         for name, value in values.items():
             if (old := self.state.get(f"fisher.{name}")) is not None:
                 value[: len(old)] += self.options.decay * old

@@ -16,14 +16,14 @@ MIX = "weighted mix"
 
 
 @dataclass(frozen=True)
-class Opinion:
+class TeacherLogits:
     name: str
     weight: float
     logits: "pd.Series[float]"
 
 
-def opinions_table(
-    teachers: Sequence[Opinion], student: "pd.Series[float]", temperature: float
+def logits_table(
+    teachers: Sequence[TeacherLogits], student: "pd.Series[float]", temperature: float
 ) -> pd.DataFrame:
     """Answers × each model's logits. An answer that a teacher does not know is empty.
 

@@ -14,7 +14,7 @@ from logitbank.cache.bank import PROBE, Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest, key_array
-from logitbank.cache.partition import Shelf
+from logitbank.cache.partition import Partition
 from logitbank.cache.selection import Selection
 from logitbank.cache.shard import Values
 from logitbank.cache.software import in_words, software
@@ -31,7 +31,7 @@ Scorer = Callable[[Sequence[Row], Sequence[str]], Values]
 class Agreement:
     spec: TeacherSpec
     bank: Bank
-    shelf: Shelf
+    partition: Partition
     score: Scorer
 
     def require(self, cells: Selection, rows: Sequence[Row]) -> None:
@@ -46,13 +46,13 @@ class Agreement:
 
     def _probe(self, labels: Sequence[str]) -> None:
         row, key = _probe_row(self.bank), key_array([PROBE_KEY])
-        for batch in self.shelf.batches():
-            if batch.keys[0] == key:
-                return self._compare([row], [PROBE_KEY], batch.labels)
-        self.shelf.add([PROBE_KEY], labels, self.score([row], labels), origin="")
+        for shard in self.partition.shards():
+            if shard.keys[0] == key:
+                return self._compare([row], [PROBE_KEY], shard.labels)
+        self.partition.add([PROBE_KEY], labels, self.score([row], labels), origin="")
 
     def _compare(self, rows: Sequence[Row], keys: Sequence[str], labels: Sequence[str]) -> None:
-        banked = self.shelf.select(keys, labels)
+        banked = self.partition.select(keys, labels)
         difference = float(np.abs(self.score(rows, labels) - banked.read()).mean())
         if difference > self.spec.tolerance:
             then = "; ".join(map(in_words, banked.software())) or "releases that are not recorded"
@@ -61,7 +61,7 @@ class Agreement:
                 f"were made again differ by {difference:.3g} on average, so old and new cannot be "
                 f"mixed. They were made with {then}, and this is {in_words(software())}. Install "
                 f"the earlier releases. To make all of them again instead, delete "
-                f"{self.shelf.folder} and the stores or features that were published from it."
+                f"{self.partition.folder} and the stores or features that were published from it."
             )
 
 

@@ -8,11 +8,11 @@ from operator import attrgetter
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
-from logitbank.pipeline.scoring.jobs import Halving, has_gpu, whole_frames
+from logitbank.pipeline.scoring.jobs import HalvingTeacher, has_gpu, whole_frames
 from logitbank.pipeline.teachers.base import TeacherSpec
 
 # A trial takes whole frames, and doubles them until it fills a call or runs this long.
-TRIAL_SECONDS = 4.0
+PROBE_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Planner:
 
     def __init__(self, bank: Bank, trial: bool) -> None:
         self.bank, self.trial = bank, trial
-        self._loaded: dict[str, Halving] = {}
+        self._loaded: dict[str, HalvingTeacher] = {}
         self._loading: dict[str, float] = {}
 
     def scores(
@@ -52,12 +52,18 @@ class Planner:
         labels: Sequence[str],
         key_of: Callable[[Row], str],
     ) -> Item:
-        gaps = self.bank.shelf(digest(spec.recipe)).select(list(map(key_of, rows)), labels).gaps()
-        missing = sum(len(gap.positions) * len(gap.labels) for gap in gaps)
+        misses = (
+            self.bank.partition(digest(spec.recipe))
+            .select(list(map(key_of, rows)), labels)
+            .misses()
+        )
+        missing = sum(len(miss.positions) * len(miss.labels) for miss in misses)
         seconds = None if missing else 0.0
         if missing and self.trial:
-            lacking = [(in_fixed_order(rows[n] for n in gap.positions), gap.labels) for gap in gaps]
-            seconds = sum(self._seconds(spec, *gap) for gap in lacking)
+            lacking = [
+                (in_fixed_order(rows[n] for n in miss.positions), miss.labels) for miss in misses
+            ]
+            seconds = sum(self._seconds(spec, *miss) for miss in lacking)
             seconds += self._loading[digest(spec.recipe)]
         return Item(stage, unit, len(rows) * len(labels) - missing, missing, seconds)
 
@@ -67,13 +73,15 @@ class Planner:
         if (key := digest(spec.recipe)) not in self._loaded:
             # One model at a time, as in the run itself. The first call is always slow.
             self._loaded.clear()
-            self._loading[key] = seconds(lambda: self._loaded.update({key: Halving(spec.load())}))
+            self._loading[key] = seconds(
+                lambda: self._loaded.update({key: HalvingTeacher(spec.load())})
+            )
             self._loaded[key].score(rows[:1], labels[:1])
         size, most = 1, spec.call_size.rows_for(len(labels), has_gpu())
         some_labels = labels[: spec.call_size.answers]
         while True:
             sample = next(whole_frames(rows, size, spec.call_size.frame_rows))
             spent = seconds(partial(self._loaded[key].score, sample, some_labels))
-            if len(sample) >= min(most, len(rows)) or spent >= TRIAL_SECONDS:
+            if len(sample) >= min(most, len(rows)) or spent >= PROBE_SECONDS:
                 return spent * len(rows) / len(sample) * len(labels) / len(some_labels)
             size = min(most, 2 * len(sample))

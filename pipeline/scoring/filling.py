@@ -14,8 +14,8 @@ import numpy as np
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import bytes_digest, digest, key_array
-from logitbank.cache.partition import Shelf
-from logitbank.cache.selection import Gap, Selection
+from logitbank.cache.partition import Partition
+from logitbank.cache.selection import Misses, Selection
 from logitbank.cache.shard import Values
 from logitbank.pipeline.data.rows import Row, in_fixed_order, pieces
 from logitbank.pipeline.data.task import origin as origin_at
@@ -27,11 +27,11 @@ from logitbank.pipeline.teachers.base import TeacherSpec
 
 # What a crash can lose, beyond the jobs that are running.
 SAVE_EVERY_SECONDS = 10.0
-BATCH_VALUES = 2**20
+SHARD_VALUES = 2**20
 
 
 @dataclass(frozen=True)
-class Tally:
+class HitCounts:
     rows: int
     labels: int
     scored: int
@@ -43,11 +43,11 @@ class Tally:
         )
 
 
-class Writer:
-    """Gathers finished jobs into batches, and saves what it holds however the run ends."""
+class ShardWriter:
+    """Gathers finished jobs into shards, and saves what it holds however the run ends."""
 
-    def __init__(self, shelf: Shelf, origin: str) -> None:
-        self._shelf, self._origin = shelf, origin
+    def __init__(self, partition: Partition, origin: str) -> None:
+        self._partition, self._origin = partition, origin
         self._held: dict[tuple[str, ...], tuple[list[str], list[Values]]] = {}
         self._size, self._saved = 0, time.monotonic()
 
@@ -56,14 +56,14 @@ class Writer:
         # One assignment, so that Ctrl-C cannot leave keys without their values.
         self._held[tuple(labels)] = held_keys + keys, [*held_values, values]
         self._size += values.size
-        if self._size >= BATCH_VALUES or time.monotonic() - self._saved >= SAVE_EVERY_SECONDS:
+        if self._size >= SHARD_VALUES or time.monotonic() - self._saved >= SAVE_EVERY_SECONDS:
             self._save()
 
     def _save(self) -> None:
         seconds_a_value = (time.monotonic() - self._saved) / max(1, self._size)
         for labels, (keys, parts) in list(self._held.items()):
             values = np.concatenate(parts)
-            self._shelf.add(keys, labels, values, self._origin, seconds_a_value * values.size)
+            self._partition.add(keys, labels, values, self._origin, seconds_a_value * values.size)
             del self._held[labels]
         self._size, self._saved = 0, time.monotonic()
 
@@ -82,33 +82,36 @@ def fill(
     origin: str,
     workers: Workers,
     key_of: Callable[[Row], str] = attrgetter("key"),
-) -> tuple[Selection, Tally]:
+) -> tuple[Selection, HitCounts]:
     """The teacher's cells for these rows and labels. It is loaded only if some are missing."""
     fingerprint = digest(spec.recipe)
-    shelf, keys = bank.shelf(fingerprint), [key_of(row) for row in rows]
+    partition, keys = bank.partition(fingerprint), [key_of(row) for row in rows]
     note_origins(bank, rows)
     with bank.claim(digest([fingerprint, bytes_digest(np.unique(key_array(keys)).tobytes())])):
-        cells = shelf.select(keys, labels)
-        gaps = cells.gaps()
-        missing = sum(len(gap.positions) * len(gap.labels) for gap in gaps)
+        cells = partition.select(keys, labels)
+        misses = cells.misses()
+        missing = sum(len(miss.positions) * len(miss.labels) for miss in misses)
         if missing:
             bank.require_writable()
             run, on_gpu = uuid.uuid4().hex, all(workers.everywhere(has_gpu))
-            jobs = _jobs(run, spec, rows, gaps, on_gpu)
+            jobs = _jobs(run, spec, rows, misses, on_gpu)
             # On a cluster, the next job may go to another worker.
             jobs = _looking_ahead(jobs) if workers.in_process else jobs
             try:
-                Agreement(spec, bank, shelf, partial(_score, workers, run, spec)).require(
+                Agreement(spec, bank, partition, partial(_score, workers, run, spec)).require(
                     cells, rows
                 )
-                with Writer(shelf, origin) as writer, progress(spec.name, missing, "cells") as done:
+                with (
+                    ShardWriter(partition, origin) as writer,
+                    progress(spec.name, missing, "cells") as done,
+                ):
                     for job, values in workers.map(score_job, jobs):
                         writer.add([key_of(row) for row in job.rows], job.answers, values)
                         done(len(job.rows) * len(job.answers))
             finally:
                 workers.everywhere(unload, run)
-            cells = shelf.select(keys, labels)
-    return cells, Tally(len(rows), len(labels), missing, len(rows) * len(labels) - missing)
+            cells = partition.select(keys, labels)
+    return cells, HitCounts(len(rows), len(labels), missing, len(rows) * len(labels) - missing)
 
 
 def note_origins(bank: Bank, rows: Iterable[Row]) -> None:
@@ -128,13 +131,13 @@ def _score(
 
 
 def _jobs(
-    run: str, spec: TeacherSpec, rows: Sequence[Row], gaps: Sequence[Gap], on_gpu: bool
+    run: str, spec: TeacherSpec, rows: Sequence[Row], misses: Sequence[Misses], on_gpu: bool
 ) -> Iterator[ScoringJob]:
     size = spec.call_size
-    for gap in gaps:
+    for miss in misses:
         # The last bits of a score depend on its batch, so batches must not depend on row order.
-        lacking = in_fixed_order(rows[n] for n in gap.positions)
-        for answers in pieces(gap.labels, size.answers):
+        lacking = in_fixed_order(rows[n] for n in miss.positions)
+        for answers in pieces(miss.labels, size.answers):
             for group in whole_frames(
                 lacking, size.rows_for(len(answers), on_gpu), size.frame_rows
             ):

@@ -8,7 +8,7 @@ import numpy as np
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import LABELS, Features, write_features
 from logitbank.cache.keys import digest
-from logitbank.cache.selection import Block
+from logitbank.cache.selection import LooseCells
 from logitbank.cache.store import Store, write_store
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.defaults import IMPORTED
@@ -37,7 +37,7 @@ def imported_scores(task: Path) -> Store:
 
 def copy_features(task: Path, rows: Sequence[Row], out: Path) -> None:
     source, keys = imported_features(task), list(dict.fromkeys(row.image_key for row in rows))
-    cells = Block(keys, LABELS, lambda part: source.read(keys[part])[:, None])
+    cells = LooseCells(keys, LABELS, lambda part: source.read(keys[part])[:, None])
     # The file's checksum keys the students, and another release would write other bytes.
     if not _is_copy(out, source, keys):
         write_features(out, cells, source.encoder, source.fingerprint)
@@ -55,12 +55,12 @@ def _is_copy(path: Path, source: Features, keys: list[str]) -> bool:
 
 def copy_scores(task: Path, rows: Sequence[Row], out: Path) -> None:
     source, keys = imported_scores(task), [row.key for row in rows]
-    cells = Block(keys, source.labels, lambda part: source.read(keys[part], array="loss"))
+    cells = LooseCells(keys, source.labels, lambda part: source.read(keys[part], array="loss"))
     write_scores(out, cells, rows, source.teacher)
 
 
 def write_scores(
-    out: Path, cells: Block, rows: Sequence[Row], teacher: Mapping[str, object]
+    out: Path, cells: LooseCells, rows: Sequence[Row], teacher: Mapping[str, object]
 ) -> None:
     about = {"teacher": teacher, "fingerprint": digest(teacher), "quantity": "loss", "tokens": {}}
     write_store(out, cells, about | {"accuracy": teacher_accuracy(cells, rows, "loss")})

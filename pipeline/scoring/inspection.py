@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from logitbank.cache.artifact import Bundle
+from logitbank.cache.artifact import Artifact
 from logitbank.cache.bank import FORMAT_VERSION, MARKER, Bank, is_bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features, is_features_file
@@ -20,10 +20,10 @@ from logitbank.pipeline.training.targets import teacher_fault
 from logitbank.pipeline.vlm import adapter
 
 FAVOURITES = 5
-BUNDLES: dict[type[Bundle], str] = {
+ARTIFACTS: dict[type[Artifact], str] = {
     checkpoint.Checkpoint: checkpoint.WEIGHTS,
     adapter.Adapter: adapter.WEIGHTS,
-    grounding.Grounded: grounding.WEIGHTS,
+    grounding.GroundingCheckpoint: grounding.WEIGHTS,
 }
 
 
@@ -38,7 +38,9 @@ def problems(path: Path) -> Iterator[DamageError]:
             Features(path)
         elif is_bank(path):
             yield from _bank_problems(path)
-        elif kinds := [k for k, file in BUNDLES.items() if k.is_at(path) or (path / file).exists()]:
+        elif kinds := [
+            k for k, file in ARTIFACTS.items() if k.is_at(path) or (path / file).exists()
+        ]:
             yield from _model_problems(kinds[0](path))
         elif not any((path / name).exists() for name in (ROOT, "logits", "row")):
             raise LogitbankError(f"{path} is not a store, a checkpoint or a bank.")
@@ -51,10 +53,10 @@ def problems(path: Path) -> Iterator[DamageError]:
 def _bank_problems(root: Path) -> Iterator[DamageError]:
     read_sealed(root / MARKER, FORMAT_VERSION)
     bank = Bank(root)
-    for shelf in bank.shelves():
-        yield from shelf.problems()
+    for partition in bank.partitions():
+        yield from partition.problems()
     for run in bank.kept("runs"):
-        if any(kind.is_at(run) for kind in BUNDLES):
+        if any(kind.is_at(run) for kind in ARTIFACTS):
             yield from problems(run)
         else:
             yield DamageError(run, "has lost its description")
@@ -73,7 +75,7 @@ def _record_problems(file: Path) -> Iterator[DamageError]:
         yield problem
 
 
-def _model_problems(saved: Bundle) -> Iterator[DamageError]:
+def _model_problems(saved: Artifact) -> Iterator[DamageError]:
     """With the encoder and the adapter that a published one carries. The bank's copy has none."""
     yield from saved.problems()
     if saved.folder.resolve().parts[-2:] == ("runs", saved.run):
@@ -87,7 +89,7 @@ def _model_problems(saved: Bundle) -> Iterator[DamageError]:
                 require_checksum(saved.folder / ENCODER_FOLDER / name, expected)
             except DamageError as problem:
                 yield problem
-    if isinstance(saved, grounding.Grounded) and saved.adapter_folder:
+    if isinstance(saved, grounding.GroundingCheckpoint) and saved.adapter_folder:
         if saved.adapter_folder.exists():
             yield from problems(saved.adapter_folder)
         else:

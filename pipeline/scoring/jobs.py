@@ -21,7 +21,7 @@ class ScoringJob:
     upcoming: Sequence[Row] = ()
 
 
-class Halving:
+class HalvingTeacher:
     """Out of GPU memory, halves the rows of a call, then its answers, and stays at that size."""
 
     def __init__(self, teacher: Teacher) -> None:
@@ -62,7 +62,7 @@ class Halving:
             ) from None
 
 
-_loaded: dict[str, Halving] = {}
+_loaded: dict[str, HalvingTeacher] = {}
 # A worker may have several threads, but one model and one GPU.
 _one_at_a_time = threading.Lock()
 
@@ -70,7 +70,7 @@ _one_at_a_time = threading.Lock()
 def score_job(job: ScoringJob) -> Values:
     with _one_at_a_time:
         if job.run not in _loaded:
-            _loaded[job.run] = Halving(job.spec.load())
+            _loaded[job.run] = HalvingTeacher(job.spec.load())
         _loaded[job.run].expect([*job.rows, *job.upcoming])
         values = _loaded[job.run].score(job.rows, job.answers).astype(np.float32, copy=False)
     if not np.isfinite(values).all():

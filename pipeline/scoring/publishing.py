@@ -18,7 +18,7 @@ from logitbank.cache.store import CHUNK_CELLS, ROOT, Store, require_store_or_not
 from logitbank.pipeline.data.rows import Row, answer_name, by_frame
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import Tally, fill
+from logitbank.pipeline.scoring.filling import HitCounts, fill
 from logitbank.pipeline.scoring.token_counts import keep_counts, token_counts
 from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.encoder import EncoderSpec
@@ -35,18 +35,18 @@ def cache_scores(
     bank: Bank,
     workers: Workers | None = None,
     spellings: Mapping[str, str] | None = None,
-) -> Tally:
+) -> HitCounts:
     """Write the teacher's scores to the store `out`. `spellings` has some answers' labels."""
     require_store_or_nothing(out)
     origin, note = origin_of(rows), bank.memo(out)
     said = [[row.key for row in rows], [row.answer for row in rows]]
     wanted = digest([spec.name, spec.recipe, said, list(labels), dict(spellings or {})])
-    shelf = bank.shelf(digest(spec.recipe))
-    if _is_current(out, note, wanted) and not shelf.select(said[0], labels).gaps():
-        return Tally(len(rows), len(labels), 0, len(rows) * len(labels))
+    partition = bank.partition(digest(spec.recipe))
+    if _is_current(out, note, wanted) and not partition.select(said[0], labels).misses():
+        return HitCounts(len(rows), len(labels), 0, len(rows) * len(labels))
     adopt_store(out, bank, origin)
     tokens = token_counts(spec, labels, bank) if isinstance(spec, VlmSpec) else {}
-    cells, tally = fill(bank, spec, rows, labels, origin, workers or Workers())
+    cells, hits = fill(bank, spec, rows, labels, origin, workers or Workers())
     about = {
         "teacher": {"name": spec.name, **spec.recipe},
         "fingerprint": digest(spec.recipe),
@@ -57,23 +57,23 @@ def cache_scores(
     write_store(out, cells, about)
     if bank.writable:
         write_sealed(note, {"store": Store(out).checksum, "of": wanted}, NOTE_VERSION)
-    return tally
+    return hits
 
 
 def cache_features(
     spec: EncoderSpec, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers | None = None
-) -> Tally:
+) -> HitCounts:
     """Write the features of the rows' images to the HDF5 file `out`."""
     features.require_features_or_nothing(out)
     adopt_features(out, bank, origin_of(rows))
-    cells, tally = fill_features(spec, rows, bank, workers or Workers())
+    cells, hits = fill_features(spec, rows, bank, workers or Workers())
     features.write_features(out, cells, spec.description, digest(spec.recipe))
-    return tally
+    return hits
 
 
 def fill_features(
     spec: EncoderSpec, rows: Sequence[Row], bank: Bank, workers: Workers
-) -> tuple[Selection, Tally]:
+) -> tuple[Selection, HitCounts]:
     """The banked features of the rows' images, each image once."""
     images, image_key = [frame[0] for frame in by_frame(rows)], attrgetter("image_key")
     return fill(bank, spec, images, features.LABELS, origin_of(rows), workers, image_key)
@@ -125,9 +125,9 @@ def _adopt(
     chunks: Iterable[tuple[list[str], Values]],
     origin: str,
 ) -> None:
-    shelf, keys = bank.shelf(source.fingerprint), source.keys
-    lacking = {keys[n] for gap in shelf.select(keys, labels).gaps() for n in gap.positions}
+    partition, keys = bank.partition(source.fingerprint), source.keys
+    lacking = {keys[n] for miss in partition.select(keys, labels).misses() for n in miss.positions}
     for chunk_keys, values in chunks if lacking else ():
         if wanted := [n for n, key in enumerate(chunk_keys) if key in lacking]:
             cells = [chunk_keys[n] for n in wanted], labels, np.take(values, wanted, 0)
-            shelf.add(*cells, origin, scored_with=source.software)
+            partition.add(*cells, origin, scored_with=source.software)

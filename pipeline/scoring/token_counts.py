@@ -14,14 +14,14 @@ KEY = digest("token counts")
 def token_counts(spec: VlmSpec, labels: Sequence[str], bank: Bank) -> dict[str, int]:
     """A new answer is tokenized here, so an unusable one is found before any weight is loaded."""
     fingerprint = digest(spec.recipe)
-    shelf = bank.shelf(fingerprint)
-    for gap in shelf.select([KEY], labels).gaps():
-        wording = spec.wording()
-        keep_counts({a: len(wording.answer_tokens(a)) for a in gap.labels}, fingerprint, bank)
-    return dict(zip(labels, map(int, shelf.select([KEY], labels).read()[0]), strict=True))
+    partition = bank.partition(fingerprint)
+    for miss in partition.select([KEY], labels).misses():
+        tokenization = spec.tokenization()
+        keep_counts({a: len(tokenization.answer_tokens(a)) for a in miss.labels}, fingerprint, bank)
+    return dict(zip(labels, map(int, partition.select([KEY], labels).read()[0]), strict=True))
 
 
 def keep_counts(counts: Mapping[str, int], fingerprint: str, bank: Bank) -> None:
-    shelf = bank.shelf(fingerprint)
-    if shelf.select([KEY], list(counts)).gaps():
-        shelf.add([KEY], list(counts), np.array([list(counts.values())], np.float32), origin="")
+    partition = bank.partition(fingerprint)
+    if partition.select([KEY], list(counts)).misses():
+        partition.add([KEY], list(counts), np.array([list(counts.values())], np.float32), origin="")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
-from logitbank.cache.artifact import Bundle
+from logitbank.cache.artifact import Artifact
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import StudentSettings
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from logitbank.cache.features import Features
 
 WEIGHTS = "model.safetensors"
-CARRIED = "carried.safetensors"
+METHOD_STATE = "carried.safetensors"
 
 
-class Checkpoint(Bundle):
+class Checkpoint(Artifact):
     kind, command = "student", "train-student"
 
     def __init__(self, folder: Path | str) -> None:
@@ -37,9 +37,9 @@ class Checkpoint(Bundle):
             "encoder": self.encoder_fingerprint,
         }
 
-    def carried_json(self, name: str) -> Any:
+    def state_value(self, name: str) -> Any:
         """A value that the method packed into its state, read without torch."""
-        with safe_open(self.file(CARRIED), "numpy") as file:
+        with safe_open(self.file(METHOD_STATE), "numpy") as file:
             return json.loads(file.get_tensor(name).tobytes())
 
     def takes(self, encoder: dict[str, Any]) -> bool:

@@ -19,7 +19,7 @@ def _places(tokens: Tensor) -> Tensor:
     return torch.arange(tokens.shape[1], device=tokens.device).expand(len(tokens), -1)
 
 
-class Block(nn.Module):
+class TransformerLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -55,7 +55,9 @@ class LightStudent(Student):
         self.patch_positions = nn.Embedding(patches, width)
         nn.init.normal_(self.patch_positions.weight, std=0.5)
         self.dropout = nn.Dropout(settings.dropout)
-        self.blocks = nn.ModuleList(Block(width, settings.heads) for _ in range(settings.layers))
+        self.blocks = nn.ModuleList(
+            TransformerLayer(width, settings.heads) for _ in range(settings.layers)
+        )
         self.norm = nn.LayerNorm(width)
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:

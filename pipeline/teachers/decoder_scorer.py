@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitbank.cache.partition import Shelf
+from logitbank.cache.partition import Partition
 from logitbank.cache.shard import Values
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.rows import Row, by_frame
-from logitbank.pipeline.vlm.answer_spans import Paths
+from logitbank.pipeline.vlm.answer_spans import AnswerSpans
 from logitbank.pipeline.vlm.decoder import Decoder, Decoding
-from logitbank.pipeline.vlm.image_encoder import Sights
+from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.trie import Prompt, Tokens, split_trie, tree_size, within_budget
 
@@ -21,22 +21,22 @@ class DecoderScorer:
     """A frame is one tree: the image is its trunk, and questions and then answers branch off."""
 
     def __init__(
-        self, vlm: LoadedVlm, node_budget: int | None = None, seen: Shelf | None = None
+        self, vlm: LoadedVlm, node_budget: int | None = None, seen: Partition | None = None
     ) -> None:
         self.vlm, self.node_budget = vlm, node_budget or vlm.tokens_at_once()
-        self._decoder, self._sights = Decoder(vlm), Sights(vlm, seen)
+        self._decoder, self._images = Decoder(vlm), ImageEncoder(vlm, seen)
 
     def expect(self, rows: Sequence[Row]) -> None:
-        self._sights.expect(rows)
+        self._images.expect(rows)
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        wording, frames = self.vlm.wording, by_frame(rows)
-        tokens = [wording.answer_tokens(answer) for answer in answers]
+        tokenization, frames = self.vlm.tokenization, by_frame(rows)
+        tokens = [tokenization.answer_tokens(answer) for answer in answers]
         groups = split_trie(tokens, self.node_budget)
-        sights = self._sights.of(rows)
+        images = self._images.of(rows)
         prompts = [
-            [self._decoder.prompt(asking(row, wording.prompt), sights) for row in frame]
+            [self._decoder.prompt(asking(row, tokenization.prompt), images) for row in frame]
             for frame in frames
         ]
         parts = within_budget(len(frames), lambda n: tree_size(prompts[n]), self.node_budget)
@@ -53,14 +53,14 @@ class DecoderScorer:
     ) -> Tensor:
         """Prompts × answers, the answers in the order of their groups."""
         decoding = Decoding(self._decoder)
-        ends = [decoding.forest.add(prompt) for prompt in prompts]
+        ends = [decoding.trie.add(prompt) for prompt in prompts]
         decoding.advance()
         tries = [(end, group, nodes) for end in ends for group, nodes in groups]
         losses = []
         for part in within_budget(len(tries), lambda n: tries[n][2], self.node_budget):
-            paths = Paths(forest := decoding.forest.copy())
+            spans = AnswerSpans(trie := decoding.trie.copy())
             for end, group, _ in tries[part]:
                 for n in group:
-                    paths.add(end, answers[n])
-            losses.append(paths.losses(decoding.peek(forest), self._decoder.vocabulary))
+                    spans.add(end, answers[n])
+            losses.append(spans.losses(decoding.peek(trie), self._decoder.vocabulary))
         return torch.cat(losses).view(len(prompts), -1)

@@ -15,7 +15,7 @@ from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.prefetcher import Ahead
+from logitbank.pipeline.vlm.prefetcher import Prefetcher
 from logitbank.pipeline.vlm.t5 import AnswerTrie, Encoded
 from logitbank.pipeline.vlm.trie import split_trie
 
@@ -29,26 +29,26 @@ class InstructBlipScorer:
     def __init__(self, vlm: LoadedVlm, node_budget: int | None = None) -> None:
         self.vlm, self.node_budget = vlm, node_budget or vlm.tokens_at_once()
         self._vocabulary = Vocabulary(vlm.model.language_model.lm_head)
-        self._ahead = Ahead(
+        self._prefetcher = Prefetcher(
             lambda image: vlm.processor.image_processor(image, return_tensors="pt"),
             vlm.model.device.type,
         )
 
     def expect(self, rows: Sequence[Row]) -> None:
-        self._ahead.expect(rows)
+        self._prefetcher.expect(rows)
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         self.expect(rows)
         t5 = self.vlm.model.language_model
-        tokens = [self.vlm.wording.answer_tokens(answer) for answer in answers]
+        tokens = [self.vlm.tokenization.answer_tokens(answer) for answer in answers]
         groups = split_trie(tokens, min(TRIE_NODES, self.node_budget))
         tries = [AnswerTrie(t5, [tokens[n] for n in group]) for group, _ in groups]
         passes = min(len(rows), -(-len(rows) * TRIE_NODES // self.node_budget))
         patches, losses = self._patches(rows), []
         for part in np.array_split(np.arange(len(rows)), passes):
             encoded = self._encode([rows[n] for n in part], patches)
-            by_trie = [t.paths.losses(t.decode(encoded), self._vocabulary) for t in tries]
+            by_trie = [t.spans.losses(t.decode(encoded), self._vocabulary) for t in tries]
             losses.append(torch.cat(by_trie, dim=1))
         columns = np.argsort([n for group, _ in groups for n in group])
         return torch.cat(losses).cpu().numpy()[:, columns]
@@ -61,14 +61,14 @@ class InstructBlipScorer:
         )
         at_once = max(1, self.node_budget // (config.image_size // config.patch_size) ** 2)
         for frames in pieces((frame[0] for frame in by_frame(rows)), at_once):
-            pixels = torch.cat([self._ahead.take(row)["pixel_values"] for row in frames])
+            pixels = torch.cat([self._prefetcher.take(row)["pixel_values"] for row in frames])
             seen = model.vision_model(pixel_values=send(pixels, model.device).to(model.dtype))
             patches.update(zip([r.image_key for r in frames], seen.last_hidden_state, strict=True))
         return patches
 
     def _encode(self, rows: Sequence[Row], patches: dict[str, Tensor]) -> Encoded:
         model, processor, device = self.vlm.model, self.vlm.processor, self.vlm.model.device
-        prompts = [self.vlm.wording.prompt_text(row.question) for row in rows]
+        prompts = [self.vlm.tokenization.prompt_text(row.question) for row in rows]
         # On the left, padding would shift the Q-Former's positions and part T5's from the image.
         options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
         asked = processor.qformer_tokenizer(prompts, **options)

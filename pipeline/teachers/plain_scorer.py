@@ -22,7 +22,9 @@ class PlainScorer:
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         device = self.vlm.model.device
-        targets = [torch.tensor(self.vlm.wording.answer_tokens(a), device=device) for a in answers]
+        targets = [
+            torch.tensor(self.vlm.tokenization.answer_tokens(a), device=device) for a in answers
+        ]
         losses = np.empty((len(rows), len(answers)), np.float32)
         for n, row in enumerate(rows):
             inputs = dict(self.vlm.inputs(load_image(row), row.question))
@@ -32,12 +34,12 @@ class PlainScorer:
 
     def _loss(self, inputs: dict[str, Any], target: Tensor) -> Tensor:
         model = self.vlm.model
-        if self.vlm.wording.is_blip_vqa:
+        if self.vlm.tokenization.is_blip_vqa:
             # It returns no logits, only their mean loss, which here is over this answer alone.
             model.text_decoder.label_smoothing = 0.0
             labels = pad(target, (1, 0), value=model.decoder_start_token_id)
             return model(**inputs, labels=labels[None]).loss.float() * len(target)
-        if self.vlm.wording.has_encoder:
+        if self.vlm.tokenization.has_encoder:
             logits = model(**inputs, labels=target[None]).logits[0]
         else:
             logits = model(**self._followed_by(inputs, target[:-1])).logits[0, -len(target) :]
@@ -45,7 +47,7 @@ class PlainScorer:
 
     def _followed_by(self, inputs: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
         # BERT's tokenizer, in BLIP and GIT, closes the prompt with the token that ends a reply.
-        closed = inputs["input_ids"][0, -1] == self.vlm.wording.tokenizer.sep_token_id
+        closed = inputs["input_ids"][0, -1] == self.vlm.tokenization.tokenizer.sep_token_id
         # PaliGemma lets tokens of type 0 see each other, so its answer must be of type 1.
         answer_type = int(self.vlm.model.config.model_type == "paligemma")
         added = {

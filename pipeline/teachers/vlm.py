@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
-from logitbank.cache.partition import Shelf
+from logitbank.cache.partition import Partition
 from logitbank.pipeline import defaults
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize, Teacher
@@ -16,7 +16,7 @@ from logitbank.pipeline.vlm.adapter import Adapter
 
 if TYPE_CHECKING:
     from logitbank.pipeline.vlm.model import LoadedVlm
-    from logitbank.pipeline.vlm.tokenization import Wording
+    from logitbank.pipeline.vlm.tokenization import Tokenization
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 # How far two machines' V may differ on average, in nats, by rounding alone.
@@ -105,8 +105,8 @@ class VlmSpec:
         return digest(["vision", self.files.digests, self.precision, VERSIONS["scoring"]])
 
     @property
-    def seen(self) -> Shelf | None:
-        return self.bank.shelf(self.vision_fingerprint) if self.bank else None
+    def seen(self) -> Partition | None:
+        return self.bank.partition(self.vision_fingerprint) if self.bank else None
 
     @property
     def scorer(self) -> str:
@@ -125,10 +125,10 @@ class VlmSpec:
             return CallSize(rows=1, gpu_rows=8, answers=8, frame_rows=1)
         return CallSize(rows=16, gpu_rows=256, usual_answers=128)
 
-    def wording(self) -> "Wording":
-        from logitbank.pipeline.vlm.tokenization import Wording
+    def tokenization(self) -> "Tokenization":
+        from logitbank.pipeline.vlm.tokenization import Tokenization
 
-        return Wording.load(self.files.fetch(self.bank, weights=False), self.prompt)
+        return Tokenization.load(self.files.fetch(self.bank, weights=False), self.prompt)
 
     def stock(self) -> "LoadedVlm":
         """The model, with its adapter, on PyTorch's own kernels."""

@@ -12,17 +12,17 @@ from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.loading import load_student
 from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.training import ridge
-from logitbank.pipeline.training.dataset import Lesson
+from logitbank.pipeline.training.dataset import StepDataset
 
 ROWS_AT_ONCE = 1024
 
 
 def add_head(
-    student: Student, lesson: Lesson, rows: Sequence[Row], state: dict[str, Tensor]
+    student: Student, dataset: StepDataset, rows: Sequence[Row], state: dict[str, Tensor]
 ) -> None:
     """Give the student its parent's heads and one fitted on `rows`, and add to the router."""
-    run, options = lesson.run, lesson.run.options
-    new = AnalyticHeads(run.step, options.features, len(student.answers)).to(lesson.device)
+    run, options = dataset.run, dataset.run.options
+    new = AnalyticHeads(run.step, options.features, len(student.answers)).to(dataset.device)
     if run.parent and (old := load_student(run.parent).analytic):
         new.heads[:-1, :, : old.heads.shape[2]], new.familiar = old.heads, old.familiar
     gram = state.get("router.gram", new.router.new_zeros(len(new.router), len(new.router)))
@@ -31,12 +31,12 @@ def add_head(
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         for some in pieces(rows, ROWS_AT_ONCE):
             questions = [row.question for row in some]
-            patches = lesson.patches([row.image_key for row in some])
+            patches = dataset.patches([row.image_key for row in some])
             features = random_features(patches, questions, options.features)
             routing = routing_features(features)
             gram.addmm_(routing.T, routing)
             sums[:, -1] += routing.sum(0)
-            new.familiar[hashed_words(questions, lesson.device)[..., 0]] = True
+            new.familiar[hashed_words(questions, dataset.device)[..., 0]] = True
             labels = student.columns([row.answer for row in some])
             yield features, one_hot(labels, len(student.answers)).to(torch.float32)
 

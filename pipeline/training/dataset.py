@@ -13,19 +13,19 @@ from logitbank.cache.shard import Values
 from logitbank.pipeline.runtime.device import fits, send
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.words import QuestionTable
-from logitbank.pipeline.training.losses import TaughtLoss, distillation_loss
+from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
 from logitbank.pipeline.training.run import Run
 
 
 @dataclass(frozen=True)
 class Batch:
-    positions: Tensor  # in the lesson's rows
+    positions: Tensor  # in the dataset's rows
     patches: Tensor
     questions: Sequence[str]
     labels: Tensor  # columns of the student's head
 
 
-class Lesson:
+class StepDataset:
     """Features too large for the device stay in their files, and are sent a batch at a time."""
 
     def __init__(self, run: Run, student: Student) -> None:
@@ -44,7 +44,7 @@ class Lesson:
         ]
         answers = len(student.answers)
         self._taught = (
-            TaughtLoss(self._labels, answers, run.alpha, teachers, run.distill)
+            MultiTeacherLoss(self._labels, answers, run.alpha, teachers, run.distill)
             if teachers
             else None
         )

@@ -16,7 +16,7 @@ def distillation_loss(student: Tensor, teacher: Tensor, settings: DistillSetting
     return loss * delta**2 if settings.scale_by_temperature else loss
 
 
-class TaughtLoss:
+class MultiTeacherLoss:
     """Equation 2, at one cost however many teachers there are.
 
     A cross-entropy is a log-sum-exp of the student's logits, less their mean under the target.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from logitbank.pipeline.data.rows import Row
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.students.checkpoint import Checkpoint
-    from logitbank.pipeline.training.dataset import Batch, Lesson
+    from logitbank.pipeline.training.dataset import Batch, StepDataset
 
 
 class Method:
@@ -81,14 +81,14 @@ class Method:
         """Rows of its own on this task's images. The last student's logits on them are cached."""
         return []
 
-    def __init__(self, lesson: Lesson, state: dict[str, Tensor]) -> None:
-        self.lesson, self.options = lesson, lesson.run.options
+    def __init__(self, dataset: StepDataset, state: dict[str, Tensor]) -> None:
+        self.dataset, self.options = dataset, dataset.run.options
         # Comes from the step before, is saved with each epoch, and goes on to the next step.
         self.state = state
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         """The place to add rows of the method's own, or a penalty."""
-        return self.lesson.loss(student(batch.patches, batch.questions), batch)
+        return self.dataset.loss(student(batch.patches, batch.questions), batch)
 
     def finish(self, student: Student) -> None:
         """After the last epoch: the place to update `state`, or to fit a head directly."""

@@ -17,10 +17,10 @@ from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.tensor_files import save_tensors
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.checkpoint import CARRIED, WEIGHTS, Checkpoint
+from logitbank.pipeline.students.checkpoint import METHOD_STATE, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.loading import load_student, new_student
 from logitbank.pipeline.training import resuming
-from logitbank.pipeline.training.dataset import Lesson
+from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 
@@ -34,9 +34,9 @@ def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = No
         _seed(run, "start")
         student = load_student(trained) if trained else _starting_student(run)
         use_onednn(student)
-        lesson = Lesson(run, student)
-        carried = load_file(run.parent.file(CARRIED), str(lesson.device)) if run.parent else {}
-        method = run.method(lesson, carried)
+        dataset = StepDataset(run, student)
+        state = load_file(run.parent.file(METHOD_STATE), str(dataset.device)) if run.parent else {}
+        method = run.method(dataset, state)
         losses = trained.about["losses"] if trained else _fit(student, method, unfinished)
         _seed(run, "finish")
         method.finish(student.eval())
@@ -44,7 +44,7 @@ def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = No
         draft.mkdir()
         save_tensors(student.state_dict(), draft / WEIGHTS)
         save_tensors(
-            {name: value.contiguous() for name, value in method.state.items()}, draft / CARRIED
+            {name: value.contiguous() for name, value in method.state.items()}, draft / METHOD_STATE
         )
         about = {
             "run": run.key,
@@ -73,8 +73,8 @@ def _starting_student(run: Run) -> Student:
 
 def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
     """Train to the last epoch, which is the one kept. Returns each epoch's mean loss."""
-    lesson = method.lesson
-    run, settings = lesson.run, lesson.run.train
+    dataset = method.dataset
+    run, settings = dataset.run, dataset.run.train
     optimiser = torch.optim.Adam(student.parameters(), settings.rate, fused=True)
     losses = resuming.restore(unfinished, student, optimiser, method.state)
     title = f"step {run.step}, {run.method.name}, seed {run.seed}"
@@ -97,14 +97,14 @@ def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
 
 
 def one_epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer) -> float:
-    total = torch.zeros((), device=method.lesson.device)
-    for batch in method.lesson.shuffled():
+    total = torch.zeros((), device=method.dataset.device)
+    for batch in method.dataset.shuffled():
         loss = method.loss(student, batch)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         total += loss.detach() * len(batch.labels)
-    return total.item() / len(method.lesson.rows)
+    return total.item() / len(method.dataset.rows)
 
 
 def _seed(run: Run, purpose: int | str) -> None:

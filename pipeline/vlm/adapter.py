@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from logitbank.cache.artifact import Bundle
+from logitbank.cache.artifact import Artifact
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing, read_json, require_replaceable, write_json
@@ -35,7 +35,7 @@ class AdapterShape:
         return [(2 * n + 1) * depth // (2 * count) for n in range(count)]
 
 
-class Trained(Bundle):
+class Trained(Artifact):
     """A model that lists the keys of what it was trained on."""
 
     def tuned_on(self, rows: Iterable[Row], apart_from: Iterable[Row] = ()) -> list[Row]:

@@ -1,4 +1,4 @@
-"""V of answers that lie in a forest. The vocabulary is projected only where a token is scored."""
+"""V of answers that lie in a trie. The vocabulary is projected only where a token is scored."""
 
 from functools import cached_property
 
@@ -9,7 +9,7 @@ from torch.nn.functional import linear, pad
 
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.runtime.onednn import packed, product, suits_onednn
-from logitbank.pipeline.vlm.trie import Forest, Tokens
+from logitbank.pipeline.vlm.trie import Tokens, Trie
 
 # On a CPU, few enough that their logits stay in its cache.
 TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
@@ -52,29 +52,29 @@ class Vocabulary:
         ]
 
 
-class Paths:
-    """An edge is a node, and a token whose loss after it is needed. A path is an answer's edges."""
+class AnswerSpans:
+    """An edge is a node, and a token whose loss after it is needed. A span is an answer's edges."""
 
-    def __init__(self, forest: Forest) -> None:
-        self._forest = forest
+    def __init__(self, trie: Trie) -> None:
+        self._trie = trie
         self._edges: dict[tuple[int, int], int] = {}
-        self._paths: list[list[int]] = []
+        self._spans: list[list[int]] = []
 
     def add(self, after: int, answer: Tokens) -> None:
         nodes = [after]
         for token in answer[:-1]:
-            nodes.append(self._forest.add([token], nodes[-1]))
+            nodes.append(self._trie.add([token], nodes[-1]))
         edges = zip(nodes, answer, strict=True)
-        self._paths.append([self._edges.setdefault(edge, len(self._edges)) for edge in edges])
+        self._spans.append([self._edges.setdefault(edge, len(self._edges)) for edge in edges])
 
     def losses(self, states: Tensor, vocabulary: Vocabulary) -> Tensor:
-        """Each path's V, from the decoder's output: nodes × width, or a batch of those."""
+        """Each answer's V, from the decoder's output: nodes × width, or a batch of those."""
         edges = np.array(list(self._edges)).T.copy()
-        longest, nothing = max(map(len, self._paths)), len(self._edges)
-        padded = [path + [nothing] * (longest - len(path)) for path in self._paths]
+        longest, nothing = max(map(len, self._spans)), len(self._edges)
+        padded = [span + [nothing] * (longest - len(span)) for span in self._spans]
         parts = (*edges, *np.unique(edges[0], return_inverse=True), padded)
-        nodes, tokens, scored, place, paths = (send(part, states.device) for part in parts)
+        nodes, tokens, scored, place, spans = (send(part, states.device) for part in parts)
         totals = vocabulary.log_totals(states.index_select(-2, scored))
         own = vocabulary.logits(states.index_select(-2, nodes), tokens)
         by_edge = (totals.index_select(-1, place) - own).clamp(min=0)
-        return pad(by_edge, (0, 1))[..., paths].sum(-1)
+        return pad(by_edge, (0, 1))[..., spans].sum(-1)

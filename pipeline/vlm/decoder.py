@@ -1,4 +1,4 @@
-"""Running a decoder-only VLM over a forest. Scoring, tuning and replying all go through here."""
+"""Running a decoder-only VLM over a trie. Scoring, tuning and replying all go through here."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,8 +15,8 @@ from logitbank.pipeline.vlm import attention
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.tree_attention import Memory, TreeAttention
-from logitbank.pipeline.vlm.trie import Forest, Prompt
-from logitbank.pipeline.vlm.vision_tower import Sight
+from logitbank.pipeline.vlm.trie import Prompt, Trie
+from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
 
 
 class Decoder:
@@ -30,21 +30,21 @@ class Decoder:
         self._placeholder = self.model.config.image_token_id
         self._before, self._after = self._marks_around_image()
 
-    def prompt(self, turns: Sequence[Turn], sights: Mapping[str, Sight]) -> Prompt:
-        """What the model reads before its reply. `sights` has the turns' images by key."""
-        wording, waiting = self.vlm.wording, iter(images_in(turns))
-        pieces: list[int | Sight] = []
-        for token in wording.prompt_tokens(wording.chat_text(turns)):
+    def prompt(self, turns: Sequence[Turn], images: Mapping[str, ImageEmbeddings]) -> Prompt:
+        """What the model reads before its reply. `images` has the turns' images by key."""
+        tokenization, waiting = self.vlm.tokenization, iter(images_in(turns))
+        pieces: list[int | ImageEmbeddings] = []
+        for token in tokenization.prompt_tokens(tokenization.chat_text(turns)):
             if token == self._placeholder:
-                pieces += [*self._before, sights[next(waiting).image_key], *self._after]
+                pieces += [*self._before, images[next(waiting).image_key], *self._after]
             else:
                 pieces.append(token)
         return pieces
 
     def _marks_around_image(self) -> tuple[list[int], list[int]]:
         """The tokens that the processor puts on either side of an image's own."""
-        wording, placeholder = self.vlm.wording, self._placeholder
-        short = wording.prompt_tokens(wording.prompt_text("?"))
+        tokenization, placeholder = self.vlm.tokenization, self._placeholder
+        short = tokenization.prompt_tokens(tokenization.prompt_text("?"))
         full = self.vlm.inputs(Image.new("RGB", (64, 64)), "?").input_ids[0].tolist()
         if short.count(placeholder) == 1 and placeholder in full:
             place, first = short.index(placeholder), full.index(placeholder)
@@ -55,52 +55,54 @@ class Decoder:
 
 
 class Decoding:
-    """A forest, and what the model has computed of it so far."""
+    """A trie, and what the model has computed of it so far."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self.forest = decoder, Forest(decoder.spatial)
+        self._decoder, self.trie = decoder, Trie(decoder.spatial)
         self._memory: Memory = {}
         self._words = decoder.model.get_input_embeddings()
         self._states = self._words.weight[:0]
 
     def advance(self) -> Tensor:
         """Every node's last hidden state. Only new nodes are run, and they are remembered."""
-        self._states = self._run(self.forest, self._memory)
+        self._states = self._run(self.trie, self._memory)
         return self._states
 
-    def peek(self, larger: Forest) -> Tensor:
-        """The same for a copy of the forest that has grown, of which nothing is remembered."""
+    def peek(self, larger: Trie) -> Tensor:
+        """The same for a copy of the trie that has grown, of which nothing is remembered."""
         return self._run(larger, None)
 
-    def _run(self, forest: Forest, kept: Memory | None) -> Tensor:
+    def _run(self, trie: Trie, kept: Memory | None) -> Tensor:
         start, vlm, like = len(self._states), self._decoder.vlm, self._states
-        if start == len(forest):
+        if start == len(trie):
             return self._states
-        images = {node - start: sight for node, sight in forest.images.items() if node >= start}
-        embedded = self._words(send(forest.tokens[start:], like.device))
+        images = {node - start: image for node, image in trie.images.items() if node >= start}
+        embedded = self._words(send(trie.tokens[start:], like.device))
         deeper = _place_images(embedded, images)
-        vlm.places.set([(first, sight.grid) for first, sight in images.items()], like.device)
+        vlm.image_positions.set(
+            [(first, image.grid) for first, image in images.items()], like.device
+        )
         states = vlm.model.get_decoder()(
             inputs_embeds=embedded[None],
-            position_ids=send(_positions(forest, start, images), like.device),
+            position_ids=send(_positions(trie, start, images), like.device),
             # transformers takes a mask of four dimensions as it is, and builds none of its own.
             attention_mask=like.new_zeros(1, 1, 1, 1),
             use_cache=False,
-            tree=TreeAttention(forest, start, like, self._memory, kept),
+            tree=TreeAttention(trie, start, like, self._memory, kept),
             **deeper,
         ).last_hidden_state[0]
         return torch.cat([self._states, states])
 
 
-def _place_images(embedded: Tensor, images: Mapping[int, Sight]) -> dict[str, Any]:
+def _place_images(embedded: Tensor, images: Mapping[int, ImageEmbeddings]) -> dict[str, Any]:
     """Write the images over their tokens. Returns the arguments for any deeper levels."""
     if not images:
         return {}
-    levels = torch.cat([sight.embeddings.flatten(1, 2) for sight in images.values()], 1)
+    levels = torch.cat([image.embeddings.flatten(1, 2) for image in images.values()], 1)
     levels = send(levels, embedded.device).to(embedded.dtype)
     is_image = np.zeros(len(embedded), bool)
-    for first, sight in images.items():
-        is_image[first : first + sight.grid[0] * sight.grid[1]] = True
+    for first, image in images.items():
+        is_image[first : first + image.grid[0] * image.grid[1]] = True
     embedded.index_copy_(0, send(np.flatnonzero(is_image), embedded.device), levels[0])
     if len(levels) == 1:
         return {}
@@ -108,13 +110,13 @@ def _place_images(embedded: Tensor, images: Mapping[int, Sight]) -> dict[str, An
     return {"visual_pos_masks": where, "deepstack_visual_embeds": list(levels[1:])}
 
 
-def _positions(forest: Forest, start: int, images: Mapping[int, Sight]) -> Any:
-    positions = np.array([forest.positions[start:]])
-    if not forest.spatial:
+def _positions(trie: Trie, start: int, images: Mapping[int, ImageEmbeddings]) -> Any:
+    positions = np.array([trie.positions[start:]])
+    if not trie.spatial:
         return positions
     # Time, row and column. Text has the same number in all three.
     axes = np.stack(3 * [positions])
-    for first, sight in images.items():
-        offsets = np.indices((1, *sight.grid)).reshape(3, -1)
+    for first, image in images.items():
+        offsets = np.indices((1, *image.grid)).reshape(3, -1)
         axes[:, 0, first : first + offsets.shape[1]] = positions[0, first] + offsets
     return axes

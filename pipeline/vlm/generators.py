@@ -1,4 +1,4 @@
-"""A VLM's likeliest replies: many at once in a forest, or one by one with `generate`."""
+"""A VLM's likeliest replies: many at once in a trie, or one by one with `generate`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,9 @@ from logitbank.pipeline.data.conversations import Turn, images_in
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.runtime.device import send, within_memory
 from logitbank.pipeline.vlm.decoder import Decoder, Decoding
-from logitbank.pipeline.vlm.image_encoder import Sights
+from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.trie import Forest, Prompt, within_budget
+from logitbank.pipeline.vlm.trie import Prompt, Trie, within_budget
 
 # The text, and whether it ended by itself and was not cut off.
 Reply = tuple[str, bool]
@@ -20,49 +20,49 @@ Reply = tuple[str, bool]
 FEWEST_TOKENS = 4096
 
 
-class TreeReplier:
+class TrieGenerator:
     """An image is run once for all the questions about it."""
 
-    def __init__(self, vlm: LoadedVlm, sights: Sights) -> None:
-        self.vlm, self.sights, self._decoder = vlm, sights, Decoder(vlm)
+    def __init__(self, vlm: LoadedVlm, images: ImageEncoder) -> None:
+        self.vlm, self.images, self._decoder = vlm, images, Decoder(vlm)
 
     @torch.inference_mode()
     @within_memory("Use the precision bfloat16, a smaller model or smaller images.")
     def reply(self, talks: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
-        seen = self.sights.of(row for turns in talks for row in images_in(turns))
+        seen = self.images.of(row for turns in talks for row in images_in(turns))
         prompts = [self._decoder.prompt(turns, seen) for turns in talks]
-        forest, sizes = Forest(), [0]
+        trie, sizes = Trie(), [0]
         for prompt in prompts:
-            forest.add(prompt)
-            sizes.append(len(forest))
+            trie.add(prompt)
+            sizes.append(len(trie))
         budget = max(FEWEST_TOKENS, self.vlm.tokens_at_once())
         parts = within_budget(len(talks), lambda n: sizes[n + 1] - sizes[n] + most_tokens, budget)
         return [reply for part in parts for reply in self._write(prompts[part], most_tokens)]
 
     def _write(self, prompts: Sequence[Prompt], most_tokens: int) -> list[Reply]:
         decoding, head = Decoding(self._decoder), self.vlm.model.get_output_embeddings()
-        ends = {n: decoding.forest.add(prompt) for n, prompt in enumerate(prompts)}
+        ends = {n: decoding.trie.add(prompt) for n, prompt in enumerate(prompts)}
         written: list[list[int]] = [[] for _ in prompts]
         while ends:
             states = decoding.advance()
             chosen = head(states[send(list(ends.values()), states.device)]).argmax(-1).tolist()
             for n, token in zip(list(ends), chosen, strict=True):
                 written[n].append(token)
-                if token in self.vlm.wording.ends or len(written[n]) == most_tokens:
+                if token in self.vlm.tokenization.ends or len(written[n]) == most_tokens:
                     del ends[n]
                 else:
-                    ends[n] = decoding.forest.add([token], ends[n])
+                    ends[n] = decoding.trie.add([token], ends[n])
         return [_decoded(self.vlm, tokens) for tokens in written]
 
 
-class PlainReplier:
+class PlainGenerator:
     """For any model that transformers can generate with. `options` go to `generate`."""
 
     def __init__(self, vlm: LoadedVlm, **options: Any) -> None:
         self.vlm = vlm
         self._options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, **options}
-        if not vlm.wording.is_blip_vqa:
-            self._options["eos_token_id"] = sorted(vlm.wording.ends)
+        if not vlm.tokenization.is_blip_vqa:
+            self._options["eos_token_id"] = sorted(vlm.tokenization.ends)
 
     @torch.inference_mode()
     def reply(self, talks: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
@@ -77,15 +77,17 @@ class PlainReplier:
         return replies
 
     def _inputs(self, turns: Sequence[Turn]) -> dict[str, Any]:
-        wording, images = self.vlm.wording, [load_image(row) for row in images_in(turns)]
-        if wording.chats:
-            return dict(self.vlm.processed([images] if images else None, wording.chat_text(turns)))
+        tokenization, images = self.vlm.tokenization, [load_image(row) for row in images_in(turns)]
+        if tokenization.chats:
+            return dict(
+                self.vlm.processed([images] if images else None, tokenization.chat_text(turns))
+            )
         if len(images) != 1:
             raise LogitbankError("A model with no chat template takes exactly one image.")
-        text = wording.plain(" ".join(turn.text for turn in turns))
+        text = tokenization.plain(" ".join(turn.text for turn in turns))
         inputs = dict(self.vlm.with_image(images[0], text))
-        closed = inputs["input_ids"][0, -1] == wording.tokenizer.sep_token_id
-        if closed and not (wording.has_encoder or wording.is_blip_vqa):
+        closed = inputs["input_ids"][0, -1] == tokenization.tokenizer.sep_token_id
+        if closed and not (tokenization.has_encoder or tokenization.is_blip_vqa):
             # BERT's tokenizer closes the prompt with the token that ends a reply.
             inputs.pop("token_type_ids", None)
             for name in ("input_ids", "attention_mask"):
@@ -94,6 +96,8 @@ class PlainReplier:
 
 
 def _decoded(vlm: LoadedVlm, tokens: list[int]) -> Reply:
-    ended = tokens[-1] in vlm.wording.ends
-    text = vlm.wording.tokenizer.decode(tokens[: len(tokens) - ended], skip_special_tokens=True)
+    ended = tokens[-1] in vlm.tokenization.ends
+    text = vlm.tokenization.tokenizer.decode(
+        tokens[: len(tokens) - ended], skip_special_tokens=True
+    )
     return text.strip(), ended

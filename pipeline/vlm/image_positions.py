@@ -9,7 +9,7 @@ from torch import Tensor
 from logitbank.pipeline.runtime.device import send
 
 
-class ImagePlaces:
+class ImagePositions:
     def __init__(self) -> None:
         # For each shape of image: images × height × width, of positions in the flattened batch.
         self.grids: list[Tensor] = []

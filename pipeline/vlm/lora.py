@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.tensor_files import save_tensors
 from logitbank.pipeline.vlm.adapter import WEIGHTS, Adapter, AdapterShape
-from logitbank.pipeline.vlm.image_positions import ImagePlaces
+from logitbank.pipeline.vlm.image_positions import ImagePositions
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.vision_tower import grids
 from logitbank.pipeline.vlm.vss import VssBlock
@@ -25,19 +25,19 @@ JOINT = ("q_proj", "k_proj", "v_proj")
 class OnImages(nn.Module):
     """A VSS block that sees each image by itself. Over text it would leak later tokens."""
 
-    def __init__(self, width: int, places: ImagePlaces) -> None:
+    def __init__(self, width: int, image_positions: ImagePositions) -> None:
         super().__init__()
-        self.block, self._places, self.users = VssBlock(width), places, 0
+        self.block, self._image_positions, self.users = VssBlock(width), image_positions, 0
 
     def forward(self, tokens: Tensor) -> Tensor:
         # The layers that share this block all give it the same tokens, one after another.
-        if not self._places.shared.get(self):
-            self._places.shared[self] = self.users * [self._mixed(tokens)]
-        return self._places.shared[self].pop()
+        if not self._image_positions.shared.get(self):
+            self._image_positions.shared[self] = self.users * [self._mixed(tokens)]
+        return self._image_positions.shared[self].pop()
 
     def _mixed(self, tokens: Tensor) -> Tensor:
         flat = tokens.flatten(0, -2)
-        for index in self._places.grids:
+        for index in self._image_positions.grids:
             images = flat.index_select(0, index.flatten()).unflatten(0, index.shape)
             flat = flat.index_copy(0, index.flatten(), self.block(images).flatten(0, 2))
         return flat.view_as(tokens)
@@ -102,7 +102,7 @@ def _add_blocks(vlm: LoadedVlm, shape: AdapterShape) -> None:
             width, follower = layer.in_features or 0, layer.lora_dropout[NAME]
             name = f"{name.rpartition('.')[0]}.qkv" if name.endswith(JOINT) else name
         if name not in blocks:
-            blocks[name] = OnImages(width, vlm.places)
+            blocks[name] = OnImages(width, vlm.image_positions)
         blocks[name].users += 1
         follower.register_forward_pre_hook(partial(_pass_through, blocks[name]))
     vlm.model.vss = nn.ModuleDict({name.replace(".", "-"): b for name, b in blocks.items()})
@@ -117,7 +117,7 @@ class ImageFinder:
     """For the model's own forward and `generate`. Our decoding knows the places already."""
 
     def __init__(self, vlm: LoadedVlm) -> None:
-        self._places = vlm.places
+        self._image_positions = vlm.image_positions
         self._patch_grids: Tensor | None = None
         vlm.model.register_forward_pre_hook(self._find, with_kwargs=True)
         # `generate` gives the images' shapes to Qwen-VL's tower alone.
@@ -136,4 +136,4 @@ class ImageFinder:
         patch_grids = self._patch_grids if given is None else given
         shapes = grids(model.config, patch_grids, counts.tolist())
         firsts = (rows * tokens.shape[1] + starts).tolist()
-        self._places.set(list(zip(firsts, shapes, strict=False)), tokens.device)
+        self._image_positions.set(list(zip(firsts, shapes, strict=False)), tokens.device)

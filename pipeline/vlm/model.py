@@ -9,8 +9,8 @@ from PIL.Image import Image
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.pretrained import load_config, load_model
-from logitbank.pipeline.vlm.image_positions import ImagePlaces
-from logitbank.pipeline.vlm.tokenization import Wording
+from logitbank.pipeline.vlm.image_positions import ImagePositions
+from logitbank.pipeline.vlm.tokenization import Tokenization
 
 # With fewer, reading the weights takes longer than multiplying by them.
 FEWEST_TOKENS = 1280
@@ -19,42 +19,46 @@ CPU_LAYER_VALUES = 2**21
 
 
 class LoadedVlm:
-    def __init__(self, model: Any, wording: Wording) -> None:
-        self.model, self.wording, self.processor = model, wording, wording.processor
-        self.places = ImagePlaces()
+    def __init__(self, model: Any, tokenization: Tokenization) -> None:
+        self.model, self.tokenization, self.processor = model, tokenization, tokenization.processor
+        self.image_positions = ImagePositions()
         if hasattr(self.processor.image_processor, "do_image_splitting"):
             # Tiles cost 17 times the work, and add no detail to a frame of the usual size.
             self.processor.image_processor.do_image_splitting = False
         if hasattr(model.config, "num_query_tokens"):
             # Older checkpoints of the BLIP-2 family leave these out, and then ignore the image.
             self.processor.num_query_tokens = model.config.num_query_tokens
-            model.config.image_token_index = wording.tokenizer.convert_tokens_to_ids("<image>")
+            model.config.image_token_index = tokenization.tokenizer.convert_tokens_to_ids("<image>")
 
     @classmethod
     def load(cls, folder: Path, prompt: str, precision: str = "float32") -> Self:
         """With PyTorch's own kernels, so that an adapter can still be added."""
-        wording = Wording.load(folder, prompt)
+        tokenization = Tokenization.load(folder, prompt)
         # The automatic class would load BLIP's answering weights into its captioning model.
         saved_as = (load_config(folder).architectures or [""])[0]
         model_class = getattr(transformers, saved_as, transformers.AutoModelForImageTextToText)
         model = load_model(model_class, folder, precision, fast_products=False)
         if not model.can_generate():
             raise LogitbankError(f"{folder} cannot write answers. Choose another teacher.")
-        return cls(model, wording)
+        return cls(model, tokenization)
 
     def inputs(self, image: Image, question: str) -> Any:
         """What the model takes for one image and question, as the processor makes it."""
-        return self.with_image(image, self.wording.prompt_text(question))
+        return self.with_image(image, self.tokenization.prompt_text(question))
 
     def with_image(self, image: Image, text: str) -> Any:
-        wording, placeholder = self.wording, getattr(self.processor, "image_token", None)
-        placed = wording.chats or wording.has_encoder or hasattr(self.processor, "num_query_tokens")
+        tokenization, placeholder = self.tokenization, getattr(self.processor, "image_token", None)
+        placed = (
+            tokenization.chats
+            or tokenization.has_encoder
+            or hasattr(self.processor, "num_query_tokens")
+        )
         if not placed and isinstance(placeholder, str) and placeholder not in text:
             text = placeholder + text
-        return self.processed([[image]] if wording.chats else image, text)
+        return self.processed([[image]] if tokenization.chats else image, text)
 
     def processed(self, images: Any, text: str) -> Any:
-        options = {"add_special_tokens": False} if self.wording.has_start(text) else {}
+        options = {"add_special_tokens": False} if self.tokenization.has_start(text) else {}
         inputs = self.processor(images=images, text=[text], return_tensors="pt", **options)
         return inputs.to(self.model.device, self.model.dtype)
 

@@ -14,7 +14,7 @@ Pixels = dict[str, Tensor]
 THREADS = {"cpu": 1, "cuda": 8}
 
 
-class Ahead:
+class Prefetcher:
     def __init__(self, preprocess: Callable[[Image], Pixels], device: str) -> None:
         self._preprocess, self._pool = preprocess, ThreadPoolExecutor(THREADS[device])
         self._started: dict[str, Future[Pixels]] = {}

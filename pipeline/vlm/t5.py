@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.vlm.answer_spans import Paths
-from logitbank.pipeline.vlm.tree_attention import Block, in_blocks
-from logitbank.pipeline.vlm.trie import Forest, Tokens
+from logitbank.pipeline.vlm.answer_spans import AnswerSpans
+from logitbank.pipeline.vlm.tree_attention import AttentionBlock, in_blocks
+from logitbank.pipeline.vlm.trie import Tokens, Trie
 
 
 class Encoded:
@@ -45,17 +45,17 @@ class Encoded:
 
 class AnswerTrie:
     def __init__(self, t5: Any, answers: Sequence[Tokens]) -> None:
-        forest, block, device = Forest(), Block(), t5.device
-        self._t5, self.paths = t5, Paths(forest)
-        start = forest.add([t5.config.decoder_start_token_id])
+        trie, block, device = Trie(), AttentionBlock(), t5.device
+        self._t5, self.spans = t5, AnswerSpans(trie)
+        start = trie.add([t5.config.decoder_start_token_id])
         for answer in answers:
-            self.paths.add(start, answer)
-        for node in range(len(forest)):
-            block.add(node, forest.parents)
-        self._tokens, depth = send(forest.tokens, device), send(forest.positions, device)
-        longest = max(forest.positions) + 1
+            self.spans.add(start, answer)
+        for node in range(len(trie)):
+            block.add(node, trie.parents)
+        self._tokens, depth = send(trie.tokens, device), send(trie.positions, device)
+        longest = max(trie.positions) + 1
         by_distance = t5.decoder.block[0].layer[0].SelfAttention.compute_bias(longest, longest)
-        unseen = send(~block.visible(len(forest), len(forest)), device)
+        unseen = send(~block.visible(len(trie), len(trie)), device)
         bias = by_distance[:, :, depth[:, None], depth].masked_fill(unseen, -torch.inf)
         self._bias = bias.contiguous()
 

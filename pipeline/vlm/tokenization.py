@@ -12,7 +12,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.pretrained import load_config, load_processor
 
 
-class Wording:
+class Tokenization:
     """Needs none of the model's weights."""
 
     def __init__(self, processor: Any, config: Any, prompt: str, end_tokens: Any = None) -> None:
@@ -31,7 +31,7 @@ class Wording:
         self._answers: dict[str, list[int]] = {}
 
     @classmethod
-    def load(cls, folder: Path, prompt: str) -> "Wording":
+    def load(cls, folder: Path, prompt: str) -> "Tokenization":
         processor, ends = load_processor(folder), None
         if not (hasattr(processor, "tokenizer") and hasattr(processor, "image_processor")):
             raise LogitbankError(f"{folder} is not an image-text model. Choose another teacher.")

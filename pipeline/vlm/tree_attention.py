@@ -1,6 +1,6 @@
-"""Attention in a forest, where a node sees itself and its ancestors.
+"""Attention in a trie, where a node sees itself and its ancestors.
 
-One mask over the forest would cost the square of its size. So runs of nodes form blocks, and a
+One mask over the trie would cost the square of its size. So runs of nodes form blocks, and a
 block is given only the keys that one of its nodes sees.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.vlm.trie import ROOT, Forest
+from logitbank.pipeline.vlm.trie import ROOT, Trie
 
 BLOCK = 48
 # Each layer's keys and values: heads × nodes × width.
@@ -21,7 +21,7 @@ Memory = dict[int, tuple[Tensor, Tensor]]
 
 
 @dataclass
-class Block:
+class AttentionBlock:
     nodes: list[int] = field(default_factory=list)
     # Each key's node, in order, and as bits the keys that it sees.
     sees: dict[int, int] = field(default_factory=dict)
@@ -47,14 +47,14 @@ class Block:
         return np.unpackbits(by_row, axis=1, count=keys, bitorder="little").astype(bool)
 
 
-def blocks_of(forest: Forest, start: int) -> list[Block]:
-    blocks = [Block()]
-    for node in range(start, len(forest)):
+def blocks_of(trie: Trie, start: int) -> list[AttentionBlock]:
+    blocks = [AttentionBlock()]
+    for node in range(start, len(trie)):
         last = blocks[-1]
-        elsewhere = last.nodes and len(last.lacking(node, forest.parents)) > BLOCK
+        elsewhere = last.nodes and len(last.lacking(node, trie.parents)) > BLOCK
         if elsewhere or len(last.nodes) == BLOCK:
-            blocks.append(Block())
-        blocks[-1].add(node, forest.parents)
+            blocks.append(AttentionBlock())
+        blocks[-1].add(node, trie.parents)
     return blocks
 
 
@@ -62,9 +62,9 @@ class TreeAttention:
     """For the nodes from `start` on. `past` has the earlier ones, and `kept` is given them all."""
 
     def __init__(
-        self, forest: Forest, start: int, like: Tensor, past: Memory, kept: Memory | None
+        self, trie: Trie, start: int, like: Tensor, past: Memory, kept: Memory | None
     ) -> None:
-        blocks = blocks_of(forest, start)
+        blocks = blocks_of(trie, start)
         rows, keys = max(len(b.nodes) for b in blocks), max(len(b.sees) for b in blocks)
         asking = [[node - start for node in b.nodes] + [0] * (rows - len(b.nodes)) for b in blocks]
         asked = [[*b.sees] + [0] * (keys - len(b.sees)) for b in blocks]

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from logitbank.pipeline.vlm.vision_tower import Sight
+from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
 
 Tokens = Sequence[int]
-Prompt = Sequence[int | Sight]
+Prompt = Sequence[int | ImageEmbeddings]
 ROOT = -1
 
 
 @dataclass
-class Forest:
+class Trie:
     """A node is a distinct prefix. Nodes are numbered as they are added, parents first."""
 
     # Qwen-VL gives an image as many positions as its longer side has tokens.
@@ -20,13 +20,13 @@ class Forest:
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    images: dict[int, Sight] = field(default_factory=dict)  # by their first node
-    _ends: dict[tuple[int, int | Sight], int] = field(default_factory=dict)
+    images: dict[int, ImageEmbeddings] = field(default_factory=dict)  # by their first node
+    _ends: dict[tuple[int, int | ImageEmbeddings], int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, pieces: Iterable[int | Sight], after: int = ROOT) -> int:
+    def add(self, pieces: Iterable[int | ImageEmbeddings], after: int = ROOT) -> int:
         """The node at which these tokens and images end, when they follow the node `after`."""
         for piece in pieces:
             if (after, piece) not in self._ends:
@@ -38,9 +38,9 @@ class Forest:
     def copy(self) -> Self:
         return replace(self, **{k: v.copy() for k, v in vars(self).items() if k != "spatial"})
 
-    def _grow(self, parent: int, piece: int | Sight) -> None:
+    def _grow(self, parent: int, piece: int | ImageEmbeddings) -> None:
         position = 0 if parent == ROOT else self.positions[parent] + 1
-        if isinstance(piece, Sight):
+        if isinstance(piece, ImageEmbeddings):
             first, count = len(self), piece.grid[0] * piece.grid[1]
             self.images[first] = piece
             self.tokens += [0] * count
@@ -55,10 +55,10 @@ class Forest:
 
 
 def tree_size(prompts: Iterable[Prompt]) -> int:
-    forest = Forest()
+    trie = Trie()
     for prompt in prompts:
-        forest.add(prompt)
-    return len(forest)
+        trie.add(prompt)
+    return len(trie)
 
 
 def within_budget(count: int, cost: Callable[[int], int], budget: int) -> Iterator[slice]:

@@ -13,7 +13,7 @@ from logitbank.pipeline.vlm.model import LoadedVlm
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class ImageEmbeddings:
     # Levels × height × width × features. Level 0 is the input embedding of the image's tokens.
     # Qwen3-VL has more, which it adds after its first layers.
     embeddings: Tensor
@@ -29,7 +29,7 @@ def pixels_of(vlm: LoadedVlm, image: Image) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def see(vlm: LoadedVlm, pixels: dict[str, Tensor]) -> Sight:
+def encode_image(vlm: LoadedVlm, pixels: dict[str, Tensor]) -> ImageEmbeddings:
     model = vlm.model
     inputs = {name: send(value, model.device) for name, value in pixels.items()}
     inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
@@ -37,7 +37,7 @@ def see(vlm: LoadedVlm, pixels: dict[str, Tensor]) -> Sight:
     deeper = getattr(seen, "deepstack_features", None) or []
     levels = torch.stack([level[0] for level in (seen.pooler_output, *deeper)])
     (grid,) = grids(model.config, pixels.get("image_grid_thw"), [levels.shape[1]])
-    return Sight(levels.unflatten(1, grid))
+    return ImageEmbeddings(levels.unflatten(1, grid))
 
 
 def grids(config: Any, patch_grids: Tensor | None, tokens: list[int]) -> list[tuple[int, int]]:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import abandoned_in, remove, size_of
-from logitbank.cache.partition import Shelf
-from logitbank.cache.shard import Batch
+from logitbank.cache.partition import Partition
+from logitbank.cache.shard import Shard
 from logitbank.pipeline.scoring import token_counts
 from logitbank.pipeline.scoring.agreement import PROBE_KEY
 from logitbank.stages.project.usage import Usage
@@ -24,9 +24,13 @@ class Garbage:
         """`leased` has the teachers and runs that running stages have in hand."""
         self._bank, self._usages = bank, [_usage(root, bank) for root in projects]
         whole = leased.union(*(usage.whole for usage in self._usages))
-        shelves = [shelf for shelf in bank.shelves() if shelf.folder.name not in whole]
-        self._batches = {batch.path: batch for shelf in shelves for batch in self._unused(shelf)}
-        self._shelves = shelves
+        partitions = [
+            partition for partition in bank.partitions() if partition.folder.name not in whole
+        ]
+        self._shards = {
+            shard.path: shard for partition in partitions for shard in self._unused(partition)
+        }
+        self._partitions = partitions
         self.runs = [run for run in bank.kept("runs") if run.name not in whole]
         long_ago = time.time() - RECENT_RUN_SECONDS
         unfinished = [run for run in bank.kept("unfinished") if run.name not in leased]
@@ -37,34 +41,34 @@ class Garbage:
 
     def sizes(self) -> dict[str, tuple[int, int]]:
         """The count and the bytes of each kind."""
-        kinds = {"batches": [*self._batches], "students": self.runs, "leftovers": self.leftovers}
+        kinds = {"batches": [*self._shards], "students": self.runs, "leftovers": self.leftovers}
         return {kind: (len(paths), sum(map(size_of, paths))) for kind, paths in kinds.items()}
 
     def teacher_time(self) -> tuple[float, int]:
         """The seconds that the batches took to score, and the cells whose time is not known."""
-        batches = [batch for batch in self._batches.values() if batch.origin]
-        untimed = [batch for batch in batches if batch.seconds is None]
-        cells = sum(len(batch.keys) * len(batch.labels) for batch in untimed)
-        return sum(batch.seconds or 0 for batch in batches), cells
+        shards = [shard for shard in self._shards.values() if shard.origin]
+        untimed = [shard for shard in shards if shard.seconds is None]
+        cells = sum(len(shard.keys) * len(shard.labels) for shard in untimed)
+        return sum(shard.seconds or 0 for shard in shards), cells
 
     def free(self) -> None:
-        for shelf in self._shelves:
-            shelf.discard(self._unwanted)
+        for partition in self._partitions:
+            partition.discard(self._unwanted)
         for path in [*self.runs, *self.leftovers]:
             remove(path)
 
-    def _unused(self, shelf: Shelf) -> list[Batch]:
-        wanted = [usage.rows for usage in self._usages if shelf.folder.name in usage.teachers]
+    def _unused(self, partition: Partition) -> list[Shard]:
+        wanted = [usage.rows for usage in self._usages if partition.folder.name in usage.teachers]
         if wanted:
             wanted.append({token_counts.KEY, PROBE_KEY})
         return [
-            batch
-            for batch in shelf.batches()
-            if all(rows.isdisjoint(batch.keys.astype(str).tolist()) for rows in wanted)
+            shard
+            for shard in partition.shards()
+            if all(rows.isdisjoint(shard.keys.astype(str).tolist()) for rows in wanted)
         ]
 
-    def _unwanted(self, batch: Batch) -> NDArray[np.bool_]:
-        return np.full(len(batch.keys), batch.path in self._batches)
+    def _unwanted(self, shard: Shard) -> NDArray[np.bool_]:
+        return np.full(len(shard.keys), shard.path in self._shards)
 
 
 def projects_on(bank: Bank) -> list[Path]:

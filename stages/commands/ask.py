@@ -32,11 +32,11 @@ def ask(
     as_json: AsJson = False,
 ) -> None:
     """Ask about an image. A student gives probabilities, and a tuned model a reply and a box."""
-    from logitbank.pipeline.lvlm.grounding.run import Grounded
+    from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
     from logitbank.pipeline.scoring.asking import Model
     from logitbank.pipeline.vlm.adapter import Adapter
 
-    if Grounded.is_at(checkpoint):
+    if GroundingCheckpoint.is_at(checkpoint):
         picture = picture or Path(f"{image.stem}-box.png")
     elif picture:
         raise BadParameter("Only a model from `train-grounding` has a box to draw.")

@@ -43,7 +43,7 @@ def cache_llm(
         options.refuse_beside_step(TASK=task, model=model, out=out, labels=labels, settings=own)
         project = Project.open()
         with project.workers(workers, scheduler) as pool:
-            tally = cache_vlm(project.step(step), project.bank(bank), pool)
+            hits = cache_vlm(project.step(step), project.bank(bank), pool)
     elif task and model and out:
         require_images(task, "Its scores, if any, are in its teacher.zarr.")
         opened = Bank(bank)
@@ -54,9 +54,9 @@ def cache_llm(
             tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
             spec.adapter.require_unseen(tested, trained, f"test rows of {task}")
         with Workers(workers or 1, scheduler) as pool:
-            tally = cache_scores(spec, rows, answers, out, opened, pool)
+            hits = cache_scores(spec, rows, answers, out, opened, pool)
     else:
         raise BadParameter("Give TASK, --model and --out, or --step.")
-    log.info("%s", tally)
+    log.info("%s", hits)
     if as_json:
-        print(json.dumps(asdict(tally)))
+        print(json.dumps(asdict(hits)))

@@ -36,14 +36,14 @@ def cache_teacher(
         given = {"TASK": task, "student": student, "features": features, "out": out}
         options.refuse_beside_step(**given, split=split != Split.train)
         project = Project.open()
-        tallies = cache_past_students(project.step(step), project.bank(bank))
+        hits_by_store = cache_past_students(project.step(step), project.bank(bank))
     elif task and student and features and out:
         opened, spec = Bank(bank), StudentSpec.on(Checkpoint(student), Features(features))
         rows = read_task(task, opened).split(split)
-        tallies = {out: cache_scores(spec, rows, spec.checkpoint.answers, out, opened)}
+        hits_by_store = {out: cache_scores(spec, rows, spec.checkpoint.answers, out, opened)}
     else:
         raise BadParameter("Give TASK, --student, --features and --out, or --step.")
-    for store, tally in tallies.items():
-        log.info("%s: %s", store, tally)
+    for store, hits in hits_by_store.items():
+        log.info("%s: %s", store, hits)
         if as_json:
-            print(json.dumps(asdict(tally)))
+            print(json.dumps(asdict(hits)))

@@ -29,23 +29,23 @@ def evaluate_lvlm(
     from logitbank.pipeline.data.rows import answer_name
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.generation.clients import find_writer
+    from logitbank.pipeline.generation.clients import find_client
     from logitbank.pipeline.lvlm.conversations.files import read_conversations
     from logitbank.pipeline.lvlm.examining import Examination, in_words
     from logitbank.stages.lvlm.evaluation import write_evaluation
-    from logitbank.stages.lvlm.project import Study
+    from logitbank.stages.lvlm.project import LvlmProject
 
     if not task:
         own = as_json or split != options.Split.test
         options.refuse_without_task(model, labels, judge, endpoint, conversations, images, own)
-        return write_evaluation(Study.open(bank))
+        return write_evaluation(LvlmProject.open(bank))
     if not model:
         raise BadParameter("Give --model with a TASK.")
     if (endpoint or conversations) and not judge:
         raise BadParameter("--endpoint and --conversations are for a --judge.")
     require_images(task, "A VLM needs them.")
     opened = Bank(bank)
-    marker = find_writer(judge, endpoint, opened) if judge else None
+    marker = find_client(judge, endpoint, opened) if judge else None
     talks = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
     known = sorted(set(map(answer_name, read_labels(labels)))) if labels else []
     examination = Examination(model, read_task(task, opened), split.value, opened)

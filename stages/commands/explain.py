@@ -24,7 +24,7 @@ def explain(
     from logitbank.pipeline.report.results import SYNTHETIC
     from logitbank.pipeline.report.table import Table
     from logitbank.pipeline.report.terminal import print_table
-    from logitbank.stages.continual.explaining import opinions_on
+    from logitbank.stages.continual.explaining import logits_on
     from logitbank.stages.continual.project import Project
 
     here = Project.open().step(step)
@@ -38,7 +38,7 @@ def explain(
     asked, out = rows[row - 1], out or here.folder / "train" / f"explain-{row}.png"
     if out.suffix not in (".png", ".pdf", ".svg"):
         raise LogitbankError(f"{out} must end in .png, .pdf or .svg.")
-    table = explanation.leading_answers(opinions_on(asked, here, method, seed), asked.answer)
+    table = explanation.leading_answers(logits_on(asked, here, method, seed), asked.answer)
     explanation.draw_explanation(table, asked, load_image(asked), note and f"\n{note}", str(out))
     title = f"{asked.image}: {asked.question} True answer: {asked.answer}"
     print_table(Table("", title, note, ["answer", *table], list(table.itertuples())))

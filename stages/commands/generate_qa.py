@@ -40,11 +40,11 @@ def generate_qa(
     require_unedited(out)
     allowed, opened = read_labels(labels) if labels else [], Bank(bank)
     shown = pairs.read_examples(examples) if examples else pairs.EXAMPLES
-    writer = clients.find_writer(model, endpoint, opened)
+    client = clients.find_client(model, endpoint, opened)
     cutting = video.Cutting(segment_seconds, frames_per_segment)
     with tempfile.TemporaryDirectory() as scratch:
         found = passages.gather(sources, transcript, cutting, Path(scratch))
-        counts = generate_task(found, writer, shown, allowed, out, opened)
+        counts = generate_task(found, client, shown, allowed, out, opened)
     if as_json:
         print(json.dumps(counts))
         return

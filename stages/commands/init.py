@@ -33,11 +33,11 @@ def init(
     """Write a project that `dvc repro` runs."""
     from logitbank.pipeline.teachers.vlm import VlmSpec
     from logitbank.stages.lvlm import scaffold
-    from logitbank.stages.project.presets import STUDY_PRESETS
+    from logitbank.stages.project.presets import LVLM_PRESETS
     from logitbank.stages.project.scaffold import new_params, require_room, write_project
 
     require_room(folder, demo=not task)
-    if preset and preset in STUDY_PRESETS:
+    if preset and preset in LVLM_PRESETS:
         if method:
             raise BadParameter(f"--method is for continual learning, not for --preset {preset}.")
         study = scaffold.new_params(folder, task or [], teacher, seed or [], preset)

@@ -11,10 +11,10 @@ def report(bank: BankFolder = None) -> None:
     from logitbank.stages.project.params import is_study
 
     if is_study():
-        from logitbank.stages.lvlm.project import Study
+        from logitbank.stages.lvlm.project import LvlmProject
         from logitbank.stages.lvlm.reporting import print_tables, write_report
 
-        write_report(Study.open(bank))
+        write_report(LvlmProject.open(bank))
         return print_tables()
     found = gather_results(Project.open())
     write_results(found, RESULTS)

@@ -12,9 +12,9 @@ def survey(bank: BankFolder = None) -> None:
 
     if is_study():
         from logitbank.stages.lvlm import graph, surveying
-        from logitbank.stages.lvlm.project import Study, keep_inputs_out_of_git
+        from logitbank.stages.lvlm.project import LvlmProject, keep_inputs_out_of_git
 
-        study = Study.open(bank)
+        study = LvlmProject.open(bank)
         keep_inputs_out_of_git(study.params)
         require_current_graph(graph.stages(study.params.demo))
         pin_study(study)

@@ -32,20 +32,20 @@ def train_grounding(
     """Train a model that puts a box to each answer, from a tuned model's cached replies."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.lvlm.cached_generator import Answerer, as_tuned
+    from logitbank.pipeline.lvlm.cached_generator import CachedGenerator, as_tuned
     from logitbank.pipeline.lvlm.grounding import run
     from logitbank.pipeline.lvlm.settings import GroundingSettings
     from logitbank.pipeline.teachers.encoder import EncoderSpec
     from logitbank.pipeline.vlm.adapter import Adapter
     from logitbank.stages.lvlm import running
-    from logitbank.stages.lvlm.project import Study
+    from logitbank.stages.lvlm.project import LvlmProject
     from logitbank.stages.project.params import from_options
 
     if not task:
         usual = Design.aligned, defaults.GROUNDING_ENCODER, defaults.GROUNDING_GRID
         own = (design, encoder, grid) != usual
         options.refuse_without_task(out, model, epochs, settings, seed, own)
-        return running.train_grounding(Study.open(bank))
+        return running.train_grounding(LvlmProject.open(bank))
     if not out or bool(model) != (design in run.WITH_REPLIES):
         raise BadParameter("Give --out, and either --model or the --design cat-vil or gvle.")
     if model and not Adapter.is_at(model):
@@ -63,7 +63,7 @@ def train_grounding(
     )
     examples = run.Examples.of(rows, patches, opened)
     if model:
-        replies = Answerer(as_tuned(str(model), opened), opened).short_replies(rows)
+        replies = CachedGenerator(as_tuned(str(model), opened), opened).short_replies(rows)
         examples = examples.with_replies(replies)
     trained = run.Grounding(design.value, chosen, seed, examples, patches, vit)
     trained.finished(opened).publish(out, patches, Adapter(model) if model else None)

@@ -17,12 +17,12 @@ def train_student(
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.training.run import finished
     from logitbank.stages.continual.project import Project
-    from logitbank.stages.continual.runs import Teaching
+    from logitbank.stages.continual.runs import StepRuns
 
     project = Project.open()
     here, opened = project.step(step), project.bank(bank)
-    teaching = Teaching(here)
-    runs = {here.model(m.name, seed): teaching.run(m, seed) for m, seed in project.runs}
+    step_runs = StepRuns(here)
+    runs = {here.model(m.name, seed): step_runs.run(m, seed) for m, seed in project.runs}
     for folder in here.models.glob("*/seed-*"):
         Checkpoint.adopt(folder, opened)
     if new := [run for run in runs.values() if not Checkpoint.whole(opened.run(run.key))]:

@@ -37,14 +37,14 @@ def tune_lvlm(
     from logitbank.pipeline.teachers.vlm import VlmSpec
     from logitbank.pipeline.vlm.adapter import require_adapter_or_nothing
     from logitbank.stages.lvlm import running
-    from logitbank.stages.lvlm.project import Study
+    from logitbank.stages.lvlm.project import LvlmProject
     from logitbank.stages.project.params import from_options
 
     if not (task or conversations):
         usual = defaults.SMOLVLM, Kind.vp_lora, defaults.PROMPT, "float32"
         own = (model, adapter, prompt, precision) != usual
         options.refuse_without_task(out, images, epochs, settings, seed, own)
-        return running.tune(Study.open(bank))
+        return running.tune(LvlmProject.open(bank))
     if not out:
         raise BadParameter("Give --out, the adapter's folder.")
     require_adapter_or_nothing(out)

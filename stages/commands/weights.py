@@ -4,6 +4,6 @@ from logitbank.stages.options import Step
 def weights(step: Step) -> None:
     """Work out the weight of each teacher, from the stores and the answer counts."""
     from logitbank.stages.continual.project import Project
-    from logitbank.stages.continual.runs import Teaching
+    from logitbank.stages.continual.runs import StepRuns
 
-    Teaching(Project.open().step(step)).write_weights()
+    StepRuns(Project.open().step(step)).write_weights()

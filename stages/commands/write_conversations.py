@@ -39,22 +39,22 @@ def write_conversations(
     """Have a language model write conversations about a task's frames, from their labels."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.generation.clients import find_writer
+    from logitbank.pipeline.generation.clients import find_client
     from logitbank.pipeline.lvlm.conversations import files
     from logitbank.pipeline.lvlm.conversations.writing import write_about
     from logitbank.stages.lvlm import running
-    from logitbank.stages.lvlm.project import Study
+    from logitbank.stages.lvlm.project import LvlmProject
 
     if not task:
         own = send_images or kind or (split, layout) != (options.Split.all, Layout.qwen_vl)
         options.refuse_without_task(out, model, endpoint, own)
-        return running.write_conversations(Study.open(bank))
+        return running.write_conversations(LvlmProject.open(bank))
     if not (out and model):
         raise BadParameter("Give --out and --model with a TASK.")
     require_images(task, "Conversations need them.")
     opened, kinds = Bank(bank), [chosen.value for chosen in dict.fromkeys(kind or Kind)]
     rows = read_task(task, opened).split(split)
-    talks = write_about(rows, kinds, find_writer(model, endpoint, opened, send_images), opened)
+    talks = write_about(rows, kinds, find_client(model, endpoint, opened, send_images), opened)
     files.write_conversations(out, talks, layout, None)
     print(f"Wrote {len(talks):,} model-labelled conversations to {out}. Review them before use.")
 

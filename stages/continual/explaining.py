@@ -6,28 +6,28 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import LmtPlusPlus
-from logitbank.pipeline.report.explanation import Opinion, opinions_table
+from logitbank.pipeline.report.explanation import TeacherLogits, logits_table
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.loading import load_student, logits_of
-from logitbank.stages.continual.runs import Teaching
+from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.step import Step
 
 
-def opinions_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.DataFrame:
+def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.DataFrame:
     params = step.project.params
     name = name or (LmtPlusPlus.name if LmtPlusPlus.name in params.methods else params.methods[0])
     seed = params.seeds[0] if seed is None else seed
     if name not in params.methods or seed not in params.seeds:
         raise LogitbankError(f"params.yaml lists no run of {name} with seed {seed}.")
     method = step.project.methods[params.methods.index(name)]
-    run = Teaching(step).run(method, seed)
+    run = StepRuns(step).run(method, seed)
     checkpoint = Checkpoint(step.model(name, seed))
     if checkpoint.run != run.key:
         raise LogitbankError(f"{checkpoint.folder} was trained otherwise. Run `dvc repro` first.")
     place = list(run.rows).index(row)
     names = [*(f"student of step {n}" for n in method.past_steps(step.number)), "VLM"]
     teachers = [
-        Opinion(
+        TeacherLogits(
             name,
             float(weights[place]),
             pd.Series(targets.logits[place], list(targets.answers), float),
@@ -36,6 +36,6 @@ def opinions_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.
     ]
     student = load_student(checkpoint)
     logits = logits_of(student, [row], Features(step.features("train")))[0]
-    return opinions_table(
+    return logits_table(
         teachers, pd.Series(logits, student.answers, float), run.distill.temperature
     )

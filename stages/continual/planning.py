@@ -17,7 +17,7 @@ from logitbank.pipeline.scoring.publishing import adopt_features, adopt_store
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.project import Project
-from logitbank.stages.continual.runs import Teaching
+from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.step import Step
 from logitbank.stages.continual.tuned import validation_rows
 
@@ -72,13 +72,13 @@ def _finished(step: Step, task: Task, planner: Planner) -> set[Run]:
             step.features("train")
         ).fingerprint != digest(project.encoder(bank).recipe):
             return done
-        teaching = Teaching(step)
+        step_runs = StepRuns(step)
         for method, seed in project.runs:
             with suppress(LogitbankError):
                 live = method.uses_vlm and step.number > 1 and not step.has_imported_teacher
                 if live and Store(step.vlm_store).fingerprint != digest(step.teacher(bank).recipe):
                     continue
-                if teaching.run(method, seed).key == Checkpoint(step.model(method.name, seed)).run:
+                if step_runs.run(method, seed).key == Checkpoint(step.model(method.name, seed)).run:
                     done.add((method.name, seed))
     return done
 

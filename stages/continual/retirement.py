@@ -111,8 +111,8 @@ class Retirement:
             for bank in writable:
                 held.enter_context(bank.lease.freeing())
             self._require_idle()
-            for shelf in (shelf for bank in writable for shelf in bank.shelves()):
-                shelf.discard(trace.rows_of)
+            for partition in (partition for bank in writable for partition in bank.partitions()):
+                partition.discard(trace.rows_of)
             for path in [*self.cached_files(), *self.files()]:
                 if not any(map(path.is_relative_to, read_only)):
                     remove(path)

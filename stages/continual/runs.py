@@ -26,7 +26,7 @@ from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio
 from logitbank.stages.continual.step import FORMAT_VERSION, Step
 
 
-class Teaching:
+class StepRuns:
     """Reads stores, and never a teacher."""
 
     def __init__(self, step: Step) -> None:

@@ -13,7 +13,7 @@ from logitbank.pipeline.data.task import origin_of, read_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring import imported
-from logitbank.pipeline.scoring.filling import Tally
+from logitbank.pipeline.scoring.filling import HitCounts
 from logitbank.pipeline.scoring.publishing import (
     adopt_features,
     adopt_store,
@@ -42,7 +42,7 @@ def cache_step_features(step: Step, bank: Bank, workers: Workers) -> None:
         step.finish_output(split, file.parent, images_of(rows), [file] if rows else [])
 
 
-def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
+def cache_vlm(step: Step, bank: Bank, workers: Workers) -> HitCounts:
     project, splits, out = step.project, step.current_rows(bank), step.vlm_store
     rows, held_out = splits["train"], list[Row]()
     # Every step's, as the tasks may have been reordered since the stores were pulled.
@@ -51,11 +51,11 @@ def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
             adopt_store(
                 other.vlm_store, bank, other.origin_of_output(other.vlm_store.parent, "train")
             )
-    tally = Tally(0, 0, 0, 0)
+    hits = HitCounts(0, 0, 0, 0)
     if project.uses_vlm and step.has_imported_teacher:
         imported.copy_scores(step.task_folder, rows, out)
         labels = len(Store(out).labels)
-        tally = Tally(len(rows), labels, 0, len(rows) * labels)
+        hits = HitCounts(len(rows), labels, 0, len(rows) * labels)
     elif project.uses_vlm:
         spelled = step.spelled_answers()
         texts = list(dict.fromkeys(spelled.values()))
@@ -64,20 +64,20 @@ def cache_vlm(step: Step, bank: Bank, workers: Workers) -> Tally:
             live = [other for other in project.steps if not other.frozen]
             known = {other.number: read_task(other.task_folder, bank).rows for other in live}
             require_fair(teacher.adapter, step, known)
-        tally = cache_scores(teacher, rows, texts, out, bank, workers, spelled)
+        hits = cache_scores(teacher, rows, texts, out, bank, workers, spelled)
         if held_out := validation_rows(teacher.adapter, step, [*rows, *splits["val"]]):
             cache_scores(teacher, held_out, texts, step.validation_store, bank, workers, spelled)
     stores = [out] * project.uses_vlm + [step.validation_store] * bool(held_out)
     step.finish_output("train", out.parent, images_of([*rows, *held_out]), stores)
     about = _about_teacher(step, Store(out), bank) if project.uses_vlm else {}
     write_versioned(step.teacher_file, about, FORMAT_VERSION)
-    return tally
+    return hits
 
 
 def _about_teacher(step: Step, store: Store, bank: Bank) -> dict[str, Any]:
     """What the report says of the teacher. It outlives the store."""
     about = {"fingerprint": store.fingerprint, "cells": len(store.keys) * len(store.labels)}
-    seconds = bank.shelf(store.fingerprint).select(store.keys, store.labels).seconds()
+    seconds = bank.partition(store.fingerprint).select(store.keys, store.labels).seconds()
     before = read_json(step.teacher_file) if step.teacher_file.exists() else {}
     if seconds is None and about.items() <= before.items():
         # The store came from another machine, together with the time that it took there.
@@ -91,8 +91,8 @@ def _about_teacher(step: Step, store: Store, bank: Bank) -> dict[str, Any]:
     }
 
 
-def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
-    rows, features, tallies = step.rows("train"), Features(step.features("train")), {}
+def cache_past_students(step: Step, bank: Bank) -> dict[Path, HitCounts]:
+    rows, features, hits_by_store = step.rows("train"), Features(step.features("train")), {}
     if step.origin_of_output(step.past_stores, "train") != origin_of(rows):
         remove(step.past_stores)
     for method, seed in step.project.runs:
@@ -105,9 +105,9 @@ def cache_past_students(step: Step, bank: Bank) -> dict[Path, Tally]:
         for store, number, asked in wanted:
             student = Checkpoint(step.so_far[number - 1].model(method.name, seed))
             spec = StudentSpec.on(student, features)
-            tallies[store] = cache_scores(spec, asked, student.answers, store, bank)
-    step.finish_output("train", step.past_stores, images_of(rows), tallies)
-    return tallies
+            hits_by_store[store] = cache_scores(spec, asked, student.answers, store, bank)
+    step.finish_output("train", step.past_stores, images_of(rows), hits_by_store)
+    return hits_by_store
 
 
 def banked_keys(step: Step, split: str) -> set[str]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import abandoned_in
 from logitbank.cache.keys import KEY, key_array
-from logitbank.cache.shard import Batch
+from logitbank.cache.shard import Shard
 
 KEY_OR_ORIGIN = re.compile(rf"{KEY.pattern}(?:/[a-z]+)?".encode())
 
@@ -41,9 +41,11 @@ class Trace:
         keys -= self.live
         for bank in banks:
             origins.update(own for own in bank.origins if set() < bank.origins.images(own) <= keys)
-        for batch in (b for bank in banks for shelf in bank.shelves() for b in shelf.batches()):
-            if batch.origin in origins:
-                keys.update(key.decode() for key in batch.keys)
+        for shard in (
+            b for bank in banks for partition in bank.partitions() for b in partition.shards()
+        ):
+            if shard.origin in origins:
+                keys.update(key.decode() for key in shard.keys)
         return Trace(frozenset(origins), frozenset(keys - self.live), self.live)
 
     def is_in(self, path: Path) -> bool:
@@ -51,13 +53,13 @@ class Trace:
         files = path.rglob("*.json") if path.is_dir() else [path]
         return any(not self._names.isdisjoint(names_in(f)) for f in files if f.is_file())
 
-    def rows_of(self, batch: Batch) -> NDArray[np.bool_]:
-        found = np.searchsorted(self._sorted_keys, batch.keys).clip(max=len(self._sorted_keys) - 1)
-        return self._sorted_keys[found] == batch.keys
+    def rows_of(self, shard: Shard) -> NDArray[np.bool_]:
+        found = np.searchsorted(self._sorted_keys, shard.keys).clip(max=len(self._sorted_keys) - 1)
+        return self._sorted_keys[found] == shard.keys
 
     def count_rows(self, bank: Bank) -> int:
-        batches = (batch for shelf in bank.shelves() for batch in shelf.batches())
-        return sum(int(self.rows_of(batch).sum()) for batch in batches)
+        shards = (shard for partition in bank.partitions() for shard in partition.shards())
+        return sum(int(self.rows_of(shard).sum()) for shard in shards)
 
     def files_in(self, bank: Bank) -> Iterator[Path]:
         """Half-written files, digests, replay buffers, adapters and replies."""

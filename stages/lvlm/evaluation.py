@@ -8,22 +8,22 @@ from typing import Any
 
 from logitbank.cache.files import write_bytes
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
-from logitbank.pipeline.generation.clients import Writer
+from logitbank.pipeline.generation.clients import Client
 from logitbank.pipeline.lvlm.conversations.judging import judge_label, judge_scores
 from logitbank.pipeline.lvlm.evaluation import floor_scores, grounding_scores, reply_scores
-from logitbank.pipeline.lvlm.grounding.run import Examples, Grounded
+from logitbank.pipeline.lvlm.grounding.run import Examples, GroundingCheckpoint
 from logitbank.pipeline.report.lvlm import Evaluation
 from logitbank.pipeline.report.results import FLOOR
 from logitbank.pipeline.runtime.model_files import short_name
 from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.stages.lvlm.project import BANKED, EVALUATION, SCORES, Study
+from logitbank.stages.lvlm.project import BANKED, EVALUATION, SCORES, LvlmProject
 from logitbank.stages.lvlm.running import CachedReplies, judged_exchanges
 
 
-def write_evaluation(study: Study) -> None:
+def write_evaluation(study: LvlmProject) -> None:
     params, cached, known = study.params, CachedReplies(), study.main.answers()
     labels: dict[str, str] = {kind: kind for kind in params.adapters} | _rival_labels(study)
-    groundings = {key: Grounded(folder) for key, folder in study.groundings().items()}
+    groundings = {key: GroundingCheckpoint(folder) for key, folder in study.groundings().items()}
     replies: list[dict[str, Any]] = []
     boxes: list[dict[str, Any]] = []
     encoder = study.encoder()
@@ -56,7 +56,7 @@ def write_evaluation(study: Study) -> None:
     write_bytes(SCORES, json.dumps(asdict(found)).encode())
 
 
-def splits(study: Study) -> dict[str, SplitRecord]:
+def splits(study: LvlmProject) -> dict[str, SplitRecord]:
     """Only the first task is trained on, so only it can overlap with the others."""
     (first, main), *outside = study.tasks.items()
     records = {first: main.split_record}
@@ -68,7 +68,7 @@ def splits(study: Study) -> dict[str, SplitRecord]:
 
 
 def _verdicts(
-    study: Study, judge: Writer, labels: dict[str, str], cached: CachedReplies
+    study: LvlmProject, judge: Client, labels: dict[str, str], cached: CachedReplies
 ) -> Iterator[dict[str, Any]]:
     for (task, asked), (model, label) in product(judged_exchanges(study).items(), labels.items()):
         rows, texts = study.tasks[task].rows, cached.texts(model, asked)
@@ -76,7 +76,7 @@ def _verdicts(
             yield {"model": label, "task": task, "split": "test", "kind": kind, **score}
 
 
-def _rival_labels(study: Study) -> dict[str, str]:
+def _rival_labels(study: LvlmProject) -> dict[str, str]:
     """Short names, as a folder's path tells of the machine, and numbered where they would clash."""
     labels: dict[str, str] = {}
     for number, name in enumerate(study.params.rivals, 1):

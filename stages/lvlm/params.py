@@ -12,7 +12,7 @@ from logitbank.stages.project.params import FeatureParams, Prompt, Text, require
 ConversationKind = Literal["conversation", "detailed description", "complex reasoning"]
 
 
-class StudyTask(Settings):
+class LvlmTask(Settings):
     name: Text
     path: Text
     conversations: Text | None = None
@@ -47,11 +47,11 @@ class GroundingFeatures(FeatureParams):
     grid: Count = defaults.GROUNDING_GRID
 
 
-class StudyParams(Settings):
+class LvlmParams(Settings):
     """Sections that a stage lists in dvc.yaml have no default, as DVC needs to find them."""
 
     kind: Literal["lvlm"]
-    tasks: Annotated[list[StudyTask], Field(min_length=1)]
+    tasks: Annotated[list[LvlmTask], Field(min_length=1)]
     adapters: Annotated[list[AdapterKind], Field(min_length=1)]
     rivals: list[Text]
     seed: Annotated[int, Field(ge=0)]

@@ -5,20 +5,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from logitbank.cache.artifact import Bundle
+from logitbank.cache.artifact import Artifact
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.rows import by_frame
-from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, Answerer
-from logitbank.pipeline.lvlm.grounding.run import Examples, Grounded, Grounding, training_order
+from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, CachedGenerator
+from logitbank.pipeline.lvlm.grounding.run import (
+    Examples,
+    Grounding,
+    GroundingCheckpoint,
+    training_order,
+)
 from logitbank.pipeline.lvlm.tuning.run import Tuning
 from logitbank.pipeline.scoring.estimating import Item, Planner
 from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.stages.lvlm.project import BANKED, NO_REPLIES, REPLIES, Study
+from logitbank.stages.lvlm.project import BANKED, NO_REPLIES, REPLIES, LvlmProject
 
-Saved = TypeVar("Saved", bound=Bundle)
+Saved = TypeVar("Saved", bound=Artifact)
 
 
-def plan_study(study: Study, planner: Planner) -> Iterator[Item]:
+def plan_study(study: LvlmProject, planner: Planner) -> Iterator[Item]:
     params, base, bank, training = study.params, study.vlm(), study.bank, study.main.split("train")
     rows = [*training, *(row for _, _, own in study.held_out() for row in own)]
     frames, written = by_frame(rows), study.written_file(1).exists()
@@ -33,7 +38,9 @@ def plan_study(study: Study, planner: Planner) -> Iterator[Item]:
     bank.replies.adopt(REPLIES / BANKED)
     asked = [asking(row, base.prompt) for row in rows]
     unasked = {
-        kind: len(Answerer(replace(base, adapter=adapter), bank).lacking(asked, SHORT_TOKENS))
+        kind: len(
+            CachedGenerator(replace(base, adapter=adapter), bank).lacking(asked, SHORT_TOKENS)
+        )
         if adapter or kind == "none"
         else len(frames)
         for kind, adapter in tuned.items()
@@ -41,8 +48,8 @@ def plan_study(study: Study, planner: Planner) -> Iterator[Item]:
     to_tune = [tuning for tuning in tunings if tuning.kind != "none" and not tuned[tuning.kind]]
     seen = {
         key.decode()
-        for batch in bank.shelf(base.vision_fingerprint).batches()
-        for key in batch.keys
+        for shard in bank.partition(base.vision_fingerprint).shards()
+        for key in shard.keys
     }
     needed = frames if any(unasked.values()) else []
     unseen = sum(frame[0].image_key not in seen for frame in needed)
@@ -77,24 +84,24 @@ def plan_study(study: Study, planner: Planner) -> Iterator[Item]:
     yield item("train-grounding", "models", total, to_train, "grounding")
 
 
-def _grounded(study: Study, ready: Mapping[str, Adapter | None]) -> int:
+def _grounded(study: LvlmProject, ready: Mapping[str, Adapter | None]) -> int:
     """How many grounding models are trained, of those whose replies are all in the bank."""
     params, encoder, rows = study.params, study.encoder(), training_order(study.main.split("train"))
     examples, count = Examples.of(rows, encoder, study.bank), 0
     base, vit = study.vlm(), study.vit()
     for (model, design), folder in study.groundings().items():
         if model in ready:
-            answerer = Answerer(replace(base, adapter=ready[model]), study.bank)
+            generator = CachedGenerator(replace(base, adapter=ready[model]), study.bank)
             taught = (
-                examples.with_replies(answerer.short_replies(rows))
+                examples.with_replies(generator.short_replies(rows))
                 if model != NO_REPLIES
                 else examples
             )
             key = Grounding(design, params.grounding, params.seed, taught, encoder, vit).key
-            count += bool(_kept(Grounded, key, folder, study))
+            count += bool(_kept(GroundingCheckpoint, key, folder, study))
     return count
 
 
-def _kept(kind: type[Saved], key: str, published: Path, study: Study) -> Saved | None:
+def _kept(kind: type[Saved], key: str, published: Path, study: LvlmProject) -> Saved | None:
     found = map(kind.whole, [published, study.bank.run(key)])
     return next((saved for saved in found if saved and saved.run == key), None)

@@ -12,14 +12,14 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import Conversation
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, read_task
-from logitbank.pipeline.generation.clients import Writer, find_writer
+from logitbank.pipeline.generation.clients import Client, find_client
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
 from logitbank.pipeline.lvlm.grounding.run import BASELINES, WITH_REPLIES, find_vit
 from logitbank.pipeline.lvlm.tuning.run import in_split
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.stages.lvlm.params import ClientParams, StudyParams
+from logitbank.stages.lvlm.params import ClientParams, LvlmParams
 from logitbank.stages.project.git import keep_out_of_git
 from logitbank.stages.project.layout import PARAMS, WORK
 from logitbank.stages.project.params import checked, is_study, load_yaml
@@ -34,8 +34,8 @@ NO_REPLIES = "no model"
 log = logging.getLogger(__name__)
 
 
-class Study:
-    def __init__(self, params: StudyParams, bank: Bank, root: Path = Path()) -> None:
+class LvlmProject:
+    def __init__(self, params: LvlmParams, bank: Bank, root: Path = Path()) -> None:
         self.params, self.bank, self.root = params, bank, root
 
     @classmethod
@@ -116,11 +116,11 @@ class Study:
         folders |= {(NO_REPLIES, design): design for design in BASELINES}
         return {key: self.root / GROUNDING / name for key, name in folders.items()}
 
-    def client(self, params: ClientParams, send_images: bool = False) -> Writer | None:
+    def client(self, params: ClientParams, send_images: bool = False) -> Client | None:
         if not params.model:
             return None
         model = params.model if params.endpoint else self.locate(params.model)
-        return find_writer(model, params.endpoint, self.bank, send_images)
+        return find_client(model, params.endpoint, self.bank, send_images)
 
 
 def as_outside(task: Task, main: Task) -> Task:
@@ -141,13 +141,13 @@ def as_outside(task: Task, main: Task) -> Task:
     return replace(task, rows=kept, how_split=how, obstacle="")
 
 
-def keep_inputs_out_of_git(params: StudyParams, root: Path = Path()) -> None:
+def keep_inputs_out_of_git(params: LvlmParams, root: Path = Path()) -> None:
     others = [params.vlm.model, *params.rivals, *(task.conversations for task in params.tasks)]
     keep_out_of_git(root, [task.path for task in params.tasks], others)
 
 
-def study_params(root: Path = Path()) -> StudyParams:
-    return checked(StudyParams, load_yaml(root / PARAMS))
+def study_params(root: Path = Path()) -> LvlmParams:
+    return checked(LvlmParams, load_yaml(root / PARAMS))
 
 
 def needed(path: Path, command: str) -> Path:

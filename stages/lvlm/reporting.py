@@ -3,11 +3,11 @@
 from logitbank.cache.files import read_json
 from logitbank.pipeline.report.lvlm import Evaluation, write_results
 from logitbank.pipeline.report.terminal import print_table
-from logitbank.stages.lvlm.project import SCORES, Study, needed
+from logitbank.stages.lvlm.project import SCORES, LvlmProject, needed
 from logitbank.stages.project.layout import RESULTS
 
 
-def write_report(study: Study) -> None:
+def write_report(study: LvlmProject) -> None:
     test_rows = {task: rows for task, split, rows in study.held_out() if split == "test"}
     write_results(_evaluation(), test_rows, RESULTS)
 

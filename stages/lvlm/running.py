@@ -9,11 +9,16 @@ from logitbank.cache.files import read_json, write_bytes, write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.conversations import Exchange, content_of
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.lvlm.cached_generator import Answerer, Said
+from logitbank.pipeline.lvlm.cached_generator import CachedGenerator, Said
 from logitbank.pipeline.lvlm.conversations.files import as_json
 from logitbank.pipeline.lvlm.conversations.judging import to_judge
 from logitbank.pipeline.lvlm.conversations.writing import write_about
-from logitbank.pipeline.lvlm.grounding.run import Examples, Grounded, Grounding, training_order
+from logitbank.pipeline.lvlm.grounding.run import (
+    Examples,
+    Grounding,
+    GroundingCheckpoint,
+    training_order,
+)
 from logitbank.pipeline.lvlm.tuning.run import Tuning
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.stages.continual.step import keep_only
@@ -25,19 +30,19 @@ from logitbank.stages.lvlm.project import (
     NO_REPLIES,
     REPLIES,
     SAID,
-    Study,
+    LvlmProject,
     needed,
 )
 
 log = logging.getLogger(__name__)
 
 
-def write_conversations(study: Study) -> None:
+def write_conversations(study: LvlmProject) -> None:
     with study.bank.replies.carried_in(CONVERSATIONS / BANKED):
         _write_conversations(study)
 
 
-def _write_conversations(study: Study) -> None:
+def _write_conversations(study: LvlmProject) -> None:
     settings = study.params.writer
     writer = study.client(settings, settings.send_images)
     files = [study.written_file(n + 1) for n in range(len(study.tasks))]
@@ -49,7 +54,7 @@ def _write_conversations(study: Study) -> None:
     keep_only(CONVERSATIONS, [*files, CONVERSATIONS / BANKED])
 
 
-def tune(study: Study) -> None:
+def tune(study: LvlmProject) -> None:
     params, base, rows = study.params, study.vlm(), study.main.split("train")
     talks = study.conversations(params.tasks[0].name, "train")
     for folder in ADAPTERS.glob("[!.]*"):
@@ -60,7 +65,7 @@ def tune(study: Study) -> None:
     keep_only(ADAPTERS, [study.adapter_folder(kind) for kind in params.adapters])
 
 
-def judged_exchanges(study: Study) -> dict[str, list[Exchange]]:
+def judged_exchanges(study: LvlmProject) -> dict[str, list[Exchange]]:
     prompt = study.params.vlm.prompt
     return {
         name: to_judge(task.split("test"), study.conversations(name, "test"), prompt)
@@ -69,18 +74,18 @@ def judged_exchanges(study: Study) -> dict[str, list[Exchange]]:
     }
 
 
-def cache_replies(study: Study) -> None:
+def cache_replies(study: LvlmProject) -> None:
     with study.bank.replies.carried_in(REPLIES / BANKED):
         _cache_replies(study)
 
 
-def _cache_replies(study: Study) -> None:
+def _cache_replies(study: LvlmProject) -> None:
     """The training rows' too, for the grounding models to train on."""
     record, exchanges = {}, [e for own in judged_exchanges(study).values() for e in own]
     training, known = study.main.split("train"), study.main.answers()
     held_out = [row for _, _, rows in study.held_out() for row in rows]
     for name, spec in study.models().items():
-        model, said = Answerer(spec, study.bank), dict[str, list[str]]()
+        model, said = CachedGenerator(spec, study.bank), dict[str, list[str]]()
         if name in study.params.adapters:
             replies = model.short_replies(training)
             said = {row.key: [reply, ""] for row, reply in zip(training, replies, strict=True)}
@@ -107,12 +112,12 @@ class CachedReplies:
         return [said.reply for said in self.said(model, asked)]
 
 
-def train_grounding(study: Study) -> None:
+def train_grounding(study: LvlmProject) -> None:
     params, bank, cached = study.params, study.bank, CachedReplies()
     encoder, vit, rows = study.encoder(), study.vit(), training_order(study.main.split("train"))
     examples = Examples.of(rows, encoder, bank)
     for folder in GROUNDING.glob("[!.]*"):
-        Grounded.adopt(folder, bank)
+        GroundingCheckpoint.adopt(folder, bank)
     for (model, design), folder in study.groundings().items():
         taught = examples.with_replies(cached.texts(model, rows))
         trained = Grounding(design, params.grounding, params.seed, taught, encoder, vit)

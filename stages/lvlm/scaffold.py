@@ -13,13 +13,13 @@ from logitbank.pipeline.lvlm.tuning.run import require_tunable
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.continual.graph import save_graph
 from logitbank.stages.lvlm.graph import stages
-from logitbank.stages.lvlm.params import StudyParams
+from logitbank.stages.lvlm.params import LvlmParams
 from logitbank.stages.lvlm.project import as_outside, keep_inputs_out_of_git
 from logitbank.stages.project import scaffold
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import checked
 from logitbank.stages.project.pins import with_commit
-from logitbank.stages.project.presets import STUDY_PRESETS
+from logitbank.stages.project.presets import LVLM_PRESETS
 
 # The report's gallery, and the pictures of `ask`, show patients' images.
 PRIVATE = ("/results/report.html", "*-box.png")
@@ -27,7 +27,7 @@ PRIVATE = ("/results/report.html", "*-box.png")
 
 def new_params(
     root: Path, tasks: Sequence[Path], model: str | None, seeds: Sequence[int], preset: str
-) -> StudyParams:
+) -> LvlmParams:
     if len(seeds) > 1:
         raise LogitbankError("This preset takes one seed. Run others with `dvc exp run -S seed=1`.")
     entries: list[dict[str, str]] = []
@@ -40,7 +40,7 @@ def new_params(
         boxes_of(main.split("test") + main.split("train"))
         boxes_of([row for task in others for row in as_outside(task, main).rows])
     sections = ("vlm", "writer", "tuning", "features", "grounding", "judge")
-    params: dict[str, Any] = {section: {} for section in sections} | STUDY_PRESETS[preset]
+    params: dict[str, Any] = {section: {} for section in sections} | LVLM_PRESETS[preset]
     if model:
         require_tunable(VlmSpec.find(model))
         params["vlm"] = params["vlm"] | {"model": scaffold.model_entry(root, model)}
@@ -50,10 +50,10 @@ def new_params(
         params["grounding"] = params["grounding"] | {"encoder": with_commit(vit)}
     params |= {"kind": "lvlm", "demo": not tasks, "tasks": entries or scaffold.DEMO_TASKS[:2]}
     params |= {"adapters": ["none", "lora", "vp-lora"], "rivals": [], "seed": next(iter(seeds), 0)}
-    return checked(StudyParams, params)
+    return checked(LvlmParams, params)
 
 
-def write_study(root: Path, params: StudyParams) -> None:
+def write_study(root: Path, params: LvlmParams) -> None:
     scaffold.start_repository(root, params.demo, PRIVATE)
     keep_inputs_out_of_git(params, root)
     save_graph(root, stages(params.demo), {})

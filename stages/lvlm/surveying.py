@@ -15,7 +15,7 @@ from logitbank.pipeline.lvlm.tuning.run import require_tunable
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.stages.continual.graph import code_stamp
 from logitbank.stages.continual.surveying import warn
-from logitbank.stages.lvlm.project import Study
+from logitbank.stages.lvlm.project import LvlmProject
 from logitbank.stages.project.layout import INPUTS
 
 COMPUTES = {
@@ -29,7 +29,7 @@ COMPUTES = {
 BOXES_CHECKED = INPUTS / "boxes.json"
 
 
-def write_stamps(study: Study) -> None:
+def write_stamps(study: LvlmProject) -> None:
     params, tasks = study.params, study.tasks
     for task in tasks.values():
         require_images(task.folder, "A VLM needs them.")
@@ -64,7 +64,7 @@ def write_stamps(study: Study) -> None:
         write_json(code_stamp(stage), {"fingerprint": digest([code, data, models[stage]])})
 
 
-def _content(study: Study, name: str) -> Any:
+def _content(study: LvlmProject, name: str) -> Any:
     task = study.tasks[name]
     rows = [[r.image, r.key, r.answer, r.split, r.box, r.group] for r in task.rows]
     talks = study.own_conversations(name)

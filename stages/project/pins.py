@@ -15,7 +15,7 @@ from logitbank.pipeline.runtime import hub
 
 if TYPE_CHECKING:
     from logitbank.stages.continual.project import Project
-    from logitbank.stages.lvlm.project import Study
+    from logitbank.stages.lvlm.project import LvlmProject
 
 # The commit of each name that params.yaml gives without one. Git tracks it, and DVC does not.
 PINS = Path("models.lock")
@@ -44,7 +44,7 @@ def pin_project(project: "Project", bank: Bank) -> None:
     _record([project.locate(project.params.features.encoder), *teachers], bank)
 
 
-def pin_study(study: "Study") -> None:
+def pin_study(study: "LvlmProject") -> None:
     params = study.params
     encoders = [params.features.encoder, params.grounding.encoder]
     local = [client.model for client in (params.writer, params.judge) if not client.endpoint]

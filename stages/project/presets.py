@@ -47,4 +47,4 @@ LVLM_PAPER = {
         **{"encoder": "facebook/deit-base-patch16-224", "gate": "flat", "readout": "mean"},
     },
 }
-STUDY_PRESETS: dict[str, dict[str, Any]] = {"lvlm": {}, "lvlm-paper": LVLM_PAPER}
+LVLM_PRESETS: dict[str, dict[str, Any]] = {"lvlm": {}, "lvlm-paper": LVLM_PAPER}

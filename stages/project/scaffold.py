@@ -26,7 +26,7 @@ from logitbank.stages.project.git import ignore
 from logitbank.stages.project.layout import DEMO, PARAMS, RESULTS, WORK
 from logitbank.stages.project.params import Params, checked
 from logitbank.stages.project.pins import with_commit
-from logitbank.stages.project.presets import PRESETS, STUDY_PRESETS
+from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
 
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
@@ -57,7 +57,7 @@ def new_params(
     }
     if preset:
         if preset not in PRESETS:
-            raise LogitbankError(unknown("preset", preset, [*PRESETS, *STUDY_PRESETS]))
+            raise LogitbankError(unknown("preset", preset, [*PRESETS, *LVLM_PRESETS]))
         params |= PRESETS[preset](params["tasks"])
     if any(map(set_without_images, tasks)):
         params["features"]["encoder"] = IMPORTED

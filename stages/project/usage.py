@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from logitbank.cache.artifact import Bundle
+from logitbank.cache.artifact import Artifact
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features
@@ -14,7 +14,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import scan_task
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.lvlm.grounding.run import Grounded
+from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
 from logitbank.pipeline.lvlm.tuning.run import tuning_record
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.past_student import StudentSpec
@@ -22,12 +22,12 @@ from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapter import Adapter, Trained
 from logitbank.stages.continual.project import Project
 from logitbank.stages.continual.step import Step
-from logitbank.stages.lvlm.project import ADAPTERS, GROUNDING, Study, study_params
+from logitbank.stages.lvlm.project import ADAPTERS, GROUNDING, LvlmProject, study_params
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import is_study
 from logitbank.stages.project.pins import as_last_used
 
-Saved = TypeVar("Saved", bound=Bundle)
+Saved = TypeVar("Saved", bound=Artifact)
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Usage:
                 raise LogitbankError("It is not there. If it has moved, run `logitbank gc` in it.")
             usage.whole = used
         elif is_study(root):
-            usage._add_study(Study(study_params(root), bank, root))
+            usage._add_study(LvlmProject(study_params(root), bank, root))
         else:
             usage._add_project(Project.unchecked(root))
         if usage._lacks_rows:
@@ -100,7 +100,7 @@ class Usage:
             if is_like and (about["method"], about["seed"]) in lacking:
                 yield student
 
-    def _add_study(self, study: Study) -> None:
+    def _add_study(self, study: LvlmProject) -> None:
         """A banked model that was trained on its images counts, whatever work/ holds."""
         self.teachers.add(digest(study.encoder().recipe))
         for task in study.params.tasks:
@@ -117,13 +117,13 @@ class Usage:
         for adapter in _opened(Adapter, [*published, *runs]):
             if adapter.folder in published or self._is_asked_for(adapter, study, base):
                 self._add_vlm(replace(base, adapter=adapter))
-        for grounded in _opened(Grounded, [*published, *runs]):
+        for grounded in _opened(GroundingCheckpoint, [*published, *runs]):
             settings = study.params.grounding.model_dump(exclude={"encoder"})
             is_like = grounded.about["settings"] == settings and self._has_met(grounded)
             if grounded.folder in published or is_like:
                 self.whole.add(grounded.run)
 
-    def _is_asked_for(self, adapter: Adapter, study: Study, base: VlmSpec) -> bool:
+    def _is_asked_for(self, adapter: Adapter, study: LvlmProject, base: VlmSpec) -> bool:
         params, kind = study.params, adapter.shape.kind
         if kind not in params.adapters or (adapter.tuned and not self._has_met(adapter)):
             return False

@@ -12,9 +12,9 @@ from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.generation.clients import (
     THINKING,
-    LocalWriter,
+    Client,
+    LocalClient,
     Request,
-    Writer,
     banked_reply,
     has_failed,
     usable_text,
@@ -51,8 +51,8 @@ def to_judge(rows: Sequence[Row], talks: Sequence[Conversation], prompt: str) ->
     return exchanges or [Exchange.of(row, prompt) for row in rows]
 
 
-def judge_label(judge: Writer) -> str:
-    return f"the local judge {judge.name}" if isinstance(judge, LocalWriter) else judge.name
+def judge_label(judge: Client) -> str:
+    return f"the local judge {judge.name}" if isinstance(judge, LocalClient) else judge.name
 
 
 def marks_in(verdict: str) -> tuple[float, float] | None:
@@ -68,7 +68,7 @@ REQUEST = Request(tokens=256, temperature=0.2, suffices=marks_in)
 
 
 def judge_scores(
-    judge: Writer,
+    judge: Client,
     rows: Sequence[Row],
     exchanges: Sequence[Exchange],
     replies: Sequence[str],

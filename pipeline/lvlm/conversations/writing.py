@@ -14,9 +14,9 @@ from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.generation.clients import (
     REMEDY,
     THINKING,
+    Client,
     Messages,
     Request,
-    Writer,
     banked_reply,
 )
 from logitbank.pipeline.lvlm.boxes import boxes_of
@@ -75,26 +75,26 @@ def facts_of(rows: Sequence[Row]) -> str:
 
 
 def write_about(
-    rows: Sequence[Row], kinds: Sequence[str], writer: Writer, bank: Bank
+    rows: Sequence[Row], kinds: Sequence[str], client: Client, bank: Bank
 ) -> list[Conversation]:
     """One conversation of each kind for each frame and split, but for unusable replies."""
     splits = sorted({row.split for row in rows})
     frames = [own for split in splits for own in by_frame(r for r in rows if r.split == split)]
     jobs = list(product(zip(frames, map(facts_of, frames), strict=True), kinds))
     talks, rejected = [], Counter[str]()
-    with progress(writer.name, len(jobs), "replies") as done:
+    with progress(client.name, len(jobs), "replies") as done:
         for (frame, facts), kind in jobs:
             row = frame[0]
-            request = Request(REPLY_TOKENS, image=row if writer.takes_images else None)
+            request = Request(REPLY_TOKENS, image=row if client.takes_images else None)
             asked = _messages(kind, facts)
-            reply, ended = banked_reply(writer, asked, bank, origin(row.folder, "all"), request)
+            reply, ended = banked_reply(client, asked, bank, origin(row.folder, "all"), request)
             pairs = _pairs(kind, THINKING.sub("", reply).strip(), row)
             if fault := _fault(kind, reply, ended, pairs):
                 rejected[fault] += 1
             else:
                 name = f"{row.image_key[:12]}-{row.split}-{kind.replace(' ', '-')}"
                 label, keys = (
-                    f"model-labelled: {writer.name}",
+                    f"model-labelled: {client.name}",
                     tuple(sorted({r.key for r in frame})),
                 )
                 talks.append(Conversation(name, _turns(row, pairs), kind, row.split, label, keys))
@@ -102,7 +102,7 @@ def write_about(
     for fault, count in rejected.items():
         log.warning("Rejected %d of %d replies: %s", count, len(jobs), fault)
     if not talks:
-        raise LogitbankError(f"No reply of {writer.name} was usable. {REMEDY}")
+        raise LogitbankError(f"No reply of {client.name} was usable. {REMEDY}")
     return talks
 
 

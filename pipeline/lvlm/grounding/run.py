@@ -49,7 +49,7 @@ class Examples:
         return replace(self, replies=replies)
 
 
-class Grounded(Trained):
+class GroundingCheckpoint(Trained):
     kind, command = "grounding", "train-grounding"
 
     def __init__(self, folder: Path | str) -> None:
@@ -73,8 +73,10 @@ class Grounded(Trained):
 
 
 def require_grounding_or_nothing(folder: Path) -> None:
-    ours = {Grounded.about_file(folder).name, WEIGHTS, ADAPTER_FOLDER, ENCODER_FOLDER}
-    require_replaceable(folder, ours if Grounded.is_at(folder) else set(), "a grounding model")
+    ours = {GroundingCheckpoint.about_file(folder).name, WEIGHTS, ADAPTER_FOLDER, ENCODER_FOLDER}
+    require_replaceable(
+        folder, ours if GroundingCheckpoint.is_at(folder) else set(), "a grounding model"
+    )
 
 
 def require_boxes(training: Sequence[Row]) -> None:
@@ -121,7 +123,7 @@ class Grounding:
         code = training_code("grounding", "grounding")
         return digest([code, self.about, rows, boxes, taught.replies, start])
 
-    def finished(self, bank: Bank) -> Grounded:
+    def finished(self, bank: Bank) -> GroundingCheckpoint:
         """The model in the bank, trained now if it is not there."""
 
         def make(draft: Path) -> dict[str, Any]:
@@ -129,7 +131,7 @@ class Grounding:
 
             return self.about | train(self, draft, bank)
 
-        return Grounded.made_once(bank, self.key, make)
+        return GroundingCheckpoint.made_once(bank, self.key, make)
 
 
 def find_vit(name: str | None, settings: GroundingSettings, bank: Bank) -> ModelFiles | None:

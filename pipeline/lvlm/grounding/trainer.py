@@ -15,7 +15,7 @@ from logitbank.cache.bank import Bank
 from logitbank.pipeline.data.rows import pieces
 from logitbank.pipeline.lvlm.boxes import Boxes
 from logitbank.pipeline.lvlm.grounding.model import Grounder, corners, grounding_loss, new_vit
-from logitbank.pipeline.lvlm.grounding.run import WEIGHTS, Examples, Grounded, Grounding
+from logitbank.pipeline.lvlm.grounding.run import WEIGHTS, Examples, Grounding, GroundingCheckpoint
 from logitbank.pipeline.runtime.device import best_device, seed_for, send, within_memory
 from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.runtime.pretrained import load_model
@@ -57,7 +57,7 @@ def train(run: Grounding, out: Path, bank: Bank) -> dict[str, Any]:
     }
 
 
-def load_grounder(saved: Grounded) -> Grounder:
+def load_grounder(saved: GroundingCheckpoint) -> Grounder:
     vit = new_vit(saved.settings, saved.about["vit"])
     model = Grounder(saved.settings, saved.design, saved.about["shape"], len(saved.answers), vit)
     model.load_state_dict(load_file(saved.file(WEIGHTS)))
@@ -65,7 +65,7 @@ def load_grounder(saved: Grounded) -> Grounder:
 
 
 @torch.no_grad()
-def predict(saved: Grounded, examples: Examples) -> tuple[list[str], Boxes]:
+def predict(saved: GroundingCheckpoint, examples: Examples) -> tuple[list[str], Boxes]:
     """The class head's answers, and the boxes."""
     model = load_grounder(saved)
     batches = pieces(range(len(examples.rows)), ROWS_AT_ONCE)

@@ -11,11 +11,11 @@ from logitbank.pipeline.data.conversations import Exchange, images_in
 from logitbank.pipeline.lvlm.tuning.run import Tuning
 from logitbank.pipeline.runtime.device import seed_for, within_memory
 from logitbank.pipeline.runtime.onednn import use_onednn
-from logitbank.pipeline.scoring.image_embeddings import bank_sights
+from logitbank.pipeline.scoring.image_embeddings import bank_embeddings
 from logitbank.pipeline.training.loop import Fit
-from logitbank.pipeline.vlm.answer_spans import Paths
+from logitbank.pipeline.vlm.answer_spans import AnswerSpans
 from logitbank.pipeline.vlm.decoder import Decoder, Decoding
-from logitbank.pipeline.vlm.image_encoder import Sights
+from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.lora import add_adapter, save_adapter
 from logitbank.pipeline.vlm.trie import tree_size, within_budget
 
@@ -32,12 +32,12 @@ def tune(tuning: Tuning, out: Path, unfinished: Path) -> dict[str, Any]:
     seed_for(tuning.seed, "start")
     parameters = add_adapter(vlm, shape)
     use_onednn(vlm.model)
-    decoder, sights = Decoder(vlm), Sights(vlm, tuning.base.seen)
+    decoder, image_encoder = Decoder(vlm), ImageEncoder(vlm, tuning.base.seen)
     # Text that the model cannot take is found now, and not hours in.
     for exchange in (exchange for frame in frames for exchange in frame):
-        vlm.wording.chat_text(exchange.turns)
-        vlm.wording.answer_tokens(exchange.reply)
-    bank_sights(sights, tuning.images)
+        vlm.tokenization.chat_text(exchange.turns)
+        vlm.tokenization.answer_tokens(exchange.reply)
+    bank_embeddings(image_encoder, tuning.images)
     for name, module in vlm.model.named_modules():
         module.training = ".lora_dropout" in name
 
@@ -46,7 +46,7 @@ def tune(tuning: Tuning, out: Path, unfinished: Path) -> dict[str, Any]:
     losses = Fit(tuning.kind, tuning.settings, tuning.seed, unfinished, held).run(
         parameters,
         len(frames),
-        lambda batch: answer_losses(decoder, sights, [frames[n] for n in batch]),
+        lambda batch: answer_losses(decoder, image_encoder, [frames[n] for n in batch]),
     )
     save_adapter(vlm, shape, parameters, out)
     size = sum(parameter.numel() for parameter in parameters.values())
@@ -55,17 +55,19 @@ def tune(tuning: Tuning, out: Path, unfinished: Path) -> dict[str, Any]:
 
 
 def answer_losses(
-    decoder: Decoder, sights: Sights, frames: Sequence[Sequence[Exchange]]
+    decoder: Decoder, image_encoder: ImageEncoder, frames: Sequence[Sequence[Exchange]]
 ) -> Iterator[Tensor]:
     """Parts that add up to the mean loss of the replies' tokens. No other token has a loss."""
-    seen = sights.of(row for frame in frames for said in frame for row in images_in(said.turns))
-    tokens_of = decoder.vlm.wording.answer_tokens
+    seen = image_encoder.of(
+        row for frame in frames for said in frame for row in images_in(said.turns)
+    )
+    tokens_of = decoder.vlm.tokenization.answer_tokens
     pairs = [[(decoder.prompt(e.turns, seen), tokens_of(e.reply)) for e in own] for own in frames]
     count = sum(len(reply) for frame in pairs for _, reply in frame)
     sizes = [tree_size([*prompt, *reply] for prompt, reply in frame) for frame in pairs]
     for part in within_budget(len(pairs), sizes.__getitem__, TOKENS_AT_ONCE):
         decoding = Decoding(decoder)
-        paths = Paths(decoding.forest)
+        spans = AnswerSpans(decoding.trie)
         for prompt, reply in (pair for frame in pairs[part] for pair in frame):
-            paths.add(decoding.forest.add(prompt), reply)
-        yield paths.losses(decoding.peek(decoding.forest), decoder.vocabulary).sum() / count
+            spans.add(decoding.trie.add(prompt), reply)
+        yield spans.losses(decoding.peek(decoding.trie), decoder.vocabulary).sum() / count
