@@ -22,7 +22,7 @@ def measure(rows: int) -> float:
             table = csv.writer(file)
             table.writerow(["image", "question", "answer", "group"])
             table.writerows(
-                [f"{n // ROWS_A_FRAME}.png", f"Question {n % 50}?", n % 97, n // 500]
+                [f"{n // ROWS_A_FRAME}.png", f"Question {n % 50}?", n % 97, n // 20]
                 for n in range(rows)
             )
         started = time.perf_counter()

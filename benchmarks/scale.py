@@ -18,7 +18,7 @@ import psutil
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.scoring.jobs import has_gpu
 from logitbank.pipeline.scoring.publishing import cache_scores

@@ -18,14 +18,18 @@ from ruamel.yaml import YAML
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
-from logitbank.pipeline.training.run import finished
-from logitbank.stages.continual.evaluation import scored
-from logitbank.stages.continual.project import Project
-from logitbank.stages.continual.runs import StepRuns
-from logitbank.stages.continual.stores import cache_past_students
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.stages.continual import graph
+from logitbank.stages.continual.evaluate import scored
+from logitbank.stages.continual.params import ContinualParams
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.step import steps_of
+from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.layout import PARAMS
-from logitbank.stages.project.params import Params, checked, load_yaml
+from logitbank.stages.project.params import checked, load_yaml
 
+TRAINING = ("cache-teacher", "weights", "train-student")
 SHARED = ("totals.json", "val", "train/rows", "train/features", "train/vlm")
 
 
@@ -39,20 +43,21 @@ def validate(candidate: str, seed: int) -> list[float]:
     """Each task's validation accuracy after the last step."""
     name, _, change = candidate.partition(" ")
     document = merged(load_yaml(PARAMS), YAML().load(change) or {})
-    params, bank = checked(Params, document | {"methods": [name], "seeds": [seed]}), Bank()
+    params = checked(ContinualParams, document | {"methods": [name], "seeds": [seed]})
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(io.StringIO()):
-        project = Project(params, Path(root))
-        for step, original in zip(project.steps, Project.open().steps, strict=True):
+        project = ContinualProject(params, graph.stages, Path(root), Bank(), Workers())
+        steps = steps_of(project)
+        for step, original in zip(steps, steps_of(open_continual()), strict=True):
             (step.folder / "train").mkdir(parents=True)
             for shared in SHARED:
                 (step.folder / shared).symlink_to(original.folder.resolve() / shared)
-            cache_past_students(step, bank)
-            StepRuns(step).write_weights()
-            student = finished(StepRuns(step).run(project.methods[0], seed), bank)
-            student.copy_to(step.model(name, seed))
+        for stage in project.stages:
+            if stage.command in TRAINING:
+                stage.run()
+        student = Checkpoint(steps[-1].model(name, seed))
         return [
             scored(student, step.rows("val"), Features(step.features("val")))["accuracy"]
-            for step in project.steps
+            for step in steps
         ]
 
 
@@ -62,7 +67,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=100)
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args(arguments)
-    steps = Project.open().steps
+    steps = steps_of(open_continual())
     if retired := [step.task.name for step in steps if step.task.retired]:
         parser.error(f"The search trains on every task, and {retired[0]} is retired.")
     if lacking := [step.task.name for step in steps if not step.rows("val")]:

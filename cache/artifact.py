@@ -1,107 +1,69 @@
-"""A trained model on disk: safetensors, and a JSON file that describes and checksums them."""
+"""What every output has in common: it checks itself, guards its path, and can join a bank."""
 
 import logging
-import shutil
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.errors import DamageError, LogitbankError
-from logitbank.cache.files import (
-    checked_names,
-    checksums,
-    publishing,
-    read_sealed,
-    remove,
-    require_checksum,
-    write_sealed,
-)
-from logitbank.cache.keys import checked_key
-from logitbank.cache.software import software
+from logitbank.cache.errors import DamageError
+from logitbank.cache.files import holds_only, require_replaceable
 
-FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-class Artifact:
-    kind: ClassVar[str]
-    command: ClassVar[str]  # that writes one
+class Artifact(ABC):
+    """A store, a features file or a trained model."""
 
-    def __init__(self, folder: Path | str) -> None:
-        self.folder = Path(folder)
-        if not self.folder.is_dir():
-            raise LogitbankError(
-                f"There is no {self.kind} at {folder}. Run `logitbank {self.command}`."
-            )
-        self.about = read_sealed(self.about_file(self.folder), FORMAT_VERSION)
-        self.files = checked_names(self.about["files"], self.about_file(self.folder))
-        self.run = checked_key(self.about["run"], self.about_file(self.folder))
+    noun: ClassVar[str]  # as in "this is not a store"
+    # For one that is a folder, every name that it can hold.
+    members: ClassVar[frozenset[str]] = frozenset()
+
+    @abstractmethod
+    def __init__(self, path: Path | str) -> None:
+        """Read its description. Raises `DamageError` if that is damaged."""
 
     @classmethod
-    def about_file(cls, folder: Path) -> Path:
-        return folder / f"{cls.kind}.json"
+    @abstractmethod
+    def is_at(cls, path: Path) -> bool:
+        """Whether one of this kind is there, however damaged."""
+
+    @abstractmethod
+    def problems(self) -> Iterator[DamageError]:
+        """Each damaged file, beyond its description."""
+
+    @abstractmethod
+    def add_to(self, bank: Bank, origin: str) -> None:
+        """Give the bank whatever it lacks of this. `origin` says which rows it was made from."""
+
+    def verify(self) -> None:
+        if problem := next(self.problems(), None):
+            raise problem
 
     @classmethod
-    def is_at(cls, folder: Path | str) -> bool:
-        return cls.about_file(Path(folder).expanduser()).is_file()
-
-    @classmethod
-    def describe(cls, draft: Path, about: dict[str, Any]) -> None:
-        """Finish one whose tensors have been written."""
-        record = {"format": f"logitbank.{cls.kind}", **about}
-        record |= {"software": software(), "files": checksums(draft)}
-        write_sealed(cls.about_file(draft), record, FORMAT_VERSION)
-
-    @classmethod
-    def whole(cls, folder: Path) -> Self | None:
-        """The one in `folder`, or None if it is absent or damaged."""
-        if not folder.is_dir():
+    def whole(cls, path: Path) -> Self | None:
+        """The one at `path`, or None if it is absent or damaged."""
+        if not path.exists():
             return None
         try:
-            found = cls(folder)
-            for problem in found.problems():
-                raise problem
+            found = cls(path)
+            found.verify()
         except DamageError as problem:
-            log.warning("Passing over a damaged %s: %s", cls.kind, problem.finding)
+            log.warning("Passing over %s that is damaged: %s", cls.noun, problem.finding)
             return None
         return found
 
     @classmethod
-    def adopt(cls, folder: Path, bank: Bank) -> None:
-        """Take one into the bank. It may have come from another machine."""
-        if bank.writable and (found := cls.whole(folder)) and not cls.whole(bank.run(found.run)):
-            found.copy_to(bank.run(found.run))
+    def adopt(cls, path: Path, bank: Bank, origin: str = "") -> None:
+        """Bank what is whole at `path`. It may have come from another machine."""
+        if bank.writable and cls.is_at(path):
+            with suppress(DamageError):
+                cls(path).add_to(bank, origin)
 
     @classmethod
-    def made_once(cls, bank: Bank, key: str, make: Callable[[Path], dict[str, Any]]) -> Self:
-        """The one in the bank. If there is none, `make` writes its tensors and describes it."""
-        with bank.claim(key):
-            if kept := cls.whole(bank.run(key)):
-                return kept
-            bank.require_writable()
-            with publishing(bank.run(key)) as draft:
-                draft.mkdir()
-                cls.describe(draft, {"run": key, **make(draft)})
-            remove(bank.unfinished(key))
-            return cls(bank.run(key))
-
-    def file(self, name: str) -> Path:
-        require_checksum(self.folder / name, self.files[name])
-        return self.folder / name
-
-    def problems(self) -> Iterator[DamageError]:
-        for name in self.files:
-            try:
-                self.file(name)
-            except DamageError as problem:
-                yield problem
-
-    def copy_to(self, folder: Path) -> None:
-        with publishing(folder) as draft:
-            self.copy_into(draft)
-
-    def copy_into(self, draft: Path) -> None:
-        draft.mkdir()
-        for file in [*map(self.file, self.files), self.about_file(self.folder)]:
-            shutil.copyfile(file, draft / file.name)
+    def require_room(cls, path: Path) -> None:
+        """Raise unless `path` is free, or holds one of this kind and nothing else."""
+        is_ours = cls.is_at(path) and (path.is_file() or holds_only(path, cls.members))
+        require_replaceable(path, cls.noun, is_ours)

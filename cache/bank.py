@@ -8,7 +8,13 @@ from pathlib import Path
 
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import DamageError, ReadOnlyError
-from logitbank.cache.files import read_sealed, require_replaceable, write_bytes, write_sealed
+from logitbank.cache.files import (
+    holds_only,
+    read_sealed,
+    require_replaceable,
+    write_bytes,
+    write_sealed,
+)
 from logitbank.cache.keys import KEY_LENGTH, checked_key, digest
 from logitbank.cache.leases import Lease, waiting_for
 from logitbank.cache.origins import Origins
@@ -17,6 +23,8 @@ from logitbank.cache.register import Register
 from logitbank.cache.replies import Replies
 
 FORMAT_VERSION = 1
+# Of an unfinished run's record. In version 1, a student's was written only between epochs.
+UNFINISHED_VERSION = 2
 MARKER, IDENTITY, PROBE = "bank.json", "identity", "probe.ppm"
 FOLDERS = {"cells", "digests", "locks", "origins", "projects", "replies", "runs", "unfinished"}
 KEY = "[0-9a-f]" * KEY_LENGTH
@@ -90,7 +98,7 @@ class Bank:
         return self.root / "runs" / self._in_use(key)
 
     def unfinished(self, key: str) -> Path:
-        """Where a training run keeps its last epoch."""
+        """Where a training run saves its progress."""
         return self.root / "unfinished" / self._in_use(key)
 
     def kept(self, folder: str) -> list[Path]:
@@ -120,10 +128,11 @@ class Bank:
         return waiting_for(lock, "another run that is doing the same work")
 
     def _start(self) -> None:
-        require_replaceable(self.root, {MARKER, IDENTITY, PROBE, ".gitignore", *FOLDERS}, "a bank")
+        ours = {MARKER, IDENTITY, PROBE, ".gitignore", *FOLDERS}
+        require_replaceable(self.root, "a bank", holds_only(self.root, ours))
         for folder in filter(Path.is_dir, map(self.root.joinpath, FOLDERS)):
             ours = {path.name for path in folder.glob(f"{KEY}*")} | {"freeing", "origins"}
-            require_replaceable(folder, ours, "part of a bank")
+            require_replaceable(folder, "part of a bank", holds_only(folder, ours))
         write_sealed(self.root / MARKER, {"format": "logitbank.bank"}, FORMAT_VERSION)
         if not (self.root / ".gitignore").exists():
             write_bytes(self.root / ".gitignore", b"*\n")

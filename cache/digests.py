@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 from logitbank.cache.errors import DamageError
 from logitbank.cache.files import read_sealed, write_sealed
@@ -50,3 +50,9 @@ class FileDigests:
     def __exit__(self, *exception: object) -> None:
         if self._memo and self._met.keys() - self._known.keys():
             write_sealed(self._memo, {"digests": self._known | self._met}, FORMAT_VERSION)
+
+
+class DigestMemo(Protocol):
+    """Whatever remembers digests between runs, as a bank does."""
+
+    def digests(self, folder: Path) -> FileDigests: ...

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from logitbank.cache.artifact import Artifact
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import publishing
 from logitbank.cache.full_disk import ShieldedFile
 from logitbank.cache.keys import checked_key, file_digest, key_array
 from logitbank.cache.selection import Cells
-from logitbank.cache.shard import Values
 from logitbank.cache.software import Software
+from logitbank.cache.values import Values
 
 FORMAT_VERSION = 1
 # HDF5 checksums little of its own structure, so its user block holds a SHA-256 of all the rest.
@@ -26,8 +28,10 @@ CHUNK_IMAGES = 64
 IN_MEMORY_BYTES = 2**30
 
 
-class Features:
+class Features(Artifact):
     """Patch features by image key. A small file is read whole, and a large one as needed."""
+
+    noun = "a features file"
 
     def __init__(self, path: Path | str) -> None:
         import h5py
@@ -49,6 +53,24 @@ class Features:
             self.patches, self.width = map(int, patches.shape[1:])
             self._values = patches[:] if patches.nbytes <= IN_MEMORY_BYTES else None
         self._position = {key: n for n, key in enumerate(self.keys)}
+
+    @classmethod
+    def is_at(cls, path: Path) -> bool:
+        if not path.is_file():
+            return False
+        _require_version(path)
+        with path.open("rb") as file:
+            start = file.read(USER_BLOCK + len(HDF5_MAGIC))
+        hashed = start[USER_BLOCK:] == HDF5_MAGIC and re.search(rb" [0-9a-f]{64}\n", start)
+        return bool(hashed) or MAGIC.startswith(start[: len(MAGIC)])
+
+    def problems(self) -> Iterator[DamageError]:
+        """Opening it has checked all of it."""
+        return iter(())
+
+    def add_to(self, bank: Bank, origin: str) -> None:
+        partition = bank.partition(self.fingerprint)
+        partition.adopt(self.keys, LABELS, self.chunks(), origin, self.software)
 
     @property
     def own_values(self) -> str | None:
@@ -87,25 +109,10 @@ class Features:
             yield keys, self.read(keys)[:, None]
 
 
-def is_features_file(path: Path) -> bool:
-    """Whether it is a file of ours, however damaged."""
-    with path.open("rb") as file:
-        start = file.read(USER_BLOCK + len(HDF5_MAGIC))
-    hashed = start[USER_BLOCK:] == HDF5_MAGIC and re.search(rb" [0-9a-f]{64}\n", start)
-    return bool(hashed) or MAGIC.startswith(start[: len(MAGIC)])
-
-
-def require_features_or_nothing(path: Path) -> None:
-    if path.exists():
-        if not (path.is_file() and is_features_file(path)):
-            raise LogitbankError(f"{path} exists and is not a features file. Choose another path.")
-        _require_version(path)
-
-
 def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerprint: str) -> None:
     import h5py
 
-    require_features_or_nothing(path)
+    Features.require_room(path)
     with publishing(path) as draft, ShieldedFile(draft) as raw:
         with h5py.File(raw, "w", userblock_size=USER_BLOCK) as file:
             file.attrs["encoder"] = json.dumps(encoder, sort_keys=True)

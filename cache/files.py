@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -110,12 +110,22 @@ def require_checksum(path: Path, expected: str) -> None:
         raise DamageError(path)
 
 
-def require_replaceable(folder: Path, ours: set[str], kind: str) -> None:
-    """Refuse to write over anything but an empty folder, or one with only the names in `ours`."""
-    if folder.exists() and not (
-        folder.is_dir() and all(p.name in ours or is_litter(p) for p in folder.iterdir())
-    ):
-        raise LogitbankError(f"{folder} exists and is not {kind}. Choose another path.")
+def damaged_files(folder: Path, digests: dict[str, str]) -> Iterator[DamageError]:
+    for name, expected in digests.items():
+        try:
+            require_checksum(folder / name, expected)
+        except DamageError as problem:
+            yield problem
+
+
+def require_replaceable(path: Path, noun: str, is_ours: bool = False) -> None:
+    """Refuse to write over anything but an empty folder, or what `is_ours`."""
+    if path.exists() and not (is_ours or holds_only(path, ())):
+        raise LogitbankError(f"{path} exists and is not {noun}. Choose another path.")
+
+
+def holds_only(folder: Path, names: Collection[str]) -> bool:
+    return folder.is_dir() and all(p.name in names or is_litter(p) for p in folder.iterdir())
 
 
 def is_litter(path: Path) -> bool:
@@ -127,6 +137,15 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def keep_only(folder: Path, members: Collection[Path]) -> None:
+    """Remove all else that is in the folder, at any depth."""
+    for path in set(folder.glob("*")).difference(members):
+        if any(member.is_relative_to(path) for member in members):
+            keep_only(path, members)
+        else:
+            remove(path)
 
 
 def size_of(path: Path) -> int:

@@ -13,8 +13,9 @@ from logitbank.cache.errors import DamageError, ReadOnlyError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import key_array
 from logitbank.cache.selection import Selection
-from logitbank.cache.shard import NAME, Shard, Values, place_of
+from logitbank.cache.shard import NAME, Shard, place_of
 from logitbank.cache.software import Software, software
+from logitbank.cache.values import Values
 
 FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
@@ -47,6 +48,23 @@ class Partition:
             place = max(map(place_of, self._paths()), default=0) + 1
             Shard.write(self.folder, place, key_array(keys), labels, values, *made)
             self._write_manifest()
+
+    def adopt(
+        self,
+        keys: Sequence[str],
+        labels: Sequence[str],
+        chunks: Iterable[tuple[list[str], Values]],
+        origin: str,
+        scored_with: list[Software],
+    ) -> None:
+        """Keep those of the rows that lack a cell. `chunks` is read only if some do."""
+        lacking = {keys[n] for miss in self.select(keys, labels).misses() for n in miss.positions}
+        if not lacking:
+            return
+        for chunk_keys, values in chunks:
+            if wanted := [n for n, key in enumerate(chunk_keys) if key in lacking]:
+                cells = [chunk_keys[n] for n in wanted], labels, np.take(values, wanted, 0)
+                self.add(*cells, origin, scored_with=scored_with)
 
     def select(self, keys: Sequence[str], labels: Sequence[str]) -> Selection:
         return Selection(self.shards(), keys, labels)

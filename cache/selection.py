@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitbank.cache.keys import key_array
-from logitbank.cache.shard import Shard, Values
+from logitbank.cache.shard import Shard
 from logitbank.cache.software import Software, software
+from logitbank.cache.values import Values
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from logitbank.cache.errors import DamageError
 from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, file_digest
 from logitbank.cache.software import Software
+from logitbank.cache.values import Values
 
-Values = NDArray[np.float32]
 NAME = re.compile(r"(\d{8})-([0-9a-f]{64})\.safetensors")
 
 

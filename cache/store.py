@@ -9,19 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from logitbank.cache.artifact import Artifact
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import (
     checked_names,
     checksums,
+    damaged_files,
     publishing,
     read_json,
     require_checksum,
-    require_replaceable,
 )
 from logitbank.cache.keys import checked_key, digest, key_array
+from logitbank.cache.partition import Partition
 from logitbank.cache.selection import Cells
-from logitbank.cache.shard import Values
 from logitbank.cache.software import Software
+from logitbank.cache.values import Values, inverse
 
 if TYPE_CHECKING:
     # Imported late: it takes longer than all else in a run that finds its store up to date.
@@ -31,16 +34,15 @@ FORMAT = "logitbank.store"
 FORMAT_VERSION = 1
 ROOT = "zarr.json"
 CHUNK_CELLS = 2**20
-# V is zero where a teacher is certain to float32's precision, and 1/V must stay finite.
-LOSS_FLOOR = 1e-6
+# In a VLM's partition, the key of the row that has the number of tokens in each answer.
+TOKEN_COUNTS = digest("token counts")
+ATTRIBUTES = {"format_version", "fingerprint", "quantity", "files", "checksum"}
 
 
-def inverse(loss: Values) -> Values:
-    return np.reciprocal(np.maximum(loss, np.float32(LOSS_FLOOR)))
-
-
-class Store:
+class Store(Artifact):
     """A published store. Each file is checked against its checksum before it is read."""
+
+    noun, members = "a store", frozenset({ROOT, "row", "label", "logits", "loss"})
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -71,16 +73,25 @@ class Store:
     def labels(self) -> list[str]:
         return self._whole("label").tolist()
 
-    def problems(self) -> Iterator[DamageError]:
-        for name, expected in self._files.items():
-            try:
-                require_checksum(self.path / name, expected)
-            except DamageError as problem:
-                yield problem
+    @classmethod
+    def is_at(cls, path: Path) -> bool:
+        try:
+            attributes = read_json(path / ROOT)["attributes"]
+        except (DamageError, KeyError, TypeError, NotADirectoryError):
+            return any(any(path.glob(file)) for file in (ROOT, f"*/{ROOT}", "*/c.0*"))
+        # Damage may have altered one name. Another program's Zarr group lacks more.
+        if len(ATTRIBUTES - set(attributes)) > 1:
+            return False
+        require_format(path, attributes.get("format_version"), FORMAT_VERSION)
+        return True
 
-    def verify(self) -> None:
-        for problem in self.problems():
-            raise problem
+    def problems(self) -> Iterator[DamageError]:
+        return damaged_files(self.path, self._files)
+
+    def add_to(self, bank: Bank, origin: str) -> None:
+        partition = bank.partition(self.fingerprint)
+        keep_token_counts(self.tokens, partition)
+        partition.adopt(self.keys, self.labels, self.whole_chunks(), origin, self.software)
 
     def read(
         self, keys: Sequence[str], labels: Sequence[str] | None = None, array: str = "logits"
@@ -143,21 +154,10 @@ class Store:
         return np.asarray(self._array(name).blocks[int(number)])
 
 
-def require_store_or_nothing(path: Path) -> None:
-    """Raise unless `path` is free, or holds a store of ours, however damaged."""
-    require_replaceable(path, {ROOT, "row", "label", "logits", "loss"}, "a store")
-    if not any(path.glob(f"**/{ROOT}")) and not any(path.glob("*/c.0*")):
-        require_replaceable(path, set(), "a store")
-    try:
-        attributes = read_json(path / ROOT)["attributes"]
-    except (DamageError, KeyError, TypeError):
-        return
-    if (
-        len({"format_version", "fingerprint", "quantity", "files", "checksum"} & set(attributes))
-        < 4
-    ):
-        raise LogitbankError(f"{path} is a Zarr group of another program's. Choose another path.")
-    require_format(path, attributes.get("format_version"), FORMAT_VERSION)
+def keep_token_counts(counts: Mapping[str, int], partition: Partition) -> None:
+    if partition.select([TOKEN_COUNTS], list(counts)).misses():
+        values = np.array([list(counts.values())], np.float32)
+        partition.add([TOKEN_COUNTS], list(counts), values, origin="")
 
 
 def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
@@ -169,7 +169,7 @@ def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
     from zarr.codecs import Crc32cCodec, ZstdCodec
 
     quantity = about["quantity"]
-    require_store_or_nothing(path)
+    Store.require_room(path)
     rows, columns = len(cells.keys), len(cells.labels)
     height = min(rows, max(1, CHUNK_CELLS // columns))
     with publishing(path) as draft:

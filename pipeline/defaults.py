@@ -1,4 +1,30 @@
-"""Defaults that the command line shows. This file imports nothing, so `--help` stays quick."""
+"""The choices and defaults that the command line shows. It is light, so `--help` stays quick."""
+
+from typing import Literal
+
+Precision = Literal["float32", "bfloat16", "int8"]
+TuningPrecision = Literal["float32", "bfloat16"]
+AdapterKind = Literal["none", "lora", "vp-lora"]
+# Of a grounding model. The first two read a VLM's replies, and the baselines the question alone.
+ReplyDesign = Literal["unaligned", "aligned"]
+BaselineDesign = Literal["cat-vil", "gvle"]
+Design = Literal[ReplyDesign, BaselineDesign]
+ConversationKind = Literal["conversation", "detailed description", "complex reasoning"]
+ConversationLayout = Literal["qwen-vl", "llava"]
+Split = Literal["train", "val", "test"]
+Benchmark = Literal["instructblip", "decoder", "epochs", "commands", "precisions", "compiled"]
+BenchmarkSize = Literal["tiny", "mid", "true"]
+DataSet = Literal[
+    "endovis18",
+    "endovis17",
+    "cholec80",
+    "daisi",
+    "lrsp",
+    "vqa-med",
+    "m2cai16",
+    "cholect50",
+    "kvasir-seg",
+]
 
 INSTRUCTBLIP = "Salesforce/instructblip-flan-t5-xl"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"

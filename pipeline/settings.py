@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+StudentKind = Literal["light", "visualbert", "visualbert-resmlp"]
 
 
 def unknown(kind: str, name: str, known: list[str]) -> str:
@@ -17,6 +19,8 @@ def unknown(kind: str, name: str, known: list[str]) -> str:
 
 
 class Settings(BaseModel):
+    """A field's `description` becomes its comment in params.yaml."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
@@ -28,12 +32,9 @@ class Settings(BaseModel):
         return given
 
 
-class StudentSettings(Settings):
-    kind: Literal["light", "visualbert", "visualbert-resmlp"] = "light"
-    width: Count = 96
-    layers: Count = 2
-    heads: Count = 4
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+class TransformerSettings(Settings):
+    width: Count
+    heads: Count
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -42,10 +43,23 @@ class StudentSettings(Settings):
         return self
 
 
-class TrainSettings(Settings):
+class StudentSettings(TransformerSettings):
+    width: Count = 96
+    heads: Count = 4
+    layers: Count = 2
+    dropout: Dropout = 0.1
+    kind: StudentKind = "light"
+
+
+class FitSettings(Settings):
+    """What the training loop needs, whatever it trains."""
+
     rate: Positive = 1e-3
     epochs: Count = 10
     batch_size: Count = 32
+
+
+class TrainSettings(FitSettings):
     schedule: Literal["cosine", "constant"] = "cosine"
 
 
@@ -56,9 +70,17 @@ class MethodOptions(Settings):
 
 class DistillSettings(Settings):
     temperature: Positive = 2.0
-    scale_by_temperature: bool = True
-    transform: Literal["inverse", "negative", "normalised", "centred"] = "inverse"
-    per_class: bool = False
-    alpha: Share = 0.8
-    domain_share: Share = 0.9
-    log_base: Annotated[float, Field(gt=1)] = 2000.0
+    scale_by_temperature: bool = Field(
+        default=True, description="false gives the paper's equation 1, without the factor δ²"
+    )
+    transform: Literal["inverse", "negative", "normalised", "centred"] = Field(
+        default="inverse", description="from the VLM's loss V to logits"
+    )
+    per_class: bool = Field(
+        default=False, description="true gives each true answer its own β and χ"
+    )
+    alpha: Share = Field(default=0.8, description="the weight of the true answers")
+    domain_share: Share = Field(
+        default=0.9, description="θ_DS, as a share of 1 - alpha; θ_DI is the rest"
+    )
+    log_base: float = Field(default=2000.0, gt=1, description="N, in log_N of the imbalance ratio")

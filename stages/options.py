@@ -1,25 +1,18 @@
 """Arguments and options that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
-
-class Split(StrEnum):
-    train = "train"
-    val = "val"
-    test = "test"
-    all = "all"
-
+from logitbank.pipeline import defaults
 
 TaskFolder = Annotated[Path | None, Argument(help="A folder with a qa.csv.", show_default=False)]
 Step = Annotated[int, Option(min=1, help="The step of the project in this folder, from 1.")]
 StepInstead = Annotated[
     int | None, Option(min=1, help="In a project: run this step's stage, as params.yaml sets it.")
 ]
-SplitName = Annotated[Split, Option(help="Which rows.")]
+SplitName = Annotated[Literal[defaults.Split, "all"], Option(help="Which rows.")]
 BankFolder = Annotated[
     Path | None, Option(help="The bank.", show_default="$LOGITBANK_BANK, or .logitbank")
 ]
@@ -37,7 +30,7 @@ Labels = Annotated[
     Path | None,
     Option(help="A file with one answer a line.", show_default="the training rows' answers"),
 ]
-Precision = Annotated[str, Option(help="float32, bfloat16 or int8.")]
+Precision = Annotated[defaults.Precision, Option(help="Only float32 is exact.")]
 Seed = Annotated[int, Option(min=0)]
 Epochs = Annotated[int | None, Option(min=1, show_default=False)]
 SettingList = Annotated[
@@ -55,14 +48,3 @@ Endpoint = Annotated[
     Option(help="An OpenAI-compatible URL. It is sent the text, and $LOGITBANK_API_KEY."),
 ]
 Yes = Annotated[bool, Option("--yes", help="Go ahead without asking.")]
-
-
-def refuse_beside_step(**given: object) -> None:
-    """With --step the settings come from params.yaml, so an option here would be ignored."""
-    if names := [name for name, value in given.items() if value]:
-        raise BadParameter(f"--step reads params.yaml, so leave out {' and '.join(names)}.")
-
-
-def refuse_without_task(*given: object) -> None:
-    if any(given):
-        raise BadParameter("Give a TASK. Without one the settings come from params.yaml alone.")

@@ -15,7 +15,7 @@ from helpers import KEY, REPOSITORY, KnownTeacher, make_task
 from projects import commit_all, run, run_dvc, run_stages, set_params, shrink
 
 from logitbank.cache.bank import Bank
-from logitbank.pipeline.generation import clients
+from logitbank.pipeline.generation import endpoint_client
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.agreement import Agreement
 
@@ -156,8 +156,8 @@ def server(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setenv(clients.KEY_VARIABLE, KEY)
-    monkeypatch.setattr(clients, "RETRIES", clients.RETRIES.new(backoff_factor=0))
+    monkeypatch.setenv(endpoint_client.KEY_VARIABLE, KEY)
+    monkeypatch.setattr(endpoint_client, "RETRIES", endpoint_client.RETRIES.new(backoff_factor=0))
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
         state.options = "--model", "writer", "--endpoint", f"http://127.0.0.1:{http.server_port}/v1"

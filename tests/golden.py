@@ -23,9 +23,10 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.cache.files import read_json
 from logitbank.cache.keys import digest
+from logitbank.cache.values import Reply
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.conversations.writing import KINDS, write_about
-from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
+from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students import loading
@@ -34,6 +35,7 @@ from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.stages.kinds import open_project
 
 FILE = REPOSITORY / "tests" / "golden.json"
 PROJECT = ["preparation", "encoding", "scoring", "inference", "training", "weights"]
@@ -100,7 +102,7 @@ def frozen_models():
 
     def reply(messages, _):
         asked.append(messages)
-        return "Q: Is it there?\nA: It is.", True
+        return Reply("Q: Is it there?\nA: It is.")
 
     writer = SimpleNamespace(name="writer", recipe="writer", takes_images=False, reply=reply)
     talks = write_about(rows, list(KINDS), writer, Bank("bank"))
@@ -149,13 +151,14 @@ def lvlm_project():
         grounding={"epochs": 1, "width": 16, "dropout": 0},
     )
     run_stages()
-    replies = read_json(Path("work/replies/said.json"))["lora"].values()
+    project = open_project()
+    replies = project.generators()["lora"].short_replies(project.used_rows)
     scores = read_csv(Path("results/lvlm.csv"))
     return {
         "tuning": [
             sample(Adapter(a).about["losses"]) for a in sorted(Path("work/adapters").iterdir())
         ],
-        "replying": sorted(reply[:6] for reply, _ in replies),
+        "replying": sorted(reply[:6] for reply in replies),
         "grounding": [
             sample(GroundingCheckpoint(g).about["losses"])
             for g in sorted(Path("work/grounding").iterdir())

@@ -16,6 +16,9 @@ from dvc.stage.exceptions import StageCmdFailedError
 from dvc.utils.serialize import parse_yaml
 
 from logitbank.stages.app import main
+from logitbank.stages.continual.frozen import write_frozen
+from logitbank.stages.continual.step import Step
+from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 
@@ -62,7 +65,9 @@ _parse_once = functools.cache(parse_yaml)
 
 
 def _parse(text, path, typ="safe"):
-    return json.loads(text) if text.startswith("{") else deepcopy(_parse_once(text, "", typ))
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    return deepcopy(_parse_once(text, "", typ))
 
 
 @contextlib.contextmanager
@@ -115,3 +120,16 @@ def rerun(capsys):
 
 def commit_all(folder):
     shell("git add -A && git commit --allow-empty -qm test", folder)
+
+
+def step_of(number):
+    """A step of the project in the current folder."""
+    return Step(open_continual(), number)
+
+
+def mark_as_retired(number, overlap=None):
+    """As `retire` leaves params.yaml and frozen.json. Nothing is removed."""
+    project, tasks = open_continual(), load_yaml(Path("params.yaml"))["tasks"]
+    write_frozen(project.params, project.options, number, {}, overlap or {})
+    tasks[number - 1]["retired"] = "training"
+    set_params(tasks=tasks)

@@ -30,9 +30,9 @@ from logitbank.cache.files import remove
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.scoring import filling
-from logitbank.pipeline.scoring.inspection import problems
 from logitbank.pipeline.scoring.jobs import HalvingTeacher
 from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.stages.bank.verification import problems
 
 ROWS, LABELS, OUT = made_up_rows(range(6)), ["a", "b", "c"], Path("out.zarr")
 IN_ANOTHER_PROCESS = """

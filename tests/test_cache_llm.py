@@ -23,7 +23,8 @@ from projects import run, shell
 
 from logitbank.cache import digests
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.store import Store, inverse
+from logitbank.cache.store import Store
+from logitbank.cache.values import inverse
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.runtime.model_files import ModelFiles
@@ -121,9 +122,9 @@ def test_other_image_bytes_cost_that_images_rows(cache, task):
     ],
 )
 def test_other_model_settings_are_another_teacher(model, bank, file, old, new):
-    before = VlmSpec.find(str(model), bank=bank).recipe
+    before = VlmSpec.find(str(model), memo=bank).recipe
     rewrite_keeping_size_and_date(model / file, (model / file).read_bytes().replace(old, new))
-    assert VlmSpec.find(str(model), bank=bank).recipe != before
+    assert VlmSpec.find(str(model), memo=bank).recipe != before
 
 
 def test_other_weights_prompt_or_precision_are_scored_again(cache, model):

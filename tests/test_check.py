@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 from helpers import edit_rows, make_task, noise_image
-from projects import run, set_params
+from projects import mark_as_retired, run
 
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
-from logitbank.stages.continual.project import Project
-from logitbank.stages.project.params import load_yaml
+from logitbank.stages.continual.step import steps_of
+from logitbank.stages.kinds import open_project
 
 TABLE = """image,question,answer,split,group
 a.png,Where?,left,train,one
@@ -148,16 +148,11 @@ def test_overlap_across_tasks_stops_check_survey_and_prepare(project, capsys):
 
 
 def test_overlap_with_a_frozen_step_stops_only_while_it_can_be_mended(project, capsys):
-    def retire(last):
-        tasks = load_yaml(Path("params.yaml"))["tasks"]
-        tasks[last - 1]["retired"] = "training"
-        set_params(tasks=tasks)
-
     train_c_on_a_test_image_of_a()
     shutil.copy("tasks/c/leak.png", "tasks/b/images/val-000.png")
-    for step in Project.open().steps:
+    for step in steps_of(open_project()):
         step.prepared.write(read_task(step.task_folder))
-    retire(2)
+    mark_as_retired(2)
     status, found = check(capsys)
     frozen, *_, live = found["tasks"]
     assert (frozen["errors"], frozen["overlap"]) == ([], ["1 test image is also in val of b"])

@@ -7,10 +7,14 @@ import pytest
 import requests
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_json, write_sealed
 from logitbank.cache.keys import digest
+from logitbank.cache.values import Reply
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.generation import pairs
-from logitbank.pipeline.generation.clients import EndpointClient, Request, banked_reply
+from logitbank.pipeline.generation.client import Request
+from logitbank.pipeline.generation.endpoint_client import EndpointClient
+from logitbank.pipeline.generation.replies import cached_reply
 from logitbank.pipeline.lvlm.conversations import judging
 from logitbank.pipeline.lvlm.conversations.writing import write_about
 
@@ -31,9 +35,10 @@ FAILED = [
 def endpoint(monkeypatch):
     """Gives each of `script`'s replies with its reason for ending, and has no more to give."""
     writer = EndpointClient("writer", "http://127.0.0.1/v1", send_images=False)
-    writer.script = []
+    writer.script, writer.limits = [], []
 
-    def post(*_, **__):
+    def post(*_, **sent):
+        writer.limits.append(sent["json"]["max_tokens"])
         text, reason = writer.script.pop(0)
         body = {"choices": [{"message": {"content": text}, "finish_reason": reason}]}
         return SimpleNamespace(status_code=200, text=json.dumps(body), json=lambda: body)
@@ -45,26 +50,40 @@ def endpoint(monkeypatch):
 @pytest.mark.parametrize("request_", [Request(), pairs.REQUEST, judging.REQUEST])
 @pytest.mark.parametrize("failed", FAILED)
 def test_a_mended_server_is_asked_once_more(endpoint, bank, request_, failed):
-    endpoint.script = [failed, (GOOD, "stop")]
-    banked_reply(endpoint, ASKED, bank, "here", request_)
+    endpoint.script = [failed, failed]
+    cached_reply(endpoint, ASKED, bank, "here", request_)
     assert not bank.kept("replies")
+    endpoint.script = [(GOOD, "stop")]
     for _ in range(2):
-        assert banked_reply(endpoint, ASKED, bank, "here", request_) == (GOOD, True)
+        assert cached_reply(endpoint, ASKED, bank, "here", request_) == (GOOD, True)
 
 
 @pytest.mark.parametrize(("text", "ended"), [("", True), ("<think>Hm", False), ("Q: Wh", False)])
-def test_a_failed_reply_that_was_banked_or_carried_is_replaced(
-    endpoint, bank, tmp_path, text, ended
-):
-    key, state = digest([endpoint.recipe, ASKED, 256]), tmp_path / "carried.json"
-    with bank.replies.carried_in(state):
-        bank.replies.put(key, {"text": text, "ended": ended, "origins": ["there", "here"]})
+def test_a_failed_reply_of_format_version_1_is_replaced(endpoint, bank, tmp_path, text, ended):
+    key, state = digest([endpoint.recipe, ASKED, 256]), tmp_path / "exported.json"
+    record = {"text": text, "ended": ended, "origins": ["there", "here"]}
+    write_sealed(state, {"records": {key: record}}, 1)
+    write_sealed(bank.root / "replies" / f"{key}.json", record, 1)
     endpoint.script = [(GOOD, "stop")]
     for _ in range(2):
+        with bank.replies.exported_to(state):
+            assert cached_reply(endpoint, ASKED, bank, "here", Request()) == (GOOD, True)
+        assert read_json(bank.kept("replies")[0])["origins"] == ["here", "there"]
         bank.kept("replies")[0].unlink()
-        with bank.replies.carried_in(state):
-            assert banked_reply(endpoint, ASKED, bank, "here", Request()) == (GOOD, True)
-    assert bank.replies.get(key) == {"text": GOOD, "ended": True, "origins": ["there", "here"]}
+
+
+def test_a_good_reply_of_format_version_1_is_reused(endpoint, bank):
+    key = digest([endpoint.recipe, ASKED, 256])
+    record = {"text": f"{GOOD}\nQ: Wh", "ended": False, "origins": ["here"]}
+    write_sealed(bank.root / "replies" / f"{key}.json", record, 1)
+    assert cached_reply(endpoint, ASKED, bank, "here", pairs.REQUEST) == (record["text"], False)
+
+
+def test_a_model_that_thinks_aloud_is_given_room_to_reply(endpoint, bank):
+    endpoint.script = [("<think>Hm", "length"), (f"<think>Hm.</think>{GOOD}", "stop")]
+    for _ in range(2):
+        assert cached_reply(endpoint, ASKED, bank, "here", Request()).text.endswith(GOOD)
+    assert endpoint.limits == [256, 4096]
 
 
 @pytest.mark.parametrize(
@@ -73,14 +92,14 @@ def test_a_failed_reply_that_was_banked_or_carried_is_replaced(
 def test_a_reply_cut_off_after_what_was_asked_for_is_kept(endpoint, bank, request_, text):
     endpoint.script = [(text, "length")]
     for _ in range(2):
-        assert banked_reply(endpoint, ASKED, bank, "here", request_) == (text, False)
+        assert cached_reply(endpoint, ASKED, bank, "here", request_) == (text, False)
 
 
 def test_a_local_model_is_not_asked_again(bank):
-    replies = [("", False)]
+    replies = [Reply("", False)]
     local = SimpleNamespace(recipe="local", reply=lambda *_: replies.pop())
     for _ in range(2):
-        assert banked_reply(local, ASKED, bank, "here", Request()) == ("", False)
+        assert cached_reply(local, ASKED, bank, "here", Request()) == ("", False)
 
 
 def test_conversations_and_the_judge_go_on_when_the_server_is_mended(endpoint, bank, task):

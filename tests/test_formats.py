@@ -12,17 +12,17 @@ from safetensors.torch import load_file
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.features import Features, require_features_or_nothing
+from logitbank.cache.features import Features
 from logitbank.cache.store import Store
-from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
+from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
-from logitbank.pipeline.scoring.inspection import problems
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.loading import load_student
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.pipeline.vlm.lora import load_adapter
+from logitbank.stages.bank.verification import problems
 
 ROWS, LABELS = made_up_rows(range(3)), ["a", "b"]
 
@@ -68,7 +68,7 @@ def test_a_student_of_version_1_gives_its_logits_on_its_features(old):
         ("student/student.json", Checkpoint),
         ("grounding/grounding.json", GroundingCheckpoint),
         ("features.h5", Features),
-        ("features.h5", require_features_or_nothing),
+        ("features.h5", Features.require_room),
         (
             "store.zarr/zarr.json",
             lambda out: cache_scores(KnownTeacher(Path("log")), ROWS, LABELS, out, Bank("b")),

@@ -23,14 +23,10 @@ from logitbank.pipeline.lvlm.boxes import (
     question_only_boxes,
 )
 from logitbank.pipeline.lvlm.grounding.alignment import Alignment
+from logitbank.pipeline.lvlm.grounding.checkpoint import BASELINES, WITH_REPLIES
+from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.grounding.model import Grounder, grounding_loss, new_vit
-from logitbank.pipeline.lvlm.grounding.run import (
-    BASELINES,
-    WITH_REPLIES,
-    Examples,
-    Grounding,
-    find_vit,
-)
+from logitbank.pipeline.lvlm.grounding.run import Grounding, find_vit
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder, predict
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.teachers.encoder import EncoderSpec
@@ -138,12 +134,12 @@ def test_the_papers_sizes():
 
 def test_it_learns_to_find_the_demos_tools_with_a_real_encoder(bank):
     task = read_task(make_task(Path("task"), train=48, test=12))
-    encoder = EncoderSpec.find(bank=bank)
+    encoder = EncoderSpec.find(memo=bank)
     training, test = (
         [r for r in task.split(s) if "Where" in r.question] for s in ("train", "test")
     )
     taught, held_out = (
-        Examples.of(rows, encoder, bank).with_replies([row.answer for row in rows])
+        replace(Examples.of(rows, encoder, bank), replies=[row.answer for row in rows])
         for rows in (training, test)
     )
     settings = GroundingSettings(epochs=20, batch_size=8)

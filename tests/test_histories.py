@@ -27,7 +27,8 @@ from logitbank.cache.keys import digest
 from logitbank.cache.partition import Partition
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.stages.continual.project import Project
+from logitbank.stages.continual.step import steps_of
+from logitbank.stages.kinds import open_project, read_project
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 EVENTS = ("edit", "replace", "rerun", "experiment", "move", "clear", "gc", "interrupt")
@@ -55,14 +56,12 @@ class History:
 
     def needed(self):
         """The VLM's cells and the features that the steps which can still run ask for."""
-        project, answers, cells = Project.open(), set(), set()
-        for step in project.steps:
+        project, answers, cells = read_project(bank=Bank()), set(), set()
+        for step in steps_of(project):
             rows = read_task(self.tasks / step.task.name).rows
             answers.update(row.answer for row in rows if row.split == "train")
             if not step.frozen:
-                encoder, vlm = (
-                    digest(s.recipe) for s in (project.encoder(None), step.teacher(None))
-                )
+                encoder, vlm = (digest(s.recipe) for s in (project.encoder(), step.teacher()))
                 cells.update((encoder, row.image_key, "patches") for row in rows)
                 taught = [row for row in rows if row.split == "train" and step.number > 1]
                 cells.update((vlm, row.key, answer) for row in taught for answer in answers)
@@ -94,7 +93,7 @@ class History:
                 self.traces[name].add(features.read(features.keys[:1]).tobytes())
 
     def open_task(self):
-        return self.chance.choice("abc"[len(Project.open().params.frozen_steps) :])
+        return self.chance.choice("abc"[open_project().params.frozen_steps :])
 
     def change(self, how):
         name = self.open_task()

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import search
 from helpers import read_csv
-from projects import run, set_params
+from projects import mark_as_retired, run, set_params, step_of
 
 from logitbank.cache.files import read_json, read_sealed, write_json, write_sealed
 from logitbank.cache.selection import LooseCells
@@ -20,32 +20,33 @@ from logitbank.pipeline.data.prepared import FORMAT_VERSION
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.report import lvlm as lvlm
+from logitbank.pipeline.report.continual import continual_report
 from logitbank.pipeline.report.differences import differences
-from logitbank.pipeline.report.files import write_results
 from logitbank.pipeline.report.tables import all_tables
-from logitbank.pipeline.training.targets import teacher_fault
+from logitbank.pipeline.scoring.inspection import teacher_fault
 from logitbank.stages.continual.gathering import gather_results
 from logitbank.stages.continual.overlap import overlap_to_keep, split_records
-from logitbank.stages.continual.project import Project
-from logitbank.stages.lvlm.evaluation import splits as lvlm_splits
+from logitbank.stages.continual.step import steps_of
+from logitbank.stages.kinds import open_project
+from logitbank.stages.lvlm.evaluate_lvlm import split_records as lvlm_splits
 
 WARNING = "Splits overlap, so scores may be too high."
 
 
 def gathered():
-    return gather_results(Project.open())
+    return gather_results(open_project())
 
 
 def prepare(step, change):
     """Prepare a step from changed rows, and leave its students and their scores as they are."""
-    here = Project.open().step(step)
+    here = step_of(step)
     task = read_task(here.task_folder)
     here.prepared.write(replace(task, rows=[change(row) for row in task.rows]))
 
 
 def share_a_test_image(of_step, with_step):
     """Its image becomes that of all the other step's training rows."""
-    key = Project.open().step(of_step).rows("test")[0].image_key
+    key = step_of(of_step).rows("test")[0].image_key
     prepare(with_step, lambda row: replace(row, image_key=key) if row.split == "train" else row)
 
 
@@ -82,12 +83,12 @@ def test_every_table_states_an_overlap(project, capsys, with_step, phrase):
 
 def test_an_overlap_outlives_the_rows_that_showed_it(project):
     share_a_test_image(3, 1)
-    kept = overlap_to_keep(Project.open().step(1), ["train"])
+    kept = overlap_to_keep(step_of(1), ["train"])
     assert kept == {"c": ["1 test image is also in train of a"]}
-    assert overlap_to_keep(Project.open().step(2), ["train"]) == {}
+    assert overlap_to_keep(step_of(2), ["train"]) == {}
     shutil.rmtree("work/step-1/train")
-    write_json(Path("frozen.json"), {"overlap": kept})
-    records = split_records(Project.open())
+    mark_as_retired(1, kept)
+    records = split_records(open_project())
     assert records["c"].overlap == kept["c"] and "training rows are gone" in records["a"].how
 
 
@@ -114,7 +115,7 @@ def test_the_verdict_follows_the_prepared_groups(project):
 def test_groups_that_were_never_recorded_count_as_one_video(project):
     for step in (1, 2, 3):
         prepare(step, lambda row: replace(row, group=row.key))
-    totals = Project.open().step(1).prepared.totals_file
+    totals = step_of(1).prepared.totals_file
     answers = read_sealed(totals, FORMAT_VERSION)["answers"]
     write_sealed(totals, {"answers": answers}, FORMAT_VERSION)
     caption, verdict = compared(gathered())
@@ -130,7 +131,7 @@ def test_a_mean_in_the_metrics_covers_every_task(project, split, scores):
     def metrics(kept):
         predictions = results.predictions.query(kept if split == "test" else "step > 0")
         changed = replace(results, predictions=predictions, **{scores: table.query(kept)})
-        write_results(changed, project.results)
+        continual_report(changed).write(project.results)
         found = read_json(project.results / "metrics.json")["ft"]
         return {name: value for name, value in found.items() if name.startswith(f"{split}_")}
 
@@ -166,7 +167,7 @@ def test_each_step_says_where_its_teacher_was_measured(project):
         assert found == [row[-1] for row in tables["weights"].rows]
         return found
 
-    second, third = Project.open().steps[1:]
+    second, third = steps_of(open_project())[1:]
     assert measured_on() == ["training rows"] * 2
     write_json(second.teacher_file, read_json(second.teacher_file) | {"split": "val"})
     assert measured_on() == ["validation rows", "training rows"]
@@ -214,7 +215,7 @@ def test_lvlm_metrics_name_their_task_beside_an_outside_set():
 
 def test_every_lvlm_table_states_an_overlap(tmp_path):
     found = lvlm_evaluation([("a", "test", 0.4)], ["2 test images are also in train"])
-    lvlm.write_results(found, {"a": []}, tmp_path)
+    lvlm.lvlm_report(found, {"a": []}).write(tmp_path)
     assert_every_table_says(tmp_path, f"{WARNING} In a, 2 test images are also in train.")
     assert read_csv(tmp_path / "lvlm.csv")[0]["overlap"] == "2 test images are also in train"
     assert read_json(tmp_path / "metrics.json")["lora-aligned"]["tasks_with_overlap"] == 1
@@ -262,15 +263,15 @@ def give_every_row_the_first_rows_scores(path):
 @pytest.mark.parametrize("transform", ["inverse", "centred"])
 def test_a_teacher_that_ignores_its_rows_teaches_no_student(project, capsys, transform):
     set_params(distill={"transform": transform})
-    give_every_row_the_first_rows_scores(Project.open().step(3).vlm_store)
+    give_every_row_the_first_rows_scores(step_of(3).vlm_store)
     assert run("weights", "--step", 3) == run("train-student", "--step", 3) == 1
-    assert capsys.readouterr().err.count("teacher of c gives every row the same scores") == 2
+    assert capsys.readouterr().err.count("teacher of step 3 gives every row the same scores") == 2
     set_params(methods=["ft"])
     assert run("weights", "--step", 3) == 0
 
 
 def test_the_control_and_a_task_of_one_answer_need_no_telling_teacher(every_method):
-    give_every_row_the_first_rows_scores(Project.open().step(3).vlm_store)
+    give_every_row_the_first_rows_scores(step_of(3).vlm_store)
     set_params(methods=["uniform-llm", "no-llm"])
     assert run("weights", "--step", 3) == 0
     set_params(methods=["lmt++"])

@@ -20,7 +20,7 @@ from logitbank.pipeline.data.images import load_image, read_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import ImageKeys, read_task
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
-from logitbank.pipeline.vlm.adapter import Trained
+from logitbank.pipeline.vlm.adapter import LvlmModel
 
 FILE = Path("image")
 SCENE = np.random.default_rng(0).integers(0, 256, (5, 7, 3))
@@ -252,7 +252,7 @@ def test_a_remembered_file_with_several_pages_is_refused(remembered, bank):
 def test_a_model_that_lists_an_image_by_its_files_digest_has_seen_it(remembered):
     FILE.write_bytes(by_ffmpeg(GREY << 4))
     old_key, rows = remembered(), read_task(".").rows
-    model = Trained.__new__(Trained)
+    model = LvlmModel.__new__(LvlmModel)
     for listed in ([old_key], []), ([], [row_key(old_key, "What?")]):
         model.about = dict(zip(["held_images", "held_rows"], listed, strict=True))
         assert model.tuned_on(rows) == rows and model.tuned_on(rows, apart_from=rows) == []

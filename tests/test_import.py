@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 from helpers import REPOSITORY, contents, noise_image, read_csv, write_csv
 from PIL import Image
-from projects import run, run_stages, set_params, students_trained
+from projects import run, run_stages, set_params, step_of, students_trained
 
 from logitbank.cache.features import Features
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.pipeline.defaults import ENCODER, PAPER_ANSWERS
-from logitbank.stages.continual.project import Project
 
 DAISI = REPOSITORY.parent / "shared/data/daisi/daisi_data.csv"
 
@@ -247,7 +246,7 @@ def test_the_authors_features_and_scores_train_with_no_image_and_no_model(
     monkeypatch.chdir("p")
     set_params(train={"epochs": 1})
     run_stages()
-    step = Project.open().step(3)
+    step = step_of(3)
     rows = step.rows("train")
     np.testing.assert_array_equal(
         Features(step.features("train")).read([rows[2].image_key])[0], features(23)

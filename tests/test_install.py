@@ -88,7 +88,7 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
 
 def test_imports_run_one_way(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / ".typing"))
-    assert "4 kept, 0 broken" in shell("lint-imports --no-cache", REPOSITORY)
+    assert "7 kept, 0 broken" in shell("lint-imports --no-cache", REPOSITORY)
 
 
 def test_help_imports_nothing_heavy():

@@ -15,8 +15,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.int8 import use_int8
 from logitbank.pipeline.runtime.onednn import use_onednn
-from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.filling import TeacherPass, fill
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm import answer_spans, attention, prefetcher
 from logitbank.pipeline.vlm.tree_attention import TreeAttention
@@ -109,8 +108,9 @@ def test_images_are_read_once_and_off_the_models_thread(
         prefetcher, "load_image", lambda row: readers.append(threading.get_ident()) or load(row)
     )
     spec, rows = VlmSpec.find(str(model_folder(name))), read_task(task).rows
-    cells, _ = fill(bank, spec, rows, ["yes", "no"], "", Workers())
-    assert len(readers) == 7 and threading.get_ident() not in readers
+    cells, _ = fill(TeacherPass(spec, rows, ["yes", "no"]), bank)
+    # Seven frames, and the drawn image that later passes are compared on.
+    assert len(readers) == 8 and threading.get_ident() not in readers
     np.testing.assert_allclose(cells.read(), spec.load().score(rows, ["yes", "no"]), atol=2e-3)
     with pytest.raises(LogitbankError, match="changed after the task was read"):
-        fill(bank, spec, [replace(rows[0], image_key=32 * "0")], ["no"], "", Workers())
+        fill(TeacherPass(spec, [replace(rows[0], image_key=32 * "0")], ["no"]), bank)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import code_blocks, contents, files_in, read_csv
-from projects import cells_scored, run, run_stages, set_params, students_trained
+from projects import cells_scored, run, run_stages, set_params, step_of, students_trained
 from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
 
@@ -25,21 +25,20 @@ from logitbank.pipeline.training import ridge
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.fisher import fisher, penalty
 from logitbank.pipeline.training.method_state import unpack
-from logitbank.pipeline.training.run import finished
 from logitbank.pipeline.training.targets import logits_from_loss
-from logitbank.stages.continual.project import Project
 from logitbank.stages.continual.runs import StepRuns
+from logitbank.stages.kinds import open_project
 
 EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_free]
 
 
 def run_of(name, step=3, **options):
-    found = StepRuns(Project.open().step(step)).run(METHODS[name], 0)
+    found = StepRuns(step_of(step)).run(METHODS[name], 0)
     return replace(found, options=found.options.model_copy(update=options))
 
 
 def model(name, step=3):
-    return Checkpoint(Project.open().step(step).model(name, 0))
+    return Checkpoint(step_of(step).model(name, 0))
 
 
 def state_of(checkpoint):
@@ -175,7 +174,7 @@ def test_the_ewc_penalty_by_hand_leaves_new_head_rows_free():
 
 def test_online_ewc_adds_the_decayed_old_values_to_the_new(every_method, bank):
     found = run_of("online-ewc", decay=0.5)
-    checkpoint = finished(found, bank)
+    checkpoint = found.finished(bank)
     student = load_student(checkpoint)
     expected = fisher(student, StepDataset(found, student).shuffled())["head.bias"].cpu()
     old = state_of(found.parent)["fisher.head.bias"]
@@ -200,7 +199,7 @@ def test_ewc_plus_plus_tracks_a_moving_mean_and_freezes_it_scaled(every_method):
 @pytest.mark.parametrize("name", ["online-ewc", "ewc++"])
 def test_a_stronger_penalty_holds_the_weights_closer(every_method, bank, name):
     found = run_of(name)
-    students = [load_student(finished(run_of(name, strength=s), bank)).cpu() for s in (1e-3, 1e6)]
+    students = [load_student(run_of(name, strength=s).finished(bank)).cpu() for s in (1e-3, 1e6)]
     loose, tight = (penalty(student, state_of(found.parent)) for student in students)
     assert tight < loose / 2
 
@@ -256,7 +255,7 @@ def test_a_method_of_ones_own_is_one_file(project, capsys):
 def test_the_paper_preset_runs_at_a_small_width(model_folder, finished_project, monkeypatch):
     tasks = [w for name in "abcab" for w in ("--task", finished_project / "tasks" / name)]
     assert run("init", "p", "--preset", "paper", *tasks) == 0
-    params = Project.open(Path("p")).params
+    params = open_project(Path("p")).params
     schedule = [(task.rate, task.epochs) for task in params.tasks]
     assert schedule == [(5e-6, 60), (5e-5, 80), (5e-6, 80), (1e-5, 80), (1e-5, 80)]
     assert params.teacher.spellings["tissue manipulation"] == "Tissue_Manipulation"
@@ -336,9 +335,9 @@ def test_a_method_with_its_own_loss_trains_its_own_first_step():
 
 def test_ablations_take_the_options_of_lmt_plus_plus(project):
     set_params(options={"lmt++": {"rate_factor": 0.5}})
-    factors = {name: own.rate_factor for name, own in Project.open().options.items()}
+    factors = {name: own.rate_factor for name, own in open_project().options.items()}
     assert factors["no-llm"] == factors["fixed-weights"] == 0.5
-    assert run_of("lmt++").train.rate == 0.5 * run_of("lmt++", step=1).train.rate
+    assert run_of("lmt++").training.rate == 0.5 * run_of("lmt++", step=1).training.rate
 
 
 def test_a_rare_question_or_answer_leaves_nothing_in_what_is_carried(every_method, bank):
@@ -349,7 +348,7 @@ def test_a_rare_question_or_answer_leaves_nothing_in_what_is_carried(every_metho
         replace(known, question="What organ is being operated on?", answer="zebra"),
     ]
     plain, with_rare = (
-        finished(replace(found, rows=[*found.rows, *more]), bank) for more in ([], rare)
+        replace(found, rows=[*found.rows, *more]).finished(bank) for more in ([], rare)
     )
     for name in ("router.gram", "router.sums", "questions"):
         assert torch.equal(state_of(plain)[name], state_of(with_rare)[name])
@@ -371,9 +370,10 @@ def test_old_questions_are_rehearsed_on_new_images_from_the_last_students_store(
 def test_rehearsal_keeps_the_network_nearer_its_old_answers(every_method, bank):
     def distance(rehearsal):
         found = replace(
-            run_of("lmt-recall", rehearsal=rehearsal, strength=1e-6), train=TrainSettings(epochs=15)
+            run_of("lmt-recall", rehearsal=rehearsal, strength=1e-6),
+            training=TrainSettings(epochs=15),
         )
-        student = load_student(finished(found, bank))
+        student = load_student(found.finished(bank))
         student.analytic = None
         torch.manual_seed(0)
         return StepDataset(found, student).rehearsal_loss(student, 200)

@@ -18,7 +18,7 @@ from logitbank.pipeline.runtime import hub
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.runtime.model_folder import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
 from logitbank.pipeline.runtime.pretrained import load_model
-from logitbank.pipeline.scoring.asking import encoder_of, include_encoder
+from logitbank.pipeline.teachers.encoder import EncoderSpec, include_encoder
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 
@@ -146,8 +146,8 @@ def test_a_name_cannot_leave_its_folder(model, tmp_path, name):
     for attempt in (
         lambda: digests(model),
         lambda: include_encoder(Path("student"), encoder, str(model)),
-        lambda: encoder_of(Path("student"), encoder),
-        lambda: encoder_of(Path("student"), encoder | {"files": {}, "revision": name}),
+        lambda: EncoderSpec.saved_with(Path("student"), encoder),
+        lambda: EncoderSpec.saved_with(Path("student"), encoder | {"files": {}, "revision": name}),
     ):
         with pytest.raises(LogitbankError, match="not inside its folder"):
             attempt()

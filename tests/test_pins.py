@@ -15,8 +15,7 @@ from logitbank.cache.files import read_json
 from logitbank.pipeline import defaults
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.stages.project.params import load_yaml
-from logitbank.stages.project.pins import PINS, with_commit
-from logitbank.stages.project.places import locate
+from logitbank.stages.project.pins import PINS, pinned, with_commit
 
 NAME, FIRST, SECOND = "lab/teacher", "a" * 40, "b" * 40
 
@@ -95,9 +94,9 @@ def test_a_typed_name_stays_at_its_commit_also_in_a_clone_and_an_experiment(
     assert surveyed() != before
 
     monkeypatch.setenv("DVC_ROOT", str(project.root))
-    assert locate(NAME, tmp_path / "another project") == NAME
+    assert pinned(NAME, tmp_path / "another project") == NAME
     monkeypatch.chdir(tmp_path)
-    assert locate(NAME, Path()) == f"{NAME}@{FIRST}"
+    assert pinned(NAME, Path()) == f"{NAME}@{FIRST}"
 
 
 def test_a_project_that_ran_unpinned_keeps_the_commit_that_it_scored_with(hub, project, capsys):

@@ -60,7 +60,7 @@ def test_for_a_study(plan, task, model_folder):
     small = {"encoder": str(model_folder("resnet")), "grid": 2}
     set_params(features=small, tuning={"epochs": 2}, grounding={"epochs": 1})
     planned = plan()
-    assert list(left(planned).values()) == [7, 8, 8, 7, 7, 7, 7, 8]
+    assert list(left(planned).values()) == [8, 8, 7, 7, 7, 7, 7, 8]
     assert all(item["seconds"] > 0 for item in planned.values())
     run_stages()
     assert not left(plan())

@@ -13,14 +13,14 @@ import sklearn.metrics
 import torch
 import zarr
 from helpers import REPOSITORY, contents, edit_rows, flip_bit, make_task, noise_image, read_csv
-from projects import rerun, run, run_stages, set_params, shell
+from projects import rerun, run, run_stages, set_params, shell, step_of
 
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.stages.continual import graph
-from logitbank.stages.continual.project import Project
+from logitbank.stages.kinds import open_project
+from logitbank.stages.project import dvc_yaml
 from logitbank.stages.project.params import load_yaml
 
 
@@ -70,7 +70,7 @@ def test_the_weights_follow_from_the_stores_and_all_counts_so_far(project):
 def test_only_training_answers_so_far_are_known(project):
     edit_rows(Path("tasks/b"), lambda rows: [*rows, rows[-1] | {"answer": "only in test"}])
     run_stages()
-    step = Project.open().step(2)
+    step = step_of(2)
     known = sorted(set(training_answers("a", "b")))
     assert (
         sorted(Checkpoint(step.model("lmt++", 0)).answers) == Store(step.vlm_store).labels == known
@@ -79,7 +79,7 @@ def test_only_training_answers_so_far_are_known(project):
 
 
 def test_methods_share_their_first_step(project):
-    first = Project.open().step(1)
+    first = step_of(1)
     assert Checkpoint(first.model("ft", 0)).recipe == Checkpoint(first.model("lmt++", 0)).recipe
 
 
@@ -117,7 +117,7 @@ def test_a_task_has_its_own_rate_and_epochs(project, capsys):
     tasks[2].update(rate=1e-4, epochs=3)
     set_params(tasks=tasks)
     assert rerun(capsys) == (0, [0, 0, 2])
-    assert len(Checkpoint(Project.open().step(3).model("ft", 0)).about["losses"]) == 3
+    assert len(Checkpoint(step_of(3).model("ft", 0)).about["losses"]) == 3
 
 
 def test_a_spelling_costs_its_column(project, capsys):
@@ -125,7 +125,7 @@ def test_a_spelling_costs_its_column(project, capsys):
     assert run("cache-llm", "--step", 2, "--json") == 0
     counts = json.loads(capsys.readouterr().out)
     assert counts["scored"] == counts["rows"]
-    assert "the_Liver" in Store(Project.open().step(2).vlm_store).labels
+    assert "the_Liver" in Store(step_of(2).vlm_store).labels
     assert run("weights", "--step", 2) == 0
 
 
@@ -135,7 +135,7 @@ def test_outputs_without_their_bank_cost_nothing(project, capsys):
 
 
 def test_the_stages_give_the_same_by_hand(project):
-    step = Project.open().step(2)
+    step = step_of(2)
     encoder = step.project.params.features.encoder
     assert run("prepare", "tasks/b", "--out", "hand", "--bank", "other") == 0
     assert Path("hand/totals.json").read_bytes() == step.prepared.totals_file.read_bytes()
@@ -213,7 +213,7 @@ def test_write_dvc_follows_the_tasks_and_keeps_the_users_stages(project):
 
 
 def test_no_stage_depends_on_an_earlier_tasks_training_rows(project):
-    for name, stage in graph.stages(Project.open()).items():
+    for name, stage in dvc_yaml.entries(open_project()).items():
         for dependency in stage.get("deps", []):
             if "/train/" in dependency:
                 assert dependency.startswith(f"work/step-{name.rpartition('-')[2]}/")
@@ -238,7 +238,7 @@ def test_init_keeps_odd_names_as_text_and_images_out_of_git(tmp_path):
         run("init", "p", *(w for t in tasks for w in ("--task", t)), "--seed", 3, "--method", "ft")
         == 0
     )
-    params = Project.open(Path("p")).params
+    params = open_project(Path("p")).params
     assert [task.name for task in params.tasks] == [*names, "no-4"]
     assert (params.seeds, params.methods) == ([3], ["ft"])
     assert ".png" not in shell("git status --porcelain -uall", "p")
@@ -253,7 +253,7 @@ def test_init_chooses_the_teacher_that_the_gpu_can_hold(task, monkeypatch, gigab
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, gigabytes * 2**30))
     assert run("init", "p", "--task", task) == 0
-    assert Project.open(Path("p")).params.teacher.model == chosen
+    assert open_project(Path("p")).params.teacher.model == chosen
 
 
 @pytest.mark.parametrize("mine", ["params.yaml", "results/table.csv", "work/draft.txt"])
@@ -275,7 +275,7 @@ def test_the_teachers_accuracy_is_by_answer_whatever_the_spelling(project):
     spellings = {answer: f"quite surely {answer}" for answer in training_answers("a", "b")}
     set_params(teacher={"spellings": spellings | {"liver": "x"}})
     assert run("cache-llm", "--step", 2) == 0 and run("weights", "--step", 2) == 0
-    step = Project.open().step(2)
+    step = step_of(2)
     assert 0 < Store(step.vlm_store).accuracy == pytest.approx(step.weights("lmt++", 0)["acc_llm"])
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from helpers import make_task, read_csv
 from PIL import Image
-from projects import run, run_stages, set_params, shrink
+from projects import run, run_stages, set_params, shrink, step_of
 
 from logitbank.cache.store import Store
 from logitbank.pipeline.api import Model
@@ -22,7 +22,6 @@ from logitbank.pipeline.report.explanation import MIX, TeacherLogits, logits_tab
 from logitbank.pipeline.report.statistics import continual_measures
 from logitbank.pipeline.report.table import Spread, Table
 from logitbank.stages.continual.explaining import logits_on
-from logitbank.stages.continual.project import Project
 
 
 def table(name):
@@ -73,7 +72,7 @@ def test_the_tables_follow_from_the_result_files(project):
     assert table("differences").difference["ft"] == pytest.approx(difference)
     assert (table("recall").filter(regex=r"never seen.*\)$") == 0).all(axis=None)
 
-    teacher, store = table("teacher").loc[2], Store(Project.open().step(2).vlm_store)
+    teacher, store = table("teacher").loc[2], Store(step_of(2).vlm_store)
     weights = pd.read_csv("results/weights.csv").query("method == 'lmt++' and step == 2")
     assert teacher.accuracy == pytest.approx(weights.acc_llm.iloc[0])
     assert (teacher.cells, teacher["epochs served"]) == (len(store.keys) * len(store.labels), 4)
@@ -99,7 +98,7 @@ def test_the_mix_by_hand():
 
 
 def test_explain_shows_a_rows_own_logits(project, capsys):
-    step = Project.open().step(3)
+    step = step_of(3)
     row, store = step.rows("train")[4], Store(step.vlm_store)
     shown = logits_on(row, step, None, None)
     assert (

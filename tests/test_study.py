@@ -20,7 +20,7 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.stages.lvlm.project import LvlmProject
+from logitbank.stages.kinds import open_project
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 IMAGE, QUESTION = "tasks/a/images/test-000.png", "Where is the grasper?"
@@ -105,7 +105,7 @@ def test_test_rows_change_nothing_that_is_trained(lvlm, monkeypatch):
         Path("tasks/a"),
         lambda rows: [r | {"answer": "new"} if r["split"] != "train" else r for r in rows],
     )
-    monkeypatch.setattr("logitbank.pipeline.training.loop.Fit.run", None)
+    monkeypatch.setattr("logitbank.pipeline.training.loop.Loop.run", None)
     assert run("gc", "--yes") == 0
     run_stages()
     assert {line["accuracy"] for line in read_csv(Path("results/lvlm.csv"))[:6]} == {"0.0"}
@@ -131,7 +131,7 @@ def test_conversations_a_judge_and_rivals(lvlm, server, model_folder, monkeypatc
     # As after `dvc pull` on another machine: no reply is paid for again.
     shutil.rmtree(".logitbank")
     server.requests.clear()
-    monkeypatch.setattr(CachedGenerator, "_ask", None)
+    monkeypatch.setattr(CachedGenerator, "_generate", None)
     run_stages()
     assert not server.requests
 
@@ -140,7 +140,7 @@ def test_an_outside_set_without_splits_is_all_tested_but_for_images_that_are_tra
     shutil.copy("tasks/a/images/train-000.png", "tasks/b/images/val-000.png")
     edit_rows(Path("tasks/b"), lambda rows: [{k: r[k] for k in r if k != "split"} for r in rows])
     expected = [row.key for row in read_task("tasks/b").rows if "val-000" not in row.image]
-    assert [row.key for row in LvlmProject.open().tasks["b"].split("test")] == expected
+    assert [row.key for row in open_project().tasks["b"].split("test")] == expected
 
 
 def test_a_misread_box_stops_the_survey(lvlm, capsys):
@@ -152,7 +152,7 @@ def test_a_misread_box_stops_the_survey(lvlm, capsys):
 def test_any_vlm_is_scored_and_a_reply_that_names_no_answer_goes_by_v(
     task, bank, model_folder, name
 ):
-    rows, spec = read_task(task).split("test")[:2], VlmSpec.find(str(model_folder(name)), bank=bank)
+    rows, spec = read_task(task).split("test")[:2], VlmSpec.find(str(model_folder(name)), memo=bank)
     said, known = CachedGenerator(spec, bank).answers(rows, ["yes", "no"]), ["yes", "no"]
     assert all(own.reply and "short answer" not in own.reply.lower() for own in said)
     assert [own.answer for own in said] == [
@@ -184,7 +184,7 @@ def test_ask_gives_the_projects_reply_and_box_and_goes_on_talking(lvlm, capsys, 
 
     assert run("ask", "work/grounding/gvle", image, QUESTION) == 0
     assert run("ask", "../copy", image, QUESTION, "--picture", image) == 1
-    assert "was not drawn by `ask`" in capsys.readouterr().err
+    assert "is not a picture that `ask` drew" in capsys.readouterr().err
     flip_bit(Path("../copy/adapter/adapter_model.safetensors"))
     assert run("verify", "../copy") == run("ask", "../copy", image, QUESTION) == 1
 
@@ -263,7 +263,7 @@ def test_a_mistake_is_named(lvlm, capsys, command, cause):
 def test_the_papers_preset_opens(task):
     assert run("init", "paper", "--preset", "lvlm-paper", "--task", task) == 0
     with contextlib.chdir("paper"):
-        params = LvlmProject.open().params
+        params = open_project().params
     assert (params.tuning.rank, params.tuning.rate, params.grounding.width) == (64, 1e-5, 768)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import contents, flip_bit
+from projects import step_of
 from safetensors.torch import load_file
 
 from logitbank.cache.bank import Bank
@@ -20,18 +21,16 @@ from logitbank.pipeline.students.loading import load_student, new_student
 from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.training import resuming, trainer
+from logitbank.pipeline.training import loop, resuming
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
-from logitbank.pipeline.training.run import finished
 from logitbank.pipeline.training.targets import Targets
-from logitbank.stages.continual.project import Project
 from logitbank.stages.continual.runs import StepRuns
 
 
 @pytest.fixture
 def step(project):
-    return Project.open().step(3)
+    return step_of(3)
 
 
 @pytest.fixture
@@ -92,10 +91,10 @@ def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which)
     targets, whole = run.teachers[which][1], np.ones(len(run.rows), np.float32)
     settings = TrainSettings(epochs=20)
     # A parent whose logits are no teacher's already.
-    earlier = StepRuns(Project.open().step(2)).run(METHODS["ft"], 0)
-    run = replace(run, parent=finished(replace(earlier, train=TrainSettings(epochs=20)), bank))
-    alone = finished(replace(run, alpha=0.0, teachers=[(whole, targets)], train=settings), bank)
-    untaught = finished(replace(run, alpha=0.0, teachers=[], train=settings), bank)
+    earlier = StepRuns(step_of(2)).run(METHODS["ft"], 0)
+    run = replace(run, parent=replace(earlier, training=TrainSettings(epochs=20)).finished(bank))
+    alone = replace(run, alpha=0.0, teachers=[(whole, targets)], training=settings).finished(bank)
+    untaught = replace(run, alpha=0.0, teachers=[], training=settings).finished(bank)
 
     def loss(checkpoint):
         student = load_student(checkpoint)
@@ -107,16 +106,16 @@ def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which)
 
 
 def test_old_and_new_head_rows_both_train(run, bank):
-    frozen = finished(replace(run, alpha=0.0, teachers=[]), bank)
-    heads = [load_file(c.file(WEIGHTS))["head.weight"] for c in (frozen, finished(run, bank))]
+    frozen = replace(run, alpha=0.0, teachers=[]).finished(bank)
+    heads = [load_file(c.file(WEIGHTS))["head.weight"] for c in (frozen, run.finished(bank))]
     old = load_file(run.parent.file(WEIGHTS))["head.weight"]
     assert len(heads[0]) > len(old) and torch.equal(heads[0][: len(old)], old)
     assert (heads[0] != heads[1]).any(dim=1).all()
 
 
 def test_a_seed_repeats_and_another_differs(step, run, bank):
-    assert finished(run, bank).about == Checkpoint(step.model("lmt++", 0)).about
-    assert finished(replace(run, seed=1), bank).recipe != finished(run, bank).recipe
+    assert run.finished(bank).about == Checkpoint(step.model("lmt++", 0)).about
+    assert replace(run, seed=1).finished(bank).recipe != run.finished(bank).recipe
 
 
 def test_a_setting_that_a_run_does_not_use_is_not_in_its_key(step):
@@ -138,39 +137,44 @@ class Counting(Method):
 
 
 def test_a_method_can_fit_a_head_and_hand_on_its_state(run, bank):
-    first = finished(replace(run, method=Counting), bank)
-    second = finished(replace(run, method=Counting, parent=first), bank)
-    batches = run.train.epochs * math.ceil(len(run.rows) / run.train.batch_size)
+    first = replace(run, method=Counting).finished(bank)
+    second = replace(run, method=Counting, parent=first).finished(bank)
+    batches = run.training.epochs * math.ceil(len(run.rows) / run.training.batch_size)
     assert load_file(second.file(METHOD_STATE))["batches"] == 2 * batches
     assert (load_student(second).head.bias == 7).all()
 
 
-@pytest.mark.parametrize("damaged", [False, True])
-def test_an_interrupted_run_resumes_to_the_same_bytes(run, bank, monkeypatch, damaged):
-    run = replace(run, method=Counting, train=TrainSettings(epochs=5, batch_size=8))
-    unbroken = contents(finished(run, Bank("other")).folder)
-    save, saved = resuming.save, []
+@pytest.mark.parametrize(("stop", "damaged"), [(3, False), (4, False), (4, True)])
+def test_an_interrupted_run_resumes_to_the_same_bytes(run, bank, monkeypatch, stop, damaged):
+    run = replace(run, method=Counting, training=TrainSettings(epochs=5, batch_size=8))
+    unbroken = contents(run.finished(Bank("other")).folder)
+    save, saved = resuming.Snapshot.save, []
 
     def interrupting(*arguments):
         save(*arguments)
         saved.append(1)
-        if len(saved) == 3:
+        if len(saved) == stop:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(trainer.resuming, "save", interrupting)
+    monkeypatch.setattr(resuming.Snapshot, "save", interrupting)
+    monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(loop, "SAVED_BYTES_A_SECOND", math.inf)
     with pytest.raises(KeyboardInterrupt):
-        finished(run, bank)
+        run.finished(bank)
     if damaged:
         flip_bit(bank.unfinished(run.key) / resuming.TENSORS)
-    assert contents(finished(run, bank).folder) == unbroken
-    assert len(saved) == (3 + 5 if damaged else 5) and not bank.unfinished(run.key).exists()
+    assert contents(run.finished(bank).folder) == unbroken
+    steps = 5 * math.ceil(len(run.rows) / 8)
+    assert (
+        len(saved) == (stop + steps if damaged else steps) and not bank.unfinished(run.key).exists()
+    )
 
 
 def test_a_damaged_student_in_the_bank_is_trained_again(run, bank):
-    kept = finished(run, bank).folder
+    kept = run.finished(bank).folder
     shutil.copytree(kept, "whole")
     flip_bit(kept / WEIGHTS)
-    assert contents(finished(run, bank).folder) == contents(Path("whole"))
+    assert contents(run.finished(bank).folder) == contents(Path("whole"))
 
 
 @pytest.mark.parametrize("scaled", [True, False])

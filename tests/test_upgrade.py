@@ -15,7 +15,7 @@ from projects import cells_scored, run, run_dvc, set_params, shell, students_tra
 from logitbank.cache.files import remove
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.versions import VERSIONS
-from logitbank.stages.continual.project import Project
+from logitbank.stages.kinds import open_project
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 
@@ -61,9 +61,9 @@ def test_a_new_setting_or_default_does_not_lock_it_out(released, capsys):
     Path("frozen.json").write_text(json.dumps(frozen))
     save_yaml(Path("params.yaml"), params)
     assert run("survey") == 0
-    opened = Project.open()
+    opened = open_project()
     assert opened.params.student.width == 4 != StudentSettings().width
-    assert opened.step(3).train_settings.epochs == 2
+    assert opened.params.training_of(opened.params.tasks[2]).epochs == 2
     set_params(student={"dropout": 0.3})
     assert run("survey") == 1
     assert "Changing `student.dropout` from 0.1 to 0.3" in capsys.readouterr().err

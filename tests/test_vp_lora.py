@@ -196,7 +196,7 @@ def test_the_blocks_read_each_image_as_its_own_grid_and_no_text(adapted, rows):
 @pytest.fixture
 def tuning(model_folder, rows, bank):
     return Tuning(
-        VlmSpec.find(str(model_folder("qwen2-vl")), bank=bank), "vp-lora", SETTINGS, 0, rows, []
+        VlmSpec.find(str(model_folder("qwen2-vl")), memo=bank), "vp-lora", SETTINGS, 0, rows, []
     )
 
 
@@ -250,6 +250,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
 
     monkeypatch.setattr(trainer, "answer_losses", interrupted)
     monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(loop, "SAVED_BYTES_A_SECOND", float("inf"))
     monkeypatch.setattr("logitbank.pipeline.vlm.image_encoder.encode_image", None)
     with pytest.raises(KeyboardInterrupt):
         tuning.finished(bank)

@@ -1,4 +1,4 @@
-"""The baseline scorers. Their weights, kernels, precision and threads are those of the fast ones."""
+"""The baseline scorers. They have the fast ones' weights, kernels, precision and threads."""
 
 import copy
 import inspect
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.vlm.answer_spans import Vocabulary

@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.bench.models import built_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload, made_up_answers
@@ -96,7 +96,7 @@ def _metered(model: Path, task: Path, answers: Sequence[str], bank: Path | None 
 def _cache_llm(model: Path, task: Path, answers: Sequence[str], root: Path) -> Metered:
     """All that the command does, with a model that has been found and loaded beforehand."""
     bank = Bank(root)
-    found = VlmSpec.find(str(model), bank=bank)
+    found = VlmSpec.find(str(model), memo=bank)
     scorer = TimedScorer(found.loaded())
     spec = type("Loaded", (VlmSpec,), {"load": lambda _: scorer})(**vars(found))
     done, process = threading.Event(), psutil.Process()

@@ -12,8 +12,9 @@ from torch.nn.functional import cross_entropy
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import LABELS, Features, write_features
+from logitbank.cache.keys import digest
 from logitbank.cache.selection import LooseCells
-from logitbank.cache.store import inverse
+from logitbank.cache.values import inverse
 from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
@@ -25,11 +26,12 @@ from logitbank.pipeline.students.loading import logits_of, new_student
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
 from logitbank.pipeline.training.dataset import Batch, StepDataset
+from logitbank.pipeline.training.loop import train_step
 from logitbank.pipeline.training.losses import distillation_loss
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import Targets
-from logitbank.pipeline.training.trainer import one_epoch, repeatable
+from logitbank.pipeline.training.trainer import repeatable
 
 SHAPE, ALPHA, WEIGHT = (25, 512), 0.8, 0.05
 
@@ -73,7 +75,7 @@ def epochs(work: Workload) -> Iterator[Figure]:
     yield Figure(title, ratios(with_teachers, alone), "×", note)
 
     # One batch, as shuffling draws it: each row from another frame.
-    few, known = rows[::4][: plain.train.batch_size], answers[:22]
+    few, known = rows[::4][: plain.training.batch_size], answers[:22]
     vlm = InstructBlipScorer(loaded_instructblip(work.size, work.offline))
     past = [new(known[:count]).eval() for count in (8, 12, 18)]
     cached, student = taught(few, Targets(known, inverse(vlm.score(few, known)))), new(known)
@@ -99,13 +101,28 @@ def _plain_run(work: Workload, rows: Sequence[Row]) -> Run:
     keys, file = list(dict.fromkeys(row.image_key for row in rows)), work.folder / "features.h5"
     patches = np.random.default_rng(0).standard_normal((len(keys), 1, *SHAPE), np.float32)
     write_features(
-        file, LooseCells(keys, LABELS, patches.__getitem__), {"kind": "random"}, "random"
+        file, LooseCells(keys, LABELS, patches.__getitem__), {"kind": "random"}, digest("random")
     )
-    settings = StudentSettings(), TrainSettings(), DistillSettings()
-    return Run(Method, Method.Options(), 0, 4, rows, [file], Features(file).description, *settings)
+    return Run(
+        method=Method,
+        options=Method.Options(),
+        seed=0,
+        step=4,
+        rows=rows,
+        features=[file],
+        encoder=Features(file).description,
+        student=StudentSettings(),
+        training=TrainSettings(),
+        distill=DistillSettings(),
+    )
 
 
-def _epoch(run: Run, student: Student) -> "partial[float]":
+def one_epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer) -> None:
+    for batch in method.dataset.shuffled():
+        train_step(optimiser, [method.loss(student, batch)])
+
+
+def _epoch(run: Run, student: Student) -> "partial[None]":
     use_onednn(student)
     optimiser = torch.optim.Adam(student.parameters(), fused=True)
     return partial(one_epoch, student.train(), Method(StepDataset(run, student), {}), optimiser)

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.bench.baselines import CopiedCacheScorer, LavisScorer
 from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import (
@@ -74,7 +74,7 @@ def race(
     rounds: int,
     baseline_rows: int,
 ) -> Figure:
-    """Time a row, against the quickest baseline. A baseline shares no work, so some rows will do."""
+    """Time a row, against the quickest baseline. That shares no work, so some rows will do."""
     own_rows, found = rows[:baseline_rows], list[Values]()
 
     def by(baseline: Teacher) -> None:
@@ -90,9 +90,9 @@ def race(
     if not difference <= TOLERANCE:
         raise LogitbankError(f"{title}: the scores differ by {difference} nats.")
     ours, theirs = [t / len(rows) for t in ours], [t / len(own_rows) for t in theirs]
-    note = f"{median(ours):.3g} s a row against {median(theirs):.3g}" + f" ({best} a pass)" * bool(
-        best
-    )
+    note = f"{median(ours):.3g} s a row against {median(theirs):.3g}"
+    if best:
+        note += f" ({best} a pass)"
     return Figure(title, ratios(theirs, ours), "×", f"{note}; within {difference:.0e} nats")
 
 

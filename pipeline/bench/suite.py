@@ -12,7 +12,7 @@ from logitbank.pipeline.bench.workload import Workload, made_up_answers
 from logitbank.pipeline.runtime.device import best_device
 
 # Each part is the function of its name in this module, which is imported only when it is run.
-PARTS = {
+PARTS: dict[defaults.Benchmark, str] = {
     "instructblip": "scorers",
     "decoder": "scorers",
     "epochs": "epochs",
@@ -25,17 +25,15 @@ GPU_SCALE = 16
 
 
 def figures(
-    parts: Sequence[str],
+    parts: Sequence[defaults.Benchmark],
     size: str,
     rounds: int,
     answers: Sequence[str],
     decoder: str,
     offline: bool,
 ) -> Iterator[Figure]:
-    scale, answers = (
-        GPU_SCALE if best_device().type == "cuda" else 1,
-        answers or made_up_answers(76),
-    )
+    scale = GPU_SCALE if best_device().type == "cuda" else 1
+    answers = answers or made_up_answers(76)
     with tempfile.TemporaryDirectory() as folder:
         work = Workload(Path(folder), size, rounds, answers, decoder, offline, scale)
         for part in parts:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFilter
 
-from logitbank.cache.files import publishing, require_replaceable
+from logitbank.cache.files import holds_only, publishing, require_replaceable
 from logitbank.pipeline.data.rows import Box
 
 Colour = tuple[int, int, int]
@@ -60,7 +60,7 @@ HELD_OUT_FRAMES = {"val": 10, "test": 40}
 
 def draw_demo(folder: Path) -> None:
     """Write the tasks under `folder`. They are the same every time."""
-    require_replaceable(folder, {domain.name for domain in DOMAINS}, "the demo")
+    require_replaceable(folder, "the demo", holds_only(folder, {own.name for own in DOMAINS}))
     with publishing(folder) as draft:
         for domain in DOMAINS:
             draw_task(

@@ -5,11 +5,12 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from logitbank.cache.keys import row_key
+from logitbank.pipeline.defaults import Split
 
-SPLITS = ("train", "val", "test")
+SPLITS: tuple[str, ...] = get_args(Split)
 Box = tuple[float, float, float, float]
 Item = TypeVar("Item")
 

@@ -1,6 +1,7 @@
 """From passages to a task of model-labelled rows."""
 
 import json
+import logging
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.splitting import splits_by_group
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.data.writing import new_task, write_rows
-from logitbank.pipeline.generation.clients import REMEDY, Client, banked_reply
+from logitbank.pipeline.generation.client import Client
 from logitbank.pipeline.generation.pairs import (
     REQUEST,
     Candidate,
@@ -24,9 +25,11 @@ from logitbank.pipeline.generation.pairs import (
     conversation,
 )
 from logitbank.pipeline.generation.passages import Passage
+from logitbank.pipeline.generation.replies import REMEDY, cached_reply, has_failed
 from logitbank.pipeline.runtime.progress import progress
 
 REJECTED = "rejected.jsonl"
+log = logging.getLogger(__name__)
 
 
 def generate_task(
@@ -38,11 +41,12 @@ def generate_task(
     bank: Bank,
 ) -> dict[str, Any]:
     """Write the task, and return the counts of what was kept and rejected."""
-    accepted, rejected = [], []
+    accepted, rejected, failed = [], [], 0
     with progress(client.name, len(passages), "passages") as done:
         for passage in passages:
             messages = conversation(passage.text, examples, labels)
-            reply, ended = banked_reply(client, messages, bank, origin(out, "all"), REQUEST)
+            reply, ended = said = cached_reply(client, messages, bank, origin(out, "all"), REQUEST)
+            failed += has_failed(client, REQUEST, said)
             found = list(candidates(reply, ended, passage.text, examples, labels))
             if good := [pair for pair in found if not pair.fault]:
                 accepted.append((passage, good))
@@ -50,6 +54,11 @@ def generate_task(
                 if pair.fault:
                     rejected.append({**asdict(pair), "source_text": passage.text, "reply": reply})
             done(1)
+    if failed:
+        log.warning(
+            "%d replies were empty or cut off. Running this command again asks only for those.",
+            failed,
+        )
 
     counts = {
         "replies": len(passages),

@@ -9,7 +9,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data import limits
 from logitbank.pipeline.data.rows import answer_name, tidy
 from logitbank.pipeline.data.table import sound_records
-from logitbank.pipeline.generation.clients import Messages, Request, usable_text
+from logitbank.pipeline.generation.client import Messages, Request
+from logitbank.pipeline.generation.replies import usable_text
 
 Examples = Mapping[str, Sequence[tuple[str, str]]]
 EXAMPLES: Examples = {

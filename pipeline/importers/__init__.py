@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from logitbank.pipeline.defaults import DataSet
 from logitbank.pipeline.importers import (
     cholec80,
     cholect50,
@@ -14,7 +15,7 @@ from logitbank.pipeline.importers import (
 )
 from logitbank.pipeline.importers.source import Source
 
-READERS: dict[str, Callable[[Path], Source]] = {
+READERS: dict[DataSet, Callable[[Path], Source]] = {
     "endovis18": endovis.read_2018,
     "endovis17": endovis.read_2017,
     "cholec80": cholec80.read,

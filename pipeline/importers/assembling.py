@@ -16,7 +16,7 @@ from logitbank.cache.features import LABELS, write_features
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.cache.selection import LooseCells
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.cells import CORNERS
 from logitbank.pipeline.data.images import open_image
 from logitbank.pipeline.data.rows import Row

@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
+from logitbank.cache.replies import Address
+from logitbank.cache.values import Reply
 from logitbank.pipeline.data.conversations import Turn, asking, content_of, images_in, subject_of
 from logitbank.pipeline.data.rows import Row, answer_name, pieces
-from logitbank.pipeline.data.task import origin, origin_of
+from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.runtime.progress import progress
-from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import fill, note_origins
+from logitbank.pipeline.scoring.filling import TeacherPass, fill, note_origins
+from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter
 
 if TYPE_CHECKING:
     from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
+    from logitbank.pipeline.vlm.model import LoadedVlm
 
 SHORT_TOKENS, LONG_TOKENS = 24, 256
 FRAMES_AT_ONCE = 16
@@ -31,22 +33,21 @@ class Said:
     answer: str
 
 
-def generator_for(spec: VlmSpec) -> "TrieGenerator | PlainGenerator":
+def generator_for(
+    spec: VlmSpec, vlm: "LoadedVlm", embeddings: BankedEmbeddings | None = None
+) -> "TrieGenerator | PlainGenerator":
     from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
     from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 
-    vlm = spec.loaded()
-    return (
-        TrieGenerator(vlm, ImageEncoder(vlm, spec.seen))
-        if spec.scorer == "decoder"
-        else PlainGenerator(vlm)
-    )
+    if spec.scorer == "decoder":
+        return TrieGenerator(vlm, ImageEncoder(vlm, embeddings))
+    return PlainGenerator(vlm)
 
 
 def as_tuned(model: str, bank: Bank | None) -> VlmSpec:
     """An adapter runs at the precision that it was tuned at."""
     precision = Adapter(model).about["precision"] if Adapter.is_at(model) else "float32"
-    return VlmSpec.find(model, precision=precision, bank=bank)
+    return VlmSpec.find(model, precision=precision, memo=bank)
 
 
 def named_answer(reply: str, known: Sequence[str]) -> str | None:
@@ -59,7 +60,7 @@ class CachedGenerator:
 
     def __init__(self, spec: VlmSpec, bank: Bank) -> None:
         self.spec, self._bank = spec, bank
-        self._records: dict[str, dict[str, Any]] = {}
+        self._vlm: LoadedVlm | None = None
 
     def short_replies(self, rows: Sequence[Row]) -> list[str]:
         return self.replies([asking(row, self.spec.prompt) for row in rows], SHORT_TOKENS)
@@ -71,73 +72,68 @@ class CachedGenerator:
         """
         replies = self.short_replies(rows)
         named = [named_answer(reply, known) for reply in replies]
-        likeliest: dict[str, str] = {}
-        if vague := [row for row, name in zip(rows, named, strict=True) if name is None]:
-            # One copy of the model at a time.
-            vars(self).pop("_generator", None)
-            for folder in {row.folder for row in vague}:
-                own = [row for row in vague if row.folder == folder]
-                cells, _ = fill(self._bank, self.spec, own, known, origin_of(own), Workers())
-                best = zip(own, cells.read().argmin(1), strict=True)
-                likeliest |= {row.key: known[n] for row, n in best}
+        vague = [row for row, name in zip(rows, named, strict=True) if name is None]
+        addresses = [self._address(asking(row, self.spec.prompt), known) for row in vague]
+        likeliest = self._bank.replies.once(
+            addresses, lambda missing: self._likeliest([vague[n] for n in missing], known)
+        )
+        stand_ins = {row.key: reply.text for row, reply in zip(vague, likeliest, strict=True)}
         return [
-            Said(reply, name or likeliest[row.key])
+            Said(reply, name or stand_ins[row.key])
             for row, reply, name in zip(rows, replies, named, strict=True)
         ]
 
     def replies(self, talks: Sequence[Talk], most_tokens: int = LONG_TOKENS) -> list[str]:
-        if lacking := self.lacking(talks, most_tokens):
-            self._bank.require_writable()
-            note_origins(self._bank, (row for talk in talks for row in images_in(talk)))
-            self._bank_embeddings([talk for own in lacking.values() for talk in own.values()])
-            with progress(f"{self.spec.name} replies", len(lacking), "frames") as done:
-                for some in pieces(lacking.items(), FRAMES_AT_ONCE):
-                    self._ask(dict(some), most_tokens)
-                    done(len(some))
-        return [self._kept(subject_of(talk))["replies"][_key(talk, most_tokens)] for talk in talks]
+        if frames := self.lacking(talks, most_tokens):
+            self._generate(frames, most_tokens)
+        addresses = [self._address(talk, most_tokens) for talk in talks]
+        return [reply.text for reply in self._bank.replies.once(addresses, lambda _: ())]
 
-    def lacking(self, talks: Sequence[Talk], most_tokens: int) -> dict[str, dict[str, Talk]]:
-        """The talks with no reply in the bank, by frame and key, in a fixed order."""
-        frames: dict[str, dict[str, Talk]] = {}
-        keyed = {(subject_of(talk), _key(talk, most_tokens)): talk for talk in talks}
-        for subject, key in sorted(keyed):
-            if key not in self._kept(subject)["replies"]:
-                frames.setdefault(subject, {})[key] = keyed[subject, key]
-        return frames
+    def lacking(self, talks: Sequence[Talk], most_tokens: int) -> list[list[Talk]]:
+        """The distinct talks with no reply in the bank, by frame, in a fixed order."""
+        addresses = [self._address(talk, most_tokens) for talk in talks]
+        found = zip(talks, addresses, self._bank.replies.find(addresses), strict=True)
+        missing = {(subject_of(talk), at.entry): talk for talk, at, reply in found if not reply}
+        frames: dict[str, list[Talk]] = {}
+        for subject, entry in sorted(missing):
+            frames.setdefault(subject, []).append(missing[subject, entry])
+        return list(frames.values())
 
-    @cached_property
-    def _generator(self) -> "TrieGenerator | PlainGenerator":
-        return generator_for(self.spec)
+    def _generate(self, frames: list[list[Talk]], most_tokens: int) -> None:
+        self._bank.require_writable()
+        images = [row for frame in frames for talk in frame for row in images_in(talk)]
+        note_origins(self._bank, images)
+        self._vlm = self._vlm or self.spec.loaded()
+        embeddings = BankedEmbeddings(self.spec, self._bank)
+        generator = generator_for(self.spec, self._vlm, embeddings)
+        if self.spec.scorer == "decoder":
+            embeddings.filled(self._vlm, images)
 
-    def _bank_embeddings(self, talks: Sequence[Talk]) -> None:
-        from logitbank.pipeline.scoring.image_embeddings import bank_embeddings
+        def ask(talks: list[Talk]) -> None:
+            self._bank.replies.once(
+                [self._address(talk, most_tokens) for talk in talks],
+                lambda missing: generator.reply([talks[n] for n in missing], most_tokens),
+            )
 
-        if images := getattr(self._generator, "images", None):
-            bank_embeddings(images, (row for talk in talks for row in images_in(talk)))
+        with progress(f"{self.spec.name} replies", len(frames), "frames") as done:
+            for some in pieces(frames, FRAMES_AT_ONCE):
+                ask([talk for frame in some for talk in frame])
+                done(len(some))
 
-    def _ask(self, frames: dict[str, dict[str, Talk]], most_tokens: int) -> None:
-        talks = {key: talk for own in frames.values() for key, talk in own.items()}
-        written = self._generator.reply(list(talks.values()), most_tokens)
-        replies = {key: text for key, (text, _) in zip(talks, written, strict=True)}
-        for subject, own in frames.items():
-            kept = self._kept(subject)
-            sources = {origin(row.folder, "all") for t in own.values() for row in images_in(t)}
-            record = {
-                "replies": kept["replies"] | {key: replies[key] for key in own},
-                "origins": sorted(sources.union(kept["origins"])),
-            }
-            self._bank.replies.put(self._record_key(subject), record)
-            self._records[subject] = record
+    def _likeliest(self, rows: Sequence[Row], known: Sequence[str]) -> list[Reply]:
+        # Scoring loads the model itself, and there may be no room for two.
+        self._vlm = None
+        best: dict[str, int] = {}
+        for folder in {row.folder for row in rows}:
+            own = [row for row in rows if row.folder == folder]
+            cells, _ = fill(TeacherPass(self.spec, own, known), self._bank)
+            best.update(zip(cells.keys, cells.read().argmin(1), strict=True))
+        return [Reply(known[best[row.key]]) for row in rows]
 
-    def _record_key(self, subject: str) -> str:
-        return digest([self.spec.recipe, VERSIONS["replying"], subject])
-
-    def _kept(self, subject: str) -> dict[str, Any]:
-        if subject not in self._records:
-            record = self._bank.replies.get(self._record_key(subject))
-            self._records[subject] = record or {"replies": {}, "origins": []}
-        return self._records[subject]
-
-
-def _key(talk: Talk, most_tokens: int) -> str:
-    return digest([content_of(talk), most_tokens])
+    def _address(self, talk: Talk, limit: int | Sequence[str]) -> Address:
+        """`limit` is the most tokens that the reply may have, or the answers that it may be."""
+        return Address(
+            record=digest([self.spec.recipe, VERSIONS["replying"], subject_of(talk)]),
+            entry=digest([content_of(talk), limit]),
+            origins=frozenset(origin(row.folder, "all") for row in images_in(talk)),
+        )

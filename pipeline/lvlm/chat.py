@@ -10,10 +10,10 @@ from logitbank.pipeline.data.conversations import ASSISTANT, USER, Turn
 from logitbank.pipeline.data.images import read_image
 from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.lvlm.cached_generator import LONG_TOKENS, as_tuned, generator_for
+from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.model import corners
-from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
-from logitbank.pipeline.scoring.asking import encoder_of
+from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
 
@@ -37,9 +37,10 @@ class Chat:
         if tuned := self._grounded.adapter_folder if self._grounded else folder:
             adapter = Adapter(tuned)
             self._prompt = adapter.prompt if adapter.answers and not verbatim else "{question}"
-            self._generator = generator_for(as_tuned(str(tuned), None))
+            spec = as_tuned(str(tuned), None)
+            self._generator = generator_for(spec, spec.loaded())
         if self._grounded:
-            encoder = encoder_of(folder, self._grounded.about["encoder"]).load()
+            encoder = EncoderSpec.saved_with(folder, self._grounded.about["encoder"]).load()
             self._patches = encoder.encode([self.image])
             self._grounder = load_grounder(self._grounded)
 

@@ -8,7 +8,8 @@ from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.lvlm.boxes import Boxes, box_scores, boxes_of, has_box, question_only_boxes
 from logitbank.pipeline.lvlm.cached_generator import Said, named_answer
-from logitbank.pipeline.lvlm.grounding.run import Examples, GroundingCheckpoint
+from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
+from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.metrics import scores
 
 Scores = dict[str, Any]

@@ -1,20 +1,20 @@
 """One model on one task, outside a project."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import Conversation
 from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.task import Task
-from logitbank.pipeline.generation.clients import Client
+from logitbank.pipeline.generation.client import Client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator, as_tuned
 from logitbank.pipeline.lvlm.conversations.judging import judge_label, judge_scores, to_judge
 from logitbank.pipeline.lvlm.evaluation import Scores, floor_scores, grounding_scores, reply_scores
-from logitbank.pipeline.lvlm.grounding.run import Examples, GroundingCheckpoint
+from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
+from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.tuning.run import in_split
-from logitbank.pipeline.scoring.asking import encoder_of
+from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.vlm.adapter import Adapter
 
 
@@ -34,14 +34,13 @@ class Examination:
 
     def scores(self, known: Sequence[str]) -> Scores:
         """Accuracy is the VLM's, and a baseline's own where there is no VLM."""
-        rows, found, replies = self._rows, Scores(), len(self._rows) * [""]
+        rows, found = self._rows, Scores()
         if self._model:
             known = known or (self._adapter and self._adapter.answers) or self._own_answers()
-            said = self._model.answers(rows, known)
-            found, replies = reply_scores(rows, said, known), [own.reply for own in said]
+            found = reply_scores(rows, self._model.answers(rows, known), known)
         if grounded := self._grounded:
-            encoder = encoder_of(Path(grounded.folder), grounded.about["encoder"], self._bank)
-            examples = Examples.of(rows, encoder, self._bank).with_replies(replies)
+            encoder = EncoderSpec.saved_with(grounded.folder, grounded.about["encoder"], self._bank)
+            examples = Examples.of(rows, encoder, self._bank).with_replies_of(self._model)
             found = grounding_scores(grounded, examples)[0] | found
         floor = {"question_only": floor_scores(self._training, rows)} if self._training else {}
         split = self._task.split_record

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import publishing
+from logitbank.cache.files import publishing, require_replaceable
 
 # Neither occurs in tissue, and they stay apart in colour blindness.
 TRUE, PREDICTED = "#ffe100", "#00d5ff"
@@ -28,18 +28,18 @@ def with_boxes(
     return picture
 
 
-def require_picture_or_nothing(path: Path) -> None:
+def require_room(path: Path) -> None:
     if path.suffix.lower() != ".png":
         raise LogitbankError(f"The picture is a PNG file, so {path} must end in .png.")
-    if path.exists():
-        with suppress(OSError), Image.open(path) as earlier:
-            if earlier.info.get(MARK[0]) == MARK[1]:
-                return
-        raise LogitbankError(f"{path} exists and was not drawn by `ask`. Give another --picture.")
+    is_ours = False
+    with suppress(OSError), Image.open(path) as earlier:
+        is_ours = earlier.info.get(MARK[0]) == MARK[1]
+    require_replaceable(path, "a picture that `ask` drew", is_ours)
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
-    require_picture_or_nothing(path)
-    (mark := PngInfo()).add_text(*MARK)
+    require_room(path)
+    mark = PngInfo()
+    mark.add_text(*MARK)
     with publishing(path) as draft:
         picture.save(draft, "PNG", pnginfo=mark)

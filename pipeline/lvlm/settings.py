@@ -1,34 +1,30 @@
 """Settings of tuning and of grounding."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from logitbank.pipeline.settings import Count, Positive, Settings
+from logitbank.pipeline.settings import Count, Dropout, FitSettings, TransformerSettings
 from logitbank.pipeline.vlm.adapter import AdapterShape
 
-AdapterKind = Literal["none", "lora", "vp-lora"]
 Target = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
-class FitSettings(Settings):
-    rate: Positive
-    epochs: Count
-    batch_size: Count
+class AdamWSettings(FitSettings):
     weight_decay: Annotated[float, Field(ge=0)] = 0.1
 
 
-class TuningSettings(FitSettings):
-    rate: Positive = 1e-3
+class TuningSettings(AdamWSettings):
     epochs: Count = 4
-    batch_size: Count = 2  # frames, each with all that is said about it
+    batch_size: Count = Field(default=2, description="frames, each with all that is said about it")
     rank: Count = 16
     alpha: Count = 32
     dropout: Dropout = 0.05
-    targets: Annotated[list[Target], Field(min_length=1)] = Field(["q_proj", "k_proj", "v_proj"])
-    layers: Count | Literal["all"] = "all"
-    placement: Literal["input", "low-rank"] = "input"
+    targets: list[Target] = Field(default=["q_proj", "k_proj", "v_proj"], min_length=1)
+    layers: Count | Literal["all"] = Field(default="all", description="how many are adapted")
+    placement: Literal["input", "low-rank"] = Field(
+        default="input", description="of VP-LoRA's blocks, which the paper has at the input"
+    )
 
     def shape(self, kind: str) -> AdapterShape:
         layers = None if self.layers == "all" else self.layers
@@ -38,21 +34,17 @@ class TuningSettings(FitSettings):
         return AdapterShape(kind, self.rank, self.alpha, self.dropout, targets, layers, placement)
 
 
-class GroundingSettings(FitSettings):
-    rate: Positive = 1e-3
+class GroundingSettings(TransformerSettings, AdamWSettings):
     epochs: Count = 20
-    batch_size: Count = 32
     width: Count = 64
     heads: Count = 4
     coattention_layers: Count = 1
     encoder_layers: Count = 1
-    encoder: str | None = None  # a pretrained ViT or DeiT, in place of `encoder_layers` new ones
-    gate: Literal["token", "flat"] = "token"
-    readout: Literal["pointer", "mean"] = "pointer"
+    encoder: str | None = Field(
+        default=None, description="a pretrained ViT or DeiT, in place of those layers"
+    )
+    gate: Literal["token", "flat"] = Field(default="token", description="the paper's is flat")
+    readout: Literal["pointer", "mean"] = Field(
+        default="pointer", description="the paper's is mean"
+    )
     dropout: Dropout = 0.1
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width {self.width} must be a multiple of heads, {self.heads}")
-        return self

@@ -1,6 +1,6 @@
-"""Timing a little of each costly part of a study, for `plan`."""
+"""Timing a little of each costly part of an LVLM project, for `plan`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -17,32 +17,40 @@ from logitbank.pipeline.vlm.decoder import Decoder
 from logitbank.pipeline.vlm.generators import TrieGenerator
 from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.lora import add_adapter
-from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
+from logitbank.pipeline.vlm.model import LoadedVlm
 
 USUAL_REPLY_TOKENS = 3
 Frames = Sequence[Sequence[Row]]
 
 
-class Seen(ImageEncoder):
-    """The trial's sights, in place of those that the run will have in the bank."""
-
-    def __init__(self, images: dict[str, ImageEmbeddings]) -> None:
-        self._images = images
-
-    def of(self, rows: Iterable[Row]) -> dict[str, ImageEmbeddings]:
-        return self._images
-
-
-def seconds_a_frame(base: VlmSpec, frames: Frames, tunings: Sequence[Tuning]) -> dict[str, float]:
-    """For `seeing`, `replying` and each kind of adapter."""
-    images: dict[str, ImageEmbeddings] = {}
-    times = _frozen(base, [row for frame in frames for row in frame], images)
-    times |= {tuning.kind: _tuning(tuning, frames, Seen(images)) for tuning in tunings}
-    return {name: spent / len(frames) for name, spent in times.items()}
+def seconds_to_encode_and_reply(base: VlmSpec, frames: Frames) -> dict[str, float]:
+    """For each frame: its `encoding` by the vision tower, and then the `replying`."""
+    vlm, rows = base.loaded(), [row for frame in frames for row in frame]
+    generator = TrieGenerator(vlm, _knowing(vlm, frames))
+    asked = [asking(row, base.prompt) for row in rows]
+    return {
+        "encoding": _warm(lambda: ImageEncoder(vlm).of(rows)) / len(frames),
+        "replying": _warm(lambda: generator.reply(asked, USUAL_REPLY_TOKENS)) / len(frames),
+    }
 
 
-def seconds_a_grounding(settings: GroundingSettings, grid: int, rows: Sequence[Row]) -> float:
-    """From one batch of made-up patches."""
+def seconds_to_tune(tuning: Tuning, frames: Frames) -> float:
+    """For each frame in each epoch, once its embeddings are known."""
+    vlm = tuning.base.stock()
+    add_adapter(vlm, tuning.settings.shape(tuning.kind))
+    use_onednn(vlm.model)
+    decoder, encoder = Decoder(vlm), _knowing(vlm, frames)
+    said = [[Exchange.of(row, tuning.base.prompt) for row in frame] for frame in frames]
+
+    def step() -> None:
+        for part in answer_losses(decoder, encoder, said):
+            part.backward()
+
+    return _warm(step) / len(frames)
+
+
+def seconds_to_ground(settings: GroundingSettings, grid: int, rows: Sequence[Row]) -> float:
+    """For one model, from one batch of made-up patches."""
     batch, device = rows[: settings.batch_size], best_device()
     model = Grounder(settings, "aligned", (grid**2, 384), 2, new_vit(settings, None))
     use_onednn(model.to(device))
@@ -52,23 +60,9 @@ def seconds_a_grounding(settings: GroundingSettings, grid: int, rows: Sequence[R
     return spent * settings.epochs * len(rows) / len(batch)
 
 
-def _frozen(
-    base: VlmSpec, rows: Sequence[Row], images: dict[str, ImageEmbeddings]
-) -> dict[str, float]:
-    vlm, asked = base.loaded(), [asking(row, base.prompt) for row in rows]
-    generator = TrieGenerator(vlm, Seen(images))
-    return {
-        "seeing": _warm(lambda: images.update(ImageEncoder(vlm).of(rows))),
-        "replying": _warm(lambda: generator.reply(asked, USUAL_REPLY_TOKENS)),
-    }
-
-
-def _tuning(tuning: Tuning, frames: Frames, images: ImageEncoder) -> float:
-    add_adapter(vlm := tuning.base.stock(), tuning.settings.shape(tuning.kind))
-    use_onednn(vlm.model)
-    decoder = Decoder(vlm)
-    said = [[Exchange.of(row, tuning.base.prompt) for row in frame] for frame in frames]
-    return _warm(lambda: [part.backward() for part in answer_losses(decoder, images, said)])
+def _knowing(vlm: LoadedVlm, frames: Frames) -> ImageEncoder:
+    images = ImageEncoder(vlm).of(frame[0] for frame in frames)
+    return ImageEncoder(vlm, {k: v.embeddings.float().cpu().numpy() for k, v in images.items()})
 
 
 def _warm(work: Callable[[], object]) -> float:

@@ -5,12 +5,13 @@ Where it does as well as LMT++, the VLM has only smoothed the labels.
 
 import numpy as np
 
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
 
 
 class UniformLlm(LmtPlusPlus):
     name = "uniform-llm"
+    takes_flat_vlm = True
 
     @classmethod
     def vlm_logits(cls, logits: Values) -> Values:

@@ -1,26 +1,24 @@
-"""The results of an `lvlm` project: its CSV files, its tables and its page."""
+"""The report of an `lvlm` project."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from logitbank.cache.files import write_bytes
 from logitbank.pipeline.data.cells import CORNERS
 from logitbank.pipeline.data.images import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.lvlm.boxes import boxes_of, iou
 from logitbank.pipeline.lvlm.pictures import PREDICTED, TRUE, with_boxes
-from logitbank.pipeline.report.metrics import Metrics, separate_metrics, task_metrics, write_metrics
-from logitbank.pipeline.report.page import render
+from logitbank.pipeline.report.metrics import Metrics, separate_metrics, task_metrics
+from logitbank.pipeline.report.report import Report
 from logitbank.pipeline.report.results import FLOOR, SYNTHETIC
 from logitbank.pipeline.report.splits import overlap_notices, splits_table, with_overlap
-from logitbank.pipeline.report.table import Table, csv_text, with_notices, write_tables
+from logitbank.pipeline.report.table import Table, with_notices
 
 COLUMNS = ["adapter", "aligned", "task", "accuracy", "macro_f1", "miou"]
 ALIGNED = {"unaligned": False, "aligned": True}
@@ -124,22 +122,23 @@ class Evaluation:
         return Table("cost", "Cost", note, ["Model", "Trained parameters", "Seconds"], rows)
 
 
-def write_results(found: Evaluation, test_rows: Mapping[str, Sequence[Row]], folder: Path) -> None:
-    for split, name in (("val", "validation.csv"), ("test", "lvlm.csv")):
-        scores = with_overlap(found.ablation(split), found.splits)
-        write_bytes(folder / name, csv_text(scores).encode())
-    write_metrics(found.metrics(), found.splits, found.synthetic, folder)
+def lvlm_report(found: Evaluation, test_rows: Mapping[str, Sequence[Row]]) -> Report:
     predictions = _predictions(found, test_rows)
-    write_bytes(folder / "predictions.csv", csv_text(predictions.drop(columns="row")).encode())
-    write_tables(tables := found.tables(), folder / "tables")
-    page = render(
-        "lvlm.html.jinja",
-        notice=" ".join(found.notices),
+    return Report(
+        tables=found.tables(),
+        frames={
+            "validation": with_overlap(found.ablation("val"), found.splits),
+            "lvlm": with_overlap(found.ablation("test"), found.splits),
+            "predictions": predictions.drop(columns="row"),
+        },
+        metrics=found.metrics(),
+        splits=found.splits,
+        synthetic=found.synthetic,
+        notices=found.notices,
         metrics_notices=found.metrics_notices,
-        tables=tables,
-        gallery=_gallery(predictions),
+        template="lvlm.html.jinja",
+        page_values={"gallery": _gallery(predictions)},
     )
-    write_bytes(folder / "report.html", page.encode())
 
 
 def _cells(records: Sequence[Record], *names: str) -> list[list[Any]]:
@@ -187,7 +186,8 @@ def _gallery(predictions: pd.DataFrame) -> list[dict[str, Any]]:
 def _picture(line: Mapping[Any, Any]) -> dict[str, Any]:
     truth = boxes_of([line["row"]])[0]
     guess = np.array([line[f"{corner}_share"] for corner in CORNERS], np.float32)
-    (image := load_image(line["row"])).thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    image = load_image(line["row"])
+    image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
     drawn = [
         ((box * (2 * image.size)).tolist(), c, "") for box, c in ((truth, TRUE), (guess, PREDICTED))
     ]

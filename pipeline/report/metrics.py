@@ -1,12 +1,8 @@
 """metrics.json, by which experiments are compared. A metric's name says which tasks it covers."""
 
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Collection
 
 import pandas as pd
-
-from logitbank.cache.files import write_json
-from logitbank.pipeline.report.splits import Splits, overlap_metric
 
 Metrics = dict[str, float]
 
@@ -26,13 +22,6 @@ def separate_metrics(split: str, by_task: pd.DataFrame) -> Metrics:
             for task, value in by_task[name].items()
         }
     )
-
-
-def write_metrics(
-    metrics: Mapping[str, Metrics], splits: Splits, synthetic: bool, folder: Path
-) -> None:
-    marked = {model: own | overlap_metric(splits) for model, own in metrics.items()}
-    write_json(folder / "metrics.json", {"synthetic": marked} if synthetic else marked)
 
 
 def _rounded(metrics: Metrics) -> Metrics:

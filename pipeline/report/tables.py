@@ -54,7 +54,8 @@ def paper_tables(results: Results) -> Iterator[Table]:
     ablations = [m.name for m in ABLATIONS if m.name in results.methods]
     groups = {"methods": [name for name in results.methods if name not in ablations]}
     if ablations:
-        groups["ablations"] = ablations + [LmtPlusPlus.name] * (LmtPlusPlus.name in results.methods)
+        reference = [name for name in results.methods if name == LmtPlusPlus.name]
+        groups["ablations"] = ablations + reference
     steps = [int(n) for n in results.summary.step.unique() if n > 1 or n == results.last_step]
     header = [f"step {n}: {task}" for n in steps for task in (*results.tasks_at(n), "mean")]
     for (group, methods), (score, label) in itertools.product(groups.items(), SCORES.items()):
@@ -96,10 +97,8 @@ def continual(results: Results) -> Table:
 
 
 def matrix(results: Results, method: str) -> Table:
-    own, tasks = (
-        results.summary[results.summary.method == method],
-        list(results.summary.task.unique()),
-    )
+    own = results.summary[results.summary.method == method]
+    tasks = list(results.summary.task.unique())
     rows: list[list[Cell]] = [
         [f"step {step}", *(Spread.of(at.accuracy[at.task == task]) for task in tasks)]
         for step, at in own.groupby("step")

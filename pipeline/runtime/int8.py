@@ -17,7 +17,7 @@ class Int8Linear(nn.Linear):
         rounded, scales = _rounded(inputs.flatten(0, -2))
         if len(rounded) < FEWEST_ROWS:
             rounded = pad(rounded, (0, 0, 0, FEWEST_ROWS - len(rounded)))
-        result = (torch._int_mm(rounded, self.weight.T)[: len(scales)] * scales).mul_(self.scales)
+        result = (_product(rounded, self.weight.T)[: len(scales)] * scales).mul_(self.scales)
         result = result if self.bias is None else result.add_(self.bias)
         return result.unflatten(0, inputs.shape[:-1])
 
@@ -33,6 +33,13 @@ def use_int8(model: Any) -> None:
             layer.weight = nn.Parameter(rounded, requires_grad=False)
             layer.register_buffer("scales", scales.T)
             layer.__class__ = Int8Linear
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """PyTorch's integer product is private. Without it, the stock one gives the same sums."""
+    if hasattr(torch, "_int_mm"):
+        return torch._int_mm(left, right)
+    return (left.double() @ right.double()).int()
 
 
 def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from logitbank.cache.bank import Bank
-from logitbank.cache.digests import FileDigests
+from logitbank.cache.digests import DigestMemo, FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime import hub
 from logitbank.pipeline.runtime.model_folder import (
@@ -28,6 +27,7 @@ class ModelFiles:
     revision: str | None
     config: dict[str, Any]
     digests: dict[str, str]
+    memo: DigestMemo | None = None
 
     def __post_init__(self) -> None:
         # These may come from a checkpoint that someone else wrote.
@@ -35,7 +35,7 @@ class ModelFiles:
             require_inside(file, self.name)
 
     @classmethod
-    def find(cls, name: str, bank: Bank | None = None) -> Self:
+    def find(cls, name: str, memo: DigestMemo | None = None) -> Self:
         local = Path(name).expanduser()
         if local.is_dir():
             folder, revision, name = local.resolve(), None, str(local.resolve())
@@ -46,7 +46,7 @@ class ModelFiles:
         if not (folder / CONFIG).is_file():
             raise LogitbankError(f"{name} has no {CONFIG}, so it is not a transformers model.")
         digests = {}
-        with bank.digests(folder) if bank else FileDigests(None) as known:
+        with memo.digests(folder) if memo else FileDigests(None) as known:
             for file in files_read(folder):
                 if (folder / file).exists():
                     digests[file] = known.of(folder / file)
@@ -54,7 +54,7 @@ class ModelFiles:
                     digests[file] = hub.published_digest(name, revision, file)
                 else:
                     raise LogitbankError(f"{name} has no {file}. {ONLY_SAFETENSORS}")
-        return cls(name, revision, read_settings(folder / CONFIG), digests)
+        return cls(name, revision, read_settings(folder / CONFIG), digests, memo)
 
     @property
     def pinned_name(self) -> str:
@@ -65,7 +65,7 @@ class ModelFiles:
         unlisted = self.digests.keys() - recorded.keys()
         return recorded.items() <= self.digests.items() and not any(map(is_usual_setting, unlisted))
 
-    def fetch(self, bank: Bank | None = None, weights: bool = True) -> Path:
+    def fetch(self, weights: bool = True) -> Path:
         """A folder on this machine, from which only the files that were fingerprinted are read."""
         folder = Path(self.name)
         wanted = {
@@ -73,7 +73,7 @@ class ModelFiles:
         }
         if self.revision:
             folder = hub.download(self.name, self.revision, list(wanted))
-        with bank.digests(folder) if bank else FileDigests(None) as known:
+        with self.memo.digests(folder) if self.memo else FileDigests(None) as known:
             changed = [
                 file
                 for file, expected in wanted.items()

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from logitbank.pipeline.runtime.process import keep_freed_memory
 
-HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+# PyTorch may withdraw these, as they are private. Its stock products then run in their place.
+OPERATORS = ("_linear_pointwise", "_reorder_linear_weight")
 # oneDNN lays a weight out for inputs of about this many rows. Others still work.
 USUAL_ROWS = 256
 # What the kernel can apply to its result, by the name of transformers' class for it.
@@ -28,8 +30,14 @@ BLOCKS = [
 ]
 
 
+@cache
+def has_onednn() -> bool:
+    is_built_in = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    return is_built_in and all(hasattr(torch.ops.mkldnn, name) for name in OPERATORS)
+
+
 def suits_onednn(tensor: Tensor) -> bool:
-    return HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
+    return tensor.is_cpu and tensor.dtype == torch.float32 and has_onednn()
 
 
 def product(

@@ -110,7 +110,7 @@ def _unpack_and_run(packed: bytes) -> Any:
 
 def worker_environments(count: int, gpus: list[str], cores: int) -> list[dict[str, str]]:
     """One worker for each GPU at most, and an equal share of the cores for each worker."""
-    pinned = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or count * [dict[str, str]()]
+    pinned = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or [{} for _ in range(count)]
     threads = str(max(1, cores // len(pinned)))
     return [{**gpu, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} for gpu in pinned]
 

@@ -16,8 +16,8 @@ from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest, key_array
 from logitbank.cache.partition import Partition
 from logitbank.cache.selection import Selection
-from logitbank.cache.shard import Values
 from logitbank.cache.software import in_words, software
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.teachers.base import TeacherSpec
 

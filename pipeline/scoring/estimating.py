@@ -3,20 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
+from logitbank.pipeline.data.rows import Row, in_fixed_order
+from logitbank.pipeline.scoring.filling import TeacherPass
 from logitbank.pipeline.scoring.jobs import HalvingTeacher, has_gpu, whole_frames
 from logitbank.pipeline.teachers.base import TeacherSpec
 
-# A trial takes whole frames, and doubles them until it fills a call or runs this long.
+# A timing probe takes whole frames, and doubles them until it fills a call or runs this long.
 PROBE_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
-class Item:
+class Estimate:
     """A line of the plan. `seconds` is None where it was not timed."""
 
     stage: str
@@ -27,45 +27,33 @@ class Item:
 
 
 class Planner:
-    """With `trial`, a few of the missing rows are scored on this machine, and timed."""
+    """With `probes`, a little of the missing work is done on this machine, and timed."""
 
-    def __init__(self, bank: Bank, trial: bool) -> None:
-        self.bank, self.trial = bank, trial
+    def __init__(self, bank: Bank, probes: bool) -> None:
+        self.bank, self._probes = bank, probes
         self._loaded: dict[str, HalvingTeacher] = {}
         self._loading: dict[str, float] = {}
 
-    def scores(
-        self, stage: str, spec: TeacherSpec, rows: Sequence[Row], labels: Sequence[str]
-    ) -> Item:
-        return self._item(stage, "cells", spec, rows, labels, attrgetter("key"))
+    def estimate(
+        self, stage: str, unit: str, total: int, to_do: int, seconds: Callable[[], float]
+    ) -> Estimate:
+        """`seconds` is the timing probe. It says how long what is to do would take."""
+        if not to_do:
+            return Estimate(stage, unit, total, 0, 0.0)
+        return Estimate(stage, unit, total - to_do, to_do, seconds() if self._probes else None)
 
-    def features(self, stage: str, spec: TeacherSpec, rows: Sequence[Row]) -> Item:
-        images = [frame[0] for frame in by_frame(rows)]
-        return self._item(stage, "images", spec, images, ["patches"], attrgetter("image_key"))
+    def teacher_pass(self, stage: str, wanted: TeacherPass) -> Estimate:
+        misses = wanted.banked(self.bank).misses()
+        hits = wanted.hits(misses)
 
-    def _item(
-        self,
-        stage: str,
-        unit: str,
-        spec: TeacherSpec,
-        rows: Sequence[Row],
-        labels: Sequence[str],
-        key_of: Callable[[Row], str],
-    ) -> Item:
-        misses = (
-            self.bank.partition(digest(spec.recipe))
-            .select(list(map(key_of, rows)), labels)
-            .misses()
-        )
-        missing = sum(len(miss.positions) * len(miss.labels) for miss in misses)
-        seconds = None if missing else 0.0
-        if missing and self.trial:
-            lacking = [
-                (in_fixed_order(rows[n] for n in miss.positions), miss.labels) for miss in misses
-            ]
-            seconds = sum(self._seconds(spec, *miss) for miss in lacking)
-            seconds += self._loading[digest(spec.recipe)]
-        return Item(stage, unit, len(rows) * len(labels) - missing, missing, seconds)
+        def seconds() -> float:
+            total = 0.0
+            for miss in misses:
+                rows = in_fixed_order(wanted.rows[n] for n in miss.positions)
+                total += self._seconds(wanted.spec, rows, miss.labels)
+            return total + self._loading[wanted.fingerprint]
+
+        return self.estimate(stage, wanted.unit, hits.scored + hits.reused, hits.scored, seconds)
 
     def _seconds(self, spec: TeacherSpec, rows: Sequence[Row], labels: Sequence[str]) -> float:
         from logitbank.pipeline.runtime.device import seconds

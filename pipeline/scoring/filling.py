@@ -1,11 +1,10 @@
 """Scoring the cells that the bank lacks, and no others."""
 
 import itertools
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Self
@@ -13,21 +12,21 @@ from typing import Self
 import numpy as np
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.features import LABELS
 from logitbank.cache.keys import bytes_digest, digest, key_array
 from logitbank.cache.partition import Partition
 from logitbank.cache.selection import Misses, Selection
-from logitbank.cache.shard import Values
-from logitbank.pipeline.data.rows import Row, in_fixed_order, pieces
-from logitbank.pipeline.data.task import origin as origin_at
+from logitbank.cache.values import Values
+from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, pieces
+from logitbank.pipeline.data.task import origin, origin_of
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.agreement import Agreement
+from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
 from logitbank.pipeline.scoring.jobs import ScoringJob, has_gpu, score_job, unload, whole_frames
+from logitbank.pipeline.scoring.shard_writer import ShardWriter
 from logitbank.pipeline.teachers.base import TeacherSpec
-
-# What a crash can lose, beyond the jobs that are running.
-SAVE_EVERY_SECONDS = 10.0
-SHARD_VALUES = 2**20
+from logitbank.pipeline.teachers.vlm import VlmSpec
 
 
 @dataclass(frozen=True)
@@ -43,75 +42,77 @@ class HitCounts:
         )
 
 
-class ShardWriter:
-    """Gathers finished jobs into shards, and saves what it holds however the run ends."""
+@dataclass(frozen=True)
+class TeacherPass:
+    """The cells that are wanted of one teacher: its scores for these rows × labels."""
 
-    def __init__(self, partition: Partition, origin: str) -> None:
-        self._partition, self._origin = partition, origin
-        self._held: dict[tuple[str, ...], tuple[list[str], list[Values]]] = {}
-        self._size, self._saved = 0, time.monotonic()
+    spec: TeacherSpec
+    rows: Sequence[Row]
+    labels: Sequence[str]
+    key_of: Callable[[Row], str] = attrgetter("key")
+    unit: str = "cells"
 
-    def add(self, keys: list[str], labels: Sequence[str], values: Values) -> None:
-        held_keys, held_values = self._held.get(tuple(labels), ([], []))
-        # One assignment, so that Ctrl-C cannot leave keys without their values.
-        self._held[tuple(labels)] = held_keys + keys, [*held_values, values]
-        self._size += values.size
-        if self._size >= SHARD_VALUES or time.monotonic() - self._saved >= SAVE_EVERY_SECONDS:
-            self._save()
+    @classmethod
+    def of_images(cls, encoder: TeacherSpec, rows: Sequence[Row]) -> Self:
+        """An encoder's features of the rows' images, each image once."""
+        images = [frame[0] for frame in by_frame(rows)]
+        return cls(encoder, images, LABELS, attrgetter("image_key"), "images")
 
-    def _save(self) -> None:
-        seconds_a_value = (time.monotonic() - self._saved) / max(1, self._size)
-        for labels, (keys, parts) in list(self._held.items()):
-            values = np.concatenate(parts)
-            self._partition.add(keys, labels, values, self._origin, seconds_a_value * values.size)
-            del self._held[labels]
-        self._size, self._saved = 0, time.monotonic()
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.spec.recipe)
 
-    def __enter__(self) -> Self:
-        return self
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(map(self.key_of, self.rows))
 
-    def __exit__(self, *exception: object) -> None:
-        self._save()
+    def banked(self, bank: Bank) -> Selection:
+        return bank.partition(self.fingerprint).select(self.keys, self.labels)
+
+    def hits(self, misses: Sequence[Misses] = ()) -> HitCounts:
+        missing = sum(len(miss.positions) * len(miss.labels) for miss in misses)
+        rows, labels = len(self.rows), len(self.labels)
+        return HitCounts(rows, labels, missing, rows * labels - missing)
 
 
 def fill(
-    bank: Bank,
-    spec: TeacherSpec,
-    rows: Sequence[Row],
-    labels: Sequence[str],
-    origin: str,
-    workers: Workers,
-    key_of: Callable[[Row], str] = attrgetter("key"),
+    wanted: TeacherPass, bank: Bank, workers: Workers | None = None
 ) -> tuple[Selection, HitCounts]:
-    """The teacher's cells for these rows and labels. It is loaded only if some are missing."""
-    fingerprint = digest(spec.recipe)
-    partition, keys = bank.partition(fingerprint), [key_of(row) for row in rows]
-    note_origins(bank, rows)
-    with bank.claim(digest([fingerprint, bytes_digest(np.unique(key_array(keys)).tobytes())])):
-        cells = partition.select(keys, labels)
-        misses = cells.misses()
-        missing = sum(len(miss.positions) * len(miss.labels) for miss in misses)
-        if missing:
+    """The wanted cells. The teacher is loaded only if the bank lacks some."""
+    partition = bank.partition(wanted.fingerprint)
+    note_origins(bank, wanted.rows)
+    rows_digest = bytes_digest(np.unique(key_array(wanted.keys)).tobytes())
+    with bank.claim(digest([wanted.fingerprint, rows_digest])):
+        cells = partition.select(wanted.keys, wanted.labels)
+        if misses := cells.misses():
             bank.require_writable()
-            run, on_gpu = uuid.uuid4().hex, all(workers.everywhere(has_gpu))
-            jobs = _jobs(run, spec, rows, misses, on_gpu)
-            # On a cluster, the next job may go to another worker.
-            jobs = _looking_ahead(jobs) if workers.in_process else jobs
-            try:
-                Agreement(spec, bank, partition, partial(_score, workers, run, spec)).require(
-                    cells, rows
-                )
-                with (
-                    ShardWriter(partition, origin) as writer,
-                    progress(spec.name, missing, "cells") as done,
-                ):
-                    for job, values in workers.map(score_job, jobs):
-                        writer.add([key_of(row) for row in job.rows], job.answers, values)
-                        done(len(job.rows) * len(job.answers))
-            finally:
-                workers.everywhere(unload, run)
-            cells = partition.select(keys, labels)
-    return cells, HitCounts(len(rows), len(labels), missing, len(rows) * len(labels) - missing)
+            _score_misses(wanted, cells, bank, partition, workers or Workers())
+            cells = partition.select(wanted.keys, wanted.labels)
+    return cells, wanted.hits(misses)
+
+
+def _score_misses(
+    wanted: TeacherPass, cells: Selection, bank: Bank, partition: Partition, workers: Workers
+) -> None:
+    spec, misses, load_id = wanted.spec, cells.misses(), uuid.uuid4().hex
+    if isinstance(spec, VlmSpec):
+        spec = replace(spec, embeddings=BankedEmbeddings(spec, bank))
+    jobs = _jobs(load_id, spec, wanted.rows, misses, on_gpu=all(workers.everywhere(has_gpu)))
+    # On a cluster, the next job may go to another worker.
+    if workers.in_process:
+        jobs = _looking_ahead(jobs)
+    try:
+        agreement = Agreement(spec, bank, partition, partial(_score, workers, load_id, spec))
+        agreement.require(cells, wanted.rows)
+        with (
+            ShardWriter(partition, origin_of(wanted.rows)) as writer,
+            progress(spec.name, wanted.hits(misses).scored, "cells") as done,
+        ):
+            for job, values in workers.map(score_job, jobs):
+                writer.add(list(map(wanted.key_of, job.rows)), job.answers, values)
+                done(len(job.rows) * len(job.answers))
+    finally:
+        workers.everywhere(unload, load_id)
 
 
 def note_origins(bank: Bank, rows: Iterable[Row]) -> None:
@@ -120,28 +121,27 @@ def note_origins(bank: Bank, rows: Iterable[Row]) -> None:
     for row in rows:
         images.setdefault((row.folder, row.split), set()).add(row.image_key)
     for source, keys in images.items():
-        bank.note_origin(origin_at(*source), keys)
+        bank.note_origin(origin(*source), keys)
 
 
 def _score(
-    workers: Workers, run: str, spec: TeacherSpec, rows: Sequence[Row], labels: Sequence[str]
+    workers: Workers, load_id: str, spec: TeacherSpec, rows: Sequence[Row], labels: Sequence[str]
 ) -> Values:
-    ((_, values),) = workers.map(score_job, [ScoringJob(run, spec, rows, labels)])
+    ((_, values),) = workers.map(score_job, [ScoringJob(load_id, spec, rows, labels)])
     return values
 
 
 def _jobs(
-    run: str, spec: TeacherSpec, rows: Sequence[Row], misses: Sequence[Misses], on_gpu: bool
+    load_id: str, spec: TeacherSpec, rows: Sequence[Row], misses: Sequence[Misses], on_gpu: bool
 ) -> Iterator[ScoringJob]:
     size = spec.call_size
     for miss in misses:
         # The last bits of a score depend on its batch, so batches must not depend on row order.
         lacking = in_fixed_order(rows[n] for n in miss.positions)
         for answers in pieces(miss.labels, size.answers):
-            for group in whole_frames(
-                lacking, size.rows_for(len(answers), on_gpu), size.frame_rows
-            ):
-                yield ScoringJob(run, spec, group, answers)
+            at_once = size.rows_for(len(answers), on_gpu)
+            for group in whole_frames(lacking, at_once, size.frame_rows):
+                yield ScoringJob(load_id, spec, group, answers)
 
 
 def _looking_ahead(jobs: Iterator[ScoringJob]) -> Iterator[ScoringJob]:

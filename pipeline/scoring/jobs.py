@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.teachers.base import Teacher, TeacherSpec
 
 
 @dataclass(frozen=True)
 class ScoringJob:
-    run: str
+    load_id: str  # the jobs that have the same one share a loaded teacher
     spec: TeacherSpec
     rows: Sequence[Row]
     answers: Sequence[str]
@@ -69,10 +69,10 @@ _one_at_a_time = threading.Lock()
 
 def score_job(job: ScoringJob) -> Values:
     with _one_at_a_time:
-        if job.run not in _loaded:
-            _loaded[job.run] = HalvingTeacher(job.spec.load())
-        _loaded[job.run].expect([*job.rows, *job.upcoming])
-        values = _loaded[job.run].score(job.rows, job.answers).astype(np.float32, copy=False)
+        if job.load_id not in _loaded:
+            _loaded[job.load_id] = HalvingTeacher(job.spec.load())
+        _loaded[job.load_id].expect([*job.rows, *job.upcoming])
+        values = _loaded[job.load_id].score(job.rows, job.answers).astype(np.float32, copy=False)
     if not np.isfinite(values).all():
         row, answer = np.argwhere(~np.isfinite(values))[0][:2]
         raise LogitbankError(
@@ -82,8 +82,8 @@ def score_job(job: ScoringJob) -> Values:
     return values
 
 
-def unload(run: str) -> None:
-    _loaded.pop(run, None)
+def unload(load_id: str) -> None:
+    _loaded.pop(load_id, None)
 
 
 def has_gpu() -> bool:

@@ -1,25 +1,26 @@
 """From a teacher or encoder, by way of the bank, to a published store or features file."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
 
-import numpy as np
-
-from logitbank.cache import features
 from logitbank.cache.bank import Bank
-from logitbank.cache.errors import DamageError, LogitbankError
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features, write_features
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
-from logitbank.cache.selection import Cells, Selection
-from logitbank.cache.shard import Values
-from logitbank.cache.store import CHUNK_CELLS, ROOT, Store, require_store_or_nothing, write_store
-from logitbank.pipeline.data.rows import Row, answer_name, by_frame
+from logitbank.cache.selection import Cells
+from logitbank.cache.store import (
+    CHUNK_CELLS,
+    TOKEN_COUNTS,
+    Store,
+    keep_token_counts,
+    write_store,
+)
+from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import HitCounts, fill
-from logitbank.pipeline.scoring.token_counts import keep_counts, token_counts
+from logitbank.pipeline.scoring.filling import HitCounts, TeacherPass, fill
 from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -37,26 +38,25 @@ def cache_scores(
     spellings: Mapping[str, str] | None = None,
 ) -> HitCounts:
     """Write the teacher's scores to the store `out`. `spellings` has some answers' labels."""
-    require_store_or_nothing(out)
-    origin, note = origin_of(rows), bank.memo(out)
-    said = [[row.key for row in rows], [row.answer for row in rows]]
-    wanted = digest([spec.name, spec.recipe, said, list(labels), dict(spellings or {})])
-    partition = bank.partition(digest(spec.recipe))
-    if _is_current(out, note, wanted) and not partition.select(said[0], labels).misses():
-        return HitCounts(len(rows), len(labels), 0, len(rows) * len(labels))
-    adopt_store(out, bank, origin)
-    tokens = token_counts(spec, labels, bank) if isinstance(spec, VlmSpec) else {}
-    cells, hits = fill(bank, spec, rows, labels, origin, workers or Workers())
+    Store.require_room(out)
+    wanted, note = TeacherPass(spec, rows, labels), bank.memo(out)
+    said = [wanted.keys, [row.answer for row in rows]]
+    request = digest([spec.name, spec.recipe, said, list(labels), dict(spellings or {})])
+    if _is_current(out, note, request) and not wanted.banked(bank).misses():
+        return wanted.hits()
+    Store.adopt(out, bank, origin_of(rows))
+    tokens = _token_counts(spec, labels, bank) if isinstance(spec, VlmSpec) else {}
+    cells, hits = fill(wanted, bank, workers)
     about = {
         "teacher": {"name": spec.name, **spec.recipe},
-        "fingerprint": digest(spec.recipe),
+        "fingerprint": wanted.fingerprint,
         "quantity": spec.quantity,
         "accuracy": teacher_accuracy(cells, rows, spec.quantity, spellings),
         "tokens": tokens,
     }
     write_store(out, cells, about)
     if bank.writable:
-        write_sealed(note, {"store": Store(out).checksum, "of": wanted}, NOTE_VERSION)
+        write_sealed(note, {"store": Store(out).checksum, "of": request}, NOTE_VERSION)
     return hits
 
 
@@ -64,35 +64,12 @@ def cache_features(
     spec: EncoderSpec, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers | None = None
 ) -> HitCounts:
     """Write the features of the rows' images to the HDF5 file `out`."""
-    features.require_features_or_nothing(out)
-    adopt_features(out, bank, origin_of(rows))
-    cells, hits = fill_features(spec, rows, bank, workers or Workers())
-    features.write_features(out, cells, spec.description, digest(spec.recipe))
+    Features.require_room(out)
+    Features.adopt(out, bank, origin_of(rows))
+    wanted = TeacherPass.of_images(spec, rows)
+    cells, hits = fill(wanted, bank, workers)
+    write_features(out, cells, spec.description, wanted.fingerprint)
     return hits
-
-
-def fill_features(
-    spec: EncoderSpec, rows: Sequence[Row], bank: Bank, workers: Workers
-) -> tuple[Selection, HitCounts]:
-    """The banked features of the rows' images, each image once."""
-    images, image_key = [frame[0] for frame in by_frame(rows)], attrgetter("image_key")
-    return fill(bank, spec, images, features.LABELS, origin_of(rows), workers, image_key)
-
-
-def adopt_store(path: Path, bank: Bank, origin: str) -> None:
-    """Take what is whole in a store into the bank. It may have come from another machine."""
-    if bank.writable and (path / ROOT).exists():
-        with suppress(DamageError):
-            store = Store(path)
-            keep_counts(store.tokens, store.fingerprint, bank)
-            _adopt(bank, store, store.labels, store.whole_chunks(), origin)
-
-
-def adopt_features(path: Path, bank: Bank, origin: str) -> None:
-    if bank.writable:
-        with suppress(DamageError):
-            found = features.Features(path)
-            _adopt(bank, found, features.LABELS, found.chunks(), origin)
 
 
 def teacher_accuracy(
@@ -109,25 +86,20 @@ def teacher_accuracy(
     return right / len(rows)
 
 
-def _is_current(out: Path, note: Path, wanted: str) -> bool:
+def _is_current(out: Path, note: Path, request: str) -> bool:
     """Whether this bank wrote the store that is there, for the same request, and it is whole."""
     with suppress(LogitbankError):
         noted, store = read_sealed(note, NOTE_VERSION), Store(out)
         store.verify()
-        return (noted["store"], noted["of"]) == (store.checksum, wanted)
+        return (noted["store"], noted["of"]) == (store.checksum, request)
     return False
 
 
-def _adopt(
-    bank: Bank,
-    source: Store | features.Features,
-    labels: Sequence[str],
-    chunks: Iterable[tuple[list[str], Values]],
-    origin: str,
-) -> None:
-    partition, keys = bank.partition(source.fingerprint), source.keys
-    lacking = {keys[n] for miss in partition.select(keys, labels).misses() for n in miss.positions}
-    for chunk_keys, values in chunks if lacking else ():
-        if wanted := [n for n, key in enumerate(chunk_keys) if key in lacking]:
-            cells = [chunk_keys[n] for n in wanted], labels, np.take(values, wanted, 0)
-            partition.add(*cells, origin, scored_with=source.software)
+def _token_counts(spec: VlmSpec, labels: Sequence[str], bank: Bank) -> dict[str, int]:
+    """A new answer is tokenized here, so an unusable one is found before any weight is loaded."""
+    partition = bank.partition(digest(spec.recipe))
+    for miss in partition.select([TOKEN_COUNTS], labels).misses():
+        tokens_of = spec.tokenization().answer_tokens
+        keep_token_counts({answer: len(tokens_of(answer)) for answer in miss.labels}, partition)
+    counts = partition.select([TOKEN_COUNTS], labels).read()[0]
+    return dict(zip(labels, map(int, counts), strict=True))

@@ -2,28 +2,25 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors import safe_open
 
-from logitbank.cache.artifact import Artifact
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.cache.trained_model import TrainedModel
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import StudentSettings
-
-if TYPE_CHECKING:
-    from logitbank.cache.features import Features
 
 WEIGHTS = "model.safetensors"
 METHOD_STATE = "carried.safetensors"
 
 
-class Checkpoint(Artifact):
-    kind, command = "student", "train-student"
+class Checkpoint(TrainedModel):
+    kind, weights, command, noun = "student", WEIGHTS, "train-student", "a student"
 
     def __init__(self, folder: Path | str) -> None:
         super().__init__(folder)
-        self.answers: list[str] = self.about["answers"]
         self.settings = StudentSettings(**self.about["student"])
         self.encoder_fingerprint: str = self.about["features"]["fingerprint"]
 
@@ -51,7 +48,7 @@ class Checkpoint(Artifact):
         aside = {"name", "revision", "encoding_version"} if own["kind"] != IMPORTED else set()
         return all(own.get(part) == encoder.get(part) for part in {*own, *encoder} - aside)
 
-    def require_encoder(self, features: "Features") -> None:
+    def require_encoder(self, features: Features) -> None:
         if not self.takes(features.encoder):
             raise LogitbankError(
                 f"{features.path} comes from another encoder than {self.folder} was trained on. "

@@ -67,9 +67,8 @@ class LightStudent(Student):
         words = words + self.word_positions(_places(words).clamp(max=WORD_POSITIONS - 1))
         # The answer is read from a token that starts as the whole question, and so knows from
         # the first layer which patches to look at.
-        gist = (words * is_word[..., None]).sum(1, keepdim=True) / is_word.sum(1).sqrt()[
-            :, None, None
-        ]
+        lengths = is_word.sum(1)[:, None, None]
+        gist = (words * is_word[..., None]).sum(1, keepdim=True) / lengths.sqrt()
         seen = self.patch_projection(layer_norm(patches, patches.shape[-1:]))
         seen = seen + self.patch_positions(_places(seen))
 

@@ -1,23 +1,27 @@
 """Making a student, afresh or from a checkpoint, and running it over rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
 from logitbank.cache.features import Features
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.runtime.device import best_device
-from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.settings import StudentKind, StudentSettings
 from logitbank.pipeline.students.analytic import AnalyticHeads
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 
-KINDS = {"light": LightStudent, "visualbert": VisualBertStudent, "visualbert-resmlp": ResMlpStudent}
+KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str]], Student]] = {
+    "light": LightStudent,
+    "visualbert": VisualBertStudent,
+    "visualbert-resmlp": ResMlpStudent,
+}
 ROWS_AT_ONCE = 256
 
 

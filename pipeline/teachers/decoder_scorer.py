@@ -1,13 +1,12 @@
 """The fast scorer for decoder-only VLMs, such as SmolVLM, LLaVA and Qwen-VL."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from logitbank.cache.partition import Partition
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.vlm.answer_spans import AnswerSpans
@@ -21,20 +20,23 @@ class DecoderScorer:
     """A frame is one tree: the image is its trunk, and questions and then answers branch off."""
 
     def __init__(
-        self, vlm: LoadedVlm, node_budget: int | None = None, seen: Partition | None = None
+        self,
+        vlm: LoadedVlm,
+        node_budget: int | None = None,
+        embeddings: Mapping[str, Values] | None = None,
     ) -> None:
         self.vlm, self.node_budget = vlm, node_budget or vlm.tokens_at_once()
-        self._decoder, self._images = Decoder(vlm), ImageEncoder(vlm, seen)
+        self._decoder, self._encoder = Decoder(vlm), ImageEncoder(vlm, embeddings)
 
     def expect(self, rows: Sequence[Row]) -> None:
-        self._images.expect(rows)
+        self._encoder.expect(rows)
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         tokenization, frames = self.vlm.tokenization, by_frame(rows)
         tokens = [tokenization.answer_tokens(answer) for answer in answers]
         groups = split_trie(tokens, self.node_budget)
-        images = self._images.of(rows)
+        images = self._encoder.of(rows)
         prompts = [
             [self._decoder.prompt(asking(row, tokenization.prompt), images) for row in frame]
             for frame in frames

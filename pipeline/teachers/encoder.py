@@ -1,5 +1,6 @@
 """The frozen image encoder, which gives a student its patches."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from PIL import Image
 
-from logitbank.cache.bank import Bank
+from logitbank.cache.digests import DigestMemo
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.shard import Values
+from logitbank.cache.files import publishing
+from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
+from logitbank.pipeline.runtime.model_folder import require_inside
 from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.versions import VERSIONS
 
@@ -26,6 +29,8 @@ TRANSFORMERS = {"dinov2", "dinov2_with_registers", "vit", "deit"}
 # Width and height, as in the features that LMT++ was published with.
 CONVOLUTIONAL_SIZE = (256, 300)
 TRANSFORMER_SIZE = (224, 224)
+# Where a trained model carries an encoder that came from a folder, and so has no hub name.
+ENCODER_FOLDER = "encoder"
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,6 @@ class EncoderSpec:
 
     files: ModelFiles
     grid: int
-    bank: Bank | None
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
     tolerance = 0.002
@@ -42,16 +46,28 @@ class EncoderSpec:
 
     @classmethod
     def find(
-        cls, model: str = defaults.ENCODER, grid: int = defaults.GRID, bank: Bank | None = None
+        cls,
+        model: str = defaults.ENCODER,
+        grid: int = defaults.GRID,
+        memo: DigestMemo | None = None,
     ) -> Self:
-        files, known = ModelFiles.find(model, bank), CONVOLUTIONAL | TRANSFORMERS
+        files, known = ModelFiles.find(model, memo), CONVOLUTIONAL | TRANSFORMERS
         if (kind := files.config.get("model_type")) not in known:
             raise LogitbankError(
                 f"The encoder {model} is a {kind} model. Choose one of: {', '.join(sorted(known))}."
             )
         if "preprocessor_config.json" not in files.digests:
             raise LogitbankError(f"The encoder {model} has no preprocessor_config.json.")
-        return cls(files, grid, bank)
+        return cls(files, grid)
+
+    @classmethod
+    def saved_with(
+        cls, model: Path, description: dict[str, Any], memo: DigestMemo | None = None
+    ) -> Self:
+        """The encoder that a trained model's folder describes, and may hold."""
+        revision = description["revision"]
+        name = description["name"] if revision else str(model / ENCODER_FOLDER)
+        return cls(ModelFiles(name, revision, {}, description["files"], memo), description["grid"])
 
     @property
     def name(self) -> str:
@@ -72,7 +88,19 @@ class EncoderSpec:
         return {"name": self.name, "revision": self.files.revision, **self.recipe}
 
     def load(self) -> "Encoder":
-        return Encoder(self.files.fetch(self.bank), self.grid)
+        return Encoder(self.files.fetch(), self.grid)
+
+
+def include_encoder(model: Path, description: dict[str, Any], source: str) -> None:
+    """Copy the encoder into a trained model's folder, if `source` is a folder."""
+    is_local = description["kind"] != defaults.IMPORTED and not description["revision"]
+    if is_local and Path(source).is_dir():
+        with publishing(model / ENCODER_FOLDER) as draft:
+            draft.mkdir()
+            for name in description["files"]:
+                copy = draft / require_inside(name, model)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(Path(source, name), copy)
 
 
 class Encoder:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
@@ -54,11 +54,8 @@ class InstructBlipScorer:
         return torch.cat(losses).cpu().numpy()[:, columns]
 
     def _patches(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        model, config, patches = (
-            self.vlm.model,
-            self.vlm.model.config.vision_config,
-            dict[str, Tensor](),
-        )
+        model, patches = self.vlm.model, dict[str, Tensor]()
+        config = model.config.vision_config
         at_once = max(1, self.node_budget // (config.image_size // config.patch_size) ** 2)
         for frames in pieces((frame[0] for frame in by_frame(rows)), at_once):
             pixels = torch.cat([self._prefetcher.take(row)["pixel_values"] for row in frames])

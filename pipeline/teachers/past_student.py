@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.features import Features
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.base import CallSize

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.vlm.model import LoadedVlm

@@ -1,13 +1,14 @@
 """A vision-language model as a teacher: what identifies it, and which scorer runs it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
-from logitbank.cache.bank import Bank
+from logitbank.cache.digests import DigestMemo
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
-from logitbank.cache.partition import Partition
+from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize, Teacher
@@ -18,18 +19,12 @@ if TYPE_CHECKING:
     from logitbank.pipeline.vlm.model import LoadedVlm
     from logitbank.pipeline.vlm.tokenization import Tokenization
 
-PRECISIONS = ("float32", "bfloat16", "int8")
+PRECISIONS = get_args(defaults.Precision)
 # How far two machines' V may differ on average, in nats, by rounding alone.
 TOLERANCES = {"float32": 0.005, "bfloat16": 1.0, "int8": 4.0}
 # Their image tokens attend causally, at plain positions, which is what the tree mask assumes.
 FAST_DECODERS = {("idefics3", "llama"), ("smolvlm", "llama"), ("llava", "llama")}
 QWEN_VL = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
-
-
-def check_prompt(prompt: str) -> str:
-    if "{question}" not in prompt:
-        raise LogitbankError(f"The prompt {prompt!r} has no {{question}}. Add it where it belongs.")
-    return prompt
 
 
 def prompt_for(model: str, prompt: str) -> str:
@@ -42,8 +37,9 @@ class VlmSpec:
     files: ModelFiles
     prompt: str
     precision: str
-    bank: Bank | None
     adapter: Adapter | None = None
+    # The vision tower's output for the images where it is known, by image key.
+    embeddings: Mapping[str, Values] | None = None
     quantity = "loss"
     reads_images = True
 
@@ -53,16 +49,19 @@ class VlmSpec:
         model: str,
         prompt: str = defaults.PROMPT,
         precision: str = "float32",
-        bank: Bank | None = None,
+        memo: DigestMemo | None = None,
     ) -> Self:
         """The teacher with this hub name, or in this folder, which may be an adapter's."""
-        check_prompt(prompt)
+        if "{question}" not in prompt:
+            raise LogitbankError(
+                f"The prompt {prompt!r} has no {{question}}. Add it where it belongs."
+            )
         if precision not in PRECISIONS:
-            raise LogitbankError(f"The precision {precision!r} must be float32, bfloat16 or int8.")
+            raise LogitbankError(f"The precision {precision!r} must be one of {PRECISIONS}.")
         if Adapter.is_at(model):
             adapter = Adapter(Path(model).expanduser().resolve())
-            return cls(adapter.base(bank), prompt_for(model, prompt), precision, bank, adapter)
-        files = ModelFiles.find(model, bank)
+            return cls(adapter.base(memo), prompt_for(model, prompt), precision, adapter)
+        files = ModelFiles.find(model, memo)
         if not {"preprocessor_config.json", "processor_config.json"} & files.digests.keys():
             raise LogitbankError(
                 f"{model} has no image processor. The teacher must be an image-text model, "
@@ -78,7 +77,7 @@ class VlmSpec:
             raise LogitbankError(
                 f"{model} has no folder qformer_tokenizer. Copy it with the model."
             )
-        return cls(files, prompt, precision, bank)
+        return cls(files, prompt, precision)
 
     @property
     def name(self) -> str:
@@ -105,10 +104,6 @@ class VlmSpec:
         return digest(["vision", self.files.digests, self.precision, VERSIONS["scoring"]])
 
     @property
-    def seen(self) -> Partition | None:
-        return self.bank.partition(self.vision_fingerprint) if self.bank else None
-
-    @property
     def scorer(self) -> str:
         config = self.files.config
         family = config.get("model_type"), (config.get("text_config") or {}).get("model_type")
@@ -128,13 +123,13 @@ class VlmSpec:
     def tokenization(self) -> "Tokenization":
         from logitbank.pipeline.vlm.tokenization import Tokenization
 
-        return Tokenization.load(self.files.fetch(self.bank, weights=False), self.prompt)
+        return Tokenization.load(self.files.fetch(weights=False), self.prompt)
 
     def stock(self) -> "LoadedVlm":
         """The model, with its adapter, on PyTorch's own kernels."""
         from logitbank.pipeline.vlm.model import LoadedVlm
 
-        vlm = LoadedVlm.load(self.files.fetch(self.bank), self.prompt, self.precision)
+        vlm = LoadedVlm.load(self.files.fetch(), self.prompt, self.precision)
         if self.precision == "int8":
             from logitbank.pipeline.runtime.int8 import use_int8
 
@@ -150,7 +145,10 @@ class VlmSpec:
 
         vlm = self.stock()
         # A model that we do not know may read a layer's weight itself, which packing rules out.
-        (use_onednn if self.scorer == "plain" else pack_weights)(vlm.model)
+        if self.scorer == "plain":
+            use_onednn(vlm.model)
+        else:
+            pack_weights(vlm.model)
         return vlm
 
     def load(self) -> Teacher:
@@ -161,4 +159,6 @@ class VlmSpec:
         vlm = self.loaded()
         if self.scorer == "instructblip":
             return InstructBlipScorer(vlm)
-        return DecoderScorer(vlm, seen=self.seen) if self.scorer == "decoder" else PlainScorer(vlm)
+        if self.scorer == "decoder":
+            return DecoderScorer(vlm, embeddings=self.embeddings)
+        return PlainScorer(vlm)

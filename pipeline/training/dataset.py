@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from logitbank.cache.features import Features
-from logitbank.cache.shard import Values
+from logitbank.cache.values import Values
 from logitbank.pipeline.runtime.device import fits, send
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.words import QuestionTable
+from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
-from logitbank.pipeline.training.run import Run
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Batch:
 class StepDataset:
     """Features too large for the device stay in their files, and are sent a batch at a time."""
 
-    def __init__(self, run: Run, student: Student) -> None:
+    def __init__(self, run: RunInputs, student: Student) -> None:
         self.run, self.rows, self.device = run, run.rows, student.head.weight.device
         self._file_of = {key: file for file in map(Features, run.features) for key in file.keys}
         self._place = {key: n for n, key in enumerate(self._file_of)}
@@ -66,7 +66,7 @@ class StepDataset:
         return Batch(there, patches, self._questions.some(listed, there), self._labels[there])
 
     def shuffled(self) -> Iterator[Batch]:
-        return map(self.batch, torch.randperm(len(self.rows)).split(self.run.train.batch_size))
+        return map(self.batch, torch.randperm(len(self.rows)).split(self.run.training.batch_size))
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Equation 2. Each teacher is matched over the answers that it knows, and no others."""

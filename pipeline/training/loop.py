@@ -1,89 +1,102 @@
-"""The training loop of both stages: AdamW, a warm-up and a cosine, resumable at any step."""
+"""The one training loop. Students, adapters and grounding models all run on it."""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.lvlm.settings import FitSettings
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.runtime.progress import progress
-from logitbank.pipeline.training import resuming
+from logitbank.pipeline.settings import FitSettings
+from logitbank.pipeline.training.resuming import Snapshot
+from logitbank.pipeline.training.schedules import Schedule
 
 SAVE_EVERY_SECONDS = 60.0
-WARM_UP = 0.01
-LARGEST_GRADIENT = 1.0
-# The scan's A and D. Biases and norms take no decay either.
-UNDECAYED = ("a_log", "skip")
+# A large model is saved less often, so that it writes no more than this on average.
+SAVED_BYTES_A_SECOND = 4e6
 
 
-@dataclass(frozen=True)
-class Fit:
+@dataclass(frozen=True, kw_only=True)
+class Loop:
     title: str
+    model: nn.Module
+    optimiser: torch.optim.Optimizer
     settings: FitSettings
-    seed: int
+    schedule: Schedule
+    # With an epoch's or a step's number, these seed its random draws.
+    epoch_seed: Sequence[object]
+    step_seed: Sequence[object] | None = None
+    largest_gradient: float | None = None
+    # The folder where progress is saved, and what is saved with the weights.
     unfinished: Path
-    held_images: Sequence[str]
+    trained_images: Callable[[], Sequence[str]]
+    state: dict[str, Tensor] = field(default_factory=dict)
 
-    def run(
-        self,
-        parameters: Mapping[str, nn.Parameter],
-        count: int,
-        losses_of: Callable[[list[int]], Iterable[Tensor]],
-    ) -> list[float]:
-        """Each epoch's mean loss. `losses_of` gives a batch's loss in parts that fit in memory."""
-        trained, optimiser = nn.ParameterList(parameters.values()), self._optimiser(parameters)
+    def run(self, count: int, losses_of: Callable[[Tensor], Iterable[Tensor]]) -> list[float]:
+        """Train on `count` examples, from where the last attempt stopped, to each epoch's loss.
+
+        `losses_of` takes a batch's positions, and gives its loss in parts that fit in memory.
+        """
         size, epochs = self.settings.batch_size, self.settings.epochs
-        batches, saved = math.ceil(count / size), time.monotonic()
-        losses = resuming.restore(self.unfinished, trained, optimiser, {}, "step")
-        with progress(self.title, epochs * batches - len(losses), "steps") as done:
-            for step in range(len(losses), epochs * batches):
-                # Seeded by the epoch and step, so a resumed run draws what an unbroken one would.
-                seed_for(self.seed, "order", step // batches)
-                batch = torch.randperm(count).split(size)[step % batches].tolist()
-                seed_for(self.seed, "step", step)
-                for group in optimiser.param_groups:
-                    group["lr"] = self.settings.rate * rate_share(step, epochs * batches)
-                losses.append(self._step(trained, optimiser, losses_of(batch)))
-                if time.monotonic() - saved >= SAVE_EVERY_SECONDS:
-                    resuming.save(self.unfinished, trained, optimiser, {}, losses, self.held_images)
-                    saved = time.monotonic()
-                done(1)
-        return torch.tensor(losses).view(epochs, batches).mean(1).tolist()
+        epoch_steps = math.ceil(count / size)
+        snapshot = Snapshot(self.unfinished, self.model, self.optimiser, self.state)
+        earlier = snapshot.restore(epoch_steps)
+        # On the device, so that a GPU is not waited for at each step.
+        losses = torch.zeros(epochs * epoch_steps, device=next(self.model.parameters()).device)
+        losses[: len(earlier)] = torch.tensor(earlier)
+        step, saved = len(earlier), time.monotonic()
+        interval = max(SAVE_EVERY_SECONDS, snapshot.size / SAVED_BYTES_A_SECOND)
+        with progress(self.title, len(losses) - step, "steps") as done:
+            for epoch in range(step // epoch_steps, epochs):
+                seed_for(*self.epoch_seed, epoch)
+                batches = torch.randperm(count).split(size)
+                if step % epoch_steps:
+                    snapshot.restore_generators()
+                for batch in batches[step % epoch_steps :]:
+                    self._begin(step, epoch_steps)
+                    losses[step] = train_step(self.optimiser, losses_of(batch), self._clip)
+                    step += 1
+                    if time.monotonic() - saved >= interval:
+                        self._require_finite(losses)
+                        snapshot.save(losses[:step].tolist(), self.trained_images())
+                        saved = time.monotonic()
+                    done(1)
+                self._require_finite(losses)
+        sizes = torch.tensor([len(batch) for batch in torch.arange(count).split(size)])
+        return ((losses.view(epochs, -1).cpu() * sizes).sum(1) / count).tolist()
 
-    def _optimiser(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
-        decays = {
-            name: p.ndim > 1 and not name.endswith(UNDECAYED) for name, p in parameters.items()
-        }
-        groups = [
-            {
-                "params": [p for name, p in parameters.items() if decays[name] == decayed],
-                "weight_decay": self.settings.weight_decay * decayed,
-            }
-            for decayed in (True, False)
-        ]
-        return torch.optim.AdamW(groups, fused=True)
+    def _begin(self, step: int, epoch_steps: int) -> None:
+        if self.step_seed:
+            seed_for(*self.step_seed, step)
+        share = self.schedule(step, epoch_steps, self.settings.epochs)
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.settings.rate * share
 
-    def _step(
-        self, trained: nn.Module, optimiser: torch.optim.Optimizer, parts: Iterable[Tensor]
-    ) -> float:
-        optimiser.zero_grad()
-        total = 0.0
-        for part in parts:
-            part.backward()
-            total += part.item()
-        if not math.isfinite(total):
-            raise LogitbankError(f"The loss of {self.title} is not finite. Lower the rate.")
-        nn.utils.clip_grad_norm_(trained.parameters(), LARGEST_GRADIENT, foreach=True)
-        optimiser.step()
-        return total
+    def _clip(self) -> None:
+        if self.largest_gradient:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.largest_gradient, foreach=True)
+
+    def _require_finite(self, losses: Tensor) -> None:
+        if not losses.isfinite().all():
+            raise LogitbankError(f"The loss is not finite at {self.title}. Lower the rate.")
 
 
-def rate_share(step: int, steps: int) -> float:
-    warm = math.ceil(WARM_UP * steps)
-    return min(1, (step + 1) / warm) * (1 + math.cos(math.pi * step / steps)) / 2
+def train_step(
+    optimiser: torch.optim.Optimizer,
+    parts: Iterable[Tensor],
+    before_update: Callable[[], None] = lambda: None,
+) -> Tensor:
+    """One update, down the gradient of the parts' sum, which is returned."""
+    optimiser.zero_grad()
+    losses = []
+    for part in parts:
+        part.backward()
+        losses.append(part.detach())
+    before_update()
+    optimiser.step()
+    return torch.stack(losses).sum()

@@ -12,7 +12,7 @@ from logitbank.pipeline.weights import Evidence, Weights
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from logitbank.cache.shard import Values
+    from logitbank.cache.values import Values
     from logitbank.pipeline.data.rows import Row
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -28,6 +28,8 @@ class Method:
     # Its section under `options` in params.yaml.
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     uses_vlm: ClassVar[bool] = False
+    # Whether it can do with a VLM whose scores tell nothing, as a control can.
+    takes_flat_vlm: ClassVar[bool] = False
     # Whether it needs rows of old tasks, in its state or by reading them again.
     exemplar_free: ClassVar[bool] = True
     reads_old_rows: ClassVar[bool] = False
@@ -83,7 +85,7 @@ class Method:
 
     def __init__(self, dataset: StepDataset, state: dict[str, Tensor]) -> None:
         self.dataset, self.options = dataset, dataset.run.options
-        # Comes from the step before, is saved with each epoch, and goes on to the next step.
+        # Comes from the step before, is saved with the progress, and goes on to the next step.
         self.state = state
 
     def loss(self, student: Student, batch: Batch) -> Tensor:

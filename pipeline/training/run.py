@@ -1,6 +1,5 @@
 """A run: one method and seed at one step. Finished runs are kept in the bank, by content."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,35 +7,19 @@ from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import bytes_digest, digest
-from logitbank.cache.shard import Values
-from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.method import Method
-from logitbank.pipeline.training.targets import Targets
+from logitbank.pipeline.training.once import TrainedOnce
 
 
-@dataclass(frozen=True)
-class Run:
+@dataclass(frozen=True, kw_only=True)
+class Run(RunInputs, TrainedOnce[Checkpoint]):
     method: type[Method]
-    options: Any
-    seed: int
-    step: int
-    rows: Sequence[Row]
-    features: Sequence[Path]
-    encoder: dict[str, Any]  # as `Features.description` gives it
-    student: StudentSettings
-    train: TrainSettings
-    distill: DistillSettings
-    own_features: Sequence[str | None] = ()  # `Features.own_values` of each file
-    parent: Checkpoint | None = None
-    alpha: float = 1.0
-    teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
-    rehearsal: tuple[Sequence[Row], Targets] | None = None
+    result = Checkpoint
 
     @cached_property
     def key(self) -> str:
-        """A digest of all that decides the result, and of nothing else."""
         teachers = [
             [list(targets.answers), bytes_digest(weights.tobytes() + targets.logits.tobytes())]
             for weights, targets in self.teachers
@@ -44,7 +27,7 @@ class Run:
         if self.rehearsal:
             pairs, targets = self.rehearsal
             teachers.append([[row.key for row in pairs], bytes_digest(targets.logits.tobytes())])
-        # The factor is in `train.rate` already, at the steps where it counts.
+        # The factor is in `training.rate` already, at the steps where it counts.
         options = self.options.model_dump(exclude={"rate_factor"})
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
         return digest(
@@ -53,7 +36,7 @@ class Run:
                 "run": [self.method.name, options, self.seed, self.step],
                 "rows": [[row.key, row.answer] for row in self.rows],
                 "encoder": [self.encoder["fingerprint"], list(self.own_features)],
-                "settings": [self.student.model_dump(), self.train.model_dump()],
+                "settings": [self.student.model_dump(), self.training.model_dump()],
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],
             }
@@ -66,15 +49,16 @@ class Run:
             return None
         return replace(self, method=Method, options=Method.Options())
 
+    def train(self, out: Path, bank: Bank) -> dict[str, Any]:
+        from logitbank.pipeline.training.trainer import train_student
 
-def finished(run: Run, bank: Bank) -> Checkpoint:
-    """The run's checkpoint in the bank, trained now if it is not there."""
-    with bank.claim(run.key):
-        if kept := Checkpoint.whole(bank.run(run.key)):
-            return kept
-        bank.require_writable()
-        from logitbank.pipeline.training.trainer import train
-
-        start = finished(run.shared_start, bank) if run.shared_start else None
-        train(run, bank.run(run.key), bank.unfinished(run.key), start)
-        return Checkpoint(bank.run(run.key))
+        start = self.shared_start.finished(bank) if self.shared_start else None
+        return {
+            "start": start.run if start else None,
+            "method": self.method.name,
+            "seed": self.seed,
+            "step": self.step,
+            "student": self.student.model_dump(),
+            "features": self.encoder,
+            **train_student(self.method, self, out, bank.unfinished(self.key), start),
+        }

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.shard import Values
-from logitbank.cache.store import Store, inverse
-from logitbank.pipeline.data.rows import Row
-
-# In nats. A scorer's rounding alone moves a loss by up to 1e-4, and a real model by far more.
-SAME_LOSS = 1e-3
+from logitbank.cache.store import Store
+from logitbank.cache.values import Values, inverse
+from logitbank.pipeline.data.rows import Row, in_fixed_order
+from logitbank.pipeline.scoring.inspection import teacher_fault
 
 
 @dataclass(frozen=True)
@@ -27,35 +26,52 @@ class Targets:
         return np.array([self.answers[n] == row.answer for n, row in zip(best, rows, strict=True)])
 
 
-def student_targets(store: Store, rows: Sequence[Row]) -> Targets:
-    return Targets(store.labels, store.read([row.key for row in rows]))
+class CachedVlm:
+    """A VLM's store, as the teacher of one step's training rows."""
 
+    def __init__(
+        self,
+        store: Store,
+        rows: Sequence[Row],
+        spelled: Mapping[str, str],
+        transform: str = "inverse",
+        validation: tuple[Store, Sequence[Row]] | None = None,
+    ) -> None:
+        """`spelled` maps each answer to the text that the VLM scored for it.
 
-def vlm_targets(
-    store: Store, rows: Sequence[Row], spelled: Mapping[str, str], transform: str
-) -> Targets:
-    """`spelled` maps each answer to the text that the VLM scored. `rows` are the training rows."""
-    labels = list(spelled.values())
-    loss = store.read([row.key for row in rows], labels, "loss")
-    if transform == "normalised" and not store.tokens:
-        raise LogitbankError(
-            f"{store.path} has no token counts. Choose another `distill.transform`."
-        )
-    tokens = np.array([store.tokens.get(label, 1) for label in labels], np.float32)
-    return Targets(list(spelled), logits_from_loss(loss, tokens, transform))
+        A VLM that was tuned on `rows` is measured on the store and the rows of `validation`.
+        """
+        self.store, self.rows = store, in_fixed_order(rows)
+        self._spelled, self._transform = spelled, transform
+        self.targets = self._targets(store, self.rows)
+        right, measured = self.targets.is_right(self.rows), self.rows
+        if validation:
+            measured = list(validation[1])
+            right = self._targets(*validation).is_right(measured)
+        answers = np.array([row.answer for row in measured])
+        self.accuracy = float(right.mean())
+        self.accuracy_by_answer = {
+            a: float(right[answers == a].mean()) for a in {*answers.tolist()}
+        }
 
+    @cached_property
+    def fault(self) -> str | None:
+        """None where all rows have one answer, as a sound teacher may score those alike."""
+        if len({row.answer for row in self.rows}) == 1:
+            return None
+        keys = list(dict.fromkeys(row.key for row in self.rows))
+        labels = list(dict.fromkeys(self._spelled.values()))
+        return teacher_fault(self.store.read(keys, labels, "loss"))
 
-def teacher_fault(loss: Values) -> str | None:
-    """Why a VLM's losses, as rows × answers, tell a student nothing, if they do not."""
-    # A softmax is blind to what is added to a whole row.
-    relative = loss - loss.min(axis=1, keepdims=True)
-    if loss.shape[1] < 2 or np.ptp(relative, axis=0).max() > SAME_LOSS:
-        return None
-    if relative.max() <= SAME_LOSS:
-        return "scores all answers equally, in every row"
-    if len(loss) > 1:
-        return "gives every row the same scores, whatever its image and question"
-    return None
+    def _targets(self, store: Store, rows: Sequence[Row]) -> Targets:
+        labels = list(self._spelled.values())
+        loss = store.read([row.key for row in rows], labels, "loss")
+        if self._transform == "normalised" and not store.tokens:
+            raise LogitbankError(
+                f"{store.path} has no token counts. Choose another `distill.transform`."
+            )
+        tokens = np.array([store.tokens.get(label, 1) for label in labels], np.float32)
+        return Targets(list(self._spelled), logits_from_loss(loss, tokens, self._transform))
 
 
 def logits_from_loss(loss: Values, tokens: Values, transform: str) -> Values:

@@ -1,68 +1,56 @@
-"""The one training loop, which every method runs on."""
+"""Training a student by any method."""
 
-import math
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
-from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import publishing, remove
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.runtime.onednn import use_onednn
-from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.tensor_files import save_tensors
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import METHOD_STATE, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.loading import load_student, new_student
-from logitbank.pipeline.training import resuming
 from logitbank.pipeline.training.dataset import StepDataset
+from logitbank.pipeline.training.inputs import RunInputs
+from logitbank.pipeline.training.loop import Loop
 from logitbank.pipeline.training.method import Method
-from logitbank.pipeline.training.run import Run
+from logitbank.pipeline.training.schedules import constant, cosine
 
 # The random generator belongs to the process, and a Dask worker may have several threads.
 _one_at_a_time = threading.Lock()
 
 
-def train(run: Run, out: Path, unfinished: Path, trained: Checkpoint | None = None) -> None:
-    """Write the run's checkpoint to `out`. With `trained`, take its weights and run no epoch."""
+def train_student(
+    method_class: type[Method],
+    run: RunInputs,
+    out: Path,
+    unfinished: Path,
+    start: Checkpoint | None = None,
+) -> dict[str, Any]:
+    """Write the tensors into `out`. With `start`, take its weights and run no epoch."""
     with _one_at_a_time, repeatable():
-        _seed(run, "start")
-        student = load_student(trained) if trained else _starting_student(run)
+        # The method is in no seed, so that methods are compared on the same draws.
+        seed_for(run.seed, run.step, "start")
+        student = load_student(start) if start else _starting_student(run)
         use_onednn(student)
         dataset = StepDataset(run, student)
         state = load_file(run.parent.file(METHOD_STATE), str(dataset.device)) if run.parent else {}
-        method = run.method(dataset, state)
-        losses = trained.about["losses"] if trained else _fit(student, method, unfinished)
-        _seed(run, "finish")
+        method = method_class(dataset, state)
+        losses = start.about["losses"] if start else _fit(student, method, unfinished)
+        seed_for(run.seed, run.step, "finish")
         method.finish(student.eval())
-    with publishing(out) as draft:
-        draft.mkdir()
-        save_tensors(student.state_dict(), draft / WEIGHTS)
-        save_tensors(
-            {name: value.contiguous() for name, value in method.state.items()}, draft / METHOD_STATE
-        )
-        about = {
-            "run": run.key,
-            "start": trained.run if trained else None,
-            "method": run.method.name,
-            "seed": run.seed,
-            "step": run.step,
-            "student": run.student.model_dump(),
-            "answers": student.answers,
-            "features": run.encoder,
-            "held_images": method.held_images(),
-            "losses": losses,
-        }
-        Checkpoint.describe(draft, about)
-    remove(unfinished)
+    save_tensors(student.state_dict(), out / WEIGHTS)
+    save_tensors({name: t.contiguous() for name, t in method.state.items()}, out / METHOD_STATE)
+    return {"answers": student.answers, "held_images": method.held_images(), "losses": losses}
 
 
-def _starting_student(run: Run) -> Student:
+def _starting_student(run: RunInputs) -> Student:
     answers = sorted({row.answer for row in run.rows})
     if run.parent is None:
         return new_student(run.student, run.encoder["shape"], answers)
@@ -72,44 +60,20 @@ def _starting_student(run: Run) -> Student:
 
 
 def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
-    """Train to the last epoch, which is the one kept. Returns each epoch's mean loss."""
-    dataset = method.dataset
-    run, settings = dataset.run, dataset.run.train
-    optimiser = torch.optim.Adam(student.parameters(), settings.rate, fused=True)
-    losses = resuming.restore(unfinished, student, optimiser, method.state)
-    title = f"step {run.step}, {run.method.name}, seed {run.seed}"
-    student.train()
-    with progress(title, settings.epochs - len(losses), "epochs") as done:
-        for epoch in range(len(losses), settings.epochs):
-            # Seeded by the epoch, so a resumed run draws what an unbroken one would.
-            _seed(run, epoch)
-            if settings.schedule == "cosine":
-                share = (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
-                optimiser.param_groups[0]["lr"] = settings.rate * share
-            losses.append(one_epoch(student, method, optimiser))
-            if not math.isfinite(losses[-1]):
-                raise LogitbankError(f"The loss is not finite at {title}. Lower the rate.")
-            resuming.save(
-                unfinished, student, optimiser, method.state, losses, method.held_images()
-            )
-            done(1)
-    return losses
-
-
-def one_epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer) -> float:
-    total = torch.zeros((), device=method.dataset.device)
-    for batch in method.dataset.shuffled():
-        loss = method.loss(student, batch)
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        total += loss.detach() * len(batch.labels)
-    return total.item() / len(method.dataset.rows)
-
-
-def _seed(run: Run, purpose: int | str) -> None:
-    # The method is left out, so that methods are compared on the same draws.
-    seed_for(run.seed, run.step, purpose)
+    """Train to the last epoch, which is the one kept."""
+    dataset, run = method.dataset, method.dataset.run
+    loop = Loop(
+        title=f"step {run.step}, {method.name}, seed {run.seed}",
+        model=student.train(),
+        optimiser=torch.optim.Adam(student.parameters(), fused=True),
+        settings=run.training,
+        schedule=cosine if run.training.schedule == "cosine" else constant,
+        epoch_seed=(run.seed, run.step),
+        unfinished=unfinished,
+        trained_images=method.held_images,
+        state=method.state,
+    )
+    return loop.run(len(run.rows), lambda rows: [method.loss(student, dataset.batch(rows))])
 
 
 @contextmanager

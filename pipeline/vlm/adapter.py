@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from logitbank.cache.artifact import Artifact
-from logitbank.cache.bank import Bank
+from logitbank.cache.digests import DigestMemo
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import publishing, read_json, require_replaceable, write_json
+from logitbank.cache.files import publishing, read_json, write_json
 from logitbank.cache.keys import row_key
+from logitbank.cache.trained_model import TrainedModel
 from logitbank.pipeline.data.images import twin_key
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.model_files import ModelFiles
@@ -35,12 +35,12 @@ class AdapterShape:
         return [(2 * n + 1) * depth // (2 * count) for n in range(count)]
 
 
-class Trained(Artifact):
-    """A model that lists the keys of what it was trained on."""
+class LvlmModel(TrainedModel):
+    """An adapter or a grounding model. It lists the keys of all that it was trained on."""
 
     def tuned_on(self, rows: Iterable[Row], apart_from: Iterable[Row] = ()) -> list[Row]:
         """Those whose image or question it met in training, other than through `apart_from`."""
-        met = {*self.about["held_images"], *self.about.get("held_rows", ())}
+        met = {*self.trained_images, *self.about.get("held_rows", ())}
         met -= {key for row in apart_from for key in _keys_of(row)}
         return [row for row in rows if not met.isdisjoint(_keys_of(row))]
 
@@ -53,15 +53,15 @@ class Trained(Artifact):
             )
 
 
-class Adapter(Trained):
-    kind, command = "adapter", "tune-lvlm"
+class Adapter(LvlmModel):
+    kind, weights, command, noun = "adapter", WEIGHTS, "tune-lvlm", "an adapter of ours"
+    members = frozenset({"adapter.json", WEIGHTS, BASE, "adapter_config.json"})
 
     def __init__(self, folder: Path | str) -> None:
-        super().__init__(Path(folder).expanduser())
+        super().__init__(folder)
         self.shape = AdapterShape(**self.about["shape"])
         self.tuned = self.shape.kind != "none"
         self.prompt: str = self.about["prompt"]
-        self.answers: list[str] = self.about["answers"]
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -74,16 +74,16 @@ class Adapter(Trained):
             raise self._lost(f"{self.folder} names no base model")
         return named["model"]
 
-    def base(self, bank: Bank | None) -> ModelFiles:
+    def base(self, memo: DigestMemo | None) -> ModelFiles:
         if Path(name := self.base_name).is_absolute() and not Path(name).is_dir():
             raise self._lost(f"The base model {name} is gone")
-        files = ModelFiles.find(name, bank)
+        files = ModelFiles.find(name, memo)
         if not files.matches(self.about["base"]):
             raise self._lost(f"{name} is not the base of {self.folder}")
         return files
 
     def publish(self, folder: Path, base_name: str) -> None:
-        require_adapter_or_nothing(folder)
+        self.require_room(folder)
         with publishing(folder) as draft:
             self.copy_into(draft)
             write_json(draft / BASE, {"model": base_name})
@@ -97,8 +97,3 @@ def _keys_of(row: Row) -> list[str]:
     """Every key that a model may list the row or its image under."""
     twin = twin_key(row.image_key)
     return [row.key, row.image_key, row_key(twin, row.question), twin]
-
-
-def require_adapter_or_nothing(folder: Path) -> None:
-    ours = {Adapter.about_file(folder).name, WEIGHTS, BASE, "adapter_config.json"}
-    require_replaceable(folder, ours if Adapter.is_at(folder) else set(), "an adapter of ours")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.values import Reply
 from logitbank.pipeline.data.conversations import Turn, images_in
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.runtime.device import send, within_memory
@@ -14,8 +15,6 @@ from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.trie import Prompt, Trie, within_budget
 
-# The text, and whether it ended by itself and was not cut off.
-Reply = tuple[str, bool]
 # A step adds one token to each reply, so it takes many replies to fill a pass.
 FEWEST_TOKENS = 4096
 
@@ -23,14 +22,14 @@ FEWEST_TOKENS = 4096
 class TrieGenerator:
     """An image is run once for all the questions about it."""
 
-    def __init__(self, vlm: LoadedVlm, images: ImageEncoder) -> None:
-        self.vlm, self.images, self._decoder = vlm, images, Decoder(vlm)
+    def __init__(self, vlm: LoadedVlm, encoder: ImageEncoder) -> None:
+        self.vlm, self._encoder, self._decoder = vlm, encoder, Decoder(vlm)
 
     @torch.inference_mode()
     @within_memory("Use the precision bfloat16, a smaller model or smaller images.")
     def reply(self, talks: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
-        seen = self.images.of(row for turns in talks for row in images_in(turns))
-        prompts = [self._decoder.prompt(turns, seen) for turns in talks]
+        images = self._encoder.of(row for turns in talks for row in images_in(turns))
+        prompts = [self._decoder.prompt(turns, images) for turns in talks]
         trie, sizes = Trie(), [0]
         for prompt in prompts:
             trie.add(prompt)
@@ -69,9 +68,8 @@ class PlainGenerator:
         replies = []
         for inputs in map(self._inputs, talks):
             model, asked = self.vlm.model, inputs["input_ids"][0].tolist()
-            tokens = model.generate(**inputs, max_new_tokens=most_tokens, **self._options)[
-                0
-            ].tolist()
+            written = model.generate(**inputs, max_new_tokens=most_tokens, **self._options)
+            tokens = written[0].tolist()
             repeats = tokens[: len(asked)] == asked
             replies.append(_decoded(self.vlm, tokens[len(asked) :] if repeats else tokens))
         return replies
@@ -98,6 +96,6 @@ class PlainGenerator:
 def _decoded(vlm: LoadedVlm, tokens: list[int]) -> Reply:
     ended = tokens[-1] in vlm.tokenization.ends
     text = vlm.tokenization.tokenizer.decode(
-        tokens[: len(tokens) - ended], skip_special_tokens=True
+        tokens[:-1] if ended else tokens, skip_special_tokens=True
     )
-    return text.strip(), ended
+    return Reply(text.strip(), ended)

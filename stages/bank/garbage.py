@@ -11,8 +11,11 @@ from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import abandoned_in, remove, size_of
 from logitbank.cache.partition import Partition
 from logitbank.cache.shard import Shard
-from logitbank.pipeline.scoring import token_counts
+from logitbank.cache.store import TOKEN_COUNTS
 from logitbank.pipeline.scoring.agreement import PROBE_KEY
+from logitbank.stages.kinds import read_project
+from logitbank.stages.project.layout import PARAMS
+from logitbank.stages.project.stage import BankingStage
 from logitbank.stages.project.usage import Usage
 
 # An interrupted run has published nothing, so only its age tells whether it will be resumed.
@@ -41,11 +44,11 @@ class Garbage:
 
     def sizes(self) -> dict[str, tuple[int, int]]:
         """The count and the bytes of each kind."""
-        kinds = {"batches": [*self._shards], "students": self.runs, "leftovers": self.leftovers}
+        kinds = {"shards": [*self._shards], "students": self.runs, "leftovers": self.leftovers}
         return {kind: (len(paths), sum(map(size_of, paths))) for kind, paths in kinds.items()}
 
     def teacher_time(self) -> tuple[float, int]:
-        """The seconds that the batches took to score, and the cells whose time is not known."""
+        """The seconds that the shards took to score, and the cells whose time is not known."""
         shards = [shard for shard in self._shards.values() if shard.origin]
         untimed = [shard for shard in shards if shard.seconds is None]
         cells = sum(len(shard.keys) * len(shard.labels) for shard in untimed)
@@ -60,7 +63,7 @@ class Garbage:
     def _unused(self, partition: Partition) -> list[Shard]:
         wanted = [usage.rows for usage in self._usages if partition.folder.name in usage.teachers]
         if wanted:
-            wanted.append({token_counts.KEY, PROBE_KEY})
+            wanted.append({TOKEN_COUNTS, PROBE_KEY})
         return [
             shard
             for shard in partition.shards()
@@ -88,10 +91,23 @@ def projects_on(bank: Bank) -> list[Path]:
 
 
 def _usage(root: Path, bank: Bank) -> Usage:
+    """Going by its params.yaml and its tasks. None of its code is run."""
     try:
-        return Usage.of(root, bank)
+        usage = Usage(bank)
+        if (root / PARAMS).exists():
+            for stage in read_project(root, bank).stages:
+                if isinstance(stage, BankingStage):
+                    stage.keep(usage)
+        elif (used := bank.register.used(root)) is not None:
+            # It may have moved, or be on a disk that is unplugged.
+            usage.whole = used
+        else:
+            raise LogitbankError("It is not there. If it has moved, run `logitbank gc` in it.")
     except (LogitbankError, OSError) as error:
         raise LogitbankError(
             f"Nothing is freed, as what the project {root} needs cannot be told. {error}\n"
             f"If you no longer need it, add `--forget {root}`."
         ) from None
+    if usage.lacks_rows:
+        usage.whole |= usage.teachers
+    return usage

@@ -32,8 +32,8 @@ def ask(
     as_json: AsJson = False,
 ) -> None:
     """Ask about an image. A student gives probabilities, and a tuned model a reply and a box."""
-    from logitbank.pipeline.lvlm.grounding.run import GroundingCheckpoint
-    from logitbank.pipeline.scoring.asking import Model
+    from logitbank.pipeline.api import Model
+    from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
     from logitbank.pipeline.vlm.adapter import Adapter
 
     if GroundingCheckpoint.is_at(checkpoint):
@@ -64,7 +64,7 @@ def _converse(
     from logitbank.pipeline.lvlm.chat import Chat
 
     if picture:
-        pictures.require_picture_or_nothing(picture)
+        pictures.require_room(picture)
     chat, boxes = Chat(folder, image, verbatim), []
     for number, question in enumerate(questions, 1):
         said = chat.say(question)

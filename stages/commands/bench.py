@@ -1,6 +1,5 @@
 import json
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,24 +9,13 @@ from logitbank.pipeline import defaults
 from logitbank.stages.options import AsJson
 
 
-class Part(StrEnum):
-    instructblip = "instructblip"
-    decoder = "decoder"
-    epochs = "epochs"
-    commands = "commands"
-    precisions = "precisions"
-    compiled = "compiled"
-
-
-class Size(StrEnum):
-    tiny = "tiny"
-    mid = "mid"
-    true = "true"
-
-
 def bench(
-    parts: Annotated[list[Part] | None, Argument(show_default="all but compiled")] = None,
-    size: Annotated[Size, Option(help="Of InstructBLIP. true needs 20 GB of memory.")] = Size.mid,
+    parts: Annotated[
+        list[defaults.Benchmark] | None, Argument(show_default="all but compiled")
+    ] = None,
+    size: Annotated[
+        defaults.BenchmarkSize, Option(help="Of InstructBLIP. true needs 20 GB of memory.")
+    ] = "mid",
     rounds: Annotated[int, Option(min=1)] = 3,
     labels: Annotated[
         Path | None, Option(help="The longer list of answers.", show_default="76 made-up ones")
@@ -43,8 +31,9 @@ def bench(
     from logitbank.pipeline.bench.timing import hardware
     from logitbank.pipeline.data.text import read_labels
 
-    chosen, answers = parts or list(Part)[:-1], read_labels(labels) if labels else []
-    found = suite.figures(chosen, size.value, rounds, answers, model, offline)
+    chosen = parts or [part for part in suite.PARTS if part != "compiled"]
+    answers = read_labels(labels) if labels else []
+    found = suite.figures(chosen, size, rounds, answers, model, offline)
     if as_json:
         records = [asdict(figure) | {"median": figure.median} for figure in found]
         print(json.dumps({"hardware": hardware(), "figures": records}))

@@ -2,23 +2,28 @@ import json
 import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter, Context, Option
 
 from logitbank.pipeline import defaults
 from logitbank.stages import options
-from logitbank.stages.options import Split
+from logitbank.stages.commands.stages import run_stage
+
+if TYPE_CHECKING:
+    from logitbank.cache.bank import Bank
+    from logitbank.pipeline.scoring.filling import TeacherPass
 
 log = logging.getLogger(__name__)
 
 
 def cache_llm(
+    context: Context,
     task: options.TaskFolder = None,
     model: options.Teacher = None,
     out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
     labels: options.Labels = None,
-    split: options.SplitName = Split.train,
+    split: options.SplitName = "train",
     prompt: options.Prompt = defaults.PROMPT,
     precision: options.Precision = "float32",
     step: options.StepInstead = None,
@@ -28,35 +33,43 @@ def cache_llm(
     as_json: options.AsJson = False,
 ) -> None:
     """Score every row and answer with a vision-language model, into a Zarr store."""
+    if step:
+        return run_stage(context, "as_json")
+    if not (task and model and out):
+        raise BadParameter("Give TASK, --model and --out, or --step.")
     from logitbank.cache.bank import Bank
-    from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.data.text import read_labels
     from logitbank.pipeline.runtime.workers import Workers
     from logitbank.pipeline.scoring.publishing import cache_scores
-    from logitbank.pipeline.teachers.vlm import VlmSpec
 
-    if step:
-        from logitbank.stages.continual.project import Project
-        from logitbank.stages.continual.stores import cache_vlm
-
-        own = (prompt, precision, split) != (defaults.PROMPT, "float32", Split.train)
-        options.refuse_beside_step(TASK=task, model=model, out=out, labels=labels, settings=own)
-        project = Project.open()
-        with project.workers(workers, scheduler) as pool:
-            hits = cache_vlm(project.step(step), project.bank(bank), pool)
-    elif task and model and out:
-        require_images(task, "Its scores, if any, are in its teacher.zarr.")
-        opened = Bank(bank)
-        found = read_task(task, opened)
-        rows, answers = found.split(split), read_labels(labels) if labels else found.answers()
-        spec = VlmSpec.find(model, prompt, precision, opened)
-        if spec.adapter:
-            tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
-            spec.adapter.require_unseen(tested, trained, f"test rows of {task}")
-        with Workers(workers or 1, scheduler) as pool:
-            hits = cache_scores(spec, rows, answers, out, opened, pool)
-    else:
-        raise BadParameter("Give TASK, --model and --out, or --step.")
+    opened = Bank(bank)
+    wanted = teacher_pass(task, model, labels, split, prompt, precision, opened)
+    with Workers(workers or 1, scheduler) as pool:
+        hits = cache_scores(wanted.spec, wanted.rows, wanted.labels, out, opened, pool)
     log.info("%s", hits)
     if as_json:
         print(json.dumps(asdict(hits)))
+
+
+def teacher_pass(
+    task: Path,
+    model: str,
+    labels: Path | None,
+    split: str,
+    prompt: str,
+    precision: str,
+    bank: "Bank",
+) -> "TeacherPass":
+    """What `cache-llm` scores by hand, and so what `plan` estimates."""
+    from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.data.text import read_labels
+    from logitbank.pipeline.scoring.filling import TeacherPass
+    from logitbank.pipeline.teachers.vlm import VlmSpec
+
+    require_images(task, "Its scores, if any, are in its teacher.zarr.")
+    found = read_task(task, bank)
+    rows, answers = found.split(split), read_labels(labels) if labels else found.answers()
+    spec = VlmSpec.find(model, prompt, precision, bank)
+    if spec.adapter:
+        tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
+        spec.adapter.require_unseen(tested, trained, f"test rows of {task}")
+    return TeacherPass(spec, rows, answers)

@@ -2,17 +2,19 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter, Context, Option
 
 from logitbank.stages import options
+from logitbank.stages.commands.stages import run_stage
 
 
 def evaluate_lvlm(
+    context: Context,
     task: options.TaskOrStage = None,
     model: Annotated[
         str | None, Option(help="A grounding model, an adapter, or any VLM's hub name or folder.")
     ] = None,
-    split: options.SplitName = options.Split.test,
+    split: options.SplitName = "test",
     labels: Annotated[
         Path | None,
         Option(help="The possible answers, one a line.", show_default="those it was trained on"),
@@ -29,16 +31,12 @@ def evaluate_lvlm(
     from logitbank.pipeline.data.rows import answer_name
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.generation.clients import find_client
+    from logitbank.pipeline.generation.replies import find_client
     from logitbank.pipeline.lvlm.conversations.files import read_conversations
     from logitbank.pipeline.lvlm.examining import Examination, in_words
-    from logitbank.stages.lvlm.evaluation import write_evaluation
-    from logitbank.stages.lvlm.project import LvlmProject
 
     if not task:
-        own = as_json or split != options.Split.test
-        options.refuse_without_task(model, labels, judge, endpoint, conversations, images, own)
-        return write_evaluation(LvlmProject.open(bank))
+        return run_stage(context)
     if not model:
         raise BadParameter("Give --model with a TASK.")
     if (endpoint or conversations) and not judge:
@@ -48,6 +46,6 @@ def evaluate_lvlm(
     marker = find_client(judge, endpoint, opened) if judge else None
     talks = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
     known = sorted(set(map(answer_name, read_labels(labels)))) if labels else []
-    examination = Examination(model, read_task(task, opened), split.value, opened)
+    examination = Examination(model, read_task(task, opened), split, opened)
     scores = examination.scores(known) | (examination.judged(marker, talks) if marker else {})
     print(json.dumps(scores) if as_json else "\n".join(in_words(scores)))

@@ -25,11 +25,15 @@ def explain(
     from logitbank.pipeline.report.table import Table
     from logitbank.pipeline.report.terminal import print_table
     from logitbank.stages.continual.explaining import logits_on
-    from logitbank.stages.continual.project import Project
+    from logitbank.stages.continual.step import Step as ProjectStep
+    from logitbank.stages.kinds import open_continual
 
-    here = Project.open().step(step)
+    project = open_continual()
+    # It needs what that stage needs.
+    project.stage("train-student", step)
+    here = ProjectStep(project, step)
     require_images(here.task_folder, "There is nothing to draw.")
-    rows, note = here.rows("train"), SYNTHETIC * here.project.params.demo
+    rows, note = here.rows("train"), SYNTHETIC if project.params.demo else ""
     if row > len(rows):
         raise LogitbankError(
             f"There is no row {row}: {here.task.name} has {len(rows)} to train on."

@@ -19,10 +19,10 @@ def gc(
 
     from logitbank.cache.bank import Bank
     from logitbank.stages.bank.garbage import Garbage, projects_on
+    from logitbank.stages.kinds import read_project
     from logitbank.stages.project.layout import PARAMS
-    from logitbank.stages.project.places import used_bank
 
-    opened = used_bank(bank, {}) if PARAMS.exists() else Bank(bank)
+    opened = read_project(bank=bank).bank if PARAMS.exists() else Bank(bank)
     if yes:
         opened.require_writable()
     projects, forgotten = projects_on(opened), {path.resolve() for path in forget or []}

@@ -34,13 +34,14 @@ def generate_qa(
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.text import read_labels
     from logitbank.pipeline.data.writing import require_unedited
-    from logitbank.pipeline.generation import clients, pairs, passages, video
+    from logitbank.pipeline.generation import pairs, passages, video
     from logitbank.pipeline.generation.generating import REJECTED, generate_task
+    from logitbank.pipeline.generation.replies import find_client
 
     require_unedited(out)
     allowed, opened = read_labels(labels) if labels else [], Bank(bank)
     shown = pairs.read_examples(examples) if examples else pairs.EXAMPLES
-    client = clients.find_client(model, endpoint, opened)
+    client = find_client(model, endpoint, opened)
     cutting = video.Cutting(segment_seconds, frames_per_segment)
     with tempfile.TemporaryDirectory() as scratch:
         found = passages.gather(sources, transcript, cutting, Path(scratch))

@@ -1,13 +1,12 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 from typer import Argument, BadParameter, Option
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.defaults import DataSet
 
-FORMATS = (
-    "endovis18, endovis17, cholec80, daisi, lrsp, vqa-med, m2cai16, cholect50, kvasir-seg or table"
-)
+FORMATS = f"{', '.join(get_args(DataSet))} or table"
 
 
 def import_(
@@ -27,12 +26,13 @@ def import_(
     from logitbank.pipeline.importers.own_table import import_table
     from logitbank.pipeline.settings import unknown
 
+    readers = {str(name): reader for name, reader in READERS.items()}
     if layout == "table":
         lines = import_table(source, out, column or [], images)
-    elif layout not in READERS:
-        raise LogitbankError(unknown("format", layout, [*READERS, "table"]))
+    elif layout not in readers:
+        raise LogitbankError(unknown("format", layout, [*readers, "table"]))
     elif column or images:
         raise BadParameter("--column and --images go with the format `table`.")
     else:
-        lines = assemble(READERS[layout](source), layout, out)
+        lines = assemble(readers[layout](source), layout, out)
     print(f"Wrote {out}:", *lines, sep="\n  ")

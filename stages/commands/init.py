@@ -6,8 +6,6 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from logitbank.pipeline.defaults import IMPORTED
-
 
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where to write the project.")],
@@ -31,24 +29,24 @@ def init(
     ] = None,
 ) -> None:
     """Write a project that `dvc repro` runs."""
-    from logitbank.pipeline.teachers.vlm import VlmSpec
-    from logitbank.stages.lvlm import scaffold
+    from logitbank.stages.continual import scaffold as continual
+    from logitbank.stages.lvlm import scaffold as lvlm
     from logitbank.stages.project.presets import LVLM_PRESETS
-    from logitbank.stages.project.scaffold import new_params, require_room, write_project
+    from logitbank.stages.project.scaffold import require_room, write_project
 
     require_room(folder, demo=not task)
     if preset and preset in LVLM_PRESETS:
         if method:
             raise BadParameter(f"--method is for continual learning, not for --preset {preset}.")
-        study = scaffold.new_params(folder, task or [], teacher, seed or [], preset)
-        scaffold.write_study(folder, study)
-        print(f"Wrote a project that tunes {study.vlm.model} on {study.tasks[0].name}. Next:")
+        write_project(tuning := lvlm.new_project(folder, task or [], teacher, seed or [], preset))
+        model, name = tuning.params.vlm.model, tuning.params.tasks[0].name
+        print(f"Wrote a project that tunes {model} on {name}. Next:")
     else:
-        params = new_params(folder, task or [], teacher, method or [], seed or [], preset)
-        if teacher and teacher != IMPORTED:
-            VlmSpec.find(teacher)
-        write_project(folder, params)
-        count, model = len(params.tasks), params.teacher.model
+        project = continual.new_project(
+            folder, task or [], teacher, method or [], seed or [], preset
+        )
+        write_project(project)
+        count, model = len(project.params.tasks), project.params.teacher.model
         print(f"Wrote a project with {count} tasks, taught by {model}. Next:")
     if not (shutil.which("logitbank") and shutil.which("dvc")):
         print(f'  export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"')

@@ -4,19 +4,22 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
 from logitbank.pipeline import defaults
 from logitbank.stages import options
+from logitbank.stages.commands.cache_llm import teacher_pass
+from logitbank.stages.commands.stages import refuse_options
 
 
 def plan(
+    context: Context,
     task: Annotated[
         Path | None, Argument(help="A task, to plan `cache-llm`. With none: this project.")
     ] = None,
     model: options.Teacher = None,
     labels: options.Labels = None,
-    split: options.SplitName = options.Split.train,
+    split: options.SplitName = "train",
     prompt: options.Prompt = defaults.PROMPT,
     precision: options.Precision = "float32",
     trial: Annotated[bool, Option(help="Load each model and time a few rows.")] = True,
@@ -25,25 +28,20 @@ def plan(
 ) -> None:
     """Say what is cached, what a run would score and train, and about how long that would take."""
     from logitbank.cache.bank import Bank
-    from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.data.text import read_labels
     from logitbank.pipeline.scoring.estimating import Planner
-    from logitbank.pipeline.teachers.vlm import VlmSpec
 
     if task and model:
-        require_images(task, "There is nothing to score.")
-        planner = Planner(opened := Bank(bank), trial)
-        found, spec = read_task(task, opened), VlmSpec.find(model, prompt, precision, opened)
-        answers = read_labels(labels) if labels else found.answers()
-        items = [planner.scores("cache-llm", spec, found.split(split), answers)]
+        opened = Bank(bank)
+        wanted = teacher_pass(task, model, labels, split, prompt, precision, opened)
+        items = [Planner(opened, trial).teacher_pass("cache-llm", wanted)]
     elif task:
         raise BadParameter("Give --model with a TASK.")
     else:
-        from logitbank.stages.planning import plan_here
+        from logitbank.stages.kinds import open_project
+        from logitbank.stages.project.common_stages import plan_project
 
-        own = (prompt, precision, split) != (defaults.PROMPT, "float32", options.Split.train)
-        options.refuse_without_task(model, labels, own)
-        items = plan_here(bank, trial)
+        refuse_options(context, "trial", "bank", "as_json")
+        items = list(plan_project(open_project(bank=bank), trial))
     times = [item.seconds for item in items if item.seconds is not None]
     total = sum(times) if len(times) == len(items) else None
     if as_json:

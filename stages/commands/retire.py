@@ -24,16 +24,17 @@ def retire(
     from rich.filesize import decimal
 
     from logitbank.cache.files import size_of
-    from logitbank.stages.continual.project import Project
     from logitbank.stages.continual.retirement import Retirement
+    from logitbank.stages.continual.step import steps_of
+    from logitbank.stages.kinds import open_continual
 
-    steps = Project.open().steps
+    steps = steps_of(open_continual(bank))
     named = [step for step in steps if step.task.name == task]
     if not (found := named or [s for s in steps if s.task_folder == Path(task).resolve()]):
         names = ", ".join(step.task.name for step in steps)
         raise LogitbankError(f"The project has no task {task!r}. Choose from: {names}.")
     step = found[0]
-    retirement = Retirement(step, held_out, step.project.bank(bank), leave or [])
+    retirement = Retirement(step, held_out, leave or [])
 
     print(f"Steps 1 to {step.number} will be frozen for good, and these will be removed:")
     for path in retirement.files():

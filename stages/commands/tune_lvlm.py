@@ -1,30 +1,25 @@
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter, Context, Option
 
 from logitbank.pipeline import defaults
 from logitbank.stages import options
-
-
-class Kind(StrEnum):
-    vp_lora = "vp-lora"
-    lora = "lora"
-    none = "none"
+from logitbank.stages.commands.stages import run_stage
 
 
 def tune_lvlm(
+    context: Context,
     task: options.TaskOrStage = None,
     out: Annotated[Path | None, Option(help="The adapter's folder.")] = None,
     model: Annotated[str, Option(help="A hub name or a folder.")] = defaults.SMOLVLM,
-    adapter: Kind = Kind.vp_lora,
+    adapter: defaults.AdapterKind = "vp-lora",
     conversations: options.ConversationFiles = None,
     images: options.ImageFolder = None,
     epochs: options.Epochs = None,
     settings: options.SettingList = None,
     prompt: options.Prompt = defaults.PROMPT,
-    precision: Annotated[str, Option(help="float32 or bfloat16.")] = "float32",
+    precision: defaults.TuningPrecision = "float32",
     seed: options.Seed = 0,
     bank: options.BankFolder = None,
 ) -> None:
@@ -35,19 +30,14 @@ def tune_lvlm(
     from logitbank.pipeline.lvlm.settings import TuningSettings
     from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split
     from logitbank.pipeline.teachers.vlm import VlmSpec
-    from logitbank.pipeline.vlm.adapter import require_adapter_or_nothing
-    from logitbank.stages.lvlm import running
-    from logitbank.stages.lvlm.project import LvlmProject
+    from logitbank.pipeline.vlm.adapter import Adapter
     from logitbank.stages.project.params import from_options
 
     if not (task or conversations):
-        usual = defaults.SMOLVLM, Kind.vp_lora, defaults.PROMPT, "float32"
-        own = (model, adapter, prompt, precision) != usual
-        options.refuse_without_task(out, images, epochs, settings, seed, own)
-        return running.tune(LvlmProject.open(bank))
+        return run_stage(context)
     if not out:
         raise BadParameter("Give --out, the adapter's folder.")
-    require_adapter_or_nothing(out)
+    Adapter.require_room(out)
     chosen, opened = from_options(TuningSettings, settings, epochs=epochs), Bank(bank)
     rows, training = [], []
     if task:
@@ -56,7 +46,7 @@ def tune_lvlm(
         rows, training = found.rows, found.split("train")
     talks = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
     used, base = in_split(talks, rows, "train"), VlmSpec.find(model, prompt, precision, opened)
-    tuned = Tuning(base, adapter.value, chosen, seed, training, used).finished(opened)
+    tuned = Tuning(base, adapter, chosen, seed, training, used).finished(opened)
     tuned.publish(out, base.files.pinned_name)
     print(f"Wrote {out}, from {len(training):,} rows and {len(used):,} conversations.")
     if held_out := len(talks) - len(used):

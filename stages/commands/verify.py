@@ -10,7 +10,7 @@ def verify(
     path: Annotated[Path, Argument(help="A store, a features file, a trained model or a bank.")],
 ) -> None:
     """Exit with 0 only if every file is there and matches its checksum."""
-    from logitbank.pipeline.scoring.inspection import problems
+    from logitbank.stages.bank.verification import problems
 
     if findings := [f"  {problem.finding}" for problem in problems(path)]:
         raise LogitbankError("\n".join([f"{path} is damaged. {MEND}", *findings]))

@@ -1,27 +1,17 @@
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
+from logitbank.pipeline.defaults import ConversationKind, ConversationLayout
 from logitbank.stages import options
+from logitbank.stages.commands.stages import run_stage
 
-
-class Layout(StrEnum):
-    qwen_vl = "qwen-vl"
-    llava = "llava"
-
-
-class Kind(StrEnum):
-    conversation = "conversation"
-    description = "detailed description"
-    reasoning = "complex reasoning"
-
-
-Format = Annotated[Layout, Option("--format", help="The layout to write.")]
+Format = Annotated[ConversationLayout, Option("--format", help="The layout to write.")]
 
 
 def write_conversations(
+    context: Context,
     task: options.TaskOrStage = None,
     out: Annotated[Path | None, Option(help="The JSON file to write.")] = None,
     model: Annotated[
@@ -31,28 +21,26 @@ def write_conversations(
     send_images: Annotated[
         bool, Option("--send-images", help="Send the endpoint each image too.")
     ] = False,
-    kind: Annotated[list[Kind] | None, Option(help="Repeat it.", show_default="all")] = None,
-    split: options.SplitName = options.Split.all,
-    layout: Format = Layout.qwen_vl,
+    kind: Annotated[
+        list[ConversationKind] | None, Option(help="Repeat it.", show_default="all")
+    ] = None,
+    split: options.SplitName = "all",
+    layout: Format = "qwen-vl",
     bank: options.BankFolder = None,
 ) -> None:
     """Have a language model write conversations about a task's frames, from their labels."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.generation.clients import find_client
+    from logitbank.pipeline.generation.replies import find_client
     from logitbank.pipeline.lvlm.conversations import files
     from logitbank.pipeline.lvlm.conversations.writing import write_about
-    from logitbank.stages.lvlm import running
-    from logitbank.stages.lvlm.project import LvlmProject
 
     if not task:
-        own = send_images or kind or (split, layout) != (options.Split.all, Layout.qwen_vl)
-        options.refuse_without_task(out, model, endpoint, own)
-        return running.write_conversations(LvlmProject.open(bank))
+        return run_stage(context)
     if not (out and model):
         raise BadParameter("Give --out and --model with a TASK.")
     require_images(task, "Conversations need them.")
-    opened, kinds = Bank(bank), [chosen.value for chosen in dict.fromkeys(kind or Kind)]
+    opened, kinds = Bank(bank), list(dict.fromkeys(kind or get_args(ConversationKind)))
     rows = read_task(task, opened).split(split)
     talks = write_about(rows, kinds, find_client(model, endpoint, opened, send_images), opened)
     files.write_conversations(out, talks, layout, None)

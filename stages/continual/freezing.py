@@ -2,38 +2,43 @@
 
 from pathlib import Path
 
-from logitbank.cache.bank import Bank, project_home
+from logitbank.cache.bank import project_home
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.task import scan_task
 from logitbank.stages.continual.frozen import require_frozen_settings, write_frozen
-from logitbank.stages.continual.graph import stages, write_graph
 from logitbank.stages.continual.overlap import overlap_to_keep
-from logitbank.stages.continual.project import Project
-from logitbank.stages.continual.step import RETIRED_SPLITS, Step
+from logitbank.stages.continual.params import ContinualParams
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.step import RETIRED_SPLITS, Step, steps_of
+from logitbank.stages.project.dvc_yaml import write_graph
 from logitbank.stages.project.layout import PARAMS
-from logitbank.stages.project.params import load_yaml, save_yaml
-from logitbank.stages.project.places import in_experiment_copy
+from logitbank.stages.project.params import checked, load_yaml, save_yaml
 from logitbank.stages.project.provenance import Provenance
+from logitbank.stages.project.stage import Stage
 
 
 def last_frozen(step: Step) -> int:
     """Once this step's task is retired."""
-    return max([step.number, *step.project.params.frozen_steps])
+    return max(step.number, step.project.params.frozen_steps)
 
 
-def require_frozen_steps(project: Project) -> None:
+def frozen_with(step: Step) -> list[Stage]:
+    """The stages that are frozen once this step's task is retired."""
+    return [s for s in step.project.stages if s.number and s.number <= last_frozen(step)]
+
+
+def require_frozen_steps(project: ContinualProject) -> None:
     """They must have the settings and the outputs that they were frozen with."""
-    require_frozen_settings(project)
+    require_frozen_settings(project.params, project.options, project.frozen)
     if project.frozen:
         from logitbank.stages.project import dvc_cache
 
         dvc_cache.require_frozen_outputs(project.frozen.get("outputs", {}))
 
 
-def require_retired_tasks_gone(project: Project) -> None:
+def require_retired_tasks_gone(project: ContinualProject) -> None:
     """As in a clone that has pulled a retirement, or an experiment that was queued before one."""
     provenance = Provenance.of(project_home())
-    for step in project.steps:
+    for step in steps_of(project):
         name, extent = step.task.name, step.task.retired
         is_owed = extent and name in provenance.folders and provenance.retired.get(name) != extent
         if is_owed or any(folder.exists() for folder in step.retired_folders):
@@ -41,16 +46,17 @@ def require_retired_tasks_gone(project: Project) -> None:
                 f"params.yaml marks {name} as retired, but this copy of the project may still "
                 "have its data. Run `logitbank retire` for it here."
             )
-    if in_experiment_copy():
+    is_experiment_copy = project_home().resolve() != Path.cwd()
+    if is_experiment_copy:
         here = {task.name: task.retired for task in project.params.tasks}
-        for task in Project.unchecked(project_home()).params.tasks:
+        for task in checked(ContinualParams, load_yaml(project_home() / PARAMS)).tasks:
             if task.retired and here.get(task.name, task.retired) != task.retired:
                 raise LogitbankError(
                     f"This experiment is from before {task.name} was retired. Queue it again."
                 )
 
 
-def require_freezable(step: Step, bank: Bank) -> None:
+def require_freezable(step: Step) -> None:
     from logitbank.stages.project import dvc_cache
 
     project = step.project
@@ -61,8 +67,9 @@ def require_freezable(step: Step, bank: Bank) -> None:
             "params.yaml, and run `dvc repro` before you retire one."
         )
     unfrozen = [earlier for earlier in step.so_far if not earlier.frozen]
-    behind = dvc_cache.out_of_date(_stage_names(project, unfrozen)) if unfrozen else []
-    if behind := behind or [f"prepare-{own.number}" for own in unfrozen if _is_edited(own, bank)]:
+    to_freeze = [stage for stage in frozen_with(step) if not stage.frozen]
+    behind = dvc_cache.out_of_date([stage.name for stage in to_freeze]) if to_freeze else []
+    if behind := behind or [f"prepare-{own.number}" for own in unfrozen if _is_edited(own)]:
         raise LogitbankError(
             f"The stage {behind[0]} is not up to date, and could never run once {step.task.name} "
             "is retired. Run `dvc repro` first."
@@ -73,22 +80,18 @@ def freeze(step: Step, extent: str) -> None:
     from logitbank.stages.project import dvc_cache
 
     project, last = step.project, last_frozen(step)
-    outputs = dvc_cache.locked_outputs(_stage_names(project, project.steps[:last]))
-    write_frozen(project, last, outputs, overlap_to_keep(step, RETIRED_SPLITS[extent]))
+    outputs = dvc_cache.locked_outputs([stage.name for stage in frozen_with(step)])
+    overlap = overlap_to_keep(step, RETIRED_SPLITS[extent])
+    write_frozen(project.params, project.options, last, outputs, overlap)
     document = load_yaml(PARAMS)
     document["tasks"][step.number - 1]["retired"] = extent
     save_yaml(PARAMS, document)
-    write_graph(Project.open(Path()))
+    write_graph(project.with_params(checked(ContinualParams, document)))
 
 
-def _stage_names(project: Project, steps: list[Step]) -> list[str]:
-    suffixes = tuple(f"-{step.number}" for step in steps)
-    return [name for name in stages(project) if name.endswith(suffixes)]
-
-
-def _is_edited(step: Step, bank: Bank) -> bool:
+def _is_edited(step: Step) -> bool:
     """DVC cannot see this before a survey. A task whose files are deleted already is not."""
-    task = scan_task(step.task_folder, bank)
+    task = step.project.scanned(step.task)
     prepared = [row for split in step.splits for row in step.rows(split)]
     now, then = ({(r.key, r.answer, r.split) for r in rows} for rows in (task.rows, prepared))
     return not task.problems and now != then

@@ -1,21 +1,20 @@
 """frozen.json: the settings that a project's frozen steps were trained with, and their outputs."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned, write_versioned
 from logitbank.cache.software import software
 from logitbank.pipeline.settings import Settings
+from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.project.layout import FROZEN
-
-if TYPE_CHECKING:
-    from logitbank.stages.continual.project import Project
 
 FORMAT_VERSION = 1
 STEPS = "tasks and train"
+Options = Mapping[str, Settings]  # by method
 
 
 def read_frozen(root: Path) -> dict[str, Any]:
@@ -27,46 +26,56 @@ def read_frozen(root: Path) -> dict[str, Any]:
     return read_versioned(root / FROZEN, FORMAT_VERSION)
 
 
-def write_frozen(project: "Project", last: int, outputs: object, overlap: object) -> None:
+def write_frozen(
+    params: ContinualParams, options: Options, last: int, outputs: object, overlap: object
+) -> None:
     """With dvc.lock's entries for steps 1 to `last`, and the overlap that no row will show."""
-    params = project.params
     record = {
         **params.model_dump(include={"methods", "seeds", "student", "distill"}),
-        **{f"options.{name}": project.options[name].model_dump() for name in params.methods},
+        **{f"options.{name}": options[name].model_dump() for name in params.methods},
         STEPS: [
-            {"name": step.task.name, **step.train_settings.model_dump()}
-            for step in project.steps[:last]
+            {"name": task.name, **params.training_of(task).model_dump()}
+            for task in params.tasks[:last]
         ],
     }
     record |= {"outputs": outputs, "overlap": overlap, "software": software()}
-    write_versioned(project.root / FROZEN, record, FORMAT_VERSION)
+    write_versioned(FROZEN, record, FORMAT_VERSION)
 
 
 def still_known(recorded: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
     return {name: value for name, value in recorded.items() if name in kind.model_fields}
 
 
-def with_frozen_values(settings: Settings, recorded: dict[str, Any]) -> Any:
+def with_frozen_values(params: ContinualParams, frozen: dict[str, Any]) -> ContinualParams:
     """What params.yaml leaves out keeps its frozen value, whatever a later release's default."""
-    given = settings.model_dump(exclude_unset=True)
-    return settings.model_validate(still_known(recorded, type(settings)) | given)
+    train = {
+        name: value
+        for task, recorded in zip(params.tasks, frozen[STEPS], strict=False)
+        for name, value in recorded.items()
+        if getattr(task, name, None) is None
+    }
+    sections = {}
+    for name in ("student", "train", "distill"):
+        settings = getattr(params, name)
+        recorded = still_known(train if name == "train" else frozen[name], type(settings))
+        sections[name] = settings.model_validate(recorded | settings.model_dump(exclude_unset=True))
+    return params.model_copy(update=sections)
 
 
-def require_frozen_settings(project: "Project") -> None:
+def require_frozen_settings(
+    params: ContinualParams, options: Options, frozen: dict[str, Any]
+) -> None:
     """Refuse any setting that would have the frozen steps trained again."""
-    if not project.params.frozen_steps:
-        return
-    if change := next(_changes(project), None):
-        last = project.steps[project.params.frozen_steps[-1] - 1]
+    last = params.frozen_steps
+    if last and (change := next(_changes(params, options, frozen), None)):
         raise LogitbankError(
-            f"{change} would need the training rows of {last.task.name}, which is retired. Undo it "
-            f"({FROZEN} has the settings of steps 1 to {last.number}). A later task can still "
-            "have its own rate and epochs."
+            f"{change} would need the training rows of {params.tasks[last - 1].name}, which is "
+            f"retired. Undo it ({FROZEN} has the settings of steps 1 to {last}). A later task can "
+            "still have its own rate and epochs."
         )
 
 
-def _changes(project: "Project") -> Iterator[str]:
-    params, then = project.params, project.frozen
+def _changes(params: ContinualParams, options: Options, then: dict[str, Any]) -> Iterator[str]:
     for section, listed in params.model_dump(include={"methods", "seeds"}).items():
         added = [item for item in listed if item not in then[section]]
         yield from (f"Adding {json.dumps(item)} to `{section}`" for item in added)
@@ -76,9 +85,9 @@ def _changes(project: "Project") -> Iterator[str]:
     yield from _changed("student", params.student, then["student"])
     yield from _changed("distill", params.distill, then["distill"])
     for name in params.methods:
-        yield from _changed(f"options.{name}", project.options[name], then[f"options.{name}"])
-    for step, recorded in zip(project.steps, then[STEPS], strict=False):
-        yield from _changed("train", step.train_settings, recorded)
+        yield from _changed(f"options.{name}", options[name], then[f"options.{name}"])
+    for task, recorded in zip(params.tasks, then[STEPS], strict=False):
+        yield from _changed("train", params.training_of(task), recorded)
 
 
 def _changed(section: str, now: Settings, recorded: dict[str, Any]) -> Iterator[str]:

@@ -9,12 +9,12 @@ from logitbank.cache.files import read_versioned
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, WEIGHTS, Results
 from logitbank.stages.continual.overlap import split_records
-from logitbank.stages.continual.project import Project
-from logitbank.stages.continual.step import FORMAT_VERSION, Step
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
 
 
-def gather_results(project: Project) -> Results:
-    steps = project.steps
+def gather_results(project: ContinualProject) -> Results:
+    steps = steps_of(project)
     if unfinished := [step.number for step in steps if not step.evaluation_file.exists()]:
         raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
     evaluations = {step: read_versioned(step.evaluation_file, FORMAT_VERSION) for step in steps}
@@ -31,24 +31,11 @@ def gather_results(project: Project) -> Results:
                 task = steps[record["task"] - 1].task.name
                 scores[record["split"]].append({**record, **run, "task": task})
                 if record["split"] == "test" and (rows := test_rows.get(record["task"])):
-                    guesses = zip(
-                        rows, record["predictions"], floors[task]["predictions"], strict=True
-                    )
-                    predictions += [
-                        (
-                            *run.values(),
-                            task,
-                            r.image,
-                            r.question,
-                            r.answer,
-                            own,
-                            n,
-                            r.group,
-                            r.image_key,
-                            floor,
-                        )
-                        for n, (r, own, floor) in enumerate(guesses)
-                    ]
+                    guesses = record["predictions"], floors[task]["predictions"]
+                    for n, (row, own, floor) in enumerate(zip(rows, *guesses, strict=True)):
+                        said = task, row.image, row.question, row.answer, own
+                        extras = n, row.group, row.image_key, floor
+                        predictions.append((*run.values(), *said, *extras))
     return Results(
         methods={method.name: method.keeps for method in project.methods},
         summary=pd.DataFrame(scores["test"], columns=SUMMARY),
@@ -76,7 +63,8 @@ def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[
 
 
 def _teacher(step: Step) -> dict[str, Any]:
-    passes = step.train_settings.epochs * sum(method.uses_vlm for method, _ in step.project.runs)
+    epochs = step.project.params.training_of(step.task).epochs
+    passes = epochs * sum(method.uses_vlm for method, _ in step.project.runs)
     about = {"step": step.number, "task": step.task.name, "passes": passes}
     about["split"] = _teacher_split(step)
     return about | read_versioned(step.teacher_file, FORMAT_VERSION)

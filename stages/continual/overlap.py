@@ -1,17 +1,21 @@
 """How each task of a project was split, and what it shares with the others."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
+from logitbank.pipeline.data.images import twin_key
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
-from logitbank.stages.continual.project import Project
-from logitbank.stages.continual.step import Step
+from logitbank.pipeline.data.task import Task, declares_overlap
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.step import Step, steps_of
 
 
-def split_records(project: Project) -> dict[str, SplitRecord]:
+def split_records(project: ContinualProject) -> dict[str, SplitRecord]:
     shared, retired = overlap_across(_rows_left(project)), project.frozen.get("overlap", {})
     records = {}
-    for step in project.steps:
+    for step in steps_of(project):
         own, name = step.prepared.split_record(), step.task.name
         how = own.how
         if "train" not in _splits_left(step):
@@ -32,10 +36,38 @@ def overlap_to_keep(step: Step, splits: Collection[str]) -> dict[str, list[str]]
     return {task: sorted(phrases) for task, phrases in kept.items() if phrases}
 
 
-def _rows_left(project: Project) -> dict[str, list[Row]]:
+def every_task(steps: list[Step], scan: Callable[[Step], Task]) -> list[Task]:
+    """`scan` reads the task of a step that can still run."""
+    tasks = {step: scan(step) for step in steps if not step.frozen}
+    images = {row.image_key for task in tasks.values() for row in task.rows}
+    for step in steps:
+        if step.frozen:
+            # What is left of it: the next task must not train on its test images.
+            rows = [_known_as(row, images) for split in step.splits for row in step.rows(split)]
+            declared = step.prepared.declares_overlap() or declares_overlap(step.task_folder)
+            how = step.prepared.split_record().how
+            tasks[step] = Task(
+                step.task_folder,
+                rows,
+                listed_answers=Counter(row.answer for row in rows),
+                listed_rows=len(rows),
+                how_split=how,
+                declares_overlap=declared,
+                frozen=True,
+            )
+    return [tasks[step] for step in steps]
+
+
+def _known_as(row: Row, images: set[str]) -> Row:
+    """A frozen step may know a rescaled image by the key that it had before."""
+    twin = twin_key(row.image_key)
+    return replace(row, image_key=twin) if twin in images else row
+
+
+def _rows_left(project: ContinualProject) -> dict[str, list[Row]]:
     return {
         step.task.name: [row for split in _splits_left(step) for row in step.rows(split)]
-        for step in project.steps
+        for step in steps_of(project)
     }
 
 

@@ -9,10 +9,9 @@ from typing import Any
 from logitbank.cache.bank import Bank, is_bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import abandoned_in, read_sealed, remove, write_sealed
-from logitbank.pipeline.data.task import scan_task
+from logitbank.cache.store import Store
 from logitbank.stages.continual import freezing
-from logitbank.stages.continual.step import RETIRED_SPLITS, Step
-from logitbank.stages.continual.stores import banked_keys
+from logitbank.stages.continual.step import RETIRED_SPLITS, Step, steps_of
 from logitbank.stages.continual.traces import Trace
 from logitbank.stages.project import dvc_cache, git
 from logitbank.stages.project.layout import PROVENANCE, RESULTS, RETIRING, WORK
@@ -27,9 +26,9 @@ class Retirement:
     That starts by writing down what is to go, so that another attempt can finish it.
     """
 
-    def __init__(self, step: Step, held_out: bool, bank: Bank, left: Sequence[Path]) -> None:
+    def __init__(self, step: Step, held_out: bool, left: Sequence[Path]) -> None:
         """`left` has the banks and repositories that the user answers for."""
-        self.step, self._bank = step, bank
+        self.step, bank = step, step.project.bank
         self._begun = read_sealed(RETIRING, FORMAT_VERSION) if RETIRING.exists() else {}
         if self._begun.get("task", step.task.name) != step.task.name:
             raise unfinished_retirement(self._begun["task"])
@@ -42,14 +41,15 @@ class Retirement:
             for path in self._provenance.banks
             if is_bank(Path(path))
         ]
-        freezing.require_freezable(step, bank)
+        freezing.require_freezable(step)
         self._cache = dvc_cache.DvcCache()
         self._require_idle()
-        for earlier in step.project.steps[: freezing.last_frozen(step)]:
-            if self.trace.is_in(earlier.models):
+        going = [step.folder / split for split in self._splits]
+        for out in (out for stage in freezing.frozen_with(step) for out in stage.outs()):
+            if out.exists() and not any(map(out.is_relative_to, going)) and self.trace.is_in(out):
                 raise LogitbankError(
-                    f"A student in {earlier.models} keeps rows of {step.task.name}. Take its "
-                    "method out of `methods` in params.yaml, and run `dvc repro` first."
+                    f"{out} keeps rows of {step.task.name}. Take the method that keeps them out of "
+                    "`methods` in params.yaml, and run `dvc repro` first."
                 )
 
     @cached_property
@@ -57,7 +57,7 @@ class Retirement:
         step, keys = self.step, set(self._begun.get("keys", ()))
         origins = self._provenance.origins(step.task.name, step.task.path, [*self._splits, "all"])
         for split in self._splits:
-            keys |= banked_keys(step, split)
+            keys |= _banked_keys(step, split)
         for output in self._cache.outputs:
             if self._is_named(made_from := output.made_from()):
                 keys.update(made_from["images"])
@@ -157,9 +157,9 @@ class Retirement:
 
     def _live_keys(self) -> Iterator[str]:
         """A step that can still run goes by its task, as its outputs may be another task's."""
-        for other in self.step.project.steps:
+        for other in steps_of(self.step.project):
             if other.number > freezing.last_frozen(self.step):
-                rows = scan_task(other.task_folder, self._bank).rows
+                rows = other.project.scanned(other.task).rows
             else:
                 going = self._splits if other.number == self.step.number else ()
                 rows = [row for s in other.splits if s not in going for row in other.rows(s)]
@@ -171,7 +171,7 @@ class Retirement:
         return is_ours and made_from["split"] in self._splits
 
     def _files_in_project(self) -> Iterator[Path]:
-        steps = self.step.project.steps
+        steps = steps_of(self.step.project)
         for folder in (WORK, RESULTS, PROVENANCE):
             yield from abandoned_in(folder)
         if self.held_out:
@@ -192,6 +192,15 @@ class Retirement:
 
     def _in_git(self) -> list[str]:
         return sorted(git.paths_ever_added().intersection(self._git_paths))
+
+
+def _banked_keys(step: Step, split: str) -> set[str]:
+    """Every key under which the bank may hold something made from this split's images."""
+    if not step.prepared.rows_file(split).exists():
+        return set()
+    keys = {key for row in step.rows(split) for key in (row.key, row.image_key)}
+    rehearsals = step.past_stores.glob("*/*/rehearsal.zarr") if split == "train" else ()
+    return keys.union(*(Store(path).keys for path in rehearsals))
 
 
 def unfinished_retirement(task: str) -> LogitbankError:

@@ -1,27 +1,23 @@
 """One step of a project: its task, and its files under work/."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError
-from logitbank.cache.files import read_versioned, remove, write_versioned
+from logitbank.cache.files import keep_only, read_versioned, write_versioned
 from logitbank.pipeline.data.prepared import Prepared
-from logitbank.pipeline.data.rows import SPLITS, Row, in_fixed_order
-from logitbank.pipeline.data.task import origin, read_task, set_without_images
+from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.data.task import Task, list_problems, origin, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.methods import Method
-from logitbank.pipeline.settings import TrainSettings
-from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import IMAGE_LIST, WORK
-
-if TYPE_CHECKING:
-    from logitbank.stages.continual.project import Project
+from logitbank.stages.project.stage import Stage
 
 # Of images.json, teacher.json, weights.json and evaluation.json.
 FORMAT_VERSION = 1
@@ -29,10 +25,11 @@ RETIRED_SPLITS = {None: (), "training": SPLITS[:1], "all": SPLITS}
 
 
 class Step:
-    def __init__(self, project: "Project", number: int) -> None:
-        self.project, self.number = project, number
+    def __init__(self, project: ContinualProject, number: int, foreseen: bool = False) -> None:
+        """A `foreseen` step goes by the tasks as they are now, as if `prepare` had just run."""
+        self.project, self.number, self._foreseen = project, number, foreseen
         self.task = project.params.tasks[number - 1]
-        self.frozen = number in project.params.frozen_steps
+        self.frozen = number <= project.params.frozen_steps
         self.folder = project.root / WORK / f"step-{number}"
         self.prepared = Prepared(self.folder)
         self.vlm_store = self.folder / "train" / "vlm" / "scores.zarr"
@@ -44,8 +41,16 @@ class Step:
         self.evaluation_file = self.folder / "evaluation.json"
 
     @property
+    def foreseen(self) -> "Step":
+        return Step(self.project, self.number, foreseen=True)
+
+    @property
+    def earlier(self) -> list["Step"]:
+        return [Step(self.project, n, self._foreseen) for n in range(1, self.number)]
+
+    @property
     def so_far(self) -> list["Step"]:
-        return self.project.steps[: self.number]
+        return [*self.earlier, self]
 
     @property
     def splits(self) -> Sequence[str]:
@@ -62,55 +67,59 @@ class Step:
 
     @property
     def task_folder(self) -> Path:
-        return Path(self.project.locate(self.task.path)).expanduser().resolve()
+        return self.project.folder_of(self.task)
 
-    @property
-    def train_settings(self) -> TrainSettings:
-        own = self.task.model_dump(include={"rate", "epochs"}, exclude_none=True)
-        return self.project.params.train.model_copy(update=own)
+    def rows_folder(self, split: str) -> Path:
+        return self.prepared.rows_file(split).parent
 
     def features(self, split: str) -> Path:
         return self.folder / split / "features" / "features.h5"
 
-    def past_store(self, method: str, seed: int, past_step: int) -> Path:
-        return self.past_stores / method / f"seed-{seed}" / f"step-{past_step}.zarr"
-
-    def rehearsal_store(self, method: str, seed: int) -> Path:
-        return self.past_stores / method / f"seed-{seed}" / "rehearsal.zarr"
-
-    def rehearsal(self, method: type[Method], seed: int) -> list[Row]:
-        if self.number == 1:
-            return []
-        parent = Checkpoint(self.so_far[-2].model(method.name, seed))
-        rows = in_fixed_order(self.rows("train"))
-        return method.rehearsal(rows, parent, self.project.options[method.name])
-
     def model(self, method: str, seed: int) -> Path:
         return self.models / method / f"seed-{seed}"
 
+    def read_task(self) -> Task:
+        task = self.project.scanned(self.task)
+        if task.problems:
+            raise LogitbankError(list_problems(task))
+        return task
+
     def rows(self, split: str) -> list[Row]:
+        if self._foreseen and not self.frozen:
+            return [row for row in self.read_task().rows if row.split == split]
         return self.prepared.rows(split, self.task_folder)
 
-    def current_rows(self, bank: Bank) -> dict[str, list[Row]]:
-        """Each split's prepared rows, which must still be the task's."""
-        identity = attrgetter("split", "image", "key")
-        task = read_task(self.task_folder, bank)
-        rows = {split: self.rows(split) for split in SPLITS}
-        for split, prepared in rows.items():
-            listed = (row for row in task.rows if row.split == split)
-            if [*map(identity, prepared)] != [*map(identity, listed)]:
+    def require_prepared(self) -> None:
+        """For a stage that opens the images: the prepared rows must still be the task's."""
+        identity = attrgetter("image", "key")
+        for split in SPLITS:
+            if [*map(identity, self.rows(split))] != [*map(identity, self.foreseen.rows(split))]:
                 raise LogitbankError(
                     f"{self.task.name} has changed. Run `logitbank prepare --step {self.number}`."
                 )
-        return rows
+
+    def answer_counts(self) -> Counter[str]:
+        """Over the training rows of this task and all before it."""
+        counts = Counter[str]()
+        for step in self.so_far:
+            if self._foreseen and not step.frozen:
+                counts.update(row.answer for row in step.rows("train"))
+            else:
+                counts.update(step.prepared.answer_counts())
+        return counts
+
+    def spelled_answers(self) -> dict[str, str]:
+        """Each answer so far, and the text that the VLM scores for it."""
+        spellings = self.project.params.teacher.spellings
+        return {answer: spellings.get(answer, answer) for answer in sorted(self.answer_counts())}
 
     @property
     def teacher_name(self) -> str:
         return self.project.locate(self.task.teacher or self.project.params.teacher.model)
 
-    def teacher(self, bank: Bank) -> VlmSpec:
-        settings = self.project.params.teacher
-        return VlmSpec.find(self.teacher_name, settings.prompt, settings.precision, bank)
+    def teacher(self, name: str | None = None) -> VlmSpec:
+        settings, bank = self.project.params.teacher, self.project.bank
+        return VlmSpec.find(name or self.teacher_name, settings.prompt, settings.precision, bank)
 
     @property
     def has_imported_teacher(self) -> bool:
@@ -129,9 +138,9 @@ class Step:
         """It may hold another task's rows, if the tasks have been reordered."""
         with suppress(DamageError):
             name = read_versioned(folder / IMAGE_LIST, FORMAT_VERSION)["task"]
-            for step in self.project.steps:
-                if step.task.name == name:
-                    return origin(step.task_folder, split)
+            for task in self.project.params.tasks:
+                if task.name == name:
+                    return origin(self.project.folder_of(task), split)
         return origin(self.task_folder, split)
 
     def weights(self, method: str, seed: int) -> dict[str, Any]:
@@ -145,25 +154,30 @@ class Step:
                 f"Run `logitbank weights --step {self.number}`."
             ) from None
 
-    def answer_counts(self) -> Counter[str]:
-        """Over the training rows of this task and all before it."""
-        return sum((step.prepared.answer_counts() for step in self.so_far), Counter())
 
-    def spelled_answers(self) -> dict[str, str]:
-        """Each answer so far, and the text that the VLM scores for it."""
-        spellings = self.project.params.teacher.spellings
-        return {answer: spellings.get(answer, answer) for answer in sorted(self.answer_counts())}
+class StepStage(Stage):
+    """A stage that each step has. Methods and seeds are a loop inside it."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, self.project = step, step.project
+        self.number, self.frozen = step.number, step.frozen
+
+    @abstractmethod
+    def writes(self) -> list[Path]:
+        """Its outputs. Those that hold a split's data go in that split's folder, for `retire`."""
+
+    def outs(self) -> list[Path]:
+        retired = self.step.retired_folders
+        return [out for out in self.writes() if not any(map(out.is_relative_to, retired))]
+
+
+def steps_of(project: ContinualProject) -> list[Step]:
+    return [Step(project, number) for number in range(1, len(project.params.tasks) + 1)]
+
+
+def code_of_methods(project: ContinualProject) -> dict[str, object]:
+    return {method.name: method.code() for method in project.methods}
 
 
 def images_of(rows: Iterable[Row]) -> set[str]:
     return {row.image_key for row in rows}
-
-
-def keep_only(folder: Path, members: list[Path]) -> None:
-    for path in folder.glob("*"):
-        if path in members:
-            continue
-        if any(member.is_relative_to(path) for member in members):
-            keep_only(path, members)
-        else:
-            remove(path)

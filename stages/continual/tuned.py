@@ -1,22 +1,18 @@
 """A tuned model as a step's teacher: what it must not have been tuned on."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.stages.continual.step import Step
+from logitbank.stages.continual.step import Step, steps_of
 
 
-def require_fair(adapter: Adapter, step: Step, known: Mapping[int, Sequence[Row]]) -> None:
-    """`known` has the rows of the steps that can still run. The others' are those left in work/."""
-    rows = {
-        other.number: known.get(other.number) or [r for s in other.splits for r in other.rows(s)]
-        for other in step.project.steps
-    }
+def require_fair(adapter: Adapter, step: Step) -> None:
+    steps = [other.foreseen for other in steps_of(step.project)]
+    rows = {other.number: [r for s in other.splits for r in other.rows(s)] for other in steps}
     so_far = [row for n in range(1, step.number + 1) for row in rows[n] if row.split == "train"]
-    for other in step.project.steps:
+    for other in steps:
         own, name = rows[other.number], other.task.name
         tested = [row for row in own if row.split == "test"]
         # Retired training rows may have shared these images, and can no longer say so.
@@ -24,15 +20,15 @@ def require_fair(adapter: Adapter, step: Step, known: Mapping[int, Sequence[Row]
         adapter.require_unseen(tested, so_far + shared, f"test rows of {name}")
         if other.number > step.number:
             adapter.require_unseen(own, so_far, f"rows of the later task {name}")
-    held_out = validation_rows(adapter, step, rows[step.number])
+    held_out = validation_rows(adapter, step.foreseen)
     adapter.require_unseen(held_out, so_far, f"validation rows of {step.task.name}")
 
 
-def validation_rows(adapter: Adapter | None, step: Step, rows: Sequence[Row]) -> list[Row]:
+def validation_rows(adapter: Adapter | None, step: Step) -> list[Row]:
     """Where to take the teacher's accuracy, if it would look too good on the training rows."""
-    if not (adapter and adapter.tuned_on(row for row in rows if row.split == "train")):
+    if not (adapter and adapter.tuned_on(step.rows("train"))):
         return []
-    if held_out := [row for row in rows if row.split == "val"]:
+    if held_out := step.rows("val"):
         return held_out
     raise LogitbankError(
         f"{adapter.folder} was tuned on {step.task.name}, so its accuracy must be taken on "

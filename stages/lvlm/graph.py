@@ -1,35 +1,26 @@
-"""A study's stages. Adapters and tasks are loops inside them, so the graph never changes."""
+"""The stages of an `lvlm` project, in order. A new stage is listed here."""
 
-from pathlib import Path
+from collections.abc import Iterator
 
-from logitbank.stages.continual.graph import IN_GIT, KEPT, Stage, code_stamp, first_stages, marked
-from logitbank.stages.lvlm.project import ADAPTERS, CONVERSATIONS, EVALUATION, GROUNDING, REPLIES
-from logitbank.stages.project.layout import RESULTS
-
-RESULT_FILES = ("lvlm.csv", "validation.csv", "predictions.csv", "report.html", "tables")
-# Each stage's sections of params.yaml, what it reads, and what it writes.
-STAGES: dict[str, tuple[list[str], list[Path], Path]] = {
-    "write-conversations": (["writer"], [], CONVERSATIONS),
-    "tune-lvlm": (["adapters", "seed", "vlm", "tuning"], [CONVERSATIONS], ADAPTERS),
-    "cache-replies": (["vlm", "rivals"], [CONVERSATIONS, ADAPTERS], REPLIES),
-    "train-grounding": (["seed", "features", "grounding"], [ADAPTERS, REPLIES], GROUNDING),
-    "evaluate-lvlm": (["judge"], [CONVERSATIONS, ADAPTERS, REPLIES, GROUNDING], EVALUATION),
-}
+from logitbank.stages.lvlm.cache_replies import CacheReplies
+from logitbank.stages.lvlm.evaluate_lvlm import EvaluateLvlm
+from logitbank.stages.lvlm.project import LvlmProject
+from logitbank.stages.lvlm.report import LvlmReporting
+from logitbank.stages.lvlm.survey import LvlmSurvey
+from logitbank.stages.lvlm.train_grounding import TrainGrounding
+from logitbank.stages.lvlm.tune_lvlm import TuneLvlm
+from logitbank.stages.lvlm.write_conversations import WriteConversations
+from logitbank.stages.project.common_stages import DrawDemo
+from logitbank.stages.project.stage import Stage
 
 
-def stages(demo: bool) -> dict[str, Stage]:
-    graph = first_stages(demo)
-    for name, (params, reads, out) in STAGES.items():
-        graph[name] = {
-            "cmd": f"logitbank {name}",
-            "deps": marked([code_stamp(name), *reads]),
-            "params": list(params),
-            "outs": marked([out], KEPT),
-        }
-    graph["report"] = {
-        "cmd": "logitbank report",
-        "deps": marked([code_stamp("report"), EVALUATION]),
-        "outs": marked([RESULTS / name for name in RESULT_FILES], IN_GIT),
-        "metrics": marked([RESULTS / "metrics.json"], IN_GIT),
-    }
-    return graph
+def stages(project: LvlmProject) -> Iterator[Stage]:
+    if project.params.demo:
+        yield DrawDemo()
+    yield LvlmSurvey(project)
+    yield WriteConversations(project)
+    yield TuneLvlm(project)
+    yield CacheReplies(project)
+    yield TrainGrounding(project)
+    yield EvaluateLvlm(project)
+    yield LvlmReporting(project)

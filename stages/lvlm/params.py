@@ -1,32 +1,39 @@
 """params.yaml of an `lvlm` project."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Sequence
+from typing import Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from logitbank.pipeline import defaults
-from logitbank.pipeline.lvlm.settings import AdapterKind, GroundingSettings, TuningSettings
+from logitbank.pipeline.lvlm.settings import GroundingSettings, TuningSettings
 from logitbank.pipeline.settings import Count, Settings
-from logitbank.stages.project.params import FeatureParams, Prompt, Text, require_distinct
+from logitbank.stages.project.params import (
+    FeatureParams,
+    ProjectParams,
+    Prompt,
+    Seed,
+    TaskEntry,
+    Text,
+    require_distinct,
+)
 
-ConversationKind = Literal["conversation", "detailed description", "complex reasoning"]
 
-
-class LvlmTask(Settings):
-    name: Text
-    path: Text
+class LvlmTask(TaskEntry):
     conversations: Text | None = None
 
 
 class VlmParams(Settings):
-    model: Text = defaults.SMOLVLM
+    model: Text = Field(default=defaults.SMOLVLM, description="a hub name or a folder")
     prompt: Prompt = defaults.PROMPT
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: defaults.TuningPrecision = "float32"
 
 
 class ClientParams(Settings):
     model: Text | None = None
-    endpoint: Text | None = None
+    endpoint: Text | None = Field(
+        default=None, description="an OpenAI-compatible URL; with none, the model runs here"
+    )
 
     @model_validator(mode="after")
     def _endpoint_has_model(self) -> Self:
@@ -36,32 +43,33 @@ class ClientParams(Settings):
 
 
 class WriterParams(ClientParams):
-    send_images: bool = False
-    kinds: Annotated[list[ConversationKind], Field(min_length=1)] = Field(
-        ["conversation", "detailed description", "complex reasoning"]
+    send_images: bool = Field(
+        default=False, description="to the endpoint; a local model always sees them if it can"
+    )
+    kinds: list[defaults.ConversationKind] = Field(
+        default=list(get_args(defaults.ConversationKind)), min_length=1
     )
 
 
 class GroundingFeatures(FeatureParams):
     encoder: Text = defaults.GROUNDING_ENCODER
-    grid: Count = defaults.GROUNDING_GRID
+    grid: Count = Field(default=defaults.GROUNDING_GRID, description="patches along each side")
 
 
-class LvlmParams(Settings):
-    """Sections that a stage lists in dvc.yaml have no default, as DVC needs to find them."""
-
+class LvlmParams(ProjectParams):
     kind: Literal["lvlm"]
-    tasks: Annotated[list[LvlmTask], Field(min_length=1)]
-    adapters: Annotated[list[AdapterKind], Field(min_length=1)]
-    rivals: list[Text]
-    seed: Annotated[int, Field(ge=0)]
+    tasks: Sequence[LvlmTask] = Field(
+        min_length=1, description="the first is trained on; each may name its `conversations`"
+    )
+    features: GroundingFeatures = Field(description="for the grounding model")
+    adapters: list[defaults.AdapterKind] = Field(min_length=1)
+    rivals: list[Text] = Field(description="other VLMs to score: hub names or folders")
+    seed: Seed
     vlm: VlmParams
-    writer: WriterParams
+    writer: WriterParams = Field(description="of conversations; with no model, none are written")
     tuning: TuningSettings
-    features: GroundingFeatures
     grounding: GroundingSettings
-    judge: ClientParams
-    demo: bool = False
+    judge: ClientParams = Field(description="with no model there is no judge score")
 
     @model_validator(mode="after")
     def _check_lists(self) -> Self:

@@ -1,53 +1,48 @@
-"""A study: its params, the models that they name, and its files under work/."""
+"""An `lvlm` project: its params, the models that they name, and its files under work/."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
-from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.conversations import Conversation
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.conversations import Conversation, Exchange, content_of
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, read_task
-from logitbank.pipeline.generation.clients import Client, find_client
+from logitbank.pipeline.generation.client import Client
+from logitbank.pipeline.generation.replies import find_client
+from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
-from logitbank.pipeline.lvlm.grounding.run import BASELINES, WITH_REPLIES, find_vit
-from logitbank.pipeline.lvlm.tuning.run import in_split
+from logitbank.pipeline.lvlm.conversations.judging import to_judge
+from logitbank.pipeline.lvlm.grounding.checkpoint import BASELINES, WITH_REPLIES
+from logitbank.pipeline.lvlm.grounding.run import find_vit
+from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split
 from logitbank.pipeline.runtime.model_files import ModelFiles
-from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.stages.lvlm.params import ClientParams, LvlmParams
-from logitbank.stages.project.git import keep_out_of_git
-from logitbank.stages.project.layout import PARAMS, WORK
-from logitbank.stages.project.params import checked, is_study, load_yaml
-from logitbank.stages.project.places import locate, used_bank
+from logitbank.stages.project.layout import WORK
+from logitbank.stages.project.project import Project
+from logitbank.stages.project.stage import Stage
 
 CONVERSATIONS, ADAPTERS, GROUNDING = WORK / "conversations", WORK / "adapters", WORK / "grounding"
 REPLIES, EVALUATION = WORK / "replies", WORK / "evaluation"
-SAID, SCORES = REPLIES / "said.json", EVALUATION / "scores.json"
+SCORES = EVALUATION / "scores.json"
 # In each output that a language model wrote: its replies, as the bank keeps them.
 BANKED = "banked.json"
 NO_REPLIES = "no model"
 log = logging.getLogger(__name__)
 
 
-class LvlmProject:
-    def __init__(self, params: LvlmParams, bank: Bank, root: Path = Path()) -> None:
-        self.params, self.bank, self.root = params, bank, root
+class LvlmProject(Project[LvlmParams]):
+    # The report's gallery, and the pictures of `ask`, show patients' images.
+    private = ("/results/report.html", "*-box.png")
 
-    @classmethod
-    def open(cls, bank: Path | None = None) -> Self:
-        if not is_study():
-            raise LogitbankError(
-                "Give a TASK, or go to the folder of a project from `logitbank init --preset lvlm`."
-            )
-        return cls(study_params(), used_bank(bank, {}))
-
-    def locate(self, name: str) -> str:
-        return locate(name, self.root)
+    def local_inputs(self) -> Iterable[str | None]:
+        params = self.params
+        return [params.vlm.model, *params.rivals, *(task.conversations for task in params.tasks)]
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
@@ -66,6 +61,20 @@ class LvlmProject:
             if n == 0 and (rows := [row for row in task.rows if row.split == "val"]):
                 yield name, "val", rows
             yield name, "test", task.split("test")
+
+    @cached_property
+    def content(self) -> str:
+        """A digest of the tasks and of the user's conversations."""
+        parts = []
+        for name, task in self.tasks.items():
+            rows = [[r.image, r.key, r.answer, r.split, r.box, r.group] for r in task.rows]
+            said = [[content_of(t.turns), t.kind, t.split] for t in self.own_conversations(name)]
+            parts.append([name, rows, asdict(task.split_record), said])
+        return digest(parts)
+
+    @property
+    def used_rows(self) -> list[Row]:
+        return [*self.main.split("train"), *(row for *_, rows in self.held_out() for row in rows)]
 
     def written_file(self, number: int) -> Path:
         return self.root / CONVERSATIONS / f"task-{number}.json"
@@ -94,17 +103,34 @@ class LvlmProject:
     def adapter_folder(self, kind: str) -> Path:
         return self.root / ADAPTERS / kind
 
-    def models(self) -> dict[str, VlmSpec]:
-        """The tuned models and their rivals."""
+    def tunings(self, written: bool = True) -> list[Tuning]:
+        params, base, rows = self.params, self.vlm(), self.main.split("train")
+        talks = self.conversations(params.tasks[0].name, "train", written)
+        return [Tuning(base, k, params.tuning, params.seed, rows, talks) for k in params.adapters]
+
+    def foreseen_tunings(self) -> dict[str, tuple[Tuning, Adapter | None]]:
+        """For `plan`: each kind's tuning, and its adapter if that is in work/ or in the bank."""
+        return {
+            own.kind: (own, own.kept(self.adapter_folder(own.kind), self.bank.run(own.key)))
+            for own in self.tunings(written=self.written_file(1).exists())
+        }
+
+    def judged_exchanges(self) -> dict[str, list[Exchange]]:
+        prompt = self.params.vlm.prompt
+        return {
+            name: to_judge(task.split("test"), self.conversations(name, "test"), prompt)
+            for name, task in self.tasks.items()
+            if self.params.judge.model
+        }
+
+    def generators(self) -> dict[str, CachedGenerator]:
+        """Of the tuned models and their rivals. The replies in work/ are taken into the bank."""
+        self.bank.replies.adopt(self.root / REPLIES / BANKED)
         folders = {
             k: str(needed(self.adapter_folder(k), "tune-lvlm")) for k in self.params.adapters
         }
         named = folders | {name: name for name in self.params.rivals}
-        return {name: self.vlm(model) for name, model in named.items()}
-
-    def encoder(self) -> EncoderSpec:
-        features = self.params.features
-        return EncoderSpec.find(self.locate(features.encoder), features.grid, self.bank)
+        return {name: CachedGenerator(self.vlm(model), self.bank) for name, model in named.items()}
 
     def vit(self) -> ModelFiles | None:
         settings = self.params.grounding
@@ -123,6 +149,13 @@ class LvlmProject:
         return find_client(model, params.endpoint, self.bank, send_images)
 
 
+class LvlmStage(Stage):
+    """Adapters and tasks are loops inside a stage, so the graph never changes."""
+
+    def __init__(self, project: LvlmProject) -> None:
+        self.project = project
+
+
 def as_outside(task: Task, main: Task) -> Task:
     """Its test rows, or all if it marks no split, less those on images that are trained on."""
     rows = task.split("test") if task.marks_splits else task.rows
@@ -139,15 +172,6 @@ def as_outside(task: Task, main: Task) -> Task:
             task.folder.name,
         )
     return replace(task, rows=kept, how_split=how, obstacle="")
-
-
-def keep_inputs_out_of_git(params: LvlmParams, root: Path = Path()) -> None:
-    others = [params.vlm.model, *params.rivals, *(task.conversations for task in params.tasks)]
-    keep_out_of_git(root, [task.path for task in params.tasks], others)
-
-
-def study_params(root: Path = Path()) -> LvlmParams:
-    return checked(LvlmParams, load_yaml(root / PARAMS))
 
 
 def needed(path: Path, command: str) -> Path:

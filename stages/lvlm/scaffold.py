@@ -1,33 +1,27 @@
-"""Writing a new study."""
+"""A new `lvlm` project."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import write_bytes
 from logitbank.pipeline.data.task import read_task, require_images
 from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.grounding.run import require_boxes
 from logitbank.pipeline.lvlm.tuning.run import require_tunable
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.stages.continual.graph import save_graph
 from logitbank.stages.lvlm.graph import stages
 from logitbank.stages.lvlm.params import LvlmParams
-from logitbank.stages.lvlm.project import as_outside, keep_inputs_out_of_git
+from logitbank.stages.lvlm.project import LvlmProject, as_outside
 from logitbank.stages.project import scaffold
-from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import checked
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import LVLM_PRESETS
 
-# The report's gallery, and the pictures of `ask`, show patients' images.
-PRIVATE = ("/results/report.html", "*-box.png")
 
-
-def new_params(
+def new_project(
     root: Path, tasks: Sequence[Path], model: str | None, seeds: Sequence[int], preset: str
-) -> LvlmParams:
+) -> LvlmProject:
     if len(seeds) > 1:
         raise LogitbankError("This preset takes one seed. Run others with `dvc exp run -S seed=1`.")
     entries: list[dict[str, str]] = []
@@ -50,12 +44,4 @@ def new_params(
         params["grounding"] = params["grounding"] | {"encoder": with_commit(vit)}
     params |= {"kind": "lvlm", "demo": not tasks, "tasks": entries or scaffold.DEMO_TASKS[:2]}
     params |= {"adapters": ["none", "lora", "vp-lora"], "rivals": [], "seed": next(iter(seeds), 0)}
-    return checked(LvlmParams, params)
-
-
-def write_study(root: Path, params: LvlmParams) -> None:
-    scaffold.start_repository(root, params.demo, PRIVATE)
-    keep_inputs_out_of_git(params, root)
-    save_graph(root, stages(params.demo), {})
-    template = Path(__file__).with_name("params.yaml.jinja")
-    write_bytes(root / PARAMS, scaffold.filled(template, params.model_dump()).encode())
+    return LvlmProject(checked(LvlmParams, params), stages, root)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 PARAMS = Path("params.yaml")
+GRAPH = Path("dvc.yaml")
 WORK = Path("work")
 INPUTS = WORK / "inputs"
 OWN_METHODS = Path("methods")

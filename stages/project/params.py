@@ -1,105 +1,52 @@
-"""params.yaml."""
+"""Reading and writing params.yaml."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import Field, ValidationError, field_validator, model_validator
-from ruamel.yaml import YAML, YAMLError
+from pydantic import Field, ValidationError
+from pydantic.fields import FieldInfo
+from ruamel.yaml import YAML, CommentedMap, CommentedSeq, YAMLError
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.settings import (
     Count,
-    DistillSettings,
-    Positive,
     Settings,
-    StudentSettings,
-    TrainSettings,
 )
-from logitbank.stages.project.layout import PARAMS
 
 Text = Annotated[str, Field(min_length=1)]
 Prompt = Annotated[str, Field(pattern=r"\{question\}")]
+Seed = Annotated[int, Field(ge=0)]
 Checked = TypeVar("Checked", bound=Settings)
 
 
-class TaskParams(Settings):
+class TaskEntry(Settings):
     name: Text
     path: Text
-    rate: Positive | None = None
-    epochs: Count | None = None
-    teacher: Text | None = None
-    retired: Literal["training", "all"] | None = None
-
-
-class TeacherParams(Settings):
-    model: Text
-    prompt: Prompt = defaults.PROMPT
-    precision: Literal["float32", "bfloat16", "int8"] = "float32"
-    spellings: dict[str, Text] = Field(default_factory=dict)
-
-    @field_validator("spellings")
-    @classmethod
-    def _by_answer_name(cls, spellings: dict[str, str]) -> dict[str, str]:
-        return {answer_name(answer): text for answer, text in spellings.items()}
 
 
 class FeatureParams(Settings):
     encoder: Text = defaults.ENCODER
-    grid: Count = defaults.GRID
+    grid: Count = Field(default=defaults.GRID, description="patches along each side")
 
 
-class ComputeParams(Settings):
-    workers: Count = 1
-    scheduler: str | None = None
-
-
-class Params(Settings):
+class ProjectParams(Settings):
     """Sections that a stage lists in dvc.yaml have no default, as DVC needs to find them."""
 
-    tasks: Annotated[list[TaskParams], Field(min_length=1)]
-    methods: Annotated[list[str], Field(min_length=1)]
-    seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
-    teacher: TeacherParams
+    demo: bool = Field(default=False, description="true draws synthetic tasks, and marks results")
+    tasks: Sequence[TaskEntry]
     features: FeatureParams
-    student: StudentSettings
-    train: TrainSettings
-    distill: DistillSettings
-    options: dict[str, dict[str, Any]]
-    compute: ComputeParams = ComputeParams()
-    demo: bool = False
-
-    @model_validator(mode="after")
-    def _check_lists(self) -> Self:
-        names = [task.name for task in self.tasks]
-        require_distinct(methods=self.methods, seeds=self.seeds, tasks=names)
-        return self
-
-    @property
-    def steps(self) -> range:
-        return range(1, len(self.tasks) + 1)
-
-    @property
-    def frozen_steps(self) -> range:
-        """A retired task's step can never be trained again, and so neither can those before it."""
-        return range(1, 1 + max((n for n in self.steps if self.tasks[n - 1].retired), default=0))
 
 
 def require_distinct(**lists: Iterable[object]) -> None:
     for section, listed in lists.items():
         if repeated := [item for item, count in Counter(map(str, listed)).items() if count > 1]:
             raise ValueError(f"{section}: {repeated[0]} is listed twice. Keep one.")
-
-
-def is_study(root: Path = Path()) -> bool:
-    """Whether this is the folder of an `lvlm` project."""
-    document = load_yaml(root / PARAMS) if (root / PARAMS).is_file() else None
-    return isinstance(document, dict) and "kind" in document
 
 
 def from_options(kind: type[Checked], assignments: list[str] | None, **given: object) -> Checked:
@@ -124,6 +71,33 @@ def load_yaml(path: Path) -> Any:
 def save_yaml(path: Path, document: Any) -> None:
     with publishing(path.resolve()) as draft:
         _yaml().dump(document, draft)
+
+
+def as_document(value: Any) -> Any:
+    """Settings as YAML, each with its choices and its description as a comment."""
+    if isinstance(value, Settings):
+        document = CommentedMap()
+        for name, field in type(value).model_fields.items():
+            # An entry of a list shows only what it sets.
+            if getattr(value, name) is not None or not isinstance(value, TaskEntry):
+                document[name] = as_document(getattr(value, name))
+                if comment := _comment(field):
+                    document.yaml_add_eol_comment(f"# {comment}", name, column=0)
+        return document
+    if isinstance(value, dict):
+        return {as_document(key): as_document(own) for key, own in value.items()}
+    if isinstance(value, list | tuple):
+        items = CommentedSeq(map(as_document, value))
+        if not any(isinstance(item, dict) for item in items):
+            items.fa.set_flow_style()
+        return items
+    return DoubleQuotedScalarString(value) if isinstance(value, str) else value
+
+
+def _comment(field: FieldInfo) -> str:
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    listed = f"{', '.join(choices[:-1])} or {choices[-1]}" if len(choices) > 1 else None
+    return "; ".join(filter(None, [listed, field.description]))
 
 
 def checked(

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from logitbank.cache.bank import Bank, project_home
 from logitbank.cache.errors import DamageError, LogitbankError
@@ -12,10 +11,6 @@ from logitbank.cache.files import read_json, write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.runtime import hub
-
-if TYPE_CHECKING:
-    from logitbank.stages.continual.project import Project
-    from logitbank.stages.lvlm.project import LvlmProject
 
 # The commit of each name that params.yaml gives without one. Git tracks it, and DVC does not.
 PINS = Path("models.lock")
@@ -38,21 +33,7 @@ def as_last_used(name: str, bank: Bank) -> str:
     return _at(name, _commit_last_used(name, bank) if _can_move(name) else None)
 
 
-def pin_project(project: "Project", bank: Bank) -> None:
-    taught = [step for step in project.steps[1:] if project.uses_vlm and not step.frozen]
-    teachers = [step.teacher_name for step in taught if not step.has_imported_teacher]
-    _record([project.locate(project.params.features.encoder), *teachers], bank)
-
-
-def pin_study(study: "LvlmProject") -> None:
-    params = study.params
-    encoders = [params.features.encoder, params.grounding.encoder]
-    local = [client.model for client in (params.writer, params.judge) if not client.endpoint]
-    names = filter(None, [params.vlm.model, *params.rivals, *encoders, *local])
-    _record(map(study.locate, names), study.bank)
-
-
-def _record(names: Iterable[str], bank: Bank) -> None:
+def pin(names: Iterable[str], bank: Bank) -> None:
     """Record the commit of each of these models, as `locate` gave them, that has none yet."""
     for name in dict.fromkeys(filter(_can_move, names)):
         if commit := _commit_last_used(name, bank) or hub.current_commit(name):

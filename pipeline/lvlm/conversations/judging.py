@@ -10,15 +10,9 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import USER, Conversation, Exchange, subject_of
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import origin
-from logitbank.pipeline.generation.clients import (
-    THINKING,
-    Client,
-    LocalClient,
-    Request,
-    banked_reply,
-    has_failed,
-    usable_text,
-)
+from logitbank.pipeline.generation.client import Client, Request
+from logitbank.pipeline.generation.local_client import LocalClient
+from logitbank.pipeline.generation.replies import THINKING, cached_reply, has_failed, usable_text
 from logitbank.pipeline.lvlm.conversations.writing import facts_of
 from logitbank.pipeline.runtime.progress import progress
 
@@ -89,10 +83,10 @@ def judge_scores(
                 reply=reply,
             )
             messages, source = [{"role": USER, "content": brief}], origin(rows[0].folder, "all")
-            verdict, ended = banked_reply(judge, messages, bank, source, REQUEST)
-            failed += has_failed(judge, REQUEST, verdict, ended)
+            verdict = cached_reply(judge, messages, bank, source, REQUEST)
+            failed += has_failed(judge, REQUEST, verdict)
             # Cut off in its first line, "8 10" could be read as "8 1".
-            found = marks_in(usable_text(verdict, ended))
+            found = marks_in(usable_text(*verdict))
             for kind in {OVERALL, exchange.kind}:
                 marks.setdefault(kind, []).append(found)
             done(1)

@@ -5,25 +5,21 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, product
+from typing import Final
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Conversation, Turn
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
 from logitbank.pipeline.data.task import origin
-from logitbank.pipeline.generation.clients import (
-    REMEDY,
-    THINKING,
-    Client,
-    Messages,
-    Request,
-    banked_reply,
-)
+from logitbank.pipeline.defaults import ConversationKind
+from logitbank.pipeline.generation.client import Client, Messages, Request
+from logitbank.pipeline.generation.replies import REMEDY, THINKING, cached_reply
 from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.conversations.files import IMAGE_MARK
 from logitbank.pipeline.runtime.progress import progress
 
-DESCRIPTION = "detailed description"
+DESCRIPTION: Final = "detailed description"
 REPLY_TOKENS = 512
 SETTING = (
     "Below are the labels of a surgical image: questions, their answers, and boxes as "
@@ -37,7 +33,7 @@ EXAMPLE_FACTS = (
     "What is the state of the stapler? idle\nWhat organ is being operated on? bowel"
 )
 # Each kind's instruction, and its reply for the example.
-KINDS = {
+KINDS: dict[ConversationKind, tuple[str, str]] = {
     "conversation": (
         f"Write a conversation of two to four short questions and answers. {FORM}",
         "Q: Which organ is in view?\nA: The bowel is.\nQ: Is any instrument near it?\n"
@@ -75,7 +71,7 @@ def facts_of(rows: Sequence[Row]) -> str:
 
 
 def write_about(
-    rows: Sequence[Row], kinds: Sequence[str], client: Client, bank: Bank
+    rows: Sequence[Row], kinds: Sequence[ConversationKind], client: Client, bank: Bank
 ) -> list[Conversation]:
     """One conversation of each kind for each frame and split, but for unusable replies."""
     splits = sorted({row.split for row in rows})
@@ -87,16 +83,14 @@ def write_about(
             row = frame[0]
             request = Request(REPLY_TOKENS, image=row if client.takes_images else None)
             asked = _messages(kind, facts)
-            reply, ended = banked_reply(client, asked, bank, origin(row.folder, "all"), request)
+            reply, ended = cached_reply(client, asked, bank, origin(row.folder, "all"), request)
             pairs = _pairs(kind, THINKING.sub("", reply).strip(), row)
             if fault := _fault(kind, reply, ended, pairs):
                 rejected[fault] += 1
             else:
                 name = f"{row.image_key[:12]}-{row.split}-{kind.replace(' ', '-')}"
-                label, keys = (
-                    f"model-labelled: {client.name}",
-                    tuple(sorted({r.key for r in frame})),
-                )
+                label = f"model-labelled: {client.name}"
+                keys = tuple(sorted({own.key for own in frame}))
                 talks.append(Conversation(name, _turns(row, pairs), kind, row.split, label, keys))
             done(1)
     for fault, count in rejected.items():
@@ -106,7 +100,7 @@ def write_about(
     return talks
 
 
-def _messages(kind: str, facts: str) -> Messages:
+def _messages(kind: ConversationKind, facts: str) -> Messages:
     instruction, example = KINDS[kind]
     return [
         {"role": USER, "content": f"{SETTING}{instruction}\n\nLabels:\n{EXAMPLE_FACTS}"},
@@ -129,7 +123,9 @@ def _pairs(kind: str, reply: str, row: Row) -> list[tuple[str, str]]:
     return list(pairs.items())[: None if kind == "conversation" else 1]
 
 
-def _fault(kind: str, reply: str, ended: bool, pairs: list[tuple[str, str]]) -> str | None:
+def _fault(
+    kind: ConversationKind, reply: str, ended: bool, pairs: list[tuple[str, str]]
+) -> str | None:
     faults = {
         "cut off": not ended,
         "not in the form asked for": not pairs,

@@ -1,82 +1,25 @@
-"""Stage two: what a grounding model is trained on, and the trained one on disk."""
+"""Stage two: what a grounding model is trained on. A finished one is kept in the bank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import publishing, require_replaceable
 from logitbank.cache.keys import bytes_digest, digest
-from logitbank.cache.shard import Values
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.lvlm.boxes import Boxes, boxes_of
+from logitbank.pipeline.lvlm.fitting import Fit
+from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
+from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.runtime.model_files import ModelFiles
-from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.asking import ENCODER_FOLDER, include_encoder
-from logitbank.pipeline.scoring.publishing import fill_features
 from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.training.once import TrainedOnce
 from logitbank.pipeline.versions import training_code
-from logitbank.pipeline.vlm.adapter import Adapter, Trained
-
-WEIGHTS, ADAPTER_FOLDER = "grounding.safetensors", "adapter"
-WITH_REPLIES, BASELINES = ("unaligned", "aligned"), ("cat-vil", "gvle")
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Rows, with all that the grounding model reads of them."""
-
-    rows: Sequence[Row]
-    boxes: Boxes
-    patches: Values  # of each image
-    image_of_row: Sequence[int]
-    replies: Sequence[str]
-
-    @classmethod
-    def of(cls, rows: Sequence[Row], encoder: EncoderSpec, bank: Bank) -> Self:
-        boxes, (cells, _) = boxes_of(rows), fill_features(encoder, rows, bank, Workers())
-        place = {key: n for n, key in enumerate(cells.keys)}
-        image_of_row = [place[row.image_key] for row in rows]
-        return cls(rows, boxes, cells.read()[:, 0], image_of_row, len(rows) * [""])
-
-    def with_replies(self, replies: Sequence[str]) -> Self:
-        return replace(self, replies=replies)
-
-
-class GroundingCheckpoint(Trained):
-    kind, command = "grounding", "train-grounding"
-
-    def __init__(self, folder: Path | str) -> None:
-        super().__init__(folder)
-        self.settings = GroundingSettings(**self.about["settings"])
-        self.design: str = self.about["design"]
-        self.answers: list[str] = self.about["answers"]
-
-    @property
-    def adapter_folder(self) -> Path | None:
-        return self.folder / ADAPTER_FOLDER if self.design in WITH_REPLIES else None
-
-    def publish(self, folder: Path, encoder: EncoderSpec, adapter: Adapter | None) -> None:
-        """With its adapter, so that `ask` needs this folder alone."""
-        require_grounding_or_nothing(folder)
-        with publishing(folder) as draft:
-            self.copy_into(draft)
-            include_encoder(draft, self.about["encoder"], encoder.files.name)
-            if adapter:
-                adapter.publish(draft / ADAPTER_FOLDER, adapter.base_name)
-
-
-def require_grounding_or_nothing(folder: Path) -> None:
-    ours = {GroundingCheckpoint.about_file(folder).name, WEIGHTS, ADAPTER_FOLDER, ENCODER_FOLDER}
-    require_replaceable(
-        folder, ours if GroundingCheckpoint.is_at(folder) else set(), "a grounding model"
-    )
 
 
 def require_boxes(training: Sequence[Row]) -> None:
@@ -93,13 +36,14 @@ def training_order(rows: Sequence[Row]) -> list[Row]:
 
 
 @dataclass(frozen=True)
-class Grounding:
+class Grounding(TrainedOnce[GroundingCheckpoint]):
     design: str
     settings: GroundingSettings
     seed: int
     examples: Examples
     encoder: EncoderSpec
     vit: ModelFiles | None
+    result = GroundingCheckpoint
 
     @cached_property
     def about(self) -> dict[str, Any]:
@@ -123,15 +67,12 @@ class Grounding:
         code = training_code("grounding", "grounding")
         return digest([code, self.about, rows, boxes, taught.replies, start])
 
-    def finished(self, bank: Bank) -> GroundingCheckpoint:
-        """The model in the bank, trained now if it is not there."""
+    def train(self, out: Path, bank: Bank) -> dict[str, Any]:
+        from logitbank.pipeline.lvlm.grounding.trainer import train_grounder
 
-        def make(draft: Path) -> dict[str, Any]:
-            from logitbank.pipeline.lvlm.grounding.trainer import train
-
-            return self.about | train(self, draft, bank)
-
-        return GroundingCheckpoint.made_once(bank, self.key, make)
+        unfinished, about = bank.unfinished(self.key), self.about
+        fit = Fit(self.design, self.settings, self.seed, unfinished, about["held_images"])
+        return about | train_grounder(self.settings, about, self.examples, self.vit, fit, out)
 
 
 def find_vit(name: str | None, settings: GroundingSettings, bank: Bank) -> ModelFiles | None:

@@ -1,6 +1,5 @@
 """Training, loading and running a grounding model. No VLM is loaded for any of them."""
 
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,49 +10,53 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from logitbank.cache.bank import Bank
 from logitbank.pipeline.data.rows import pieces
 from logitbank.pipeline.lvlm.boxes import Boxes
+from logitbank.pipeline.lvlm.fitting import Fit
+from logitbank.pipeline.lvlm.grounding.checkpoint import WEIGHTS, GroundingCheckpoint
+from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.grounding.model import Grounder, corners, grounding_loss, new_vit
-from logitbank.pipeline.lvlm.grounding.run import WEIGHTS, Examples, Grounding, GroundingCheckpoint
+from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.runtime.device import best_device, seed_for, send, within_memory
+from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.runtime.pretrained import load_model
 from logitbank.pipeline.runtime.tensor_files import save_tensors
-from logitbank.pipeline.training.loop import Fit
 
 ROWS_AT_ONCE = 128
 
 
 @within_memory("Use a smaller `grounding.width` or `batch_size`, or the `gate` token.")
-def train(run: Grounding, out: Path, bank: Bank) -> dict[str, Any]:
-    """Write the weights into `out`, and return what there is to say of the run."""
-    taught, about, started = run.examples, run.about, time.monotonic()
-    seed_for(run.seed, "start")
-    if run.vit:
-        folder = run.vit.fetch(bank)
+def train_grounder(
+    settings: GroundingSettings,
+    about: dict[str, Any],
+    examples: Examples,
+    start: ModelFiles | None,
+    fit: Fit,
+    out: Path,
+) -> dict[str, Any]:
+    """Write the weights into `out`. `start` is a pretrained ViT, to take the layers of."""
+    seed_for(fit.seed, "start")
+    if start:
+        folder = start.fetch()
         vit = load_model(transformers.AutoModel, folder, unused="pooler.", fast_products=False)
     else:
-        vit = new_vit(run.settings, None)
-    model = Grounder(run.settings, run.design, about["shape"], len(about["answers"]), vit)
+        vit = new_vit(settings, None)
+    model = Grounder(settings, about["design"], about["shape"], len(about["answers"]), vit)
     use_onednn(model.to(device := best_device()).requires_grad_().train())
     column = {answer: n for n, answer in enumerate(about["answers"])}
-    labels = np.array([column[row.answer] for row in taught.rows])
+    labels = np.array([column[row.answer] for row in examples.rows])
 
     def losses_of(batch: list[int]) -> Iterator[Tensor]:
-        truth = send(labels[batch], device), send(taught.boxes[batch], device)
-        yield grounding_loss(*_run(model, taught, batch), *truth)
+        truth = send(labels[batch], device), send(examples.boxes[batch], device)
+        yield grounding_loss(*_run(model, examples, batch), *truth)
 
-    fit = Fit(run.design, run.settings, run.seed, bank.unfinished(run.key), about["held_images"])
-    resumed = fit.unfinished.exists()
-    losses = fit.run(dict(model.named_parameters()), len(taught.rows), losses_of)
+    fitted = fit.run(dict(model.named_parameters()), len(examples.rows), losses_of)
     save_tensors(model.state_dict(), out / WEIGHTS)
-    config = {k: v for k, v in vit.config.to_diff_dict().items() if not k.startswith("_")}
+    config = vit.config.to_diff_dict().items()
     return {
-        "vit": {k: v for k, v in config.items() if "label" not in k},
-        "losses": losses,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "seconds": None if resumed else round(time.monotonic() - started, 1),
+        "vit": {k: v for k, v in config if not k.startswith("_") and "label" not in k},
+        **fitted,
     }
 
 

@@ -17,21 +17,25 @@ from logitbank.pipeline.data.conversations import (
     subject_of,
 )
 from logitbank.pipeline.data.rows import SPLITS, Row
-from logitbank.pipeline.lvlm.settings import FitSettings, TuningSettings
+from logitbank.pipeline.lvlm.fitting import Fit
+from logitbank.pipeline.lvlm.settings import AdamWSettings, TuningSettings
 from logitbank.pipeline.scoring.filling import note_origins
+from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.training.once import TrainedOnce
 from logitbank.pipeline.versions import training_code
 from logitbank.pipeline.vlm.adapter import Adapter
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Tuning(TrainedOnce[Adapter]):
     base: VlmSpec
     kind: str
     settings: TuningSettings
     seed: int
     rows: Sequence[Row]
     conversations: Sequence[Conversation]
+    result = Adapter
 
     def __post_init__(self) -> None:
         require_tunable(self.base)
@@ -68,18 +72,16 @@ class Tuning:
         said = [[_identity(exchange) for exchange in frame] for frame in self.frames]
         return digest([training_code("tuning", "tuning"), self.base.recipe, self.about, said])
 
-    def finished(self, bank: Bank) -> Adapter:
-        """The adapter in the bank, tuned now if it is not there."""
-
-        def make(draft: Path) -> dict[str, Any]:
-            if self.kind == "none":
-                return self.about
-            from logitbank.pipeline.lvlm.tuning.trainer import tune
-
-            return self.about | tune(self, draft, bank.unfinished(self.key))
-
+    def train(self, out: Path, bank: Bank) -> dict[str, Any]:
         note_origins(bank, self.images)
-        return Adapter.made_once(bank, self.key, make)
+        if self.kind == "none":
+            return self.about
+        from logitbank.pipeline.lvlm.tuning.trainer import tune
+
+        unfinished, shape = bank.unfinished(self.key), self.settings.shape(self.kind)
+        fit = Fit(self.kind, self.settings, self.seed, unfinished, self.about["held_images"])
+        embeddings = BankedEmbeddings(self.base, bank)
+        return self.about | tune(self.base, shape, self.frames, embeddings, fit, out)
 
 
 def tuning_record(base: VlmSpec, kind: str, settings: TuningSettings, seed: int) -> dict[str, Any]:
@@ -89,7 +91,7 @@ def tuning_record(base: VlmSpec, kind: str, settings: TuningSettings, seed: int)
         "precision": base.precision,
         "prompt": base.prompt,
         "shape": asdict(settings.shape(kind)),
-        "training": settings.model_dump(include=set(FitSettings.model_fields)),
+        "training": settings.model_dump(include=set(AdamWSettings.model_fields)),
         "seed": seed,
     }
 

@@ -1,0 +1,113 @@
+"""A chat model at an endpoint that the user names."""
+
+import os
+import re
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.values import Reply
+from logitbank.pipeline.data.images import bare_jpeg, load_image
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.generation.client import Messages, Request
+
+KEY_VARIABLE = "LOGITBANK_API_KEY"
+RETRIES = Retry(
+    total=5,
+    backoff_factor=1,
+    retry_after_max=120,
+    status_forcelist=(408, 429, 500, 502, 503, 504),
+    allowed_methods=["POST"],
+    raise_on_status=False,
+)
+CONNECT_AND_READ_SECONDS = (10, 300)
+# The values of `finish_reason` that servers give to a reply that did not end by itself.
+UNFINISHED = ("length", "max_tokens", "model_length", "content_filter", "abort", "error")
+
+
+class EndpointClient:
+    """Any OpenAI-compatible server. The key goes into a header, and nowhere else."""
+
+    def __init__(self, model: str, endpoint: str, send_images: bool) -> None:
+        self.takes_images = send_images
+        try:
+            parts = urlsplit(endpoint)
+        except ValueError:
+            parts = urlsplit("")
+        if (
+            parts.scheme not in ("http", "https")
+            or not parts.hostname
+            or parts.username
+            or parts.query
+        ):
+            raise LogitbankError(
+                f"--endpoint must look like https://host/v1. A key belongs in {KEY_VARIABLE}."
+            )
+        self._url = endpoint.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self.name, self.recipe = model, [self._url, model]
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise LogitbankError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
+        self._session = requests.Session()
+        self._session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=RETRIES))
+        # Text meant for this machine must not go out to a proxy.
+        self._session.trust_env = parts.hostname not in ("localhost", "127.0.0.1", "::1")
+
+    def reply(self, messages: Messages, request: Request) -> Reply:
+        *earlier, last = messages
+        body: dict[str, Any] = {
+            "model": self.name,
+            "messages": [*earlier, _with_image(last, request.image) if request.image else last],
+            "temperature": request.temperature,
+            "max_tokens": request.tokens,
+        }
+        try:
+            response = self._session.post(
+                self._url,
+                json=body,
+                auth=self._sign,
+                timeout=CONNECT_AND_READ_SECONDS,
+                allow_redirects=False,
+            )
+        except requests.RequestException as error:
+            raise self._failure(f"does not answer ({error})") from None
+        if response.status_code in (401, 403):
+            # Such answers often quote part of the key.
+            raise self._failure(f"refused access ({response.status_code}); check {KEY_VARIABLE}")
+        if response.status_code != 200:
+            raise self._failure(f"answered {response.status_code}: {response.text}")
+        try:
+            choice = response.json()["choices"][0]
+            if not isinstance(text := choice["message"].get("content") or "", str):
+                raise TypeError
+            return Reply(self._redacted(text), choice.get("finish_reason") not in UNFINISHED)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._failure(f"gave no chat completion: {response.text}") from None
+
+    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+        return request
+
+    def _redacted(self, text: str) -> str:
+        # Short keys are placeholders for servers that want none, and would match ordinary words.
+        forms = self._key, self._key.replace("/", "\\/"), quote(self._key, safe="")
+        return (
+            re.sub("|".join(map(re.escape, forms)), "[key]", text) if len(self._key) >= 8 else text
+        )
+
+    def _failure(self, what: str) -> LogitbankError:
+        shown = " ".join(self._redacted(what).split())[:400]
+        return LogitbankError(
+            f"{self._url} {shown}. The replies so far are kept: run again to go on."
+        )
+
+
+def _with_image(message: dict[str, str], row: Row) -> dict[str, Any]:
+    url = f"data:image/jpeg;base64,{bare_jpeg(load_image(row), quality=90)}"
+    picture = {"type": "image_url", "image_url": {"url": url}}
+    return {**message, "content": [picture, {"type": "text", "text": message["content"]}]}

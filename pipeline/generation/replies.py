@@ -1,0 +1,56 @@
+"""A client's replies, through the bank."""
+
+import re
+from dataclasses import replace
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.keys import digest
+from logitbank.cache.replies import Address
+from logitbank.cache.values import Reply
+from logitbank.pipeline.generation.client import Client, Messages, Request
+from logitbank.pipeline.generation.endpoint_client import EndpointClient
+from logitbank.pipeline.generation.local_client import LocalClient
+
+REMEDY = (
+    "Try a larger model. If an endpoint's replies were empty or cut off, mend the server and run "
+    "again: those are asked for again."
+)
+THINKING = re.compile(r"^.*</think>|<think>.*$", re.DOTALL)
+# For a second try, where a server's model used up its tokens before it began to reply.
+THINKING_TOKENS = 4096
+
+
+def find_client(model: str, endpoint: str | None, bank: Bank, send_images: bool = False) -> Client:
+    return EndpointClient(model, endpoint, send_images) if endpoint else LocalClient(model, bank)
+
+
+def usable_text(reply: str, ended: bool) -> str:
+    """Without the model's thinking, and without the line that it was cut off in."""
+    text = THINKING.sub("", reply)
+    return (text if ended else text.rpartition("\n")[0]).strip()
+
+
+def has_failed(client: Client, request: Request, reply: Reply) -> bool:
+    """Whether a server gave nothing to use. A local model would only say the same again."""
+    if not isinstance(client, EndpointClient):
+        return False
+    text = usable_text(*reply)
+    return not (text and (reply.ended or (request.suffices and request.suffices(text))))
+
+
+def cached_reply(
+    client: Client, messages: Messages, bank: Bank, origin: str, request: Request
+) -> Reply:
+    """The client's reply, which is asked for only once, unless it has failed."""
+
+    def generate(_: list[int]) -> list[Reply]:
+        reply = client.reply(messages, request)
+        only_thought = not reply.ended and not THINKING.sub("", reply.text).strip()
+        if only_thought and isinstance(client, EndpointClient):
+            reply = client.reply(messages, replace(request, tokens=THINKING_TOKENS))
+        return [reply]
+
+    extras = filter(None, [request.temperature, request.image and request.image.image_key])
+    key = digest([client.recipe, messages, request.tokens, *extras])
+    address = Address(key, origins=frozenset([origin]))
+    return bank.replies.once([address], generate, lambda r: not has_failed(client, request, r))[0]

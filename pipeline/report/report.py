@@ -1,0 +1,53 @@
+"""A report of either kind of project, and the one way to write it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from logitbank.cache.files import write_bytes, write_json
+from logitbank.cache.software import in_words, software
+from logitbank.pipeline.report.metrics import Metrics
+from logitbank.pipeline.report.results import FLOOR
+from logitbank.pipeline.report.splits import Splits, overlap_metric
+from logitbank.pipeline.report.table import Table, csv_text, write_tables
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    tables: Mapping[str, Table]
+    frames: Mapping[str, pd.DataFrame]  # each is written as NAME.csv
+    documents: Mapping[str, object] = field(default_factory=dict)  # each as NAME.json
+    metrics: Mapping[str, Metrics]  # by model
+    splits: Splits
+    synthetic: bool
+    # What a reader must know before reading any number, and why a metric is absent.
+    notices: Sequence[str]
+    metrics_notices: Sequence[str]
+    template: str
+    page_values: Mapping[str, object]  # what else the template shows
+
+    def write(self, folder: Path) -> None:
+        for name, frame in self.frames.items():
+            write_bytes(folder / f"{name}.csv", csv_text(frame).encode())
+        metrics = {model: own | overlap_metric(self.splits) for model, own in self.metrics.items()}
+        marked = {"synthetic": metrics} if self.synthetic else metrics
+        for name, document in {"metrics": marked, **self.documents}.items():
+            write_json(folder / f"{name}.json", document)
+        write_tables(self.tables, folder / "tables")
+        write_bytes(folder / "report.html", self._page().encode())
+
+    def _page(self) -> str:
+        """One file, which loads nothing from elsewhere."""
+        loader = jinja2.FileSystemLoader(Path(__file__).parent)
+        template = jinja2.Environment(loader=loader, autoescape=True).get_template(self.template)
+        return template.render(
+            floor=FLOOR,
+            software=in_words(software()),
+            notice=" ".join(self.notices),
+            metrics_notices=self.metrics_notices,
+            tables=self.tables,
+            **self.page_values,
+        )

@@ -1,0 +1,197 @@
+"""Putting equation 2 together: a step's cached teachers and their weights make up a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.cache.keys import digest
+from logitbank.cache.store import Store
+from logitbank.cache.values import Values
+from logitbank.pipeline.data.rows import Row, in_fixed_order
+from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.teachers.past_student import StudentSpec
+from logitbank.pipeline.training.method import Method
+from logitbank.pipeline.training.run import Run
+from logitbank.pipeline.training.targets import CachedVlm, Targets
+from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio
+
+
+@dataclass(frozen=True)
+class Learner:
+    """One method and seed, with what it has from the steps before this one."""
+
+    method: type[Method]
+    options: Any
+    seed: int
+    students: Sequence[Path] = ()  # its checkpoint of each earlier step
+    stores: Path = Path()  # the folder for those students' logits on this step's rows
+    # For a method that reads old rows: each earlier task's, and the file of their features.
+    old_tasks: Sequence[tuple[Sequence[Row], Path]] = ()
+
+    @property
+    def step(self) -> int:
+        return len(self.students) + 1
+
+
+@dataclass(frozen=True)
+class PastStore:
+    """The logits of a past student that a run reads."""
+
+    path: Path
+    student: Checkpoint
+    rows: Sequence[Row]
+
+
+@dataclass
+class RunBuilder:
+    """Of one step. Once the past students are cached, it reads stores and never a teacher."""
+
+    rows: Sequence[Row]  # the task's training rows
+    features_file: Path
+    answer_counts: Mapping[str, int]  # over the training rows of this task and all before it
+    student: StudentSettings = field(default_factory=StudentSettings)
+    training: TrainSettings = field(default_factory=TrainSettings)
+    distill: DistillSettings = field(default_factory=DistillSettings)
+    has_own_rate: bool = False  # which a method's `rate_factor` then leaves alone
+
+    def cache_past_students(self, learner: Learner, bank: Bank) -> dict[Path, HitCounts]:
+        hits = {}
+        for past in [*self._past(learner, self.rows), *self._rehearsed(learner)]:
+            spec = StudentSpec.on(past.student, self.features)
+            hits[past.path] = cache_scores(spec, past.rows, past.student.answers, past.path, bank)
+        return hits
+
+    def weights(self, learner: Learner, vlm: CachedVlm | None = None) -> dict[str, Any]:
+        """α, β and χ, with the evidence for them. `vlm` is for a method that uses one."""
+        return self._weights(learner, self._past_targets(learner), vlm)
+
+    def run(self, learner: Learner, vlm: CachedVlm | None = None) -> Run:
+        method, past = learner.method, self._past_targets(learner)
+        weights = self._weights(learner, past, vlm)
+        teachers = [(self._by_row(weights, "beta_i"), targets) for targets in past]
+        if vlm:
+            targets = replace(vlm.targets, logits=method.vlm_logits(vlm.targets.logits))
+            teachers.append((self._by_row(weights, "chi"), targets))
+        rate = self.training.rate
+        if learner.step > 1 and not self.has_own_rate:
+            rate *= learner.options.rate_factor
+        old_rows = in_fixed_order(row for rows, _ in learner.old_tasks for row in rows)
+        features = [self.features, *(Features(file) for _, file in learner.old_tasks)]
+        rehearsals = [
+            (past.rows, self._targets(past, learner)) for past in self._rehearsed(learner)
+        ]
+        return Run(
+            method=method,
+            options=learner.options,
+            seed=learner.seed,
+            step=learner.step,
+            rows=[*self._ordered, *old_rows],
+            features=[file.path.resolve() for file in features],
+            encoder=self.features.description,
+            own_features=[file.own_values for file in features],
+            student=self.student,
+            training=self.training.model_copy(update={"rate": rate}),
+            distill=method.distillation(self.distill),
+            parent=self._parent(learner),
+            alpha=weights["alpha"],
+            teachers=teachers,
+            rehearsal=rehearsals[0] if rehearsals else None,
+        )
+
+    @cached_property
+    def features(self) -> Features:
+        features = Features(self.features_file)
+        features.positions([row.image_key for row in self.rows])
+        return features
+
+    @cached_property
+    def _ordered(self) -> list[Row]:
+        return in_fixed_order(self.rows)
+
+    def _weights(
+        self, learner: Learner, past: list[Targets], vlm: CachedVlm | None
+    ) -> dict[str, Any]:
+        method, settings = learner.method, learner.method.distillation(self.distill)
+        if (vlm is not None) != (method.uses_vlm and learner.step > 1):
+            need = "no VLM" if vlm else "a VLM's store"
+            raise LogitbankError(f"The method {method.name} takes {need} at step {learner.step}.")
+        if vlm and vlm.fault and not method.takes_flat_vlm:
+            raise LogitbankError(
+                f"The teacher of step {learner.step} {vlm.fault}, so it has nothing to teach. "
+                "Choose another, import the task again with each row's own scores if they came "
+                "with it, or list only methods that need no VLM, such as `no-llm`."
+            )
+        imbalance = imbalance_ratio(self.answer_counts)
+        past_right = np.array([targets.is_right(self._ordered) for targets in past])
+        answers = np.array([row.answer for row in self._ordered])
+
+        def over(answer: str) -> dict[str, Any]:
+            """From the rows that have this answer, or from all if it is empty."""
+            rows = answers == answer if answer else slice(None)
+            evidence = Evidence(
+                acc_past=float(past_right[:, rows].mean()) if past else None,
+                acc_llm=vlm.accuracy_by_answer.get(answer, vlm.accuracy) if vlm else None,
+                imbalance=imbalance,
+            )
+            weights = Weights()
+            if learner.step > 1:
+                weights = method.weights(evidence, settings, learner.options)
+            beta_i = weights.beta / max(1, len(past))
+            found = {**asdict(weights), "beta_i": beta_i, **asdict(evidence)}
+            # Rounded, so that the last bit of a logarithm does not differ between machines.
+            return {name: round(value, 12) for name, value in found.items() if value is not None}
+
+        record = over("")
+        if settings.per_class and (past or vlm):
+            record["by_answer"] = {name: over(name) for name in np.unique(answers).tolist()}
+        return record
+
+    def _by_row(self, weights: dict[str, Any], name: str) -> Values:
+        own = weights.get("by_answer", {})
+        return np.array([own.get(row.answer, weights)[name] for row in self._ordered], np.float32)
+
+    def _past(self, learner: Learner, rows: Sequence[Row]) -> list[PastStore]:
+        return [
+            PastStore(learner.stores / f"step-{n}.zarr", Checkpoint(learner.students[n - 1]), rows)
+            for n in learner.method.past_steps(learner.step)
+        ]
+
+    def _rehearsed(self, learner: Learner) -> list[PastStore]:
+        """The last student's logits on the method's own rows, if it has any."""
+        if not learner.students:
+            return []
+        parent = Checkpoint(learner.students[-1])
+        rows = learner.method.rehearsal(self._ordered, parent, learner.options)
+        return [PastStore(learner.stores / "rehearsal.zarr", parent, rows)] if rows else []
+
+    def _past_targets(self, learner: Learner) -> list[Targets]:
+        return [self._targets(past, learner) for past in self._past(learner, self._ordered)]
+
+    def _targets(self, past: PastStore, learner: Learner) -> Targets:
+        store = Store(past.path)
+        store.verify()
+        if store.fingerprint != digest(StudentSpec.on(past.student, self.features).recipe):
+            raise LogitbankError(
+                f"{past.path} was made by another student. "
+                f"Run `logitbank cache-teacher --step {learner.step}`."
+            )
+        return Targets(store.labels, store.read([row.key for row in past.rows]))
+
+    def _parent(self, learner: Learner) -> Checkpoint | None:
+        if not learner.students:
+            return None
+        parent = Checkpoint(learner.students[-1].resolve())
+        parent.require_encoder(self.features)
+        if parent.settings != self.student:
+            raise LogitbankError(f"{parent.folder} has other student settings. Run `dvc repro`.")
+        return parent

@@ -1,0 +1,30 @@
+"""What a student is trained from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.values import Values
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.training.targets import Targets
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInputs:
+    options: Any  # of the method
+    seed: int
+    step: int
+    rows: Sequence[Row]
+    features: Sequence[Path]
+    encoder: dict[str, Any]  # as `Features.description` gives it
+    student: StudentSettings
+    training: TrainSettings
+    distill: DistillSettings
+    own_features: Sequence[str | None] = ()  # `Features.own_values` of each file
+    parent: Checkpoint | None = None  # the student of the step before
+    alpha: float = 1.0
+    teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
+    rehearsal: tuple[Sequence[Row], Targets] | None = None

@@ -1,0 +1,113 @@
+"""The stage `cache-features`: the frozen encoder's features of each split's images."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.rows import SPLITS
+from logitbank.pipeline.data.task import require_images
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.scoring.filling import TeacherPass
+from logitbank.pipeline.scoring.imported import copy_features, imported_features
+from logitbank.pipeline.scoring.publishing import cache_features
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.stages.continual.step import StepStage, images_of, steps_of
+from logitbank.stages.project.layout import INPUTS
+from logitbank.stages.project.stage import BankingStage
+from logitbank.stages.project.usage import Usage
+
+ENCODER_STAMP = INPUTS / "encoder.json"
+log = logging.getLogger(__name__)
+
+
+class CacheFeatures(StepStage, BankingStage):
+    command, computes = "cache-features", ("encoding",)
+
+    def params(self) -> list[str]:
+        return ["features"]
+
+    def deps(self) -> list[Path]:
+        return [ENCODER_STAMP, *map(self.step.rows_folder, SPLITS)]
+
+    def writes(self) -> list[Path]:
+        return [self.step.features(split).parent for split in SPLITS]
+
+    def stamps(self) -> dict[Path, object]:
+        """All steps share the encoder's stamp, so the first that can run makes it."""
+        if self.step.number > self.project.params.frozen_steps + 1:
+            return {}
+        tasks = [step.read_task() for step in steps_of(self.project) if not step.frozen]
+        if self._is_imported:
+            files = [imported_features(task.folder) for task in tasks]
+            for task, features in zip(tasks, files, strict=True):
+                features.positions([row.image_key for row in task.rows])
+                self._require_frozen_encoder(features.encoder)
+            if len({features.fingerprint for features in files}) > 1:
+                raise LogitbankError(
+                    "The tasks' features come from different encoders, and cannot be mixed."
+                )
+            return super().stamps() | {ENCODER_STAMP: [features.checksum for features in files]}
+        for task in tasks:
+            require_images(task.folder, f"Set `features.encoder` to {IMPORTED}, for every task.")
+        recipe = self.project.encoder().recipe
+        self._require_frozen_encoder(recipe)
+        return super().stamps() | {ENCODER_STAMP: recipe}
+
+    def run(self) -> None:
+        step, project = self.step, self.project
+        step.require_prepared()
+        self._adopt()
+        with project.workers() as workers:
+            for split in SPLITS:
+                rows, file = step.rows(split), step.features(split)
+                if rows and self._is_imported:
+                    copy_features(step.task_folder, rows, file)
+                elif rows:
+                    hits = cache_features(project.encoder(), rows, file, project.bank, workers)
+                    log.info("%s: %s", file, hits)
+                step.finish_output(split, file.parent, images_of(rows), [file] if rows else [])
+
+    def plan(self, planner: Planner) -> Iterator[Estimate]:
+        if not self._is_imported:
+            self._adopt()
+            wanted = TeacherPass.of_images(self.project.encoder(), self.step.read_task().rows)
+            yield planner.teacher_pass(self.name, wanted)
+
+    def keep(self, usage: Usage) -> None:
+        step = self.step
+        if not self._is_imported:
+            usage.teachers.add(digest(self.project.encoder().recipe))
+        if not step.frozen:
+            usage.add_task(step.task_folder)
+        elif step.features("test").exists():
+            usage.teachers.add(Features(step.features("test")).fingerprint)
+        with suppress(LogitbankError):
+            usage.add_rows(row for split in step.splits for row in step.rows(split))
+
+    @property
+    def _is_imported(self) -> bool:
+        return self.project.params.features.encoder == IMPORTED
+
+    def _adopt(self) -> None:
+        for split in () if self._is_imported else SPLITS:
+            file = self.step.features(split)
+            Features.adopt(file, self.project.bank, self.step.origin_of_output(file.parent, split))
+
+    def _require_frozen_encoder(self, encoder: dict[str, Any]) -> None:
+        if not self.project.params.frozen_steps:
+            return
+        method, seed = self.project.runs[0]
+        student = Checkpoint(self.step.earlier[0].model(method.name, seed))
+        if not student.takes(encoder):
+            used = student.about["features"]["encoder"]
+            name = "@".join(filter(None, [used["name"], used["revision"]]))
+            grid = f", and `features.grid` to {used['grid']}" if "grid" in used else ""
+            raise LogitbankError(
+                f"The frozen steps had other features. Set `features.encoder` to {name}{grid}."
+            )

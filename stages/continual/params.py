@@ -1,0 +1,78 @@
+"""params.yaml of a continual-learning project."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from logitbank.pipeline import defaults
+from logitbank.pipeline.data.rows import answer_name
+from logitbank.pipeline.settings import (
+    Count,
+    DistillSettings,
+    Positive,
+    Settings,
+    StudentSettings,
+    TrainSettings,
+)
+from logitbank.stages.project.params import (
+    ProjectParams,
+    Prompt,
+    Seed,
+    TaskEntry,
+    Text,
+    require_distinct,
+)
+
+
+class TaskParams(TaskEntry):
+    rate: Positive | None = None
+    epochs: Count | None = None
+    teacher: Text | None = None
+    retired: Literal["training", "all"] | None = None
+
+
+class TeacherParams(Settings):
+    model: Text = Field(description="a hub name or a folder")
+    prompt: Prompt = defaults.PROMPT
+    precision: defaults.Precision = Field(default="float32", description="only float32 is exact")
+    spellings: dict[str, Text] = Field(default={}, description="answer: the text to score for it")
+
+    @field_validator("spellings")
+    @classmethod
+    def _by_answer_name(cls, spellings: dict[str, str]) -> dict[str, str]:
+        return {answer_name(answer): text for answer, text in spellings.items()}
+
+
+class ComputeParams(Settings):
+    workers: Count = 1
+    scheduler: str | None = None
+
+
+class ContinualParams(ProjectParams):
+    tasks: Sequence[TaskParams] = Field(
+        min_length=1, description="in order; after you change the list, run `logitbank write-dvc`"
+    )
+    methods: list[str] = Field(min_length=1)
+    seeds: list[Seed] = Field(min_length=1)
+    teacher: TeacherParams = Field(description="a change here scores the rows again")
+    student: StudentSettings
+    train: TrainSettings = Field(description="a task may have a `rate` and `epochs` of its own")
+    distill: DistillSettings = Field(description="a change here trains again, from the same scores")
+    options: dict[str, dict[str, Any]] = Field(description="a method not listed has its defaults")
+    compute: ComputeParams = Field(default=ComputeParams(), description="a change reruns nothing")
+
+    @model_validator(mode="after")
+    def _check_lists(self) -> Self:
+        names = [task.name for task in self.tasks]
+        require_distinct(methods=self.methods, seeds=self.seeds, tasks=names)
+        return self
+
+    @property
+    def frozen_steps(self) -> int:
+        """A retired task's step can never be trained again, and so neither can those before it."""
+        return max((n for n, task in enumerate(self.tasks, 1) if task.retired), default=0)
+
+    def training_of(self, task: TaskParams) -> TrainSettings:
+        own = task.model_dump(include={"rate", "epochs"}, exclude_none=True)
+        return self.train.model_copy(update=own)

@@ -1,0 +1,40 @@
+"""The stage `prepare`: each split's rows, the answer counts and the question-only floors."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.rows import SPLITS
+from logitbank.stages.continual.overlap import every_task
+from logitbank.stages.continual.step import StepStage, images_of, steps_of
+from logitbank.stages.project.layout import INPUTS
+
+
+class Prepare(StepStage):
+    command, computes = "prepare", ("preparation",)
+
+    def deps(self) -> list[Path]:
+        return [self._task_stamp]
+
+    def writes(self) -> list[Path]:
+        prepared = self.step.prepared
+        return [*map(self.step.rows_folder, SPLITS), prepared.totals_file, prepared.floors_file]
+
+    def stamps(self) -> dict[Path, object]:
+        task = self.step.read_task()
+        task.split("train")
+        rows = [[row.image, row.key, row.answer, row.split, row.group] for row in task.rows]
+        split = [asdict(task.split_record), task.declares_overlap]
+        return super().stamps() | {self._task_stamp: [rows, split]}
+
+    def run(self) -> None:
+        step, project, task = self.step, self.project, self.step.read_task()
+        require_no_leaks(every_task(steps_of(project), lambda other: project.scanned(other.task)))
+        step.prepared.write(task)
+        for split in SPLITS:
+            file = step.prepared.rows_file(split)
+            step.finish_output(split, file.parent, images_of(step.rows(split)), [file])
+
+    @property
+    def _task_stamp(self) -> Path:
+        return INPUTS / f"task-{self.number}.json"

@@ -1,0 +1,65 @@
+"""The stage `report` of a continual-learning project."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from logitbank.pipeline.data.splits import overlap_across
+from logitbank.stages.continual.overlap import every_task
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.step import code_of_methods, steps_of
+from logitbank.stages.project.common_stages import Reporting
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.report.report import Report
+    from logitbank.pipeline.report.results import Results
+
+
+class ContinualReporting(Reporting):
+    project: ContinualProject
+    computes = ("report",)
+    files = (
+        "summary.csv",
+        "validation.csv",
+        "weights.csv",
+        "predictions.csv",
+        "accuracy.csv",
+        "accuracy.vega.json",
+    )
+
+    def params(self) -> list[str]:
+        return ["tasks", "methods", "seeds", "train"]
+
+    def deps(self) -> list[Path]:
+        deps = []
+        for step in steps_of(self.project):
+            deps += [step.prepared.totals_file, step.prepared.floors_file]
+            deps += [step.weights_file, step.evaluation_file]
+            if step.number > 1:
+                deps.append(step.teacher_file)
+            if "test" in step.splits:
+                deps.append(step.rows_folder("test"))
+        return deps
+
+    def stamped(self) -> object:
+        """It states what tasks share with training rows, which it does not depend on."""
+        project, steps = self.project, steps_of(self.project)
+        tasks = every_task(steps, lambda step: project.scanned(step.task))
+        rows = {step.task.name: task.rows for step, task in zip(steps, tasks, strict=True)}
+        return [code_of_methods(project), overlap_across(rows)]
+
+    def report(self) -> "Report":
+        from logitbank.pipeline.report.continual import continual_report
+
+        return continual_report(self._results)
+
+    def show(self) -> None:
+        from logitbank.pipeline.report.terminal import print_headline
+
+        print_headline(self._results)
+
+    @cached_property
+    def _results(self) -> "Results":
+        from logitbank.stages.continual.gathering import gather_results
+
+        return gather_results(self.project)

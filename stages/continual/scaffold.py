@@ -1,0 +1,73 @@
+"""A new continual-learning project."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline import defaults
+from logitbank.pipeline.data.task import set_without_images
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.settings import unknown
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.stages.continual.graph import stages
+from logitbank.stages.continual.params import ContinualParams
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.project.params import checked
+from logitbank.stages.project.pins import with_commit
+from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
+from logitbank.stages.project.scaffold import DEMO_TASKS, model_entry, task_entry
+
+# Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
+INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
+DEFAULT_METHODS = ("lmt++", "lmt-recall", "ft")
+
+
+def new_project(
+    root: Path,
+    tasks: Sequence[Path],
+    teacher: str | None,
+    methods: Sequence[str],
+    seeds: Sequence[int],
+    preset: str | None,
+) -> ContinualProject:
+    """The defaults, then the preset over them, and what the user gave over both."""
+    entries: list[dict[str, str]] = []
+    for folder in tasks:
+        entries.append(task_entry(root, folder, [entry["name"] for entry in entries]))
+    params: dict[str, Any] = {
+        "demo": not tasks,
+        "tasks": entries or DEMO_TASKS,
+        "methods": DEFAULT_METHODS,
+        "seeds": list(seeds or [0]),
+        **{section: {} for section in ("teacher", "features", "student", "train", "distill")},
+    }
+    if preset:
+        if preset not in PRESETS:
+            raise LogitbankError(unknown("preset", preset, [*PRESETS, *LVLM_PRESETS]))
+        params |= PRESETS[preset](params["tasks"])
+    if any(map(set_without_images, tasks)):
+        params["features"]["encoder"] = IMPORTED
+        if all(map(set_without_images, tasks[1:])):
+            params["teacher"]["model"] = IMPORTED
+    params["methods"] = list(methods or params["methods"])
+    if teacher:
+        if teacher != IMPORTED:
+            VlmSpec.find(teacher)
+        params["teacher"]["model"] = model_entry(root, teacher)
+    else:
+        default = params["teacher"].get("model") or (_best_teacher() if tasks else defaults.SMOLVLM)
+        params["teacher"]["model"] = with_commit(default)
+    project = ContinualProject(checked(ContinualParams, params | {"options": {}}), stages, root)
+    project.require_known_names()
+    # Written out, so that they can be edited, and swept with `dvc exp run -S`.
+    names = dict.fromkeys(method.varies or method.name for method in project.methods)
+    options = {name: project.options[name].model_dump() for name in names}
+    return project.with_params(project.params.model_copy(update={"options": options}))
+
+
+def _best_teacher() -> str:
+    import torch
+
+    fits = torch.cuda.is_available() and torch.cuda.mem_get_info()[1] >= INSTRUCTBLIP_GPU_BYTES
+    return defaults.INSTRUCTBLIP if fits else defaults.SMOLVLM

@@ -1,0 +1,55 @@
+"""The stage `survey` of a continual-learning project."""
+
+import difflib
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.checking import findings
+from logitbank.pipeline.data.task import Problem, Task, list_problems, scan_task
+from logitbank.stages.continual.freezing import require_frozen_steps, require_retired_tasks_gone
+from logitbank.stages.continual.overlap import every_task
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.step import Step, steps_of
+from logitbank.stages.project.common_stages import Survey, warn
+
+log = logging.getLogger(__name__)
+
+
+class ContinualSurvey(Survey):
+    project: ContinualProject
+
+    def hub_models(self) -> Iterable[str]:
+        yield self.project.params.features.encoder
+        for step in steps_of(self.project)[1:]:
+            if self.project.uses_vlm and not (step.frozen or step.has_imported_teacher):
+                yield step.task.teacher or self.project.params.teacher.model
+
+    def findings(self) -> list[dict[str, Any]]:
+        return list(self._reports(lambda step: scan_task(step.task_folder)).values())
+
+    def require_runnable(self) -> None:
+        require_retired_tasks_gone(self.project)
+        require_frozen_steps(self.project)
+
+    def require_sound_tasks(self) -> None:
+        project = self.project
+        reports = self._reports(lambda step: project.scanned(step.task))
+        tasks = {step: project.scanned(step.task) for step in reports if not step.frozen}
+        errors = {step: [Problem(**found) for found in reports[step]["errors"]] for step in tasks}
+        if broken := [list_problems(tasks[step], own) for step, own in errors.items() if own]:
+            raise LogitbankError("\n".join(broken))
+        for step, report in reports.items():
+            warn(step.task.name, report)
+        answers = [answer for task in tasks.values() for answer in task.listed_answers]
+        for spelled in project.params.teacher.spellings.keys() - answers:
+            for meant in difflib.get_close_matches(spelled, answers, n=1, cutoff=0.9):
+                log.warning("Warning: teacher.spellings has %r. Did you mean %r?", spelled, meant)
+
+    def _reports(self, scan: Callable[[Step], Task]) -> dict[Step, dict[str, Any]]:
+        """Of the steps that can still run, and of any frozen one that overlaps with another."""
+        steps = steps_of(self.project)
+        known = {a for step in steps if step.frozen for a in step.prepared.answer_counts()}
+        reports = zip(steps, findings(every_task(steps, scan), known), strict=True)
+        return {step: report for step, report in reports if not step.frozen or report["overlap"]}

@@ -1,0 +1,120 @@
+"""The stage `train-student`: every method and seed, from cached features and logits."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from operator import methodcaller
+from pathlib import Path
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.cache.store import Store
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.methods import Method
+from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.teachers.encoder import include_encoder
+from logitbank.pipeline.teachers.past_student import StudentSpec
+from logitbank.stages.continual.runs import StepRuns, teachers_outputs
+from logitbank.stages.continual.step import StepStage, code_of_methods
+from logitbank.stages.project.stage import BankingStage
+from logitbank.stages.project.usage import Usage, models_in
+
+log = logging.getLogger(__name__)
+
+
+class TrainStudent(StepStage, BankingStage):
+    command, computes = "train-student", ("training", "inference")
+
+    def params(self) -> list[str]:
+        task = f"tasks.{self.step.number - 1}"
+        return ["methods", "seeds", "options", "student", "train", "distill", task]
+
+    def deps(self) -> list[Path]:
+        step, parents = self.step, [earlier.models for earlier in self.step.earlier[-1:]]
+        own = step.rows_folder("train"), step.features("train").parent
+        return [*own, *teachers_outputs(step), step.weights_file, *parents]
+
+    def writes(self) -> list[Path]:
+        return [self.step.models]
+
+    def stamped(self) -> object:
+        return code_of_methods(self.project)
+
+    def run(self) -> None:
+        step, project = self.step, self.project
+        bank, step_runs = project.bank, StepRuns(step)
+        runs = {step.model(m.name, seed): step_runs.run(m, seed) for m, seed in project.runs}
+        for folder in step.models.glob("*/seed-*"):
+            Checkpoint.adopt(folder, bank)
+        if new := [run for run in runs.values() if not run.kept(bank.run(run.key))]:
+            with project.workers() as workers:
+                list(workers.map(methodcaller("finished", bank), new))
+        trained_images, encoder = [], project.locate(project.params.features.encoder)
+        for folder, run in runs.items():
+            checkpoint = run.finished(bank)
+            checkpoint.copy_to(folder)
+            include_encoder(folder, run.encoder["encoder"], encoder)
+            trained_images += checkpoint.trained_images
+        step.finish_output("buffers", step.models, trained_images, runs)
+        reused = len(runs) - len(new)
+        log.info("Step %d: %d students trained, %d reused", step.number, len(new), reused)
+
+    def plan(self, planner: Planner) -> Iterator[Estimate]:
+        params, total = self.project.params, len(self.project.runs)
+        training, to_train = params.training_of(self.step.task), total - len(self.published)
+
+        def seconds() -> float:
+            from logitbank.pipeline.training.timing_probe import seconds_a_row
+
+            rows = to_train * training.epochs * len(self.step.read_task().split("train"))
+            a_row = seconds_a_row(params.student, params.features.grid**2, training.batch_size)
+            return rows * a_row / min(to_train, params.compute.workers)
+
+        yield planner.estimate(self.name, "students", total, to_train, seconds)
+
+    def keep(self, usage: Usage) -> None:
+        """The students in work/. In place of one that is absent, each that could be it."""
+        step, params = self.step, self.project.params
+        students = list(models_in(Checkpoint, step.models.glob("*/seed-*")))
+        lacking = {(method, seed) for method in params.methods for seed in params.seeds}
+        lacking -= {_run_of(student) for student in students if student.settings == params.student}
+        for student in usage.banked(Checkpoint) if lacking else ():
+            is_like = student.about["step"] == step.number and student.settings == params.student
+            if is_like and _run_of(student) in lacking:
+                students.append(student)
+        for student in students:
+            usage.whole.update(filter(None, [student.run, student.about["start"]]))
+            usage.whole.add(digest(StudentSpec(student, Path(), None).recipe))
+
+    @cached_property
+    def published(self) -> list[tuple[type[Method], int]]:
+        """The runs that work/ shows to be done. Any other may still turn out to be in the bank."""
+        step, project, done = self.step.foreseen, self.project, []
+        candidates = project.runs
+        if step.earlier and not step.earlier[-1].frozen:
+            parents = project.stage(self.command, step.number - 1)
+            assert isinstance(parents, TrainStudent)
+            candidates = parents.published
+        runs = StepRuns(step)
+        for method, seed in candidates:
+            with suppress(LogitbankError):
+                run = runs.run(method, seed)
+                is_published = run.key == Checkpoint(step.model(method.name, seed)).run
+                if is_published and self._has_current_teachers(method, run.encoder["fingerprint"]):
+                    done.append((method, seed))
+        return done
+
+    def _has_current_teachers(self, method: type[Method], features: str) -> bool:
+        step, project = self.step, self.project
+        is_encoded = project.params.features.encoder != IMPORTED
+        if is_encoded and features != digest(project.encoder().recipe):
+            return False
+        if not method.uses_vlm or step.number == 1 or step.has_imported_teacher:
+            return True
+        return Store(step.vlm_store).fingerprint == digest(step.teacher().recipe)
+
+
+def _run_of(student: Checkpoint) -> tuple[str, int]:
+    return student.about["method"], student.about["seed"]

@@ -1,0 +1,52 @@
+"""Opening a project of either kind. This is the only place that tells them apart."""
+
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.stages.continual import graph
+from logitbank.stages.continual.params import ContinualParams
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.project.layout import PARAMS
+from logitbank.stages.project.params import checked, load_yaml
+from logitbank.stages.project.project import Project
+
+
+def read_project(
+    root: Path = Path(), bank: Bank | Path | None = None, workers: Workers | None = None
+) -> Project[Any]:
+    """It runs none of the user's code, and so leaves the names of their methods unchecked."""
+    if not (root / PARAMS).is_file():
+        raise LogitbankError(
+            f"There is no {PARAMS} here. Give a TASK if the command takes one, go to a project's "
+            "folder, or run `logitbank init`."
+        )
+    document = load_yaml(root / PARAMS)
+    if not (isinstance(document, dict) and "kind" in document):
+        params = checked(ContinualParams, document)
+        return ContinualProject(params, graph.stages, root, bank, workers)
+    from logitbank.stages.lvlm.graph import stages
+    from logitbank.stages.lvlm.params import LvlmParams
+    from logitbank.stages.lvlm.project import LvlmProject
+
+    return LvlmProject(checked(LvlmParams, document), stages, root, bank, workers)
+
+
+def open_project(
+    root: Path = Path(), bank: Path | None = None, workers: Workers | None = None
+) -> Project[Any]:
+    project = read_project(root, bank, workers)
+    project.require_known_names()
+    return project
+
+
+def open_continual(bank: Path | None = None) -> ContinualProject:
+    project = open_project(bank=bank)
+    if not isinstance(project, ContinualProject):
+        raise LogitbankError(
+            "This is an `lvlm` project, and that command is for continual learning. "
+            "Here, edit params.yaml and run `dvc repro`."
+        )
+    return project

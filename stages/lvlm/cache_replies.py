@@ -1,0 +1,87 @@
+"""The stage `cache-replies`: each model's replies, so that the later stages load no VLM."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from logitbank.cache.files import keep_only
+from logitbank.pipeline.data.conversations import asking
+from logitbank.pipeline.data.rows import by_frame
+from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, CachedGenerator
+from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.stages.lvlm.project import ADAPTERS, BANKED, CONVERSATIONS, REPLIES, LvlmStage
+from logitbank.stages.project.pins import as_last_used
+from logitbank.stages.project.stage import BankingStage
+from logitbank.stages.project.usage import Usage
+
+
+class CacheReplies(LvlmStage, BankingStage):
+    command, computes = "cache-replies", ("replying", "scoring")
+
+    def params(self) -> list[str]:
+        return ["vlm", "rivals"]
+
+    def deps(self) -> list[Path]:
+        return [CONVERSATIONS, ADAPTERS]
+
+    def outs(self) -> list[Path]:
+        return [REPLIES]
+
+    def stamped(self) -> object:
+        project = self.project
+        rivals = list(map(project.vlm, project.params.rivals))
+        held_out = [row for row in project.used_rows if row.split != "train"]
+        for adapter in filter(None, (rival.adapter for rival in rivals)):
+            adapter.require_unseen(held_out, project.main.split("train"), "held-out rows")
+        is_judged = bool(project.params.judge.model)
+        return [project.content, is_judged, [rival.recipe for rival in rivals]]
+
+    def run(self) -> None:
+        project, generators = self.project, self.project.generators()
+        talks = [said.turns for own in project.judged_exchanges().values() for said in own]
+        held_out = [row for row in project.used_rows if row.split != "train"]
+        with project.bank.replies.exported_to(REPLIES / BANKED):
+            # Each is let go after its turn, with the model that it has loaded.
+            for name in list(generators):
+                generator = generators.pop(name)
+                if name in project.params.adapters:
+                    # For the grounding models to train on.
+                    generator.short_replies(project.main.split("train"))
+                generator.replies(talks)
+                generator.answers(held_out, project.main.answers())
+        keep_only(REPLIES, [REPLIES / BANKED])
+
+    def plan(self, planner: Planner) -> Iterator[Estimate]:
+        """Rivals, and replies for the judge, are left out."""
+        project, base, bank = self.project, self.project.vlm(), self.project.bank
+        frames = by_frame(project.used_rows)
+        asked = [asking(row, base.prompt) for row in project.used_rows]
+        bank.replies.adopt(REPLIES / BANKED)
+        unasked = {}
+        for kind, (_, adapter) in project.foreseen_tunings().items():
+            generator = CachedGenerator(replace(base, adapter=adapter), bank)
+            is_ready = adapter or kind == "none"
+            unasked[kind] = len(generator.lacking(asked, SHORT_TOKENS) if is_ready else frames)
+        embeddings, needed = BankedEmbeddings(base, bank), frames if any(unasked.values()) else []
+        unseen = sum(frame[0].image_key not in embeddings for frame in needed)
+
+        @cache
+        def seconds_a_frame() -> dict[str, float]:
+            from logitbank.pipeline.lvlm.timing_probes import seconds_to_encode_and_reply
+
+            return seconds_to_encode_and_reply(base, frames[:2])
+
+        def estimate(name: str, unit: str, count: int, part: str) -> Estimate:
+            return planner.estimate(
+                name, unit, len(frames), count, lambda: count * seconds_a_frame()[part]
+            )
+
+        yield estimate("vision tower", "images", unseen, "encoding")
+        for kind, count in unasked.items():
+            yield estimate(f"{self.name}: {kind}", "frames", count, "replying")
+
+    def keep(self, usage: Usage) -> None:
+        for name in self.project.params.rivals:
+            usage.add_vlm(self.project.vlm(as_last_used(self.project.locate(name), usage.bank)))

@@ -1,0 +1,73 @@
+"""The stage `tune-lvlm`: an adapter of each kind."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from logitbank.cache.files import keep_only
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.rows import by_frame
+from logitbank.pipeline.lvlm.tuning.run import Tuning, require_tunable, tuning_record
+from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.stages.lvlm.project import ADAPTERS, CONVERSATIONS, LvlmStage
+from logitbank.stages.project.pins import as_last_used
+from logitbank.stages.project.stage import BankingStage
+from logitbank.stages.project.usage import Usage, models_in
+
+
+class TuneLvlm(LvlmStage, BankingStage):
+    command, computes = "tune-lvlm", ("tuning",)
+
+    def params(self) -> list[str]:
+        return ["adapters", "seed", "vlm", "tuning"]
+
+    def deps(self) -> list[Path]:
+        return [CONVERSATIONS]
+
+    def outs(self) -> list[Path]:
+        return [ADAPTERS]
+
+    def stamped(self) -> object:
+        base = self.project.vlm()
+        require_tunable(base)
+        return [self.project.content, base.recipe, base.files.pinned_name]
+
+    def run(self) -> None:
+        project = self.project
+        for folder in ADAPTERS.glob("[!.]*"):
+            Adapter.adopt(folder, project.bank)
+        tunings = {project.adapter_folder(tuning.kind): tuning for tuning in project.tunings()}
+        for folder, tuning in tunings.items():
+            tuning.finished(project.bank).publish(folder, tuning.base.files.pinned_name)
+        keep_only(ADAPTERS, tunings)
+
+    def plan(self, planner: Planner) -> Iterator[Estimate]:
+        def seconds(tuning: Tuning, passes: int) -> float:
+            from logitbank.pipeline.lvlm.timing_probes import seconds_to_tune
+
+            return passes * seconds_to_tune(tuning, by_frame(tuning.rows)[:2])
+
+        for kind, (tuning, adapter) in self.project.foreseen_tunings().items():
+            if kind != "none":
+                name, passes = f"{self.name}: {kind}", len(tuning.frames) * tuning.settings.epochs
+                to_do, probe = 0 if adapter else passes, partial(seconds, tuning, passes)
+                yield planner.estimate(name, "frames × epochs", passes, to_do, probe)
+
+    def keep(self, usage: Usage) -> None:
+        """A banked adapter of these settings and images counts, whatever work/ holds."""
+        project, params = self.project, self.project.params
+        for task in params.tasks:
+            usage.add_task(Path(project.locate(task.path)))
+        base = project.vlm(as_last_used(project.locate(params.vlm.model), usage.bank))
+        adapters = list(models_in(Adapter, (project.root / ADAPTERS).glob("[!.]*")))
+        for adapter in usage.banked(Adapter):
+            kind = adapter.shape.kind
+            if kind in params.adapters and (not adapter.tuned or usage.has_met(adapter)):
+                wanted = tuning_record(base, kind, params.tuning, params.seed)
+                if digest(wanted) == digest({name: adapter.about[name] for name in wanted}):
+                    adapters.append(adapter)
+        usage.add_vlm(base)
+        for adapter in adapters:
+            usage.add_vlm(replace(base, adapter=adapter))

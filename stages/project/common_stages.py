@@ -1,0 +1,138 @@
+"""The stages that every project begins and ends with."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from logitbank.cache.files import write_json
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.task import Problem
+from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.stages.project.dvc_yaml import require_current_graph
+from logitbank.stages.project.layout import DEMO, INPUTS, RESULTS
+from logitbank.stages.project.pins import pin
+from logitbank.stages.project.project import Project
+from logitbank.stages.project.stage import IN_GIT, PERSIST, BankingStage, Stage
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.report.report import Report
+
+WARNINGS_SHOWN = 5
+log = logging.getLogger(__name__)
+
+
+class DrawDemo(Stage):
+    command = "draw-demo"
+
+    def outs(self) -> list[Path]:
+        return [DEMO]
+
+    def run(self) -> None:
+        from logitbank.pipeline.data.demo import draw_demo
+
+        draw_demo(DEMO)
+
+
+@dataclass
+class ProjectStage(Stage):
+    """A stage that a project has once."""
+
+    project: Project[Any]
+
+    @classmethod
+    def of(cls, project: Project[Any]) -> Self:
+        return next(stage for stage in project.stages if isinstance(stage, cls))
+
+
+class Survey(ProjectStage):
+    """Checks the inputs, and writes the digests that the other stages depend on.
+
+    DVC trusts a file's size and date, so it watches these digests and not the files themselves.
+    """
+
+    command, always_runs = "survey", True
+    marks: ClassVar[Mapping[str, bool]] = IN_GIT | PERSIST
+
+    @abstractmethod
+    def hub_models(self) -> Iterable[str | None]:
+        """The names in params.yaml of the models that a run would load."""
+
+    @abstractmethod
+    def findings(self) -> list[dict[str, Any]]:
+        """What `check` says of each task. It uses no bank."""
+
+    @abstractmethod
+    def require_sound_tasks(self) -> None: ...
+
+    def require_runnable(self) -> None:
+        """Refuse what is wrong with the project itself, before any task or model is read."""
+
+    def deps(self) -> list[Path]:
+        return [DEMO] if self.project.params.demo else []
+
+    def outs(self) -> list[Path]:
+        return [INPUTS]
+
+    def pin_models(self) -> None:
+        pin(map(self.project.locate, filter(None, self.hub_models())), self.project.bank)
+
+    def run(self) -> None:
+        self.project.keep_inputs_out_of_git()
+        self.require_runnable()
+        require_current_graph(self.project)
+        self.pin_models()
+        self.require_sound_tasks()
+        live = [stage for stage in self.project.stages if not stage.frozen]
+        stamps = {path: inputs for stage in live for path, inputs in stage.stamps().items()}
+        for path, inputs in stamps.items():
+            write_json(path, {"fingerprint": digest(inputs)})
+
+
+class Reporting(ProjectStage):
+    command = "report"
+    marks: ClassVar[Mapping[str, bool]] = IN_GIT
+    files: ClassVar[Sequence[str]]  # that its report has, beside the page, tables and metrics
+
+    @abstractmethod
+    def report(self) -> "Report": ...
+
+    @abstractmethod
+    def show(self) -> None:
+        """Print the main results."""
+
+    def outs(self) -> list[Path]:
+        return [RESULTS / name for name in (*self.files, "report.html", "tables")]
+
+    def metrics(self) -> list[Path]:
+        return [RESULTS / "metrics.json"]
+
+    def run(self) -> None:
+        self.report().write(RESULTS)
+        self.show()
+
+
+def plan_project(project: Project[Any], probes: bool) -> Iterator[Estimate]:
+    """What `dvc repro` would do. With `probes`, a little of it is done, and timed."""
+    if project.params.demo and not DEMO.exists():
+        DrawDemo().run()
+    survey = Survey.of(project)
+    survey.require_runnable()
+    survey.pin_models()
+    planner = Planner(project.bank, probes)
+    for stage in project.stages:
+        if isinstance(stage, BankingStage) and not stage.frozen:
+            yield from stage.plan(planner)
+
+
+def warn(task: str, report: dict[str, Any]) -> None:
+    for found in report["warnings"][:WARNINGS_SHOWN]:
+        log.warning("Warning: %s, %s", task, Problem(**found))
+    if (more := len(report["warnings"]) - WARNINGS_SHOWN) > 0:
+        log.warning("Warning: %s has %d more, which `logitbank check` lists", task, more)
+    for overlap in report["overlap"]:
+        log.warning("Warning: in %s, %s. The results will say so", task, overlap)
+    if "test" not in report["splits"]:
+        log.warning("Warning: %s has no test rows, so the results will leave it out", task)

@@ -1,0 +1,100 @@
+"""A project of either kind: its params, its bank and its stages."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from logitbank.cache.bank import Bank, project_home
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.stages.project.git import keep_out_of_git
+from logitbank.stages.project.params import ProjectParams
+from logitbank.stages.project.pins import pinned
+from logitbank.stages.project.provenance import Provenance
+from logitbank.stages.project.stage import Stage
+
+Params = TypeVar("Params", bound=ProjectParams)
+
+
+@dataclass(eq=False)
+class Project(ABC, Generic[Params]):
+    """Making one runs none of the user's code, and changes nothing."""
+
+    params: Params
+    graph: Callable[[Any], Iterable[Stage]]  # gives a project of this kind its stages, in order
+    root: Path = field(default_factory=Path)
+    # From the command line, in place of the usual ones.
+    given_bank: Bank | Path | None = None
+    given_workers: Workers | None = None
+    # What Git must ignore in a project of this kind, beyond the usual.
+    private: ClassVar[Sequence[str]] = ()
+
+    @abstractmethod
+    def local_inputs(self) -> Iterable[str | None]:
+        """The names in params.yaml, other than the tasks, that may be paths."""
+
+    def task_folders(self) -> dict[str, Path]:
+        """By name, the tasks that stages may read and that `retire` may have to trace."""
+        return {}
+
+    def dvc_extras(self) -> dict[str, Any]:
+        """What a new dvc.yaml has beside its stages."""
+        return {}
+
+    def require_known_names(self) -> None:
+        """Check the names in params.yaml that only the user's code can tell."""
+
+    def with_params(self, params: Params) -> Self:
+        return replace(self, params=params)
+
+    @cached_property
+    def stages(self) -> Sequence[Stage]:
+        return list(self.graph(self))
+
+    def stage(self, command: str, step: int | None = None) -> Stage:
+        """One that may run."""
+        kin = [stage for stage in self.stages if stage.command == command]
+        stage = next((stage for stage in kin if stage.number == step), None)
+        if not kin:
+            raise LogitbankError(
+                f"This project has no stage `{command}`. Give a TASK if the command takes one, "
+                "or go to another project."
+            )
+        if not stage:
+            first, last = kin[0].number, kin[-1].number
+            raise LogitbankError(f"There is no step {step}: `{command}` has {first} to {last}.")
+        if stage.frozen:
+            raise LogitbankError(f"Step {step} is frozen: it would need a retired task's rows.")
+        return stage
+
+    @cached_property
+    def bank(self) -> Bank:
+        """Noted on both sides: `gc` spares a bank's projects, and `retire` cleans each bank."""
+        if isinstance(self.given_bank, Bank):
+            return self.given_bank
+        bank, home = Bank(self.given_bank), project_home().resolve()
+        bank.serve(home)
+        if os.access(home, os.W_OK):
+            with Provenance.editing(home) as provenance:
+                provenance.add_bank(bank, home)
+                provenance.add_tasks(self.task_folders())
+        return bank
+
+    def locate(self, name: str) -> str:
+        """A path or hub model in params.yaml. An experiment's copy holds no untracked path."""
+        for base in (self.root, project_home()) if self.root == Path() else (self.root,):
+            if (found := base / Path(name).expanduser()).exists():
+                return str(found)
+        return pinned(name, self.root)
+
+    def encoder(self) -> EncoderSpec:
+        features = self.params.features
+        return EncoderSpec.find(self.locate(features.encoder), features.grid, self.bank)
+
+    def keep_inputs_out_of_git(self) -> None:
+        keep_out_of_git(self.root, [task.path for task in self.params.tasks], self.local_inputs())

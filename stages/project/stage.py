@@ -1,0 +1,85 @@
+"""The record of a stage. dvc.yaml, `survey`, `plan`, `gc` and `retire` all go by these."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.versions import VERSIONS
+from logitbank.stages.project.layout import INPUTS
+from logitbank.stages.project.usage import Usage
+
+# Marks for DVC on a stage's outputs. With this one they are in Git, and not in DVC's cache.
+IN_GIT = {"cache": False}
+# The stage itself banks what the old output holds, and then replaces it. Left to DVC, a store
+# that came by `dvc pull` would be deleted first, and a failed stage would leave nothing.
+PERSIST = {"persist": True}
+
+
+class Stage(ABC):
+    """Making one, or asking for its files, runs none of the user's code."""
+
+    command: ClassVar[str]  # as in `logitbank COMMAND`
+    # The computations in `VERSIONS` that it does itself. A stage with none has no code stamp.
+    computes: ClassVar[Sequence[str]] = ()
+    marks: ClassVar[Mapping[str, bool]] = {}
+    always_runs: ClassVar[bool] = False
+    number: int | None = None  # of its step
+    frozen = False
+    # What each teacher pass scored and reused, once it has run.
+    hits: Sequence[HitCounts] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.command}-{self.number}" if self.number else self.command
+
+    @property
+    def code_stamp(self) -> Path:
+        return INPUTS / "code" / f"{self.command}.json"
+
+    def params(self) -> list[str]:
+        """The sections of params.yaml that it reads."""
+        return []
+
+    def deps(self) -> list[Path]:
+        """The stamps and the other stages' outputs that it reads."""
+        return []
+
+    @abstractmethod
+    def outs(self) -> list[Path]: ...
+
+    def metrics(self) -> list[Path]:
+        """Its outputs that DVC compares between experiments."""
+        return []
+
+    def stamps(self) -> dict[Path, object]:
+        """What it reads from outside the graph, as JSON, by the file that is to have its digest.
+
+        `survey` asks for these before any stage runs, so this is the place to refuse bad input.
+        """
+        if not self.computes:
+            return {}
+        return {self.code_stamp: [[VERSIONS[name] for name in self.computes], self.stamped()]}
+
+    def stamped(self) -> object:
+        """What goes into the code stamp beside the version numbers."""
+        return None
+
+    @abstractmethod
+    def run(self) -> None: ...
+
+
+class BankingStage(Stage):
+    """A stage that keeps work in the bank. It must tell `plan` and `gc` what that work is."""
+
+    marks: ClassVar[Mapping[str, bool]] = PERSIST
+
+    @abstractmethod
+    def plan(self, planner: Planner) -> Iterable[Estimate]:
+        """What a run would do, whether or not the stages before this one have run."""
+
+    @abstractmethod
+    def keep(self, usage: Usage) -> None:
+        """Add what it needs of the bank, without running any of the user's code."""
