@@ -125,6 +125,40 @@ def test_black_and_dark_widened_images_stay_as_they_were(scene):
         assert same_key and (pixels == dark).all()
 
 
+LARGE_SCENE = np.tile(SCENE, (8, 8, 1))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("label", [[65535], [4096] * 20, [65535, 65535, 41000, 20000]])
+def test_a_burnt_in_label_is_white_and_darkens_nothing(channels, label):
+    scene = LARGE_SCENE[..., :channels].copy()
+    samples = scene << 4
+    samples[0, : len(label)], scene[0, : len(label)] = np.array(label)[:, None], 255
+    pixels, same_key = read(by_ffmpeg(samples))
+    assert (pixels == scene).all() and not same_key
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_dark_16_bit_image_with_a_highlight_stays_as_it_was(channels):
+    samples = LARGE_SCENE[..., :channels] << 4
+    samples[0, :5] = np.array([5000, 9000, 20000, 40000, 65535])[:, None]
+    pixels, same_key = read(by_ffmpeg(samples))
+    assert (pixels == samples >> 8).all() and same_key
+
+
+@pytest.mark.parametrize("offset", [0, 32768])
+def test_ct_is_windowed_with_or_without_a_sign_and_despite_padding_or_a_label(offset):
+    values = np.array([-32768, 32767, *[-1024, -205, 3071] * 40])[None, :, None] + offset
+    pixels, same_key = read(tiff(values, t339=1 if offset else 2))
+    assert pixels[0, :5, 0].tolist() == [0, 255, 0, 51, 255] and not same_key
+
+
+@pytest.mark.parametrize("values", [[32768, 32768], [0, 32768], [120 * 257, 130 * 257]])
+def test_plain_mid_grey_is_no_ct(values):
+    pixels, same_key = read(tiff(np.array(values)[None, :, None]))
+    assert pixels[0, :, 0].tolist() == [value >> 8 for value in values] and same_key
+
+
 def test_a_stated_depth_is_believed_however_dark_the_image():
     dark = np.array([[[0], [800]]])
     for content in (tiff(dark, bits=12, body=b"\x00\x03\x20\x00"), pnm(dark, 4095)):

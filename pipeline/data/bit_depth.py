@@ -21,6 +21,11 @@ DEPTHS = (8, 10, 12, 14, 16)
 FULL_RANGE_BYTE = 2 ** (DEPTHS[-2] - 8)
 # 8 bits are widened to 16 by repeating the byte, which multiplies it by this.
 WIDENED = 257
+# A burnt-in label or a hot pixel is a small part of an image. Unlike a highlight, it has almost
+# no values between it and the data.
+LARGEST_LABEL, LEAST_HALO = 0.02, 0.05
+# CT values lie this close to 0, or to 32768 where they are stored without a sign.
+CT_RANGE = 2**12
 # CT scanners fill the space around a slice with the lowest value there is, far below the data.
 PADDING, LOWEST_MEASURED = -(2**15), -(2**13)
 WHITE_IS_ZERO, SIGNED, SEPARATE_PLANES = 0, 2, 2
@@ -44,6 +49,8 @@ def rescaled(image: Image.Image, content: bytes, tags: Tags) -> Image.Image | No
     elif 8 < bits < 16:
         # Pillow has widened the other formats' samples to 16 bits.
         shown = _high_bits(samples, bits if image.format == "TIFF" else 16)
+    elif _is_offset(samples):
+        shown = _signed(samples.astype(np.int32) + PADDING)
     else:
         shown = _high_bits(samples, _depth_of(samples))
     if tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO:
@@ -84,13 +91,25 @@ def _stated_depth(kind: str | None, content: bytes, tags: Tags) -> tuple[int, bo
 
 
 def _depth_of(samples: Samples) -> int:
-    highest = int(samples.max())
-    depth = next(depth for depth in DEPTHS if highest < 2**depth)
-    return depth if depth == 16 or (samples % WIDENED).any() else 16
+    """The least that holds all but a label, which is then clipped to white."""
+    for depth in DEPTHS[:-1]:
+        above = samples[samples >= 2**depth]
+        halo = np.count_nonzero((above > 2**depth) & (above < 2 ** (depth + 1)))
+        is_small = above.size <= LARGEST_LABEL * np.count_nonzero(samples)
+        if is_small and halo <= LEAST_HALO * above.size:
+            return depth if (samples % WIDENED).any() else 16
+    return 16
+
+
+def _is_offset(samples: Samples) -> bool:
+    measured = samples[samples > 0].astype(np.int32)
+    near = measured[np.abs(measured + PADDING) < CT_RANGE]
+    is_narrow = near.size > (1 - LARGEST_LABEL) * measured.size
+    return bool(is_narrow and near.min() < near.max() and (near % WIDENED).any())
 
 
 def _high_bits(samples: Samples, depth: int) -> NDArray[np.uint8]:
-    return (samples >> (depth - 8)).astype(np.uint8)
+    return np.minimum(samples >> (depth - 8), 255).astype(np.uint8)
 
 
 def _signed(samples: Samples) -> NDArray[np.uint8]:
@@ -100,15 +119,17 @@ def _signed(samples: Samples) -> NDArray[np.uint8]:
     measured = samples[samples != PADDING]
     is_padded = measured.size and LOWEST_MEASURED <= measured.min() < measured.max()
     low = int(measured.min() if is_padded else samples.min())
-    shares = (samples - low).clip(0) / max(1, int(samples.max()) - low)
-    return np.rint(255 * shares).astype(np.uint8)
+    raised = (samples - low).clip(0)
+    high = max(1, int(raised[raised < 2 ** _depth_of(raised)].max()))
+    return np.rint(255 * (raised.clip(0, high) / high)).astype(np.uint8)
 
 
 def _colour(image: Image.Image, content: bytes, tags: Tags, bits: int) -> Image.Image | None:
     """Pillow keeps only the high byte of these."""
     orientation = image.getexif().get(Tag.Orientation, 1)
     by_pillow = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
-    is_whole = bits != 16 or by_pillow[..., :3].max() > FULL_RANGE_BYTE
+    bright = by_pillow[..., :3] > FULL_RANGE_BYTE
+    is_whole = bits != 16 or bright.mean() > LARGEST_LABEL
     # It also turns JPEG 2000's white to black, and scrambles a TIFF with a plane for each colour.
     is_suspect = image.format == "JPEG2000" or tags.get(Tag.PlanarConfiguration) == SEPARATE_PLANES
     if is_whole and not is_suspect:
@@ -116,7 +137,7 @@ def _colour(image: Image.Image, content: bytes, tags: Tags, bits: int) -> Image.
     try:
         samples = _all_bits(content, tags)[..., : len(image.mode)]
     except ValueError:
-        if is_whole:
+        if is_whole or bright.any():
             return None
         raise
     depth = _colour_depth(samples) if bits == 16 else 16
@@ -133,11 +154,11 @@ def _colour_depth(samples: Samples) -> int:
 
 
 def _picture(samples: Samples, depth: int, orientation: int) -> Image.Image:
-    # Alpha may have all 16 bits beside narrower colours.
-    bands = [
-        Image.fromarray(_high_bits(band, depth if band.max() < 2**depth else 16))
-        for band in samples.transpose(2, 0, 1)
-    ]
+    planes = samples.transpose(2, 0, 1)
+    depths = [depth] * len(planes)
+    if len(planes) in (2, 4) and planes[-1].max() >= 2**depth:
+        depths[-1] = 16  # Alpha may have all 16 bits beside narrower colours.
+    bands = [Image.fromarray(band) for band in map(_high_bits, planes, depths)]
     picture = Image.merge(("L", "LA", "RGB", "RGBA")[len(bands) - 1], bands)
     picture.getexif()[Tag.Orientation] = orientation
     return ImageOps.exif_transpose(picture)

@@ -15,7 +15,7 @@ from logitbank.pipeline.data.rows import Row
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 # Raise this when a file gets another key or is newly refused, so that remembered keys are made
 # again. An image whose pixels change needs a new key as well, or its old cells would be reused.
-READING_VERSION = 2
+READING_VERSION = 3
 RESCALED_MASK = int(digest("rescaled"), 16)
 # What Pillow raises for a damaged file.
 DAMAGE = (OSError, SyntaxError, ValueError, KeyError, struct.error, Image.DecompressionBombError)
