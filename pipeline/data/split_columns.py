@@ -10,16 +10,25 @@ from logitbank.pipeline.data.table import Record, other_columns
 
 SPLIT_COLUMN = re.compile(
     r"(data|dataset|official|original)?(sub)?(set|split|partition|fold|kfold|cvfold)s?"
-    r"(name|id|type)?|train(val)?test(split)?"
+    r"(name|id|type)?|train(val)?test(split)?|.*split(v?\d+)?"
 )
 # Not `is_valid`, which as often says whether the row is sound.
 FLAG_COLUMN = re.compile(
     r"(?:is|in|for)(train|val|test)(?:ing|idation)?(?:set|image)?|(train|val|test)(?:set|flag)?"
+    r"|(?:is)?(?:hold|held)out"
 )
 SPLIT_FOLDER = re.compile(
-    r"(?:images?|frames?)?(train|val|test)(?:ing|id|idate|idation)?"
-    r"(?:(?:data)?set|data|images?|imgs?|frames?|\d{4})?"
+    r"(?:images?|frames?|public|private)?(train|val|test)(?:ing|id|idate|idation)?"
+    r"(?:(?:data)?set|data|images?|imgs?|frames?|\d{4}|[ab])?|images(tr|ts)"
 )
+SHORT_NAMES = {
+    "tr": "train",
+    "trn": "train",
+    "va": "val",
+    "te": "test",
+    "ts": "test",
+    "tst": "test",
+}
 # Held out, but to validate on or to test on?
 HELD_OUT = ("holdout", "heldout", "eval", "evaluation")
 MOST_FOLDS = 20
@@ -45,8 +54,10 @@ def given_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
         return source, splits
     if splits := _folder_splits(records):
         return "the names of the images' folders", splits
+    if splits := _file_splits(records):
+        return "the names of the images", splits
     for name, values in columns.items():
-        if _numbers_splits(name, set(values) - {""}):
+        if _may_be_split(name, set(values) - {""}):
             raise LogitbankError(
                 f"The column `{name}` looks like a split, but does not say which rows are for "
                 f"testing. Write train, val or test in it. {RENAME}"
@@ -56,7 +67,7 @@ def given_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
 
 def split_of_folder(name: str) -> str | None:
     found = SPLIT_FOLDER.fullmatch(squashed(name))
-    return found[1] if found else None
+    return (found[1] or SHORT_NAMES[found[2]]) if found else None
 
 
 def below_common_folder(images: Sequence[str]) -> list[list[str]]:
@@ -70,26 +81,31 @@ def below_common_folder(images: Sequence[str]) -> list[list[str]]:
     return [parts[shared:] for parts in paths]
 
 
+def _meaning(name: str, value: str) -> str:
+    short = SHORT_NAMES.get(squashed(value)) if SPLIT_COLUMN.fullmatch(squashed(name)) else None
+    return SPLIT_NAMES.get(squashed(value)) or split_of_folder(value) or short or ""
+
+
 def _spells_splits(name: str, values: list[str]) -> bool:
     """Under a name that means something else, such as `phase`, the values must leave no doubt."""
-    spellings = {value for value in set(values) if squashed(value) in (*SPLIT_NAMES, *HELD_OUT)}
+    spellings = {v for v in set(values) if _meaning(name, v) or squashed(v) in HELD_OUT}
     if SPLIT_COLUMN.fullmatch(squashed(name)):
         return bool(spellings)
-    meanings = {SPLIT_NAMES.get(squashed(value)) for value in spellings}
+    meanings = {_meaning(name, value) for value in spellings}
     spelled, filled = sum(value in spellings for value in values), sum(map(bool, values))
     return len(meanings) > 1 and 2 * spelled >= filled
 
 
-def _numbers_splits(name: str, values: set[str]) -> bool:
-    """Folds 0 to 4, or subsets A and B. A numbered `set` or `dataset` is more likely a source."""
-    if not (SPLIT_COLUMN.fullmatch(squashed(name)) and re.search("split|fold|part|sub", name)):
-        return False
-    coded = all(re.fullmatch(r"(fold|split)?(\d+|[a-z])", squashed(value)) for value in values)
-    return coded and 1 < len(values) <= MOST_FOLDS
+def _may_be_split(name: str, values: set[str]) -> bool:
+    """Folds 0 to 4, or subsets A and B. A `set` or `dataset` is more likely a source."""
+    if name == "test":
+        return any(BOOLEANS.get(value.lower()) for value in values) and len(values) <= 2
+    named = SPLIT_COLUMN.fullmatch(squashed(name)) and re.search("split|fold|part|sub", name)
+    return bool(named) and 1 < len(values) <= MOST_FOLDS
 
 
 def _spelled_splits(name: str, values: list[str], records: Sequence[Record]) -> list[str]:
-    meanings = {value: SPLIT_NAMES.get(squashed(value), "") for value in set(values)}
+    meanings = {value: _meaning(name, value) for value in set(values)}
     if odd := [n for n, value in enumerate(values) if not meanings[value]]:
         raise LogitbankError(
             f"The column `{name}` looks like the split, but line {records[odd[0]].line} has "
@@ -104,12 +120,13 @@ def _flagged_splits(
 ) -> dict[str, list[str]]:
     """From columns such as `is_train`. A row with no flag set is in the split that has none."""
     flags = {
-        name: found[1] or found[2]
+        name: found[1] or found[2] or "test"
         for name, values in columns.items()
         if (found := FLAG_COLUMN.fullmatch(squashed(name)))
         and 2 * sum(value.lower() in BOOLEANS for value in values) >= max(1, sum(map(bool, values)))
     }
-    if not flags:
+    # By itself, `test` may as well be a laboratory's result.
+    if flags.keys() <= {"test"}:
         return {}
     source = f"the column{'s' if len(flags) > 1 else ''} " + " and ".join(f"`{n}`" for n in flags)
     unflagged = [split for split in ("train", "test", "val") if split not in flags.values()]
@@ -135,6 +152,17 @@ def _require_agreement(
                 f"Both {sources} look like the split, and line {record.line} is {one} by one "
                 f"and {other} by the other. Give the right split in a column named `split`."
             )
+
+
+def _file_splits(records: Sequence[Record]) -> list[str]:
+    """From names such as train_1.jpg, if every image has one."""
+    splits = []
+    for record in records:
+        words = re.findall(r"[a-z]+", posixpath.basename(record.cells["image"]).lower())
+        if not (split := next(filter(None, map(split_of_folder, words)), None)):
+            return []
+        splits.append(split)
+    return splits if len(set(splits)) > 1 else []
 
 
 def _folder_splits(records: Sequence[Record]) -> list[str]:
