@@ -23,6 +23,7 @@ BOOLEANS = {
 }
 DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
 NO_VALUE = ("", "na", "n/a", "nan", "null", "none")
+NO_GROUP = (*NO_VALUE, "-", "?", "unknown")
 # A thousand and more pixels, or a few with three decimals?
 THOUSANDS_OR_DECIMALS = re.compile(r"[1-9],\d{3}")
 

@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.cells import BOOLEANS, NO_VALUE, squashed
+from logitbank.pipeline.data.cells import BOOLEANS, NO_GROUP, squashed
 from logitbank.pipeline.data.rows import tidy
 from logitbank.pipeline.data.table import Record, other_columns
 
@@ -19,6 +20,19 @@ SURE_COLUMN = re.compile(
     rf"{PREFIX}(({SURE}){LABEL}|({SURE}|{DOUBTFUL}|pat){ID}|id({SURE}|{DOUBTFUL})|pid|mrn)"
 )
 DOUBTFUL_COLUMN = re.compile(rf"{PREFIX}({DOUBTFUL})(?!code){LABEL}")
+# Words that say as much within any longer name, such as `patient id (anon)`.
+LOOSE_COLUMN = re.compile(
+    rf"\b(({SURE}|{DOUBTFUL}|pt|op|animal) ?({ID}|hash|pseudonym)|(video|clip) ?(title|source)"
+    r"|accession( ?(no|number))?$|(hospital|animal) ?(no|number))\b"
+)
+# Each lies within those before it.
+LEVELS = (
+    "pat|particip|subject|animal|hospital|group|^pt|^pid|mrn",
+    "case|procedure|surgery|^op|study|exam|session|accession",
+    r"vid|recording|^v\d",
+)
+PART = len(LEVELS)
+MOST_KINDS = 10
 # A number or a letter of its own, as in P07 or "case B", but not an MRI weighting.
 IDENTIFIER = re.compile(r"(?!t[12](?!\d))(.*\d.*|(.*[ _-])?[a-z])", re.IGNORECASE)
 WHOLE_NUMBER = re.compile(r"^0*(\d+)(\.0)?$")
@@ -30,9 +44,10 @@ def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     named = {
         name: _one_spelling(values)
         for name, values in other_columns(records).items()
-        if SURE_COLUMN.fullmatch(squashed(name)) or DOUBTFUL_COLUMN.fullmatch(squashed(name))
+        if is_plain(name) or LOOSE_COLUMN.search(re.sub(r"[\W_]+", " ", name))
     }
     found = {name: values for name, values in named.items() if _holds_groups(name, values, images)}
+    found = {name: values for name, values in found.items() if not _gives_way(name, found)}
     if not found:
         return None
     coarsest = min(found, key=lambda name: _fineness(found[name], found.values()))
@@ -52,11 +67,32 @@ def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     return coarsest, groups
 
 
+def is_plain(name: str) -> bool:
+    return bool(SURE_COLUMN.fullmatch(squashed(name)) or DOUBTFUL_COLUMN.fullmatch(squashed(name)))
+
+
+def level(name: str) -> int:
+    """Of a column, or of a name in a path: 0 for a patient, up to PART for a clip or series."""
+    words = squashed(name).removesuffix("path")
+    return next((n for n, nouns in enumerate(LEVELS) if re.search(nouns, words)), PART)
+
+
+def _gives_way(name: str, columns: dict[str, list[str]]) -> bool:
+    """To a plainer column, or to one in which its numbering starts again, as clips' in videos."""
+    values = columns[name]
+    if not is_plain(name) and any(is_plain(c) and level(c) <= level(name) for c in columns):
+        return True
+    may_restart = level(name) == PART or all(value.isdigit() for value in values if value)
+    return may_restart and any(
+        level(other) < level(name) and _is_divided(values, columns[other]) for other in columns
+    )
+
+
 def _one_spelling(values: list[str]) -> list[str]:
     """Vid7 and VID7 are one video, as are 07, 7 and 7.0. NA is none."""
     keys = {value: WHOLE_NUMBER.sub(r"\1", tidy(value).lower()) for value in set(values)}
     spellings = {keys[value]: tidy(value) for value in sorted(keys, reverse=True)}
-    spellings |= dict.fromkeys((*NO_VALUE, "-", "?", "unknown"), "")
+    spellings |= dict.fromkeys(NO_GROUP, "")
     return [spellings[keys[value]] for value in values]
 
 
@@ -68,15 +104,34 @@ def _holds_groups(name: str, values: list[str], images: list[str]) -> bool:
     of_image = _values_by(images, values)
     if 2 * sum(len(own) > 1 for own in of_image.values()) > len(of_image):
         return False  # It numbers the questions.
-    if SURE_COLUMN.fullmatch(squashed(name)):
+    word = squashed(name)
+    if DOUBTFUL_COLUMN.fullmatch(word) and not SURE_COLUMN.fullmatch(word):
+        if len(distinct) >= len(of_image) or not all(map(IDENTIFIER.fullmatch, distinct)):
+            return False
+    elif not re.fullmatch("case|clip|.*(s|source)", word):
         return True
-    return len(distinct) < len(of_image) and all(map(IDENTIFIER.fullmatch, distinct))
+    return not _is_kind_or_count(word, values, images)
+
+
+def _is_kind_or_count(word: str, values: list[str], images: list[str]) -> bool:
+    """A `case` may be elective, and `clips` may be counted. A real video's rows lie together."""
+    distinct = set(values) - {""}
+    if len(distinct) > MOST_KINDS:
+        return False
+    if not all(map(IDENTIFIER.fullmatch, distinct)):
+        return bool(re.search("case|source", word))
+    by_image = [value for _, value in sorted(zip(images, values, strict=True))]
+    runs = min(len(list(groupby(filter(None, order)))) for order in (values, by_image))
+    return all(len(value) == 1 for value in distinct) and runs > 3 * len(distinct)
 
 
 def _fineness(values: list[str], columns: Iterable[list[str]]) -> tuple[int, int]:
     """How many columns it divides, and then its size, which empty cells would make too small."""
-    divided = (any(len(own) > 1 for own in _values_by(c, values).values()) for c in columns)
-    return sum(divided), len(set(values))
+    return sum(_is_divided(column, values) for column in columns), len(set(values))
+
+
+def _is_divided(column: list[str], by: list[str]) -> bool:
+    return any(len(own) > 1 for own in _values_by(column, by).values())
 
 
 def _values_by(keys: list[str], values: list[str]) -> dict[str, set[str]]:

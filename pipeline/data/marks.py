@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from logitbank.pipeline.data.cells import OPTIONAL
+from logitbank.pipeline.data.cells import NO_GROUP, OPTIONAL
 from logitbank.pipeline.data.group_columns import given_groups
 from logitbank.pipeline.data.split_columns import given_splits
 from logitbank.pipeline.data.table import Record
@@ -16,6 +16,10 @@ class Marks:
     split: str = ""
     group: str = ""
 
+    @property
+    def group_column(self) -> str:
+        return self.group.removeprefix("the column `").removesuffix("`")
+
 
 def with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
     """The records with `split` and `group` cells. Columns with those very names always count."""
@@ -27,10 +31,14 @@ def with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
         split = "the column `split`"
     elif splits := given_splits(sound):
         split, sound = splits[0], _filled(sound, "split", splits[1])
-    if any(record.cells.get("group") for record in sound):
+    cells = [record.cells.get("group", "") for record in sound]
+    named = ["" if cell.lower() in NO_GROUP else cell for cell in cells]
+    if any(named):
         group = "the column `group`"
     elif groups := given_groups(sound):
-        group, sound = f"the column `{groups[0]}`", _filled(sound, "group", groups[1])
+        group, named = f"the column `{groups[0]}`", groups[1]
+    if named != cells:
+        sound = _filled(sound, "group", named)
     marked = iter(sound)
     return [next(marked) if _is_whole(r) else r for r in records], Marks(split, group)
 
