@@ -1,19 +1,21 @@
-"""Whether images with consecutive numbers look like consecutive frames."""
+"""Whether images look like frames of one video."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Resampling
 
-from logitbank.cache.errors import DamageError
+from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.images import open_image
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Item, Row
 
 Pair = tuple[Row, Row]
 FORMAT_VERSION = 1
@@ -26,6 +28,12 @@ FEWEST_PAIRS = 3
 SAME_CORRELATION, SAME_LEVELS = 0.98, 6.0
 # An unrelated image is closer than half of the others, and a video's next frame than most.
 CLOSER_THAN, STANDARD_ERRORS, LEAST_CORRELATION = 0.68, 3.5, 0.5
+TEST_SAMPLED, TRAINING_SAMPLED = 200, 1500
+# Measured on 550 images: about 40% of the test frames of videos that are trained on have edges
+# that correlate so well with a training frame's, and 2% of unrelated images or other videos do.
+SAME_EDGES, REPEATED_SHARE = 0.5, 0.12
+# With one image to compare, not the best of many, less tells: two videos all but never reach it.
+NEXT_EDGES, CONTINUED_SHARE = 0.3, 0.15
 
 
 class Likeness:
@@ -43,16 +51,70 @@ class Likeness:
         pairs = [(one, other) for one, other in neighbours if one.image_key != other.image_key]
         if len(pairs) < FEWEST_PAIRS:
             return False
-        sample = pairs[:: math.ceil(len(pairs) / PAIRS_SAMPLED)]
-        key = digest([VERSION, [[row.image_key for row in pair] for pair in sample]])
+        sample = _spread(pairs, PAIRS_SAMPLED)
+        return self._verdict("frames", sample, lambda: _are_alike(sample))
+
+    def continues(self, neighbours: Sequence[Pair]) -> bool:
+        """Whether, in many of these pairs, one image is nearly the same as the other."""
+        sample = _spread(neighbours, PAIRS_SAMPLED)
+        return len(sample) >= FEWEST_PAIRS and self._verdict(
+            "continues", sample, lambda: _are_continued(sample)
+        )
+
+    def repeats(self, test: Sequence[Row], training: Sequence[Row]) -> bool:
+        """Whether many test images are nearly the same as a training image."""
+        test, training = _spread(_images(test), TEST_SAMPLED), _images(training)
+        if len(test) < FEWEST_PAIRS or not training:
+            return False
+        sample = [*_spread(training, TRAINING_SAMPLED)]
+        # A sample of a large task may have no frame near a test image, so its neighbours are added.
+        for place in (attrgetter("image"), lambda row: row.line or 0):
+            ordered = sorted(training, key=place)
+            sample += [ordered[bisect(ordered, place(row), key=place) - 1] for row in test]
+        sample = _images(sample)
+        try:
+            return self._verdict("repeats", [test, sample], lambda: _are_repeated(test, sample))
+        except LogitbankError:  # The images of a retired task may be gone.
+            return False
+
+    def _verdict(self, kind: str, sets: Sequence[Sequence[Row]], judge: Callable[[], bool]) -> bool:
+        key = digest([VERSION, kind, [[row.image_key for row in rows] for rows in sets]])
         if key not in self._verdicts:
-            self._verdicts[key] = _are_alike(sample)
+            self._verdicts[key] = judge()
         return self._verdicts[key]
 
     def save(self) -> None:
         if self._memo and len(self._verdicts) > self._known:
             with suppress(OSError):  # A read-only bank only costs time.
                 write_sealed(self._memo, {"verdicts": self._verdicts}, FORMAT_VERSION)
+
+
+def _spread(items: Sequence[Item], most: int) -> Sequence[Item]:
+    return items[:: math.ceil(len(items) / most) or 1]
+
+
+def _images(rows: Sequence[Row]) -> list[Row]:
+    return sorted({row.image_key: row for row in rows}.values(), key=attrgetter("image_key"))
+
+
+def _are_repeated(test: Sequence[Row], training: Sequence[Row]) -> bool:
+    edges = _edges([*test, *training])
+    nearest = (edges[: len(test)] @ edges[len(test) :].T).max(axis=1)
+    return bool((nearest >= SAME_EDGES).sum() >= max(FEWEST_PAIRS, REPEATED_SHARE * len(test)))
+
+
+def _are_continued(pairs: Sequence[Pair]) -> bool:
+    edges = _edges([row for pair in pairs for row in pair])
+    own = (edges[::2] * edges[1::2]).sum(axis=1)
+    return bool((own >= NEXT_EDGES).sum() >= max(FEWEST_PAIRS, CONTINUED_SHARE * len(pairs)))
+
+
+def _edges(rows: Sequence[Row]) -> NDArray[np.float64]:
+    """Which way brightness changes, less what all share: unrelated images have one outline too."""
+    pixels = np.stack([_thumbnail(row.path) for row in rows]).reshape(-1, *THUMBNAIL, 3)
+    edges = np.hstack([np.sign(np.diff(pixels, axis=n)).reshape(len(rows), -1) for n in (1, 2)])
+    edges -= edges.mean(axis=0)
+    return np.asarray(edges / np.maximum(np.linalg.norm(edges, axis=1, keepdims=True), 1))
 
 
 def _are_alike(pairs: Sequence[Pair]) -> bool:

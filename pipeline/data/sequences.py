@@ -17,6 +17,7 @@ VIDEO = re.compile(
 )
 PATIENT = re.compile(rf"(?<![a-z])(?:patient|subject|case|surgery){NUMBERED}", re.IGNORECASE)
 FRAME = re.compile(r"frame[-_ ]?\*", re.IGNORECASE)
+NUMBERED_SERIES = re.compile(r"[^/]*\d[^/]*\*[^/]*$")
 NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
 # A longer series is compared with itself. A folder of one class is alike too, but in no order.
 LONG_SERIES = 30
@@ -28,39 +29,77 @@ def find_sequences(rows: Sequence[Row], likeness: Likeness | None) -> dict[str, 
     Rows with an empty split are yet to be drawn. There a doubt keeps frames together. Where the
     split is given it keeps them apart, as a sequence in both train and test stops a run.
     """
-    named = sorted({row.image: row for row in rows}.values(), key=lambda row: row.image)
-    frames = list({row.image_key: row for row in named}.values())
-    drawing = not any(row.split for row in frames)
-    paths = dict(zip(_telling_paths(frames), frames, strict=True))
-    found = _named(paths, drawing)
+    paths = _telling_paths(rows)
+    drawing = not any(row.split for row in rows)
+    named = _named(paths, drawing)
+    if not drawing:
+        named = _joined(named, likeness)
+    found = {name: own for name, own in named.items() if len(own) > 1}
     taken = {row.image for own in found.values() for row in own}
     series = _series({path: row for path, row in paths.items() if row.image not in taken})
-    found |= {name: series[name] for name in _evident(series, likeness)}
+    series = {name: series[name] for name in _evident(series, likeness)}
+    found |= series if drawing else _joined(series, likeness)
     return {row.image_key: name for name, own in found.items() for row in own}
 
 
-def _telling_paths(frames: Sequence[Row]) -> list[str]:
+def names_in_paths(rows: Sequence[Row]) -> dict[str, re.Match[str]]:
+    """By image key, a name such as VID70 or patient_3 in the path."""
+    paths = _telling_paths(rows)
+    return {paths[path].image_key: match for path, match in _outermost_names(paths).items()}
+
+
+def _telling_paths(rows: Sequence[Row]) -> dict[str, Row]:
     """Without folders such as train/, unless the numbering starts again in each of them."""
+    named = sorted({row.image: row for row in rows}.values(), key=lambda row: row.image)
+    frames = list({row.image_key: row for row in named}.values())
     paths = below_common_folder([row.image for row in frames])
     kept = [[f for f in parts[:-1] if not split_of_folder(f)] + parts[-1:] for parts in paths]
     restarts = len({tuple(parts) for parts in kept}) < len(kept)
-    return ["/".join(parts) for parts in (paths if restarts else kept)]
+    return dict(zip(map("/".join, paths if restarts else kept), frames, strict=True))
 
 
-def _named(paths: dict[str, Row], drawing: bool) -> dict[str, list[Row]]:
-    """By a name such as VID70 or patient_3 in the path. The outermost one counts."""
-    found = defaultdict(list)
+def _outermost_names(paths: dict[str, Row]) -> dict[str, re.Match[str]]:
     # One patient number on every image is more likely the name of the data set.
     patients = {match and match[0] for match in map(PATIENT.search, paths)}
     patterns = [VIDEO, PATIENT] if len(patients) > 1 else [VIDEO]
+    return {
+        path: min(matches, key=lambda match: match.start())
+        for path in paths
+        if (matches := [match for pattern in patterns if (match := pattern.search(path))])
+    }
+
+
+def _named(paths: dict[str, Row], drawing: bool) -> dict[str, list[Row]]:
+    found, names = defaultdict(list), _outermost_names(paths)
     for path, row in paths.items():
-        if matches := [match for pattern in patterns if (match := pattern.search(path))]:
-            match = min(matches, key=lambda match: match.start())
+        if match := names.get(path):
             found[match[0] if drawing else path[: match.end()]].append(row)
         elif shared := VIDEO.search(posixpath.basename(posixpath.dirname(row.image))):
             # The folder that holds them all.
             found[shared[0]].append(row)
-    return {name: own for name, own in found.items() if len(own) > 1}
+    return found
+
+
+def _joined(sequences: dict[str, list[Row]], likeness: Likeness | None) -> dict[str, list[Row]]:
+    """cut/VID7 and grasp/VID7 are one video. Across a given split, they must look it too."""
+    places = defaultdict(list)
+    for place in sequences:
+        name = VIDEO.search(place) or PATIENT.search(place) or NUMBERED_SERIES.search(place)
+        places[name[0] if name else place].append(place)
+    found: dict[str, list[Row]] = {}
+    for video, own in places.items():
+        rows = [row for place in own for row in sequences[place]]
+        test, training = ([row for row in rows if row.split == s] for s in ("test", "train"))
+        if (
+            len(own) > 1
+            and test
+            and training
+            and not (likeness and likeness.repeats(test, training))
+        ):
+            found |= {place: sequences[place] for place in own}
+        else:
+            found[video] = rows
+    return found
 
 
 def _series(paths: dict[str, Row]) -> dict[str, list[Row]]:

@@ -1,21 +1,28 @@
 """Giving each row its group and its split, where the table leaves them open."""
 
-from collections import Counter
+import posixpath
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.cells import drawn_split
+from logitbank.pipeline.data.group_columns import is_plain, level
 from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import Marks
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.sequences import find_sequences
+from logitbank.pipeline.data.sequences import find_sequences, names_in_paths
 
 # With more of the images than this in one sequence, the rest is too little to train or test on.
 LARGEST_SHARE = 0.9
 ASK_FOR_GROUP = (
     "Add a column `group` that names each row's video or patient (for unrelated images, copy the "
     "column `image`), or a column `split`."
+)
+REPEATED = (
+    "Many images are nearly the same as others, as frames of one video are, and a drawn split "
+    "would test on what it trains on."
 )
 
 
@@ -41,28 +48,42 @@ def split_rows(
         else row
         for row in rows
     ]
-    sequences = {}
-    if not (all(row.group for row in rows) or (marks.split and marks.group)):
-        sequences = find_sequences(rows, likeness)
-    if not marks.group:
-        rows = [
-            replace(row, group=sequences[row.image_key], group_inferred=True)
-            if row.image_key in sequences
-            else row
-            for row in rows
-        ]
+    is_explicit = marks.group_column == "group" and all(row.group for row in rows)
+    is_loose = bool(marks.group) and not is_plain(marks.group_column)
+    needs_names = is_loose or not all(row.group for row in rows)
+    sequences = find_sequences(rows, likeness) if needs_names else {}
+    if is_loose and not marks.split and _adds_nothing(rows, sequences):
+        rows, marks = [replace(row, group="") for row in rows], Marks()
+    if marks.group_column not in ("", "group"):
+        rows = _within_names(rows, marks.group_column)
+    if marks.split or not marks.group:
+        rows = _with_sequences(rows, sequences)
     groups = _groups_in_words(rows, marks)
     if marks.split:
         how = f"The split is given by {marks.split}, with {groups or 'no groups'}"
-        return Splitting(rows, f"{how}{_shared_with_val(rows)}.")
-    if obstacle := _obstacle(rows, marks, sequences):
-        training = [replace(row, split="train") for row in rows]
-        return Splitting(training, "No split could be drawn.", obstacle)
+        return Splitting(list(rows), f"{how}{_shared_with_val(rows)}.")
     units = [row.group or file_key(row.image) for row in rows]
     splits = splits_by_group(set(units)) if groups else {u: drawn_split(u) for u in set(units)}
     drawn = [replace(row, split=splits[unit]) for row, unit in zip(rows, units, strict=True)]
+    obstacle = _obstacle(rows, marks, sequences)
+    if not (obstacle or is_explicit) and likeness and tests_on_training(drawn, likeness):
+        obstacle = f"{REPEATED} {ASK_FOR_GROUP}"
+    if obstacle:
+        training = [replace(row, split="train") for row in rows]
+        return Splitting(training, "No split could be drawn.", obstacle)
     by = f"over {groups}" if groups else "image by image, as no videos or patients were found"
     return Splitting(drawn, f"The split was drawn {by}.")
+
+
+def tests_on_training(rows: Sequence[Row], likeness: Likeness) -> bool:
+    """Whether test images repeat training images, or the groups are pieces of longer videos."""
+    test, training = ([row for row in rows if row.split == split] for split in ("test", "train"))
+    by_path = sorted({r.image_key: r for r in rows if r.group}.values(), key=lambda r: r.image)
+    by_name = sorted(by_path, key=lambda row: posixpath.basename(row.image))
+    return likeness.repeats(test, training) or any(
+        likeness.continues([pair for pair in pairwise(order) if pair[0].group != pair[1].group])
+        for order in (by_path, by_name)
+    )
 
 
 def splits_by_group(groups: set[str]) -> dict[str, str]:
@@ -77,6 +98,45 @@ def splits_by_group(groups: set[str]) -> dict[str, str]:
     return splits
 
 
+def _adds_nothing(rows: Sequence[Row], sequences: dict[str, str]) -> bool:
+    """Whether the images' names already keep each group together."""
+    pairs = {(row.group, sequences.get(row.image_key, row.image_key)) for row in rows if row.group}
+    return len(pairs) == len(dict(pairs))
+
+
+def _within_names(rows: Sequence[Row], column: str) -> Sequence[Row]:
+    """Groups such as clips give way to the video or patient that their paths name."""
+    names = {
+        key: match.string[: match.end()]
+        for key, match in names_in_paths(rows).items()
+        if level(match[0]) <= level(column)
+    }
+    pairs = {(r.group, names[r.image_key]) for r in rows if r.group and r.image_key in names}
+    if len(pairs) > len(dict(pairs)):
+        return rows  # The column is the coarser.
+    parts = Counter(name for _, name in pairs)
+    wholes = {group: name for group, name in pairs if parts[name] > 1}
+    return [
+        replace(row, group=wholes[row.group], group_inferred=True) if row.group in wholes else row
+        for row in rows
+    ]
+
+
+def _with_sequences(rows: Sequence[Row], sequences: dict[str, str]) -> list[Row]:
+    """A frame in no group joins the one group of its sequence, or else the sequence is a group."""
+    given = defaultdict(set)
+    for row in rows:
+        if row.group and row.image_key in sequences:
+            given[sequences[row.image_key]].add(row.group)
+    groups = {name: own.pop() for name, own in given.items() if len(own) == 1}
+    return [
+        replace(row, group=groups.get(name, name), group_inferred=True)
+        if not row.group and (name := sequences.get(row.image_key))
+        else row
+        for row in rows
+    ]
+
+
 def _obstacle(rows: Sequence[Row], marks: Marks, sequences: dict[str, str]) -> str:
     if loose := [row for row in rows if not row.group and row.image_key in sequences]:
         return (
@@ -85,18 +145,18 @@ def _obstacle(rows: Sequence[Row], marks: Marks, sequences: dict[str, str]) -> s
             f"({len(loose):,} to mend)."
         )
     sizes = Counter({row.image_key: row.group or row.image_key for row in rows}.values())
-    if marks.group and len(sizes) == 1:
+    inferred = {row.group for row in rows if row.group_inferred}
+    if marks.group and len(sizes) == 1 and not inferred:
         return (
             f"Every row has the same value in {marks.group}, so none can be held out for testing. "
             "Add another video or patient, or a column `split`."
         )
-    if not marks.group and sequences:
-        ((largest, size),) = sizes.most_common(1)
-        if size > LARGEST_SHARE * sizes.total():
-            return (
-                f"The images named like {largest} are evidently frames of one sequence, and a "
-                f"split drawn among them would test on what it trains on. {ASK_FOR_GROUP}"
-            )
+    ((largest, size),) = sizes.most_common(1)
+    if largest in inferred and size > LARGEST_SHARE * sizes.total():
+        return (
+            f"The images named like {largest} are evidently frames of one sequence, and a "
+            f"split drawn among them would test on what it trains on. {ASK_FOR_GROUP}"
+        )
     return ""
 
 
@@ -105,6 +165,8 @@ def _groups_in_words(rows: Sequence[Row], marks: Marks) -> str:
         return ""
     groups = f"{count:,} group" if count == 1 else f"{count:,} groups"
     source = f"from {marks.group}" if marks.group else "inferred from the images' names and content"
+    if marks.group and any(row.group_inferred for row in rows):
+        source += " and the images' names"
     loose = len({row.image_key for row in rows if not row.group})
     images = "1 image" if loose == 1 else f"{loose:,} images"
     return f"{groups} {source}" + (f" and {images} in no group" if loose else "")

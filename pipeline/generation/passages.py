@@ -7,12 +7,13 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest
-from logitbank.pipeline.data.cells import split_of
+from logitbank.pipeline.data.cells import drawn_split, split_of
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES, open_image
 from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import with_marks
 from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.data.sequences import find_sequences
+from logitbank.pipeline.data.splitting import REPEATED, tests_on_training
 from logitbank.pipeline.data.table import sound_records
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.generation import video
@@ -98,6 +99,13 @@ def _all_grouped(passages: list[Passage]) -> list[Passage]:
     ]
     sequences = find_sequences(rows, Likeness())
     groups = {row.path: sequences.get(row.image_key, row.image_key[:12]) for row in rows}
+    # Once these groups are written into the task, nothing doubts them.
+    drawn = [replace(row, split=drawn_split(groups[row.path])) for row in rows if not row.split]
+    if tests_on_training(drawn, Likeness()):
+        raise LogitbankError(
+            f"{REPEATED} List the images in a table with the columns `image`, `description` and "
+            "`group`, which names each one's video or patient."
+        )
     return [replace(p, group=p.group or groups[p.images[0]]) for p in passages]
 
 
