@@ -18,19 +18,20 @@ class Leaks:
 def find_leaks(tasks: Sequence[Task]) -> list[Leaks]:
     """For each of a project's tasks. An error goes to a task that can still be edited."""
     found = [Leaks([Problem(None, task.obstacle)] if task.obstacle else []) for task in tasks]
-    for n, m, overlap in overlaps([task.rows for task in tasks]):
+    for n, m, overlap in overlaps([t.rows for t in tasks], [t.likeness for t in tasks]):
         phrase = str(overlap) if n == m else f"{overlap} of {tasks[m].folder.name}"
         liable = m if tasks[n].frozen else n
         if tasks[n].declares_overlap or tasks[liable].declares_overlap or tasks[liable].frozen:
             found[n].allowed.append(phrase)
             continue
         lead = phrase if liable == n else f"in {tasks[n].folder.name}, {phrase}"
+        remedy = _remedy(overlap, tasks[liable], tasks[m if liable == n else n])
         found[liable].errors += [
-            Problem(
-                None, f"{lead}, so scores would be too high. {_remedy(overlap, tasks[liable])}"
-            ),
+            Problem(None, f"{lead}, so scores would be too high. {remedy}"),
             *_lines(overlap, from_held_out=liable == n),
         ]
+    for task in tasks:
+        task.likeness.save()
     return found
 
 
@@ -40,15 +41,28 @@ def require_no_leaks(tasks: Sequence[Task]) -> None:
         raise LogitbankError("\n".join(refused))
 
 
-def _remedy(overlap: Overlap, task: Task) -> str:
-    mend = f"Keep each {overlap.unit} in one split, or remove its rows from the other."
+def _remedy(overlap: Overlap, task: Task, other: Task) -> str:
+    steps = [f"Keep each {overlap.unit} in one split, or remove its rows from the other."]
+    unsplit = [own.folder.name for own in (task, other) if not (own.marks_splits or own.frozen)]
+    if unsplit and task is not other:
+        steps = [
+            f"No split is given for {' or '.join(unsplit)}, and logitbank chooses each task's "
+            f"test rows by itself. Add a column `split` that puts each {overlap.unit} in the same "
+            "split in every task."
+        ]
     if overlap.unit == "group":
-        rename = "If these are different videos or patients, tell them apart in a column `group`."
-        mend = f"{task.how_split} {mend} {rename}"
-    return (
-        f"{mend} If the split was published like this, create the file "
-        f"{task.folder / OVERLAP_NOTE}, which may be empty: the results then state the overlap."
-    )
+        steps = [
+            task.how_split,
+            *steps,
+            "If these are different videos or patients, tell them apart in a column `group`. If "
+            "a column was taken for groups by mistake, rename it, for example to `kind`.",
+        ]
+    if task.marks_splits:
+        steps.append(
+            f"If the split was published like this, create the file {task.folder / OVERLAP_NOTE}, "
+            "which may be empty: the results then state the overlap."
+        )
+    return " ".join(steps)
 
 
 def _lines(overlap: Overlap, from_held_out: bool) -> Iterator[Problem]:

@@ -1,10 +1,12 @@
 """How a task was split, and what its splits share with each other and with other tasks."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
+from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.rows import Row
 
 # What a held-out split may not share with another split. Validation rows may be a part of the
@@ -15,6 +17,8 @@ KEPT_APART = (
     ("image", "test", "val"),
     ("group", "test", "train"),
 )
+# Longer numbers are those of hospital records, which do not coincide by chance.
+SERIAL_NUMBER = re.compile(r"0*\d{1,5}")
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,21 @@ class Overlap:
         return f"{count:,} {self.split} {what} also in {self.other_split}"
 
 
-def overlaps(tasks: Sequence[Sequence[Row]]) -> Iterator[tuple[int, int, Overlap]]:
-    """What the held-out rows of each task share with a task, the same or another, by position."""
+def overlaps(
+    tasks: Sequence[Sequence[Row]], likenesses: Sequence[Likeness] = ()
+) -> Iterator[tuple[int, int, Overlap]]:
+    """What the held-out rows of each task share with a task, the same or another, by position.
+
+    Each task's likeness remembers the comparisons of its held-out images.
+    """
     members = [_members(rows) for rows in tasks]
     for n, m in product(range(len(tasks)), repeat=2):
         for unit, split, other_split in KEPT_APART:
             ours, theirs = members[n][unit, split], members[m][unit, other_split]
             pairs = [(row, theirs[name]) for name, row in ours.items() if name in theirs]
             if unit == "group" and n != m:
-                # Many data sets have a video01, so a name from a path says nothing across tasks.
-                pairs = [pair for pair in pairs if not any(row.group_inferred for row in pair)]
+                likeness = likenesses[n] if likenesses else Likeness()
+                pairs = _confirmed(pairs, tasks[n], tasks[m], likeness)
             if pairs:
                 yield n, m, Overlap(unit, split, other_split, pairs)
 
@@ -66,6 +75,22 @@ def overlap_across(tasks: Mapping[str, Sequence[Row]]) -> dict[str, list[str]]:
         if n != m:
             phrases[names[n]].append(f"{overlap} of {names[m]}")
     return phrases
+
+
+def _confirmed(
+    pairs: list[tuple[Row, Row]], ours: Sequence[Row], theirs: Sequence[Row], likeness: Likeness
+) -> list[tuple[Row, Row]]:
+    """Many data sets have a video01/ or a patient 1, so such groups must also look the same."""
+    doubtful = {
+        one.group
+        for one, other in pairs
+        if one.group_inferred or other.group_inferred or SERIAL_NUMBER.fullmatch(one.group)
+    }
+    test = [row for row in ours if row.split == "test" and row.group in doubtful]
+    training = [row for row in theirs if row.split == "train" and row.group in doubtful]
+    if likeness.repeats(test, training):
+        return pairs
+    return [pair for pair in pairs if pair[0].group not in doubtful]
 
 
 def _members(rows: Sequence[Row]) -> dict[tuple[str, str], dict[str, Row]]:

@@ -55,6 +55,7 @@ class Task:
     declares_overlap: bool = False
     # What is left of a frozen step's task, which can no longer be edited.
     frozen: bool = False
+    likeness: Likeness = field(default_factory=Likeness, compare=False, repr=False)
 
     @property
     def split_record(self) -> SplitRecord:
@@ -158,10 +159,10 @@ def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Ba
     if not (marks and task.rows):
         task.rows, task.how_split = [], "No split was made."
         return
-    likeness = Likeness(bank.memo(task.folder / "sequences") if bank else None)
-    by_content = None if set_without_images(task.folder) else likeness
+    task.likeness = Likeness(bank.memo(task.folder / "sequences") if bank else None)
+    by_content = None if set_without_images(task.folder) else task.likeness
     settled = split_rows(task.rows, marks, by_content, cache(images.of_file))
-    likeness.save()
+    task.likeness.save()
     task.rows, task.how_split, task.obstacle = settled.rows, settled.how, settled.obstacle
     task.marks_splits, task.declares_overlap = bool(marks.split), declares_overlap(task.folder)
 
