@@ -112,7 +112,7 @@ def test_a_task_prepared_without_groups_or_a_split_record_still_opens(task):
     assert prepared.split_record() == SplitRecord("How the split was made was not recorded.", [])
 
 
-def test_groups_overlap_across_tasks_only_where_columns_name_them():
+def test_a_name_from_a_path_is_by_itself_no_overlap_across_tasks():
     def rows(name, domain, split, **column):
         folder = make_task(Path(name), domain, train=2, val=0, test=0)
         (folder / "images").rename(folder / "video01")

@@ -13,8 +13,11 @@ from projects import run
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data import likeness
 from logitbank.pipeline.data.cells import drawn_split
 from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.splits import overlap_across
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.generation.passages import gather
 from logitbank.pipeline.generation.video import Cutting
@@ -46,7 +49,9 @@ def film(name, videos, frames, change=0.3):
         for frame in range(frames):
             scene = (1 - change**2) ** 0.5 * scene + change * chance.normal(size=scene.shape)
             letter, count = chr(97 + video), video * frames + frame
-            path = Path(name.format(video=video, letter=letter, frame=frame, count=count))
+            parts = {"video": video, "letter": letter, "frame": frame, "count": count}
+            parts |= {"tens": frame // 10, "units": frame % 10, "random": digest(count)[:12]}
+            path = Path(name.format(**parts, tool=["hook", "clamp", "bag", "tube"][frame // 5 % 4]))
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray((128 + 40 * scene).clip(0, 255).astype(np.uint8)).save(path)
             images.append(path.as_posix())
@@ -68,6 +73,9 @@ def groups(task):
         {"Data-Set": ["Training"] * 3 + ["Validate", "TEST", "testing"]},
         {"phase": SPLITS},
         {"Verwendung": SPLITS},
+        {"split_v2": 3 * ["tr"] + ["va", "te", "ts"]},
+        {"usage": 3 * ["Training"] + ["Validation", "PublicTest", "PrivateTest"]},
+        {"holdout": 4 * [False] + 2 * [True], "is_val": [0, 0, 0, 1, 0, 0]},
         {"fold": SPLITS, "partition": SPLITS, "origin": "train"},
         {"is_train": [1, 1, 1, 0, 0, 0], "isVal": [0, 0, 0, 1, 0, 0]},
         {"test": ["no"] * 4 + ["yes"] * 2, "val": [False] * 3 + [True, False, False]},
@@ -95,7 +103,21 @@ def test_folders_give_the_split_where_no_column_does():
 
 
 @pytest.mark.parametrize(
-    "name", ["video", "Video ID", "videoName", "patient-no", "case", "SEQ", "study", "procedure_id"]
+    ("train", "test"), [("imagesTr/", "imagesTs/"), ("trainA/", "testA/"), ("train_", "x_test_")]
+)
+def test_other_names_of_folders_and_files_give_the_split(train, test):
+    images = [f"{start}{n}.png" for n, start in enumerate(4 * [train] + 2 * [test])]
+    assert splits(task_of(images)) == 4 * ["train"] + 2 * ["test"]
+    assert not task_of(["test_tube.png", "valid.png", "a.png"]).marks_splits
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("video", "Video ID", "videoName", "patient-no", "case", "SEQ", "study", "procedure_id"),
+        *("video_title", "video_source", "patient_hash", "patient id (anon)", "pt_id"),
+        *("animal_id", "accession_number"),
+    ],
 )
 def test_a_group_is_used_whatever_its_column_is_called(name):
     task = task_of(**{name: PAIRS})
@@ -110,6 +132,57 @@ def test_nested_groups_mean_the_coarser_and_the_documented_names_come_first():
     assert groups(task_of(group=PAIRS, patient=patients)) == PAIRS
     assert groups(task_of(group="", video=PAIRS)) == PAIRS
     assert splits(task_of(split=SPLITS, subset=SPLITS[::-1])) == SPLITS
+
+
+def test_a_loosely_named_column_moves_no_split_that_was_sound():
+    images = film("VID{video}_{frame}.png", 3, 2)
+    assert groups(task_of(images, video_title=PAIRS)) == groups(task_of(images))
+    assert splits(task_of(accession_number=range(6))) == splits(task_of())
+    assert groups(task_of(video=PAIRS, video_source=4 * ["site1"] + 2 * ["site2"])) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("whole", "part"), [("video", "clip"), ("patient_id", "series_number"), ("case", "video")]
+)
+def test_numbering_may_start_again_in_each_video_or_patient(whole, part):
+    assert groups(task_of(**{whole: PAIRS, part: 3 * [0, 1]})) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "column", [{"case": ["elective", "emergency"]}, {"session": [1, 2]}, {"clips": [0, 3]}]
+)
+def test_kinds_and_counts_are_no_groups(column):
+    images = [f"{letter}.png" for letter in "abcdefghijkl"]
+    columns = {name: 6 * values for name, values in column.items()}
+    assert not any(groups(task_of(images, **columns)))
+    require_no_leaks([task_of(images, **columns, split=2 * SPLITS)])
+
+
+def test_a_column_taken_for_groups_by_mistake_can_be_renamed():
+    with pytest.raises(LogitbankError, match="rename it, for example to `kind`"):
+        require_no_leaks([task_of(split=SPLITS, study=3 * ["CT1", "MR1"])])
+    require_no_leaks([task_of(split=SPLITS, kind=3 * ["CT1", "MR1"])])
+
+
+def test_na_is_no_group():
+    task = task_of(split=SPLITS, group=["NA", "a", "a", "n/a", "b", "NA"])
+    assert groups(task) == ["", "a", "a", "", "b", ""] and not task.split_record.overlap
+
+
+def test_a_finer_column_gives_way_to_the_video_in_the_path():
+    images, clips = film("VID{video}_{frame}.png", 3, 4), [f"c{n // 2}" for n in range(12)]
+    assert groups(task_of(images, clip=clips)) == groups(task_of(images))
+    assert groups(task_of(images, group=clips)) == groups(task_of(images, patient=clips)) == clips
+    images = film("{letter}/video1/{frame}.png", 6, 2)
+    assert groups(task_of(images, video=clips)) == clips
+
+
+@pytest.mark.parametrize("column", ["video", "group"])
+@pytest.mark.parametrize("last", [["", ""], ["7", ""]])
+def test_an_empty_cell_hides_no_video_that_straddles_a_given_split(column, last):
+    images, split = film("VID{video}_{frame}.png", 2, 2), 3 * ["train"] + ["test"]
+    task = task_of(images, split=split, **{column: ["6", "6", *last]})
+    assert task.split_record.overlap == ["1 test group is also in train"]
 
 
 def test_an_empty_group_cell_takes_its_images_group_or_stands_alone():
@@ -151,9 +224,11 @@ def test_false_friends_change_nothing(columns):
         ({"subset": 5 * [""] + ["test"]}, r"line 2 has ''.*\(5 to mend\)"),
         ({"is_train": [1, 1, 1, 0, 0, ""]}, "On line 7, no one split follows"),
         ({"fold": 2 * [0, 1, 2]}, "does not say which rows are for testing"),
+        ({"subset": 3 * ["learn", "judge"]}, "does not say which rows are for testing"),
+        ({"test": 3 * [0, 1]}, "`test` looks like a split"),
         ({"video": PAIRS, "patient": 3 * ["p1", "p2"]}, "neither lies within the other"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_is_ambiguous_is_refused_and_the_remedy_works(columns, cause):
     with pytest.raises(LogitbankError, match=cause):
@@ -227,6 +302,81 @@ def test_one_sequence_stops_and_asks_for_groups(name, change, capsys):
     assert run("prepare", ".", "--out", "out") == 0
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "frame{frame:03d}_op{video}.png",
+        "op{video}/{frame}/left.png",
+        "op{video}/{tens}_{units}.png",
+        "op{video}/frame{frame:03d}_{tool}.png",
+        "{tool}/op{video}_{frame:03d}.png",
+        "{random}-op{video}_frame_{frame}.png",
+        "{random}.png",
+    ],
+)
+def test_frames_that_names_do_not_keep_together_stop_a_draw(name):
+    images = film(name, 5, 40)
+    with pytest.raises(LogitbankError, match=r"nearly the same.*Add a column `group`"):
+        require_no_leaks([task_of(images)])
+    require_no_leaks([task_of(images, group=[n // 40 for n in range(200)])])
+    require_no_leaks([task_of(images, group=images)])
+
+
+def test_a_large_task_is_sampled_and_its_verdict_remembered(monkeypatch):
+    opened, thumbnail = [], likeness._thumbnail
+    monkeypatch.setattr(likeness, "_thumbnail", lambda path: opened.append(path) or thumbnail(path))
+    monkeypatch.setattr(likeness, "TEST_SAMPLED", 10)
+    monkeypatch.setattr(likeness, "TRAINING_SAMPLED", 10)
+    table(film("{random}/x.png", 100, 4))
+    for _ in range(2):
+        assert "nearly the same" in read_task(".", Bank(Path("bank"))).obstacle
+        assert len(opened) <= 40
+
+
+@pytest.mark.parametrize("name", ["{tool}/VID{video}_{frame}.png", "{tool}/op{video}_{frame}.png"])
+def test_a_video_in_several_answer_folders_is_one_group(name):
+    task = task_of(film(name, 2, 40, 0.1), split=40 * ["train"] + 40 * ["test"])
+    assert len(set(groups(task)[40:])) == 1 and not task.split_record.overlap
+
+
+def task_in(folder, images, **columns):
+    Path(folder).mkdir(exist_ok=True)
+    pd.DataFrame(
+        {"image": [f"../{image}" for image in images], "question": "Q?", "answer": "a", **columns}
+    ).to_csv(f"{folder}/qa.csv", index=False)
+    return read_task(folder)
+
+
+@pytest.mark.parametrize("column", [None, "video"])
+def test_a_drawn_split_stops_where_another_task_trains_on_its_test_video(column):
+    def task(folder, images, **columns):
+        videos = {column: [image[3] for image in images]} if column else {}
+        return task_in(folder, images, **videos, **columns)
+
+    images = film("VID{video}_{frame:02d}.png", 3, 20)
+    second = task("second", images[1::2])
+    tested = {row.image[6] for row in second.split("test")}
+    first = task("first", images[::2], split="train")
+    with pytest.raises(LogitbankError, match="No split is given for second") as refusal:
+        require_no_leaks([first, second])
+    assert "published" not in str(refusal.value)
+    assert overlap_across({"a": first.rows, "b": second.rows})["b"]
+    split = ["test" if image[3] in tested else "train" for image in images[::2]]
+    require_no_leaks([task("first", images[::2], split=split), second])
+
+
+def test_unrelated_tasks_may_both_count_their_patients():
+    def tasks(start):
+        patients = [start + n // 2 for n in range(20)]
+        first = task_in("first", images[:20], patient_id=patients, split="train")
+        return first, task_in("second", images[20:], patient_id=patients, split="test")
+
+    images = film("{random}.png", 1, 40, change=1)
+    require_no_leaks(tasks(1))
+    with pytest.raises(LogitbankError, match="10 test groups are also in train"):
+        require_no_leaks(tasks(4810020))
+
+
 @pytest.mark.parametrize("name", ["img_{count:03d}.png", "{letter}/{frame}.png", "case{count}.png"])
 def test_unrelated_numbered_images_are_drawn_one_by_one(name):
     task = task_of(film(name, 3, 35, change=1))
@@ -286,3 +436,5 @@ def test_described_images_keep_their_split_and_their_videos():
     assert [(p.split, p.group) for p in marked] == list(zip(SPLITS, PAIRS, strict=True))
     frames = passages([*film("VID{video}_{frame}.png", 2, 2), "a.png"])
     assert [p.group for p in frames[:4]] == 2 * ["VID0"] + 2 * ["VID1"] and frames[4].group
+    with pytest.raises(LogitbankError, match="nearly the same"):
+        passages(film("{random}.png", 2, 40))
