@@ -12,6 +12,7 @@ from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
+from logitbank.stages.continual.frozen import write_frozen
 from logitbank.stages.continual.project import Project
 from logitbank.stages.project.params import load_yaml
 
@@ -149,6 +150,7 @@ def test_overlap_across_tasks_stops_check_survey_and_prepare(project, capsys):
 
 def test_overlap_with_a_frozen_step_stops_only_while_it_can_be_mended(project, capsys):
     def retire(last):
+        write_frozen(Project.open(), last, {}, {})
         tasks = load_yaml(Path("params.yaml"))["tasks"]
         tasks[last - 1]["retired"] = "training"
         set_params(tasks=tasks)
