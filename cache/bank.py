@@ -81,10 +81,10 @@ class Bank:
                     write_bytes(file, uuid.uuid4().hex.encode())
         return file.read_text() if file.exists() else None
 
-    def serve(self, project: Path) -> None:
+    def serve(self, project: Path, identity: str | None = None) -> None:
         """Register a project, and note from now on what it uses."""
         if self.writable:
-            self.register.add(project)
+            self.register.add(project, identity)
             self._project, self._used = project, self.register.used(project) or set()
 
     def partition(self, fingerprint: str) -> Partition:

@@ -16,21 +16,26 @@ class Register:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def add(self, project: Path) -> None:
+    def add(self, project: Path, identity: str | None = None) -> None:
+        """Another project that was at this path may have moved, and is kept as `PATH@IDENTITY`."""
         note = self._note(project)
+        with suppress(DamageError):
+            known = read_sealed(note, FORMAT_VERSION).get("identity")
+            if identity in (known, None):
+                return
+            if known:
+                self.move(project, Path(f"{project}@{known}"))
         if not note.exists():
             self._folder.mkdir(exist_ok=True)
             note.with_suffix(".used").touch()
-        with suppress(DamageError):
-            read_sealed(note, FORMAT_VERSION)
-            return
-        write_sealed(note, {"path": str(project)}, FORMAT_VERSION)
+        write_sealed(note, {"path": str(project), "identity": identity}, FORMAT_VERSION)
 
     def remove(self, project: Path) -> None:
         self._note(project).unlink(missing_ok=True)
         self._note(project).with_suffix(".used").unlink(missing_ok=True)
 
     def move(self, old: Path, new: Path) -> None:
+        self.add(new)
         self.note_use(new, *sorted(self.used(old) or ()))
         self.remove(old)
 

@@ -29,7 +29,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
-from logitbank.pipeline.scoring import filling
+from logitbank.pipeline.scoring import shard_writer
 from logitbank.pipeline.scoring.jobs import HalvingTeacher
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.stages.bank.verification import problems
@@ -50,7 +50,7 @@ caching.cache_scores(teacher, rows, ["a", "b", "c"], Path(sys.argv[3]), Bank("ba
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch, teacher):
-    monkeypatch.setattr(filling, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(shard_writer, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(store_module, "CHUNK_CELLS", 12)
 
 
@@ -106,7 +106,7 @@ def test_one_bank_always_publishes_the_same_bytes(teacher, bank):
 
 
 def test_ctrl_c_keeps_finished_cells_and_the_old_store(teacher, bank, monkeypatch):
-    monkeypatch.setattr(filling, "SAVE_EVERY_SECONDS", 3600)
+    monkeypatch.setattr(shard_writer, "SAVE_EVERY_SECONDS", 3600)
     cache(teacher, bank, ROWS[:2])
     old = contents(OUT)
     with pytest.raises(KeyboardInterrupt):

@@ -94,6 +94,16 @@ def test_a_moved_project_takes_the_place_of_its_old_self(shared, tmp_path, monke
     assert {root.name for root in Bank(shared).register.projects()} == {"project", "moved"}
 
 
+def test_a_moved_project_is_spared_when_another_starts_at_its_path(shared, tmp_path, monkeypatch):
+    before = contents(shared / "cells")
+    (tmp_path / "second").rename(tmp_path / "moved")
+    assert run("init", tmp_path / "second", "--task", "tasks/a", "--method", "ft") == 0
+    assert run("gc", "--yes") == 0 and contents(shared / "cells") == before
+    monkeypatch.chdir(tmp_path / "moved")
+    assert run("gc") == 0
+    assert {p.name for p in Bank(shared).register.projects()} == {"project", "second", "moved"}
+
+
 def test_nothing_is_freed_while_a_project_cannot_be_read(shared, tmp_path, capsys):
     add_unused(Bank(shared))
     before = contents(shared / "cells")

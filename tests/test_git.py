@@ -41,6 +41,12 @@ def test_a_task_that_is_copied_in_and_added_by_hand(project):
     assert run("write-dvc") == 0 and leaked() == []
 
 
+def test_a_task_that_is_copied_into_the_demo(tmp_path):
+    assert run("init", ".") == 0
+    make_task(tmp_path / "mine")
+    assert leaked() == []
+
+
 @pytest.mark.parametrize("name", ["frames/one.png", "frames/IM0001", "scan.[raw]", "IM0001"])
 def test_images_that_a_table_names_elsewhere_in_the_project(project, name):
     Path("frames").mkdir()

@@ -64,7 +64,7 @@ def test_init_pins_every_model_and_works_without_the_hub(hub, preset):
 @pytest.mark.parametrize("options", [[], ["--preset", "lvlm"]])
 def test_init_pins_the_teacher_that_is_named(hub, options):
     assert run("init", "p", "--teacher", f"{NAME}@main", *options) == 0
-    assert models_in(Path("p"))[0] == f"{NAME}@{FIRST}"
+    assert f"{NAME}@{FIRST}" in models_in(Path("p"))
 
 
 def test_without_the_hub_the_downloaded_commit_is_taken(hub):

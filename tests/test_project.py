@@ -75,7 +75,9 @@ def test_only_training_answers_so_far_are_known(project):
     assert (
         sorted(Checkpoint(step.model("lmt++", 0)).answers) == Store(step.vlm_store).labels == known
     )
-    assert Store(step.past_store("lmt++", 0, 1)).labels == sorted(set(training_answers("a")))
+    assert Store(step.past_stores / "lmt++/seed-0/step-1.zarr").labels == sorted(
+        set(training_answers("a"))
+    )
 
 
 def test_methods_share_their_first_step(project):
@@ -143,7 +145,7 @@ def test_the_stages_give_the_same_by_hand(project):
     student = "work/step-1/models/ft/seed-0"
     by_hand = ["--student", student, "--features", "f.h5", "--out", "s", "--bank", "other"]
     assert run("cache-teacher", "tasks/b", *by_hand) == 0
-    assert contents(Path("s")) == contents(step.past_store("lmt++", 0, 1))
+    assert contents(Path("s")) == contents(step.past_stores / "lmt++/seed-0/step-1.zarr")
     assert run("prepare", "tasks/b", "--out", "tasks") == 1
 
 

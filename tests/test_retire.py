@@ -13,15 +13,18 @@ from helpers import (
     edit_rows,
     holding,
     interrupted_after,
+    make_task,
     replace_images,
     training_keys,
 )
-from projects import commit_all, run, run_dvc, set_params, shell
+from projects import cells_scored, commit_all, run, run_dvc, set_params, shell
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.files import remove
+from logitbank.cache.files import remove, write_json
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.scoring.filling import note_origins
+from logitbank.stages.continual.retirement import Retirement
+from logitbank.stages.continual.traces import Trace
 from logitbank.stages.project.params import load_yaml
 
 
@@ -99,6 +102,8 @@ def test_an_unplugged_bank_is_named_and_nothing_runs_until_it_is_clean(
     assert run_dvc("repro") == 0
     away = disk.rename(tmp_path / "away")
     if in_its_place == "another bank":
+        assert run("survey", "--bank", disk) == 1 and not disk.exists()
+        disk.mkdir()
         assert run("survey", "--bank", disk) == 0
     capsys.readouterr()
     assert run("retire", "b", "--yes") == 1
@@ -108,9 +113,57 @@ def test_an_unplugged_bank_is_named_and_nothing_runs_until_it_is_clean(
         assert run(*command) == 1 and "not wholly retired" in capsys.readouterr().err
     remove(disk)
     away.rename(disk)
-    leave = ["--leave", disk] if in_its_place == "another bank" else []
-    assert run("retire", "b", "--yes", *leave) == 0
+    assert run("retire", "b", "--yes") == 0
     assert holding(traces, tmp_path) == [] and run("survey") == 0
+
+
+def test_an_unplugged_bank_of_the_first_release_is_not_taken_for_a_clean_one(
+    tracked, tmp_path, monkeypatch, capsys
+):
+    remove(Path(".provenance"))
+    write_json(Path("work/banks.json"), [str(tmp_path / "disk")])
+    monkeypatch.setenv("LOGITBANK_BANK", str(tmp_path / "disk"))
+    assert run("retire", "b", "--yes") == 1 and "is not there" in capsys.readouterr().err
+    assert not (tmp_path / "disk").exists()
+
+
+def test_retiring_again_finds_the_buffers_that_the_first_release_left(tracked):
+    traces = training_keys("tasks/a")
+    set_params(methods=["er"])
+    assert run_dvc("repro") == 0
+    replace_images("tasks/a", 1)
+    set_params(methods=["ft"])
+    assert run_dvc("repro") == 0
+    # That release went by the current images alone.
+    with mock.patch.object(Retirement, "trace", Trace(frozenset(), frozenset(), frozenset())):
+        assert run("retire", "a", "--yes") == 0
+    for folder in (".logitbank/origins", ".logitbank/digests", ".logitbank/cells"):
+        remove(Path(folder))
+    for listing in Path(".dvc/cache").rglob("*"):
+        if listing.is_file() and b'"split": "train"' in listing.read_bytes():
+            listing.unlink()
+    assert "carried.safetensors" in {file.name for file in holding(traces, ".logitbank")}
+    assert run("retire", "a", "--yes") == 0 and holding(traces, ".logitbank") == []
+
+
+def test_another_projects_images_in_a_former_folder_of_the_task_are_spared(
+    tracked, tmp_path, model_folder, monkeypatch, capsys
+):
+    tasks = load_yaml(Path("params.yaml"))["tasks"]
+    Path("tasks/b").rename(tmp_path / "archive")
+    tasks[1]["path"] = str(tmp_path / "archive")
+    set_params(tasks=tasks)
+    assert run_dvc("repro") == 0
+    replace_images(reused := make_task(tracked.root / "tasks/b", 1), 1, "*")
+    monkeypatch.setenv("LOGITBANK_BANK", str(tracked.root / ".logitbank"))
+    teacher = "--model", model_folder("idefics3")
+    assert run("init", tmp_path / "other", "--task", reused, "--teacher", teacher[1]) == 0
+    assert run("cache-llm", reused, *teacher, "--out", tmp_path / "first.zarr") == 0
+    traces = training_keys(tmp_path / "archive")
+    assert run("retire", "b", "--yes") == 0 and holding(traces, ".") == []
+    capsys.readouterr()
+    assert run("cache-llm", reused, *teacher, "--out", tmp_path / "second.zarr") == 0
+    assert cells_scored(capsys.readouterr().err) == 0
 
 
 def test_a_bank_that_is_destroyed_can_be_left(tracked, tmp_path):
@@ -130,6 +183,17 @@ def test_images_in_gits_history_are_named(tracked, capsys):
         assert run("retire", "b", "--yes") == 1
         assert "such as tasks/b/images/train-000.png" in capsys.readouterr().err
     assert run("retire", "b", "--yes", "--leave", ".git") == 0
+
+
+def test_images_in_gits_history_are_named_after_the_task_has_moved_out(tracked, tmp_path, capsys):
+    shell("git add --force tasks/b")
+    commit_all(".")
+    tasks = load_yaml(Path("params.yaml"))["tasks"]
+    tasks[1]["path"] = str(Path("tasks/b").rename(tmp_path / "outside"))
+    set_params(tasks=tasks)
+    assert run_dvc("repro") == 0
+    commit_all(".")
+    assert run("retire", "b", "--yes") == 1 and "such as tasks/b/" in capsys.readouterr().err
 
 
 def test_interrupted_at_any_point_it_blocks_the_project_and_can_be_finished(

@@ -138,7 +138,16 @@ def test_conversations_a_judge_and_rivals(lvlm, server, model_folder, monkeypatc
 
 def test_an_outside_set_without_splits_is_all_tested_but_for_images_that_are_trained_on(lvlm):
     shutil.copy("tasks/a/images/train-000.png", "tasks/b/images/val-000.png")
-    edit_rows(Path("tasks/b"), lambda rows: [{k: r[k] for k in r if k != "split"} for r in rows])
+    # Neither a column nor the files' names may give a split.
+    for image in list(Path("tasks/b/images").iterdir()):
+        image.rename(image.with_name(f"x{image.name}"))
+    edit_rows(
+        Path("tasks/b"),
+        lambda rows: [
+            {k: r[k] for k in r if k != "split"} | {"image": r["image"].replace("/", "/x")}
+            for r in rows
+        ],
+    )
     expected = [row.key for row in read_task("tasks/b").rows if "val-000" not in row.image]
     assert [row.key for row in open_project().tasks["b"].split("test")] == expected
 

@@ -35,8 +35,6 @@ class Learner:
     seed: int
     students: Sequence[Path] = ()  # its checkpoint of each earlier step
     stores: Path = Path()  # the folder for those students' logits on this step's rows
-    # For a method that reads old rows: each earlier task's, and the file of their features.
-    old_tasks: Sequence[tuple[Sequence[Row], Path]] = ()
 
     @property
     def step(self) -> int:
@@ -75,7 +73,13 @@ class RunBuilder:
         """α, β and χ, with the evidence for them. `vlm` is for a method that uses one."""
         return self._weights(learner, self._past_targets(learner), vlm)
 
-    def run(self, learner: Learner, vlm: CachedVlm | None = None) -> Run:
+    def run(
+        self,
+        learner: Learner,
+        vlm: CachedVlm | None = None,
+        old_tasks: Sequence[tuple[Sequence[Row], Path]] = (),
+    ) -> Run:
+        """For a method that reads old rows, `old_tasks` has each task's, and their features."""
         method, past = learner.method, self._past_targets(learner)
         weights = self._weights(learner, past, vlm)
         teachers = [(self._by_row(weights, "beta_i"), targets) for targets in past]
@@ -85,8 +89,8 @@ class RunBuilder:
         rate = self.training.rate
         if learner.step > 1 and not self.has_own_rate:
             rate *= learner.options.rate_factor
-        old_rows = in_fixed_order(row for rows, _ in learner.old_tasks for row in rows)
-        features = [self.features, *(Features(file) for _, file in learner.old_tasks)]
+        old_rows = in_fixed_order(row for rows, _ in old_tasks for row in rows)
+        features = [self.features, *(Features(file) for _, file in old_tasks)]
         rehearsals = [
             (past.rows, self._targets(past, learner)) for past in self._rehearsed(learner)
         ]

@@ -1,17 +1,21 @@
 """Finding what in a bank no project uses."""
 
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logitbank.cache.bank import Bank
+from logitbank.cache.bank import Bank, project_home
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import abandoned_in, remove, size_of
 from logitbank.cache.partition import Partition
 from logitbank.cache.shard import Shard
 from logitbank.cache.store import TOKEN_COUNTS
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.task import scan_task
 from logitbank.pipeline.scoring.agreement import PROBE_KEY
 from logitbank.stages.kinds import read_project
 from logitbank.stages.project.layout import PARAMS
@@ -102,12 +106,23 @@ def _usage(root: Path, bank: Bank) -> Usage:
             # It may have moved, or be on a disk that is unplugged.
             usage.whole = used
         else:
-            raise LogitbankError("It is not there. If it has moved, run `logitbank gc` in it.")
+            raise LogitbankError(
+                "It is not there. If it has moved, run `logitbank gc` in it first."
+            )
     except (LogitbankError, OSError) as error:
         raise LogitbankError(
             f"Nothing is freed, as what the project {root} needs cannot be told. {error}\n"
-            f"If you no longer need it, add `--forget {root}`."
+            f"If nothing at that path needs the bank, add `--forget {root}`."
         ) from None
     if usage.lacks_rows:
         usage.whole |= usage.teachers
     return usage
+
+
+def rows_of_others(bank: Bank) -> Iterator[Row]:
+    """Those in the tasks of the bank's other projects, as far as they can be read."""
+    for root in set(bank.register.projects()) - {project_home().resolve()}:
+        with suppress(LogitbankError, OSError):
+            project = read_project(root, bank)
+            for task in project.params.tasks:
+                yield from scan_task(project.locate(task.path)).rows

@@ -24,6 +24,7 @@ def retire(
     from rich.filesize import decimal
 
     from logitbank.cache.files import size_of
+    from logitbank.stages.bank.garbage import rows_of_others
     from logitbank.stages.continual.retirement import Retirement
     from logitbank.stages.continual.step import steps_of
     from logitbank.stages.kinds import open_continual
@@ -34,7 +35,7 @@ def retire(
         names = ", ".join(step.task.name for step in steps)
         raise LogitbankError(f"The project has no task {task!r}. Choose from: {names}.")
     step = found[0]
-    retirement = Retirement(step, held_out, leave or [])
+    retirement = Retirement(step, held_out, leave or [], rows_of_others)
 
     print(f"Steps 1 to {step.number} will be frozen for good, and these will be removed:")
     for path in retirement.files():

@@ -28,9 +28,7 @@ log = logging.getLogger(__name__)
 
 class CacheFeatures(StepStage, BankingStage):
     command, computes = "cache-features", ("encoding",)
-
-    def params(self) -> list[str]:
-        return ["features"]
+    params = ("features",)
 
     def deps(self) -> list[Path]:
         return [ENCODER_STAMP, *map(self.step.rows_folder, SPLITS)]

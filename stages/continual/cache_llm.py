@@ -25,9 +25,7 @@ log = logging.getLogger(__name__)
 
 class CacheLlm(StepStage, BankingStage):
     command, computes = "cache-llm", ("scoring",)
-
-    def params(self) -> list[str]:
-        return ["teacher"]
+    params = ("teacher",)
 
     def deps(self) -> list[Path]:
         totals = [step.prepared.totals_file for step in self.step.so_far]

@@ -12,7 +12,7 @@ from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.scoring.filling import HitCounts
 from logitbank.stages.continual.runs import StepRuns
-from logitbank.stages.continual.step import StepStage, code_of_methods, images_of
+from logitbank.stages.continual.step import StepStage, images_of
 from logitbank.stages.project.stage import BankingStage
 from logitbank.stages.project.usage import Usage
 
@@ -21,9 +21,8 @@ log = logging.getLogger(__name__)
 
 class CacheTeacher(StepStage, BankingStage):
     command, computes = "cache-teacher", ("inference",)
-
-    def params(self) -> list[str]:
-        return ["methods", "seeds", "options"]
+    runs_methods = True
+    params = ("methods", "seeds", "options")
 
     def deps(self) -> list[Path]:
         step, models = self.step, [earlier.models for earlier in self.step.earlier]
@@ -31,9 +30,6 @@ class CacheTeacher(StepStage, BankingStage):
 
     def writes(self) -> list[Path]:
         return [self.step.past_stores]
-
-    def stamped(self) -> object:
-        return code_of_methods(self.project)
 
     def run(self) -> None:
         step, runs, hits = self.step, StepRuns(self.step), dict[Path, HitCounts]()

@@ -15,9 +15,7 @@ from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
 
 class Evaluate(StepStage):
     command, computes = "evaluate", ("evaluation", "inference")
-
-    def params(self) -> list[str]:
-        return ["methods", "seeds"]
+    params = ("methods", "seeds")
 
     def deps(self) -> list[Path]:
         deps = [step.models for step in self.step.so_far[-2:]]

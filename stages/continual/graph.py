@@ -21,6 +21,7 @@ def stages(project: ContinualProject) -> Iterator[Stage]:
     if project.params.demo:
         yield DrawDemo()
     yield ContinualSurvey(project)
+    training = None
     for step in steps_of(project):
         yield Prepare(step)
         yield CacheFeatures(step)
@@ -28,6 +29,7 @@ def stages(project: ContinualProject) -> Iterator[Stage]:
             yield CacheLlm(step)
             yield CacheTeacher(step)
         yield WeighTeachers(step)
-        yield TrainStudent(step)
+        training = TrainStudent(step, previous=training)
+        yield training
         yield Evaluate(step)
     yield ContinualReporting(project)

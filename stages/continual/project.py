@@ -60,6 +60,10 @@ class ContinualProject(Project[ContinualParams]):
         return options
 
     @property
+    def code_of_methods(self) -> dict[str, object]:
+        return {method.name: method.code() for method in self.methods}
+
+    @property
     def uses_vlm(self) -> bool:
         return any(method.uses_vlm for method in self.methods)
 

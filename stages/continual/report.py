@@ -4,10 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from logitbank.pipeline.data.splits import overlap_across
-from logitbank.stages.continual.overlap import every_task
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.continual.step import code_of_methods, steps_of
+from logitbank.stages.continual.step import steps_of
 from logitbank.stages.project.common_stages import Reporting
 
 if TYPE_CHECKING:
@@ -26,9 +24,7 @@ class ContinualReporting(Reporting):
         "accuracy.csv",
         "accuracy.vega.json",
     )
-
-    def params(self) -> list[str]:
-        return ["tasks", "methods", "seeds", "train"]
+    params = ("tasks", "methods", "seeds", "train")
 
     def deps(self) -> list[Path]:
         deps = []
@@ -43,10 +39,9 @@ class ContinualReporting(Reporting):
 
     def stamped(self) -> object:
         """It states what tasks share with training rows, which it does not depend on."""
-        project, steps = self.project, steps_of(self.project)
-        tasks = every_task(steps, lambda step: project.scanned(step.task))
-        rows = {step.task.name: task.rows for step, task in zip(steps, tasks, strict=True)}
-        return [code_of_methods(project), overlap_across(rows)]
+        tasks = [step.read_task() for step in steps_of(self.project) if not step.frozen]
+        rows = [[(row.image_key, row.split, row.group) for row in task.rows] for task in tasks]
+        return [self.project.code_of_methods, rows]
 
     def report(self) -> "Report":
         from logitbank.pipeline.report.continual import continual_report

@@ -1,6 +1,6 @@
 """Letting a task's data go, and making sure that it has gone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +10,16 @@ from logitbank.cache.bank import Bank, is_bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import abandoned_in, read_sealed, remove, write_sealed
 from logitbank.cache.store import Store
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.task import origin
+from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual import freezing
 from logitbank.stages.continual.step import RETIRED_SPLITS, Step, steps_of
 from logitbank.stages.continual.traces import Trace
 from logitbank.stages.project import dvc_cache, git
 from logitbank.stages.project.layout import PROVENANCE, RESULTS, RETIRING, WORK
 from logitbank.stages.project.provenance import Provenance
+from logitbank.stages.project.usage import models_in
 
 FORMAT_VERSION = 1
 
@@ -26,15 +30,23 @@ class Retirement:
     That starts by writing down what is to go, so that another attempt can finish it.
     """
 
-    def __init__(self, step: Step, held_out: bool, left: Sequence[Path]) -> None:
+    def __init__(
+        self,
+        step: Step,
+        held_out: bool,
+        left: Sequence[Path],
+        rows_of_others: Callable[[Bank], Iterable[Row]],
+    ) -> None:
         """`left` has the banks and repositories that the user answers for."""
-        self.step, bank = step, step.project.bank
+        self.step, self._rows_of_others, bank = step, rows_of_others, step.project.bank
         self._begun = read_sealed(RETIRING, FORMAT_VERSION) if RETIRING.exists() else {}
         if self._begun.get("task", step.task.name) != step.task.name:
             raise unfinished_retirement(self._begun["task"])
         self.held_out = held_out or step.task.retired == "all" or bool(self._begun.get("held_out"))
         self._extent = "all" if self.held_out else "training"
         self._splits = RETIRED_SPLITS[self._extent]
+        # The identities of the banks that an earlier attempt has cleaned.
+        self._cleaned: list[str | None] = self._begun.get("cleaned", [])
         self._provenance, self._left = Provenance.of(Path()), {path.resolve() for path in left}
         self.banks = [
             bank if Path(path).resolve() == bank.root else Bank(path)
@@ -43,6 +55,7 @@ class Retirement:
         ]
         freezing.require_freezable(step)
         self._cache = dvc_cache.DvcCache()
+        self._places = self._provenance.places(step.task.name, step.task.path)
         self._require_idle()
         going = [step.folder / split for split in self._splits]
         for out in (out for stage in freezing.frozen_with(step) for out in stage.outs()):
@@ -55,14 +68,21 @@ class Retirement:
     @cached_property
     def trace(self) -> Trace:
         step, keys = self.step, set(self._begun.get("keys", ()))
-        origins = self._provenance.origins(step.task.name, step.task.path, [*self._splits, "all"])
+        origins = {origin(Path(f), split) for f in self._places for split in (*self._splits, "all")}
         for split in self._splits:
             keys |= _banked_keys(step, split)
         for output in self._cache.outputs:
             if self._is_named(made_from := output.made_from()):
                 keys.update(made_from["images"])
+        if step.task.retired:
+            keys.update(self._buffered_images())
         origins.update(self._begun.get("origins", ()))
-        start = Trace(frozenset(origins), frozenset(keys), frozenset(self._live_keys()))
+        live = set(self._live_keys())
+        # Another project may have had other images in a folder where this task once was.
+        for row in (row for bank in self.banks for row in self._rows_of_others(bank)):
+            if row.image_key not in keys:
+                live.update((row.key, row.image_key))
+        start = Trace(frozenset(origins), frozenset(keys), frozenset(live))
         return start.followed_through(self.banks)
 
     def files(self) -> list[Path]:
@@ -88,7 +108,7 @@ class Retirement:
         for path, identities in self._provenance.banks.items():
             if Path(path).is_absolute() and Path(path) not in self._left:
                 found = next((b for b in self.banks if b.root == Path(path).resolve()), None)
-                if not found or set(identities) - {found.identity()}:
+                if not found or set(identities) - {found.identity(), *self._cleaned}:
                     yield (
                         f"The bank that the project used at {path} is not there. Plug it in, or "
                         f"if it has been destroyed, add `--leave {path}`."
@@ -103,7 +123,7 @@ class Retirement:
         trace = self.trace
         begun = {"task": self.step.task.name, "held_out": self.held_out, "git": self._git_paths}
         begun |= {"keys": sorted(trace.keys), "origins": sorted(trace.origins)}
-        write_sealed(RETIRING, begun, FORMAT_VERSION)
+        write_sealed(RETIRING, begun | {"cleaned": self._cleaned}, FORMAT_VERSION)
         freezing.freeze(self.step, self._extent)
         writable = [bank for bank in self.banks if bank.writable]
         read_only = [bank.root for bank in self.banks if not bank.writable]
@@ -117,8 +137,10 @@ class Retirement:
                 if not any(map(path.is_relative_to, read_only)):
                     remove(path)
             for bank in writable:
-                for origin in trace.records_in(bank):
-                    bank.origins.forget(origin, trace.keys)
+                for record in trace.records_in(bank):
+                    bank.origins.forget(record, trace.keys)
+            self._cleaned += [bank.identity() for bank in writable]
+            write_sealed(RETIRING, begun | {"cleaned": self._cleaned}, FORMAT_VERSION)
             self._require_nothing_left()
         with Provenance.editing(Path()) as provenance:
             provenance.retired[self.step.task.name] = self._extent
@@ -165,6 +187,17 @@ class Retirement:
                 rows = [row for s in other.splits if s not in going for row in other.rows(s)]
             yield from (key for row in rows for key in (row.key, row.image_key))
 
+    def _buffered_images(self) -> Iterator[str]:
+        """Of this step's replay buffers. Release 0.1.0 left some, and nothing that led to them."""
+        for made_from in (output.made_from() for output in self._cache.outputs):
+            is_ours = made_from["task"] == self.step.task.name and not self._cache.is_shared
+            if is_ours and made_from["split"] == "buffers":
+                yield from made_from["images"]
+        for bank in (bank for bank in self.banks if len(bank.register.projects()) == 1):
+            for student in models_in(Checkpoint, bank.kept("runs")):
+                if student.about["step"] == self.step.number:
+                    yield from student.trained_images
+
     def _is_named(self, made_from: dict[str, Any]) -> bool:
         """In a cache that projects share, a task's name may be another's too."""
         is_ours = made_from["task"] == self.step.task.name and not self._cache.is_shared
@@ -186,8 +219,8 @@ class Retirement:
     def _git_paths(self) -> list[str]:
         """Where Git would have the task's table and images, if it has them."""
         prepared = [s for s in self._splits if self.step.prepared.rows_file(s).exists()]
-        images = {row.path for split in prepared for row in self.step.rows(split)}
-        found = git.files_of_task(self.step.task_folder, images)
+        images = {row.image for split in prepared for row in self.step.rows(split)}
+        found = git.files_of_task(self._provenance.homes, self._places, images)
         return sorted({*found, *self._begun.get("git", ())})
 
     def _in_git(self) -> list[str]:

@@ -30,14 +30,13 @@ class StepRuns:
         )
 
     def learner(self, method: type[Method], seed: int) -> Learner:
-        step, old = self.step, self.step.earlier if method.reads_old_rows else []
+        step = self.step
         return Learner(
             method,
             step.project.options[method.name],
             seed,
             students=[earlier.model(method.name, seed) for earlier in step.earlier],
             stores=step.past_stores / method.name / f"seed-{seed}",
-            old_tasks=[(earlier.rows("train"), earlier.features("train")) for earlier in old],
         )
 
     def weights(self, method: type[Method], seed: int) -> dict[str, Any]:
@@ -49,7 +48,9 @@ class StepRuns:
             raise LogitbankError(
                 f"{step.weights_file} is out of date. Run `logitbank weights --step {step.number}`."
             )
-        return self.builder.run(self.learner(method, seed), self._vlm_of(method))
+        old = step.earlier if method.reads_old_rows else []
+        old_tasks = [(earlier.rows("train"), earlier.features("train")) for earlier in old]
+        return self.builder.run(self.learner(method, seed), self._vlm_of(method), old_tasks)
 
     def _vlm_of(self, method: type[Method]) -> CachedVlm | None:
         return self._vlm if method.uses_vlm and self.step.number > 1 else None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import keep_only, read_versioned, write_versioned
@@ -158,6 +158,8 @@ class Step:
 class StepStage(Stage):
     """A stage that each step has. Methods and seeds are a loop inside it."""
 
+    runs_methods: ClassVar[bool] = False  # so that their code is in its stamp
+
     def __init__(self, step: Step) -> None:
         self.step, self.project = step, step.project
         self.number, self.frozen = step.number, step.frozen
@@ -170,13 +172,12 @@ class StepStage(Stage):
         retired = self.step.retired_folders
         return [out for out in self.writes() if not any(map(out.is_relative_to, retired))]
 
+    def stamped(self) -> object:
+        return self.project.code_of_methods if self.runs_methods else None
+
 
 def steps_of(project: ContinualProject) -> list[Step]:
     return [Step(project, number) for number in range(1, len(project.params.tasks) + 1)]
-
-
-def code_of_methods(project: ContinualProject) -> dict[str, object]:
-    return {method.name: method.code() for method in project.methods}
 
 
 def images_of(rows: Iterable[Row]) -> set[str]:

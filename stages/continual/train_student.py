@@ -17,7 +17,7 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoder import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
-from logitbank.stages.continual.step import StepStage, code_of_methods
+from logitbank.stages.continual.step import Step, StepStage
 from logitbank.stages.project.stage import BankingStage
 from logitbank.stages.project.usage import Usage, models_in
 
@@ -26,10 +26,13 @@ log = logging.getLogger(__name__)
 
 class TrainStudent(StepStage, BankingStage):
     command, computes = "train-student", ("training", "inference")
+    runs_methods = True
 
-    def params(self) -> list[str]:
-        task = f"tasks.{self.step.number - 1}"
-        return ["methods", "seeds", "options", "student", "train", "distill", task]
+    def __init__(self, step: Step, previous: "TrainStudent | None") -> None:
+        super().__init__(step)
+        self._previous = previous
+        task = f"tasks.{step.number - 1}"
+        self.params = ("methods", "seeds", "options", "student", "train", "distill", task)
 
     def deps(self) -> list[Path]:
         step, parents = self.step, [earlier.models for earlier in self.step.earlier[-1:]]
@@ -38,9 +41,6 @@ class TrainStudent(StepStage, BankingStage):
 
     def writes(self) -> list[Path]:
         return [self.step.models]
-
-    def stamped(self) -> object:
-        return code_of_methods(self.project)
 
     def run(self) -> None:
         step, project = self.step, self.project
@@ -91,12 +91,9 @@ class TrainStudent(StepStage, BankingStage):
     @cached_property
     def published(self) -> list[tuple[type[Method], int]]:
         """The runs that work/ shows to be done. Any other may still turn out to be in the bank."""
-        step, project, done = self.step.foreseen, self.project, []
-        candidates = project.runs
-        if step.earlier and not step.earlier[-1].frozen:
-            parents = project.stage(self.command, step.number - 1)
-            assert isinstance(parents, TrainStudent)
-            candidates = parents.published
+        step, previous, done = self.step.foreseen, self._previous, []
+        # A run whose parent is to be trained again is not done either.
+        candidates = previous.published if previous and not previous.frozen else self.project.runs
         runs = StepRuns(step)
         for method, seed in candidates:
             with suppress(LogitbankError):

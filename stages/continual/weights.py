@@ -6,14 +6,13 @@ from typing import Any
 from logitbank.cache.files import write_versioned
 from logitbank.stages.continual.cache_llm import teacher_stamp
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
-from logitbank.stages.continual.step import FORMAT_VERSION, StepStage, code_of_methods
+from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
 
 
 class WeighTeachers(StepStage):
     command, computes = "weights", ("weights",)
-
-    def params(self) -> list[str]:
-        return ["methods", "seeds", "options", "distill", "teacher"]
+    runs_methods = True
+    params = ("methods", "seeds", "options", "distill", "teacher")
 
     def deps(self) -> list[Path]:
         step, totals = self.step, [own.prepared.totals_file for own in self.step.so_far]
@@ -25,9 +24,6 @@ class WeighTeachers(StepStage):
 
     def metrics(self) -> list[Path]:
         return [self.step.weights_file]
-
-    def stamped(self) -> object:
-        return code_of_methods(self.project)
 
     def run(self) -> None:
         runs, record = StepRuns(self.step), dict[str, Any]()

@@ -1,14 +1,10 @@
 """The stage `cache-replies`: each model's replies, so that the later stages load no VLM."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 from logitbank.cache.files import keep_only
-from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.rows import by_frame
-from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, CachedGenerator
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
 from logitbank.stages.lvlm.project import ADAPTERS, BANKED, CONVERSATIONS, REPLIES, LvlmStage
@@ -19,15 +15,8 @@ from logitbank.stages.project.usage import Usage
 
 class CacheReplies(LvlmStage, BankingStage):
     command, computes = "cache-replies", ("replying", "scoring")
-
-    def params(self) -> list[str]:
-        return ["vlm", "rivals"]
-
-    def deps(self) -> list[Path]:
-        return [CONVERSATIONS, ADAPTERS]
-
-    def outs(self) -> list[Path]:
-        return [REPLIES]
+    params = ("vlm", "rivals")
+    reads, writes = (CONVERSATIONS, ADAPTERS), REPLIES
 
     def stamped(self) -> object:
         project = self.project
@@ -36,7 +25,7 @@ class CacheReplies(LvlmStage, BankingStage):
         for adapter in filter(None, (rival.adapter for rival in rivals)):
             adapter.require_unseen(held_out, project.main.split("train"), "held-out rows")
         is_judged = bool(project.params.judge.model)
-        return [project.content, is_judged, [rival.recipe for rival in rivals]]
+        return [is_judged, [rival.recipe for rival in rivals]]
 
     def run(self) -> None:
         project, generators = self.project, self.project.generators()
@@ -57,13 +46,7 @@ class CacheReplies(LvlmStage, BankingStage):
         """Rivals, and replies for the judge, are left out."""
         project, base, bank = self.project, self.project.vlm(), self.project.bank
         frames = by_frame(project.used_rows)
-        asked = [asking(row, base.prompt) for row in project.used_rows]
-        bank.replies.adopt(REPLIES / BANKED)
-        unasked = {}
-        for kind, (_, adapter) in project.foreseen_tunings().items():
-            generator = CachedGenerator(replace(base, adapter=adapter), bank)
-            is_ready = adapter or kind == "none"
-            unasked[kind] = len(generator.lacking(asked, SHORT_TOKENS) if is_ready else frames)
+        unasked = {kind: count for kind, _, count in project.unasked(project.used_rows)}
         embeddings, needed = BankedEmbeddings(base, bank), frames if any(unasked.values()) else []
         unseen = sum(frame[0].image_key not in embeddings for frame in needed)
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, astuple
-from pathlib import Path
 from typing import Any
 
 from logitbank.cache.files import write_bytes
@@ -27,24 +26,16 @@ from logitbank.stages.lvlm.project import (
     LvlmProject,
     LvlmStage,
 )
-from logitbank.stages.project.stage import PERSIST
 
 
 class EvaluateLvlm(LvlmStage):
-    command, computes, marks = "evaluate-lvlm", ("lvlm-evaluation", "grounding"), PERSIST
-
-    def params(self) -> list[str]:
-        return ["judge"]
-
-    def deps(self) -> list[Path]:
-        return [CONVERSATIONS, ADAPTERS, REPLIES, GROUNDING]
-
-    def outs(self) -> list[Path]:
-        return [EVALUATION]
+    command, computes = "evaluate-lvlm", ("lvlm-evaluation", "grounding")
+    params = ("judge",)
+    reads, writes = (CONVERSATIONS, ADAPTERS, REPLIES, GROUNDING), EVALUATION
 
     def stamped(self) -> object:
         params, judge = self.project.params, self.project.client(self.project.params.judge)
-        return [self.project.content, judge and judge.recipe, params.rivals]
+        return [judge and judge.recipe, params.rivals]
 
     def run(self) -> None:
         from logitbank.pipeline.report.lvlm import Evaluation

@@ -1,19 +1,20 @@
 """An `lvlm` project: its params, the models that they name, and its files under work/."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.conversations import Conversation, Exchange, content_of
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.conversations import Conversation, Exchange, asking, content_of
+from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import Task, read_task
 from logitbank.pipeline.generation.client import Client
 from logitbank.pipeline.generation.replies import find_client
-from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
+from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, CachedGenerator
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
 from logitbank.pipeline.lvlm.conversations.judging import to_judge
 from logitbank.pipeline.lvlm.grounding.checkpoint import BASELINES, WITH_REPLIES
@@ -25,7 +26,7 @@ from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.stages.lvlm.params import ClientParams, LvlmParams
 from logitbank.stages.project.layout import WORK
 from logitbank.stages.project.project import Project
-from logitbank.stages.project.stage import Stage
+from logitbank.stages.project.stage import PERSIST, Stage
 
 CONVERSATIONS, ADAPTERS, GROUNDING = WORK / "conversations", WORK / "adapters", WORK / "grounding"
 REPLIES, EVALUATION = WORK / "replies", WORK / "evaluation"
@@ -115,6 +116,16 @@ class LvlmProject(Project[LvlmParams]):
             for own in self.tunings(written=self.written_file(1).exists())
         }
 
+    def unasked(self, rows: Sequence[Row]) -> Iterator[tuple[str, CachedGenerator, int]]:
+        """For `plan`: each kind of adapter, and how many of these frames it has yet to answer."""
+        self.bank.replies.adopt(self.root / REPLIES / BANKED)
+        for kind, (tuning, adapter) in self.foreseen_tunings().items():
+            generator = CachedGenerator(replace(tuning.base, adapter=adapter), self.bank)
+            asked = [asking(row, tuning.base.prompt) for row in rows]
+            is_ready = adapter or kind == "none"
+            frames = generator.lacking(asked, SHORT_TOKENS) if is_ready else by_frame(rows)
+            yield kind, generator, len(frames)
+
     def judged_exchanges(self) -> dict[str, list[Exchange]]:
         prompt = self.params.vlm.prompt
         return {
@@ -152,8 +163,22 @@ class LvlmProject(Project[LvlmParams]):
 class LvlmStage(Stage):
     """Adapters and tasks are loops inside a stage, so the graph never changes."""
 
+    reads: ClassVar[Sequence[Path]] = ()
+    writes: ClassVar[Path]
+    marks: ClassVar[Mapping[str, bool]] = PERSIST
+
     def __init__(self, project: LvlmProject) -> None:
         self.project = project
+
+    def deps(self) -> list[Path]:
+        return list(self.reads)
+
+    def outs(self) -> list[Path]:
+        return [self.writes]
+
+    def stamps(self) -> dict[Path, object]:
+        """Each of them reads the tasks."""
+        return {path: [self.project.content, own] for path, own in super().stamps().items()}
 
 
 def as_outside(task: Task, main: Task) -> Task:

@@ -1,13 +1,11 @@
 """The stage `train-grounding`: a grounding model of each design, from each adapter's replies."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from logitbank.cache.files import keep_only
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.conversations import asking
-from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, CachedGenerator
+from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.grounding.run import Grounding, training_order
@@ -20,19 +18,12 @@ from logitbank.stages.project.usage import Usage, models_in
 
 class TrainGrounding(LvlmStage, BankingStage):
     command, computes = "train-grounding", ("grounding",)
-
-    def params(self) -> list[str]:
-        return ["seed", "features", "grounding"]
-
-    def deps(self) -> list[Path]:
-        return [ADAPTERS, REPLIES]
-
-    def outs(self) -> list[Path]:
-        return [GROUNDING]
+    params = ("seed", "features", "grounding")
+    reads, writes = (ADAPTERS, REPLIES), GROUNDING
 
     def stamped(self) -> object:
         vit = self.project.vit()
-        return [self.project.content, self.project.encoder().recipe, vit and vit.digests]
+        return [self.project.encoder().recipe, vit and vit.digests]
 
     def run(self) -> None:
         project, generators = self.project, self.project.generators()
@@ -45,15 +36,11 @@ class TrainGrounding(LvlmStage, BankingStage):
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         project, params, bank = self.project, self.project.params, self.project.bank
-        base, training = project.vlm(), project.main.split("train")
+        training = project.main.split("train")
         wanted = TeacherPass.of_images(project.encoder(), project.used_rows)
         features = planner.teacher_pass(f"{self.name}: features", wanted)
         yield features
-        asked, ready = [asking(row, base.prompt) for row in training], {}
-        for kind, (_, adapter) in project.foreseen_tunings().items():
-            generator = CachedGenerator(replace(base, adapter=adapter), bank)
-            if (adapter or kind == "none") and not generator.lacking(asked, SHORT_TOKENS):
-                ready[kind] = generator
+        ready = {kind: own for kind, own, count in project.unasked(training) if not count}
         total = to_train = len(project.groundings())
         for _, folder, grounding in () if features.to_do else self._groundings(ready):
             if grounding.kept(folder, bank.run(grounding.key)):

@@ -19,20 +19,13 @@ from logitbank.stages.project.usage import Usage, models_in
 
 class TuneLvlm(LvlmStage, BankingStage):
     command, computes = "tune-lvlm", ("tuning",)
-
-    def params(self) -> list[str]:
-        return ["adapters", "seed", "vlm", "tuning"]
-
-    def deps(self) -> list[Path]:
-        return [CONVERSATIONS]
-
-    def outs(self) -> list[Path]:
-        return [ADAPTERS]
+    params = ("adapters", "seed", "vlm", "tuning")
+    reads, writes = (CONVERSATIONS,), ADAPTERS
 
     def stamped(self) -> object:
         base = self.project.vlm()
         require_tunable(base)
-        return [self.project.content, base.recipe, base.files.pinned_name]
+        return [base.recipe, base.files.pinned_name]
 
     def run(self) -> None:
         project = self.project

@@ -1,29 +1,23 @@
 """The stage `write-conversations`. Its replies stay in the bank, where `gc` frees none."""
 
 import logging
-from pathlib import Path
 
 from logitbank.cache.files import keep_only, write_bytes
 from logitbank.pipeline.lvlm.conversations.files import as_json
 from logitbank.pipeline.lvlm.conversations.writing import write_about
 from logitbank.stages.lvlm.project import BANKED, CONVERSATIONS, LvlmStage
-from logitbank.stages.project.stage import PERSIST
 
 log = logging.getLogger(__name__)
 
 
 class WriteConversations(LvlmStage):
-    command, computes, marks = "write-conversations", ("conversations",), PERSIST
-
-    def params(self) -> list[str]:
-        return ["writer"]
-
-    def outs(self) -> list[Path]:
-        return [CONVERSATIONS]
+    command, computes = "write-conversations", ("conversations",)
+    params = ("writer",)
+    writes = CONVERSATIONS
 
     def stamped(self) -> object:
         writer = self.project.client(self.project.params.writer)
-        return [self.project.content, writer and writer.recipe]
+        return writer.recipe if writer else None
 
     def run(self) -> None:
         project, settings = self.project, self.project.params.writer

@@ -45,7 +45,7 @@ def _entry(stage: Stage) -> dict[str, Any]:
     entry = {
         "cmd": f"logitbank {stage.command}{step}",
         "deps": [] if stage.frozen else _listed(deps, {}),
-        "params": [] if stage.frozen else stage.params(),
+        "params": [] if stage.frozen else list(stage.params),
         "outs": _listed(stage.outs(), stage.marks),
         "metrics": _listed(stage.metrics(), stage.marks),
         "always_changed": stage.always_runs,

@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,15 +28,15 @@ def keep_out_of_git(root: Path, tasks: Sequence[str], others: Iterable[str | Non
 
     Images and tables are ignored wherever they lie, as a task may be copied in at any time.
     """
-    root, patterns = root.resolve(), list[str]()
+    root = root.resolve()
+    patterns = [_in_any_case(name) for name in (*TABLES, *(f"*{s}" for s in PRIVATE_SUFFIXES))]
     real = [root / Path(task).expanduser() for task in tasks if not Path(task).is_relative_to(DEMO)]
-    if real:
-        patterns += [_in_any_case(name) for name in (*TABLES, *(f"*{s}" for s in PRIVATE_SUFFIXES))]
     for path in [*real, *(root / Path(name).expanduser() for name in filter(None, others))]:
         if path.resolve() == root:
             patterns += [f"/{name}" for name in BESIDE_TABLE]
         elif path.exists():
-            patterns += [_literal(place) + "/" * path.is_dir() for place in _inside(root, path)]
+            ending = "/" if path.is_dir() else ""
+            patterns += [_literal(place) + ending for place in _inside(root, path)]
     for image in (image for folder in real for image in _unusual_images(folder)):
         for place in _inside(root, image):
             if place.suffix:
@@ -56,10 +56,12 @@ def ignore(root: Path, patterns: Iterable[str]) -> None:
             opened.write("\n".join(["", *new, ""] if present else [*new, ""]))
 
 
-def files_of_task(folder: Path, images: Iterable[Path]) -> set[str]:
-    """The paths that a task's table and images have in the current folder's repository."""
-    files = [*images, *(folder / name for name in TABLES)]
-    return {place.as_posix() for file in files for place in _inside(Path.cwd(), file)}
+def files_of_task(
+    homes: Iterable[str], folders: Collection[str], images: Iterable[str]
+) -> set[str]:
+    """The paths that a task's files have had in Git, wherever it and the project have been."""
+    files = [Path(folder, name) for name in (*images, *TABLES) for folder in folders]
+    return {place.as_posix() for home in homes for f in files for place in _inside(Path(home), f)}
 
 
 def paths_ever_added() -> set[str]:

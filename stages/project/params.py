@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, CommentedMap, CommentedSeq, YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from logitbank.cache.errors import LogitbankError
@@ -22,6 +23,8 @@ from logitbank.pipeline.settings import (
 Text = Annotated[str, Field(min_length=1)]
 Prompt = Annotated[str, Field(pattern=r"\{question\}")]
 Seed = Annotated[int, Field(ge=0)]
+# Older YAML, which `dvc exp run -S` reads, takes these for true and false unless they are quoted.
+BOOLEANS = ("y", "n", "yes", "no", "on", "off")
 Checked = TypeVar("Checked", bound=Settings)
 
 
@@ -77,7 +80,8 @@ def as_document(value: Any) -> Any:
     """Settings as YAML, each with its choices and its description as a comment."""
     if isinstance(value, Settings):
         document = CommentedMap()
-        for name, field in type(value).model_fields.items():
+        # `kind` first, as it says what the rest is about.
+        for name, field in sorted(type(value).model_fields.items(), key=lambda f: f[0] != "kind"):
             # An entry of a list shows only what it sets.
             if getattr(value, name) is not None or not isinstance(value, TaskEntry):
                 document[name] = as_document(getattr(value, name))
@@ -85,7 +89,7 @@ def as_document(value: Any) -> Any:
                     document.yaml_add_eol_comment(f"# {comment}", name, column=0)
         return document
     if isinstance(value, dict):
-        return {as_document(key): as_document(own) for key, own in value.items()}
+        return {as_document(k) if k in BOOLEANS else k: as_document(v) for k, v in value.items()}
     if isinstance(value, list | tuple):
         items = CommentedSeq(map(as_document, value))
         if not any(isinstance(item, dict) for item in items):
@@ -115,8 +119,16 @@ def checked(
         raise LogitbankError(f"Mend {source}:\n  {listed}") from None
 
 
+class _Representer(RoundTripRepresenter):
+    """Writes `null`, where ruamel would leave a blank."""
+
+
+_Representer.add_representer(type(None), SafeRepresenter.represent_none)
+
+
 def _yaml() -> YAML:
     yaml = YAML()
+    yaml.Representer = _Representer
     yaml.preserve_quotes, yaml.width = True, 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
     return yaml

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from logitbank.cache.bank import Bank, project_home
+from logitbank.cache.bank import Bank, default_bank, project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.teachers.encoder import EncoderSpec
@@ -52,8 +52,9 @@ class Project(ABC, Generic[Params]):
     def with_params(self, params: Params) -> Self:
         return replace(self, params=params)
 
-    @cached_property
+    @property
     def stages(self) -> Sequence[Stage]:
+        # Not kept: a cycle of references would hold the bank's lease after the last use.
         return list(self.graph(self))
 
     def stage(self, command: str, step: int | None = None) -> Stage:
@@ -77,12 +78,20 @@ class Project(ABC, Generic[Params]):
         """Noted on both sides: `gc` spares a bank's projects, and `retire` cleans each bank."""
         if isinstance(self.given_bank, Bank):
             return self.given_bank
-        bank, home = Bank(self.given_bank), project_home().resolve()
-        bank.serve(home)
+        home = project_home().resolve()
+        root = Path(self.given_bank or default_bank()).expanduser().resolve()
+        if str(root) in Provenance.of(home).banks and not root.exists():
+            raise LogitbankError(
+                f"The bank that the project used at {root} is not there. Plug it in. If it has "
+                "been destroyed, make an empty folder there, and a new one is started."
+            )
+        bank = Bank(root)
         if os.access(home, os.W_OK):
             with Provenance.editing(home) as provenance:
                 provenance.add_bank(bank, home)
                 provenance.add_tasks(self.task_folders())
+        else:
+            bank.serve(home)
         return bank
 
     def locate(self, name: str) -> str:

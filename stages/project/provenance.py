@@ -4,6 +4,7 @@ A bank knows what it has from each folder. This is the other half of what `retir
 outlives work/ and a move.
 """
 
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
@@ -14,7 +15,6 @@ from filelock import FileLock
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import read_json, read_sealed, write_bytes, write_sealed
-from logitbank.pipeline.data.task import origin
 from logitbank.stages.project.layout import PROVENANCE, WORK
 
 FORMAT_VERSION = 1
@@ -30,6 +30,7 @@ class Provenance:
     banks: dict[str, list[str]] = field(default_factory=dict)
     folders: dict[str, list[str]] = field(default_factory=dict)  # by the task's name
     retired: dict[str, str] = field(default_factory=dict)  # here, and to the end
+    identity: str = ""  # tells it from another project that is later started at the same path
 
     @classmethod
     def of(cls, home: Path) -> Self:
@@ -53,7 +54,9 @@ class Provenance:
                 (home / FIRST_BANK_LIST).unlink(missing_ok=True)
 
     def add_bank(self, bank: Bank, home: Path) -> None:
-        """Also tells the bank if the project has moved since it last used it."""
+        """Also registers the project with the bank, and tells it of any move."""
+        self.identity = self.identity or uuid.uuid4().hex[:8]
+        bank.serve(home, self.identity)
         _add(self.homes, str(home))
         # The project's own bank is noted by its place in it, so that a copy cleans its own.
         inside = bank.root.is_relative_to(home)
@@ -65,8 +68,9 @@ class Provenance:
         if bank.writable:
             for old in bank.register.projects():
                 ran_under_first_release = inside and bank.register.used(old) is None
-                if not old.exists() and (str(old) in self.homes or ran_under_first_release):
-                    _add(self.homes, str(old))
+                path = str(old).removesuffix(f"@{self.identity}")
+                if not old.exists() and (path in self.homes or ran_under_first_release):
+                    _add(self.homes, path)
                     bank.register.move(old, home)
 
     def add_tasks(self, folders: Mapping[str, Path]) -> None:
@@ -75,14 +79,14 @@ class Provenance:
             self.retired.pop(name, None)
             _add(self.folders.setdefault(name, []), str(folder))
 
-    def origins(self, name: str, path: str, splits: list[str]) -> set[str]:
-        """Of these splits of a task, wherever it has been, and under any name that it has had."""
+    def places(self, name: str, path: str) -> set[str]:
+        """Every folder that a task has been in, under any name that it has had."""
         folders = {*self.folders.get(name, ())}
         folders.update(str(Path(home, Path(path).expanduser())) for home in self.homes)
         linked = list(map(set, self.folders.values()))
         while more := [own for own in linked if own & folders and not own <= folders]:
             folders.update(*more)
-        return {origin(Path(folder), split) for folder in folders for split in splits}
+        return folders
 
 
 def _add(listed: list[str], item: str) -> None:

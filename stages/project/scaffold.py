@@ -19,6 +19,7 @@ from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS, RESULTS, WORK
 from logitbank.stages.project.params import as_document, save_yaml
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.project import Project
+from logitbank.stages.project.provenance import Provenance
 
 # Predictions quote the test questions, which should not end up in Git's history.
 IGNORED = ("/.logitbank/", "/work/", "/dvc_plots/", "/results/predictions.csv")
@@ -74,7 +75,8 @@ def _start_repository(root: Path) -> None:
         config["core"].update(analytics=False, check_update=False)
     if os.environ.get("LOGITBANK_BANK"):
         # Before its first stage, another project's `gc` must already spare what it asks for.
-        Bank().serve(root.resolve())
+        with Provenance.editing(root) as provenance:
+            provenance.add_bank(Bank(), root.resolve())
 
 
 def _seen_from(root: Path, folder: Path) -> str:

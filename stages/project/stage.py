@@ -24,6 +24,7 @@ class Stage(ABC):
     command: ClassVar[str]  # as in `logitbank COMMAND`
     # The computations in `VERSIONS` that it does itself. A stage with none has no code stamp.
     computes: ClassVar[Sequence[str]] = ()
+    params: Sequence[str] = ()  # the sections of params.yaml that it reads
     marks: ClassVar[Mapping[str, bool]] = {}
     always_runs: ClassVar[bool] = False
     number: int | None = None  # of its step
@@ -38,10 +39,6 @@ class Stage(ABC):
     @property
     def code_stamp(self) -> Path:
         return INPUTS / "code" / f"{self.command}.json"
-
-    def params(self) -> list[str]:
-        """The sections of params.yaml that it reads."""
-        return []
 
     def deps(self) -> list[Path]:
         """The stamps and the other stages' outputs that it reads."""
