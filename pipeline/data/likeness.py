@@ -39,8 +39,8 @@ NEXT_EDGES, CONTINUED_SHARE = 0.3, 0.15
 class Likeness:
     """Verdicts are kept in `memo`, so that reading a task again opens no image."""
 
-    def __init__(self, memo: Path | None = None) -> None:
-        self._memo = memo
+    def __init__(self, memo: Path | None = None, saves: bool = True) -> None:
+        self._memo, self._saves = memo, saves
         self._verdicts: dict[str, bool] = {}
         if memo:
             with suppress(DamageError):
@@ -84,8 +84,8 @@ class Likeness:
         return self._verdicts[key]
 
     def save(self) -> None:
-        if self._memo and len(self._verdicts) > self._known:
-            with suppress(OSError):  # A read-only bank only costs time.
+        if self._memo and self._saves and len(self._verdicts) > self._known:
+            with suppress(OSError):  # A memo that cannot be written only costs time.
                 write_sealed(self._memo, {"verdicts": self._verdicts}, FORMAT_VERSION)
 
 

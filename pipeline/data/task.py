@@ -159,7 +159,8 @@ def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Ba
     if not (marks and task.rows):
         task.rows, task.how_split = [], "No split was made."
         return
-    task.likeness = Likeness(bank.memo(task.folder / "sequences") if bank else None)
+    if bank:
+        task.likeness = Likeness(bank.memo(task.folder / "sequences"), saves=bank.writable)
     by_content = None if set_without_images(task.folder) else task.likeness
     settled = split_rows(task.rows, marks, by_content, cache(images.of_file))
     task.likeness.save()
