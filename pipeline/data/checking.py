@@ -7,8 +7,9 @@ from typing import Any
 
 from logitbank.pipeline.data.leaks import find_leaks
 from logitbank.pipeline.data.prepared import question_only_scores
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, grouped, in_split
 from logitbank.pipeline.data.task import Problem, Task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.weights import imbalance_ratio
 
 
@@ -20,8 +21,9 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
     known = set(learnt)
     reports = []
     for task, leaks in zip(tasks, find_leaks(tasks), strict=True):
-        train, test = ([row for row in task.rows if row.split == s] for s in ("train", "test"))
-        known.update(row.answer for row in train)
+        train, test = in_split(task.rows, "train"), in_split(task.rows, "test")
+        counts = Counter(row.answer for row in train)
+        known.update(counts)
         # A frozen step's rows can no longer be mended.
         doubts = [] if task.frozen else _contradictions(task.rows)
         floor = question_only_scores(train, test) if train else None
@@ -34,10 +36,8 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
                 "split": task.how_split,
                 "overlap": leaks.allowed,
                 "answers": dict(task.listed_answers.most_common()),
-                "imbalance": imbalance_ratio(Counter(row.answer for row in train))
-                if train
-                else None,
-                "question_only_accuracy": floor and floor["accuracy"],
+                "imbalance": imbalance_ratio(counts) if train else None,
+                "question_only_accuracy": floor["accuracy"] if floor else None,
                 "errors": [asdict(problem) for problem in [*task.problems, *leaks.errors]],
                 "warnings": [asdict(problem) for problem in doubts],
                 "notes": [asdict(problem) for problem in _notes(task, train, test, known)],
@@ -62,10 +62,6 @@ def _notes(task: Task, train: list[Row], test: list[Row], known: set[str]) -> It
         if task.rows and not rows:
             yield Problem(None, f"there are no {name} rows")
     unseen = [row for row in test if row.answer not in known]
-    counts = Counter(row.answer for row in unseen)
-    for row in unseen:
-        if count := counts.pop(row.answer, 0):
-            wrong = f"so {count:,} test row{'s' * (count > 1)} will count as wrong"
-            yield Problem(
-                row.line, f"no training row so far has the answer {row.answer!r}, {wrong}"
-            )
+    for answer, rows in grouped(unseen, lambda row: row.answer).items():
+        wrong = f"so {counted(len(rows), 'test row')} will count as wrong"
+        yield Problem(rows[0].line, f"no training row so far has the answer {answer!r}, {wrong}")

@@ -53,7 +53,7 @@ def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     coarsest = min(found, key=lambda name: _fineness(found[name], found.values()))
     groups = found.pop(coarsest)
     for name, finer in found.items():
-        parents = _values_by(finer, groups)
+        parents = values_by(finer, groups)
         if divided := next((value for value, own in parents.items() if len(own) > 1), None):
             raise LogitbankError(
                 f"Both `{coarsest}` and `{name}` look like the column of videos or patients, and "
@@ -61,7 +61,7 @@ def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
                 "rows must stay together `group`."
             )
         groups = [
-            group or (value and min(parents.get(value, {f"{name} {value}"})))
+            min(parents.get(value, {f"{name} {value}"})) if value and not group else group
             for group, value in zip(groups, finer, strict=True)
         ]
     return coarsest, groups
@@ -84,7 +84,7 @@ def _gives_way(name: str, columns: dict[str, list[str]]) -> bool:
         return True
     may_restart = level(name) == PART or all(value.isdigit() for value in values if value)
     return may_restart and any(
-        level(other) < level(name) and _is_divided(values, columns[other]) for other in columns
+        level(other) < level(name) and is_divided(values, columns[other]) for other in columns
     )
 
 
@@ -101,7 +101,7 @@ def _holds_groups(name: str, values: list[str], images: list[str]) -> bool:
     words = {value.lower() for value in distinct if not value.isdigit()}
     if not distinct or len(set(values)) < 2 or (words and words <= BOOLEANS.keys()):
         return False
-    of_image = _values_by(images, values)
+    of_image = values_by(images, values)
     if 2 * sum(len(own) > 1 for own in of_image.values()) > len(of_image):
         return False  # It numbers the questions.
     word = squashed(name)
@@ -127,14 +127,16 @@ def _is_kind_or_count(word: str, values: list[str], images: list[str]) -> bool:
 
 def _fineness(values: list[str], columns: Iterable[list[str]]) -> tuple[int, int]:
     """How many columns it divides, and then its size, which empty cells would make too small."""
-    return sum(_is_divided(column, values) for column in columns), len(set(values))
+    return sum(is_divided(column, values) for column in columns), len(set(values))
 
 
-def _is_divided(column: list[str], by: list[str]) -> bool:
-    return any(len(own) > 1 for own in _values_by(column, by).values())
+def is_divided(column: list[str], by: list[str]) -> bool:
+    """Whether rows that share a value in `column` ever differ in `by`."""
+    return any(len(own) > 1 for own in values_by(column, by).values())
 
 
-def _values_by(keys: list[str], values: list[str]) -> dict[str, set[str]]:
+def values_by(keys: list[str], values: list[str]) -> dict[str, set[str]]:
+    """The values that stand beside each key in two columns. Empty cells say nothing."""
     found = defaultdict(set)
     for key, value in zip(keys, values, strict=True):
         if key and value:

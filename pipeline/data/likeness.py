@@ -15,7 +15,7 @@ from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.images import open_image
-from logitbank.pipeline.data.rows import Item, Row
+from logitbank.pipeline.data.rows import Item, Row, in_split
 
 Pair = tuple[Row, Row]
 FORMAT_VERSION = 1
@@ -57,13 +57,14 @@ class Likeness:
     def continues(self, neighbours: Sequence[Pair]) -> bool:
         """Whether, in many of these pairs, one image is nearly the same as the other."""
         sample = _spread(neighbours, PAIRS_SAMPLED)
-        return len(sample) >= FEWEST_PAIRS and self._verdict(
-            "continues", sample, lambda: _are_continued(sample)
-        )
+        if len(sample) < FEWEST_PAIRS:
+            return False
+        return self._verdict("continues", sample, lambda: _are_continued(sample))
 
-    def repeats(self, test: Sequence[Row], training: Sequence[Row]) -> bool:
-        """Whether many test images are nearly the same as a training image."""
-        test, training = _spread(_images(test), TEST_SAMPLED), _images(training)
+    def repeats(self, rows: Sequence[Row]) -> bool:
+        """Whether many of the test images are nearly the same as one of the training images."""
+        test = _spread(_images(in_split(rows, "test")), TEST_SAMPLED)
+        training = _images(in_split(rows, "train"))
         if len(test) < FEWEST_PAIRS or not training:
             return False
         sample = [*_spread(training, TRAINING_SAMPLED)]

@@ -1,14 +1,14 @@
 """A prepared task: each split's rows apart, and the totals that outlive them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
-from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.data.rows import SPLITS, Row, grouped, in_split
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.metrics import scores
@@ -28,7 +28,7 @@ class Prepared:
 
     def write(self, task: Task) -> None:
         training = task.split("train")
-        splits = {name: [row for row in task.rows if row.split == name] for name in SPLITS}
+        splits = {name: in_split(task.rows, name) for name in SPLITS}
         for name, rows in splits.items():
             columns = {column: [getattr(row, column) for row in rows] for column in COLUMNS}
             write_sealed(self.rows_file(name), columns, FORMAT_VERSION)
@@ -74,16 +74,14 @@ class Prepared:
 
 def question_only_scores(training: Sequence[Row], held_out: Sequence[Row]) -> dict[str, Any] | None:
     """The floor: the scores of giving each question its commonest training answer."""
-    answers = defaultdict(list)
-    for row in training:
-        answers[row.question].append(row.answer)
-    guesses = {question: _commonest(given) for question, given in answers.items()}
-    otherwise = _commonest(row.answer for row in training)
+    asked = grouped(training, lambda row: row.question)
+    guesses = {question: _commonest_answer(rows) for question, rows in asked.items()}
+    otherwise = _commonest_answer(training)
     predicted = [guesses.get(row.question, otherwise) for row in held_out]
     truth = [row.answer for row in held_out]
     return {**scores(truth, predicted), "predictions": predicted} if held_out else None
 
 
-def _commonest(answers: Iterable[str]) -> str:
-    counts = Counter(answers)
+def _commonest_answer(rows: Sequence[Row]) -> str:
+    counts = Counter(row.answer for row in rows)
     return min(counts, key=lambda answer: (-counts[answer], answer))

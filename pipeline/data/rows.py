@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -47,12 +47,21 @@ def answer_name(text: str) -> str:
     return tidy(text.lower().replace("_", " "))
 
 
+def grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:
+    """The items by key, keys in order of first appearance."""
+    groups: dict[str, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def in_split(rows: Iterable[Row], split: str) -> list[Row]:
+    return [row for row in rows if row.split == split]
+
+
 def by_frame(rows: Iterable[Row]) -> list[list[Row]]:
     """The rows of each image together, images in order of first appearance."""
-    frames: dict[str, list[Row]] = {}
-    for row in rows:
-        frames.setdefault(row.image_key, []).append(row)
-    return list(frames.values())
+    return list(grouped(rows, lambda row: row.image_key).values())
 
 
 def in_fixed_order(rows: Iterable[Row]) -> list[Row]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from logitbank.pipeline.data.likeness import Likeness, Pair
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, grouped
 from logitbank.pipeline.data.split_columns import below_common_folder, split_of_folder
 
 NUMBERED = r"[-_ ]?\d+[a-z]?(?:(?![a-z\d])|(?=frame))"
@@ -60,7 +60,7 @@ def _telling_paths(rows: Sequence[Row]) -> dict[str, Row]:
 
 def _outermost_names(paths: dict[str, Row]) -> dict[str, re.Match[str]]:
     # One patient number on every image is more likely the name of the data set.
-    patients = {match and match[0] for match in map(PATIENT.search, paths)}
+    patients = {match[0] if match else None for match in map(PATIENT.search, paths)}
     patterns = [VIDEO, PATIENT] if len(patients) > 1 else [VIDEO]
     return {
         path: min(matches, key=lambda match: match.start())
@@ -82,24 +82,24 @@ def _named(paths: dict[str, Row], drawing: bool) -> dict[str, list[Row]]:
 
 def _joined(sequences: dict[str, list[Row]], likeness: Likeness | None) -> dict[str, list[Row]]:
     """cut/VID7 and grasp/VID7 are one video. Across a given split, they must look it too."""
-    places = defaultdict(list)
-    for place in sequences:
-        name = VIDEO.search(place) or PATIENT.search(place) or NUMBERED_SERIES.search(place)
-        places[name[0] if name else place].append(place)
     found: dict[str, list[Row]] = {}
-    for video, own in places.items():
+    for video, own in grouped(sequences, _video_name).items():
         rows = [row for place in own for row in sequences[place]]
-        test, training = ([row for row in rows if row.split == s] for s in ("test", "train"))
-        if (
-            len(own) > 1
-            and test
-            and training
-            and not (likeness and likeness.repeats(test, training))
-        ):
+        is_in_doubt = len(own) > 1 and _crosses_split(rows)
+        if is_in_doubt and not (likeness and likeness.repeats(rows)):
             found |= {place: sequences[place] for place in own}
         else:
             found[video] = rows
     return found
+
+
+def _video_name(place: str) -> str:
+    name = VIDEO.search(place) or PATIENT.search(place) or NUMBERED_SERIES.search(place)
+    return name[0] if name else place
+
+
+def _crosses_split(rows: Sequence[Row]) -> bool:
+    return {"train", "test"} <= {row.split for row in rows}
 
 
 def _series(paths: dict[str, Row]) -> dict[str, list[Row]]:
@@ -126,12 +126,10 @@ def _evident(series: dict[str, list[Row]], likeness: Likeness | None) -> Iterato
 
     whole = {}
     for name, own in series.items():
-        if not {"train", "test"} <= {row.split for row in own}:
+        if not _crosses_split(own):
             whole[name] = own
         # One count may run through many videos, so only the frames that meet across the split tell.
-        elif are_frames(
-            [p for p in pairwise(own) if {p[0].split, p[1].split} == {"train", "test"}]
-        ):
+        elif are_frames([pair for pair in pairwise(own) if _crosses_split(pair)]):
             yield name
     found = {name for name in whole if FRAME.search(name)}
     unnamed = [name for name in whole if name not in found]

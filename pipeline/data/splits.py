@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from logitbank.pipeline.data.likeness import Likeness
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, in_split
 
 # What a held-out split may not share with another split. Validation rows may be a part of the
 # training videos: they only choose settings.
@@ -86,9 +86,8 @@ def _confirmed(
         for one, other in pairs
         if one.group_inferred or other.group_inferred or SERIAL_NUMBER.fullmatch(one.group)
     }
-    test = [row for row in ours if row.split == "test" and row.group in doubtful]
-    training = [row for row in theirs if row.split == "train" and row.group in doubtful]
-    if likeness.repeats(test, training):
+    compared = [*in_split(ours, "test"), *in_split(theirs, "train")]
+    if likeness.repeats([row for row in compared if row.group in doubtful]):
         return pairs
     return [pair for pair in pairs if pair[0].group not in doubtful]
 

@@ -1,18 +1,19 @@
 """Giving each row its group and its split, where the table leaves them open."""
 
 import posixpath
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.cells import drawn_split
-from logitbank.pipeline.data.group_columns import is_plain, level
+from logitbank.pipeline.data.group_columns import is_divided, is_plain, level, values_by
 from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import Marks
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import SPLITS, Row, in_split
 from logitbank.pipeline.data.sequences import find_sequences, names_in_paths
+from logitbank.pipeline.data.text import counted
 
 # With more of the images than this in one sequence, the rest is too little to train or test on.
 LARGEST_SHARE = 0.9
@@ -77,10 +78,9 @@ def split_rows(
 
 def tests_on_training(rows: Sequence[Row], likeness: Likeness) -> bool:
     """Whether test images repeat training images, or the groups are pieces of longer videos."""
-    test, training = ([row for row in rows if row.split == split] for split in ("test", "train"))
     by_path = sorted({r.image_key: r for r in rows if r.group}.values(), key=lambda r: r.image)
     by_name = sorted(by_path, key=lambda row: posixpath.basename(row.image))
-    return likeness.repeats(test, training) or any(
+    return likeness.repeats(rows) or any(
         likeness.continues([pair for pair in pairwise(order) if pair[0].group != pair[1].group])
         for order in (by_path, by_name)
     )
@@ -100,8 +100,8 @@ def splits_by_group(groups: set[str]) -> dict[str, str]:
 
 def _adds_nothing(rows: Sequence[Row], sequences: dict[str, str]) -> bool:
     """Whether the images' names already keep each group together."""
-    pairs = {(row.group, sequences.get(row.image_key, row.image_key)) for row in rows if row.group}
-    return len(pairs) == len(dict(pairs))
+    units = [sequences.get(row.image_key, row.image_key) for row in rows]
+    return not is_divided([row.group for row in rows], by=units)
 
 
 def _within_names(rows: Sequence[Row], column: str) -> Sequence[Row]:
@@ -111,11 +111,12 @@ def _within_names(rows: Sequence[Row], column: str) -> Sequence[Row]:
         for key, match in names_in_paths(rows).items()
         if level(match[0]) <= level(column)
     }
-    pairs = {(r.group, names[r.image_key]) for r in rows if r.group and r.image_key in names}
-    if len(pairs) > len(dict(pairs)):
+    groups = [row.group for row in rows]
+    named = [names.get(row.image_key, "") for row in rows]
+    if is_divided(groups, by=named):
         return rows  # The column is the coarser.
-    parts = Counter(name for _, name in pairs)
-    wholes = {group: name for group, name in pairs if parts[name] > 1}
+    parts = values_by(named, groups)
+    wholes = {group: name for name, own in parts.items() if len(own) > 1 for group in own}
     return [
         replace(row, group=wholes[row.group], group_inferred=True) if row.group in wholes else row
         for row in rows
@@ -124,16 +125,14 @@ def _within_names(rows: Sequence[Row], column: str) -> Sequence[Row]:
 
 def _with_sequences(rows: Sequence[Row], sequences: dict[str, str]) -> list[Row]:
     """A frame in no group joins the one group of its sequence, or else the sequence is a group."""
-    given = defaultdict(set)
-    for row in rows:
-        if row.group and row.image_key in sequences:
-            given[sequences[row.image_key]].add(row.group)
+    names = [sequences.get(row.image_key, "") for row in rows]
+    given = values_by(names, [row.group for row in rows])
     groups = {name: own.pop() for name, own in given.items() if len(own) == 1}
     return [
         replace(row, group=groups.get(name, name), group_inferred=True)
-        if not row.group and (name := sequences.get(row.image_key))
+        if name and not row.group
         else row
-        for row in rows
+        for row, name in zip(rows, names, strict=True)
     ]
 
 
@@ -163,19 +162,15 @@ def _obstacle(rows: Sequence[Row], marks: Marks, sequences: dict[str, str]) -> s
 def _groups_in_words(rows: Sequence[Row], marks: Marks) -> str:
     if not (count := len({row.group for row in rows} - {""})):
         return ""
-    groups = f"{count:,} group" if count == 1 else f"{count:,} groups"
     source = f"from {marks.group}" if marks.group else "inferred from the images' names and content"
     if marks.group and any(row.group_inferred for row in rows):
         source += " and the images' names"
-    loose = len({row.image_key for row in rows if not row.group})
-    images = "1 image" if loose == 1 else f"{loose:,} images"
-    return f"{groups} {source}" + (f" and {images} in no group" if loose else "")
+    if loose := len({row.image_key for row in rows if not row.group}):
+        source += f" and {counted(loose, 'image')} in no group"
+    return f"{counted(count, 'group')} {source}"
 
 
 def _shared_with_val(rows: Sequence[Row]) -> str:
-    groups = {
-        split: {row.group for row in rows if row.split == split and row.group}
-        for split in ("train", "val", "test")
-    }
+    groups = {split: {row.group for row in in_split(rows, split)} - {""} for split in SPLITS}
     shared = {split: len(groups[split] & groups["val"]) for split in ("train", "test")}
     return "".join(f"; val shares {n:,} of them with {split}" for split, n in shared.items() if n)

@@ -1,9 +1,13 @@
-"""Users' text files."""
+"""Users' text files, and the wording of counts in messages."""
 
 from collections import Counter
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def read_text(path: Path) -> str:

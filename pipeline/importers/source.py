@@ -7,6 +7,7 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES
+from logitbank.pipeline.data.rows import grouped
 from logitbank.pipeline.data.text import read_lines
 
 
@@ -96,8 +97,7 @@ def quadrant(box: Sequence[float]) -> str:
 def split_by_video(frames: Sequence[Frame], test_video: str) -> list[Frame]:
     """One whole video tests, and the last eighth of each other one validates."""
     split = []
-    for video in sorted({frame.group for frame in frames}):
-        own = [frame for frame in frames if frame.group == video]
+    for video, own in sorted(grouped(frames, lambda frame: frame.group).items()):
         for n, frame in enumerate(own):
             name = "train" if n < len(own) * 7 // 8 else "val"
             split.append(replace(frame, split="test" if video == test_video else name))
