@@ -7,15 +7,15 @@ import unicodedata
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data import limits
-from logitbank.pipeline.data.rows import SPLITS, Box, answer_name, tidy
+from logitbank.pipeline.data.rows import Box, answer_name, tidy
 
 REQUIRED = ("image", "question", "answer")
 CORNERS = ("x1", "y1", "x2", "y2")
 OPTIONAL = ("split", "group", *CORNERS)
 SPLIT_NAMES = {
-    **{split: split for split in SPLITS},
-    **{"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"},
-    "validate": "val",
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
 BOOLEANS = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0"), True),
@@ -31,6 +31,10 @@ THOUSANDS_OR_DECIMALS = re.compile(r"[1-9],\d{3}")
 def squashed(name: str) -> str:
     """One spelling for `Video ID`, `video_id` and `videoId`."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
+
+
+def image_of(cells: dict[str, str]) -> str:
+    return cells["image"].replace("\\", "/")
 
 
 def question_of(cells: dict[str, str]) -> str:

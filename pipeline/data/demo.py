@@ -22,6 +22,8 @@ TOOL_COLOURS = {
     "stapler": (40, 180, 90),
     "needle": (150, 60, 200),
 }
+# How far each jaw opens, in radians, and its length and width.
+JAWS = {"grasper": (0.5, 32, 10), "scissors": (0.3, 44, 5), "clipper": (0.9, 22, 13)}
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,7 @@ DOMAINS = (
         (235, 160, 150),
         {"stapler": 6, "scissors": 4, "needle": 1},
         30,
-        0,
-        True,
+        asks_count=True,
     ),
 )
 HELD_OUT_FRAMES = {"val": 10, "test": 40}
@@ -63,9 +64,8 @@ def draw_demo(folder: Path) -> None:
     require_replaceable(folder, "the demo", holds_only(folder, {own.name for own in DOMAINS}))
     with publishing(folder) as draft:
         for domain in DOMAINS:
-            draw_task(
-                draft / domain.name, domain, {"train": domain.training_frames, **HELD_OUT_FRAMES}
-            )
+            frames = {"train": domain.training_frames, **HELD_OUT_FRAMES}
+            draw_task(draft / domain.name, domain, frames)
 
 
 def draw_task(folder: Path, domain: Domain, frames: dict[str, int]) -> None:
@@ -143,9 +143,7 @@ def _draw_tool(pen: ImageDraw.ImageDraw, tool: str, corner: str, chance: random.
     elif tool == "stapler":
         jaw(0, 36, 32)
     else:
-        spread, length, width = {"grasper": (0.5, 32, 10), "scissors": (0.3, 44, 5)}.get(
-            tool, (0.9, 22, 13)
-        )
+        spread, length, width = JAWS[tool]
         jaw(spread, length, width)
         jaw(-spread, length, width)
     x, y = round(x + 14 * math.cos(heading)), round(y + 14 * math.sin(heading))

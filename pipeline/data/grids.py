@@ -14,6 +14,7 @@ from logitbank.pipeline.data.spreadsheet import unguarded
 from logitbank.pipeline.data.text import read_lines, read_text
 
 Grid = Iterator[tuple[int, Sequence[Any]]]
+DELIMITED = (".csv", ".tsv", ".txt")
 DELIMITERS = ",;\t|"
 # Read after a file's last line. It ends up inside a cell if a quote was left open.
 END = "\uffff"
@@ -28,26 +29,20 @@ class Unreadable:
 
 def grids(path: Path) -> list[Grid]:
     """One for each delimiter or sheet. The header will tell which is meant."""
-    match path.suffix.lower():
-        case ".csv" | ".tsv" | ".txt":
-            lines = io.StringIO(read_text(path)).readlines()
-            return [_delimited(path, lines, delimiter) for delimiter in DELIMITERS]
-        case ".jsonl":
-            return [
-                _objects(path, [(n, parse_json(path, line, n)) for n, line in read_lines(path)])
-            ]
-        case ".json":
-            found = parse_json(path, read_text(path))
-            lists = (
-                [v for v in found.values() if isinstance(v, list)]
-                if isinstance(found, dict)
-                else [found]
-            )
-            return [_objects(path, enumerate(rows, 1)) for rows in lists if isinstance(rows, list)]
-        case ".parquet":
-            return [_objects(path, enumerate(_parquet(path), 1))]
-        case ".xlsx":
-            return _sheets(path)
+    suffix = path.suffix.lower()
+    if suffix in DELIMITED:
+        lines = io.StringIO(read_text(path)).readlines()
+        return [_delimited(path, lines, delimiter) for delimiter in DELIMITERS]
+    if suffix == ".jsonl":
+        return [_objects(path, [(n, parse_json(path, line, n)) for n, line in read_lines(path)])]
+    if suffix == ".json":
+        found = parse_json(path, read_text(path))
+        values = found.values() if isinstance(found, dict) else [found]
+        return [_objects(path, enumerate(rows, 1)) for rows in values if isinstance(rows, list)]
+    if suffix == ".parquet":
+        return [_objects(path, enumerate(_parquet(path), 1))]
+    if suffix == ".xlsx":
+        return _sheets(path)
     raise LogitbankError(f"{path} must be a .csv, .tsv, .jsonl, .json, .xlsx or .parquet file.")
 
 
@@ -60,7 +55,8 @@ def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
 
 
 def _delimited(path: Path, lines: list[str], delimiter: str) -> Grid:
-    reader, line = csv.reader([*lines, "\n", END], delimiter=delimiter, skipinitialspace=True), 1
+    reader = csv.reader([*lines, "\n", END], delimiter=delimiter, skipinitialspace=True)
+    line = 1
     try:
         for cells in reader:
             if cells != [END]:

@@ -11,14 +11,15 @@ from logitbank.pipeline.data.table import Record
 
 @dataclass(frozen=True)
 class Marks:
-    """Where each comes from, in words such as "the column `video`". Empty if from nowhere."""
+    """Where the split and the groups come from. Empty if from nowhere."""
 
-    split: str = ""
-    group: str = ""
+    split: str = ""  # in words, such as "the column `fold`"
+    group_column: str = ""
 
     @property
-    def group_column(self) -> str:
-        return self.group.removeprefix("the column `").removesuffix("`")
+    def group(self) -> str:
+        """In words, as `split` is."""
+        return f"the column `{self.group_column}`" if self.group_column else ""
 
 
 def with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
@@ -26,21 +27,22 @@ def with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
     sound = [record for record in records if _is_whole(record)]
     if not sound:
         return list(records), Marks()
-    split, group = "", ""
+    split, column = "", ""
     if "split" in sound[0].cells:
         split = "the column `split`"
-    elif splits := given_splits(sound):
-        split, sound = splits[0], _filled(sound, "split", splits[1])
+    elif given := given_splits(sound):
+        split, splits = given
+        sound = _filled(sound, "split", splits)
     cells = [record.cells.get("group", "") for record in sound]
     named = ["" if cell.lower() in NO_GROUP else cell for cell in cells]
     if any(named):
-        group = "the column `group`"
-    elif groups := given_groups(sound):
-        group, named = f"the column `{groups[0]}`", groups[1]
+        column = "group"
+    elif given := given_groups(sound):
+        column, named = given
     if named != cells:
         sound = _filled(sound, "group", named)
     marked = iter(sound)
-    return [next(marked) if _is_whole(r) else r for r in records], Marks(split, group)
+    return [next(marked) if _is_whole(r) else r for r in records], Marks(split, column)
 
 
 def _is_whole(record: Record) -> bool:

@@ -48,10 +48,7 @@ def given_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     dividing = {source: splits for source, splits in found.items() if len(set(splits)) > 1}
     found = dividing or {source: splits for source, splits in found.items() if splits[0] != "train"}
     if found:
-        (source, splits), *others = found.items()
-        for other, theirs in others:
-            _require_agreement(f"{source} and {other}", splits, theirs, records)
-        return source, splits
+        return _agreed(found, records)
     if splits := _folder_splits(records):
         return "the names of the images' folders", splits
     if splits := _file_splits(records):
@@ -139,19 +136,26 @@ def _flagged_splits(
                 f"On line {record.line}, no one split follows from {source}. Write true or false "
                 f"in each row, and true at most once. {RENAME}"
             )
-        splits += meant
+        splits.append(meant[0])
     return {source: splits}
 
 
-def _require_agreement(
-    sources: str, ours: list[str], theirs: list[str], records: Sequence[Record]
-) -> None:
-    for record, one, other in zip(records, ours, theirs, strict=True):
-        if one != other:
-            raise LogitbankError(
-                f"Both {sources} look like the split, and line {record.line} is {one} by one "
-                f"and {other} by the other. Give the right split in a column named `split`."
-            )
+def _agreed(found: dict[str, list[str]], records: Sequence[Record]) -> tuple[str, list[str]]:
+    """The first source and its splits, which every other source must confirm."""
+    (source, splits), *others = found.items()
+    for other, theirs in others:
+        for record, one, another in zip(records, splits, theirs, strict=True):
+            if one != another:
+                raise LogitbankError(
+                    f"Both {source} and {other} look like the split, and line {record.line} is "
+                    f"{one} by one and {another} by the other. Give the right split in a column "
+                    "named `split`."
+                )
+    return source, splits
+
+
+def _first_split(names: list[str]) -> str:
+    return next(filter(None, map(split_of_folder, names)), "")
 
 
 def _file_splits(records: Sequence[Record]) -> list[str]:
@@ -159,7 +163,7 @@ def _file_splits(records: Sequence[Record]) -> list[str]:
     splits = []
     for record in records:
         words = re.findall(r"[a-z]+", posixpath.basename(record.cells["image"]).lower())
-        if not (split := next(filter(None, map(split_of_folder, words)), None)):
+        if not (split := _first_split(words)):
             return []
         splits.append(split)
     return splits if len(set(splits)) > 1 else []
@@ -167,10 +171,8 @@ def _file_splits(records: Sequence[Record]) -> list[str]:
 
 def _folder_splits(records: Sequence[Record]) -> list[str]:
     images = list(dict.fromkeys(record.cells["image"] for record in records))
-    by_image = {
-        image: next(filter(None, map(split_of_folder, parts[:-1])), "")
-        for image, parts in zip(images, below_common_folder(images), strict=True)
-    }
+    paths = below_common_folder(images)
+    by_image = {image: _first_split(parts[:-1]) for image, parts in zip(images, paths, strict=True)}
     splits = [by_image[record.cells["image"]] for record in records]
     named = set(splits) - {""}
     if len(set(splits)) < 2 or (len(named) < 2 and "test" not in named):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.grids import DELIMITERS, END, Grid, Unreadable, grids
+from logitbank.pipeline.data.grids import DELIMITED, DELIMITERS, END, Grid, Unreadable, grids
 from logitbank.pipeline.data.rows import tidy
 
 # A spreadsheet may have a title and notes above its header.
@@ -40,7 +40,7 @@ def read_table(
     for n, name in enumerate(header[:width]):
         if name not in places:
             rest[name if name and name not in rest else f"{name} (column {n + 1})".strip()] = n
-    is_delimited = path.suffix.lower() in (".csv", ".tsv", ".txt")
+    is_delimited = path.suffix.lower() in DELIMITED
     for line, cells in rows:
         texts = [_text(cell) for cell in cells] + [""] * (width - len(cells))
         if any(texts):
@@ -62,9 +62,9 @@ def sound_records(
 ) -> Iterator[Record]:
     """The same, for readers that stop at the first faulty row."""
     for record in read_table(path, required, optional):
-        empty = [f"the {name} is empty" for name in required if not record.cells[name]]
-        if fault := record.fault or next(iter(empty), None):
-            raise LogitbankError(f"{path}, line {record.line}: {fault}.")
+        faults = [f"the {name} is empty" for name in required if not record.cells[name]]
+        if record.fault or faults:
+            raise LogitbankError(f"{path}, line {record.line}: {record.fault or faults[0]}.")
         yield record
 
 
@@ -107,11 +107,13 @@ def _below_header(path: Path, required: Sequence[str]) -> tuple[list[str], Grid]
         best: tuple[int, list[str], Grid] | None = None
         for _, cells in itertools.islice(grid, HEADER_WITHIN):
             names = [tidy(_text(cell)).lower() for cell in cells]
-            if any(names) and (best is None or len({*names} & {*required}) > best[0]):
-                best = len({*names} & {*required}), names, grid
-            if best and best[0] == len({*required}):
-                break
-        candidates += [best] if best else []
+            found = len(set(names) & set(required))
+            if any(names) and (best is None or found > best[0]):
+                best = found, names, grid
+                if found == len(set(required)):
+                    break
+        if best:
+            candidates.append(best)
     if not candidates:
         raise LogitbankError(f"{path} is empty. It needs the columns {', '.join(required)}.")
     found, header, rows = max(candidates, key=lambda c: (c[0], len(c[1])))

@@ -206,7 +206,7 @@ def _add(task: Task, record: Record, images: ImageKeys) -> None:
     if record.fault:
         task.problems.append(Problem(record.line, record.fault))
         return
-    before, image = len(task.problems), record.cells["image"].replace("\\", "/")
+    before, image = len(task.problems), cells.image_of(record.cells)
 
     def read(reader: Callable[[dict[str, str]], Value]) -> Value | None:
         try:
@@ -215,8 +215,11 @@ def _add(task: Task, record: Record, images: ImageKeys) -> None:
             task.problems.append(Problem(record.line, str(error)))
             return None
 
-    key, question = read(lambda _: images.of(image)), read(cells.question_of)
-    answer, split, box = read(cells.answer_of), read(cells.split_of), read(cells.box_of)
+    key = read(lambda _: images.of(image))
+    question = read(cells.question_of)
+    answer = read(cells.answer_of)
+    split = read(cells.split_of)
+    box = read(cells.box_of)
     if answer:
         task.listed_answers[answer] += 1
     if key and question and answer and len(task.problems) == before:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest
-from logitbank.pipeline.data.cells import drawn_split, split_of
+from logitbank.pipeline.data.cells import drawn_split, image_of, split_of
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES, open_image
 from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import with_marks
@@ -82,7 +82,7 @@ def _tabled(file: Path) -> Iterator[Passage]:
         raise LogitbankError(f"{file}: {error}") from None
     for record in records:
         cells, where = record.cells, f"{file}, line {record.line}"
-        image = file.parent / cells["image"].replace("\\", "/")
+        image = file.parent / image_of(cells)
         passage = _described(image, cells["description"], cells.get("group", ""), where)
         try:
             yield replace(passage, split=split_of(cells) or "")

@@ -3,16 +3,16 @@
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data import cells
-from logitbank.pipeline.data.marks import Marks, with_marks
+from logitbank.pipeline.data.marks import with_marks
 from logitbank.pipeline.data.rows import tidy
 from logitbank.pipeline.data.table import Record, read_table, sound_records
-from logitbank.pipeline.data.task import Problem, scan_task
+from logitbank.pipeline.data.task import PROBLEMS_SHOWN, Problem, scan_task
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.settings import unknown
 
@@ -30,9 +30,14 @@ def import_table(table: Path, out: Path, mappings: Sequence[str], images: Path |
     if absent := [name for name in mapped.values() if name not in records[0].cells]:
         raise LogitbankError(f"{table} has no column named {absent[0]!r}.")
 
-    records, marks = _marked([_renamed(record, theirs) for record in records])
+    try:
+        records, marks = with_marks([_renamed(record, theirs) for record in records])
+    except LogitbankError as error:
+        raise LogitbankError(
+            f"{error} `--column split=NAME` or `--column group=NAME` also chooses one."
+        ) from None
     base = (images or table.parent).resolve()
-    sources = [Path(os.path.normpath(base / r.cells["image"].replace("\\", "/"))) for r in records]
+    sources = [Path(os.path.normpath(base / cells.image_of(r.cells))) for r in records]
     places = _places(sources, base)
 
     rows, missing = [], []
@@ -48,17 +53,17 @@ def import_table(table: Path, out: Path, mappings: Sequence[str], images: Path |
             rows.append(row | {"image": copy.relative_to(draft).as_posix()})
         if missing:
             lead = f"{len(missing):,} rows name a missing image. Mend them, or give --images."
-            raise LogitbankError("\n".join([lead, *missing[:20]]))
+            raise LogitbankError("\n".join([lead, *missing[:PROBLEMS_SHOWN]]))
         write_rows(draft, rows)
         task = scan_task(draft)
-        if problems := task.problems:
+        if problems := task.problems[:PROBLEMS_SHOWN]:
             ours = [record.line for record in read_table(draft / "qa.csv", ["image"])]
             line_of = dict(zip(ours, (record.line for record in records), strict=True))
-            shown = [f"  {Problem(line_of.get(p.line or 0), p.message)}" for p in problems[:20]]
+            shown = [f"  {Problem(line_of.get(p.line or 0), p.message)}" for p in problems]
             raise LogitbankError("\n".join([f"Mend these rows of {table}:", *shown]))
     taken = [
         f"Our column `{name}` is taken from {origin}."
-        for name, origin in asdict(marks).items()
+        for name, origin in (("split", marks.split), ("group", marks.group))
         if origin not in ("", f"the column `{name}`")
     ]
     stops = [task.obstacle] if task.obstacle else []
@@ -70,15 +75,6 @@ def import_table(table: Path, out: Path, mappings: Sequence[str], images: Path |
 def _renamed(record: Record, theirs: dict[str, str]) -> Record:
     ours = {name: record.cells[own] for name, own in theirs.items() if own in record.cells}
     return replace(record, cells=ours)
-
-
-def _marked(records: list[Record]) -> tuple[list[Record], Marks]:
-    try:
-        return with_marks(records)
-    except LogitbankError as error:
-        raise LogitbankError(
-            f"{error} `--column split=NAME` or `--column group=NAME` also chooses one."
-        ) from None
 
 
 def _places(sources: Sequence[Path], base: Path) -> dict[Path, Path]:
