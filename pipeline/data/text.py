@@ -1,6 +1,7 @@
 """Users' text files, and the wording of counts in messages."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
@@ -22,6 +23,15 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, trimmed, with their numbers."""
     lines = enumerate(read_text(path).split("\n"), 1)
     return [(number, line.strip()) for number, line in lines if line.strip()]
+
+
+def read_fields(path: Path, count: int) -> Iterator[list[str]]:
+    """The parts of each line, between `|`."""
+    for number, line in read_lines(path):
+        parts = [part.strip() for part in line.split("|")]
+        if len(parts) != count or not all(parts):
+            raise LogitbankError(f"{path}, line {number}, needs {count} parts between '|'.")
+        yield parts
 
 
 def read_labels(path: Path) -> list[str]:

@@ -3,7 +3,6 @@
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,8 @@ NAMES_SHOWN = 3
 def assemble(source: Source, name: str, out: Path, long_side: int | None = None) -> list[str]:
     """Write the task, and return what there is to tell the user. `long_side` shrinks the images."""
     annotated = [frame for frame in source.frames if frame.pairs]
-    pictured, featured = ([f for f in annotated if getattr(f, k)] for k in ("image", "features"))
+    pictured = [frame for frame in annotated if frame.image]
+    featured = [frame for frame in annotated if frame.features]
     # Scores serve without images, so a few stray pictures must not displace all the other rows.
     needed = max(1, len(featured), len(annotated) // 2 if source.labels else 0)
     has_images = len(pictured) >= needed
@@ -61,19 +61,18 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
         write_json(draft / SOURCE_NOTE, note)
         table = []
         for frame in frames:
-            image, size = (
-                _place(frame, draft, long_side) if has_images else (frame.name, source.size)
-            )
+            image, size = frame.name, source.size
+            if has_images:
+                image, size = _place(frame, draft, long_side)
             table += [_row(image, size, frame, pair) for pair in frame.pairs]
         write_rows(draft, table)
         rows = read_task(draft).rows
         overlap = overlap_within(rows)
         note |= {"unmatched": unmatched, "overlap": overlap}
-        cells = [(frame, pair) for frame in frames for pair in frame.pairs]
         extras = [
             *_declare(draft, overlap),
-            *_write_features(draft, rows, [frame for frame, _ in cells]),
-            *_write_scores(draft, rows, [pair for _, pair in cells], source.labels),
+            *_write_features(draft, rows, [frame for frame in frames for _ in frame.pairs]),
+            *_write_scores(draft, rows, [p for f in frames for p in f.pairs], source.labels),
         ]
     splits = ", ".join(f"{n:,} {split}" for split, n in Counter(row.split for row in rows).items())
     images = "with images" if has_images else "without images"
@@ -109,10 +108,11 @@ def _place(frame: Frame, draft: Path, long_side: int | None) -> tuple[str, tuple
 
 def _row(image: str, size: tuple[int, int], frame: Frame, pair: Pair) -> dict[str, object]:
     row = {"image": image, "question": pair.question, "answer": pair.answer, "split": frame.split}
-    pixels = [
-        round(min(max(v, 0), 1) * side) for v, side in zip(pair.box or (), size * 2, strict=False)
-    ]
-    return {**row, "group": frame.group, **dict(zip_longest(CORNERS, pixels, fillvalue=""))}
+    corners: dict[str, object] = dict.fromkeys(CORNERS, "")
+    if pair.box:
+        for name, share, side in zip(CORNERS, pair.box, size * 2, strict=True):
+            corners[name] = round(min(max(share, 0), 1) * side)
+    return {**row, "group": frame.group, **corners}
 
 
 def _write_features(draft: Path, rows: Sequence[Row], frames: Sequence[Frame]) -> list[str]:
@@ -147,10 +147,8 @@ def _write_scores(
     training = [n for n, row in enumerate(rows) if row.split == "train"]
     if not (labels and training):
         return []
-    losses, rows = (
-        np.array([pairs[n].losses for n in training], np.float32),
-        [rows[n] for n in training],
-    )
+    losses = np.array([pairs[n].losses for n in training], np.float32)
+    rows = [rows[n] for n in training]
     teacher = {
         "name": "InstructBLIP-FlanT5, as published",
         "kind": IMPORTED,

@@ -2,17 +2,9 @@
 
 from pathlib import Path
 
-from logitbank.pipeline.importers.source import (
-    Frame,
-    Pair,
-    Source,
-    by_name,
-    fields,
-    find,
-    find_images,
-    find_some,
-    parsing,
-)
+from logitbank.pipeline.data.text import read_fields
+from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some, parsing
+from logitbank.pipeline.importers.source import Frame, Pair, Source
 
 TEST_VIDEOS = {"5", "11", "12", "17", "19", "26", "27", "31"}
 # As in the published experiments.
@@ -34,7 +26,7 @@ def read(root: Path) -> Source:
             if int(number) % FRAME_STRIDE:
                 images.pop(name, None)
                 continue
-        pairs = [Pair(question, answer) for question, answer in fields(file, 2)]
+        pairs = [Pair(question, answer) for question, answer in read_fields(file, 2)]
         split = "test" if video in TEST_VIDEOS else "train"
         frames.append(
             Frame(name, pairs, split, f"cholec80/{video}", images.get(name), features.get(name))

@@ -6,17 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.pipeline.data.text import read_text
-from logitbank.pipeline.importers.source import (
-    Frame,
-    Pair,
-    Source,
-    by_name,
-    find_images,
-    find_some,
-    parsing,
-    quadrant,
-    split_by_video,
-)
+from logitbank.pipeline.importers.layout import by_name, find_images, find_some, parsing
+from logitbank.pipeline.importers.source import Frame, Pair, Source, quadrant, split_by_video
 
 # Places in an annotation's row.
 INSTRUMENT, BOX, VERB, TARGET, PHASE = 1, slice(3, 7), 7, 8, 14
@@ -24,7 +15,8 @@ INSTRUMENT, BOX, VERB, TARGET, PHASE = 1, slice(3, 7), 7, 8, 14
 
 def read(root: Path, test_video: str = "VID68") -> Source:
     found = find_images(root, "videos/VID*/*")
-    images, frames = by_name(found, lambda path: f"{path.parent.name}_{path.stem}"), []
+    images = by_name(found, lambda path: f"{path.parent.name}_{path.stem}")
+    frames = []
     for file in find_some(root, "labels/VID*.json"):
         with parsing(file):
             labels = json.loads(read_text(file))
@@ -41,10 +33,12 @@ def _pairs(rows: list[list[float]], categories: dict[str, Any]) -> list[Pair]:
         return text.replace("null_verb", "idle").replace("_", " ").replace("-", " ")
 
     rows = [row for row in rows if row[INSTRUMENT] >= 0]
-    counts, pairs = Counter(row[INSTRUMENT] for row in rows), []
+    counts = Counter(row[INSTRUMENT] for row in rows)
+    pairs = []
     for row in rows:
         if counts[row[INSTRUMENT]] == 1:
-            tool, (x, y, width, height) = word("instrument", row[INSTRUMENT]), row[BOX]
+            tool = word("instrument", row[INSTRUMENT])
+            x, y, width, height = row[BOX]
             # Outside the validation set a box is -1 throughout.
             box = [x, y, x + width, y + height] if width >= 0 else None
             pairs.append(Pair(f"What is the state of the {tool}?", word("verb", row[VERB]), box))

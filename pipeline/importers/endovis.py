@@ -4,17 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from logitbank.pipeline.importers.source import (
-    Frame,
-    Pair,
-    Source,
-    by_name,
-    fields,
-    find,
-    find_images,
-    find_some,
-    parsing,
-)
+from logitbank.pipeline.data.text import read_fields
+from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some, parsing
+from logitbank.pipeline.importers.source import Frame, Pair, Source
 
 SIZE = (1280, 1024)
 
@@ -45,7 +37,7 @@ def _read(root: Path, files: list[Path], name: str, test: Collection[str]) -> So
     frames = [
         Frame(
             frame,
-            [_pair(file, parts) for parts in fields(file, 3 if kind == "vqla" else 2)],
+            [_pair(file, parts) for parts in read_fields(file, 3 if kind == "vqla" else 2)],
             "test" if sequence(file) in test else "train",
             f"{name}/{sequence(file)}".rstrip("/"),
             images.get(frame),

@@ -6,17 +6,8 @@ from typing import Any
 
 from logitbank.pipeline.data.cells import drawn_split
 from logitbank.pipeline.data.text import read_text
-from logitbank.pipeline.importers.source import (
-    Frame,
-    Pair,
-    Source,
-    by_name,
-    find,
-    find_images,
-    find_some,
-    parsing,
-    quadrant,
-)
+from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some, parsing
+from logitbank.pipeline.importers.source import Frame, Pair, Source, quadrant
 
 VALIDATION_IMAGES = 100
 
@@ -24,11 +15,8 @@ VALIDATION_IMAGES = 100
 def read(root: Path) -> Source:
     """The published `val` list tests, and the end of the `train` list validates."""
     boxes = find_some(root, "k*_bboxes.json")[0]
-    images = by_name(find_images(root, "images/*"), lambda path: path.stem)
-    train, test = (
-        [name for file in find(root, f"{part}.txt")[:1] for name in read_text(file).split()]
-        for part in ("train", "val")
-    )
+    images = by_name(find_images(root, "images/*"))
+    train, test = _listed(root, "train.txt"), _listed(root, "val.txt")
     first_val = len(train) - min(VALIDATION_IMAGES, len(train) // 8)
     splits = {name: "train" if n < first_val else "val" for n, name in enumerate(train)}
     splits |= dict.fromkeys(test, "test")
@@ -42,11 +30,15 @@ def read(root: Path) -> Source:
     return Source(frames, list(images.values()), notes)
 
 
+def _listed(root: Path, name: str) -> list[str]:
+    files = find(root, name)
+    return read_text(files[0]).split() if files else []
+
+
 def _pairs(record: dict[str, Any]) -> list[Pair]:
-    corners = list(
-        zip(("xmin", "ymin", "xmax", "ymax"), [record["width"], record["height"]] * 2, strict=True)
-    )
-    boxes = [[found[corner] / side for corner, side in corners] for found in record["bbox"]]
+    width, height = record["width"], record["height"]
+    sides = {"xmin": width, "ymin": height, "xmax": width, "ymax": height}
+    boxes = [[found[corner] / side for corner, side in sides.items()] for found in record["bbox"]]
     pairs = [Pair("Is there more than one polyp?", "yes" if len(boxes) > 1 else "no")]
     if len(boxes) == 1:
         (box,) = boxes

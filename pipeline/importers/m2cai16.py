@@ -5,17 +5,8 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
-from logitbank.pipeline.importers.source import (
-    Frame,
-    Pair,
-    Source,
-    by_name,
-    find_images,
-    find_some,
-    parsing,
-    quadrant,
-    split_by_video,
-)
+from logitbank.pipeline.importers.layout import by_name, find_images, find_some, parsing
+from logitbank.pipeline.importers.source import Frame, Pair, Source, quadrant, split_by_video
 
 TOOLS = ["grasper", "bipolar", "hook", "scissors", "clipper", "irrigator", "specimen bag"]
 # The other five are in CholecT50 too, and would leak between the two tasks.
@@ -25,7 +16,7 @@ VIDEOS = ("v01", "v03", "v05", "v06", "v10")
 def read(root: Path, chance: random.Random | None = None, test_video: str = "v10") -> Source:
     chance = chance or random.Random(1)
     ours = [path for path in find_images(root, "JPEGImages/*") if path.name.startswith(VIDEOS)]
-    images, frames = by_name(ours, lambda path: path.stem), []
+    images, frames = by_name(ours), []
     for file in find_some(root, "Annotations/*.xml"):
         if file.name.startswith(VIDEOS):
             with parsing(file):
@@ -49,14 +40,13 @@ def _tools_in(tree: ElementTree.Element) -> list[tuple[str, list[float]]]:
 
 def _pairs(seen: list[tuple[str, list[float]]], chance: random.Random) -> list[Pair]:
     tools, places = Counter(tool for tool, _ in seen), Counter(quadrant(box) for _, box in seen)
-    pairs = [
-        Pair(f"Where is the {t} located?", quadrant(box), box) for t, box in seen if tools[t] == 1
-    ]
-    pairs += [
-        Pair(f"What tool is at the {quadrant(b)}?", t, b)
-        for t, b in seen
-        if places[quadrant(b)] == 1
-    ]
+    pairs = []
+    for tool, box in seen:
+        if tools[tool] == 1:
+            pairs.append(Pair(f"Where is the {tool} located?", quadrant(box), box))
+    for tool, box in seen:
+        if places[quadrant(box)] == 1:
+            pairs.append(Pair(f"What tool is at the {quadrant(box)}?", tool, box))
     for answer, choices in (("yes", sorted(tools)), ("no", [t for t in TOOLS if t not in tools])):
         if choices:
             pairs.append(Pair(f"Is the {chance.choice(choices)} being used?", answer))

@@ -1,14 +1,10 @@
-"""What every reader gives, and the pieces that several of them use."""
+"""What every reader gives, and how the sets of boxes are worded and split."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import IMAGE_SUFFIXES
 from logitbank.pipeline.data.rows import grouped
-from logitbank.pipeline.data.text import read_lines
 
 
 @dataclass(frozen=True)
@@ -36,57 +32,6 @@ class Source:
     notes: list[str] = field(default_factory=list)
     labels: Sequence[str] = ()
     size: tuple[int, int] = (1, 1)  # that boxes refer to, where there are no images
-
-
-def find(root: Path, pattern: str) -> list[Path]:
-    """At any depth, as archives unpack into folders of their own, less macOS's `._` twins."""
-    if not root.is_dir():
-        raise LogitbankError(f"{root} is not a folder. Give the folder of the unpacked data set.")
-    return sorted(path for path in root.rglob(pattern) if not path.name.startswith("."))
-
-
-def find_some(root: Path, *patterns: str) -> list[Path]:
-    """What the first pattern that matches anything finds."""
-    for pattern in patterns:
-        if found := find(root, pattern):
-            return found
-    raise LogitbankError(f"{root} holds nothing like {' or '.join(patterns)}. Check the format.")
-
-
-def find_images(root: Path, pattern: str = "*") -> list[Path]:
-    return [path for path in find(root, pattern) if path.suffix.lower() in IMAGE_SUFFIXES]
-
-
-def by_name(paths: Iterable[Path], name_of: Callable[[Path], str]) -> dict[str, Path]:
-    named: dict[str, Path] = {}
-    for path in paths:
-        if (other := named.setdefault(name_of(path), path)) != path:
-            raise LogitbankError(f"{other} and {path} both stand for {name_of(path)}. Keep one.")
-    return named
-
-
-def fields(path: Path, *counts: int) -> Iterator[list[str]]:
-    """The parts of each line, between `|`."""
-    for number, line in read_lines(path):
-        parts = [part.strip() for part in line.split("|")]
-        if len(parts) not in counts or not all(parts):
-            raise LogitbankError(f"{path}, line {number}, needs {counts[0]} parts between '|'.")
-        yield parts
-
-
-@contextmanager
-def parsing(path: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except (
-        LookupError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        SyntaxError,
-        ZeroDivisionError,
-    ) as error:
-        raise LogitbankError(f"{path} does not have the published form ({error!r}).") from None
 
 
 def quadrant(box: Sequence[float]) -> str:
