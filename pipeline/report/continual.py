@@ -3,8 +3,7 @@
 from typing import Any
 
 from logitbank.pipeline.report.figures import accuracy_figure, weights_figure
-from logitbank.pipeline.report.metrics import Metrics, task_metrics
-from logitbank.pipeline.report.report import Report
+from logitbank.pipeline.report.report import Metrics, Report, task_metrics
 from logitbank.pipeline.report.results import PREDICTIONS, Results
 from logitbank.pipeline.report.splits import with_overlap
 from logitbank.pipeline.report.tables import SCORES, all_tables
@@ -12,7 +11,8 @@ from logitbank.pipeline.report.tables import SCORES, all_tables
 
 def continual_report(results: Results) -> Report:
     curves = results.averages("accuracy").groupby(["method", "step"], sort=False).mean()
-    plotted, scored = curves.reset_index(), not results.summary.empty
+    plotted = curves.reset_index()
+    scored = not results.summary.empty
     if results.short_notice:
         plotted["note"] = results.short_notice
     return Report(

@@ -15,7 +15,7 @@ HEADER = ["method", "against", "difference", "from", "to", "verdict"]
 
 
 def differences(results: Results) -> Iterator[Table]:
-    last = results.predictions[results.predictions.step == results.last_step]
+    last = results.last_predictions
     if last.empty:
         return
     last = last.assign(right=(last.answer == last.prediction).astype(float))

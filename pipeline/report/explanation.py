@@ -59,11 +59,9 @@ def draw_explanation(table: pd.DataFrame, row: Row, image: Image, note: str, out
             panel.barh(range(len(table)), table[name].fillna(0), color=colours)
             for place in np.flatnonzero(table[name].isna()):
                 panel.text(0, place, " not known", va="center", fontsize=7, color="tab:gray")
-            panel.set_yticks(
-                range(len(table)), table.index if panel is panels[0] else [""] * len(table)
-            )
-            panel.set(
-                ylim=(len(table) - 0.5, -0.5), xlabel="probability" if name == MIX else "logit"
-            )
+            labels = table.index if panel is panels[0] else [""] * len(table)
+            panel.set_yticks(range(len(table)), labels)
+            panel.set_ylim(len(table) - 0.5, -0.5)
+            panel.set_xlabel("probability" if name == MIX else "logit")
             panel.set_title(name.replace(", ", "\n"), fontsize=10)
         figure.savefig(out, dpi=130)

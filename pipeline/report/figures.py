@@ -45,9 +45,8 @@ def weights_figure(results: Results) -> str | None:
     with drawing():
         figure = Figure(figsize=(9, 3.4), layout="constrained")
         panels = figure.subplots(1, 2, sharey=True)
-        for axes, (column, title) in zip(
-            panels, [("beta", "β, past students"), ("chi", "χ, the VLM")], strict=True
-        ):
+        titles = {"beta": "β, past students", "chi": "χ, the VLM"}
+        for axes, (column, title) in zip(panels, titles.items(), strict=True):
             _lines(axes, results, taught[column])
             axes.set_title(title)
         return _svg(figure, panels[0], results)

@@ -14,8 +14,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.lvlm.boxes import boxes_of, iou
 from logitbank.pipeline.lvlm.pictures import PREDICTED, TRUE, with_boxes
-from logitbank.pipeline.report.metrics import Metrics, separate_metrics, task_metrics
-from logitbank.pipeline.report.report import Report
+from logitbank.pipeline.report.report import Metrics, Report, separate_metrics, task_metrics
 from logitbank.pipeline.report.results import FLOOR, SYNTHETIC
 from logitbank.pipeline.report.splits import overlap_notices, splits_table, with_overlap
 from logitbank.pipeline.report.table import Table, with_notices
@@ -71,15 +70,17 @@ class Evaluation:
         return metrics
 
     def ablation(self, split: str) -> pd.DataFrame:
+        return pd.DataFrame(self.ablation_records(split), columns=COLUMNS)
+
+    def ablation_records(self, split: str) -> list[Record]:
         """Accuracy is the VLM's own, so the alignment can only move the boxes."""
         said = {(r["model"], r["task"]): r for r in self.replies if r["split"] == split}
-        records = [
+        return [
             {**box, **said[box["model"], box["task"]]}
             | {"adapter": box["model"], "aligned": ALIGNED[box["design"]]}
             for box in self.boxes
             if box["split"] == split and box["design"] in ALIGNED
         ]
-        return pd.DataFrame(records, columns=COLUMNS)
 
     def tables(self) -> dict[str, Table]:
         tables = [self._tuning(), self._grounding(), self._judged(), self._costs()]
@@ -151,23 +152,12 @@ def _cells(records: Sequence[Record], *names: str) -> list[list[Any]]:
 
 
 def _predictions(found: Evaluation, test_rows: Mapping[str, Sequence[Row]]) -> pd.DataFrame:
-    said = {(r["model"], r["task"]): r for r in found.replies if r["split"] == "test"}
-    lines = [
-        [
-            *(record["model"], ALIGNED[record["design"]], record["task"]),
-            *(row.image, row.question, row.answer, reply, answer),
-            *box,
-            row,
-        ]
-        for record in found.boxes
-        if record["split"] == "test" and record["design"] in ALIGNED
-        for row, (reply, answer), box in zip(
-            test_rows[record["task"]],
-            said[record["model"], record["task"]]["said"],
-            record["boxes"],
-            strict=True,
-        )
-    ]
+    lines = []
+    for record in found.ablation_records("test"):
+        about = [record[name] for name in COLUMNS[:3]]
+        rows = test_rows[record["task"]]
+        for row, said, box in zip(rows, record["said"], record["boxes"], strict=True):
+            lines.append([*about, row.image, row.question, row.answer, *said, *box, row])
     names = ["image", "question", "answer", "reply", "predicted", *(f"{c}_share" for c in CORNERS)]
     return pd.DataFrame(lines, columns=[*COLUMNS[:3], *names, "row"])
 
@@ -188,8 +178,7 @@ def _picture(line: Mapping[Any, Any]) -> dict[str, Any]:
     guess = np.array([line[f"{corner}_share"] for corner in CORNERS], np.float32)
     image = load_image(line["row"])
     image.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-    drawn = [
-        ((box * (2 * image.size)).tolist(), c, "") for box, c in ((truth, TRUE), (guess, PREDICTED))
-    ]
+    sides = 2 * image.size
+    drawn = [((truth * sides).tolist(), TRUE, ""), ((guess * sides).tolist(), PREDICTED, "")]
     jpeg = bare_jpeg(with_boxes(image, drawn), quality=85)
     return {**line, "iou": iou(truth, guess), "jpeg": jpeg}

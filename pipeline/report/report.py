@@ -1,18 +1,20 @@
 """A report of either kind of project, and the one way to write it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
 import pandas as pd
 
-from logitbank.cache.files import write_bytes, write_json
+from logitbank.cache.files import publishing, write_bytes, write_json
 from logitbank.cache.software import in_words, software
-from logitbank.pipeline.report.metrics import Metrics
 from logitbank.pipeline.report.results import FLOOR
 from logitbank.pipeline.report.splits import Splits, overlap_metric
-from logitbank.pipeline.report.table import Table, csv_text, write_tables
+from logitbank.pipeline.report.table import Table, csv_text
+
+# For metrics.json, by which experiments are compared. A metric's name says which tasks it covers.
+Metrics = dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,12 @@ class Report:
         marked = {"synthetic": metrics} if self.synthetic else metrics
         for name, document in {"metrics": marked, **self.documents}.items():
             write_json(folder / f"{name}.json", document)
-        write_tables(self.tables, folder / "tables")
+        with publishing(folder / "tables") as draft:
+            draft.mkdir()
+            for name, table in self.tables.items():
+                forms = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex()}
+                for suffix, text in forms.items():
+                    (draft / f"{name}.{suffix}").write_text(text, "utf-8")
         write_bytes(folder / "report.html", self._page().encode())
 
     def _page(self) -> str:
@@ -51,3 +58,19 @@ class Report:
             tables=self.tables,
             **self.page_values,
         )
+
+
+def task_metrics(split: str, by_task: pd.DataFrame, tasks: Collection[str]) -> Metrics:
+    """From tasks × scores: the means if all of `tasks` are there, or else each task's own."""
+    if set(by_task.index) != set(tasks):
+        return separate_metrics(split, by_task)
+    return _rounded({f"{split}_{name}": by_task[name].mean(skipna=False) for name in by_task})
+
+
+def separate_metrics(split: str, by_task: pd.DataFrame) -> Metrics:
+    scores = ((name, task, value) for name in by_task for task, value in by_task[name].items())
+    return _rounded({f"{split}_{name}_on_{task}": value for name, task, value in scores})
+
+
+def _rounded(metrics: Metrics) -> Metrics:
+    return {name: round(float(value), 4) for name, value in metrics.items() if pd.notna(value)}

@@ -74,7 +74,7 @@ class Results:
     @property
     def predictions_notice(self) -> str:
         """For a table made from rows: a frozen step keeps the scores of rows that are gone."""
-        left = list(self.predictions.task[self.predictions.step == self.last_step].unique())
+        left = list(self.last_predictions.task.unique())
         if left == self.tasks_at(self.last_step):
             return ""
         return f"It covers only the tasks whose test rows remain: {', '.join(left)}."
@@ -89,6 +89,10 @@ class Results:
     def last_step(self) -> int:
         """The last that has test scores."""
         return int(self.summary.step.max())
+
+    @property
+    def last_predictions(self) -> pd.DataFrame:
+        return self.predictions[self.predictions.step == self.last_step]
 
     @property
     def taught(self) -> pd.DataFrame:

@@ -2,14 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 import pandas as pd
 
-from logitbank.cache.files import publishing
 from logitbank.pipeline.data.spreadsheet import guarded
 
 MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)")
@@ -124,12 +122,3 @@ class Table:
 def with_notices(tables: Iterable[Table], notices: Sequence[str]) -> dict[str, Table]:
     """Those that have rows, by name."""
     return {table.name: replace(table, notice=" ".join(notices)) for table in tables if table.rows}
-
-
-def write_tables(tables: Mapping[str, Table], folder: Path) -> None:
-    with publishing(folder) as draft:
-        draft.mkdir()
-        for name, table in tables.items():
-            forms = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex()}
-            for suffix, text in forms.items():
-                (draft / f"{name}.{suffix}").write_text(text, "utf-8")

@@ -80,20 +80,9 @@ def continual(results: Results) -> Table:
         rows.append([str(method), *(Spread.of(measures[m]) for m in measures), Spread.of(gains)])
     floor = results.floor_by_step("accuracy")
     rows.append([FLOOR, float(floor.iloc[-1]), float(floor.mean()), *[math.nan] * 3])
-    header = [
-        "final average",
-        "incremental average",
-        "forgetting",
-        "backward transfer",
-        "forward transfer",
-    ]
-    return Table(
-        "continual",
-        "Forgetting and transfer",
-        f"In accuracy. {OVER_SEEDS}",
-        ["method", *header],
-        rows,
-    )
+    header = ["method", "final average", "incremental average", "forgetting"]
+    header += ["backward transfer", "forward transfer"]
+    return Table("continual", "Forgetting and transfer", f"In accuracy. {OVER_SEEDS}", header, rows)
 
 
 def matrix(results: Results, method: str) -> Table:
@@ -126,11 +115,9 @@ def weights(results: Results) -> Table:
 
 
 def recall_by_frequency(results: Results) -> Table:
-    last = results.predictions[results.predictions.step == results.last_step]
-    guessed = last.drop_duplicates(["task", "row"]).assign(
-        method=FLOOR, prediction=lambda t: t.floor
-    )
-    last = pd.concat([last, guessed], ignore_index=True)
+    rows_once = results.last_predictions.drop_duplicates(["task", "row"])
+    guessed = rows_once.assign(method=FLOOR, prediction=rows_once.floor)
+    last = pd.concat([results.last_predictions, guessed], ignore_index=True)
     recalls = (last.answer == last.prediction).groupby([last.method, last.seed, last.answer]).mean()
     table = recalls.rename("recall").reset_index()
     counts = table.answer.map(results.answer_counts).fillna(0).astype(int)
@@ -150,38 +137,25 @@ def recall_by_frequency(results: Results) -> Table:
 
 
 def teacher(results: Results) -> Table:
-    rows: list[list[Cell]] = []
+    records: list[dict[str, Cell]] = []
     for step in results.teacher.to_dict("records"):
-        spent, timed = step["seconds"], not pd.isna(step["seconds"])
-        seconds: list[Cell] = (
-            [round(spent), round(spent * (step["passes"] - 1))] if timed else ["not timed"] * 2
+        spent, passes = step["seconds"], step["passes"]
+        records.append(
+            {
+                "step": step["step"],
+                "task": step["task"],
+                "teacher": step["name"],
+                "accuracy": step["accuracy"],
+                "measured on": MEASURED_ON[step["split"]],
+                FLOOR: float(results.floors.accuracy.get(step["task"], math.nan)),
+                "cells": step["cells"],
+                "epochs served": passes,
+                "seconds spent": "not timed" if pd.isna(spent) else round(spent),
+                "seconds saved": "not timed" if pd.isna(spent) else round(spent * (passes - 1)),
+            }
         )
-        floor = float(results.floors.accuracy.get(step["task"], math.nan))
-        rows.append(
-            [
-                step["step"],
-                step["task"],
-                step["name"],
-                step["accuracy"],
-                MEASURED_ON[step["split"]],
-                floor,
-                step["cells"],
-                step["passes"],
-                *seconds,
-            ]
-        )
-    header = [
-        "step",
-        "task",
-        "teacher",
-        "accuracy",
-        "measured on",
-        FLOOR,
-        "cells",
-        "epochs served",
-        "seconds spent",
-        "seconds saved",
-    ]
+    header = list(records[0]) if records else []
+    rows = [list(record.values()) for record in records]
     note = (
         "Its accuracy is that of the lowest V. A teacher that was tuned on the step's training "
         "rows is measured on validation rows. The floor is on test rows. "
