@@ -109,10 +109,10 @@ class CopiedCacheScorer:
         return torch.cat(losses).view(len(rows), -1).cpu().numpy()[:, np.argsort(order)]
 
     def _rest(self, prompt: DynamicCache, labels: Tensor) -> Tensor:
-        (cache := copy.deepcopy(prompt)).batch_repeat_interleave(len(labels))
-        positions = prompt.get_seq_length() + torch.arange(
-            labels.shape[1] - 1, device=labels.device
-        )
+        cache = copy.deepcopy(prompt)
+        cache.batch_repeat_interleave(len(labels))
+        places = torch.arange(labels.shape[1] - 1, device=labels.device)
+        positions = prompt.get_seq_length() + places
         # Qwen-VL's image takes fewer positions than it has tokens.
         positions = positions + getattr(self.vlm.model.model, "rope_deltas", 0)
         states = self.vlm.model.get_decoder()(

@@ -63,7 +63,8 @@ def commands(work: Workload) -> Iterator[Figure]:
     fewer, more = (_metered(model, one, own) for own in (work.answers, made_up_answers(many)))
     yield _memory(f"Peak memory at {many:,} answers against {len(work.answers)}", fewer, more)
 
-    (labels := work.folder / "labels.txt").write_text("\n".join(PAPER_ANSWERS))
+    labels = work.folder / "labels.txt"
+    labels.write_text("\n".join(PAPER_ANSWERS))
     ours, stores = [sys.executable, "-m", "logitbank.stages.app"], count()
     cached = [*ours, "cache-llm", large, "--model", model, "--labels", labels, "--bank", bank]
     run = partial(subprocess.run, check=True, capture_output=True, cwd=work.folder)
@@ -87,10 +88,9 @@ def _memory(title: str, fewer: Metered, more: Metered) -> Figure:
 
 
 def _metered(model: Path, task: Path, answers: Sequence[str], bank: Path | None = None) -> Metered:
+    bank = bank or task / f"bank-{len(answers)}"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(
-            _cache_llm, model, task, answers, bank or task / f"bank-{len(answers)}"
-        ).result()
+        return pool.submit(_cache_llm, model, task, answers, bank).result()
 
 
 def _cache_llm(model: Path, task: Path, answers: Sequence[str], root: Path) -> Metered:
@@ -98,7 +98,12 @@ def _cache_llm(model: Path, task: Path, answers: Sequence[str], root: Path) -> M
     bank = Bank(root)
     found = VlmSpec.find(str(model), memo=bank)
     scorer = TimedScorer(found.loaded())
-    spec = type("Loaded", (VlmSpec,), {"load": lambda _: scorer})(**vars(found))
+
+    class Loaded(VlmSpec):
+        def load(self) -> TimedScorer:
+            return scorer
+
+    spec = Loaded(**vars(found))
     done, process = threading.Event(), psutil.Process()
 
     def watch() -> int:

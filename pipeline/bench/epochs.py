@@ -81,10 +81,8 @@ def epochs(work: Workload) -> Iterator[Figure]:
     cached, student = taught(few, Targets(known, inverse(vlm.score(few, known)))), new(known)
     live = Live(StepDataset(replace(plain, rows=few), student), {})
     live.past, live.vlm = past, vlm
-    banked, batch = (
-        Method(StepDataset(cached, student), {}),
-        live.dataset.batch(torch.arange(len(few))),
-    )
+    banked = Method(StepDataset(cached, student), {})
+    batch = live.dataset.batch(torch.arange(len(few)))
     losses = [method.loss(student.eval(), batch).item() for method in (live, banked)]
     if not abs(losses[0] - losses[1]) <= 1e-3:
         raise LogitbankError(f"Live and cached teachers give the losses {losses}.")
@@ -100,9 +98,8 @@ def epochs(work: Workload) -> Iterator[Figure]:
 def _plain_run(work: Workload, rows: Sequence[Row]) -> Run:
     keys, file = list(dict.fromkeys(row.image_key for row in rows)), work.folder / "features.h5"
     patches = np.random.default_rng(0).standard_normal((len(keys), 1, *SHAPE), np.float32)
-    write_features(
-        file, LooseCells(keys, LABELS, patches.__getitem__), {"kind": "random"}, digest("random")
-    )
+    cells = LooseCells(keys, LABELS, patches.__getitem__)
+    write_features(file, cells, {"kind": "random"}, digest("random"))
     return Run(
         method=Method,
         options=Method.Options(),

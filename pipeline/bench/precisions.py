@@ -27,7 +27,8 @@ def precisions(work: Workload) -> Iterator[Figure]:
 
 def compiled(work: Workload) -> Iterator[Figure]:
     """The vision tower, whose shapes are fixed. The trie's change with every pass."""
-    vlm = (spec := VlmSpec.find(work.decoder)).stock()
+    spec = VlmSpec.find(work.decoder)
+    vlm = spec.stock()
     tower = vlm.model.get_encoder(modality="image")
     getattr(tower, "encoder", tower).compile(options={"freezing": True})
     # The tower's layers stay PyTorch's own, which the compiler can fuse.

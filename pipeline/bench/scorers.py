@@ -10,13 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
 from logitbank.pipeline.bench.baselines import CopiedCacheScorer, LavisScorer
 from logitbank.pipeline.bench.models import loaded_instructblip
-from logitbank.pipeline.bench.timing import (
-    Figure,
-    Products,
-    interleaved,
-    peak_flops,
-    ratios,
-)
+from logitbank.pipeline.bench.timing import Figure, Products, interleaved, peak_flops, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.defaults import PAPER_ANSWERS
@@ -37,13 +31,9 @@ def instructblip(work: Workload) -> Iterator[Figure]:
     six, one = work.rows(frames, 6), work.rows(4 * frames, 1)
     baseline_rows = work.scale * (2 if work.size == "true" else 4)
     name = f"InstructBLIP ({work.size})"
+    sizes = [(n * work.scale, 22 * n * work.scale) for n in (1, 2, 4)]
     for rows, answers, asked in ((six, few, 6), (six, many, 6), (one, few, 1)):
-        baselines = {
-            f"{n * work.scale} rows and {pairs * work.scale} pairs": LavisScorer(
-                vlm, n * work.scale, pairs * work.scale
-            )
-            for n, pairs in ((1, 22), (2, 44), (4, 88))
-        }
+        baselines = {f"{n} rows and {p} pairs": LavisScorer(vlm, n, p) for n, p in sizes}
         title = f"{name} against the LAVIS way, {len(answers)} answers, {asked} a frame"
         yield race(title, fast, baselines, rows, answers, work.rounds, baseline_rows)
     title, plain = f"{name} against the plain scorer, 22 answers", {"": PlainScorer(vlm)}

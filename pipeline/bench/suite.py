@@ -48,6 +48,5 @@ def print_table(found: Iterator[Figure]) -> None:
 
 
 if __name__ == "__main__":
-    print_table(
-        figures(["instructblip"], (sys.argv[1:] or ["true"])[0], 3, [], defaults.SMOLVLM, True)
-    )
+    size = sys.argv[1] if len(sys.argv) > 1 else "true"
+    print_table(figures(["instructblip"], size, 3, [], defaults.SMOLVLM, offline=True))

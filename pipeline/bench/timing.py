@@ -64,12 +64,11 @@ def peak_flops() -> float:
     """The best float32 rate of any kernel that we have, at the sizes that suit it best."""
     device, best = best_device(), 0.0
     for rows, inner, outer in PEAK_SHAPES[device.type]:
-        inputs, weight = (
-            torch.randn(rows, inner, device=device),
-            torch.randn(outer, inner, device=device),
-        )
+        inputs = torch.randn(rows, inner, device=device)
+        weight = torch.randn(outer, inner, device=device)
         kernels = [partial(linear, inputs, weight)]
-        kernels += [partial(product, inputs, packed(weight))] if suits_onednn(weight) else []
+        if suits_onednn(weight):
+            kernels.append(partial(product, inputs, packed(weight)))
         quickest = min(seconds(kernel) for kernel in kernels for _ in range(4))
         best = max(best, 2 * rows * inner * outer / quickest)
     return best

@@ -38,12 +38,8 @@ class EndpointClient:
             parts = urlsplit(endpoint)
         except ValueError:
             parts = urlsplit("")
-        if (
-            parts.scheme not in ("http", "https")
-            or not parts.hostname
-            or parts.username
-            or parts.query
-        ):
+        is_web_address = parts.scheme in ("http", "https") and parts.hostname
+        if not is_web_address or parts.username or parts.query:
             raise LogitbankError(
                 f"--endpoint must look like https://host/v1. A key belongs in {KEY_VARIABLE}."
             )
@@ -95,10 +91,10 @@ class EndpointClient:
 
     def _redacted(self, text: str) -> str:
         # Short keys are placeholders for servers that want none, and would match ordinary words.
+        if len(self._key) < 8:
+            return text
         forms = self._key, self._key.replace("/", "\\/"), quote(self._key, safe="")
-        return (
-            re.sub("|".join(map(re.escape, forms)), "[key]", text) if len(self._key) >= 8 else text
-        )
+        return re.sub("|".join(map(re.escape, forms)), "[key]", text)
 
     def _failure(self, what: str) -> LogitbankError:
         shown = " ".join(self._redacted(what).split())[:400]

@@ -45,14 +45,15 @@ def generate_task(
     with progress(client.name, len(passages), "passages") as done:
         for passage in passages:
             messages = conversation(passage.text, examples, labels)
-            reply, ended = said = cached_reply(client, messages, bank, origin(out, "all"), REQUEST)
-            failed += has_failed(client, REQUEST, said)
-            found = list(candidates(reply, ended, passage.text, examples, labels))
+            reply = cached_reply(client, messages, bank, origin(out, "all"), REQUEST)
+            failed += has_failed(client, REQUEST, reply)
+            found = list(candidates(reply.text, reply.ended, passage.text, examples, labels))
             if good := [pair for pair in found if not pair.fault]:
                 accepted.append((passage, good))
+            context = {"source_text": passage.text, "reply": reply.text}
             for pair in found or [Candidate("", "", "no pair in the reply")]:
                 if pair.fault:
-                    rejected.append({**asdict(pair), "source_text": passage.text, "reply": reply})
+                    rejected.append(asdict(pair) | context)
             done(1)
     if failed:
         log.warning(

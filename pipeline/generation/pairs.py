@@ -63,9 +63,8 @@ def conversation(text: str, examples: Examples, labels: Sequence[str]) -> Messag
     )
     allowed, messages = set(map(answer_name, labels)), []
     for description, pairs in examples.items():
-        if shown := [
-            f"Q: {q}\nA: {a}" for q, a in pairs if not labels or answer_name(a) in allowed
-        ]:
+        shown = [f"Q: {q}\nA: {a}" for q, a in pairs if not labels or answer_name(a) in allowed]
+        if shown:
             messages.append({"role": "user", "content": f"Description: {description}"})
             messages.append({"role": "assistant", "content": "\n".join(shown)})
     messages.append({"role": "user", "content": f"Description: {text}"})
@@ -92,9 +91,8 @@ def candidates(
             "two answers to one question": sum(q == question.lower() for q, _ in pairs) > 1,
             "copied from an example": _is_copied(question, answer, text, examples),
         }
-        yield Candidate(
-            question, answer, next((name for name, holds in faults.items() if holds), None)
-        )
+        fault = next((name for name, holds in faults.items() if holds), None)
+        yield Candidate(question, answer, fault)
 
 
 def _spelled(answer: str, labels: Sequence[str]) -> str:

@@ -35,7 +35,9 @@ def has_failed(client: Client, request: Request, reply: Reply) -> bool:
     if not isinstance(client, EndpointClient):
         return False
     text = usable_text(*reply)
-    return not (text and (reply.ended or (request.suffices and request.suffices(text))))
+    if text and not reply.ended and request.suffices:
+        return not request.suffices(text)
+    return not (text and reply.ended)
 
 
 def cached_reply(
@@ -50,7 +52,10 @@ def cached_reply(
             reply = client.reply(messages, replace(request, tokens=THINKING_TOKENS))
         return [reply]
 
-    extras = filter(None, [request.temperature, request.image and request.image.image_key])
-    key = digest([client.recipe, messages, request.tokens, *extras])
-    address = Address(key, origins=frozenset([origin]))
+    asked = [client.recipe, messages, request.tokens]
+    if request.temperature:
+        asked.append(request.temperature)
+    if request.image:
+        asked.append(request.image.image_key)
+    address = Address(digest(asked), origins=frozenset([origin]))
     return bank.replies.once([address], generate, lambda r: not has_failed(client, request, r))[0]

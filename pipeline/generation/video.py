@@ -53,10 +53,12 @@ def read_segments(transcript: Path, seconds: float) -> list[Segment]:
     for cue in sorted(pysubs2.SSAFile.from_string(text, kind)):
         # Automatic captions roll: each cue repeats a line of the one before.
         lines = [tidy(SOUNDS.sub("", html.unescape(line))) for line in cue.plaintext.splitlines()]
-        new, shown = tidy(" ".join(line for line in lines if line not in shown)), lines
+        new = tidy(" ".join(line for line in lines if line not in shown))
+        shown = lines
         if not new:
             continue
-        start, end, last = cue.start / 1000, cue.end / 1000, segments[-1] if segments else None
+        start, end = cue.start / 1000, cue.end / 1000
+        last = segments[-1] if segments else None
         if last and end - last.start <= seconds and start - last.end <= LONGEST_PAUSE_SECONDS:
             last.end, last.text = max(last.end, end), f"{last.text} {new}"
         else:
