@@ -80,8 +80,14 @@ def continual(results: Results) -> Table:
         rows.append([str(method), *(Spread.of(measures[m]) for m in measures), Spread.of(gains)])
     floor = results.floor_by_step("accuracy")
     rows.append([FLOOR, float(floor.iloc[-1]), float(floor.mean()), *[math.nan] * 3])
-    header = ["method", "final average", "incremental average", "forgetting"]
-    header += ["backward transfer", "forward transfer"]
+    header = [
+        "method",
+        "final average",
+        "incremental average",
+        "forgetting",
+        "backward transfer",
+        "forward transfer",
+    ]
     return Table("continual", "Forgetting and transfer", f"In accuracy. {OVER_SEEDS}", header, rows)
 
 
