@@ -159,7 +159,8 @@ def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Ba
     if not (marks and task.rows):
         task.rows, task.how_split = [], "No split was made."
         return
-    task.likeness = Likeness(bank.memo(task.folder / "sequences") if bank else None)
+    if bank:
+        task.likeness = Likeness(bank.memo(task.folder / "sequences"), saves=bank.writable)
     by_content = None if set_without_images(task.folder) else task.likeness
     settled = split_rows(task.rows, marks, by_content, cache(images.of_file))
     task.likeness.save()
@@ -205,7 +206,7 @@ def _add(task: Task, record: Record, images: ImageKeys) -> None:
     if record.fault:
         task.problems.append(Problem(record.line, record.fault))
         return
-    before, image = len(task.problems), record.cells["image"].replace("\\", "/")
+    before, image = len(task.problems), cells.image_of(record.cells)
 
     def read(reader: Callable[[dict[str, str]], Value]) -> Value | None:
         try:
@@ -214,8 +215,11 @@ def _add(task: Task, record: Record, images: ImageKeys) -> None:
             task.problems.append(Problem(record.line, str(error)))
             return None
 
-    key, question = read(lambda _: images.of(image)), read(cells.question_of)
-    answer, split, box = read(cells.answer_of), read(cells.split_of), read(cells.box_of)
+    key = read(lambda _: images.of(image))
+    question = read(cells.question_of)
+    answer = read(cells.answer_of)
+    split = read(cells.split_of)
+    box = read(cells.box_of)
     if answer:
         task.listed_answers[answer] += 1
     if key and question and answer and len(task.problems) == before:
