@@ -39,12 +39,12 @@ IN_ANOTHER_PROCESS = """
 import sys
 from helpers import *
 from logitbank.cache.bank import Bank
-from logitbank.pipeline import caching, filling
-filling.SAVE_EVERY_SECONDS = 0
-filling.Agreement.require = lambda *_: None
+from logitbank.pipeline.scoring import agreement, publishing, shard_writer
+shard_writer.SAVE_EVERY_SECONDS = 0
+agreement.Agreement.require = lambda *_: None
 teacher = KnownTeacher(Path("teacher.log"), seconds=0.05)
 rows = made_up_rows(range(int(sys.argv[1]), int(sys.argv[2])))
-caching.cache_scores(teacher, rows, ["a", "b", "c"], Path(sys.argv[3]), Bank("bank"))
+publishing.cache_scores(teacher, rows, ["a", "b", "c"], Path(sys.argv[3]), Bank("bank"))
 """
 
 

@@ -24,10 +24,10 @@ def test_bench_measures_every_part(capsys, model_folder):
     assert all(figure["median"] > 0 for figure in printed["figures"])
 
 
-def test_a_rival_with_other_scores_stops_the_benchmark(teacher):
-    rivals = {"": KnownTeacher(teacher.log, version=2)}
+def test_a_baseline_with_other_scores_stops_the_benchmark(teacher):
+    baselines = {"": KnownTeacher(teacher.log, version=2)}
     with pytest.raises(LogitbankError, match="the scores differ"):
-        race("race", teacher, rivals, made_up_rows([0]), ["a"], rounds=1, rival_rows=1)
+        race("race", teacher, baselines, made_up_rows([0]), ["a"], rounds=1, baseline_rows=1)
 
 
 def test_arithmetic_is_counted_once_whichever_kernel_does_it():

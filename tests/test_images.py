@@ -287,8 +287,8 @@ def test_a_model_that_lists_an_image_by_its_files_digest_has_seen_it(remembered)
     FILE.write_bytes(by_ffmpeg(GREY << 4))
     old_key, rows = remembered(), read_task(".").rows
     model = LvlmModel.__new__(LvlmModel)
-    for listed in ([old_key], []), ([], [row_key(old_key, "What?")]):
-        model.about = dict(zip(["held_images", "held_rows"], listed, strict=True))
+    for listed, asked in ([old_key], []), ([], [row_key(old_key, "What?")]):
+        model.trained_images, model.about = listed, {"held_rows": asked}
         assert model.tuned_on(rows) == rows and model.tuned_on(rows, apart_from=rows) == []
-    model.about = {"held_images": ["0" * 32]}
+    model.trained_images, model.about = ["0" * 32], {}
     assert model.tuned_on(rows) == []

@@ -100,7 +100,11 @@ def _all_grouped(passages: list[Passage]) -> list[Passage]:
     sequences = find_sequences(rows, Likeness())
     groups = {row.path: sequences.get(row.image_key, row.image_key[:12]) for row in rows}
     # Once these groups are written into the task, nothing doubts them.
-    drawn = [replace(row, split=drawn_split(groups[row.path])) for row in rows if not row.split]
+    drawn = [
+        replace(row, split=drawn_split(groups[row.path]), group=sequences.get(row.image_key, ""))
+        for row in rows
+        if not row.split
+    ]
     if tests_on_training(drawn, Likeness()):
         raise LogitbankError(
             f"{REPEATED} List the images in a table with the columns `image`, `description` and "
