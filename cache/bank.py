@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 UNFINISHED_VERSION = 2
 MARKER, IDENTITY, PROBE = "bank.json", "identity", "probe.ppm"
 FOLDERS = {"cells", "digests", "locks", "origins", "projects", "replies", "runs", "unfinished"}
-KEY = "[0-9a-f]" * KEY_LENGTH
+KEY_GLOB = "[0-9a-f]" * KEY_LENGTH
 
 
 def project_home() -> Path:
@@ -91,7 +91,9 @@ class Bank:
         return self._partition(self._in_use(fingerprint))
 
     def partitions(self) -> list[Partition]:
-        return [self._partition(folder.name) for folder in sorted(self.root.glob(f"cells/{KEY}/"))]
+        return [
+            self._partition(folder.name) for folder in sorted(self.root.glob(f"cells/{KEY_GLOB}/"))
+        ]
 
     def run(self, key: str) -> Path:
         """Where the checkpoint of a finished training run is kept."""
@@ -103,7 +105,7 @@ class Bank:
 
     def kept(self, folder: str) -> list[Path]:
         """What is under one of the bank's folders."""
-        return sorted(self.root.glob(f"{folder}/{KEY}*"))
+        return sorted(self.root.glob(f"{folder}/{KEY_GLOB}*"))
 
     def running(self) -> set[str]:
         """The teachers, runs and origins that other processes have in hand."""
@@ -131,7 +133,7 @@ class Bank:
         ours = {MARKER, IDENTITY, PROBE, ".gitignore", *FOLDERS}
         require_replaceable(self.root, "a bank", holds_only(self.root, ours))
         for folder in filter(Path.is_dir, map(self.root.joinpath, FOLDERS)):
-            ours = {path.name for path in folder.glob(f"{KEY}*")} | {"freeing", "origins"}
+            ours = {path.name for path in folder.glob(f"{KEY_GLOB}*")} | {"freeing", "origins"}
             require_replaceable(folder, "part of a bank", holds_only(folder, ours))
         write_sealed(self.root / MARKER, {"format": "logitbank.bank"}, FORMAT_VERSION)
         if not (self.root / ".gitignore").exists():

@@ -75,7 +75,8 @@ class Adapter(LvlmModel):
         return named["model"]
 
     def base(self, memo: DigestMemo | None) -> ModelFiles:
-        if Path(name := self.base_name).is_absolute() and not Path(name).is_dir():
+        name = self.base_name
+        if Path(name).is_absolute() and not Path(name).is_dir():
             raise self._lost(f"The base model {name} is gone")
         files = ModelFiles.find(name, memo)
         if not files.matches(self.about["base"]):

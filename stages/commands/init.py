@@ -38,7 +38,8 @@ def init(
     if preset and preset in LVLM_PRESETS:
         if method:
             raise BadParameter(f"--method is for continual learning, not for --preset {preset}.")
-        write_project(tuning := lvlm.new_project(folder, task or [], teacher, seed or [], preset))
+        tuning = lvlm.new_project(folder, task or [], teacher, seed or [], preset)
+        write_project(tuning)
         model, name = tuning.params.vlm.model, tuning.params.tasks[0].name
         print(f"Wrote a project that tunes {model} on {name}. Next:")
     else:

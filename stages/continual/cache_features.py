@@ -60,7 +60,8 @@ class CacheFeatures(StepStage, BankingStage):
     def run(self) -> None:
         step, project = self.step, self.project
         step.require_prepared()
-        self._adopt()
+        if not self._is_imported:
+            self._adopt()
         with project.workers() as workers:
             for split in SPLITS:
                 rows, file = step.rows(split), step.features(split)
@@ -93,7 +94,7 @@ class CacheFeatures(StepStage, BankingStage):
         return self.project.params.features.encoder == IMPORTED
 
     def _adopt(self) -> None:
-        for split in () if self._is_imported else SPLITS:
+        for split in SPLITS:
             file = self.step.features(split)
             Features.adopt(file, self.project.bank, self.step.origin_of_output(file.parent, split))
 

@@ -20,8 +20,8 @@ from logitbank.stages.project.project import Project
 class ContinualProject(Project[ContinualParams]):
     """Asking for its methods or their options runs the user's code."""
 
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(*arguments, **named)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.frozen = read_frozen(self.root) if self.params.frozen_steps else {}
         if self.frozen:
             self.params = with_frozen_values(self.params, self.frozen)

@@ -4,22 +4,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from logitbank.cache.bank import Bank, is_bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import abandoned_in, read_sealed, remove, write_sealed
-from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import origin
-from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual import freezing
 from logitbank.stages.continual.step import RETIRED_SPLITS, Step, steps_of
+from logitbank.stages.continual.task_keys import buffered_images, known_keys, live_keys
 from logitbank.stages.continual.traces import Trace
 from logitbank.stages.project import dvc_cache, git
 from logitbank.stages.project.layout import PROVENANCE, RESULTS, RETIRING, WORK
 from logitbank.stages.project.provenance import Provenance
-from logitbank.stages.project.usage import models_in
 
 FORMAT_VERSION = 1
 
@@ -67,17 +64,12 @@ class Retirement:
 
     @cached_property
     def trace(self) -> Trace:
-        step, keys = self.step, set(self._begun.get("keys", ()))
         origins = {origin(Path(f), split) for f in self._places for split in (*self._splits, "all")}
-        for split in self._splits:
-            keys |= _banked_keys(step, split)
-        for output in self._cache.outputs:
-            if self._is_named(made_from := output.made_from()):
-                keys.update(made_from["images"])
-        if step.task.retired:
-            keys.update(self._buffered_images())
         origins.update(self._begun.get("origins", ()))
-        live = set(self._live_keys())
+        keys = {*self._begun.get("keys", ()), *known_keys(self.step, self._splits, self._cache)}
+        if self.step.task.retired:
+            keys.update(buffered_images(self.step, self._cache, self.banks))
+        live = set(live_keys(self.step, self._splits))
         # Another project may have had other images in a folder where this task once was.
         for row in (row for bank in self.banks for row in self._rows_of_others(bank)):
             if row.image_key not in keys:
@@ -95,11 +87,10 @@ class Retirement:
         cache, going = self._cache, []
         own_folders = [(self.step.folder / split).resolve() for split in self._splits]
         for output in cache.outputs:
-            made_from, at = output.made_from(), output.current_at
+            at = output.current_at
             stays = at and not any(map(at.is_relative_to, own_folders))
-            if not self.trace.keys.isdisjoint(made_from["images"]) or (
-                self._is_named(made_from) and not stays
-            ):
+            is_named = cache.is_of(output, self.step.task.name, self._splits)
+            if (is_named and not stays) or not self.trace.keys.isdisjoint(output.images):
                 going.append(output)
         return [*cache.strays(self.trace.is_in), *cache.files_of(going)]
 
@@ -177,32 +168,6 @@ class Retirement:
                 "data again. Wait for it, or stop it."
             )
 
-    def _live_keys(self) -> Iterator[str]:
-        """A step that can still run goes by its task, as its outputs may be another task's."""
-        for other in steps_of(self.step.project):
-            if other.number > freezing.last_frozen(self.step):
-                rows = other.project.scanned(other.task).rows
-            else:
-                going = self._splits if other.number == self.step.number else ()
-                rows = [row for s in other.splits if s not in going for row in other.rows(s)]
-            yield from (key for row in rows for key in (row.key, row.image_key))
-
-    def _buffered_images(self) -> Iterator[str]:
-        """Of this step's replay buffers. Release 0.1.0 left some, and nothing that led to them."""
-        for made_from in (output.made_from() for output in self._cache.outputs):
-            is_ours = made_from["task"] == self.step.task.name and not self._cache.is_shared
-            if is_ours and made_from["split"] == "buffers":
-                yield from made_from["images"]
-        for bank in (bank for bank in self.banks if len(bank.register.projects()) == 1):
-            for student in models_in(Checkpoint, bank.kept("runs")):
-                if student.about["step"] == self.step.number:
-                    yield from student.trained_images
-
-    def _is_named(self, made_from: dict[str, Any]) -> bool:
-        """In a cache that projects share, a task's name may be another's too."""
-        is_ours = made_from["task"] == self.step.task.name and not self._cache.is_shared
-        return is_ours and made_from["split"] in self._splits
-
     def _files_in_project(self) -> Iterator[Path]:
         steps = steps_of(self.step.project)
         for folder in (WORK, RESULTS, PROVENANCE):
@@ -225,15 +190,6 @@ class Retirement:
 
     def _in_git(self) -> list[str]:
         return sorted(git.paths_ever_added().intersection(self._git_paths))
-
-
-def _banked_keys(step: Step, split: str) -> set[str]:
-    """Every key under which the bank may hold something made from this split's images."""
-    if not step.prepared.rows_file(split).exists():
-        return set()
-    keys = {key for row in step.rows(split) for key in (row.key, row.image_key)}
-    rehearsals = step.past_stores.glob("*/*/rehearsal.zarr") if split == "train" else ()
-    return keys.union(*(Store(path).keys for path in rehearsals))
 
 
 def unfinished_retirement(task: str) -> LogitbankError:

@@ -118,8 +118,8 @@ class Step:
         return self.project.locate(self.task.teacher or self.project.params.teacher.model)
 
     def teacher(self, name: str | None = None) -> VlmSpec:
-        settings, bank = self.project.params.teacher, self.project.bank
-        return VlmSpec.find(name or self.teacher_name, settings.prompt, settings.precision, bank)
+        name, settings = name or self.teacher_name, self.project.params.teacher
+        return self.project.find_vlm(name, settings.prompt, settings.precision, self.project.bank)
 
     @property
     def has_imported_teacher(self) -> bool:

@@ -80,10 +80,11 @@ class TrainStudent(StepStage, BankingStage):
         students = list(models_in(Checkpoint, step.models.glob("*/seed-*")))
         lacking = {(method, seed) for method in params.methods for seed in params.seeds}
         lacking -= {_run_of(student) for student in students if student.settings == params.student}
-        for student in usage.banked(Checkpoint) if lacking else ():
-            is_like = student.about["step"] == step.number and student.settings == params.student
-            if is_like and _run_of(student) in lacking:
-                students.append(student)
+        if lacking:
+            banked = (s for s in usage.banked(Checkpoint) if s.about["step"] == step.number)
+            students += [
+                s for s in banked if s.settings == params.student and _run_of(s) in lacking
+            ]
         for student in students:
             usage.whole.update(filter(None, [student.run, student.about["start"]]))
             usage.whole.add(digest(StudentSpec(student, Path(), None).recipe))

@@ -99,7 +99,7 @@ class LvlmProject(Project[LvlmParams]):
 
     def vlm(self, model: str | None = None) -> VlmSpec:
         vlm = self.params.vlm
-        return VlmSpec.find(self.locate(model or vlm.model), vlm.prompt, vlm.precision, self.bank)
+        return self.find_vlm(self.locate(model or vlm.model), vlm.prompt, vlm.precision, self.bank)
 
     def adapter_folder(self, kind: str) -> Path:
         return self.root / ADAPTERS / kind

@@ -42,9 +42,10 @@ class TrainGrounding(LvlmStage, BankingStage):
         yield features
         ready = {kind: own for kind, own, count in project.unasked(training) if not count}
         total = to_train = len(project.groundings())
-        for _, folder, grounding in () if features.to_do else self._groundings(ready):
-            if grounding.kept(folder, bank.run(grounding.key)):
-                to_train -= 1
+        if not features.to_do:
+            for _, folder, grounding in self._groundings(ready):
+                if grounding.kept(folder, bank.run(grounding.key)):
+                    to_train -= 1
 
         def seconds() -> float:
             from logitbank.pipeline.lvlm.timing_probes import seconds_to_ground

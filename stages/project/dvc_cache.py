@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -110,11 +111,16 @@ class CachedOutput:
     files: dict[str, Path]
     current_at: Path | None  # the output that has this version now
 
+    @cached_property
     def made_from(self) -> dict[str, Any]:
         with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
             found = json.loads(self.files[IMAGE_LIST].read_bytes())
             return {name: found[name] for name in ("task", "split", "images")}
         return {"task": None, "split": None, "images": []}
+
+    @property
+    def images(self) -> list[str]:
+        return self.made_from["images"]
 
 
 class DvcCache:
@@ -126,12 +132,17 @@ class DvcCache:
                 for out in repo.index.outs
                 if out.hash_info
             }
-        self.is_shared = not self._folder.is_relative_to(Path.cwd())
+        self._is_shared = not self._folder.is_relative_to(Path.cwd())
 
     @property
     def outputs(self) -> list[CachedOutput]:
         """As they are on disk now."""
         return list(map(self._output, sorted(self._folder.glob("*/*.dir"))))
+
+    def is_of(self, output: CachedOutput, task: str, splits: Sequence[str]) -> bool:
+        """In a cache that projects share, a task's name may be another's too."""
+        is_ours = output.made_from["task"] == task and not self._is_shared
+        return is_ours and output.made_from["split"] in splits
 
     def files_of(self, going: Sequence[CachedOutput]) -> list[Path]:
         """Those that no other output has, in an order that a second attempt can finish."""

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -12,6 +12,7 @@ from logitbank.cache.bank import Bank, default_bank, project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project.git import keep_out_of_git
 from logitbank.stages.project.params import ProjectParams
 from logitbank.stages.project.pins import pinned
@@ -33,6 +34,10 @@ class Project(ABC, Generic[Params]):
     given_workers: Workers | None = None
     # What Git must ignore in a project of this kind, beyond the usual.
     private: ClassVar[Sequence[str]] = ()
+
+    def __post_init__(self) -> None:
+        # Finding a hub model asks the hub, so each is found once.
+        self.find_vlm, self._find_encoder = cache(VlmSpec.find), cache(EncoderSpec.find)
 
     @abstractmethod
     def local_inputs(self) -> Iterable[str | None]:
@@ -103,7 +108,7 @@ class Project(ABC, Generic[Params]):
 
     def encoder(self) -> EncoderSpec:
         features = self.params.features
-        return EncoderSpec.find(self.locate(features.encoder), features.grid, self.bank)
+        return self._find_encoder(self.locate(features.encoder), features.grid, self.bank)
 
     def keep_inputs_out_of_git(self) -> None:
         keep_out_of_git(self.root, [task.path for task in self.params.tasks], self.local_inputs())

@@ -45,10 +45,12 @@ class Provenance:
     @classmethod
     @contextmanager
     def editing(cls, home: Path) -> Iterator[Self]:
-        if not (ignored := home / PROVENANCE / ".gitignore").exists():
+        ignored = home / PROVENANCE / ".gitignore"
+        if not ignored.exists():
             write_bytes(ignored, b"*\n")
         with FileLock(home / PROVENANCE / "lock"):
-            yield (provenance := cls.of(home))
+            provenance = cls.of(home)
+            yield provenance
             if provenance != cls.of(home) or (home / FIRST_BANK_LIST).exists():
                 write_sealed(home / RECORD, asdict(provenance), FORMAT_VERSION)
                 (home / FIRST_BANK_LIST).unlink(missing_ok=True)

@@ -62,7 +62,8 @@ class Grounder(nn.Module):
         # Last, so that with one seed the designs start alike in all that they share.
         self.coattention = None if design == "gvle" else CoAttention(settings)
         self.alignment = Alignment(width) if design == "aligned" else None
-        steps = (torch.arange(side := math.isqrt(patches)) + 0.5) / side
+        side = math.isqrt(patches)
+        steps = (torch.arange(side) + 0.5) / side
         self.centres = nn.Buffer(torch.cartesian_prod(steps, steps).flip(1), persistent=False)
 
     def forward(

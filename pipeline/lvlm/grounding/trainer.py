@@ -43,7 +43,8 @@ def train_grounder(
     else:
         vit = new_vit(settings, None)
     model = Grounder(settings, about["design"], about["shape"], len(about["answers"]), vit)
-    use_onednn(model.to(device := best_device()).requires_grad_().train())
+    device = best_device()
+    use_onednn(model.to(device).requires_grad_().train())
     column = {answer: n for n, answer in enumerate(about["answers"])}
     labels = np.array([column[row.answer] for row in examples.rows])
 
