@@ -23,6 +23,10 @@ class DamageError(LogitbankError):
         return f"{self.finding}. {MEND}"
 
 
+class OwnCodeError(LogitbankError):
+    """The user's own code raised an exception."""
+
+
 class ReadOnlyError(LogitbankError):
     def __init__(self, part: Path) -> None:
         super().__init__(

@@ -26,20 +26,28 @@ def publishing(target: Path) -> Iterator[Path]:
     """Yield a path to build a file or folder at. On success it replaces `target`, by rename."""
     # A link to a file is replaced, not followed: DVC links its outputs to objects in its cache.
     target = target.resolve() if target.is_dir() else target.parent.resolve() / target.name
-    with room_for(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        _sweep(target)
-        scratch = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{target.name}.", target.parent))
+    with room_for(target), scratch_in(target.parent, target.name) as scratch:
+        draft = scratch / "draft"
+        yield draft
+        for path in [*draft.rglob("*"), draft]:
+            _sync(path)
+        _swap(draft, target)
+        _sync(target.parent)
+
+
+@contextmanager
+def scratch_in(folder: Path, name: str) -> Iterator[Path]:
+    """A hidden folder that goes when the block ends, or is swept up if the process is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _sweep(folder / name)
+    scratch, owner = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{name}.", folder)), os.getpid()
     try:
-        with room_for(target), FileLock(scratch / "lock"):
-            draft = scratch / "draft"
-            yield draft
-            for path in [*draft.rglob("*"), draft]:
-                _sync(path)
-            _swap(draft, target)
-            _sync(target.parent)
+        with FileLock(scratch / "lock", thread_local=False):
+            yield scratch
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        # A forked child must leave it to its parent.
+        if os.getpid() == owner:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

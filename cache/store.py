@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitbank.cache.artifact import Artifact
 from logitbank.cache.bank import Bank
@@ -97,7 +98,13 @@ class Store(Artifact):
         self, keys: Sequence[str], labels: Sequence[str] | None = None, array: str = "logits"
     ) -> Values:
         """`logits` or `loss` for these rows and labels, wherever they stand in the store."""
-        columns = self._columns(self.labels if labels is None else labels)
+        labels = self.labels if labels is None else labels
+        values = np.empty((len(keys), len(labels)), np.float32)
+        for places, found in self.read_by_chunk(self.positions(keys), labels, array):
+            values[places] = found
+        return values
+
+    def positions(self, keys: Sequence[str]) -> NDArray[np.intp]:
         stored, wanted = key_array(self.keys), key_array(keys)
         order = stored.argsort(kind="stable")
         rows = order[np.searchsorted(stored, wanted, sorter=order).clip(max=len(order) - 1)]
@@ -106,12 +113,17 @@ class Store(Artifact):
                 f"{self.path} was made for other rows: it lacks {absent} of these {len(keys)}. "
                 "Cache the teacher again for this task; only the missing rows are scored."
             )
-        values = np.empty((len(rows), len(columns)), np.float32)
-        height = self._array(array).chunks[0]
-        for number in np.unique(rows // height):
-            here = rows // height == number
-            values[here] = self._chunk(array, number)[np.ix_(rows[here] % height, columns)]
-        return values
+        return rows
+
+    def read_by_chunk(
+        self, rows: NDArray[np.intp], labels: Sequence[str], array: str
+    ) -> Iterator[tuple[NDArray[np.intp], Values]]:
+        """For each chunk in turn: the places in `rows` of those that it has, and their values."""
+        columns, height = self._columns(labels), self._array(array).chunks[0]
+        order = np.argsort(rows // height, kind="stable")
+        numbers, starts = np.unique(rows[order] // height, return_index=True)
+        for number, places in zip(numbers, np.split(order, starts[1:]), strict=False):
+            yield places, self._chunk(array, number)[rows[places] % height].take(columns, axis=1)
 
     def whole_chunks(self) -> Iterator[tuple[list[str], Values]]:
         """Row keys and the teacher's values, for each chunk that is undamaged."""

@@ -29,6 +29,8 @@ DataSet = Literal[
 INSTRUCTBLIP = "Salesforce/instructblip-flan-t5-xl"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 PROMPT = "Question: {question} Short answer:"
+# In its place, for a teacher that matches an image with a text, as CLIP does.
+CONTRASTIVE_PROMPT = "{question} {answer}"
 # Pinned, because students outlive their data and must keep the encoder that they were trained on.
 ENCODER = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
 GRID = 5

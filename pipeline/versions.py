@@ -8,11 +8,13 @@ VERSIONS = {
     "preparation": 1,  # a task's rows, splits, counts and floors
     "encoding": 1,  # image features
     "scoring": 1,  # a VLM's V and its vision tower's output. Raising it costs every teacher pass
+    "contrastive": 1,  # the logits of CLIP and its kin
+    "own-teacher": 1,  # how a teacher of the user's own is called
     "inference": 1,  # a trained student's logits
     "weights": 1,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
     "evaluation": 1,
-    "report": 1,
+    "report": 2,
     # What each method adds to training.
     "ft": 1,
     "er": 1,

@@ -1,7 +1,7 @@
 """The adaptive weights of LMT++, equations 6 to 18."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -33,12 +33,18 @@ def imbalance_ratio(counts: Mapping[str, int]) -> float:
     return max(counts.values()) / min(counts.values())
 
 
+def shares_by_accuracy(accuracies: Sequence[float]) -> list[float]:
+    """The paper's rule for dividing a weight between teachers. If none is right, all are equal."""
+    total = sum(accuracies)
+    return [own / total if total else 1 / len(accuracies) for own in accuracies]
+
+
 def adaptive_weights(
     evidence: Evidence, alpha: float, domain_share: float, log_base: float
 ) -> Weights:
     """Equations 16 and 17. θ_DS is `domain_share` of 1 − α, and θ_DI is the rest."""
     past, llm = evidence.acc_past or 0.0, evidence.acc_llm or 0.0
-    for_domain = past / (past + llm) if past + llm else 0.5
+    for_domain = shares_by_accuracy([past, llm])[0]
     for_imbalance = 1 / (1 + math.log(evidence.imbalance, log_base))
     past_share = domain_share * for_domain + (1 - domain_share) * for_imbalance
     return Weights.shared(alpha, past_share)

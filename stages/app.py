@@ -20,6 +20,7 @@ from logitbank.stages.commands import (
     gc,
     generate_qa,
     import_,
+    import_scores,
     init,
     inspect,
     plan,
@@ -64,7 +65,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         evaluate_lvlm.evaluate_lvlm,
     ],
     "Trained models": [ask.ask, explain.explain],
-    "Stores and the bank": [inspect.inspect, verify.verify, gc.gc],
+    "Stores and the bank": [import_scores.import_scores, inspect.inspect, verify.verify, gc.gc],
     "Speed": [plan.plan, bench.bench],
 }
 

@@ -24,8 +24,10 @@ AsJson = Annotated[bool, Option("--json", help="Print one line of JSON.")]
 TaskOrStage = Annotated[
     Path | None, Argument(help="A folder with a qa.csv. With none, this runs a project's stage.")
 ]
-Prompt = Annotated[str, Option(help="Text that holds {question}.")]
-Teacher = Annotated[str | None, Option(help="A hub name, or the folder of a model or an adapter.")]
+Prompt = Annotated[str, Option(help="It holds {question}, or for CLIP and its kin, {answer}.")]
+Teacher = Annotated[
+    str | None, Option(help="A hub name, a model's or adapter's folder, or a .py file.")
+]
 Labels = Annotated[
     Path | None,
     Option(help="A file with one answer a line.", show_default="the training rows' answers"),

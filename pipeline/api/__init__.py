@@ -1,11 +1,24 @@
-"""The Python API: cache a teacher, read its logits by row, and ask a student, without DVC."""
+"""The Python API: cache any teacher, train and use students, or feed a loop of your own."""
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
-from logitbank.pipeline.api.caching import cache_llm
+from logitbank.pipeline.api.caching import cache_llm, import_scores
 from logitbank.pipeline.api.model import Model
-from logitbank.pipeline.api.rows import read_task
+from logitbank.pipeline.api.own_loop import WithLogits, distillation_loss
+from logitbank.pipeline.api.rows import make_task, read_task
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 
-__all__ = ["LogitbankError", "Model", "Row", "Store", "cache_llm", "load_image", "read_task"]
+__all__ = [
+    "LogitbankError",
+    "Model",
+    "Row",
+    "Store",
+    "WithLogits",
+    "cache_llm",
+    "distillation_loss",
+    "import_scores",
+    "load_image",
+    "make_task",
+    "read_task",
+]

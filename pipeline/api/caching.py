@@ -1,24 +1,34 @@
 """Caching a teacher."""
 
-from collections.abc import Sequence
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+from numpy.typing import ArrayLike
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import scratch_in
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.choosing import find_teacher, labels_for
 from logitbank.pipeline.scoring.publishing import cache_scores
-from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.scoring.tables import write_logits
+from logitbank.pipeline.teachers.base import FrozenTeacher
+from logitbank.pipeline.teachers.own import Function, OwnSpec
 
 
 @borrowed_process()
 def cache_llm(
     rows: Sequence[Row],
     answers: Sequence[str],
-    model: str | Path,
+    model: str | Path | Function,
     out: str | Path,
     *,
     prompt: str = defaults.PROMPT,
@@ -27,11 +37,41 @@ def cache_llm(
     workers: int = 1,
     scheduler: str | None = None,
 ) -> Store:
-    """Score rows × answers with a VLM into the store `out`. Only cells new to the bank cost."""
+    """Score rows × answers with any teacher into the store `out`. Only new cells cost."""
     if not rows or not answers or len(set(answers)) < len(answers):
         raise LogitbankError("Give at least one row and one answer, and no answer twice.")
     opened = Bank(bank)
-    spec = VlmSpec.find(str(model), prompt, precision, opened)
-    with Workers(workers, scheduler) as pool:
-        cache_scores(spec, rows, answers, Path(out), opened, pool)
+    found = find_teacher(model, prompt, precision, opened)
+    with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
+        cache_scores(spec, rows, labels_for(spec, answers), Path(out), opened, pool)
     return Store(out)
+
+
+def import_scores(
+    rows: Sequence[Row], answers: Sequence[str], logits: ArrayLike, out: str | Path
+) -> Store:
+    """Make the store `out` from logits, as rows × answers, that were computed elsewhere."""
+    if hasattr(logits, "detach"):
+        logits = logits.detach().float().cpu()
+    write_logits(rows, answers, logits, Path(out), name=Path(out).stem)
+    return Store(out)
+
+
+@contextmanager
+def _for_workers(spec: FrozenTeacher, workers: Workers, bank: Bank) -> Iterator[FrozenTeacher]:
+    """An object goes to each worker once, by way of a file, and not with every job."""
+    if workers.in_process or not isinstance(spec, OwnSpec) or spec.source:
+        yield spec
+        return
+    import cloudpickle
+
+    bank.require_writable()
+    with scratch_in(bank.root, "teacher") as folder:
+        with (folder / "teacher").open("wb") as file:
+            cloudpickle.dump(spec.made, file)
+        yield replace(spec, make=partial(_unpickled, folder / "teacher"))
+
+
+def _unpickled(path: Path) -> Function:
+    with path.open("rb") as file:
+        return pickle.load(file)

@@ -1,13 +1,89 @@
-"""Rows to work on."""
+"""Tasks to work on: from a folder, a DataFrame or images in memory."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from PIL import Image, ImageOps
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import bytes_digest
 from logitbank.pipeline.data import task as tasks
 from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.data.writing import new_task, write_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PNG_MODES = ("1", "L", "LA", "RGB", "RGBA", "I;16", "I;16B")
 
 
-def read_task(folder: Path | str) -> tasks.Task:
+def read_task(folder: Path | str) -> Task:
     """A task whose rows and images are sound, and whose splits do not overlap unless declared."""
     task = tasks.read_task(folder)
     require_no_leaks([task])
     return task
+
+
+def make_task(
+    table: "pd.DataFrame | Iterable[Mapping[str, Any]]",
+    folder: Path | str,
+    images: Path | str = ".",
+) -> Task:
+    """Write a table with the columns of qa.csv as the task `folder`, and read that.
+
+    An image is a path from the folder `images`, which is not copied, or a PIL image or an array.
+    """
+    import pandas as pd
+
+    frame = table if isinstance(table, pd.DataFrame) else pd.DataFrame(list(table), dtype=object)
+    frame = frame.rename(columns=lambda name: str(name).strip().lower())
+    if frame.empty or "image" not in frame:
+        raise LogitbankError("The table needs rows, and the columns image, question and answer.")
+    out, base = Path(folder).expanduser(), Path(images).expanduser()
+    saved: dict[tuple[object, ...], str] = {}
+    with new_task(out, {"format": "python"}) as draft:
+        rows = [
+            {str(name): _cell(value) for name, value in record.items() if name != "image"}
+            | {"image": _image(record["image"], base, draft, saved)}
+            for record in frame.to_dict("records")
+        ]
+        write_rows(draft, rows)
+    return read_task(out)
+
+
+def _cell(value: Any) -> str:
+    import pandas as pd
+
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return ""
+    # A column with a gap in it turns 2 into 2.0.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _image(value: Any, base: Path, draft: Path, saved: dict[tuple[object, ...], str]) -> str:
+    """Its path for qa.csv. One in memory is saved once, with its pixels and nothing else."""
+    if isinstance(value, str | Path):
+        return str((base / Path(value).expanduser()).absolute())
+    try:
+        image = value if isinstance(value, Image.Image) else Image.fromarray(np.asarray(value))
+    except (TypeError, ValueError):
+        image = None
+    if image is None or image.mode in ("I", "F"):
+        raise LogitbankError(
+            f"An image is a {type(value).__name__} that has no 8-bit or 16-bit pixels. Give a "
+            "path, a PIL image, or an array of height × width × 3 in uint8."
+        )
+    image = ImageOps.exif_transpose(image)
+    if image.mode not in PNG_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    pixels = image.mode, image.size, bytes_digest(image.tobytes())
+    if pixels not in saved:
+        # Numbered in the table's order, in which frames of one video are neighbours.
+        saved[pixels] = f"images/{len(saved):06d}.png"
+        (draft / "images").mkdir(exist_ok=True)
+        image.info.clear()
+        image.save(draft / saved[pixels], compress_level=1)
+    return saved[pixels]

@@ -5,6 +5,7 @@ import io
 import struct
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from logitbank.cache.errors import LogitbankError
@@ -55,6 +56,12 @@ def load_image(row: Row) -> Image.Image:
     if key != row.image_key:
         raise LogitbankError(f"{row.path} changed after the task was read. Run again.")
     return image
+
+
+def drawn_image() -> Image.Image:
+    """One that is always the same, and shows no patient."""
+    y, x = np.mgrid[:96, :128]
+    return Image.fromarray(np.dstack([2 * x, x * y % 256, 255 - 2 * y]).astype(np.uint8))
 
 
 def _decode(content: bytes) -> tuple[Image.Image, bool]:

@@ -107,11 +107,13 @@ def matrix(results: Results, method: str) -> Table:
 def weights(results: Results) -> Table:
     names = {"alpha": "α", "beta": "β", "chi": "χ", "acc_past": "past students' accuracy"}
     names |= {"acc_llm": "VLM's accuracy", "imbalance": "imbalance ratio"}
-    splits = {step["step"]: step["split"] for step in results.teacher.to_dict("records")}
+    splits: dict[int, set[str]] = {}
+    for teacher in results.teacher.to_dict("records"):
+        splits.setdefault(teacher["step"], set()).add(MEASURED_ON[teacher["split"]])
     rows: list[list[Cell]] = []
     for _, own in results.taught.groupby(["method", "step"], sort=False):
         step = int(own.step.iloc[0])
-        measured_on = MEASURED_ON[splits[step]] if own.acc_llm.notna().any() else ""
+        measured_on = " and ".join(sorted(splits[step])) if own.acc_llm.notna().any() else ""
         rows.append(
             [own.method.iloc[0], step, *(float(own[name].mean()) for name in names), measured_on]
         )
@@ -163,11 +165,11 @@ def teacher(results: Results) -> Table:
     header = list(records[0]) if records else []
     rows = [list(record.values()) for record in records]
     note = (
-        "Its accuracy is that of the lowest V. A teacher that was tuned on the step's training "
+        "Its accuracy is that of its best answer. A teacher that was tuned on the step's training "
         "rows is measured on validation rows. The floor is on test rows. "
         "Saved is an estimate: the same scorer run again in every epoch of every run that uses it."
     )
-    return Table("teacher", "The VLM teacher", note, header, rows)
+    return Table("teacher", "The frozen teachers", note, header, rows)
 
 
 def _final_step(results: Results) -> str:

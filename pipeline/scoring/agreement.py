@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
 from logitbank.cache.bank import PROBE, Bank
-from logitbank.cache.errors import LogitbankError
+from logitbank.cache.errors import LogitbankError, OwnCodeError
 from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest, key_array
 from logitbank.cache.partition import Partition
 from logitbank.cache.selection import Selection
 from logitbank.cache.software import in_words, software
 from logitbank.cache.values import Values
+from logitbank.pipeline.data.images import drawn_image
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.teachers.base import TeacherSpec
 
@@ -49,7 +49,12 @@ class Agreement:
         for shard in self.partition.shards():
             if shard.keys[0] == key:
                 return self._compare([row], [PROBE_KEY], shard.labels)
-        self.partition.add([PROBE_KEY], labels, self.score([row], labels), origin="")
+        # A teacher of the user's own may not take a question that is not its task's.
+        try:
+            values = self.score([row], labels)
+        except OwnCodeError:
+            return
+        self.partition.add([PROBE_KEY], labels, values, origin="")
 
     def _compare(self, rows: Sequence[Row], keys: Sequence[str], labels: Sequence[str]) -> None:
         banked = self.partition.select(keys, labels)
@@ -67,11 +72,8 @@ class Agreement:
 
 def _probe_row(bank: Bank) -> Row:
     """Its file is in the bank, where every worker can read it."""
-    y, x = np.mgrid[:96, :128]
     content = io.BytesIO()
-    Image.fromarray(np.dstack([2 * x, x * y % 256, 255 - 2 * y]).astype(np.uint8)).save(
-        content, "PPM"
-    )
+    drawn_image().save(content, "PPM")
     file = bank.root / PROBE
     if not file.exists() or file.read_bytes() != content.getvalue():
         write_bytes(file, content.getvalue())

@@ -15,7 +15,7 @@ SAME_LOSS = 1e-3
 
 
 def teacher_fault(loss: Values) -> str | None:
-    """Why a VLM's losses, as rows × answers, tell a student nothing, if they do not."""
+    """Why these losses or logits, as rows × answers, tell a student nothing, if they do not."""
     # A softmax is blind to what is added to a whole row.
     relative = loss - loss.min(axis=1, keepdims=True)
     if loss.shape[1] < 2 or np.ptp(relative, axis=0).max() > SAME_LOSS:
@@ -40,17 +40,16 @@ def describe_store(store: Store) -> dict[str, Any]:
         for name, logits in forms.items():
             logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
             entropies.setdefault(name, []).append(-(np.exp(logs) * logs).sum(axis=1))
-        if is_vlm:
-            # The first rows, and those with an answer's extremes, stand for a chunk.
-            relative = values - values.min(axis=1, keepdims=True)
-            telling = {*relative.argmin(0), *relative.argmax(0), *range(min(2, len(values)))}
-            extremes.append(relative[sorted(telling)])
+        # The first rows, and those with an answer's extremes, stand for a chunk.
+        relative = values - values.min(axis=1, keepdims=True)
+        telling = {*relative.argmin(0), *relative.argmax(0), *range(min(2, len(values)))}
+        extremes.append(relative[sorted(telling)])
     most = np.log(max(2, len(store.labels)))
     return {
         "teacher": store.teacher,
         "fingerprint": store.fingerprint,
         "software": store.software,
-        "fault": teacher_fault(np.concatenate(extremes)) if extremes else None,
+        "fault": teacher_fault(np.concatenate(extremes)),
         "rows": len(store.keys),
         "labels": len(store.labels),
         "bytes": size_of(store.path),

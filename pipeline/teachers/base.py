@@ -59,3 +59,14 @@ class TeacherSpec(Protocol):
         """Whether it can score any image, and not only those whose features it was given."""
 
     def load(self) -> Teacher: ...
+
+
+class FrozenTeacher(TeacherSpec, Protocol):
+    """A teacher that a user can name: anything but the encoder and the past students."""
+
+    @property
+    def answers(self) -> Sequence[str] | None:
+        """The only answers that it can score, or None if it can score any."""
+
+    def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
+        """Raise, with the reason, if it cannot score these. It is cheap beside scoring them."""

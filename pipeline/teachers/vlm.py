@@ -42,6 +42,7 @@ class VlmSpec:
     embeddings: Mapping[str, Values] | None = None
     quantity = "loss"
     reads_images = True
+    answers = None
 
     @classmethod
     def find(

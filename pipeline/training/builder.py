@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,8 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
-from logitbank.pipeline.training.targets import CachedVlm, Targets
-from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio
+from logitbank.pipeline.training.targets import CachedTeacher, Targets
+from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio, shares_by_accuracy
 
 
 @dataclass(frozen=True)
@@ -69,23 +70,24 @@ class RunBuilder:
             hits[past.path] = cache_scores(spec, past.rows, past.student.answers, past.path, bank)
         return hits
 
-    def weights(self, learner: Learner, vlm: CachedVlm | None = None) -> dict[str, Any]:
-        """α, β and χ, with the evidence for them. `vlm` is for a method that uses one."""
-        return self._weights(learner, self._past_targets(learner), vlm)
+    def weights(self, learner: Learner, frozen: Sequence[CachedTeacher] = ()) -> dict[str, Any]:
+        """α, β and χ, with the evidence for them. `frozen` is for a method that `uses_vlm`."""
+        return self._weights(learner, self._past_targets(learner), frozen)
 
     def run(
         self,
         learner: Learner,
-        vlm: CachedVlm | None = None,
+        frozen: Sequence[CachedTeacher] = (),
         old_tasks: Sequence[tuple[Sequence[Row], Path]] = (),
     ) -> Run:
         """For a method that reads old rows, `old_tasks` has each task's, and their features."""
         method, past = learner.method, self._past_targets(learner)
-        weights = self._weights(learner, past, vlm)
+        weights = self._weights(learner, past, frozen)
         teachers = [(self._by_row(weights, "beta_i"), targets) for targets in past]
-        if vlm:
-            targets = replace(vlm.targets, logits=method.vlm_logits(vlm.targets.logits))
-            teachers.append((self._by_row(weights, "chi"), targets))
+        for n, teacher in enumerate(frozen, 1):
+            targets = replace(teacher.targets, logits=method.vlm_logits(teacher.targets.logits))
+            share = "chi" if len(frozen) == 1 else f"chi_{n}"
+            teachers.append((self._by_row(weights, share), targets))
         rate = self.training.rate
         if learner.step > 1 and not self.has_own_rate:
             rate *= learner.options.rate_factor
@@ -123,18 +125,19 @@ class RunBuilder:
         return in_fixed_order(self.rows)
 
     def _weights(
-        self, learner: Learner, past: list[Targets], vlm: CachedVlm | None
+        self, learner: Learner, past: list[Targets], frozen: Sequence[CachedTeacher]
     ) -> dict[str, Any]:
         method, settings = learner.method, learner.method.distillation(self.distill)
-        if (vlm is not None) != (method.uses_vlm and learner.step > 1):
-            need = "no VLM" if vlm else "a VLM's store"
+        if bool(frozen) != (method.uses_vlm and learner.step > 1):
+            need = "no frozen teacher" if frozen else "a frozen teacher, such as a VLM,"
             raise LogitbankError(f"The method {method.name} takes {need} at step {learner.step}.")
-        if vlm and vlm.fault and not method.takes_flat_vlm:
-            raise LogitbankError(
-                f"The teacher of step {learner.step} {vlm.fault}, so it has nothing to teach. "
-                "Choose another, import the task again with each row's own scores if they came "
-                "with it, or list only methods that need no VLM, such as `no-llm`."
-            )
+        for teacher in frozen:
+            if teacher.fault and not method.takes_flat_vlm:
+                raise LogitbankError(
+                    f"{teacher.store.teacher['name']}, a teacher of step {learner.step}, "
+                    f"{teacher.fault}, so it has nothing to teach. Choose another, import each "
+                    "row's own scores, or list only methods that need none, such as `no-llm`."
+                )
         imbalance = imbalance_ratio(self.answer_counts)
         past_right = np.array([targets.is_right(self._ordered) for targets in past])
         answers = np.array([row.answer for row in self._ordered])
@@ -142,9 +145,10 @@ class RunBuilder:
         def over(answer: str) -> dict[str, Any]:
             """From the rows that have this answer, or from all if it is empty."""
             rows = answers == answer if answer else slice(None)
+            accuracies = [own.accuracy_by_answer.get(answer, own.accuracy) for own in frozen]
             evidence = Evidence(
                 acc_past=float(past_right[:, rows].mean()) if past else None,
-                acc_llm=vlm.accuracy_by_answer.get(answer, vlm.accuracy) if vlm else None,
+                acc_llm=fmean(accuracies) if frozen else None,
                 imbalance=imbalance,
             )
             weights = Weights()
@@ -152,11 +156,14 @@ class RunBuilder:
                 weights = method.weights(evidence, settings, learner.options)
             beta_i = weights.beta / max(1, len(past))
             found = {**asdict(weights), "beta_i": beta_i, **asdict(evidence)}
+            if len(frozen) > 1:
+                for n, share in enumerate(shares_by_accuracy(accuracies), 1):
+                    found |= {f"chi_{n}": share * weights.chi, f"acc_llm_{n}": accuracies[n - 1]}
             # Rounded, so that the last bit of a logarithm does not differ between machines.
             return {name: round(value, 12) for name, value in found.items() if value is not None}
 
         record = over("")
-        if settings.per_class and (past or vlm):
+        if settings.per_class and (past or frozen):
             record["by_answer"] = {name: over(name) for name in np.unique(answers).tolist()}
         return record
 

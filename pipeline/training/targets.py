@@ -11,6 +11,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.cache.values import Values, inverse
 from logitbank.pipeline.data.rows import Row, in_fixed_order
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.scoring.choosing import spelled_for
 from logitbank.pipeline.scoring.inspection import teacher_fault
 
 
@@ -26,8 +28,8 @@ class Targets:
         return np.array([self.answers[n] == row.answer for n, row in zip(best, rows, strict=True)])
 
 
-class CachedVlm:
-    """A VLM's store, as the teacher of one step's training rows."""
+class CachedTeacher:
+    """A frozen teacher's store, as it teaches one step's training rows."""
 
     def __init__(
         self,
@@ -37,12 +39,14 @@ class CachedVlm:
         transform: str = "inverse",
         validation: tuple[Store, Sequence[Row]] | None = None,
     ) -> None:
-        """`spelled` maps each answer to the text that the VLM scored for it.
+        """`spelled` maps each answer to its label. `transform` makes logits of a VLM's loss.
 
-        A VLM that was tuned on `rows` is measured on the store and the rows of `validation`.
+        A teacher that was tuned on `rows` is measured on the store and the rows of `validation`.
         """
         self.store, self.rows = store, in_fixed_order(rows)
-        self._spelled, self._transform = spelled, transform
+        # Published scores cover the authors' answers, which may be only some of ours.
+        known = store.labels if store.teacher["kind"] == IMPORTED else store.teacher.get("answers")
+        self._spelled, self._transform = spelled_for(known, spelled), transform
         self.targets = self._targets(store, self.rows)
         right, measured = self.targets.is_right(self.rows), self.rows
         if validation:
@@ -61,17 +65,19 @@ class CachedVlm:
             return None
         keys = list(dict.fromkeys(row.key for row in self.rows))
         labels = list(dict.fromkeys(self._spelled.values()))
-        return teacher_fault(self.store.read(keys, labels, "loss"))
+        return teacher_fault(self.store.read(keys, labels, self.store.quantity))
 
     def _targets(self, store: Store, rows: Sequence[Row]) -> Targets:
         labels = list(self._spelled.values())
-        loss = store.read([row.key for row in rows], labels, "loss")
+        values = store.read([row.key for row in rows], labels, store.quantity)
+        if store.quantity == "logits":
+            return Targets(list(self._spelled), values)
         if self._transform == "normalised" and not store.tokens:
             raise LogitbankError(
                 f"{store.path} has no token counts. Choose another `distill.transform`."
             )
         tokens = np.array([store.tokens.get(label, 1) for label in labels], np.float32)
-        return Targets(list(self._spelled), logits_from_loss(loss, tokens, self._transform))
+        return Targets(list(self._spelled), logits_from_loss(values, tokens, self._transform))
 
 
 def logits_from_loss(loss: Values, tokens: Values, transform: str) -> Values:

@@ -32,7 +32,7 @@ def cache_llm(
     bank: options.BankFolder = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Score every row and answer with a vision-language model, into a Zarr store."""
+    """Score every row and answer with a frozen teacher, into a Zarr store."""
     if step:
         return run_stage(context, "as_json")
     if not (task and model and out):
@@ -62,14 +62,15 @@ def teacher_pass(
     """What `cache-llm` scores by hand, and so what `plan` estimates."""
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
+    from logitbank.pipeline.scoring.choosing import adapter_of, find_teacher, labels_for
     from logitbank.pipeline.scoring.filling import TeacherPass
-    from logitbank.pipeline.teachers.vlm import VlmSpec
 
-    require_images(task, "Its scores, if any, are in its teacher.zarr.")
+    spec = find_teacher(model, prompt, precision, bank)
+    if spec.reads_images:
+        require_images(task, "Its scores, if any, are in its teacher.zarr.")
     found = read_task(task, bank)
-    rows, answers = found.split(split), read_labels(labels) if labels else found.answers()
-    spec = VlmSpec.find(model, prompt, precision, bank)
-    if spec.adapter:
+    if adapter := adapter_of(spec):
         tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
-        spec.adapter.require_unseen(tested, trained, f"test rows of {task}")
-    return TeacherPass(spec, rows, answers)
+        adapter.require_unseen(tested, trained, f"test rows of {task}")
+    answers = read_labels(labels) if labels else found.answers()
+    return TeacherPass(spec, found.split(split), labels_for(spec, answers))

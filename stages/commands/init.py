@@ -13,9 +13,9 @@ def init(
         list[Path] | None, Option(help="A task's folder; repeat it, in order. With none: the demo.")
     ] = None,
     teacher: Annotated[
-        str | None,
+        list[str] | None,
         Option(
-            help="A hub name or a folder. With an lvlm preset, the model to tune.",
+            help="A hub name, folder or file; repeat it. With an lvlm preset, the VLM to tune.",
             show_default="InstructBLIP if a GPU can hold it, else SmolVLM",
         ),
     ] = None,
@@ -36,15 +36,19 @@ def init(
 
     require_room(folder, demo=not task)
     if preset and preset in LVLM_PRESETS:
+        if teacher and len(teacher) > 1:
+            raise BadParameter(f"--preset {preset} tunes one model. List others as its `rivals`.")
         if method:
             raise BadParameter(f"--method is for continual learning, not for --preset {preset}.")
-        tuning = lvlm.new_project(folder, task or [], teacher, seed or [], preset)
+        tuning = lvlm.new_project(
+            folder, task or [], teacher[0] if teacher else None, seed or [], preset
+        )
         write_project(tuning)
         model, name = tuning.params.vlm.model, tuning.params.tasks[0].name
         print(f"Wrote a project that tunes {model} on {name}. Next:")
     else:
         project = continual.new_project(
-            folder, task or [], teacher, method or [], seed or [], preset
+            folder, task or [], teacher or [], method or [], seed or [], preset
         )
         write_project(project)
         count, model = len(project.params.tasks), project.params.teacher.model

@@ -4,6 +4,7 @@ import pandas as pd
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
+from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import LmtPlusPlus
 from logitbank.pipeline.report.explanation import TeacherLogits, logits_table
@@ -11,6 +12,7 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.loading import load_student, logits_of
 from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.step import Step
+from logitbank.stages.continual.teachers import teachers_of
 
 
 def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.DataFrame:
@@ -25,7 +27,9 @@ def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.Da
     if checkpoint.run != run.key:
         raise LogitbankError(f"{checkpoint.folder} was trained otherwise. Run `dvc repro` first.")
     place = list(run.rows).index(row)
-    names = [*(f"student of step {n}" for n in method.past_steps(step.number)), "VLM"]
+    names = [f"student of step {n}" for n in method.past_steps(step.number)]
+    if method.uses_vlm:
+        names += [Store(teacher.store).teacher["name"] for teacher in teachers_of(step)]
     teachers = [
         TeacherLogits(
             name,

@@ -46,7 +46,9 @@ def gather_results(project: ContinualProject) -> Results:
         ),
         floors=pd.DataFrame(floors.values(), list(floors), ["accuracy", "macro_f1"]),
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
-        teacher=pd.DataFrame([_teacher(step) for step in steps[1:] if project.uses_vlm]),
+        teacher=pd.DataFrame(
+            [own for step in steps[1:] if project.uses_vlm for own in _teachers(step)]
+        ),
         answer_counts=steps[-1].answer_counts(),
         synthetic=project.params.demo,
         splits=split_records(project),
@@ -62,12 +64,14 @@ def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[
     return [record for record in records if (record["method"], record["seed"]) == (method, seed)]
 
 
-def _teacher(step: Step) -> dict[str, Any]:
+def _teachers(step: Step) -> list[dict[str, Any]]:
     epochs = step.project.params.training_of(step.task).epochs
     passes = epochs * sum(method.uses_vlm for method, _ in step.project.runs)
     about = {"step": step.number, "task": step.task.name, "passes": passes}
     about["split"] = _teacher_split(step)
-    return about | read_versioned(step.teacher_file, FORMAT_VERSION)
+    first = read_versioned(step.teacher_file, FORMAT_VERSION)
+    others = first.pop("others", [])
+    return [about | own for own in (first, *others)]
 
 
 def _teacher_split(step: Step) -> str:

@@ -1,7 +1,7 @@
 """params.yaml of a continual-learning project."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -17,7 +17,6 @@ from logitbank.pipeline.settings import (
 )
 from logitbank.stages.project.params import (
     ProjectParams,
-    Prompt,
     Seed,
     TaskEntry,
     Text,
@@ -25,18 +24,28 @@ from logitbank.stages.project.params import (
 )
 
 
+class TeacherChoice(Settings):
+    model: Text = Field(description="a hub name, a folder, a store, or a file in teachers/")
+    prompt: Annotated[str, Field(pattern=r"\{(question|answer)\}")] = defaults.PROMPT
+    precision: defaults.Precision = Field(default="float32", description="only float32 is exact")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name_alone(cls, given: Any) -> Any:
+        return {"model": given} if cls is TeacherChoice and isinstance(given, str) else given
+
+
 class TaskParams(TaskEntry):
     rate: Positive | None = None
     epochs: Count | None = None
     teacher: Text | None = None
+    other_teachers: list[TeacherChoice] | None = None
     retired: Literal["training", "all"] | None = None
 
 
-class TeacherParams(Settings):
-    model: Text = Field(description="a hub name or a folder")
-    prompt: Prompt = defaults.PROMPT
-    precision: defaults.Precision = Field(default="float32", description="only float32 is exact")
+class TeacherParams(TeacherChoice):
     spellings: dict[str, Text] = Field(default={}, description="answer: the text to score for it")
+    others: list[TeacherChoice] = Field(default=[], description="more teachers, which share χ")
 
     @field_validator("spellings")
     @classmethod
@@ -72,6 +81,14 @@ class ContinualParams(ProjectParams):
     def frozen_steps(self) -> int:
         """A retired task's step can never be trained again, and so neither can those before it."""
         return max((n for n, task in enumerate(self.tasks, 1) if task.retired), default=0)
+
+    def teachers_of(self, task: TaskParams) -> list[TeacherChoice]:
+        """The task's own take the place of the project's."""
+        main = self.teacher.model_copy(update={"model": task.teacher or self.teacher.model})
+        return [
+            main,
+            *(self.teacher.others if task.other_teachers is None else task.other_teachers),
+        ]
 
     def training_of(self, task: TaskParams) -> TrainSettings:
         own = task.model_dump(include={"rate", "epochs"}, exclude_none=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.methods import Method, with_own_methods
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.choosing import is_own_file
 from logitbank.pipeline.settings import unknown
 from logitbank.stages.continual.frozen import read_frozen, still_known, with_frozen_values
 from logitbank.stages.continual.params import ContinualParams, TaskParams
-from logitbank.stages.project.layout import OWN_METHODS, RESULTS
+from logitbank.stages.project.layout import OWN_METHODS, OWN_TEACHERS, RESULTS
 from logitbank.stages.project.params import checked
 from logitbank.stages.project.project import Project
 
@@ -29,7 +31,11 @@ class ContinualProject(Project[ContinualParams]):
 
     def local_inputs(self) -> Iterable[str | None]:
         params = self.params
-        return [params.teacher.model, params.features.encoder, *(t.teacher for t in params.tasks)]
+        teachers = [own.model for task in params.tasks for own in params.teachers_of(task)]
+        return [
+            params.features.encoder,
+            *filterfalse(is_own_file, [params.teacher.model, *teachers]),
+        ]
 
     def task_folders(self) -> dict[str, Path]:
         live = self.params.tasks[self.params.frozen_steps :]
@@ -73,6 +79,11 @@ class ContinualProject(Project[ContinualParams]):
 
     def folder_of(self, task: TaskParams) -> Path:
         return Path(self.locate(task.path)).expanduser().resolve()
+
+    def locate_teacher(self, name: str) -> str:
+        """A file in teachers/ may be named without its folder and its ending."""
+        own = self.locate(str(OWN_TEACHERS / f"{name.removesuffix('.py')}.py"))
+        return own if Path(own).is_file() else self.locate(name)
 
     def scanned(self, task: TaskParams) -> Task:
         """The task as it is now in its folder, with any problems. It is read once."""

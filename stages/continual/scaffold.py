@@ -8,8 +8,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.settings import unknown
-from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
@@ -26,7 +26,7 @@ DEFAULT_METHODS = ("lmt++", "lmt-recall", "ft")
 def new_project(
     root: Path,
     tasks: Sequence[Path],
-    teacher: str | None,
+    teachers: Sequence[str],
     methods: Sequence[str],
     seeds: Sequence[int],
     preset: str | None,
@@ -51,10 +51,11 @@ def new_project(
         if all(map(set_without_images, tasks[1:])):
             params["teacher"]["model"] = IMPORTED
     params["methods"] = list(methods or params["methods"])
-    if teacher:
-        if teacher != IMPORTED:
-            VlmSpec.find(teacher)
-        params["teacher"]["model"] = model_entry(root, teacher)
+    if teachers:
+        for teacher in set(teachers) - {IMPORTED}:
+            find_teacher(teacher)
+        first, *others = (model_entry(root, teacher) for teacher in teachers)
+        params["teacher"] |= {"model": first, "others": others}
     else:
         default = params["teacher"].get("model") or (_best_teacher() if tasks else defaults.SMOLVLM)
         params["teacher"]["model"] = with_commit(default)

@@ -12,9 +12,7 @@ from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import keep_only, read_versioned, write_versioned
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import SPLITS, Row
-from logitbank.pipeline.data.task import Task, list_problems, origin, set_without_images
-from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.data.task import Task, list_problems, origin
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import IMAGE_LIST, WORK
 from logitbank.stages.project.stage import Stage
@@ -112,19 +110,6 @@ class Step:
         """Each answer so far, and the text that the VLM scores for it."""
         spellings = self.project.params.teacher.spellings
         return {answer: spellings.get(answer, answer) for answer in sorted(self.answer_counts())}
-
-    @property
-    def teacher_name(self) -> str:
-        return self.project.locate(self.task.teacher or self.project.params.teacher.model)
-
-    def teacher(self, name: str | None = None) -> VlmSpec:
-        name, settings = name or self.teacher_name, self.project.params.teacher
-        return self.project.find_vlm(name, settings.prompt, settings.precision, self.project.bank)
-
-    @property
-    def has_imported_teacher(self) -> bool:
-        """Without images, the scores that came with a task are the only ones there can be."""
-        return self.teacher_name == IMPORTED or set_without_images(self.task_folder) is not None
 
     def finish_output(
         self, split: str, folder: Path, images: Iterable[str], members: Iterable[Path]

@@ -12,6 +12,7 @@ from logitbank.stages.continual.freezing import require_frozen_steps, require_re
 from logitbank.stages.continual.overlap import every_task
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import Step, steps_of
+from logitbank.stages.continual.teachers import teachers_of
 from logitbank.stages.project.common_stages import Survey, warn
 
 log = logging.getLogger(__name__)
@@ -22,9 +23,9 @@ class ContinualSurvey(Survey):
 
     def hub_models(self) -> Iterable[str]:
         yield self.project.params.features.encoder
-        for step in steps_of(self.project)[1:]:
-            if self.project.uses_vlm and not (step.frozen or step.has_imported_teacher):
-                yield step.task.teacher or self.project.params.teacher.model
+        for step in steps_of(self.project):
+            if self.project.uses_vlm and not step.frozen:
+                yield from (own.model for own in teachers_of(step) if not own.is_imported)
 
     def findings(self) -> list[dict[str, Any]]:
         return list(self._reports(lambda step: scan_task(step.task_folder)).values())

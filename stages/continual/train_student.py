@@ -18,6 +18,7 @@ from logitbank.pipeline.teachers.encoder import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
 from logitbank.stages.continual.step import Step, StepStage
+from logitbank.stages.continual.teachers import teachers_of
 from logitbank.stages.project.stage import BankingStage
 from logitbank.stages.project.usage import Usage, models_in
 
@@ -109,9 +110,8 @@ class TrainStudent(StepStage, BankingStage):
         is_encoded = project.params.features.encoder != IMPORTED
         if is_encoded and features != digest(project.encoder().recipe):
             return False
-        if not method.uses_vlm or step.number == 1 or step.has_imported_teacher:
-            return True
-        return Store(step.vlm_store).fingerprint == digest(step.teacher().recipe)
+        teachers = [own for own in teachers_of(step) if method.uses_vlm and not own.is_imported]
+        return all(Store(own.store).fingerprint == digest(own.spec().recipe) for own in teachers)
 
 
 def _run_of(student: Checkpoint) -> tuple[str, int]:

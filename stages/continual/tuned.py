@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.stages.continual.step import Step, steps_of
 
@@ -20,17 +18,5 @@ def require_fair(adapter: Adapter, step: Step) -> None:
         adapter.require_unseen(tested, so_far + shared, f"test rows of {name}")
         if other.number > step.number:
             adapter.require_unseen(own, so_far, f"rows of the later task {name}")
-    held_out = validation_rows(adapter, step.foreseen)
-    adapter.require_unseen(held_out, so_far, f"validation rows of {step.task.name}")
-
-
-def validation_rows(adapter: Adapter | None, step: Step) -> list[Row]:
-    """Where to take the teacher's accuracy, if it would look too good on the training rows."""
-    if not (adapter and adapter.tuned_on(step.rows("train"))):
-        return []
-    if held_out := step.rows("val"):
-        return held_out
-    raise LogitbankError(
-        f"{adapter.folder} was tuned on {step.task.name}, so its accuracy must be taken on "
-        "validation rows, and that task has none. Mark some as `val`, and tune it again."
-    )
+    if adapter.tuned_on(step.rows("train")):
+        adapter.require_unseen(step.rows("val"), so_far, f"validation rows of {step.task.name}")

@@ -67,4 +67,4 @@ class CacheReplies(LvlmStage, BankingStage):
 
     def keep(self, usage: Usage) -> None:
         for name in self.project.params.rivals:
-            usage.add_vlm(self.project.vlm(as_last_used(self.project.locate(name), usage.bank)))
+            usage.add_teacher(self.project.vlm(as_last_used(self.project.locate(name), usage.bank)))

@@ -61,6 +61,6 @@ class TuneLvlm(LvlmStage, BankingStage):
                 wanted = tuning_record(base, kind, params.tuning, params.seed)
                 if digest(wanted) == digest({name: adapter.about[name] for name in wanted}):
                     adapters.append(adapter)
-        usage.add_vlm(base)
+        usage.add_teacher(base)
         for adapter in adapters:
-            usage.add_vlm(replace(base, adapter=adapter))
+            usage.add_teacher(replace(base, adapter=adapter))

@@ -7,6 +7,7 @@ GRAPH = Path("dvc.yaml")
 WORK = Path("work")
 INPUTS = WORK / "inputs"
 OWN_METHODS = Path("methods")
+OWN_TEACHERS = Path("teachers")
 FROZEN = Path("frozen.json")
 # Out of Git, as it is about this machine, and out of work/, which may be deleted.
 PROVENANCE = Path(".provenance")

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from logitbank.cache.bank import Bank, default_bank, project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project.git import keep_out_of_git
@@ -37,7 +38,8 @@ class Project(ABC, Generic[Params]):
 
     def __post_init__(self) -> None:
         # Finding a hub model asks the hub, so each is found once.
-        self.find_vlm, self._find_encoder = cache(VlmSpec.find), cache(EncoderSpec.find)
+        self.find_vlm, self.find_teacher = cache(VlmSpec.find), cache(find_teacher)
+        self._find_encoder = cache(EncoderSpec.find)
 
     @abstractmethod
     def local_inputs(self) -> Iterable[str | None]:

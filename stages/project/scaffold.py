@@ -28,7 +28,7 @@ DEMO_TASKS = [{"name": domain.name, "path": (DEMO / domain.name).as_posix()} for
 
 def model_entry(root: Path, model: str) -> str:
     return (
-        _seen_from(root, Path(model)) if Path(model).expanduser().is_dir() else with_commit(model)
+        _seen_from(root, Path(model)) if Path(model).expanduser().exists() else with_commit(model)
     )
 
 

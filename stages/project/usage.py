@@ -12,6 +12,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.trained_model import TrainedModel
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import scan_task
+from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 Model = TypeVar("Model", bound=TrainedModel)
@@ -35,11 +36,13 @@ class Usage:
         self.add_rows(task.rows)
         self.lacks_rows |= bool(task.problems)
 
-    def add_vlm(self, spec: VlmSpec) -> None:
-        self.teachers.update([digest(spec.recipe), spec.vision_fingerprint])
-        if spec.adapter:
-            self.whole.add(spec.adapter.run)
-            self.rows.update(spec.adapter.trained_images)
+    def add_teacher(self, spec: TeacherSpec) -> None:
+        self.teachers.add(digest(spec.recipe))
+        if isinstance(spec, VlmSpec):
+            self.teachers.add(spec.vision_fingerprint)
+            if spec.adapter:
+                self.whole.add(spec.adapter.run)
+                self.rows.update(spec.adapter.trained_images)
 
     def has_met(self, model: TrainedModel) -> bool:
         """Whether it may have been trained on the rows so far."""

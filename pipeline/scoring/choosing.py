@@ -1,0 +1,95 @@
+"""From a teacher's name to its spec, and to the passes that a step needs of it.
+
+A new kind of teacher is one file in teachers/, and one line in `find_teacher`.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from logitbank.cache.digests import DigestMemo
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.store import Store
+from logitbank.pipeline import defaults
+from logitbank.pipeline.data.rows import Row, answer_name
+from logitbank.pipeline.runtime.model_files import ModelFiles
+from logitbank.pipeline.scoring.filling import TeacherPass
+from logitbank.pipeline.scoring.tables import StoreSpec
+from logitbank.pipeline.teachers.base import FrozenTeacher
+from logitbank.pipeline.teachers.contrastive import CONTRASTIVE, ContrastiveSpec
+from logitbank.pipeline.teachers.own import Function, OwnSpec
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.vlm.adapter import Adapter
+
+
+def find_teacher(
+    teacher: str | Path | Function,
+    prompt: str = defaults.PROMPT,
+    precision: str = "float32",
+    memo: DigestMemo | None = None,
+) -> FrozenTeacher:
+    """A hub name, a model's or an adapter's folder, a Python file, a store, or a Python object."""
+    if not isinstance(teacher, str | Path):
+        return OwnSpec.from_object(teacher)
+    name, path = str(teacher), Path(teacher).expanduser()
+    if is_own_file(name):
+        if not path.is_file():
+            raise LogitbankError(f"There is no teacher's file at {path}.")
+        return OwnSpec.from_file(path, memo)
+    if is_store(name):
+        return StoreSpec.at(path)
+    if not Adapter.is_at(name):
+        files = ModelFiles.find(name, memo)
+        if files.config.get("model_type") in CONTRASTIVE:
+            return ContrastiveSpec.of(files, prompt, precision)
+    return VlmSpec.find(name, prompt, precision, memo)
+
+
+def is_own_file(name: str) -> bool:
+    return name.endswith(".py") and not Path(name).is_dir()
+
+
+def is_store(name: str) -> bool:
+    return name.endswith(".zarr") or Store.is_at(Path(name).expanduser())
+
+
+def adapter_of(teacher: FrozenTeacher) -> Adapter | None:
+    """A model that we tuned knows what it was tuned on. No other teacher can say."""
+    return teacher.adapter if isinstance(teacher, VlmSpec) else None
+
+
+def spelled_for(known: Sequence[str] | None, spelled: Mapping[str, str]) -> dict[str, str]:
+    """Each answer and its label. A teacher that has `known` answers spells them its own way."""
+    if known is None:
+        return dict(spelled)
+    return {answer_name(label): label for label in known if answer_name(label) in spelled}
+
+
+def labels_for(teacher: FrozenTeacher, answers: Sequence[str]) -> list[str]:
+    """The answers, or for a teacher that knows only some, its own spellings of those."""
+    if teacher.answers is None:
+        return list(answers)
+    wanted = set(map(answer_name, answers))
+    labels = [label for label in teacher.answers if answer_name(label) in wanted]
+    if len(labels) < min(2, len(wanted)):
+        raise LogitbankError(
+            f"{teacher.name} knows the answers {list(teacher.answers)[:8]}, and the task has "
+            f"{list(answers)[:8]}. It needs two of those to teach anything."
+        )
+    return labels
+
+
+def step_passes(
+    teacher: FrozenTeacher, train: Sequence[Row], val: Sequence[Row], spelled: Mapping[str, str]
+) -> list[TeacherPass]:
+    """The training rows, and then any others on which the teacher's accuracy must be taken."""
+    answers = spelled.values() if teacher.answers is None else spelled.keys()
+    labels = labels_for(teacher, list(dict.fromkeys(answers)))
+    passes, adapter = [TeacherPass(teacher, train, labels)], adapter_of(teacher)
+    if not (adapter and adapter.tuned_on(train)):
+        return passes
+    if not val:
+        raise LogitbankError(
+            f"{adapter.folder} was tuned on {train[0].folder.name}, so its accuracy must be taken "
+            "on validation rows, and that task has none. Mark some as `val`, and tune it again."
+        )
+    return [*passes, TeacherPass(teacher, val, labels)]

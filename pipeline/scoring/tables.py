@@ -1,0 +1,162 @@
+"""Logits that were made elsewhere: from a table or an array into a store, which can then teach."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import bytes_digest, digest, key_array, row_key
+from logitbank.cache.selection import LooseCells
+from logitbank.cache.store import Store, write_store
+from logitbank.cache.values import Values
+from logitbank.pipeline.data import cells
+from logitbank.pipeline.data.rows import Row, answer_name
+from logitbank.pipeline.data.table import Record, sound_records
+from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.scoring.publishing import teacher_accuracy
+from logitbank.pipeline.teachers.base import CallSize
+
+
+def write_logits(
+    rows: Sequence[Row], answers: Sequence[str], logits: ArrayLike, out: Path, name: str
+) -> None:
+    """`logits` is rows × answers. Neither's order changes the store."""
+    values = np.asarray(logits, np.float32)
+    if values.shape != (len(rows), len(answers)) or not values.size:
+        raise LogitbankError(
+            f"The logits have the shape {values.shape}, and there are {len(rows):,} rows and "
+            f"{len(answers):,} answers. Give one logit for each pair."
+        )
+    names = [answer_name(answer) for answer in answers]
+    if repeated := [own for own, count in Counter(names).items() if count > 1]:
+        raise LogitbankError(f"The answer {repeated[0]!r} has two columns of logits. Keep one.")
+    if not np.isfinite(values).all():
+        n, column = np.argwhere(~np.isfinite(values))[0]
+        raise LogitbankError(
+            f"The logit of {answers[column]!r} for {_named(rows[n])} is {values[n, column]}. "
+            "Give a finite one, such as -100 for an answer that is ruled out."
+        )
+    keys, first, place = np.unique(
+        key_array([row.key for row in rows]), return_index=True, return_inverse=True
+    )
+    if len(differing := np.flatnonzero((values != values[first[place]]).any(axis=1))):
+        raise LogitbankError(f"{_named(rows[differing[0]])} has two sets of logits. Keep one.")
+    values, labels = values[np.ix_(first, np.argsort(names))], sorted(names)
+    content = bytes_digest(keys.tobytes() + values.tobytes())
+    recipe = {"kind": "table", "answers": labels, "values": content}
+    distinct = [rows[n] for n in first]
+    table = LooseCells([row.key for row in distinct], labels, values.__getitem__)
+    about = {
+        "teacher": {"name": name, **recipe},
+        "fingerprint": digest(recipe),
+        "quantity": "logits",
+        "accuracy": teacher_accuracy(table, distinct, "logits"),
+        "tokens": {},
+    }
+    write_store(out, table, about)
+
+
+def read_logits(task: Task, file: Path) -> tuple[list[Row], list[str], Values]:
+    """The task's rows that the table has, its answers, and their logits."""
+    records = list(sound_records(file, ("image", "question"), ("answer", *cells.OPTIONAL)))
+    if not records:
+        raise LogitbankError(f"{file} has no rows.")
+    known, columns = {row.answer for row in task.rows}, list(records[0].others)
+    # Another task's answer is told from an id or a note by its fractions.
+    answers = [
+        column
+        for column in columns
+        if answer_name(column) in known or any(_is_fraction(r.others[column]) for r in records)
+    ]
+    if twice := [c for c in columns if c.rpartition(" (column ")[0] in answers]:
+        raise LogitbankError(f"{file} has a second column for an answer: {twice[0]}. Keep one.")
+    if len(known.intersection(map(answer_name, answers))) < min(2, len(known)):
+        raise LogitbankError(
+            f"{file} needs a column of logits for each answer, named as the answer. Its other "
+            f"columns are {columns[:8]}, and the task's answers include {sorted(known)[:8]}."
+        )
+    names = Counter(Path(image).name for image in {row.image for row in task.rows})
+    image_keys = {Path(r.path.name): r.image_key for r in task.rows if names[r.path.name] == 1}
+    image_keys |= {path: r.image_key for r in task.rows for path in (r.path, Path(r.image))}
+    by_key = {row.key: row for row in task.rows}
+    rows = []
+    for record in records:
+        image, question = Path(cells.image_of(record.cells)), cells.question_of(record.cells)
+        if not (row := by_key.get(row_key(image_keys.get(image, ""), question))):
+            what = f"no question {question!r} about" if image in image_keys else "no image named"
+            raise LogitbankError(f"{file}, line {record.line}: the task has {what} {image}.")
+        rows.append(row)
+    logits = [[_logit(record, answer, file) for answer in answers] for record in records]
+    return rows, answers, np.array(logits, np.float32)
+
+
+@dataclass(frozen=True)
+class StoreSpec:
+    """A store as a teacher, which can give only the cells that it has."""
+
+    path: Path
+    name: str
+    recipe: dict[str, Any]
+    quantity: str
+    reads_images = False
+    tolerance = math.inf  # nothing is computed
+    call_size = CallSize(rows=2**16, gpu_rows=2**16, answers=2**31, usual_answers=128)
+
+    @classmethod
+    def at(cls, path: Path) -> "StoreSpec":
+        store = Store(path)
+        recipe = {key: value for key, value in store.teacher.items() if key != "name"}
+        return cls(path.resolve(), store.teacher["name"], recipe, store.quantity)
+
+    @property
+    def answers(self) -> Sequence[str] | None:
+        return self.recipe.get("answers")
+
+    def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
+        store = Store(self.path)
+        store.verify()
+        keys = set(store.keys)
+        if lacking := [row for row in rows if row.key not in keys]:
+            raise LogitbankError(
+                f"{self.path} lacks {len(lacking):,} of the rows that it is to teach, such as "
+                f"{_named(lacking[0])}. Give each task a store of its own, as its `teacher`."
+            )
+        store.read([rows[0].key], answers)
+
+    def load(self) -> "StoreSpec":
+        return self
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        return Store(self.path).read([row.key for row in rows], answers, self.quantity)
+
+
+def _logit(record: Record, answer: str, file: Path) -> float:
+    text = record.others[answer]
+    try:
+        return _number(text)
+    except ValueError:
+        raise LogitbankError(
+            f"{file}, line {record.line}: the logit of {answer!r} is {text!r}. Give a number."
+        ) from None
+
+
+def _number(text: str) -> float:
+    """No logit has a thousands separator, so a comma stands before its decimals."""
+    return float(text.replace("\N{MINUS SIGN}", "-").replace(",", "."))
+
+
+def _is_fraction(text: str) -> bool:
+    with suppress(ValueError):
+        return not _number(text).is_integer()
+    return False
+
+
+def _named(row: Row) -> str:
+    return f"{row.image}, {row.question!r}"

@@ -1,0 +1,165 @@
+"""A teacher of the user's own: a Python file, or an `nn.Module` or function from the API.
+
+It is called as `teacher(images, questions, answers)`, and gives rows × answers logits. One that
+has an attribute `answers` is called without them, and gives a logit for each of its own.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL.Image import Image
+
+from logitbank.cache.digests import DigestMemo, FileDigests
+from logitbank.cache.errors import LogitbankError, OwnCodeError
+from logitbank.cache.keys import digest
+from logitbank.cache.values import Values
+from logitbank.pipeline.data.images import drawn_image, load_image
+from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.runtime.own_code import load_own_file
+from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.versions import VERSIONS
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class OwnSpec:
+    name: str
+    make: Callable[[], Function]  # on a worker
+    source: str | None  # the digest of its file, and of those that it imports
+    state: str  # the digest of its weights and all else that it holds
+    answers: Sequence[str] | None
+    # The one that was fingerprinted, in the process that did so.
+    made: Function | None = field(default=None, compare=False)
+    quantity = "logits"
+    reads_images = True
+    tolerance = 0.05
+    call_size = CallSize(rows=32, gpu_rows=128, answers=2**31)
+
+    @classmethod
+    def from_file(cls, file: Path, memo: DigestMemo | None = None) -> Self:
+        """The file's `load()` returns the teacher."""
+        folder = file.resolve().parent
+        with _blaming(file.stem):
+            module, source = load_own_file(
+                file, folder.parent if folder.name == "teachers" else folder
+            )
+            if not callable(make := getattr(module, "load", None)):
+                raise LogitbankError(f"{file} needs a function `load()` that returns the teacher.")
+            teacher = make()
+        with memo.digests(folder) if memo else FileDigests(None) as digests:
+            state = _state_of(OwnTeacher(file.stem, teacher), digests, folder, with_bytecode=False)
+        return cls(file.stem, make, source, state, _answers_of(teacher), teacher)
+
+    @classmethod
+    def from_object(cls, teacher: Function) -> Self:
+        name = getattr(teacher, "__name__", type(teacher).__name__)
+        state = _state_of(OwnTeacher(name, teacher), FileDigests(None), Path(), with_bytecode=True)
+        return cls(name, lambda: teacher, None, state, _answers_of(teacher), teacher)
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {
+            "kind": "own",
+            "source": self.source,
+            "state": self.state,
+            "answers": self.answers,
+            "own_teacher_version": VERSIONS["own-teacher"],
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker makes its own, once."""
+        return vars(replace(self, made=None))
+
+    def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
+        teacher = self.load()
+        first, second = (teacher.score(rows[:2], answers) for _ in range(2))
+        if not np.allclose(first, second, rtol=0, atol=self.tolerance):
+            raise LogitbankError(
+                f"The teacher {self.name} gives other scores each time that it is asked, so they "
+                "cannot be cached. Call `.eval()` on the models that it uses."
+            )
+
+    def load(self) -> "OwnTeacher":
+        with _blaming(self.name):
+            return OwnTeacher(self.name, self.make() if self.made is None else self.made)
+
+
+class OwnTeacher:
+    def __init__(self, name: str, function: Function) -> None:
+        if not callable(function):
+            raise LogitbankError(
+                f"The teacher {name} is a {type(function).__name__}, which cannot be called. "
+                "Give an `nn.Module` or a function."
+            )
+        self._name, self.function, self._answers = name, function, _answers_of(function)
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        images = {frame[0].image_key: load_image(frame[0]) for frame in by_frame(rows)}
+        # Copies, as the teacher may resize an image in place.
+        shown = [images[row.image_key].copy() for row in rows]
+        return self.call(shown, [row.question for row in rows], answers)
+
+    def call(self, images: list[Image], questions: list[str], answers: Sequence[str]) -> Values:
+        import torch
+
+        own = self._answers
+        arguments = (images, questions) if own else (images, questions, list(answers))
+        with _blaming(self._name), _evaluating(self.function):
+            given = self.function(*arguments)
+            logits = torch.as_tensor(given).detach().float().cpu().numpy()
+        if logits.shape != (wanted := (len(images), len(own or answers))):
+            raise LogitbankError(
+                f"The teacher {self._name} gave an array of shape {logits.shape}. It must give "
+                f"one logit for each row and answer, which here is {wanted}."
+            )
+        return logits[:, [own.index(answer) for answer in answers]] if own else logits
+
+
+def _answers_of(teacher: object) -> list[str] | None:
+    answers = getattr(teacher, "answers", None)
+    return None if answers is None else list(map(str, answers))
+
+
+def _state_of(teacher: OwnTeacher, digests: FileDigests, folder: Path, with_bytecode: bool) -> str:
+    """Taken after a call, by which time a teacher that loads its weights late has done so."""
+    from logitbank.pipeline.runtime.object_state import StateReader, without_volatile
+
+    reader, states = StateReader(digests, folder, with_bytecode), []
+    answers = _answers_of(teacher.function) or ["yes", "no"]
+    for _ in range(2):
+        # It need not know this question. If it cannot work at all, real rows will show that.
+        with suppress(LogitbankError):
+            teacher.call([drawn_image()], ["What is shown?"], answers)
+        states.append(reader.of(teacher.function))
+    return digest(without_volatile(*states))
+
+
+@contextmanager
+def _evaluating(function: Function) -> Iterator[None]:
+    """With no dropout and no gradients. A module is left in the mode that it was in."""
+    import torch
+
+    with ExitStack() as undo, torch.no_grad():
+        if isinstance(function, torch.nn.Module):
+            for module in function.modules():
+                undo.callback(setattr, module, "training", module.training)
+            function.eval()
+        yield
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """Say where the user's code failed. A lack of GPU memory is left for `HalvingTeacher`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, LogitbankError) or type(error).__name__ == "OutOfMemoryError":
+            raise
+        lines = traceback.format_exception(error, limit=-3)[1:]
+        raise OwnCodeError(f"The teacher {name} failed:\n{''.join(lines).rstrip()}") from error
