@@ -59,9 +59,8 @@ def main() -> None:
                 seconds, rate, growth, slow = fresh_process.submit(
                     measure, Path(folder, "store")
                 ).result()
-        print(
-            f"| {rows:,} | {answers:,} | {seconds:.1f} s | {rate:,.0f} | {growth:.0f} MB | {slow:,.0f} |"
-        )
+        cells = f"{seconds:.1f} s | {rate:,.0f} | {growth:.0f} MB | {slow:,.0f}"
+        print(f"| {rows:,} | {answers:,} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -37,12 +37,12 @@ def without_volatile(first: State, second: State) -> State:
 
 
 class StateReader:
-    def __init__(self, digests: FileDigests, folder: Path, with_bytecode: bool) -> None:
+    def __init__(self, digests: FileDigests, folder: Path, project: Path | None = None) -> None:
         """A file's name is looked for in `folder` too.
 
-        Code that is keyed by its source needs no bytecode, which differs between Pythons.
+        The code in `project` is keyed by its source, and not by bytecode, which varies with Python.
         """
-        self._digests, self._folder, self._with_bytecode = digests, folder, with_bytecode
+        self._digests, self._folder, self._project = digests, folder, project
         self._met: dict[int, tuple[object, State]] = {}
 
     def of(self, value: object) -> State:
@@ -77,14 +77,17 @@ class StateReader:
             case types.FunctionType():
                 return self._function(value)
             case types.CodeType():
-                bytecode = value.co_code if self._with_bytecode else None
-                return self._read([bytecode, value.co_names, value.co_consts])
+                is_keyed = self._project and Path(value.co_filename).is_relative_to(self._project)
+                return self._read(
+                    [None if is_keyed else value.co_code, value.co_names, value.co_consts]
+                )
             case staticmethod() | classmethod():
                 return self._read(value.__func__)
             case property():
                 return self._read(value.fget)
             case type():
-                if _is_installed(sys.modules.get(value.__module__)):
+                module = sys.modules.get(value.__module__)
+                if _is_installed(module):
                     return f"{value.__module__}.{value.__qualname__}"
                 return [self._read(value.__bases__), self._attributes(vars(value))]
             case torch.nn.Module():
@@ -134,19 +137,15 @@ class StateReader:
         return [self._read([function.__code__, defaults, closure]), self._attributes(used)]
 
     def _text(self, text: str) -> State:
-        """The name of a file or a model's folder stands for its content, wherever that lies."""
-        if not text.strip("./"):
-            return text
+        """A file's name stands for its content, and a folder's for nothing of where it lies."""
         # Any text may come here, and the system refuses some as a path.
         with suppress(OSError, ValueError, RuntimeError):
-            places = [Path(text).expanduser(), self._folder / text]
-            if files := [place for place in places if place.is_file()]:
+            path = Path(text).expanduser()
+            if files := [place for place in (path, self._folder / text) if place.is_file()]:
                 return sorted({self._digests.of(file) for file in files})
-            for model in (place for place in places if (place / CONFIG).is_file()):
-                files = [path for path in model.glob("[!.]*") if path.is_file()]
-                return {path.name: self._digests.of(path) for path in files}
-            if places[0].is_absolute() and places[0].is_dir():
-                return places[0].name
+            if path.is_absolute() and path.is_dir():
+                # A loaded model remembers its folder, and its weights are read from memory.
+                return "model" if (path / CONFIG).is_file() else path.name
         return text
 
 

@@ -23,6 +23,7 @@ from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.filling import HitCounts, TeacherPass, fill
 from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.own import OwnSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 NOTE_VERSION = 1
@@ -45,6 +46,8 @@ def cache_scores(
     if _is_current(out, note, request) and not wanted.banked(bank).misses():
         return wanted.hits()
     Store.adopt(out, bank, origin_of(rows))
+    if isinstance(spec, OwnSpec) and wanted.banked(bank).misses():
+        spec.check(rows, labels)
     tokens = _token_counts(spec, labels, bank) if isinstance(spec, VlmSpec) else {}
     cells, hits = fill(wanted, bank, workers)
     about = {

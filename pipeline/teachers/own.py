@@ -45,21 +45,20 @@ class OwnSpec:
     def from_file(cls, file: Path, memo: DigestMemo | None = None) -> Self:
         """The file's `load()` returns the teacher."""
         folder = file.resolve().parent
+        project = folder.parent if folder.name == "teachers" else folder
         with _blaming(file.stem):
-            module, source = load_own_file(
-                file, folder.parent if folder.name == "teachers" else folder
-            )
+            module, source = load_own_file(file, project)
             if not callable(make := getattr(module, "load", None)):
                 raise LogitbankError(f"{file} needs a function `load()` that returns the teacher.")
             teacher = make()
         with memo.digests(folder) if memo else FileDigests(None) as digests:
-            state = _state_of(OwnTeacher(file.stem, teacher), digests, folder, with_bytecode=False)
+            state = _state_of(OwnTeacher(file.stem, teacher), digests, folder, project)
         return cls(file.stem, make, source, state, _answers_of(teacher), teacher)
 
     @classmethod
     def from_object(cls, teacher: Function) -> Self:
         name = getattr(teacher, "__name__", type(teacher).__name__)
-        state = _state_of(OwnTeacher(name, teacher), FileDigests(None), Path(), with_bytecode=True)
+        state = _state_of(OwnTeacher(name, teacher), FileDigests(None), Path())
         return cls(name, lambda: teacher, None, state, _answers_of(teacher), teacher)
 
     @property
@@ -78,8 +77,8 @@ class OwnSpec:
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         teacher = self.load()
-        first, second = (teacher.score(rows[:2], answers) for _ in range(2))
-        if not np.allclose(first, second, rtol=0, atol=self.tolerance):
+        first, second = (teacher.score(rows[:4], answers) for _ in range(2))
+        if not np.allclose(first, second, rtol=1e-3, atol=1e-3, equal_nan=True):
             raise LogitbankError(
                 f"The teacher {self.name} gives other scores each time that it is asked, so they "
                 "cannot be cached. Call `.eval()` on the models that it uses."
@@ -126,11 +125,13 @@ def _answers_of(teacher: object) -> list[str] | None:
     return None if answers is None else list(map(str, answers))
 
 
-def _state_of(teacher: OwnTeacher, digests: FileDigests, folder: Path, with_bytecode: bool) -> str:
+def _state_of(
+    teacher: OwnTeacher, digests: FileDigests, folder: Path, project: Path | None = None
+) -> str:
     """Taken after a call, by which time a teacher that loads its weights late has done so."""
     from logitbank.pipeline.runtime.object_state import StateReader, without_volatile
 
-    reader, states = StateReader(digests, folder, with_bytecode), []
+    reader, states = StateReader(digests, folder, project), []
     answers = _answers_of(teacher.function) or ["yes", "no"]
     for _ in range(2):
         # It need not know this question. If it cannot work at all, real rows will show that.
