@@ -33,8 +33,8 @@ def build(name):
             images = hf.SiglipImageProcessorPil(size=SQUARE)
             return hf.SiglipModel(hf.SiglipConfig(**towers)), hf.SiglipProcessor(images, tokenizer)
         case "siglip2":
-            images = hf.Siglip2ImageProcessorPil(patch_size=8, max_num_patches=16)
-            tower = {**LIVELY, "patch_size": 8, "num_patches": 16}
+            images = hf.Siglip2ImageProcessorPil()
+            tower = {**LIVELY, "num_patches": 16}
             config = hf.Siglip2Config(text_config=TEXT, vision_config=tower)
             letters = ["<pad>", "<eos>", "<unk>", "▁", *string.printable]
             tokenizer = hf.Siglip2Tokenizer({c: n for n, c in enumerate(letters)}, merges=[])

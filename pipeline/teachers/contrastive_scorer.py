@@ -48,9 +48,9 @@ class ContrastiveScorer:
         """`text` gives the text for a question and an answer."""
         self._text, self._tokenize = text, TextTokenizer(folder)
         self.model = load_model(transformers.AutoModel, folder, precision)
-        images = self._tokenize.processor.image_processor
+        processor = self._tokenize.processor
         self._prefetcher = Prefetcher(
-            lambda image: dict(images(image, return_tensors="pt")), self.model.device.type
+            lambda image: dict(processor(images=image, return_tensors="pt")), self.model.device.type
         )
         self._texts: dict[str, Tensor] = {}
 
