@@ -14,11 +14,9 @@ from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.runtime.model_folder import ADAPTER_CONFIG, only_files_read
 from logitbank.pipeline.runtime.onednn import pack_weights
 
-QWEN_PROCESSORS = {
-    "qwen2_vl": "Qwen2VLProcessor",
-    "qwen2_5_vl": "Qwen2_5_VLProcessor",
-    "qwen3_vl": "Qwen3VLProcessor",
-}
+# SmolVLM2's own needs num2words, for videos alone. On an image the two do the same.
+PROCESSORS = {"smolvlm": "Idefics3Processor"}
+VIDEO = "video_processor"
 
 
 def load_model(
@@ -77,17 +75,26 @@ def load_config(folder: Path) -> Any:
 
 
 def load_processor(folder: Path) -> Any:
-    kind = QWEN_PROCESSORS.get(load_config(folder).model_type)
-    loader = without_video(getattr(transformers, kind)) if kind else transformers.AutoProcessor
+    config = load_config(folder)
     with _loading(folder) as view:
         # With torchvision installed the default would resize differently, and move the scores.
-        return loader.from_pretrained(view, trust_remote_code=False, backend="pil")
+        return _processor_class(config).from_pretrained(
+            view, trust_remote_code=False, backend="pil"
+        )
 
 
 def without_video(processor: Any) -> Any:
     """The same class without its video processor, which needs torchvision."""
-    parts = classmethod(lambda _: ["image_processor", "tokenizer"])
-    return type(processor.__name__, (processor,), {"get_attributes": parts})
+    parts = [part for part in processor.get_attributes() if part != VIDEO]
+    return type(processor.__name__, (processor,), {"get_attributes": classmethod(lambda _: parts)})
+
+
+def _processor_class(config: Any) -> Any:
+    if config.model_type in PROCESSORS:
+        return getattr(transformers, PROCESSORS[config.model_type])
+    usual = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    takes_video = hasattr(usual, "get_attributes") and VIDEO in usual.get_attributes()
+    return without_video(usual) if takes_video else transformers.AutoProcessor
 
 
 @contextmanager
