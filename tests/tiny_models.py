@@ -2,6 +2,7 @@
 
 import torch
 import transformers as hf
+from tokenizers import processors
 
 from logitbank.pipeline.bench.models import TINY, instructblip, small_tokenizer
 from logitbank.pipeline.runtime.pretrained import without_video
@@ -11,9 +12,24 @@ CHAT = (
     "{{ '<image>' if part.type == 'image' else ' ' + part.text }}{% endfor %}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+CHAT_ML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% for part in message.content %}{{ '<image>\n' if part.type == 'image' else part.text }}"
+    "{% endfor %}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+GEMMA_CHAT = (
+    "{{ bos_token }}{% for message in messages %}<start_of_turn>"
+    "{{ 'model' if message.role == 'assistant' else message.role }}\n"
+    "{% for part in message.content %}"
+    "{{ '<start_of_image>' if part.type == 'image' else part.text | trim }}"
+    "{% endfor %}<end_of_turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<start_of_turn>model\n' }}{% endif %}"
+)
 # Large weights, so that every token and every pixel moves the scores.
 LIVELY = {**TINY, "initializer_range": 0.2}
 LLAMA = {**LIVELY, "model_type": "llama", "vocab_size": 512, "pad_token_id": 0, "eos_token_id": 1}
+QWEN2 = {**LLAMA, "model_type": "qwen2", "num_key_value_heads": 2}
 TOWER = {**LIVELY, "image_size": 32, "patch_size": 8}
 SQUARE = {"height": 32, "width": 32}
 
@@ -29,6 +45,116 @@ def idefics3():
         vision_config=TOWER, text_config=LLAMA, scale_factor=2, image_token_id=2, pad_token_id=0
     )
     return hf.Idefics3ForConditionalGeneration(config), processor
+
+
+def smolvlm2():
+    model, processor = idefics3()
+    # Its own processor cannot be made without torchvision, so this one is saved under its name.
+    images = hf.SmolVLMImageProcessorPil(
+        size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
+    )
+    processor = type("SmolVLMProcessor", (hf.Idefics3Processor,), {})(
+        images, processor.tokenizer, image_seq_len=4, chat_template=CHAT
+    )
+    config = hf.SmolVLMConfig(
+        vision_config=TOWER, text_config=LLAMA, scale_factor=2, image_token_id=2, pad_token_id=0
+    )
+    return hf.SmolVLMForConditionalGeneration(config), processor
+
+
+def named_tokens(tokenizer, **names):
+    """The same tokenizer, with these tokens as its attributes."""
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        **{"pad_token": "<pad>", "eos_token": "</s>", **names},
+    )
+
+
+def livened(model):
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.2)
+    return model
+
+
+def gemma3():
+    """The image is longer than a block of attention, and the prompt than the sliding window."""
+    marks = {"image_token": "<image_soft_token>", "bos_token": "<bos>"}
+    marks |= {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    turns = ("<start_of_turn>", "<end_of_turn>")
+    tokenizer = small_tokenizer(closes_text=False, extra=(*marks.values(), *turns))
+    # As in Gemma's own vocabulary, a run of line breaks is one token.
+    tokenizer.add_tokens(["\n\n", "\n\n\n"])
+    processor = hf.Gemma3Processor(
+        hf.Gemma3ImageProcessorPil(size=SQUARE),
+        named_tokens(tokenizer, **marks),
+        chat_template=GEMMA_CHAT,
+        image_seq_length=64,
+    )
+    text = {**LLAMA, "model_type": "gemma3_text", "num_hidden_layers": 3, "head_dim": 8}
+    text |= {"num_key_value_heads": 2, "query_pre_attn_scalar": 16, "sliding_window": 72}
+    text |= {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+    config = hf.Gemma3Config(
+        text_config=text,
+        vision_config={**TOWER, "patch_size": 4, "vision_use_head": False},
+        mm_tokens_per_image=64,
+        image_token_index=2,
+        boi_token_index=4,
+        eoi_token_index=5,
+    )
+    model = livened(hf.Gemma3ForConditionalGeneration(config))
+    model.generation_config.eos_token_id = [1, 7]
+    return model, processor
+
+
+def paligemma():
+    """Its whole prompt attends both ways, and its positions start at 1."""
+    tokenizer = small_tokenizer(closes_text=False, extra=("<image>", "<bos>"))
+    images = hf.SiglipImageProcessorPil(size=SQUARE, image_seq_length=16)
+    named = named_tokens(tokenizer, image_token="<image>", bos_token="<bos>")
+    config = hf.PaliGemmaConfig(
+        text_config={**LLAMA, "model_type": "gemma", "num_key_value_heads": 1, "head_dim": 8},
+        vision_config={**TOWER, "vision_use_head": False},
+        image_token_index=2,
+        projection_dim=32,
+    )
+    model = livened(hf.PaliGemmaForConditionalGeneration(config))
+    return model, hf.PaliGemmaProcessor(images, named)
+
+
+def llava_onevision():
+    grids = [[32, 32], [32, 64], [64, 32], [64, 64]]
+    processor = without_video(hf.LlavaOnevisionProcessor)(
+        hf.LlavaOnevisionImageProcessorPil(size=SQUARE, image_grid_pinpoints=grids),
+        small_tokenizer(closes_text=False, extra=("<image>", "<video>", "<|im_start|>")),
+        num_image_tokens=16,
+        vision_feature_select_strategy="full",
+        chat_template=CHAT_ML,
+    )
+    config = hf.LlavaOnevisionConfig(
+        vision_config={**TOWER, "model_type": "siglip_vision_model", "vision_use_head": False},
+        text_config=QWEN2,
+        image_token_index=2,
+        video_token_index=3,
+        image_grid_pinpoints=grids,
+    )
+    return livened(hf.LlavaOnevisionForConditionalGeneration(config)), processor
+
+
+def internvl():
+    marks = {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
+    marks |= {"start_image_token": "<img>", "end_image_token": "</img>"}
+    tokenizer = small_tokenizer(closes_text=False, extra=(*marks.values(), "<|im_start|>"))
+    processor = without_video(hf.InternVLProcessor)(
+        hf.GotOcr2ImageProcessorPil(size=SQUARE, max_patches=4),
+        named_tokens(tokenizer, **marks),
+        image_seq_length=4,
+        chat_template=CHAT_ML.replace("<image>", "<IMG_CONTEXT>"),
+    )
+    config = hf.InternVLConfig(
+        vision_config=TOWER, text_config=QWEN2, image_token_id=2, image_seq_length=4
+    )
+    return livened(hf.InternVLForConditionalGeneration(config)), processor
 
 
 def llava(language="llama"):
@@ -87,10 +213,24 @@ def instructblip_llama():
     t5_model, processor = instructblip("tiny")
     config = t5_model.config.to_dict() | {"text_config": LLAMA}
     model = hf.InstructBlipForConditionalGeneration(hf.InstructBlipConfig(**config))
-    for weight in model.parameters():
-        if weight.ndim > 1:
-            torch.nn.init.normal_(weight, std=0.2)
-    return model, processor
+    return livened(model), processor
+
+
+def instructblip_vicuna():
+    """As Salesforce saved it: one token starts, ends and stands for the unknown, the id of padding
+    is -1, and the embeddings stop short of `<image>`."""
+    t5_model, t5_processor = instructblip("tiny")
+    tokenizer = small_tokenizer(closes_text=False)
+    start = processors.TemplateProcessing("</s> $A", None, [("</s>", 1)])
+    tokenizer.backend_tokenizer.post_processor = start
+    tokenizer = named_tokens(tokenizer, bos_token="</s>", unk_token="</s>")
+    text = {**LLAMA, "vocab_size": len(tokenizer), "pad_token_id": -1}
+    config = t5_model.config.to_dict() | {"text_config": text, "image_token_index": None}
+    model = hf.InstructBlipForConditionalGeneration(hf.InstructBlipConfig(**config))
+    # transformers now refuses to save the -1 here.
+    model.generation_config.pad_token_id = None
+    images, qformer_tokenizer = t5_processor.image_processor, t5_processor.qformer_tokenizer
+    return livened(model), hf.InstructBlipProcessor(images, tokenizer, qformer_tokenizer)
 
 
 def blip_vqa():
@@ -120,6 +260,11 @@ def dinov2():
 
 BUILDERS = {
     "idefics3": idefics3,
+    "smolvlm2": smolvlm2,
+    "gemma3": gemma3,
+    "paligemma": paligemma,
+    "llava-onevision": llava_onevision,
+    "internvl": internvl,
     "llava": llava,
     "llava-mistral": lambda: llava("mistral"),
     "qwen2-vl": lambda: qwen("Qwen2VL"),
@@ -129,6 +274,7 @@ BUILDERS = {
     "instructblip-tied": lambda: instructblip_t5(tie_word_embeddings=True),
     "instructblip-flan": lambda: instructblip_t5(pretrained_t5="google/flan-t5-small"),
     "instructblip-llama": instructblip_llama,
+    "instructblip-vicuna": instructblip_vicuna,
     "blip-vqa": blip_vqa,
     "git": git,
     "resnet": resnet,

@@ -22,8 +22,11 @@ if TYPE_CHECKING:
 PRECISIONS = get_args(defaults.Precision)
 # How far two machines' V may differ on average, in nats, by rounding alone.
 TOLERANCES = {"float32": 0.005, "bfloat16": 1.0, "int8": 4.0}
-# Their image tokens attend causally, at plain positions, which is what the tree mask assumes.
-FAST_DECODERS = {("idefics3", "llama"), ("smolvlm", "llama"), ("llava", "llama")}
+# The models and language models whose masks and positions the trie reproduces.
+FAST_DECODERS = {
+    *(("idefics3", "llama"), ("smolvlm", "llama"), ("llava", "llama")),
+    ("gemma3", "gemma3_text"),
+}
 QWEN_VL = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
 
 

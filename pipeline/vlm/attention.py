@@ -21,7 +21,8 @@ def attend(
     """Takes batch × heads × tokens × width, and gives batch × tokens × heads × width."""
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     if tree := options.get("tree"):
-        return tree.attend(module.layer_idx, query[0], key[0], value[0], scale)[None], None
+        window = options.get("sliding_window")
+        return tree.attend(module.layer_idx, query[0], key[0], value[0], scale, window)[None], None
     whole = (
         attention_mask is None and not options.get("is_causal", True) and query.shape == key.shape
     )

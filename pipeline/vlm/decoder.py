@@ -27,6 +27,7 @@ class Decoder:
         self.model.set_attn_implementation(attention.NAME)
         self.vocabulary = Vocabulary(self.model.get_output_embeddings())
         self.spatial = hasattr(self.model.config.vision_config, "spatial_merge_size")
+        self.whole_images = self.model.config.model_type == "gemma3"
         self._placeholder = self.model.config.image_token_id
         self._before, self._after = self._marks_around_image()
 
@@ -34,17 +35,27 @@ class Decoder:
         """What the model reads before its reply. `images` has the turns' images by key."""
         tokenization, waiting = self.vlm.tokenization, iter(images_in(turns))
         pieces: list[int | ImageEmbeddings] = []
-        for token in tokenization.prompt_tokens(tokenization.chat_text(turns)):
+        for token in self._tokens(tokenization.chat_text(turns)):
             if token == self._placeholder:
                 pieces += [*self._before, images[next(waiting).image_key], *self._after]
             else:
                 pieces.append(token)
         return pieces
 
+    def _tokens(self, text: str) -> list[int]:
+        """With one placeholder for each image."""
+        processor = self.vlm.processor
+        if written_out := getattr(processor, "full_image_sequence", None):
+            # Gemma 3 puts line breaks around an image, and they merge with the text's own.
+            token = processor.tokenizer.image_token
+            marked = written_out.replace(token * processor.image_seq_length, token)
+            text = text.replace(processor.boi_token, marked)
+        return self.vlm.tokenization.prompt_tokens(text)
+
     def _marks_around_image(self) -> tuple[list[int], list[int]]:
         """The tokens that the processor puts on either side of an image's own."""
         tokenization, placeholder = self.vlm.tokenization, self._placeholder
-        short = tokenization.prompt_tokens(tokenization.prompt_text("?"))
+        short = self._tokens(tokenization.prompt_text("?"))
         full = self.vlm.inputs(Image.new("RGB", (64, 64)), "?").input_ids[0].tolist()
         if short.count(placeholder) == 1 and placeholder in full:
             place, first = short.index(placeholder), full.index(placeholder)
@@ -58,7 +69,7 @@ class Decoding:
     """A trie, and what the model has computed of it so far."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self.trie = decoder, Trie(decoder.spatial)
+        self._decoder, self.trie = decoder, Trie(decoder.spatial, decoder.whole_images)
         self._memory: Memory = {}
         self._words = decoder.model.get_input_embeddings()
         self._states = self._words.weight[:0]

@@ -22,9 +22,10 @@ class LoadedVlm:
     def __init__(self, model: Any, tokenization: Tokenization) -> None:
         self.model, self.tokenization, self.processor = model, tokenization, tokenization.processor
         self.image_positions = ImagePositions()
-        if hasattr(self.processor.image_processor, "do_image_splitting"):
-            # Tiles cost 17 times the work, and add no detail to a frame of the usual size.
-            self.processor.image_processor.do_image_splitting = False
+        # Tiles cost up to 17 times the work, and add no detail to a frame of the usual size.
+        for tiling in ("do_image_splitting", "do_pan_and_scan"):
+            if hasattr(self.processor.image_processor, tiling):
+                setattr(self.processor.image_processor, tiling, False)
         if hasattr(model.config, "num_query_tokens"):
             # Older checkpoints of the BLIP-2 family leave these out, and then ignore the image.
             self.processor.num_query_tokens = model.config.num_query_tokens

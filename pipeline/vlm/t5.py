@@ -51,7 +51,7 @@ class AnswerTrie:
         for answer in answers:
             self.spans.add(start, answer)
         for node in range(len(trie)):
-            block.add(node, trie.parents)
+            block.add(node, node, trie.parents)
         self._tokens, depth = send(trie.tokens, device), send(trie.positions, device)
         longest = max(trie.positions) + 1
         by_distance = t5.decoder.block[0].layer[0].SelfAttention.compute_bias(longest, longest)

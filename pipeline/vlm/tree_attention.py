@@ -23,6 +23,8 @@ Memory = dict[int, tuple[Tensor, Tensor]]
 @dataclass
 class AttentionBlock:
     nodes: list[int] = field(default_factory=list)
+    # For each of those, the last node that it sees.
+    lasts: list[int] = field(default_factory=list)
     # Each key's node, in order, and as bits the keys that it sees.
     sees: dict[int, int] = field(default_factory=dict)
 
@@ -34,14 +36,15 @@ class AttentionBlock:
             node = parents[node]
         return chain[::-1]
 
-    def add(self, node: int, parents: list[int]) -> None:
-        for key in self.lacking(node, parents):
+    def add(self, node: int, last: int, parents: list[int]) -> None:
+        for key in self.lacking(last, parents):
             self.sees[key] = self.sees.get(parents[key], 0) | 1 << len(self.sees)
         self.nodes.append(node)
+        self.lasts.append(last)
 
     def visible(self, rows: int, keys: int) -> NDArray[np.bool_]:
         """Rows of padding see the first key, as a softmax over nothing is not a number."""
-        bits = [self.sees[node] for node in self.nodes] + [1] * (rows - len(self.nodes))
+        bits = [self.sees[last] for last in self.lasts] + [1] * (rows - len(self.nodes))
         content = b"".join(row.to_bytes(keys // 8 + 1, "little") for row in bits)
         by_row = np.frombuffer(content, np.uint8).reshape(rows, -1)
         return np.unpackbits(by_row, axis=1, count=keys, bitorder="little").astype(bool)
@@ -49,12 +52,12 @@ class AttentionBlock:
 
 def blocks_of(trie: Trie, start: int) -> list[AttentionBlock]:
     blocks = [AttentionBlock()]
-    for node in range(start, len(trie)):
-        last = blocks[-1]
-        elsewhere = last.nodes and len(last.lacking(node, trie.parents)) > BLOCK
-        if elsewhere or len(last.nodes) == BLOCK:
+    for node, last in enumerate(trie.last_seen(start), start):
+        block = blocks[-1]
+        elsewhere = block.nodes and len(block.lacking(last, trie.parents)) > BLOCK
+        if elsewhere or len(block.nodes) == BLOCK:
             blocks.append(AttentionBlock())
-        blocks[-1].add(node, trie.parents)
+        blocks[-1].add(node, last, trie.parents)
     return blocks
 
 
@@ -74,9 +77,19 @@ class TreeAttention:
             send(part, like.device) for part in (asking, asked, real, visible)
         )
         self._mask = like.new_zeros(seen.shape).masked_fill(~seen, -torch.inf)
+        self._masks: dict[int | None, Tensor] = {}
         self._past, self._kept = past, kept
+        self._positions, self._start = trie.positions, start
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
         """Takes heads × nodes × width, and gives nodes × heads × width."""
         if earlier := self._past.get(layer):
             key, value = torch.cat([earlier[0], key], 1), torch.cat([earlier[1], value], 1)
@@ -84,18 +97,29 @@ class TreeAttention:
             self._kept[layer] = key, value
         # Heads that share keys go as more rows of one head, or CUDA would not fuse a mask.
         group, (blocks, rows) = len(query) // len(key), self._asking.shape
-        if self._mask.shape[2] < group * rows:
-            self._mask = self._mask.repeat_interleave(group, dim=2)
+        if window not in self._masks:
+            self._masks[window] = self._within(window).repeat_interleave(group, dim=2)
         asking = query.transpose(0, 1).index_select(0, self._asking.flatten())
         mixed = scaled_dot_product_attention(
             asking.view(blocks, rows, len(key), group, -1).transpose(1, 2).flatten(2, 3),
             in_blocks(key.transpose(0, 1), self._asked),
             in_blocks(value.transpose(0, 1), self._asked),
-            self._mask,
+            self._masks[window],
             scale=scale,
         )
         by_node = mixed.unflatten(2, (rows, group)).transpose(1, 2).reshape_as(asking)
         return by_node.index_select(0, self._real)
+
+    def _within(self, window: int | None) -> Tensor:
+        """The mask of a layer that sees only the last `window` positions, if it has a window."""
+        if window is None:
+            return self._mask
+        positions = send(self._positions, self._mask.device)
+        # Rows of padding stay at position 0, and so keep the key that they see.
+        asking = positions.new_zeros(self._asking.numel())
+        asking.index_copy_(0, self._real, positions[self._start :])
+        behind = asking.view_as(self._asking)[:, :, None] - positions[self._asked][:, None]
+        return self._mask.masked_fill(behind[:, None] >= window, -torch.inf)
 
 
 def in_blocks(by_token: Tensor, index: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ class Trie:
 
     # Qwen-VL gives an image as many positions as its longer side has tokens.
     spatial: bool = False
+    # In Gemma 3 an image's tokens see each other both ways.
+    whole_images: bool = False
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
@@ -36,7 +38,16 @@ class Trie:
         return after
 
     def copy(self) -> Self:
-        return replace(self, **{k: v.copy() for k, v in vars(self).items() if k != "spatial"})
+        return replace(self, **{k: v.copy() for k, v in vars(self).items() if hasattr(v, "copy")})
+
+    def last_seen(self, start: int) -> list[int]:
+        """For each node from `start` on, the node whose prefix it sees: as a rule, itself."""
+        last = list(range(start, len(self)))
+        for first, image in self.images.items():
+            if self.whole_images and first >= start:
+                count = image.grid[0] * image.grid[1]
+                last[first - start : first - start + count] = [first + count - 1] * count
+        return last
 
     def _grow(self, parent: int, piece: int | ImageEmbeddings) -> None:
         position = 0 if parent == ROOT else self.positions[parent] + 1

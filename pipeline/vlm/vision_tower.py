@@ -25,7 +25,9 @@ class ImageEmbeddings:
 
 def pixels_of(vlm: LoadedVlm, image: Image) -> dict[str, Tensor]:
     """It needs no weights, and so can run ahead of the model."""
-    return dict(vlm.processor.image_processor([[image]], return_tensors="pt"))
+    pixels = dict(vlm.processor.image_processor([[image]], return_tensors="pt"))
+    pixels.pop("num_crops", None)  # Gemma 3's, which is for its processor alone
+    return pixels
 
 
 @torch.no_grad()
