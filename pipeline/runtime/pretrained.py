@@ -7,11 +7,15 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.device import best_device
-from logitbank.pipeline.runtime.model_folder import ADAPTER_CONFIG, only_files_read
+from logitbank.pipeline.runtime.model_folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    only_files_read,
+    read_settings,
+)
 from logitbank.pipeline.runtime.onednn import pack_weights
 
 # SmolVLM2's own needs num2words, for videos alone. On an image the two do the same.
@@ -27,9 +31,7 @@ def load_model(
     fast_products: bool = True,
 ) -> Any:
     """Every weight must be in the files, but those whose names start with `unused`."""
-    has_adapter = (folder / ADAPTER_CONFIG).is_file()
-    if has_adapter and not transformers.utils.is_peft_available():
-        raise LogitbankError(f"{folder} has an adapter, which needs peft. Install peft.")
+    _require_peft_for(folder)
     options = {
         "dtype": torch.bfloat16 if precision == "bfloat16" else torch.float32,
         "use_safetensors": True,
@@ -41,7 +43,7 @@ def load_model(
         (view / ADAPTER_CONFIG).unlink(missing_ok=True)
         model, loading = model_class.from_pretrained(view, **options)
     missing = set(loading["missing_keys"])
-    if has_adapter:
+    if (folder / ADAPTER_CONFIG).is_file():
         del model
         with _loading(folder) as view:
             model, loading = model_class.from_pretrained(view, **options)
@@ -69,7 +71,31 @@ def load_model(
     return model
 
 
+def load_outline(model_class: Any, folder: Path) -> Any:
+    """The model without its weights, which need not be in the folder. It takes no memory."""
+    config = load_config(folder)
+    _require_peft_for(folder)
+    with _loading(folder):
+        if quantization := getattr(config, "quantization_config", None):
+            quantizer = transformers.quantizers.AutoHfQuantizer.from_config(quantization)
+            quantizer.validate_environment(device_map=None, weights_only=True)
+        # Only the automatic classes have the public name.
+        build = getattr(model_class, "from_config", None) or model_class._from_config
+        with torch.device("meta"):
+            return build(config)
+
+
 def load_config(folder: Path) -> Any:
+    settings = read_settings(folder / CONFIG)
+    kind = settings.get("model_type")
+    if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING:
+        lacks = f"transformers {transformers.__version__} has no model of the type {kind!r}"
+        raise LogitbankError(
+            f"{folder} needs code of its own, which is never run: {lacks}. Use a release of the "
+            "model that is made for transformers. Its name often ends in -hf."
+            if "auto_map" in settings
+            else f"{folder} cannot be loaded: {lacks}. Upgrade transformers, or choose another."
+        )
     with _loading(folder) as view:
         return transformers.AutoConfig.from_pretrained(view, trust_remote_code=False)
 
@@ -89,6 +115,11 @@ def without_video(processor: Any) -> Any:
     return type(processor.__name__, (processor,), {"get_attributes": classmethod(lambda _: parts)})
 
 
+def _require_peft_for(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).is_file() and not transformers.utils.is_peft_available():
+        raise LogitbankError(f"{folder} has an adapter, which needs peft. Install peft.")
+
+
 def _processor_class(config: Any) -> Any:
     if config.model_type in PROCESSORS:
         return getattr(transformers, PROCESSORS[config.model_type])
@@ -106,7 +137,7 @@ def _loading(folder: Path) -> Iterator[Path]:
         with only_files_read(folder) as view:
             try:
                 yield view
-            except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+            except Exception as error:  # a setting that it cannot use may raise any kind
                 cause = str(error).replace(str(view), str(folder)).strip()[:400]
                 raise LogitbankError(f"transformers cannot load {folder}: {cause}") from None
     finally:

@@ -6,9 +6,10 @@ from typing import Any, Self
 import torch
 import transformers
 from PIL.Image import Image
+from torch import nn
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.pretrained import load_config, load_model
+from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_outline
 from logitbank.pipeline.vlm.image_positions import ImagePositions
 from logitbank.pipeline.vlm.tokenization import Tokenization
 
@@ -30,22 +31,32 @@ class LoadedVlm:
             # Older checkpoints of the BLIP-2 family leave these out, and then ignore the image.
             self.processor.num_query_tokens = model.config.num_query_tokens
             model.config.image_token_index = tokenization.tokenizer.convert_tokens_to_ids("<image>")
+            _give_embedding(model.get_input_embeddings(), model.config.image_token_index)
 
     @classmethod
     def load(cls, folder: Path, prompt: str, precision: str = "float32") -> Self:
         """With PyTorch's own kernels, so that an adapter can still be added."""
         tokenization = Tokenization.load(folder, prompt)
-        # The automatic class would load BLIP's answering weights into its captioning model.
-        saved_as = (load_config(folder).architectures or [""])[0]
-        model_class = getattr(transformers, saved_as, transformers.AutoModelForImageTextToText)
-        model = load_model(model_class, folder, precision, fast_products=False)
-        if not model.can_generate():
-            raise LogitbankError(f"{folder} cannot write answers. Choose another teacher.")
-        return cls(model, tokenization)
+        model = load_model(_model_class(folder), folder, precision, fast_products=False)
+        return cls(_able_to_answer(model, folder), tokenization)
+
+    @classmethod
+    def outline(cls, folder: Path, prompt: str) -> Self:
+        """With layers that have shapes and no weights. It cannot be run."""
+        tokenization = Tokenization.load(folder, prompt)
+        model = load_outline(_model_class(folder), folder)
+        return cls(_able_to_answer(model, folder), tokenization)
 
     def inputs(self, image: Image, question: str) -> Any:
         """What the model takes for one image and question, as the processor makes it."""
-        return self.with_image(image, self.tokenization.prompt_text(question))
+        inputs = self.with_image(image, self.tokenization.prompt_text(question))
+        placeholder = getattr(self.model.config, "image_token_id", None)
+        if placeholder is not None and not (inputs["input_ids"] == placeholder).any():
+            raise LogitbankError(
+                "The teacher's processor puts no image token in the prompt, so the model would "
+                "ignore the image. Save the model again with its own processor."
+            )
+        return inputs
 
     def with_image(self, image: Image, text: str) -> Any:
         tokenization, placeholder = self.tokenization, getattr(self.processor, "image_token", None)
@@ -60,8 +71,15 @@ class LoadedVlm:
 
     def processed(self, images: Any, text: str) -> Any:
         options = {"add_special_tokens": False} if self.tokenization.has_start(text) else {}
-        inputs = self.processor(images=images, text=[text], return_tensors="pt", **options)
-        return inputs.to(self.model.device, self.model.dtype)
+        try:
+            inputs = self.processor(images=images, text=[text], return_tensors="pt", **options)
+        except (ValueError, TypeError, AttributeError, ImportError) as error:
+            raise LogitbankError(
+                f"The teacher's processor cannot read the prompt {text[:200]!r} ({error}). "
+                "Save the model again with its own processor and chat template."
+            ) from None
+        is_outline = self.model.device.type == "meta"
+        return inputs if is_outline else inputs.to(self.model.device, self.model.dtype)
 
     def tokens_at_once(self) -> int:
         """How many tokens a pass should hold, going by the model's width and the memory."""
@@ -73,3 +91,25 @@ class LoadedVlm:
         values = 2 * config.num_hidden_layers * config.hidden_size + 8 * widest
         room = torch.cuda.mem_get_info(self.model.device)[0] // 4
         return max(FEWEST_TOKENS, room // (values * self.model.dtype.itemsize))
+
+
+def _model_class(folder: Path) -> Any:
+    # The automatic class would load BLIP's answering weights into its captioning model.
+    saved_as = (load_config(folder).architectures or [""])[0]
+    return getattr(transformers, saved_as, transformers.AutoModelForImageTextToText)
+
+
+def _able_to_answer(model: Any, folder: Path) -> Any:
+    if not model.can_generate():
+        raise LogitbankError(
+            f"{folder} is a {type(model).__name__}, which cannot write answers. "
+            "Choose another teacher."
+        )
+    return model
+
+
+def _give_embedding(words: nn.Embedding, token: int | None) -> None:
+    """InstructBLIP-Vicuna's embeddings stop short of `<image>`, which the image then replaces."""
+    if token is not None and token >= len(words.weight):
+        longer = nn.functional.pad(words.weight, (0, 0, 0, token + 1 - len(words.weight)))
+        words.weight = nn.Parameter(longer, requires_grad=False)
