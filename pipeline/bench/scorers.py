@@ -8,7 +8,7 @@ import numpy as np
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
-from logitbank.pipeline.bench.baselines import CopiedCacheScorer, LavisScorer
+from logitbank.pipeline.bench.baselines import LavisScorer, copied_caches
 from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, Products, interleaved, peak_flops, ratios
 from logitbank.pipeline.bench.workload import Workload
@@ -16,6 +16,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.defaults import PAPER_ANSWERS
 from logitbank.pipeline.runtime.device import best_device, seconds
 from logitbank.pipeline.teachers.base import Teacher
+from logitbank.pipeline.teachers.copied_cache_scorer import CopiedCacheScorer
 from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
 from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
 from logitbank.pipeline.teachers.plain_scorer import PlainScorer
@@ -47,11 +48,14 @@ def decoder(work: Workload) -> Iterator[Figure]:
         raise LogitbankError(f"{spec.name} is not a decoder-only model with a fast scorer.")
     vlm, rows, answers = spec.loaded(), work.rows(4 * work.scale, 4), work.answers
     fast = DecoderScorer(vlm)
-    baselines = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
+    baselines = copied_caches(vlm, len(answers))
     title = f"{spec.name} against a copied prompt cache, {len(answers)} answers, 4 a frame"
     yield race(title, fast, baselines, rows, answers, work.rounds, 2 * work.scale)
     title, plain = f"{spec.name} against the plain scorer, 4 answers", {"": PlainScorer(vlm)}
     yield race(title, fast, plain, rows, answers[:4], work.rounds, 1)
+    title = f"{spec.name} by the general decoder path against the plain scorer, 22 answers"
+    general, some = CopiedCacheScorer(vlm), rows[: 2 * work.scale]
+    yield race(title, general, plain, some, PAPER_ANSWERS, work.rounds, 1)
     yield share_of_peak(spec.name, fast, rows, answers, work.rounds)
 
 

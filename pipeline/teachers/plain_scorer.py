@@ -3,34 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-from logitbank.cache.errors import LogitbankError
-from logitbank.cache.values import Values
-from logitbank.pipeline.data.images import load_image
-from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.vlm.model import LoadedVlm
+from logitbank.pipeline.teachers.row_scorer import RowScorer
+from logitbank.pipeline.vlm.trie import Tokens
 
 
-class PlainScorer:
-    def __init__(self, vlm: LoadedVlm) -> None:
-        self.vlm = vlm
-
+class PlainScorer(RowScorer):
     @torch.inference_mode()
-    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        device = self.vlm.model.device
-        targets = [
-            torch.tensor(self.vlm.tokenization.answer_tokens(a), device=device) for a in answers
-        ]
-        losses = np.empty((len(rows), len(answers)), np.float32)
-        for n, row in enumerate(rows):
-            inputs = dict(self.vlm.inputs(load_image(row), row.question))
-            self._require_image(inputs)
-            losses[n] = [self._loss(inputs, target).item() for target in targets]
-        return losses
+    def losses(self, inputs: Any, answers: Sequence[Tokens]) -> Tensor:
+        targets = [torch.tensor(answer, device=self.vlm.model.device) for answer in answers]
+        return torch.stack([self._loss(dict(inputs), target) for target in targets])
 
     def _loss(self, inputs: dict[str, Any], target: Tensor) -> Tensor:
         model = self.vlm.model
@@ -66,11 +51,3 @@ class PlainScorer:
         if (placed := inputs.get("image_embeds_position_mask")) is not None:
             longer["image_embeds_position_mask"] = pad(placed, (0, len(tokens)))
         return longer
-
-    def _require_image(self, inputs: dict[str, Any]) -> None:
-        placeholder = getattr(self.vlm.model.config, "image_token_id", None)
-        if placeholder is not None and not (inputs["input_ids"] == placeholder).any():
-            raise LogitbankError(
-                "The teacher's processor puts no image token in the prompt, so the model would "
-                "ignore the image. Save the model again with its own processor."
-            )

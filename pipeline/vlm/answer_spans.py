@@ -39,6 +39,9 @@ class Vocabulary:
         # Rounded as it is in the total, or a certain token would not have a loss of zero.
         return own.to(states.dtype).float()
 
+    def losses(self, states: Tensor, tokens: Tensor) -> Tensor:
+        return self.log_totals(states) - self.logits(states, tokens)
+
     @cached_property
     def _pieces(self) -> list[tuple[Tensor, Tensor | None]]:
         weight, bias = self._head.weight, self._head.bias
