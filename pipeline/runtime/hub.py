@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.model_folder import CONFIG, ONLY_SAFETENSORS
+from logitbank.pipeline.runtime.model_folder import ADAPTER_CONFIG, CONFIG, ONLY_SAFETENSORS
 
 COMMIT_SECONDS = 10
 log = logging.getLogger(__name__)
@@ -21,8 +21,11 @@ def current_commit(model: str) -> str | None:
     try:
         return model_info(name, revision=revision or None, timeout=COMMIT_SECONDS).sha
     except (OSError, HTTPError):
-        config = try_to_load_from_cache(name, CONFIG, revision=revision or None)
-        return Path(config).parent.name if isinstance(config, str) else None
+        for file in (CONFIG, ADAPTER_CONFIG):
+            found = try_to_load_from_cache(name, file, revision=revision or None)
+            if isinstance(found, str):
+                return Path(found).parent.name
+        return None
     except ValueError:
         return None
 
@@ -64,6 +67,17 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
         ) from None
     log.warning("Using the copy of %s downloaded earlier, as the hub failed: %s", name, cause)
     return folder
+
+
+def publishes(name: str, revision: str, file: str) -> bool:
+    """Whether the hub says that it has this file."""
+    from huggingface_hub import file_exists
+    from huggingface_hub.errors import HTTPError
+
+    try:
+        return file_exists(name, file, revision=revision)
+    except (OSError, HTTPError):
+        return False
 
 
 def published_digest(name: str, revision: str, file: str) -> str:

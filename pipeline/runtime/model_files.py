@@ -3,20 +3,52 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from logitbank.cache.digests import DigestMemo, FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime import hub
 from logitbank.pipeline.runtime.model_folder import (
+    ADAPTER_CONFIG,
     CONFIG,
+    FULL_WEIGHTS,
     ONLY_SAFETENSORS,
+    WEIGHTS,
     files_read,
     is_usual_setting,
     read_settings,
     require_inside,
     settings_patterns,
 )
+
+
+@dataclass(frozen=True)
+class Location:
+    """A model's own folder, or the one that a hub model's settings have been downloaded to."""
+
+    name: str
+    revision: str | None
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        if (local := Path(name).expanduser()).is_dir():
+            return cls(str(local.resolve()), None, local.resolve())
+        name, _, pinned = name.partition("@")
+        folder = hub.download(name, pinned or None, settings_patterns())
+        return cls(name, folder.name, folder)
+
+    def has_only_adapter(self) -> bool:
+        """Some trainers save the base's config beside an adapter, without the base's weights."""
+        if not (self.folder / ADAPTER_CONFIG).is_file():
+            return False
+        if not (self.folder / CONFIG).is_file():
+            return True
+        if "transformers_weights" in read_settings(self.folder / CONFIG):
+            return False
+        if any((self.folder / file).exists() for file in FULL_WEIGHTS):
+            return False
+        return not (self.revision and hub.publishes(self.name, self.revision, WEIGHTS))
 
 
 @dataclass(frozen=True)
@@ -28,6 +60,7 @@ class ModelFiles:
     config: dict[str, Any]
     digests: dict[str, str]
     memo: DigestMemo | None = None
+    config_file: ClassVar[str] = CONFIG
 
     def __post_init__(self) -> None:
         # These may come from a checkpoint that someone else wrote.
@@ -36,25 +69,29 @@ class ModelFiles:
 
     @classmethod
     def find(cls, name: str, memo: DigestMemo | None = None) -> Self:
-        local = Path(name).expanduser()
-        if local.is_dir():
-            folder, revision, name = local.resolve(), None, str(local.resolve())
-        else:
-            name, _, pinned = name.partition("@")
-            folder = hub.download(name, pinned or None, settings_patterns())
-            revision = folder.name
-        if not (folder / CONFIG).is_file():
-            raise LogitbankError(f"{name} has no {CONFIG}, so it is not a transformers model.")
+        return cls.at(Location.find(name), memo)
+
+    @classmethod
+    def at(cls, location: Location, memo: DigestMemo | None = None) -> Self:
+        name, revision, folder = location.name, location.revision, location.folder
+        if not (folder / cls.config_file).is_file():
+            raise LogitbankError(
+                f"{name} has no {cls.config_file}, so it is not a transformers model."
+            )
         digests = {}
         with memo.digests(folder) if memo else FileDigests(None) as known:
-            for file in files_read(folder):
+            for file in cls.listing(folder):
                 if (folder / file).exists():
                     digests[file] = known.of(folder / file)
                 elif revision:
                     digests[file] = hub.published_digest(name, revision, file)
                 else:
                     raise LogitbankError(f"{name} has no {file}. {ONLY_SAFETENSORS}")
-        return cls(name, revision, read_settings(folder / CONFIG), digests, memo)
+        return cls(name, revision, read_settings(folder / cls.config_file), digests, memo)
+
+    @staticmethod
+    def listing(folder: Path) -> list[str]:
+        return files_read(folder)
 
     @property
     def pinned_name(self) -> str:
@@ -79,7 +116,7 @@ class ModelFiles:
                 for file, expected in wanted.items()
                 if not (folder / file).is_file() or known.of(folder / file) != expected
             ]
-        if changed := changed or [f for f in files_read(folder) if f not in self.digests]:
+        if changed := changed or [f for f in self.listing(folder) if f not in self.digests]:
             raise LogitbankError(
                 f"{folder / changed[0]} is not the file that this run started with. Run again; "
                 "on a cluster, give every worker the same model."
