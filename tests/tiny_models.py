@@ -48,7 +48,7 @@ def idefics3():
 
 
 def smolvlm2():
-    model, processor = idefics3()
+    _, processor = idefics3()
     # Its own processor cannot be made without torchvision, so this one is saved under its name.
     images = hf.SmolVLMImageProcessorPil(
         size={"longest_edge": 64}, max_image_size={"longest_edge": 32}

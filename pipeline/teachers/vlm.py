@@ -1,6 +1,6 @@
 """A vision-language model as a teacher: what identifies it, and which scorer runs it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
@@ -10,10 +10,13 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
-from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
+from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.runtime.model_files import Location, ModelFiles, short_name
 from logitbank.pipeline.teachers.base import CallSize, Teacher
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.peft_adapter import PeftAdapter
 
 if TYPE_CHECKING:
     from logitbank.pipeline.vlm.model import LoadedVlm
@@ -28,11 +31,23 @@ FAST_DECODERS = {
     ("gemma3", "gemma3_text"),
 }
 QWEN_VL = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
+# Settings of those language models that the trie does not follow.
+BEYOND_THE_TRIE = ("use_sliding_window", "use_bidirectional_attention", "final_logit_softcapping")
+# Their tokenizer closes the prompt, so that its cache is not the start of an answer's.
+BERT_LIKE = {"blip", "git"}
 
 
 def prompt_for(model: str, prompt: str) -> str:
     """A tuned model is asked as it was tuned, unless another prompt is chosen."""
     return Adapter(model).prompt if prompt == defaults.PROMPT and Adapter.is_at(model) else prompt
+
+
+def peft_base(model: str, memo: DigestMemo | None = None) -> str | None:
+    """The base that this model names, if it is a peft adapter. A project pins that too."""
+    if Adapter.is_at(model):
+        return None
+    location = Location.find(model)
+    return PeftAdapter.at(location, memo).base_name if location.has_only_adapter() else None
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,8 @@ class VlmSpec:
     adapter: Adapter | None = None
     # The vision tower's output for the images where it is known, by image key.
     embeddings: Mapping[str, Values] | None = None
+    # With one of these, `files` are its base's.
+    peft: PeftAdapter | None = None
     quantity = "loss"
     reads_images = True
 
@@ -55,6 +72,18 @@ class VlmSpec:
         memo: DigestMemo | None = None,
     ) -> Self:
         """The teacher with this hub name, or in this folder, which may be an adapter's."""
+        return cls.find_pinned(lambda name: name, model, prompt, precision, memo)
+
+    @classmethod
+    def find_pinned(
+        cls,
+        pinned: Callable[[str], str],
+        model: str,
+        prompt: str = defaults.PROMPT,
+        precision: str = "float32",
+        memo: DigestMemo | None = None,
+    ) -> Self:
+        """The same in a project, where `pinned` gives a peft adapter's base its commit."""
         if "{question}" not in prompt:
             raise LogitbankError(
                 f"The prompt {prompt!r} has no {{question}}. Add it where it belongs."
@@ -64,27 +93,17 @@ class VlmSpec:
         if Adapter.is_at(model):
             adapter = Adapter(Path(model).expanduser().resolve())
             return cls(adapter.base(memo), prompt_for(model, prompt), precision, adapter)
-        files = ModelFiles.find(model, memo)
-        if not {"preprocessor_config.json", "processor_config.json"} & files.digests.keys():
-            raise LogitbankError(
-                f"{model} has no image processor. The teacher must be an image-text model, "
-                "saved together with its processor."
-            )
-        if "tokenizer_config.json" not in files.digests:
-            raise LogitbankError(
-                f"{model} has no tokenizer. The teacher must be an image-text model."
-            )
-        # transformers would silently give the Q-Former the language model's tokenizer.
-        has_qformer = any(file.startswith("qformer_tokenizer/") for file in files.digests)
-        if files.config.get("model_type") == "instructblip" and not has_qformer:
-            raise LogitbankError(
-                f"{model} has no folder qformer_tokenizer. Copy it with the model."
-            )
-        return cls(files, prompt, precision)
+        location = Location.find(model)
+        peft = PeftAdapter.at(location, memo) if location.has_only_adapter() else None
+        files = peft.base(pinned) if peft else ModelFiles.at(location, memo)
+        _require_processor(files, files.name if peft else model)
+        return cls(files, prompt, precision, peft=peft)
 
     @property
     def name(self) -> str:
-        return short_name(str(self.adapter.folder) if self.adapter else self.files.name)
+        return short_name(
+            str(self.adapter.folder) if self.adapter else (self.peft or self.files).name
+        )
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -95,6 +114,7 @@ class VlmSpec:
             "precision": self.precision,
             "scoring_version": VERSIONS["scoring"],
             **({"adapter": self.adapter.recipe} if self.adapter and self.adapter.tuned else {}),
+            **({"peft": self.peft.recipe} if self.peft else {}),
         }
 
     @property
@@ -103,25 +123,50 @@ class VlmSpec:
 
     @property
     def vision_fingerprint(self) -> str:
-        """No adapter touches the vision tower, so they all share its output."""
-        return digest(["vision", self.files.digests, self.precision, VERSIONS["scoring"]])
+        """Our own adapters leave the vision tower alone, and share its output. peft's may not."""
+        tuned = [self.peft.recipe] if self.peft else []
+        return digest(["vision", self.files.digests, self.precision, VERSIONS["scoring"], *tuned])
 
     @property
     def scorer(self) -> str:
         config = self.files.config
+        text = config.get("text_config") or config
         family = config.get("model_type"), (config.get("text_config") or {}).get("model_type")
         if family == ("instructblip", "t5"):
             return "instructblip"
+        if family[0] in BERT_LIKE or family[1] == "t5" or config.get("is_encoder_decoder"):
+            return "plain"
         chats = any(file.startswith("chat_template.") for file in self.files.digests)
-        slides = (config.get("text_config") or config).get("use_sliding_window")
-        is_qwen = family[0] in QWEN_VL and not slides
-        return "decoder" if chats and (is_qwen or family in FAST_DECODERS) else "plain"
+        usual = not any(map(text.get, BEYOND_THE_TRIE))
+        is_known = family[0] in QWEN_VL or family in FAST_DECODERS
+        return "decoder" if chats and usual and is_known else "copied-cache"
 
     @property
     def call_size(self) -> CallSize:
         if self.scorer == "plain":
             return CallSize(rows=1, gpu_rows=8, answers=8, frame_rows=1)
+        if self.scorer == "copied-cache":
+            return CallSize(rows=1, gpu_rows=8, answers=256, frame_rows=1)
         return CallSize(rows=16, gpu_rows=256, usual_answers=128)
+
+    def check(self, row: Row, answers: Sequence[str]) -> None:
+        """Refuse a teacher that cannot work, without downloading or loading any weight."""
+        from logitbank.pipeline.vlm.decoder import Decoder
+        from logitbank.pipeline.vlm.model import LoadedVlm
+        from logitbank.pipeline.vlm.peft_merging import require_fit
+
+        vlm = LoadedVlm.outline(self.files.fetch(weights=False), self.prompt)
+        vlm.inputs(load_image(row), row.question)
+        for answer in answers:
+            if len(vlm.tokenization.answer_tokens(answer)) == 1:
+                raise LogitbankError(
+                    f"The answer {answer!r} has no tokens for {self.name}, so its score would "
+                    "mean nothing. Give another spelling, with --labels or teacher.spellings."
+                )
+        if self.scorer == "decoder":
+            Decoder(vlm)  # which refuses a chat template that it cannot follow
+        if self.peft:
+            require_fit(vlm.model, self.peft)
 
     def tokenization(self) -> "Tokenization":
         from logitbank.pipeline.vlm.tokenization import Tokenization
@@ -133,6 +178,10 @@ class VlmSpec:
         from logitbank.pipeline.vlm.model import LoadedVlm
 
         vlm = LoadedVlm.load(self.files.fetch(), self.prompt, self.precision)
+        if self.peft:
+            from logitbank.pipeline.vlm.peft_merging import merge
+
+            merge(vlm.model, self.peft)
         if self.precision == "int8":
             from logitbank.pipeline.runtime.int8 import use_int8
 
@@ -148,13 +197,14 @@ class VlmSpec:
 
         vlm = self.stock()
         # A model that we do not know may read a layer's weight itself, which packing rules out.
-        if self.scorer == "plain":
+        if self.scorer in ("plain", "copied-cache"):
             use_onednn(vlm.model)
         else:
             pack_weights(vlm.model)
         return vlm
 
     def load(self) -> Teacher:
+        from logitbank.pipeline.teachers.copied_cache_scorer import copied_cache_or_plain
         from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
         from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
         from logitbank.pipeline.teachers.plain_scorer import PlainScorer
@@ -164,4 +214,20 @@ class VlmSpec:
             return InstructBlipScorer(vlm)
         if self.scorer == "decoder":
             return DecoderScorer(vlm, embeddings=self.embeddings)
+        if self.scorer == "copied-cache":
+            return copied_cache_or_plain(vlm, self.name, self.tolerance)
         return PlainScorer(vlm)
+
+
+def _require_processor(files: ModelFiles, model: str) -> None:
+    if not {"preprocessor_config.json", "processor_config.json"} & files.digests.keys():
+        raise LogitbankError(
+            f"{model} has no image processor. The teacher must be an image-text model, "
+            "saved together with its processor."
+        )
+    if "tokenizer_config.json" not in files.digests:
+        raise LogitbankError(f"{model} has no tokenizer. The teacher must be an image-text model.")
+    # transformers would silently give the Q-Former the language model's tokenizer.
+    has_qformer = any(file.startswith("qformer_tokenizer/") for file in files.digests)
+    if files.config.get("model_type") == "instructblip" and not has_qformer:
+        raise LogitbankError(f"{model} has no folder qformer_tokenizer. Copy it with the model.")
