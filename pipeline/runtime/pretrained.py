@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.device import best_device
-from logitbank.pipeline.runtime.model_folder import ADAPTER_CONFIG, only_files_read
+from logitbank.pipeline.runtime.model_folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    only_files_read,
+    read_settings,
+)
 from logitbank.pipeline.runtime.onednn import pack_weights
 
-QWEN_PROCESSORS = {
-    "qwen2_vl": "Qwen2VLProcessor",
-    "qwen2_5_vl": "Qwen2_5_VLProcessor",
-    "qwen3_vl": "Qwen3VLProcessor",
-}
+# SmolVLM2's own needs num2words, for videos alone. On an image the two do the same.
+PROCESSORS = {"smolvlm": "Idefics3Processor"}
+VIDEO = "video_processor"
 
 
 def load_model(
@@ -29,9 +31,7 @@ def load_model(
     fast_products: bool = True,
 ) -> Any:
     """Every weight must be in the files, but those whose names start with `unused`."""
-    has_adapter = (folder / ADAPTER_CONFIG).is_file()
-    if has_adapter and not transformers.utils.is_peft_available():
-        raise LogitbankError(f"{folder} has an adapter, which needs peft. Install peft.")
+    _require_peft_for(folder)
     options = {
         "dtype": torch.bfloat16 if precision == "bfloat16" else torch.float32,
         "use_safetensors": True,
@@ -43,7 +43,7 @@ def load_model(
         (view / ADAPTER_CONFIG).unlink(missing_ok=True)
         model, loading = model_class.from_pretrained(view, **options)
     missing = set(loading["missing_keys"])
-    if has_adapter:
+    if (folder / ADAPTER_CONFIG).is_file():
         del model
         with _loading(folder) as view:
             model, loading = model_class.from_pretrained(view, **options)
@@ -71,23 +71,61 @@ def load_model(
     return model
 
 
+def load_outline(model_class: Any, folder: Path) -> Any:
+    """The model without its weights, which need not be in the folder. It takes no memory."""
+    config = load_config(folder)
+    _require_peft_for(folder)
+    with _loading(folder):
+        if quantization := getattr(config, "quantization_config", None):
+            quantizer = transformers.quantizers.AutoHfQuantizer.from_config(quantization)
+            quantizer.validate_environment(device_map=None, weights_only=True)
+        # Only the automatic classes have the public name.
+        build = getattr(model_class, "from_config", None) or model_class._from_config
+        with torch.device("meta"):
+            return build(config)
+
+
 def load_config(folder: Path) -> Any:
+    settings = read_settings(folder / CONFIG)
+    kind = settings.get("model_type")
+    if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING:
+        lacks = f"transformers {transformers.__version__} has no model of the type {kind!r}"
+        raise LogitbankError(
+            f"{folder} needs code of its own, which is never run: {lacks}. Use a release of the "
+            "model that is made for transformers. Its name often ends in -hf."
+            if "auto_map" in settings
+            else f"{folder} cannot be loaded: {lacks}. Upgrade transformers, or choose another."
+        )
     with _loading(folder) as view:
         return transformers.AutoConfig.from_pretrained(view, trust_remote_code=False)
 
 
 def load_processor(folder: Path) -> Any:
-    kind = QWEN_PROCESSORS.get(load_config(folder).model_type)
-    loader = without_video(getattr(transformers, kind)) if kind else transformers.AutoProcessor
+    config = load_config(folder)
     with _loading(folder) as view:
         # With torchvision installed the default would resize differently, and move the scores.
-        return loader.from_pretrained(view, trust_remote_code=False, backend="pil")
+        return _processor_class(config).from_pretrained(
+            view, trust_remote_code=False, backend="pil"
+        )
 
 
 def without_video(processor: Any) -> Any:
     """The same class without its video processor, which needs torchvision."""
-    parts = classmethod(lambda _: ["image_processor", "tokenizer"])
-    return type(processor.__name__, (processor,), {"get_attributes": parts})
+    parts = [part for part in processor.get_attributes() if part != VIDEO]
+    return type(processor.__name__, (processor,), {"get_attributes": classmethod(lambda _: parts)})
+
+
+def _require_peft_for(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).is_file() and not transformers.utils.is_peft_available():
+        raise LogitbankError(f"{folder} has an adapter, which needs peft. Install peft.")
+
+
+def _processor_class(config: Any) -> Any:
+    if config.model_type in PROCESSORS:
+        return getattr(transformers, PROCESSORS[config.model_type])
+    usual = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    takes_video = hasattr(usual, "get_attributes") and VIDEO in usual.get_attributes()
+    return without_video(usual) if takes_video else transformers.AutoProcessor
 
 
 @contextmanager
@@ -99,7 +137,7 @@ def _loading(folder: Path) -> Iterator[Path]:
         with only_files_read(folder) as view:
             try:
                 yield view
-            except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+            except Exception as error:  # a setting that it cannot use may raise any kind
                 cause = str(error).replace(str(view), str(folder)).strip()[:400]
                 raise LogitbankError(f"transformers cannot load {folder}: {cause}") from None
     finally:
