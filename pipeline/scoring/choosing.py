@@ -3,7 +3,7 @@
 A new kind of teacher is one file in teachers/, and one line in `find_teacher`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from logitbank.cache.digests import DigestMemo
@@ -11,7 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import Row, answer_name
-from logitbank.pipeline.runtime.model_files import ModelFiles
+from logitbank.pipeline.runtime.model_files import Location, ModelFiles
 from logitbank.pipeline.scoring.filling import TeacherPass
 from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.teachers.base import FrozenTeacher
@@ -19,6 +19,7 @@ from logitbank.pipeline.teachers.contrastive import CONTRASTIVE, ContrastiveSpec
 from logitbank.pipeline.teachers.own import Function, OwnSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.peft_adapter import PeftAdapter
 
 
 def find_teacher(
@@ -26,6 +27,7 @@ def find_teacher(
     prompt: str = defaults.PROMPT,
     precision: str = "float32",
     memo: DigestMemo | None = None,
+    pinned: Callable[[str], str] = str,
 ) -> FrozenTeacher:
     """A hub name, a model's or an adapter's folder, a Python file, a store, or a Python object."""
     if not isinstance(teacher, str | Path):
@@ -37,11 +39,20 @@ def find_teacher(
         return OwnSpec.from_file(path, memo)
     if is_store(name):
         return StoreSpec.at(path)
-    if not Adapter.is_at(name):
-        files = ModelFiles.find(name, memo)
+    location = None if Adapter.is_at(name) else Location.find(name)
+    if location and not location.has_only_adapter():
+        files = ModelFiles.at(location, memo)
         if files.config.get("model_type") in CONTRASTIVE:
             return ContrastiveSpec.of(files, prompt, precision)
-    return VlmSpec.find(name, prompt, precision, memo)
+    return VlmSpec.find(name, prompt, precision, memo, pinned, location)
+
+
+def peft_base(model: str, memo: DigestMemo | None = None) -> str | None:
+    """The base that this model names, if it is a peft adapter. A project pins that too."""
+    if model == defaults.IMPORTED or is_own_file(model) or is_store(model) or Adapter.is_at(model):
+        return None
+    location = Location.find(model)
+    return PeftAdapter.at(location, memo).base_name if location.has_only_adapter() else None
 
 
 def is_own_file(name: str) -> bool:

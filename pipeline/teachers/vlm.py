@@ -42,14 +42,6 @@ def prompt_for(model: str, prompt: str) -> str:
     return Adapter(model).prompt if prompt == defaults.PROMPT and Adapter.is_at(model) else prompt
 
 
-def peft_base(model: str, memo: DigestMemo | None = None) -> str | None:
-    """The base that this model names, if it is a peft adapter. A project pins that too."""
-    if Adapter.is_at(model):
-        return None
-    location = Location.find(model)
-    return PeftAdapter.at(location, memo).base_name if location.has_only_adapter() else None
-
-
 @dataclass(frozen=True)
 class VlmSpec:
     files: ModelFiles
@@ -71,20 +63,13 @@ class VlmSpec:
         prompt: str = defaults.PROMPT,
         precision: str = "float32",
         memo: DigestMemo | None = None,
+        pinned: Callable[[str], str] = str,
+        location: Location | None = None,
     ) -> Self:
-        """The teacher with this hub name, or in this folder, which may be an adapter's."""
-        return cls.find_pinned(lambda name: name, model, prompt, precision, memo)
+        """The teacher with this hub name, or in this folder, which may be an adapter's.
 
-    @classmethod
-    def find_pinned(
-        cls,
-        pinned: Callable[[str], str],
-        model: str,
-        prompt: str = defaults.PROMPT,
-        precision: str = "float32",
-        memo: DigestMemo | None = None,
-    ) -> Self:
-        """The same in a project, where `pinned` gives a peft adapter's base its commit."""
+        `pinned` gives a peft adapter's base its commit. `location` spares asking the hub again.
+        """
         if "{question}" not in prompt:
             raise LogitbankError(
                 f"The prompt {prompt!r} has no {{question}}. Add it where it belongs."
@@ -94,7 +79,7 @@ class VlmSpec:
         if Adapter.is_at(model):
             adapter = Adapter(Path(model).expanduser().resolve())
             return cls(adapter.base(memo), prompt_for(model, prompt), precision, adapter)
-        location = Location.find(model)
+        location = location or Location.find(model)
         peft = PeftAdapter.at(location, memo) if location.has_only_adapter() else None
         files = peft.base(pinned) if peft else ModelFiles.at(location, memo)
         _require_processor(files, files.name if peft else model)
@@ -150,14 +135,14 @@ class VlmSpec:
             return CallSize(rows=1, gpu_rows=8, answers=256, frame_rows=1)
         return CallSize(rows=16, gpu_rows=256, usual_answers=128)
 
-    def check(self, row: Row, answers: Sequence[str]) -> None:
+    def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         """Refuse a teacher that cannot work, without downloading or loading any weight."""
         from logitbank.pipeline.vlm.decoder import Decoder
         from logitbank.pipeline.vlm.model import LoadedVlm
         from logitbank.pipeline.vlm.peft_merging import require_fit
 
         vlm = LoadedVlm.outline(self.files.fetch(weights=False), self.prompt)
-        vlm.inputs(load_image(row), row.question)
+        vlm.inputs(load_image(rows[0]), rows[0].question)
         for answer in answers:
             if len(vlm.tokenization.answer_tokens(answer)) == 1:
                 raise LogitbankError(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.task import Problem
+from logitbank.pipeline.scoring.choosing import peft_base
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.stages.project.dvc_yaml import require_current_graph
 from logitbank.stages.project.layout import DEMO, INPUTS, RESULTS
@@ -77,7 +78,11 @@ class Survey(ProjectStage):
         return [INPUTS]
 
     def pin_models(self) -> None:
-        pin(map(self.project.locate, filter(None, self.hub_models())), self.project.bank)
+        locate, bank = self.project.locate, self.project.bank
+        names = list(dict.fromkeys(filter(None, self.hub_models())))
+        pin(map(locate, names), bank)
+        bases = (peft_base(locate(name), bank) for name in names)
+        pin(map(locate, filter(None, bases)), bank)
 
     def run(self) -> None:
         self.project.keep_inputs_out_of_git()

@@ -50,7 +50,11 @@ def _at(name: str, commit: str | None) -> str:
 
 
 def _can_move(name: str) -> bool:
-    is_fixed = name == IMPORTED or COMMIT.fullmatch(name.partition("@")[2])
+    is_fixed = (
+        name == IMPORTED
+        or name.endswith((".py", ".zarr"))
+        or COMMIT.fullmatch(name.partition("@")[2])
+    )
     return not (is_fixed or Path(name).expanduser().exists())
 
 

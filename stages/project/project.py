@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -38,7 +38,9 @@ class Project(ABC, Generic[Params]):
 
     def __post_init__(self) -> None:
         # Finding a hub model asks the hub, so each is found once.
-        self.find_vlm, self.find_teacher = cache(VlmSpec.find), cache(find_teacher)
+        pins = partial(pinned, root=self.root)
+        self.find_vlm = cache(partial(VlmSpec.find, pinned=pins))
+        self.find_teacher = cache(partial(find_teacher, pinned=pins))
         self._find_encoder = cache(EncoderSpec.find)
 
     @abstractmethod

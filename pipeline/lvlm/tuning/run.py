@@ -97,9 +97,9 @@ def tuning_record(base: VlmSpec, kind: str, settings: TuningSettings, seed: int)
 
 
 def require_tunable(base: VlmSpec) -> None:
-    if base.adapter:
+    if base.adapter or base.peft:
         raise LogitbankError(f"{base.name} is tuned already. Name the model that it came from.")
-    if base.scorer != "decoder":
+    if base.scorer != "decoder" or base.files.config.get("model_type") == "gemma3":
         raise LogitbankError(
             f"{base.name} cannot be tuned. Choose Qwen2-VL, Qwen2.5-VL, Qwen3-VL, SmolVLM, "
             "Idefics3 or LLaVA with Llama, with its chat template."

@@ -60,7 +60,7 @@ def assert_agree(scorer, oracle, rows, answers=ANSWERS):
 @pytest.mark.parametrize("name", SCORERS)
 def test_it_passes_the_check_and_agrees_with_the_plain_scorer(find, rows, name):
     spec = find(name)
-    spec.check(rows[0], ANSWERS)
+    spec.check([rows[0]], ANSWERS)
     teacher = spec.load()
     assert type(teacher) is SCORERS[name]
     assert_agree(teacher, PlainScorer(spec.stock()), rows)
@@ -72,7 +72,7 @@ def test_a_saved_video_processor_is_passed_over(model_folder, tmp_path, rows, na
     video = {"video_processor_type": "InternVLVideoProcessor"}
     edit(folder / "processor_config.json", video_processor=video)
     (folder / "video_preprocessor_config.json").write_text(json.dumps(video))
-    VlmSpec.find(str(folder)).check(rows[0], ANSWERS)
+    VlmSpec.find(str(folder)).check([rows[0]], ANSWERS)
 
 
 @pytest.mark.parametrize("window", [72, 100, 4096])
@@ -140,7 +140,7 @@ def test_a_model_that_mishandles_its_cache_gets_the_plain_scorer(find, fault):
 def test_the_check_needs_no_weights(model, rows):
     spec = VlmSpec.find(str(model))
     (model / "model.safetensors").unlink()
-    spec.check(rows[0], ANSWERS)
+    spec.check([rows[0]], ANSWERS)
 
 
 @pytest.mark.parametrize(
@@ -163,9 +163,9 @@ def test_the_check_needs_no_weights(model, rows):
 def test_the_check_gives_the_true_reason(model, rows, file, changes, reason):
     edit(model / file, **changes)
     with pytest.raises(LogitbankError, match=reason):
-        VlmSpec.find(str(model)).check(rows[0], ANSWERS)
+        VlmSpec.find(str(model)).check([rows[0]], ANSWERS)
 
 
 def test_the_check_refuses_an_answer_with_no_tokens(find, rows):
     with pytest.raises(LogitbankError, match="The answer ' ' has no tokens"):
-        find("gemma3").check(rows[0], ["yes", " "])
+        find("gemma3").check([rows[0]], ["yes", " "])

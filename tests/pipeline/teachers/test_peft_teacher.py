@@ -21,9 +21,10 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
 from logitbank.pipeline.runtime import hub
+from logitbank.pipeline.scoring.choosing import peft_base
 from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
 from logitbank.pipeline.teachers.plain_scorer import PlainScorer
-from logitbank.pipeline.teachers.vlm import VlmSpec, peft_base
+from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.model import LoadedVlm
 
 TOLERANCE = 2e-3
@@ -88,7 +89,7 @@ def lora(**settings):
 def test_it_runs_on_the_fast_path_and_agrees_with_peft(model_folder, rows, name, config):
     by_peft = tune(model_folder(name), config).get_base_model()
     spec = VlmSpec.find("tuned")
-    spec.check(rows[0], ANSWERS)
+    spec.check([rows[0]], ANSWERS)
     teacher = spec.load()
     expected = PlainScorer(LoadedVlm(by_peft, spec.tokenization())).score(rows, ANSWERS)
     assert isinstance(teacher, DecoderScorer) and spec.adapter is None and spec.name == "tuned"
@@ -184,7 +185,7 @@ def test_a_hub_adapter_is_checked_without_its_weights_and_its_base_can_be_pinned
     assert peft_base("lab/tuned") == "lab/base"
     spec = VlmSpec.find_pinned(lambda name: f"{name}@abc", "lab/tuned")
     assert asked[-1] == ("lab/base", "abc") and digest(spec.recipe) == expected
-    spec.check(rows[0], ANSWERS)
+    spec.check([rows[0]], ANSWERS)
     edit(revision="v2")
     assert peft_base("lab/tuned") == "lab/base@v2"
 
@@ -220,6 +221,6 @@ def test_some_are_refused_on_sight(tuned, spoil, reason):
 def test_one_that_does_not_fit_is_refused_by_the_check_and_on_loading(tuned, rows, spoil, reason):
     spoil()
     spec = VlmSpec.find(tuned)
-    for use in (lambda: spec.check(rows[0], ANSWERS), spec.load):
+    for use in (lambda: spec.check([rows[0]], ANSWERS), spec.load):
         with pytest.raises(LogitbankError, match=reason):
             use()
