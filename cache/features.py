@@ -1,8 +1,9 @@
-"""Frozen image features, in one HDF5 file that checks itself."""
+"""Frozen features of images, and perhaps of questions, in one HDF5 file that checks itself."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,18 @@ FORMAT_VERSION = 1
 USER_BLOCK = 512
 MAGIC = b"logitbank.features"
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-LABELS = ("patches",)
+LABELS, QUESTION_LABELS = ("patches",), ("question",)
 CHUNK_IMAGES = 64
 IN_MEMORY_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class QuestionCells:
+    """A text encoder's features of some questions, to be written beside those of the images."""
+
+    cells: Cells
+    encoder: Mapping[str, Any]
+    fingerprint: str
 
 
 class Features(Artifact):
@@ -52,6 +62,13 @@ class Features(Artifact):
             patches = file["patches"]
             self.patches, self.width = map(int, patches.shape[1:])
             self._values = patches[:] if patches.nbytes <= IN_MEMORY_BYTES else None
+            # The text encoder's description, and its features by question key, if there is one.
+            self.text: dict[str, Any] = json.loads(file.attrs.get("text", "{}"))
+            self.questions: dict[str, Values] = {}
+            if self.text:
+                checked_key(self.text["fingerprint"], self.path)
+                asked = file["question"].asstr()[:], file["question_features"][:]
+                self.questions = dict(zip(*asked, strict=True))
         self._position = {key: n for n, key in enumerate(self.keys)}
 
     @classmethod
@@ -71,6 +88,10 @@ class Features(Artifact):
     def add_to(self, bank: Bank, origin: str) -> None:
         partition = bank.partition(self.fingerprint)
         partition.adopt(self.keys, LABELS, self.chunks(), origin, self.software)
+        if self.text:
+            keys, values = list(self.questions), np.stack(list(self.questions.values()))
+            chunks, partition = [(keys, values[:, None])], bank.partition(self.text["fingerprint"])
+            partition.adopt(keys, QUESTION_LABELS, chunks, origin, self.software)
 
     @property
     def own_values(self) -> str | None:
@@ -80,8 +101,8 @@ class Features(Artifact):
     @property
     def description(self) -> dict[str, Any]:
         """What a student trained on these features needs to know of them."""
-        shape = [self.patches, self.width]
-        return {"fingerprint": self.fingerprint, "encoder": self.encoder, "shape": shape}
+        shape, text = [self.patches, self.width], {"text": self.text} if self.text else {}
+        return {"fingerprint": self.fingerprint, "encoder": self.encoder, "shape": shape, **text}
 
     def positions(self, image_keys: Sequence[str]) -> list[int]:
         if absent := set(image_keys) - self._position.keys():
@@ -109,7 +130,13 @@ class Features(Artifact):
             yield keys, self.read(keys)[:, None]
 
 
-def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerprint: str) -> None:
+def write_features(
+    path: Path,
+    cells: Cells,
+    encoder: Mapping[str, Any],
+    fingerprint: str,
+    questions: QuestionCells | None = None,
+) -> None:
     import h5py
 
     Features.require_room(path)
@@ -125,6 +152,12 @@ def write_features(path: Path, cells: Cells, encoder: Mapping[str, Any], fingerp
                 stop = start + CHUNK_IMAGES
                 patches[start:stop] = cells.read(start, stop)[:, 0]
                 raw.require_written()
+            if questions:
+                values = questions.cells.read()[:, 0]
+                text = {"encoder": questions.encoder, "fingerprint": questions.fingerprint}
+                file.attrs["text"] = json.dumps(text | {"width": values.shape[1]}, sort_keys=True)
+                file["question"] = key_array(questions.cells.keys)
+                file["question_features"] = values
         raw.seek(0)
         raw.write(_expected_block(draft))
         raw.require_written()

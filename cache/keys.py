@@ -41,5 +41,9 @@ def row_key(image_key: str, question: str) -> str:
     return digest([image_key, question])
 
 
+def question_key(question: str) -> str:
+    return digest(["question", question])
+
+
 def key_array(keys: Sequence[str]) -> NDArray[np.bytes_]:
     return np.array(keys, dtype=f"S{KEY_LENGTH}")

@@ -32,6 +32,8 @@ PROMPT = "Question: {question} Short answer:"
 # Pinned, because students outlive their data and must keep the encoder that they were trained on.
 ENCODER = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
 GRID = 5
+# Convolutional encoders halve an image five times.
+SMALLEST_SIZE = 32
 GROUNDING_ENCODER = "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
 GROUNDING_GRID = 8
 # In place of a model's name: the features or scores that came with each task.

@@ -1,7 +1,7 @@
 """Settings of the student and its training, checked when they are made."""
 
 import difflib
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -10,11 +10,13 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 StudentKind = Literal["light", "visualbert", "visualbert-resmlp"]
+STUDENT_KINDS: tuple[str, ...] = get_args(StudentKind)
 
 
 def unknown(kind: str, name: str, known: list[str]) -> str:
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    hint = hint if known else "There are none."
     return f"unknown {kind} {name!r}. {hint}"
 
 

@@ -7,10 +7,12 @@ tests/test_versions.py holds each number to golden values, and names the one to 
 VERSIONS = {
     "preparation": 1,  # a task's rows, splits, counts and floors
     "encoding": 1,  # image features
+    "text-encoding": 1,  # question features
     "scoring": 1,  # a VLM's V and its vision tower's output. Raising it costs every teacher pass
     "inference": 1,  # a trained student's logits
     "weights": 1,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
+    "row-gradients": 1,  # the Fisher values of a student of the user's own
     "evaluation": 1,
     "report": 1,
     # What each method adds to training.

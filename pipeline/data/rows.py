@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, get_args
 
-from logitbank.cache.keys import row_key
+from logitbank.cache.keys import question_key, row_key
 from logitbank.pipeline.defaults import Split
 
 SPLITS: tuple[str, ...] = get_args(Split)
@@ -35,6 +35,15 @@ class Row:
     @property
     def path(self) -> Path:
         return self.folder / self.image
+
+    @property
+    def question_key(self) -> str:
+        return question_key(self.question)
+
+    @property
+    def bank_keys(self) -> tuple[str, ...]:
+        """Every key that the bank may keep something of this row under."""
+        return self.key, self.image_key, self.question_key
 
 
 def tidy(text: str) -> str:

@@ -42,7 +42,7 @@ class ExperienceReplay(Method):
         _, questions, answers = zip(*(self._rows[n] for n in drawn.tolist()), strict=True)
         patches = torch.cat([batch.patches, self.state["patches"][drawn]])
         labels = torch.cat([batch.labels, student.columns(answers)])
-        logits = student(patches, [*batch.questions, *questions])
+        logits = student(patches, [*batch.questions, *self.dataset.questions(questions)])
         return torch.nn.functional.cross_entropy(logits, labels)
 
     def finish(self, student: Student) -> None:
@@ -64,3 +64,6 @@ class ExperienceReplay(Method):
 
     def held_images(self) -> list[str]:
         return sorted({image_key for image_key, _, _ in self._rows})
+
+    def held_questions(self) -> list[str]:
+        return [question for _, question, _ in self._rows]

@@ -48,11 +48,13 @@ class EwcPlusPlus(Method):
         self.state.update(anchor(student, {k: (v - least) / span for k, v in running.items()}))
 
     def _close_window(self, student: Student) -> None:
+        from logitbank.pipeline.training.fisher import old_part
+
         batches = self.state.pop("batches")
         # A part of a window counts for that part, so a few last batches do not decide everything.
         share = 1 - (1 - self.options.recent_share) ** (float(batches) / self.options.window)
         for name, _ in student.named_parameters():
             running = share * self.state.pop(f"recent.{name}") / batches
             if (old := self.state.get(f"running.{name}")) is not None:
-                running[: len(old)] += (1 - share) * old
+                old_part(running, old).add_((1 - share) * old)
             self.state[f"running.{name}"] = running

@@ -75,6 +75,11 @@ class LmtRecall(OnlineEwc):
         questions.update(row.question for row in rows)
         self.state["questions"] = pack(dict(sorted(questions.items())))
 
+    def held_questions(self) -> list[str]:
+        from logitbank.pipeline.training.method_state import unpack
+
+        return list(unpack(self.state["questions"]))
+
 
 def common_rows(rows: Sequence[Row], min_images: int) -> list[Row]:
     """The rows whose question and answer each go with enough images to single out none."""

@@ -31,10 +31,10 @@ class OnlineEwc(Method):
         return super().loss(student, batch) + self.options.strength * penalty(student, self.state)
 
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.training.fisher import anchor, fisher
+        from logitbank.pipeline.training.fisher import anchor, fisher, old_part
 
         values = fisher(student, self.dataset.shuffled())
         for name, value in values.items():
             if (old := self.state.get(f"fisher.{name}")) is not None:
-                value[: len(old)] += self.options.decay * old
+                old_part(value, old).add_(self.options.decay * old)
         self.state.update(anchor(student, values))

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.features import LABELS
+from logitbank.cache.features import LABELS, QUESTION_LABELS
 from logitbank.cache.keys import bytes_digest, digest, key_array
 from logitbank.cache.partition import Partition
 from logitbank.cache.selection import Misses, Selection
@@ -57,6 +57,12 @@ class TeacherPass:
         """An encoder's features of the rows' images, each image once."""
         images = [frame[0] for frame in by_frame(rows)]
         return cls(encoder, images, LABELS, attrgetter("image_key"), "images")
+
+    @classmethod
+    def of_questions(cls, encoder: TeacherSpec, rows: Sequence[Row]) -> Self:
+        """A text encoder's features of the rows' questions, each question once."""
+        asked = list({row.question: row for row in in_fixed_order(rows)}.values())
+        return cls(encoder, asked, QUESTION_LABELS, attrgetter("question_key"), "questions")
 
     @cached_property
     def fingerprint(self) -> str:

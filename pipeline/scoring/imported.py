@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from logitbank.cache.errors import DamageError, LogitbankError
-from logitbank.cache.features import LABELS, Features, write_features
+from logitbank.cache.features import LABELS, Features, QuestionCells, write_features
 from logitbank.cache.keys import digest
 from logitbank.cache.selection import LooseCells
 from logitbank.cache.store import Store, write_store
@@ -35,18 +35,25 @@ def imported_scores(task: Path) -> Store:
     return Store(task / SCORES)
 
 
-def copy_features(task: Path, rows: Sequence[Row], out: Path) -> None:
+def copy_features(
+    task: Path, rows: Sequence[Row], out: Path, questions: QuestionCells | None = None
+) -> None:
     source, keys = imported_features(task), list(dict.fromkeys(row.image_key for row in rows))
     cells = LooseCells(keys, LABELS, lambda part: source.read(keys[part])[:, None])
     # The file's checksum keys the students, and another release would write other bytes.
-    if not _is_copy(out, source, keys):
-        write_features(out, cells, source.encoder, source.fingerprint)
+    if not _is_copy(out, source, keys, questions):
+        write_features(out, cells, source.encoder, source.fingerprint, questions)
 
 
-def _is_copy(path: Path, source: Features, keys: list[str]) -> bool:
+def _is_copy(
+    path: Path, source: Features, keys: list[str], questions: QuestionCells | None
+) -> bool:
     try:
         copy = Features(path)
     except DamageError:
+        return False
+    asked = (questions.fingerprint, list(questions.cells.keys)) if questions else (None, [])
+    if (copy.text.get("fingerprint"), list(copy.questions)) != asked:
         return False
     return (copy.keys, copy.fingerprint) == (keys, source.fingerprint) and all(
         np.array_equal(values[:, 0], source.read(some)) for some, values in copy.chunks()

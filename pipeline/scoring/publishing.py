@@ -1,12 +1,13 @@
 """From a teacher or encoder, by way of the bank, to a published store or features file."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.features import Features, write_features
+from logitbank.cache.features import Features, QuestionCells, write_features
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
 from logitbank.cache.selection import Cells
@@ -23,9 +24,11 @@ from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.filling import HitCounts, TeacherPass, fill
 from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 NOTE_VERSION = 1
+log = logging.getLogger(__name__)
 
 
 def cache_scores(
@@ -61,15 +64,30 @@ def cache_scores(
 
 
 def cache_features(
-    spec: EncoderSpec, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers | None = None
+    spec: EncoderSpec,
+    rows: Sequence[Row],
+    out: Path,
+    bank: Bank,
+    workers: Workers | None = None,
+    questions: QuestionCells | None = None,
 ) -> HitCounts:
-    """Write the features of the rows' images to the HDF5 file `out`."""
+    """Write the features of the rows' images, and any `questions`, to the HDF5 file `out`."""
     Features.require_room(out)
     Features.adopt(out, bank, origin_of(rows))
     wanted = TeacherPass.of_images(spec, rows)
     cells, hits = fill(wanted, bank, workers)
-    write_features(out, cells, spec.description, wanted.fingerprint)
+    write_features(out, cells, spec.description, wanted.fingerprint, questions)
     return hits
+
+
+def encode_questions(
+    spec: TextEncoderSpec, rows: Sequence[Row], bank: Bank, workers: Workers | None = None
+) -> QuestionCells:
+    """The features of the rows' questions, for a features file."""
+    wanted = TeacherPass.of_questions(spec, rows)
+    cells, hits = fill(wanted, bank, workers)
+    log.info("Questions, by %s: %s", spec.name, hits)
+    return QuestionCells(cells, spec.description, wanted.fingerprint)
 
 
 def teacher_accuracy(

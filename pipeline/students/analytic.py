@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize, pad
 
+from logitbank.pipeline.students.base import FittedHead
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
 QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
@@ -68,7 +69,7 @@ def routing_features(features: Tensor) -> Tensor:
     return some * math.sqrt(features.shape[1] / some.shape[1])
 
 
-class AnalyticHeads(nn.Module):
+class AnalyticHeads(FittedHead):
     heads: Tensor  # tasks × features × answers
     router: Tensor  # routing features × tasks
     familiar: Tensor  # whether each word's bucket is in a question that a head was fitted on

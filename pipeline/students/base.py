@@ -1,22 +1,44 @@
 """The student seam."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from logitbank.pipeline import settings
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.students.analytic import AnalyticHeads
+
+
+class FittedHead(nn.Module):
+    """What a method fits once the epochs are over. Set on a student, it has a say in the logits."""
+
+    def mix(self, logits: Tensor, patches: Tensor, questions: Sequence[str]) -> Tensor:
+        raise NotImplementedError
 
 
 class Student(nn.Module):
-    """A subclass gives `represent`. The head, and the names of its rows, are kept here."""
+    """A subclass gives `represent`. The head, and the names of its rows, are kept here.
+
+    A subclass is made as `Kind(settings, patches, features, answers, question_width)`: an image is
+    `patches` × `features` numbers, and `question_width` is 0 without a text encoder.
+    """
+
+    # For a student of the user's own: its `student.kind`, and the rest of that section.
+    kind: ClassVar[str]
+    Settings: ClassVar[type[settings.Settings]] = settings.Settings
+    # Whether all its weights are in Linear, LayerNorm and embedding layers, each called once with
+    # the rows first. Faster products and Fisher values rely on it, so it is not inherited.
+    has_plain_layers: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.has_plain_layers = vars(cls).get("has_plain_layers", False)
 
     def __init__(self, width: int, answers: Sequence[str]) -> None:
         super().__init__()
         self.answers = list(answers)
         self.head = nn.Linear(width, len(answers))
-        self.analytic: AnalyticHeads | None = None
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         """Rows × width, from rows × patches × features."""
@@ -24,12 +46,16 @@ class Student(nn.Module):
 
     def forward(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         logits = self.head(self.represent(patches, questions))
-        return self.analytic.mix(logits, patches, questions) if self.analytic else logits
+        for fitted in self._fitted_heads().values():
+            logits = fitted.mix(logits, patches, questions)
+        return logits
 
     def grow(self, answers: Sequence[str]) -> None:
         """Append a head row for each new answer. Make the optimiser afterwards."""
-        # Analytic heads do not train with the rest: their method puts them back at the end.
-        old, self.analytic = self.head, None
+        # These do not train with the rest: their method puts them back at the end.
+        for name in self._fitted_heads():
+            delattr(self, name)
+        old = self.head
         self.answers += [answer for answer in answers if answer not in self.answers]
         self.head = nn.Linear(old.in_features, len(self.answers)).to(old.weight.device)
         with torch.no_grad():
@@ -39,3 +65,6 @@ class Student(nn.Module):
     def columns(self, answers: Sequence[str]) -> Tensor:
         column = {answer: n for n, answer in enumerate(self.answers)}
         return send([column[answer] for answer in answers], self.head.weight.device)
+
+    def _fitted_heads(self) -> dict[str, FittedHead]:
+        return {name: part for name, part in self.named_children() if isinstance(part, FittedHead)}

@@ -1,28 +1,58 @@
 """A trained student on disk."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from safetensors import safe_open
+from safetensors.numpy import load_file
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.trained_model import TrainedModel
+from logitbank.cache.values import Values
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.settings import STUDENT_KINDS, StudentSettings
+from logitbank.pipeline.students.own import Architecture, OwnStudent, find_student
 
 WEIGHTS = "model.safetensors"
 METHOD_STATE = "carried.safetensors"
+HELD_QUESTIONS = "questions.safetensors"
 
 
 class Checkpoint(TrainedModel):
     kind, weights, command, noun = "student", WEIGHTS, "train-student", "a student"
 
-    def __init__(self, folder: Path | str) -> None:
+    def __init__(self, folder: Path | str, like: Architecture | None = None) -> None:
+        """It runs no code. A student of the user's own gets its class from `like`, if equal."""
         super().__init__(folder)
-        self.settings = StudentSettings(**self.about["student"])
+        student, text = self.about["student"], self.about["features"].get("text", {})
+        self.settings: Architecture = (
+            StudentSettings(**student)
+            if student["kind"] in STUDENT_KINDS
+            else OwnStudent(student["kind"], student["source"], student["settings"])
+        )
+        if like and like == self.settings:
+            self.settings = like
         self.encoder_fingerprint: str = self.about["features"]["fingerprint"]
+        self.text_encoder: dict[str, Any] | None = text.get("encoder")
+        self.text_fingerprint: str | None = text.get("fingerprint")
+
+    @classmethod
+    def with_code(cls, folder: Path | str, code: Path | str | None) -> Self:
+        """`code` is the file, or folder of files, in which the user says that its class is."""
+        checkpoint = cls(folder)
+        own = checkpoint.settings
+        if code and isinstance(own, OwnStudent):
+            student, source = find_student(own.kind, Path(code).expanduser())
+            if source != own.source:
+                raise LogitbankError(
+                    f"{folder} was trained with another version of {code}, or of a file that it "
+                    "imports. Name the version that trained it, which Git may have."
+                )
+            checkpoint.settings = replace(own, code=student)
+        return checkpoint
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -32,7 +62,12 @@ class Checkpoint(TrainedModel):
             "student": self.about["student"],
             "answers": self.answers,
             "encoder": self.encoder_fingerprint,
+            **({"text_encoder": self.text_fingerprint} if self.text_fingerprint else {}),
         }
+
+    def held_questions(self) -> dict[str, Values]:
+        """By key, the features of the questions that its method will ask again."""
+        return load_file(self.file(HELD_QUESTIONS)) if HELD_QUESTIONS in self.files else {}
 
     def state_value(self, name: str) -> Any:
         """A value that the method packed into its state, read without torch."""
@@ -44,9 +79,11 @@ class Checkpoint(TrainedModel):
 
         The version of our encoding may differ, as a frozen student cannot be trained again.
         """
-        own = self.about["features"]["encoder"]
-        aside = {"name", "revision", "encoding_version"} if own["kind"] != IMPORTED else set()
-        return all(own.get(part) == encoder.get(part) for part in {*own, *encoder} - aside)
+        return _are_alike(self.about["features"]["encoder"], encoder)
+
+    def takes_text(self, encoder: dict[str, Any] | None) -> bool:
+        """The same of a text encoder, or of having none."""
+        return _are_alike(self.text_encoder or {}, encoder or {})
 
     def require_encoder(self, features: Features) -> None:
         if not self.takes(features.encoder):
@@ -54,3 +91,14 @@ class Checkpoint(TrainedModel):
                 f"{features.path} comes from another encoder than {self.folder} was trained on. "
                 "Cache the features with the student's encoder, or train it again."
             )
+        if not self.takes_text(features.text.get("encoder")):
+            own = f"the text encoder {self.text_encoder['name']}" if self.text_encoder else "none"
+            raise LogitbankError(
+                f"{features.path} and {self.folder} differ in their text encoder: the student was "
+                f"trained with {own}. Cache the features in that way, or train it again."
+            )
+
+
+def _are_alike(own: dict[str, Any], other: dict[str, Any]) -> bool:
+    aside = {"name", "revision", "encoding_version"} if own.get("kind") != IMPORTED else set()
+    return all(own.get(part) == other.get(part) for part in {*own, *other} - aside)

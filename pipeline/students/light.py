@@ -8,6 +8,7 @@ from torch.nn.functional import layer_norm, pad, scaled_dot_product_attention
 
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
 # Later words share the last position, so no question is cut short.
@@ -41,8 +42,15 @@ class TransformerLayer(nn.Module):
 
 
 class LightStudent(Student):
+    has_plain_layers = True
+
     def __init__(
-        self, settings: StudentSettings, patches: int, features: int, answers: Sequence[str]
+        self,
+        settings: StudentSettings,
+        patches: int,
+        features: int,
+        answers: Sequence[str],
+        question_width: int = 0,
     ) -> None:
         super().__init__(settings.width, answers)
         width = settings.width
@@ -59,6 +67,7 @@ class LightStudent(Student):
             TransformerLayer(width, settings.heads) for _ in range(settings.layers)
         )
         self.norm = nn.LayerNorm(width)
+        self.question_projection = nn.Linear(question_width, width) if question_width else None
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         pieces = hashed_words(questions, patches.device)
@@ -74,6 +83,9 @@ class LightStudent(Student):
 
         # As loud as the patches, or the image alone comes to decide which kind of answer is given.
         gist, words = (layer_norm(t, t.shape[-1:]) for t in (gist, words))
+        if self.question_projection:
+            encoded = question_features(questions)[:, None]
+            gist = gist + self.question_projection(layer_norm(encoded, encoded.shape[-1:]))
         tokens = self.dropout(torch.cat([gist, seen, words], dim=1))
         present = pad(is_word, (1 + seen.shape[1], 0), value=True)
         *inner, last = self.blocks

@@ -1,11 +1,14 @@
 """Making a student, afresh or from a checkpoint, and running it over rows."""
 
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
@@ -15,9 +18,11 @@ from logitbank.pipeline.students.analytic import AnalyticHeads
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.light import LightStudent
+from logitbank.pipeline.students.own import Architecture
+from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 
-KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str]], Student]] = {
+KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str], int], Student]] = {
     "light": LightStudent,
     "visualbert": VisualBertStudent,
     "visualbert-resmlp": ResMlpStudent,
@@ -25,15 +30,34 @@ KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str]], St
 ROWS_AT_ONCE = 256
 
 
-def new_student(settings: StudentSettings, shape: Sequence[int], answers: Sequence[str]) -> Student:
+def new_student(
+    settings: Architecture, shape: Sequence[int], answers: Sequence[str], question_width: int = 0
+) -> Student:
     """`shape` is that of one image's features: patches × width."""
     patches, features = shape
-    return KINDS[settings.kind](settings, patches, features, answers).to(best_device())
+    given = patches, features, answers, question_width
+    if isinstance(settings, StudentSettings):
+        return KINDS[settings.kind](settings, *given).to(best_device())
+    if not settings.code:
+        raise LogitbankError(
+            f"The student {settings.kind!r} is not one of logitbank's, and a checkpoint holds no "
+            "code. If you trust the file that defines it, name that file with `--code`, or "
+            "`code=` in Python. In a project's stage, the student has changed: run `dvc repro`."
+        )
+    make: Callable[..., Student] = settings.code
+    return make(settings.code.Settings.model_validate(settings.settings), *given).to(best_device())
+
+
+def student_for(
+    settings: Architecture, features: Mapping[str, Any], answers: Sequence[str]
+) -> Student:
+    """A new one, for features as `Features.description` gives them."""
+    question_width = features["text"]["width"] if "text" in features else 0
+    return new_student(settings, features["shape"], answers, question_width)
 
 
 def load_student(checkpoint: Checkpoint) -> Student:
-    shape = checkpoint.about["features"]["shape"]
-    student = new_student(checkpoint.settings, shape, checkpoint.answers)
+    student = student_for(checkpoint.settings, checkpoint.about["features"], checkpoint.answers)
     weights = load_file(checkpoint.file(WEIGHTS))
     if (analytic := weights.get("analytic.heads")) is not None:
         student.analytic = AnalyticHeads(*analytic.shape).to(best_device())
@@ -42,10 +66,20 @@ def load_student(checkpoint: Checkpoint) -> Student:
 
 
 @torch.no_grad()
-def logits_of(student: Student, rows: Sequence[Row], features: Features) -> Values:
-    logits = []
+def logits_of(
+    student: Student,
+    rows: Sequence[Row],
+    features: Features,
+    held: Mapping[str, Values] | None = None,
+) -> Values:
+    """`held` has the features of old questions, as `Checkpoint.held_questions` gives them."""
+    logits, device, known = (
+        [],
+        student.head.weight.device,
+        ChainMap(features.questions, dict(held or {})),
+    )
     for some in pieces(rows, ROWS_AT_ONCE):
         patches = torch.from_numpy(features.read([row.image_key for row in some]))
-        found = student(patches.to(student.head.weight.device), [row.question for row in some])
-        logits.append(found.cpu().numpy())
+        questions = with_features([row.question for row in some], known, device)
+        logits.append(student(patches.to(device), questions).cpu().numpy())
     return np.concatenate(logits)

@@ -17,9 +17,17 @@ TOKENS = 25
 class VisualBertStudent(Student):
     """Every patch has position 0, as published, so this student cannot tell where things are."""
 
+    has_plain_layers = True
+
     def __init__(
-        self, settings: StudentSettings, patches: int, features: int, answers: Sequence[str]
+        self,
+        settings: StudentSettings,
+        patches: int,
+        features: int,
+        answers: Sequence[str],
+        question_width: int = 0,
     ) -> None:
+        """As published, it learns its own words, and reads no text encoder's features."""
         from transformers import VisualBertConfig, VisualBertModel
 
         super().__init__(settings.width, answers)
@@ -69,8 +77,15 @@ class ResMlp(nn.Module):
 
 
 class ResMlpStudent(VisualBertStudent):
+    has_plain_layers = True
+
     def __init__(
-        self, settings: StudentSettings, patches: int, features: int, answers: Sequence[str]
+        self,
+        settings: StudentSettings,
+        patches: int,
+        features: int,
+        answers: Sequence[str],
+        question_width: int = 0,
     ) -> None:
         super().__init__(settings, patches, features, answers)
         for layer in self.bert.encoder.layer:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.students.questions import TracedQuestion
 
 BUCKETS = 4096
 PIECES = 16
@@ -41,7 +42,7 @@ class QuestionTable:
 
 def hashed_words(questions: Sequence[str], device: torch.device) -> Tensor:
     """Rows × words × pieces, padded with 0."""
-    if isinstance(questions, Questions):
+    if isinstance(questions, Questions | TracedQuestion):
         return questions.hashed
     return send(pad_sequence([_question(text) for text in questions], batch_first=True), device)
 

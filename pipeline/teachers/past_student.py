@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.features import Features
+from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -26,6 +27,9 @@ class StudentSpec:
     @classmethod
     def on(cls, checkpoint: Checkpoint, features: Features) -> "StudentSpec":
         checkpoint.require_encoder(features)
+        if (text := features.text.get("fingerprint")) != checkpoint.text_fingerprint:
+            both = digest([features.fingerprint, features.own_values, text])
+            return cls(checkpoint, features.path, both)
         if features.fingerprint != checkpoint.encoder_fingerprint:
             return cls(checkpoint, features.path, features.fingerprint)
         return cls(checkpoint, features.path, features.own_values)
@@ -48,9 +52,10 @@ class PastStudent:
         from logitbank.pipeline.students.loading import load_student
 
         self._student, self._features = load_student(checkpoint), features
+        self._held = checkpoint.held_questions()
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         from logitbank.pipeline.students.loading import logits_of
 
         columns = self._student.columns(answers).tolist()
-        return logits_of(self._student, rows, self._features)[:, columns]
+        return logits_of(self._student, rows, self._features, self._held)[:, columns]

@@ -23,7 +23,7 @@ def add_head(
     """Give the student its parent's heads and one fitted on `rows`, and add to the router."""
     run, options = dataset.run, dataset.run.options
     new = AnalyticHeads(run.step, options.features, len(student.answers)).to(dataset.device)
-    if run.parent and (old := load_student(run.parent).analytic):
+    if run.parent and (old := getattr(load_student(run.parent), "analytic", None)):
         new.heads[:-1, :, : old.heads.shape[2]], new.familiar = old.heads, old.familiar
     gram = state.get("router.gram", new.router.new_zeros(len(new.router), len(new.router)))
     sums = pad(state.get("router.sums", new.router[:, :0]), (0, 1))

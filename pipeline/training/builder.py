@@ -19,6 +19,7 @@ from logitbank.pipeline.scoring.filling import HitCounts
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
@@ -57,7 +58,7 @@ class RunBuilder:
     rows: Sequence[Row]  # the task's training rows
     features_file: Path
     answer_counts: Mapping[str, int]  # over the training rows of this task and all before it
-    student: StudentSettings = field(default_factory=StudentSettings)
+    student: Architecture = field(default_factory=StudentSettings)
     training: TrainSettings = field(default_factory=TrainSettings)
     distill: DistillSettings = field(default_factory=DistillSettings)
     has_own_rate: bool = False  # which a method's `rate_factor` then leaves alone
@@ -164,9 +165,12 @@ class RunBuilder:
         own = weights.get("by_answer", {})
         return np.array([own.get(row.answer, weights)[name] for row in self._ordered], np.float32)
 
+    def _student_at(self, learner: Learner, step: int) -> Checkpoint:
+        return Checkpoint(learner.students[step - 1], self.student)
+
     def _past(self, learner: Learner, rows: Sequence[Row]) -> list[PastStore]:
         return [
-            PastStore(learner.stores / f"step-{n}.zarr", Checkpoint(learner.students[n - 1]), rows)
+            PastStore(learner.stores / f"step-{n}.zarr", self._student_at(learner, n), rows)
             for n in learner.method.past_steps(learner.step)
         ]
 
@@ -174,7 +178,7 @@ class RunBuilder:
         """The last student's logits on the method's own rows, if it has any."""
         if not learner.students:
             return []
-        parent = Checkpoint(learner.students[-1])
+        parent = self._student_at(learner, learner.step - 1)
         rows = learner.method.rehearsal(self._ordered, parent, learner.options)
         return [PastStore(learner.stores / "rehearsal.zarr", parent, rows)] if rows else []
 
@@ -194,8 +198,10 @@ class RunBuilder:
     def _parent(self, learner: Learner) -> Checkpoint | None:
         if not learner.students:
             return None
-        parent = Checkpoint(learner.students[-1].resolve())
+        parent = Checkpoint(learner.students[-1].resolve(), self.student)
         parent.require_encoder(self.features)
         if parent.settings != self.student:
-            raise LogitbankError(f"{parent.folder} has other student settings. Run `dvc repro`.")
+            raise LogitbankError(
+                f"{parent.folder} has other student settings or code. Run `dvc repro`."
+            )
         return parent

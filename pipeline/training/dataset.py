@@ -12,6 +12,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.runtime.device import fits, send
 from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.students.words import QuestionTable
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
@@ -30,13 +31,20 @@ class StepDataset:
 
     def __init__(self, run: RunInputs, student: Student) -> None:
         self.run, self.rows, self.device = run, run.rows, student.head.weight.device
-        self._file_of = {key: file for file in map(Features, run.features) for key in file.keys}
+        files = [Features(file) for file in run.features]
+        self._file_of = {key: file for file in files for key in file.keys}
+        # By question key. The parent has those of old questions, so no old task need be read.
+        self.question_features = run.parent.held_questions() if run.parent else {}
+        for file in files:
+            self.question_features |= file.questions
         self._place = {key: n for n, key in enumerate(self._file_of)}
         self._patches = None
         if fits(4 * len(self._place) * int(np.prod(run.encoder["shape"])), self.device):
             self._patches = self._read(list(self._place))
         self._images = send([self._place[row.image_key] for row in run.rows], self.device)
-        self._questions = QuestionTable([row.question for row in run.rows], self.device)
+        self._questions = QuestionTable(
+            self.questions([row.question for row in run.rows]), self.device
+        )
         self._labels = student.columns([row.answer for row in run.rows])
         teachers = [
             (self.tensor(weights), student.columns(targets.answers), self.tensor(targets.logits))
@@ -56,6 +64,10 @@ class StepDataset:
         if self._patches is None:
             return self._read(image_keys)
         return self._patches[send([self._place[key] for key in image_keys], self.device)]
+
+    def questions(self, texts: Sequence[str]) -> list[str]:
+        """The texts as a student takes them: with their features, if there is a text encoder."""
+        return with_features(texts, self.question_features, self.device)
 
     def batch(self, positions: Tensor) -> Batch:
         listed, there = positions.tolist(), send(positions, self.device)
@@ -81,7 +93,7 @@ class StepDataset:
         pairs, targets = self.run.rehearsal
         drawn = torch.randint(len(pairs), (count,)).tolist()
         patches = self.patches([pairs[n].image_key for n in drawn])
-        logits = student(patches, [pairs[n].question for n in drawn])
+        logits = student(patches, self.questions([pairs[n].question for n in drawn]))
         known, cached = student.columns(targets.answers), self.tensor(targets.logits[drawn])
         return distillation_loss(logits[:, known], cached, self.run.distill).mean()
 

@@ -9,27 +9,35 @@ from torch.nn.functional import cross_entropy, layer_norm
 
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.training.dataset import Batch
+from logitbank.pipeline.training.row_gradients import squared_gradients
 
 
 def fisher(student: Student, batches: Iterable[Batch]) -> dict[str, Tensor]:
     """The mean over rows of each row's squared gradient, with true answers and no dropout.
 
     Squaring a batch's gradient instead would let signs cancel, and depend on the batch size.
-    Rows do not interact, so one backward pass gives each layer every row's share.
     """
-    totals: dict[Tensor, Tensor] = {
-        weight: torch.zeros_like(weight) for weight in student.parameters()
-    }
+    totals = {name: torch.zeros_like(weight) for name, weight in student.named_parameters()}
     rows = 0
-    for batch in batches:
-        calls, logits = _traced(student, batch)
-        loss = cross_entropy(logits, batch.labels, reduction="sum")
-        gradients = torch.autograd.grad(loss, [output for _, _, output in calls])
-        for (layer, given, _), gradient in zip(calls, gradients, strict=True):
-            for weight, squares in _squares(layer, given.detach(), gradient, len(logits)):
-                totals[weight] += squares
-        rows += len(logits)
-    return {name: totals[weight] / rows for name, weight in student.named_parameters()}
+    with ExitStack() as undo:
+        # Layer by layer, as a student may hold some in eval mode while it trains.
+        for layer in student.modules():
+            undo.callback(setattr, layer, "training", layer.training)
+        student.eval()
+        for batch in batches:
+            for name, squares in (
+                _plain_squares(student, batch)
+                if student.has_plain_layers
+                else squared_gradients(student, batch).items()
+            ):
+                totals[name] += squares
+            rows += len(batch.labels)
+    return {name: total / rows for name, total in totals.items()}
+
+
+def old_part(tensor: Tensor, old: Tensor) -> Tensor:
+    """A view of the part that `old` stands for. The head may have grown since."""
+    return tensor[: len(old)] if old.ndim else tensor
 
 
 def anchor(student: Student, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -41,10 +49,21 @@ def anchor(student: Student, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def penalty(student: Student, state: Mapping[str, Tensor]) -> Tensor | int:
     """Σ F (θ − θ*)². Head rows added since the anchor are free."""
     return sum(
-        (state[f"fisher.{name}"] * (weight[: len(old)] - old).square()).sum()
+        (state[f"fisher.{name}"] * (old_part(weight, old) - old).square()).sum()
         for name, weight in student.named_parameters()
         if (old := state.get(f"anchor.{name}")) is not None
     )
+
+
+def _plain_squares(student: Student, batch: Batch) -> Iterator[tuple[str, Tensor]]:
+    """Rows do not interact, so one backward pass gives each layer every row's share."""
+    names: dict[Tensor, str] = {weight: name for name, weight in student.named_parameters()}
+    calls, logits = _traced(student, batch)
+    loss = cross_entropy(logits, batch.labels, reduction="sum")
+    gradients = torch.autograd.grad(loss, [output for _, _, output in calls])
+    for (layer, given, _), gradient in zip(calls, gradients, strict=True):
+        for weight, squares in _squares(layer, given.detach(), gradient, len(logits)):
+            yield names[weight], squares
 
 
 def _traced(
@@ -53,8 +72,7 @@ def _traced(
     """The logits, and the input and output of each layer that has weights."""
     calls: list[tuple[nn.Module, Tensor, Tensor]] = []
     with ExitStack() as undo:
-        undo.callback(student.train, student.training)
-        for layer in student.eval().modules():
+        for layer in student.modules():
             if list(layer.parameters(recurse=False)):
                 hook = layer.register_forward_hook(
                     lambda m, given, out: calls.append((m, given[0], out))

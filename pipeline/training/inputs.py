@@ -7,8 +7,9 @@ from typing import Any
 
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
+from logitbank.pipeline.settings import DistillSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.training.targets import Targets
 
 
@@ -20,7 +21,7 @@ class RunInputs:
     rows: Sequence[Row]
     features: Sequence[Path]
     encoder: dict[str, Any]  # as `Features.description` gives it
-    student: StudentSettings
+    student: Architecture
     training: TrainSettings
     distill: DistillSettings
     own_features: Sequence[str | None] = ()  # `Features.own_values` of each file

@@ -98,3 +98,7 @@ class Method:
     def held_images(self) -> list[str]:
         """The keys of the images whose rows are in `state`, so that `retire` can find them."""
         return []
+
+    def held_questions(self) -> list[str]:
+        """Those that it will ask at later steps. The checkpoint keeps their text features."""
+        return []

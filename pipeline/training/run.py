@@ -8,9 +8,11 @@ from typing import Any
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.once import TrainedOnce
+from logitbank.pipeline.versions import raised
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +32,18 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         # The factor is in `training.rate` already, at the steps where it counts.
         options = self.options.model_dump(exclude={"rate_factor"})
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
+        text = [self.encoder["text"]["fingerprint"]] if "text" in self.encoder else []
+        own = raised("row-gradients") if isinstance(self.student, OwnStudent) else {}
         return digest(
             {
                 "code": self.method.code(),
                 "run": [self.method.name, options, self.seed, self.step],
                 "rows": [[row.key, row.answer] for row in self.rows],
-                "encoder": [self.encoder["fingerprint"], list(self.own_features)],
+                "encoder": [self.encoder["fingerprint"], list(self.own_features), *text],
                 "settings": [self.student.model_dump(), self.training.model_dump()],
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],
+                **own,
             }
         )
 
@@ -52,7 +57,8 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
     def train(self, out: Path, bank: Bank) -> dict[str, Any]:
         from logitbank.pipeline.training.trainer import train_student
 
-        start = self.shared_start.finished(bank) if self.shared_start else None
+        shared = self.shared_start
+        start = Checkpoint(shared.finished(bank).folder, self.student) if shared else None
         return {
             "start": start.run if start else None,
             "method": self.method.name,

@@ -3,24 +3,31 @@
 from functools import cache
 from statistics import median
 
+import numpy as np
 import torch
 
+from logitbank.cache.keys import question_key
 from logitbank.pipeline.runtime.device import seconds
-from logitbank.pipeline.runtime.onednn import use_onednn
-from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.loading import new_student
+from logitbank.pipeline.students.own import Architecture
+from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.training.loop import train_step
-from logitbank.pipeline.training.trainer import repeatable
+from logitbank.pipeline.training.trainer import repeatable, speed_up
+
+QUESTION = "What is the state of the grasper?"
 
 
 @cache
-def seconds_a_row(settings: StudentSettings, patches: int, batch_size: int) -> float:
+def seconds_a_row(
+    settings: Architecture, patches: int, batch_size: int, has_text_encoder: bool
+) -> float:
     """Of plain training, on made-up features. A method with rows of its own takes longer."""
-    student = new_student(settings, (patches, 512), ["yes", "no"])
-    use_onednn(student)
+    student = new_student(settings, (patches, 512), ["yes", "no"], 512 * has_text_encoder)
+    speed_up(student)
     optimiser = torch.optim.Adam(student.parameters(), fused=True)
     features = torch.randn(batch_size, patches, 512, device=student.head.weight.device)
-    questions = batch_size * ["What is the state of the grasper?"]
+    known = {question_key(QUESTION): np.ones(512, np.float32)}
+    questions = with_features(batch_size * [QUESTION], known, features.device)
 
     def step() -> None:
         train_step(optimiser, [student(features, questions).mean()])

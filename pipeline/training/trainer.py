@@ -9,13 +9,17 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from logitbank.cache.keys import question_key
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.runtime.tensor_files import save_tensors
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.checkpoint import METHOD_STATE, WEIGHTS, Checkpoint
-from logitbank.pipeline.students.loading import load_student, new_student
+from logitbank.pipeline.students.checkpoint import HELD_QUESTIONS, METHOD_STATE, WEIGHTS, Checkpoint
+from logitbank.pipeline.students.loading import load_student, student_for
+from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.loop import Loop
@@ -38,7 +42,7 @@ def train_student(
         # The method is in no seed, so that methods are compared on the same draws.
         seed_for(run.seed, run.step, "start")
         student = load_student(start) if start else _starting_student(run)
-        use_onednn(student)
+        speed_up(student)
         dataset = StepDataset(run, student)
         state = load_file(run.parent.file(METHOD_STATE), str(dataset.device)) if run.parent else {}
         method = method_class(dataset, state)
@@ -46,14 +50,23 @@ def train_student(
         seed_for(run.seed, run.step, "finish")
         method.finish(student.eval())
     save_tensors(student.state_dict(), out / WEIGHTS)
-    save_tensors({name: t.contiguous() for name, t in method.state.items()}, out / METHOD_STATE)
+    save_tensors(method.state, out / METHOD_STATE)
+    if dataset.question_features and (held := dataset.questions(method.held_questions())):
+        features = zip(map(question_key, held), question_features(held), strict=True)
+        save_tensors(dict(features), out / HELD_QUESTIONS)
     return {"answers": student.answers, "held_images": method.held_images(), "losses": losses}
+
+
+def speed_up(student: Student) -> None:
+    """oneDNN's products have only the plainest backward pass, which `vmap` cannot follow."""
+    if student.has_plain_layers:
+        use_onednn(student)
 
 
 def _starting_student(run: RunInputs) -> Student:
     answers = sorted({row.answer for row in run.rows})
     if run.parent is None:
-        return new_student(run.student, run.encoder["shape"], answers)
+        return student_for(run.student, run.encoder, answers)
     student = load_student(run.parent)
     student.grow(answers)
     return student
@@ -73,7 +86,15 @@ def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
         trained_images=method.held_images,
         state=method.state,
     )
-    return loop.run(len(run.rows), lambda rows: [method.loss(student, dataset.batch(rows))])
+    norms = [one for one in student.modules() if isinstance(one, _BatchNorm) and one.training]
+
+    def losses(rows: Tensor) -> list[Tensor]:
+        # An epoch may end with one row, which has no statistics of its own to be normalised by.
+        for norm in norms:
+            norm.train(len(rows) > 1)
+        return [method.loss(student, dataset.batch(rows))]
+
+    return loop.run(len(run.rows), losses)
 
 
 @contextmanager

@@ -1,0 +1,80 @@
+"""Students of the user's own. Only `find_student` runs their code."""
+
+import inspect
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.own_code import load_own_file
+from logitbank.pipeline.settings import STUDENT_KINDS, Settings, StudentSettings, unknown
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.students.base import Student
+
+OWN_STUDENTS = Path("students")
+ARGUMENTS = ("settings", "patches", "features", "answers", "question_width")
+
+
+@dataclass(frozen=True)
+class OwnStudent:
+    """What stands for such a student where ours have `StudentSettings`."""
+
+    kind: str
+    source: str  # a digest of its file, and of the project's files that it imports
+    settings: dict[str, Any] = field(hash=False)  # as JSON, with the defaults filled in
+    # No checkpoint holds the class, so it is here only if the user has named its file.
+    code: "type[Student] | None" = field(default=None, compare=False)
+
+    def model_dump(self) -> dict[str, Any]:
+        """What keys its runs and its logits, and what its checkpoints record."""
+        return {"kind": self.kind, "source": self.source, "settings": self.settings}
+
+
+Architecture = StudentSettings | OwnStudent
+
+
+def find_student(kind: str, place: Path) -> tuple["type[Student]", str]:
+    """The class of this kind in a file or in a folder of them, and the digest of its source."""
+    files = [place] if place.is_file() else sorted(place.glob("[!._]*.py"))
+    found: dict[str, tuple[type[Student], str]] = {}
+    for file in files:
+        for student, source in _defined_in(file.resolve()):
+            if student.kind in (*found, *STUDENT_KINDS):
+                raise LogitbankError(
+                    f"{file} names a student {student.kind!r}, as another is named. "
+                    "Give it a `kind` of its own."
+                )
+            found[student.kind] = student, source
+    if kind not in found:
+        hint = unknown("student", kind, [*STUDENT_KINDS, *found])
+        raise LogitbankError(f"No class in {place} has `kind = {kind!r}`: {hint}")
+    _require_usable(found[kind][0])
+    return found[kind]
+
+
+def _defined_in(file: Path) -> list[tuple["type[Student]", str]]:
+    from logitbank.pipeline.students.base import Student
+
+    is_in_project = file.parent.name == OWN_STUDENTS.name
+    module, source = load_own_file(file, project=file.parents[1 if is_in_project else 0])
+    return [
+        (found, source)
+        for found in dict.fromkeys(one for one in vars(module).values() if isinstance(one, type))
+        if issubclass(found, Student)
+        if found.__module__ == module.__name__ and "kind" in vars(found)
+    ]
+
+
+def _require_usable(student: "type[Student]") -> None:
+    from logitbank.pipeline.students.base import Student
+
+    name = f"The student {student.kind}"
+    try:
+        inspect.signature(student).bind(*ARGUMENTS)
+    except TypeError:
+        raise LogitbankError(f"{name} needs `__init__(self, {', '.join(ARGUMENTS)})`.") from None
+    if student.represent is Student.represent:
+        raise LogitbankError(f"{name} needs `represent(self, patches, questions)`.")
+    if not (isinstance(student.Settings, type) and issubclass(student.Settings, Settings)):
+        raise LogitbankError(f"{name} needs `Settings` that derive from `Student.Settings`.")

@@ -1,0 +1,63 @@
+"""Questions that bring a text encoder's features with them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import question_key
+from logitbank.cache.values import Values
+from logitbank.pipeline.runtime.device import send
+
+
+class Question(str):
+    """Still a text, so a method can slice and join questions without knowing of their features."""
+
+    features: Tensor
+
+
+class TracedQuestion(Sequence[str]):
+    """One row's question inside `vmap`, where it can be tensors but no text."""
+
+    def __init__(self, hashed: Tensor, features: Tensor) -> None:
+        self.hashed, self.features = hashed[None], features[None]
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, position: object) -> Any:
+        raise RuntimeError("vmap cannot map over text")
+
+
+def with_features(
+    texts: Sequence[str], known: Mapping[str, Values], device: torch.device
+) -> list[str]:
+    """`known` has features by question key. It is empty where there is no text encoder."""
+    if not known:
+        return list(texts)
+    questions = {text: Question(text) for text in texts}
+    if absent := [text for text in questions if question_key(text) not in known]:
+        raise LogitbankError(
+            f"The question {absent[0]!r} has no cached features. Run `logitbank cache-features` "
+            "for this task. A method that asks old questions must list them in `held_questions`."
+        )
+    values = np.array([known[question_key(text)] for text in questions], np.float32)
+    for question, features in zip(questions.values(), send(values, device), strict=True):
+        question.features = features
+    return [questions[text] for text in texts]
+
+
+def question_features(questions: Sequence[str]) -> Tensor:
+    """Rows × `question_width`, from the text encoder."""
+    if isinstance(questions, TracedQuestion):
+        return questions.features
+    features = [question.features for question in questions if isinstance(question, Question)]
+    if len(features) < len(questions):
+        raise LogitbankError(
+            "The student reads a text encoder's features, and was given plain text. Set "
+            "`features.text_encoder`. In a method, pass the texts through `self.dataset.questions`."
+        )
+    return torch.stack(features)
