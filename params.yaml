@@ -9,6 +9,8 @@ tasks: # in order; after you change the list, run `logitbank write-dvc`
 features:
   encoder: "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
   grid: 5 # patches along each side
+  size: null # images are resized to this side; null is the encoder's usual size
+  text_encoder: null # of questions; with none, the student learns their words itself
 methods: ["lmt++", "lmt-recall", "ft"]
 seeds: [0]
 teacher: # a change here scores the rows again

@@ -20,6 +20,10 @@ WorkerCount = Annotated[
     int | None, Option(min=1, help="Start this many Dask workers, at most one for each GPU.")
 ]
 Scheduler = Annotated[str | None, Option(help="Use the Dask cluster at this address.")]
+StudentCode = Annotated[
+    Path | None,
+    Option(help="For a student of your own: the file that defines it. It is run.", exists=True),
+]
 AsJson = Annotated[bool, Option("--json", help="Print one line of JSON.")]
 TaskOrStage = Annotated[
     Path | None, Argument(help="A folder with a qa.csv. With none, this runs a project's stage.")

@@ -14,6 +14,7 @@ from logitbank.cache.trained_model import TrainedModel
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoder import ENCODER_FOLDER
+from logitbank.pipeline.teachers.text_encoder import TEXT_ENCODER_FOLDER
 from logitbank.pipeline.vlm.adapter import Adapter
 
 MODELS: tuple[type[TrainedModel], ...] = (Checkpoint, Adapter, GroundingCheckpoint)
@@ -78,7 +79,7 @@ def _record_problems(file: Path, version: int) -> Iterator[DamageError]:
 
 
 def _included_problems(model: TrainedModel) -> Iterator[DamageError]:
-    """Of the encoder and the adapter that a published model includes. The bank's copy has none."""
+    """Of the encoders and adapter that a published model includes. The bank's copy has none."""
     if model.folder.resolve().parts[-2:] == ("runs", model.run):
         return
     encoder = model.about.get("features", model.about).get("encoder", {})
@@ -86,6 +87,9 @@ def _included_problems(model: TrainedModel) -> Iterator[DamageError]:
     is_due = "software" in model.about or (model.folder / ENCODER_FOLDER).exists()
     if is_due and "files" in encoder and not encoder["revision"]:
         yield from damaged_files(model.folder / ENCODER_FOLDER, encoder["files"])
+    text_encoder = model.text_encoder if isinstance(model, Checkpoint) else None
+    if text_encoder and not text_encoder["revision"]:
+        yield from damaged_files(model.folder / TEXT_ENCODER_FOLDER, text_encoder["files"])
     if isinstance(model, GroundingCheckpoint) and model.adapter_folder:
         if model.adapter_folder.exists():
             yield from problems(model.adapter_folder)

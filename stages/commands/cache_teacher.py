@@ -16,6 +16,7 @@ def cache_teacher(
     context: Context,
     task: options.TaskFolder = None,
     student: Annotated[Path | None, Option(help="A checkpoint folder.")] = None,
+    code: options.StudentCode = None,
     features: Annotated[Path | None, Option(help="The task's features file.")] = None,
     out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
     split: options.SplitName = "train",
@@ -35,7 +36,10 @@ def cache_teacher(
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.teachers.past_student import StudentSpec
 
-    opened, spec = Bank(bank), StudentSpec.on(Checkpoint(student), Features(features))
+    opened, spec = (
+        Bank(bank),
+        StudentSpec.on(Checkpoint.with_code(student, code), Features(features)),
+    )
     rows = read_task(task, opened).split(split)
     hits = cache_scores(spec, rows, spec.checkpoint.answers, out, opened)
     log.info("%s: %s", out, hits)

@@ -1,7 +1,7 @@
-"""The stage `cache-features`: the frozen encoder's features of each split's images."""
+"""The stage `cache-features`: the frozen encoders' features of each split's rows."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,15 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.rows import SPLITS
+from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.scoring.filling import TeacherPass
 from logitbank.pipeline.scoring.imported import copy_features, imported_features
-from logitbank.pipeline.scoring.publishing import cache_features
-from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.scoring.publishing import cache_features, encode_questions
+from logitbank.stages.continual.freezing import frozen_student
 from logitbank.stages.continual.step import StepStage, images_of, steps_of
 from logitbank.stages.project.layout import INPUTS
 from logitbank.stages.project.stage import BankingStage
@@ -40,6 +41,11 @@ class CacheFeatures(StepStage, BankingStage):
         """All steps share the encoder's stamp, so the first that can run makes it."""
         if self.step.number > self.project.params.frozen_steps + 1:
             return {}
+        images, text = self._stamp_of_images(), self.project.text_encoder()
+        self._require_frozen_text_encoder(text.recipe if text else None)
+        return super().stamps() | {ENCODER_STAMP: [images, text.recipe] if text else images}
+
+    def _stamp_of_images(self) -> object:
         tasks = [step.read_task() for step in steps_of(self.project) if not step.frozen]
         if self._is_imported:
             files = [imported_features(task.folder) for task in tasks]
@@ -50,38 +56,39 @@ class CacheFeatures(StepStage, BankingStage):
                 raise LogitbankError(
                     "The tasks' features come from different encoders, and cannot be mixed."
                 )
-            return super().stamps() | {ENCODER_STAMP: [features.checksum for features in files]}
+            return [features.checksum for features in files]
         for task in tasks:
             require_images(task.folder, f"Set `features.encoder` to {IMPORTED}, for every task.")
         recipe = self.project.encoder().recipe
         self._require_frozen_encoder(recipe)
-        return super().stamps() | {ENCODER_STAMP: recipe}
+        return recipe
 
     def run(self) -> None:
         step, project = self.step, self.project
         step.require_prepared()
-        if not self._is_imported:
-            self._adopt()
+        self._adopt()
         with project.workers() as workers:
             for split in SPLITS:
                 rows, file = step.rows(split), step.features(split)
-                if rows and self._is_imported:
-                    copy_features(step.task_folder, rows, file)
-                elif rows:
-                    hits = cache_features(project.encoder(), rows, file, project.bank, workers)
-                    log.info("%s: %s", file, hits)
+                if rows:
+                    self._write(rows, file, workers)
                 step.finish_output(split, file.parent, images_of(rows), [file] if rows else [])
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
+        self._adopt()
         if not self._is_imported:
-            self._adopt()
             wanted = TeacherPass.of_images(self.project.encoder(), self.step.read_task().rows)
             yield planner.teacher_pass(self.name, wanted)
+        if text := self.project.text_encoder():
+            wanted = TeacherPass.of_questions(text, self.step.read_task().rows)
+            yield planner.teacher_pass(f"{self.name}: questions", wanted)
 
     def keep(self, usage: Usage) -> None:
         step = self.step
         if not self._is_imported:
             usage.teachers.add(digest(self.project.encoder().recipe))
+        if text := self.project.text_encoder():
+            usage.teachers.add(digest(text.recipe))
         if not step.frozen:
             usage.add_task(step.task_folder)
         elif step.features("test").exists():
@@ -93,20 +100,40 @@ class CacheFeatures(StepStage, BankingStage):
     def _is_imported(self) -> bool:
         return self.project.params.features.encoder == IMPORTED
 
+    def _write(self, rows: Sequence[Row], file: Path, workers: Workers) -> None:
+        project, text = self.project, self.project.text_encoder()
+        questions = encode_questions(text, rows, project.bank, workers) if text else None
+        if self._is_imported:
+            copy_features(self.step.task_folder, rows, file, questions)
+        else:
+            hits = cache_features(project.encoder(), rows, file, project.bank, workers, questions)
+            log.info("%s: %s", file, hits)
+
     def _adopt(self) -> None:
-        for split in SPLITS:
+        for split in () if self._is_imported else SPLITS:
             file = self.step.features(split)
             Features.adopt(file, self.project.bank, self.step.origin_of_output(file.parent, split))
 
     def _require_frozen_encoder(self, encoder: dict[str, Any]) -> None:
-        if not self.project.params.frozen_steps:
-            return
-        method, seed = self.project.runs[0]
-        student = Checkpoint(self.step.earlier[0].model(method.name, seed))
-        if not student.takes(encoder):
+        student = frozen_student(self.project)
+        if student and not student.takes(encoder):
             used = student.about["features"]["encoder"]
-            name = "@".join(filter(None, [used["name"], used["revision"]]))
-            grid = f", and `features.grid` to {used['grid']}" if "grid" in used else ""
+            rest = f", and `features.grid` to {used['grid']}" if "grid" in used else ""
+            if used.get("size") != encoder.get("size"):
+                rest += f", and `features.size` to {used.get('size', 'null')}"
             raise LogitbankError(
-                f"The frozen steps had other features. Set `features.encoder` to {name}{grid}."
+                "The frozen steps had other features. "
+                f"Set `features.encoder` to {_pinned_name(used)}{rest}."
             )
+
+    def _require_frozen_text_encoder(self, encoder: dict[str, Any] | None) -> None:
+        student = frozen_student(self.project)
+        if student and not student.takes_text(encoder):
+            name = _pinned_name(student.text_encoder) if student.text_encoder else "null"
+            raise LogitbankError(
+                f"The frozen steps had other features. Set `features.text_encoder` to {name}."
+            )
+
+
+def _pinned_name(encoder: dict[str, Any]) -> str:
+    return "@".join(filter(None, [encoder["name"], encoder["revision"]]))

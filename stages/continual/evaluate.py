@@ -38,12 +38,12 @@ class Evaluate(StepStage):
         records: dict[str, list[dict[str, Any]]] = {"scores": [], "forward": []}
         for method, seed in self.project.runs:
             run = {"method": method.name, "seed": seed}
-            student = Checkpoint(step.model(method.name, seed))
+            student = step.checkpoint(method.name, seed)
             for (task, split), (rows, features) in held_out.items():
                 found = scored(student, rows, features)
                 records["scores"].append({**run, "task": task, "split": split, **found})
             if step.earlier and (test := held_out.get((step.number, "test"))):
-                parent = Checkpoint(step.earlier[-1].model(method.name, seed))
+                parent = step.earlier[-1].checkpoint(method.name, seed)
                 # By symmetry, a random head picks each of its answers equally often.
                 known = fmean(row.answer in student.answers for row in test[0])
                 before, untrained = scored(parent, *test)["accuracy"], known / len(student.answers)

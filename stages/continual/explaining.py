@@ -7,7 +7,6 @@ from logitbank.cache.features import Features
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import LmtPlusPlus
 from logitbank.pipeline.report.explanation import TeacherLogits, logits_table
-from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.loading import load_student, logits_of
 from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.step import Step
@@ -21,7 +20,7 @@ def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.Da
         raise LogitbankError(f"params.yaml lists no run of {name} with seed {seed}.")
     method = step.project.methods[params.methods.index(name)]
     run = StepRuns(step).run(method, seed)
-    checkpoint = Checkpoint(step.model(name, seed))
+    checkpoint = step.checkpoint(name, seed)
     if checkpoint.run != run.key:
         raise LogitbankError(f"{checkpoint.folder} was trained otherwise. Run `dvc repro` first.")
     place = list(run.rows).index(row)

@@ -1,9 +1,12 @@
 """Freezing the steps up to a task, and keeping them as they were."""
 
+import json
 from pathlib import Path
 
 from logitbank.cache.bank import project_home
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.own import Architecture, OwnStudent
 from logitbank.stages.continual.frozen import require_frozen_settings, write_frozen
 from logitbank.stages.continual.overlap import overlap_to_keep
 from logitbank.stages.continual.params import ContinualParams
@@ -26,6 +29,13 @@ def frozen_with(step: Step) -> list[Stage]:
     return [s for s in step.project.stages if s.number and s.number <= last_frozen(step)]
 
 
+def frozen_student(project: ContinualProject) -> Checkpoint | None:
+    """One of them. They all have the same architecture and encoders."""
+    if not project.params.frozen_steps:
+        return None
+    return Checkpoint(Step(project, 1).model(project.params.methods[0], project.params.seeds[0]))
+
+
 def require_frozen_steps(project: ContinualProject) -> None:
     """They must have the settings and the outputs that they were frozen with."""
     require_frozen_settings(project.params, project.options, project.frozen)
@@ -33,6 +43,21 @@ def require_frozen_steps(project: ContinualProject) -> None:
         from logitbank.stages.project import dvc_cache
 
         dvc_cache.require_frozen_outputs(project.frozen.get("outputs", {}))
+    if isinstance(project.student, OwnStudent) and (trained := frozen_student(project)):
+        _require_same_student(project.student, trained.settings)
+
+
+def _require_same_student(now: OwnStudent, then: Architecture) -> None:
+    """The frozen students are loaded with the class as it is now, so it must not have changed."""
+    if now == then:
+        return
+    change = f"The file of the student {now.kind}, or one that it imports, has changed"
+    if isinstance(then, OwnStudent) and then.source == now.source:
+        change = f"The settings under `student` were {json.dumps(then.settings)}, and have changed"
+    raise LogitbankError(
+        f"{change}. That would need the training rows of a task that is retired. "
+        "Undo it; Git may have the earlier version."
+    )
 
 
 def require_retired_tasks_gone(project: ContinualProject) -> None:
@@ -69,6 +94,8 @@ def require_freezable(step: Step) -> None:
     unfrozen = [earlier for earlier in step.so_far if not earlier.frozen]
     to_freeze = [stage for stage in frozen_with(step) if not stage.frozen]
     behind = dvc_cache.out_of_date([stage.name for stage in to_freeze]) if to_freeze else []
+    if not behind and _has_edited_student(step):
+        behind = [f"train-student-{step.number}"]
     if behind := behind or [f"prepare-{own.number}" for own in unfrozen if _is_edited(own)]:
         raise LogitbankError(
             f"The stage {behind[0]} is not up to date, and could never run once {step.task.name} "
@@ -87,6 +114,14 @@ def freeze(step: Step, extent: str) -> None:
     document["tasks"][step.number - 1]["retired"] = extent
     save_yaml(PARAMS, document)
     write_graph(project.with_params(checked(ContinualParams, document)))
+
+
+def _has_edited_student(step: Step) -> bool:
+    """DVC cannot see this before a survey either."""
+    params, student = step.project.params, step.project.student
+    if not isinstance(student, OwnStudent):
+        return False
+    return step.checkpoint(params.methods[0], params.seeds[0]).settings != student
 
 
 def _is_edited(step: Step) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned, write_versioned
 from logitbank.cache.software import software
-from logitbank.pipeline.settings import Settings
+from logitbank.pipeline.settings import STUDENT_KINDS, Settings
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.project.layout import FROZEN
 
@@ -55,7 +55,9 @@ def with_frozen_values(params: ContinualParams, frozen: dict[str, Any]) -> Conti
         if getattr(task, name, None) is None
     }
     sections = {}
-    for name in ("student", "train", "distill"):
+    # The defaults of the user's own student are in its file, which is frozen too.
+    is_ours = {params.student.kind, frozen["student"].get("kind", "light")} <= set(STUDENT_KINDS)
+    for name in ("student", "train", "distill") if is_ours else ("train", "distill"):
         settings = getattr(params, name)
         recorded = still_known(train if name == "train" else frozen[name], type(settings))
         sections[name] = settings.model_validate(recorded | settings.model_dump(exclude_unset=True))
@@ -82,7 +84,10 @@ def _changes(params: ContinualParams, options: Options, then: dict[str, Any]) ->
     names = [step["name"] for step in then[STEPS]]
     if names != [task.name for task in params.tasks[: len(names)]]:
         yield f"Changing the first tasks from {', '.join(names)}"
-    yield from _changed("student", params.student, then["student"])
+    if params.student.kind != (kind := then["student"].get("kind", "light")):
+        yield f'Changing `student.kind` from "{kind}" to "{params.student.kind}"'
+    elif isinstance(params.student, Settings):
+        yield from _changed("student", params.student, then["student"])
     yield from _changed("distill", params.distill, then["distill"])
     for name in params.methods:
         yield from _changed(f"options.{name}", options[name], then[f"options.{name}"])

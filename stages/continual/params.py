@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.settings import (
+    STUDENT_KINDS,
     Count,
     DistillSettings,
     Positive,
@@ -16,6 +17,7 @@ from logitbank.pipeline.settings import (
     TrainSettings,
 )
 from logitbank.stages.project.params import (
+    FeatureParams,
     ProjectParams,
     Prompt,
     Seed,
@@ -44,6 +46,19 @@ class TeacherParams(Settings):
         return {answer_name(answer): text for answer, text in spellings.items()}
 
 
+class StudentFeatures(FeatureParams):
+    text_encoder: Text | None = Field(
+        default=None, description="of questions; with none, the student learns their words itself"
+    )
+
+
+class OwnStudentParams(BaseModel):
+    """The section `student` as it is written. Only the student's file can check the rest of it."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+    kind: Text
+
+
 class ComputeParams(Settings):
     workers: Count = 1
     scheduler: str | None = None
@@ -53,14 +68,33 @@ class ContinualParams(ProjectParams):
     tasks: Sequence[TaskParams] = Field(
         min_length=1, description="in order; after you change the list, run `logitbank write-dvc`"
     )
+    features: StudentFeatures
     methods: list[str] = Field(min_length=1)
     seeds: list[Seed] = Field(min_length=1)
     teacher: TeacherParams = Field(description="a change here scores the rows again")
-    student: StudentSettings
+    student: StudentSettings | OwnStudentParams
     train: TrainSettings = Field(description="a task may have a `rate` and `epochs` of its own")
     distill: DistillSettings = Field(description="a change here trains again, from the same scores")
     options: dict[str, dict[str, Any]] = Field(description="a method not listed has its defaults")
     compute: ComputeParams = Field(default=ComputeParams(), description="a change reruns nothing")
+
+    @field_validator("student", mode="before")
+    @classmethod
+    def _by_kind(cls, given: Any) -> Any:
+        """Left to pydantic, a mistake in the settings of our students would pass as the user's."""
+        if isinstance(given, OwnStudentParams):
+            return given
+        is_own = isinstance(given, dict) and given.get("kind", "light") not in STUDENT_KINDS
+        return (OwnStudentParams if is_own else StudentSettings).model_validate(given)
+
+    @model_validator(mode="after")
+    def _student_reads_text_features(self) -> Self:
+        if self.features.text_encoder and self.student.kind in ("visualbert", "visualbert-resmlp"):
+            raise ValueError(
+                f"features.text_encoder: the student {self.student.kind} learns its own words. "
+                "Set it to null, or choose `light` or a student of your own."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_lists(self) -> Self:

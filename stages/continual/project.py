@@ -1,7 +1,7 @@
 """A continual-learning project: its params, and the methods and tasks that they name."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,11 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.methods import Method, with_own_methods
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.settings import unknown
+from logitbank.pipeline.settings import StudentSettings, unknown
+from logitbank.pipeline.students.own import Architecture
+from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.stages.continual.frozen import read_frozen, still_known, with_frozen_values
+from logitbank.stages.continual.own_student import own_student
 from logitbank.stages.continual.params import ContinualParams, TaskParams
 from logitbank.stages.project.layout import OWN_METHODS, RESULTS
 from logitbank.stages.project.params import checked
@@ -18,18 +21,20 @@ from logitbank.stages.project.project import Project
 
 
 class ContinualProject(Project[ContinualParams]):
-    """Asking for its methods or their options runs the user's code."""
+    """Asking for its student, its methods or their options runs the user's code."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.frozen = read_frozen(self.root) if self.params.frozen_steps else {}
         if self.frozen:
             self.params = with_frozen_values(self.params, self.frozen)
+        self._find_text_encoder = cache(TextEncoderSpec.find)
         self._scanned: dict[str, Task] = {}
 
     def local_inputs(self) -> Iterable[str | None]:
         params = self.params
-        return [params.teacher.model, params.features.encoder, *(t.teacher for t in params.tasks)]
+        encoders = params.features.encoder, params.features.text_encoder
+        return [params.teacher.model, *encoders, *(t.teacher for t in params.tasks)]
 
     def task_folders(self) -> dict[str, Path]:
         live = self.params.tasks[self.params.frozen_steps :]
@@ -41,10 +46,21 @@ class ContinualProject(Project[ContinualParams]):
         return {"plots": [{(RESULTS / "accuracy.csv").as_posix(): plot}]}
 
     def require_known_names(self) -> None:
+        # Before the methods, as the folder that was loaded last is the one left to import from.
+        _ = self.student
         known = list(self.options)
         named = (*self.params.methods, *self.params.options)
         if typos := [name for name in named if name not in known]:
             raise LogitbankError(f"Mend params.yaml: {unknown('method', typos[0], known)}")
+
+    def text_encoder(self) -> TextEncoderSpec | None:
+        name = self.params.features.text_encoder
+        return self._find_text_encoder(self.locate(name), self.bank) if name else None
+
+    @cached_property
+    def student(self) -> Architecture:
+        given = self.params.student
+        return given if isinstance(given, StudentSettings) else own_student(given, self.root)
 
     @cached_property
     def methods(self) -> list[type[Method]]:

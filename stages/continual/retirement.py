@@ -73,7 +73,7 @@ class Retirement:
         # Another project may have had other images in a folder where this task once was.
         for row in (row for bank in self.banks for row in self._rows_of_others(bank)):
             if row.image_key not in keys:
-                live.update((row.key, row.image_key))
+                live.update(row.bank_keys)
         start = Trace(frozenset(origins), frozenset(keys), frozenset(live))
         return start.followed_through(self.banks)
 

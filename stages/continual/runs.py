@@ -23,7 +23,7 @@ class StepRuns:
             rows=step.rows("train"),
             features_file=step.features("train"),
             answer_counts=step.answer_counts(),
-            student=params.student,
+            student=step.project.student,
             training=params.training_of(step.task),
             distill=params.distill,
             has_own_rate=bool(step.task.rate),

@@ -14,6 +14,7 @@ from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.data.task import Task, list_problems, origin, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import IMAGE_LIST, WORK
@@ -77,6 +78,10 @@ class Step:
 
     def model(self, method: str, seed: int) -> Path:
         return self.models / method / f"seed-{seed}"
+
+    def checkpoint(self, method: str, seed: int) -> Checkpoint:
+        """With the project's student, so that one of the user's own can be loaded."""
+        return Checkpoint(self.model(method, seed), self.project.student)
 
     def read_task(self) -> Task:
         task = self.project.scanned(self.task)

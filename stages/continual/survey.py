@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 class ContinualSurvey(Survey):
     project: ContinualProject
 
-    def hub_models(self) -> Iterable[str]:
+    def hub_models(self) -> Iterable[str | None]:
         yield self.project.params.features.encoder
+        yield self.project.params.features.text_encoder
         for step in steps_of(self.project)[1:]:
             if self.project.uses_vlm and not (step.frozen or step.has_imported_teacher):
                 yield step.task.teacher or self.project.params.teacher.model

@@ -12,10 +12,10 @@ from logitbank.stages.project.usage import models_in
 
 
 def known_keys(step: Step, splits: Sequence[str], cache: DvcCache) -> Iterator[str]:
-    """Of these splits' rows and images, from work/ and from each version in DVC's cache."""
+    """Of these splits' rows, images and questions, from work/ and from DVC's cache."""
     for split in splits:
         if step.prepared.rows_file(split).exists():
-            yield from (key for row in step.rows(split) for key in (row.key, row.image_key))
+            yield from (key for row in step.rows(split) for key in row.bank_keys)
     if step.prepared.rows_file("train").exists():
         for path in step.past_stores.glob("*/*/rehearsal.zarr"):
             yield from Store(path).keys
@@ -44,4 +44,4 @@ def live_keys(step: Step, splits: Sequence[str]) -> Iterator[str]:
         else:
             going = splits if other.number == step.number else ()
             rows = [row for s in other.splits if s not in going for row in other.rows(s)]
-        yield from (key for row in rows for key in (row.key, row.image_key))
+        yield from (key for row in rows for key in row.bank_keys)

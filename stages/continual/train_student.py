@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from operator import methodcaller
 from pathlib import Path
+from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
@@ -14,8 +15,11 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoder import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
+from logitbank.pipeline.teachers.text_encoder import TEXT_ENCODER_FOLDER
+from logitbank.pipeline.versions import raised
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
 from logitbank.stages.continual.step import Step, StepStage
 from logitbank.stages.project.stage import BankingStage
@@ -42,6 +46,12 @@ class TrainStudent(StepStage, BankingStage):
     def writes(self) -> list[Path]:
         return [self.step.models]
 
+    def stamped(self) -> object:
+        student, methods = self.project.student, super().stamped()
+        if isinstance(student, OwnStudent):
+            return [methods, student.source, raised("row-gradients")]
+        return methods
+
     def run(self) -> None:
         step, project = self.step, self.project
         bank, step_runs = project.bank, StepRuns(step)
@@ -56,6 +66,8 @@ class TrainStudent(StepStage, BankingStage):
             checkpoint = run.finished(bank)
             checkpoint.copy_to(folder)
             include_encoder(folder, run.encoder["encoder"], encoder)
+            if text := project.text_encoder():
+                include_encoder(folder, text.description, text.files.name, TEXT_ENCODER_FOLDER)
             trained_images += checkpoint.trained_images
         step.finish_output("buffers", step.models, trained_images, runs)
         reused = len(runs) - len(new)
@@ -69,7 +81,8 @@ class TrainStudent(StepStage, BankingStage):
             from logitbank.pipeline.training.timing_probe import seconds_a_row
 
             rows = to_train * training.epochs * len(self.step.read_task().split("train"))
-            a_row = seconds_a_row(params.student, params.features.grid**2, training.batch_size)
+            sizes = params.features.grid**2, training.batch_size
+            a_row = seconds_a_row(self.project.student, *sizes, bool(params.features.text_encoder))
             return rows * a_row / min(to_train, params.compute.workers)
 
         yield planner.estimate(self.name, "students", total, to_train, seconds)
@@ -79,12 +92,10 @@ class TrainStudent(StepStage, BankingStage):
         step, params = self.step, self.project.params
         students = list(models_in(Checkpoint, step.models.glob("*/seed-*")))
         lacking = {(method, seed) for method in params.methods for seed in params.seeds}
-        lacking -= {_run_of(student) for student in students if student.settings == params.student}
+        lacking -= {_run_of(student) for student in students if self._may_be_ours(student)}
         if lacking:
             banked = (s for s in usage.banked(Checkpoint) if s.about["step"] == step.number)
-            students += [
-                s for s in banked if s.settings == params.student and _run_of(s) in lacking
-            ]
+            students += [s for s in banked if self._may_be_ours(s) and _run_of(s) in lacking]
         for student in students:
             usage.whole.update(filter(None, [student.run, student.about["start"]]))
             usage.whole.add(digest(StudentSpec(student, Path(), None).recipe))
@@ -100,14 +111,22 @@ class TrainStudent(StepStage, BankingStage):
             with suppress(LogitbankError):
                 run = runs.run(method, seed)
                 is_published = run.key == Checkpoint(step.model(method.name, seed)).run
-                if is_published and self._has_current_teachers(method, run.encoder["fingerprint"]):
+                if is_published and self._has_current_teachers(method, run.encoder):
                     done.append((method, seed))
         return done
 
-    def _has_current_teachers(self, method: type[Method], features: str) -> bool:
+    def _may_be_ours(self, student: Checkpoint) -> bool:
+        """Without running the user's code, only the kind of their student can be told."""
+        ours, its = self.project.params.student, student.settings
+        return its.kind == ours.kind if isinstance(its, OwnStudent) else its == ours
+
+    def _has_current_teachers(self, method: type[Method], features: dict[str, Any]) -> bool:
         step, project = self.step, self.project
         is_encoded = project.params.features.encoder != IMPORTED
-        if is_encoded and features != digest(project.encoder().recipe):
+        if is_encoded and features["fingerprint"] != digest(project.encoder().recipe):
+            return False
+        text = project.text_encoder()
+        if features.get("text", {}).get("fingerprint") != (text and digest(text.recipe)):
             return False
         if not method.uses_vlm or step.number == 1 or step.has_imported_teacher:
             return True

@@ -36,6 +36,11 @@ class TaskEntry(Settings):
 class FeatureParams(Settings):
     encoder: Text = defaults.ENCODER
     grid: Count = Field(default=defaults.GRID, description="patches along each side")
+    size: int | None = Field(
+        default=None,
+        ge=defaults.SMALLEST_SIZE,
+        description="images are resized to this side; null is the encoder's usual size",
+    )
 
 
 class ProjectParams(Settings):

@@ -108,7 +108,9 @@ class Project(ABC, Generic[Params]):
 
     def encoder(self) -> EncoderSpec:
         features = self.params.features
-        return self._find_encoder(self.locate(features.encoder), features.grid, self.bank)
+        return self._find_encoder(
+            self.locate(features.encoder), features.grid, self.bank, features.size
+        )
 
     def keep_inputs_out_of_git(self) -> None:
         keep_out_of_git(self.root, [task.path for task in self.params.tasks], self.local_inputs())

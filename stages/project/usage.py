@@ -28,7 +28,7 @@ class Usage:
     lacks_rows: bool = False  # a task has rows that could not be read
 
     def add_rows(self, rows: Iterable[Row]) -> None:
-        self.rows.update(key for row in rows for key in (row.key, row.image_key))
+        self.rows.update(key for row in rows for key in row.bank_keys)
 
     def add_task(self, folder: Path) -> None:
         task = scan_task(folder, self.bank)
