@@ -23,6 +23,7 @@ from logitbank.stages.commands import (
     init,
     inspect,
     plan,
+    predict,
     prepare,
     results,
     retire,
@@ -63,7 +64,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         train_grounding.train_grounding,
         evaluate_lvlm.evaluate_lvlm,
     ],
-    "Trained models": [ask.ask, explain.explain],
+    "Trained models": [ask.ask, predict.predict, explain.explain],
     "Stores and the bank": [inspect.inspect, verify.verify, gc.gc],
     "Speed": [plan.plan, bench.bench],
 }

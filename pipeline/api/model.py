@@ -1,41 +1,125 @@
 """Using a trained student."""
 
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, overload
 
+from PIL import Image
+
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import question_key
+from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.images import open_image
-from logitbank.pipeline.data.rows import tidy
+from logitbank.pipeline.data.images import as_shown, open_image
+from logitbank.pipeline.data.rows import Row, pieces, tidy
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.encoder import Encoder, EncoderSpec
+from logitbank.pipeline.teachers.text_encoder import TextEncoder, TextEncoderSpec
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Picture = Path | str | Image.Image
+Chances = dict[str, float]
+PAIRS_AT_ONCE = 32
 
 
 class Model:
-    """A student and its frozen encoder, from a checkpoint folder alone."""
+    """A student and its frozen encoders, from a checkpoint folder."""
 
     @borrowed_process()
-    def __init__(self, folder: Path | str) -> None:
+    def __init__(self, folder: Path | str, code: Path | str | None = None) -> None:
+        """For a student of your own, `code` names the file that defines it, which is then run."""
         from logitbank.pipeline.students.loading import load_student
 
-        checkpoint = Checkpoint(folder)
-        encoder = checkpoint.about["features"]["encoder"]
+        self._checkpoint = Checkpoint.with_code(Path(folder).expanduser().absolute(), code)
+        self._student = load_student(self._checkpoint)
+
+    @overload
+    def ask(self, image: Picture, question: str) -> Chances: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def ask(self, image: Picture | Sequence[Picture], question: Sequence[str]) -> list[Chances]: ...
+
+    @borrowed_process()
+    def ask(
+        self, image: Picture | Sequence[Picture], question: str | Sequence[str]
+    ) -> Chances | list[Chances]:
+        """Each answer's probability, the likeliest first. Given a list, it returns a list.
+
+        Two lists are paired in order. One image, or one question, goes with all of the other.
+        """
+        if isinstance(image, Picture) and isinstance(question, str):
+            return self._answer([(image, question)])[0]
+        if not (isinstance(image, Picture | Iterable) and isinstance(question, Iterable)):
+            raise LogitbankError("Give an image and a question, or a list in place of either.")
+        questions = [question] if isinstance(question, str) else list(question)
+        images = [image] * len(questions) if isinstance(image, Picture) else list(image)
+        if isinstance(question, str):
+            questions *= len(images)
+        if len(images) != len(questions):
+            raise LogitbankError(
+                f"There are {len(images)} images and {len(questions)} questions. "
+                "Give as many of each, or one of either that is not in a list."
+            )
+        batches = pieces(zip(images, questions, strict=True), PAIRS_AT_ONCE)
+        return [chances for pairs in batches for chances in self._answer(pairs)]
+
+    @borrowed_process()
+    def predict(self, rows: Sequence[Row], *, bank: Path | str | None = None) -> "pd.DataFrame":
+        """The table that `logitbank predict` writes. Only features new to the bank cost."""
+        from logitbank.pipeline.scoring.predicting import predict
+
+        if not isinstance(rows, Sequence) or not rows or not all(isinstance(r, Row) for r in rows):
+            raise LogitbankError("Give a list of at least one row, as `read_task(...).rows` is.")
+        return predict(self._checkpoint, self._student, rows, Bank(bank))
+
+    def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Chances]:
+        import torch
+
+        from logitbank.pipeline.students.questions import with_features
+
+        if not all(isinstance(question, str) and question.strip() for _, question in pairs):
+            raise LogitbankError("The question is empty, or is not text.")
+        # An image that is asked several questions is encoded once.
+        images = {id(image): image for image, _ in pairs}
+        encoded = self._encoder.encode([_opened(image) for image in images.values()])
+        patches = encoded[[list(images).index(id(image)) for image, _ in pairs]]
+        texts = [tidy(question) for _, question in pairs]
+        questions = with_features(texts, self._question_features(texts), patches.device)
+        with torch.no_grad():
+            chances = self._student(patches, questions).softmax(1).tolist()
+        named = (zip(self._student.answers, own, strict=True) for own in chances)
+        return [dict(sorted(own, key=lambda pair: -pair[1])) for own in named]
+
+    def _question_features(self, texts: Sequence[str]) -> dict[str, Values]:
+        if not self._text_encoder:
+            return {}
+        features = self._text_encoder.encode(texts).cpu().numpy()
+        return dict(zip(map(question_key, texts), features, strict=True))
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        folder, encoder = self._checkpoint.folder, self._checkpoint.about["features"]["encoder"]
         if encoder["kind"] == defaults.IMPORTED:
             raise LogitbankError(
                 f"{folder} was trained on imported features, so it cannot see an image."
             )
-        self._encoder = EncoderSpec.saved_with(checkpoint.folder, encoder).load()
-        self._student = load_student(checkpoint)
+        return EncoderSpec.saved_with(folder, encoder).load()
 
-    @borrowed_process()
-    def ask(self, image: Path | str, question: str) -> dict[str, float]:
-        """Each answer's probability, the likeliest first."""
-        import torch
+    @cached_property
+    def _text_encoder(self) -> TextEncoder | None:
+        folder, encoder = self._checkpoint.folder, self._checkpoint.text_encoder
+        return TextEncoderSpec.saved_with(folder, encoder).load() if encoder else None
 
-        if not question.strip():
-            raise LogitbankError("The question is empty.")
-        patches = self._encoder.encode([open_image(Path(image))])
-        with torch.no_grad():
-            chances = self._student(patches, [tidy(question)])[0].softmax(0).tolist()
-        ranked = sorted(zip(self._student.answers, chances, strict=True), key=lambda pair: -pair[1])
-        return dict(ranked)
+
+def _opened(image: Picture) -> Image.Image:
+    if not isinstance(image, Picture):
+        raise LogitbankError(
+            f"An image must be a path or a PIL image, and this is a {type(image).__name__}. "
+            "For an array, use `PIL.Image.fromarray`."
+        )
+    return as_shown(image) if isinstance(image, Image.Image) else open_image(Path(image))

@@ -49,6 +49,19 @@ def open_image(path: Path) -> Image.Image:
     return read_image(path)[0]
 
 
+def as_shown(image: Image.Image) -> Image.Image:
+    """An image that is in memory, as `read_image` would give its file."""
+    try:
+        upright = ImageOps.exif_transpose(image)
+        if not upright.mode.startswith(("I", "F")):
+            return _on_white(upright)
+        content = io.BytesIO()
+        upright.save(content, "TIFF")
+        return _decode(content.getvalue())[0]
+    except DAMAGE as error:
+        raise LogitbankError(f"the image is unreadable ({error})") from None
+
+
 def load_image(row: Row) -> Image.Image:
     """The row's image, which must still be the one that its key was made from."""
     image, key = read_image(row.path)

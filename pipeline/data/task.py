@@ -55,6 +55,7 @@ class Task:
     declares_overlap: bool = False
     # What is left of a frozen step's task, which can no longer be edited.
     frozen: bool = False
+    needs_answers: bool = True
     likeness: Likeness = field(default_factory=Likeness, compare=False, repr=False)
 
     @property
@@ -106,9 +107,9 @@ def require_images(folder: Path, remedy: str) -> None:
         raise LogitbankError(f"{folder} was imported without images. {remedy}")
 
 
-def read_task(folder: Path | str, bank: Bank | None = None) -> Task:
+def read_task(folder: Path | str, bank: Bank | None = None, needs_answers: bool = True) -> Task:
     """A task with no problem in any row or image. With a bank, known images are not read again."""
-    task = scan_task(folder, bank)
+    task = scan_task(folder, bank, needs_answers)
     if task.problems:
         raise LogitbankError(list_problems(task))
     return task
@@ -123,9 +124,9 @@ def list_problems(task: Task, problems: Sequence[Problem] = ()) -> str:
     return "\n".join([f"The task {task.folder} cannot be used:", *shown])
 
 
-def scan_task(folder: Path | str, bank: Bank | None = None) -> Task:
+def scan_task(folder: Path | str, bank: Bank | None = None, needs_answers: bool = True) -> Task:
     """The rows that can be used, and every problem with the others."""
-    task = Task(Path(folder).expanduser().resolve())
+    task = Task(Path(folder).expanduser().resolve(), needs_answers=needs_answers)
     with bank.digests(task.folder) if bank else FileDigests(None) as digests:
         try:
             table, images = _table_in(task.folder), ImageKeys(task.folder, digests)
@@ -147,7 +148,8 @@ def scan_task(folder: Path | str, bank: Bank | None = None) -> Task:
 
 def _marked_records(task: Task, table: Path) -> tuple[list[Record], Marks | None]:
     """Marks that are ambiguous are one problem more, so that the rows are still checked."""
-    records = list(read_table(table, cells.REQUIRED, cells.OPTIONAL))
+    optional = (*cells.OPTIONAL, *(() if task.needs_answers else ("answer",)))
+    records = list(read_table(table, [c for c in cells.REQUIRED if c not in optional], optional))
     try:
         return with_marks(records)
     except LogitbankError as error:
@@ -217,12 +219,12 @@ def _add(task: Task, record: Record, images: ImageKeys) -> None:
 
     key = read(lambda _: images.of(image))
     question = read(cells.question_of)
-    answer = read(cells.answer_of)
+    answer = read(cells.answer_of) if task.needs_answers or record.cells.get("answer") else ""
     split = read(cells.split_of)
     box = read(cells.box_of)
     if answer:
         task.listed_answers[answer] += 1
-    if key and question and answer and len(task.problems) == before:
+    if key and question and answer is not None and len(task.problems) == before:
         group = tidy(record.cells.get("group", ""))
         task.rows.append(
             Row(task.folder, image, key, question, answer, split or "", group, box, record.line)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from logitbank.stages.options import AsJson
+from logitbank.stages.options import AsJson, StudentCode
 
 
 def ask(
@@ -29,6 +29,7 @@ def ask(
     verbatim: Annotated[
         bool, Option("--verbatim", help="Ask without the short-answer prompt of the tuning.")
     ] = False,
+    code: StudentCode = None,
     as_json: AsJson = False,
 ) -> None:
     """Ask about an image. A student gives probabilities, and a tuned model a reply and a box."""
@@ -45,7 +46,7 @@ def ask(
         return _converse(checkpoint, image, questions, picture, verbatim, as_json)
     if len(question) > 1 or chat or verbatim:
         raise BadParameter("A student takes one question, in quotes.")
-    chances = Model(checkpoint).ask(image, question[0])
+    chances = Model(checkpoint, code).ask(image, question[0])
     if as_json:
         print(json.dumps({"answer": next(iter(chances)), "probabilities": chances}))
     else:
