@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import tiny_encoders
 import tiny_models
 import torch
 from helpers import REPOSITORY, make_task, read_csv
@@ -22,7 +23,7 @@ from projects import run, run_stages, set_params, shrink
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.cache.files import read_json
-from logitbank.cache.keys import digest
+from logitbank.cache.keys import digest, question_key
 from logitbank.cache.values import Reply
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.conversations.writing import KINDS, write_about
@@ -31,8 +32,12 @@ from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students import loading
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.training.dataset import Batch
+from logitbank.pipeline.training.fisher import fisher
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.stages.kinds import open_project
@@ -42,6 +47,8 @@ PROJECT = ["preparation", "encoding", "scoring", "inference", "training", "weigh
 # What each computation's values are made from, apart from itself.
 INPUTS = {
     **{name: [] for name in ("preparation", "encoding", "scoring", "inference", "conversations")},
+    "text-encoding": [],
+    "row-gradients": [],
     "training": ["preparation", "encoding", "inference"],
     "weights": PROJECT[:-1],
     **{
@@ -122,6 +129,30 @@ def frozen_models():
     }
 
 
+def with_other_encoders(values):
+    """Adds the towers, the text encoders, and the students that read their features."""
+    rows = read_task("a").split("train")[:2]
+    folders = {
+        n: tiny_encoders.save(n, f"encoders/{n}", fix_weights) for n in ("bert", "clip", "siglip")
+    }
+    towers = [EncoderSpec.find(folders["clip"], 2), EncoderSpec.find(folders["siglip"], 2, size=48)]
+    patches, texts = torch.linspace(-1, 1, 128).sin().view(2, 4, 16), ["Where is it?", "Why?"]
+    known = {question_key(text): np.cos(np.arange(6) * len(text)) for text in texts}
+    batch = Batch(None, patches, with_features(texts, known, patches.device), torch.arange(2))
+    light, example = (
+        fix_weights(loading.new_student(settings, (4, 16), ["yes", "no"], 6)).eval()
+        for settings in (StudentSettings(width=8), tiny_encoders.example_student(width=8))
+    )
+    return values | {
+        "encoding": values["encoding"] + [sample(spec.load().score(rows, [])) for spec in towers],
+        "text-encoding": [
+            sample(TextEncoderSpec.find(folder).load().encode(texts)) for folder in folders.values()
+        ],
+        "inference": [*values["inference"], sample(light(patches, batch.questions).detach())],
+        "row-gradients": sample([own.sum().log() for own in fisher(example, [batch]).values()]),
+    }
+
+
 def continual_project():
     options = {"lmt-recall": {"features": 64, "min_images": 2}, "ewc++": {"window": 2}}
     shrink(Path(), "../models/resnet")
@@ -171,7 +202,8 @@ def lvlm_project():
 def measure():
     """Every computation's values, made in the current folder."""
     tasks = [plain_task(Path(name), n) for n, name in enumerate("abc")]
-    values, teacher = frozen_models(), ("--teacher", Path("models/idefics3").resolve())
+    values = with_other_encoders(frozen_models())
+    teacher = "--teacher", Path("models/idefics3").resolve()
     assert run("init", "continual", *(w for t in tasks for w in ("--task", t)), *teacher) == 0
     assert run("init", "lvlm", "--preset", "lvlm", "--task", tasks[0], *teacher) == 0
     with contextlib.chdir("continual"):
