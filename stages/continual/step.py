@@ -12,7 +12,8 @@ from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import keep_only, read_versioned, write_versioned
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import SPLITS, Row
-from logitbank.pipeline.data.task import Task, list_problems, origin
+from logitbank.pipeline.data.task import Task, list_problems, origin, set_without_images
+from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import IMAGE_LIST, WORK
 from logitbank.stages.project.stage import Stage
@@ -75,6 +76,10 @@ class Step:
 
     def model(self, method: str, seed: int) -> Path:
         return self.models / method / f"seed-{seed}"
+
+    def checkpoint(self, method: str, seed: int) -> Checkpoint:
+        """With the project's student, so that one of the user's own can be loaded."""
+        return Checkpoint(self.model(method, seed), self.project.student)
 
     def read_task(self) -> Task:
         task = self.project.scanned(self.task)

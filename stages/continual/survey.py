@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 class ContinualSurvey(Survey):
     project: ContinualProject
 
-    def hub_models(self) -> Iterable[str]:
+    def hub_models(self) -> Iterable[str | None]:
         yield self.project.params.features.encoder
+        yield self.project.params.features.text_encoder
         for step in steps_of(self.project):
             if self.project.uses_vlm and not step.frozen:
                 yield from (own.model for own in teachers_of(step) if not own.is_imported)
