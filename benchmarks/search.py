@@ -19,6 +19,7 @@ from ruamel.yaml import YAML
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.settings import checked
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual import graph
 from logitbank.stages.continual.evaluate import scored
@@ -27,7 +28,7 @@ from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import steps_of
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.layout import PARAMS
-from logitbank.stages.project.params import checked, load_yaml
+from logitbank.stages.project.params import load_yaml
 
 TRAINING = ("cache-teacher", "weights", "train-student")
 SHARED = ("totals.json", "val", "train/rows", "train/features", "train/vlm")

@@ -1,10 +1,14 @@
-"""Settings of the student and its training, checked when they are made."""
+"""Settings of the encoders, the student and its training, checked when they are made."""
 
 import difflib
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline import defaults
+
+Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -32,6 +36,47 @@ class Settings(BaseModel):
         if isinstance(given, dict) and (typos := [key for key in given if key not in known]):
             raise ValueError(" ".join(unknown("setting", str(typo), known) for typo in typos))
         return given
+
+
+Checked = TypeVar("Checked", bound=Settings)
+
+
+def checked(
+    kind: type[Checked], document: Any, *section: str, source: str = "params.yaml"
+) -> Checked:
+    """`section` says where in params.yaml the document stands."""
+    try:
+        return kind.model_validate(document)
+    except ValidationError as error:
+        lines = [
+            ": ".join(filter(None, [".".join(map(str, [*section, *found["loc"]])), found["msg"]]))
+            for found in error.errors()
+        ]
+        listed = "\n  ".join(lines).replace("Value error, ", "")
+        raise LogitbankError(f"Mend {source}:\n  {listed}") from None
+
+
+class EncoderSettings(Settings):
+    encoder: Text = defaults.ENCODER
+    grid: Count = Field(default=defaults.GRID, description="patches along each side")
+    size: int | None = Field(
+        default=None,
+        ge=defaults.SMALLEST_SIZE,
+        description="images are resized to this side; null is the encoder's usual size",
+    )
+
+
+class FeatureSettings(EncoderSettings):
+    text_encoder: Text | None = Field(
+        default=None, description="of questions; with none, the student learns their words itself"
+    )
+
+    def require_read_by(self, student_kind: str) -> None:
+        if self.text_encoder and student_kind in ("visualbert", "visualbert-resmlp"):
+            raise LogitbankError(
+                f"features.text_encoder: the student {student_kind} learns its own words. "
+                "Set it to null, or choose `light` or a student of your own."
+            )
 
 
 class TransformerSettings(Settings):

@@ -6,11 +6,12 @@ from typing import Any
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.settings import checked
 from logitbank.stages.continual import graph
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import PARAMS
-from logitbank.stages.project.params import checked, load_yaml
+from logitbank.stages.project.params import load_yaml
 from logitbank.stages.project.project import Project
 
 

@@ -6,6 +6,7 @@ from logitbank.pipeline.api.caching import cache_llm, import_scores
 from logitbank.pipeline.api.model import Model
 from logitbank.pipeline.api.own_loop import WithLogits, distillation_loss
 from logitbank.pipeline.api.rows import make_task, read_task
+from logitbank.pipeline.api.trainer import Trainer
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
 
@@ -14,6 +15,7 @@ __all__ = [
     "Model",
     "Row",
     "Store",
+    "Trainer",
     "WithLogits",
     "cache_llm",
     "distillation_loss",

@@ -14,6 +14,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images import as_shown, open_image
 from logitbank.pipeline.data.rows import Row, pieces, tidy
+from logitbank.pipeline.metrics import scores
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoder import Encoder, EncoderSpec
@@ -35,7 +36,8 @@ class Model:
         """For a student of your own, `code` names the file that defines it, which is then run."""
         from logitbank.pipeline.students.loading import load_student
 
-        self._checkpoint = Checkpoint.with_code(Path(folder).expanduser().absolute(), code)
+        self.folder = Path(folder).expanduser().absolute()
+        self._checkpoint = Checkpoint.with_code(self.folder, code)
         self._student = load_student(self._checkpoint)
 
     @overload
@@ -76,6 +78,11 @@ class Model:
         if not isinstance(rows, Sequence) or not rows or not all(isinstance(r, Row) for r in rows):
             raise LogitbankError("Give a list of at least one row, as `read_task(...).rows` is.")
         return predict(self._checkpoint, self._student, rows, Bank(bank))
+
+    def evaluate(self, rows: Sequence[Row], *, bank: Path | str | None = None) -> dict[str, float]:
+        """`accuracy` and `macro_f1`. An answer that the student never met counts as wrong."""
+        table = self.predict(rows, bank=bank)
+        return scores(list(table["answer"]), list(table["prediction"]))
 
     def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Chances]:
         import torch

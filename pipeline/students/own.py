@@ -1,13 +1,14 @@
-"""Students of the user's own. Only `find_student` runs their code."""
+"""Students of the user's own. A checkpoint names one, and never holds its code."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.own_code import load_own_file
-from logitbank.pipeline.settings import STUDENT_KINDS, Settings, StudentSettings, unknown
+from logitbank.pipeline.settings import STUDENT_KINDS, Settings, StudentSettings, checked, unknown
 
 if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
@@ -32,6 +33,20 @@ class OwnStudent:
 
 
 Architecture = StudentSettings | OwnStudent
+
+
+def own_student(section: Mapping[str, Any], place: Path, source: str = "params.yaml") -> OwnStudent:
+    """From its `kind` and settings, as they are given in `source`. This runs the user's code."""
+    try:
+        student, code = find_student(section["kind"], place)
+    except LogitbankError as error:
+        raise LogitbankError(f"Mend {source} or {place.name}:\n  student.kind: {error}") from None
+    # `init` wrote those of our students, and a user who changes only `kind` leaves them behind.
+    left_behind = StudentSettings().model_dump(exclude=set(student.Settings.model_fields)).items()
+    own = {name: value for name, value in section.items() if (name, value) not in left_behind}
+    kind = own.pop("kind")
+    settings = checked(student.Settings, own, "student", source=source)
+    return OwnStudent(kind, code, settings.model_dump(mode="json"), student)
 
 
 def find_student(kind: str, place: Path) -> tuple["type[Student]", str]:

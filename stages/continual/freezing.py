@@ -5,6 +5,7 @@ from pathlib import Path
 
 from logitbank.cache.bank import project_home
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.settings import checked
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture, OwnStudent
 from logitbank.stages.continual.frozen import require_frozen_settings, write_frozen
@@ -14,7 +15,7 @@ from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import RETIRED_SPLITS, Step, steps_of
 from logitbank.stages.project.dvc_yaml import write_graph
 from logitbank.stages.project.layout import PARAMS
-from logitbank.stages.project.params import checked, load_yaml, save_yaml
+from logitbank.stages.project.params import load_yaml, save_yaml
 from logitbank.stages.project.provenance import Provenance
 from logitbank.stages.project.stage import Stage
 

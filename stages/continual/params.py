@@ -11,19 +11,14 @@ from logitbank.pipeline.settings import (
     STUDENT_KINDS,
     Count,
     DistillSettings,
+    FeatureSettings,
     Positive,
     Settings,
     StudentSettings,
+    Text,
     TrainSettings,
 )
-from logitbank.stages.project.params import (
-    FeatureParams,
-    ProjectParams,
-    Seed,
-    TaskEntry,
-    Text,
-    require_distinct,
-)
+from logitbank.stages.project.params import ProjectParams, Seed, TaskEntry, require_distinct
 
 
 class TeacherChoice(Settings):
@@ -55,12 +50,6 @@ class TeacherParams(TeacherChoice):
         return {answer_name(answer): text for answer, text in spellings.items()}
 
 
-class StudentFeatures(FeatureParams):
-    text_encoder: Text | None = Field(
-        default=None, description="of questions; with none, the student learns their words itself"
-    )
-
-
 class OwnStudentParams(BaseModel):
     """The section `student` as it is written. Only the student's file can check the rest of it."""
 
@@ -77,7 +66,7 @@ class ContinualParams(ProjectParams):
     tasks: Sequence[TaskParams] = Field(
         min_length=1, description="in order; after you change the list, run `logitbank write-dvc`"
     )
-    features: StudentFeatures
+    features: FeatureSettings
     methods: list[str] = Field(min_length=1)
     seeds: list[Seed] = Field(min_length=1)
     teacher: TeacherParams = Field(description="a change here scores the rows again")
@@ -98,11 +87,7 @@ class ContinualParams(ProjectParams):
 
     @model_validator(mode="after")
     def _student_reads_text_features(self) -> Self:
-        if self.features.text_encoder and self.student.kind in ("visualbert", "visualbert-resmlp"):
-            raise ValueError(
-                f"features.text_encoder: the student {self.student.kind} learns its own words. "
-                "Set it to null, or choose `light` or a student of your own."
-            )
+        self.features.require_read_by(self.student.kind)
         return self
 
     @model_validator(mode="after")

@@ -11,14 +11,12 @@ from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.methods import Method, with_own_methods
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import is_own_file
-from logitbank.pipeline.settings import StudentSettings, unknown
-from logitbank.pipeline.students.own import Architecture
+from logitbank.pipeline.settings import StudentSettings, checked, unknown
+from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.stages.continual.frozen import read_frozen, still_known, with_frozen_values
-from logitbank.stages.continual.own_student import own_student
 from logitbank.stages.continual.params import ContinualParams, TaskParams
 from logitbank.stages.project.layout import OWN_METHODS, OWN_TEACHERS, RESULTS
-from logitbank.stages.project.params import checked
 from logitbank.stages.project.project import Project
 
 
@@ -66,7 +64,9 @@ class ContinualProject(Project[ContinualParams]):
     @cached_property
     def student(self) -> Architecture:
         given = self.params.student
-        return given if isinstance(given, StudentSettings) else own_student(given, self.root)
+        if isinstance(given, StudentSettings):
+            return given
+        return own_student(given.model_dump(), self.root / OWN_STUDENTS)
 
     @cached_property
     def methods(self) -> list[type[Method]]:

@@ -9,11 +9,10 @@ from logitbank.pipeline import defaults
 from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.choosing import find_teacher
-from logitbank.pipeline.settings import unknown
+from logitbank.pipeline.settings import checked, unknown
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.project.params import checked
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
 from logitbank.stages.project.scaffold import DEMO_TASKS, model_entry, task_entry

@@ -12,7 +12,7 @@ from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import keep_only, read_versioned, write_versioned
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import SPLITS, Row
-from logitbank.pipeline.data.task import Task, list_problems, origin, set_without_images
+from logitbank.pipeline.data.task import Task, list_problems, origin
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import IMAGE_LIST, WORK

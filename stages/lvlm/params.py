@@ -7,16 +7,8 @@ from pydantic import Field, model_validator
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.lvlm.settings import GroundingSettings, TuningSettings
-from logitbank.pipeline.settings import Count, Settings
-from logitbank.stages.project.params import (
-    FeatureParams,
-    ProjectParams,
-    Prompt,
-    Seed,
-    TaskEntry,
-    Text,
-    require_distinct,
-)
+from logitbank.pipeline.settings import Count, EncoderSettings, Settings, Text
+from logitbank.stages.project.params import ProjectParams, Prompt, Seed, TaskEntry, require_distinct
 
 
 class LvlmTask(TaskEntry):
@@ -51,7 +43,7 @@ class WriterParams(ClientParams):
     )
 
 
-class GroundingFeatures(FeatureParams):
+class GroundingFeatures(EncoderSettings):
     encoder: Text = defaults.GROUNDING_ENCODER
     grid: Count = Field(default=defaults.GROUNDING_GRID, description="patches along each side")
 

@@ -9,12 +9,12 @@ from logitbank.pipeline.data.task import read_task, require_images
 from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.grounding.run import require_boxes
 from logitbank.pipeline.lvlm.tuning.run import require_tunable
+from logitbank.pipeline.settings import checked
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.lvlm.graph import stages
 from logitbank.stages.lvlm.params import LvlmParams
 from logitbank.stages.lvlm.project import LvlmProject, as_outside
 from logitbank.stages.project import scaffold
-from logitbank.stages.project.params import checked
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import LVLM_PRESETS
 

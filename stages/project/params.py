@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, CommentedMap, CommentedSeq, YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
@@ -13,19 +13,19 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing
-from logitbank.pipeline import defaults
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.settings import (
-    Count,
+    Checked,
+    EncoderSettings,
     Settings,
+    Text,
+    checked,
 )
 
-Text = Annotated[str, Field(min_length=1)]
 Prompt = Annotated[str, Field(pattern=r"\{question\}")]
 Seed = Annotated[int, Field(ge=0)]
 # Older YAML, which `dvc exp run -S` reads, takes these for true and false unless they are quoted.
 BOOLEANS = ("y", "n", "yes", "no", "on", "off")
-Checked = TypeVar("Checked", bound=Settings)
 
 
 class TaskEntry(Settings):
@@ -33,22 +33,12 @@ class TaskEntry(Settings):
     path: Text
 
 
-class FeatureParams(Settings):
-    encoder: Text = defaults.ENCODER
-    grid: Count = Field(default=defaults.GRID, description="patches along each side")
-    size: int | None = Field(
-        default=None,
-        ge=defaults.SMALLEST_SIZE,
-        description="images are resized to this side; null is the encoder's usual size",
-    )
-
-
 class ProjectParams(Settings):
     """Sections that a stage lists in dvc.yaml have no default, as DVC needs to find them."""
 
     demo: bool = Field(default=False, description="true draws synthetic tasks, and marks results")
     tasks: Sequence[TaskEntry]
-    features: FeatureParams
+    features: EncoderSettings
 
 
 def require_distinct(**lists: Iterable[object]) -> None:
@@ -107,21 +97,6 @@ def _comment(field: FieldInfo) -> str:
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     listed = f"{', '.join(choices[:-1])} or {choices[-1]}" if len(choices) > 1 else None
     return "; ".join(filter(None, [listed, field.description]))
-
-
-def checked(
-    kind: type[Checked], document: Any, *section: str, source: str = "params.yaml"
-) -> Checked:
-    """`section` says where in params.yaml the document stands."""
-    try:
-        return kind.model_validate(document)
-    except ValidationError as error:
-        lines = [
-            ": ".join(filter(None, [".".join(map(str, [*section, *found["loc"]])), found["msg"]]))
-            for found in error.errors()
-        ]
-        listed = "\n  ".join(lines).replace("Value error, ", "")
-        raise LogitbankError(f"Mend {source}:\n  {listed}") from None
 
 
 class _Representer(RoundTripRepresenter):

@@ -1,0 +1,159 @@
+"""Training from Python gives what a project gives."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny_encoders
+import torch
+from helpers import REPOSITORY, edit_rows, holding, make_task, true_scores
+
+from logitbank.cache.bank import Bank
+from logitbank.pipeline.api import LogitbankError, Model, Trainer, import_scores, read_task
+from logitbank.pipeline.methods import METHODS, Method
+from logitbank.pipeline.students.checkpoint import Checkpoint
+
+OPTIONS = {"lmt-recall": {"features": 256, "min_images": 2}}
+
+
+@pytest.fixture
+def trainer(model_folder):
+    def make(method="lmt++", features=None, **changes):
+        small = {
+            "student": {"width": 16, "heads": 2},
+            "features": {"encoder": str(model_folder("resnet")), "grid": 2, **(features or {})},
+            "train": {"epochs": 2, "batch_size": 8},
+            "options": OPTIONS.get(method),
+        }
+        return Trainer(method, **small | changes)
+
+    return make
+
+
+@pytest.fixture
+def tasks():
+    return [make_task(Path(name), n) for n, name in enumerate("ab")]
+
+
+def table_for(tasks):
+    rows = read_task(tasks[-1]).split("train")
+    answers = sorted({answer for task in tasks for answer in read_task(task).answers()})
+    return import_scores(rows, answers, true_scores(rows, answers), "table.zarr")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_gives_the_student_and_the_scores_of_a_project(
+    method, every_method_project, trainer, model_folder
+):
+    root, model = every_method_project, None
+    # The project's teacher scores, so that the students alone are computed again.
+    shutil.copytree(root / ".logitbank/cells", ".logitbank/cells")
+    for step, name in enumerate("abc", 1):
+        model = trainer(method).train_step(
+            root / "tasks" / name, f"step-{step}", after=model, teachers=model_folder("idefics3")
+        )
+        theirs = Checkpoint(root / f"work/step-{step}/models/{method}/seed-0")
+        assert Checkpoint(model.folder).files == theirs.files
+    rows = read_task(root / "tasks/a").split("test")
+    right = [max((p := model.ask(r.path, r.question)), key=p.get) == r.answer for r in rows]
+    assert model.evaluate(rows)["accuracy"] == pytest.approx(sum(right) / len(rows))
+
+
+def test_a_step_needs_no_old_task_and_keeps_none_of_its_own_rows(trainer, tasks):
+    first, table = trainer().train_step(tasks[0], "kept/1"), table_for(tasks)
+    rows = read_task(tasks[1]).rows
+    shutil.rmtree(tasks[0])
+    second = trainer().train_step(tasks[1], "kept/2", after=first, teachers=table)
+    assert not holding(
+        {key.encode() for row in rows for key in (row.key, row.image_key)}, Path("kept")
+    )
+    assert not list(Path(".logitbank").glob(".step*"))
+    expected = second.ask(rows[0].path, rows[0].question)
+    shutil.move("kept", "moved")
+    assert Model("moved/2").ask(rows[0].path, rows[0].question) == expected
+    assert trainer().train_step(tasks[1], "moved/3", after="moved/2", teachers=table)
+
+
+def test_several_teachers_of_any_kind_all_teach_and_a_repeat_trains_nothing(trainer, tasks):
+    def colour(images, questions, answers):
+        return [[image.getpixel((9, 9))[0] % len(a) for a in answers] for image in images]
+
+    first, table = trainer().train_step(tasks[0], "1"), table_for(tasks)
+
+    def weights(*teachers):
+        second = trainer().train_step(tasks[1], "2", after=first, teachers=teachers)
+        return Checkpoint(second.folder).files["model.safetensors"]
+
+    both = weights(table, colour)
+    assert len({both, weights(table), weights(colour)}) == 3
+    runs = {path: path.stat().st_mtime_ns for path in Bank().root.glob("runs/*/*")}
+    assert weights(table, colour) == both
+    assert runs and all(path.stat().st_mtime_ns == time for path, time in runs.items())
+
+
+def test_a_method_from_a_notebook_is_trained_again_only_when_it_changes(trainer, tasks):
+    def run_of(factor):
+        class Scaled(Method):
+            name = "scaled"
+
+            def loss(self, student, batch):
+                return super().loss(student, batch) + factor * student.head.weight.square().sum()
+
+        return Checkpoint(trainer(Scaled).train_step(tasks[0], "1").folder)
+
+    first, same, other = map(run_of, (1.0, 1.0, 50.0))
+    assert first.run == same.run != other.run and first.files != other.files
+
+
+def test_an_own_student_with_a_text_encoder_learns_by_lmt_recall(trainer, tasks):
+    code, text = REPOSITORY / "examples/student.py", tiny_encoders.save("bert", Path("bert"))
+    own = trainer(
+        "lmt-recall", {"text_encoder": text}, student={"kind": "conv-gru", "width": 8}, code=code
+    )
+    state, table = torch.get_rng_state(), table_for(tasks)
+    second = own.train_step(tasks[1], "2", after=own.train_step(tasks[0], "1"), teachers=table)
+    assert torch.equal(state, torch.get_rng_state())
+    shutil.rmtree(text)
+    rows = read_task(tasks[1]).split("test")
+    assert Model("2", code).predict(rows).equals(second.predict(rows))
+    assert json.loads(Path("2/student.json").read_text())["student"]["settings"]["width"] == 8
+
+
+def test_a_test_row_that_an_earlier_step_trained_on_is_refused(trainer, tasks):
+    first = trainer("ft").train_step(tasks[0], "1")
+    seen = read_task(tasks[0]).split("train")[0].path
+    shutil.copyfile(seen, read_task(tasks[1]).split("test")[0].path)
+    with pytest.raises(LogitbankError, match="scores would be too high"):
+        trainer("ft").train_step(tasks[1], "2", after=first)
+
+
+def test_a_step_after_one_that_has_since_been_replaced_is_refused(trainer, tasks):
+    ft = trainer("ft")
+    ft.train_step(tasks[1], "2", after=ft.train_step(tasks[0], "1"))
+    edit_rows(tasks[0], lambda rows: rows[1:])
+    ft.train_step(tasks[0], "1")
+    with pytest.raises(LogitbankError, match="no longer at"):
+        ft.train_step(tasks[1], "3", after="2")
+
+
+def test_mistakes_are_named_and_no_folder_is_lost(trainer, tasks):
+    first = trainer("ft").train_step(tasks[0], "1")
+    with pytest.raises(LogitbankError, match="earlier step's student"):
+        trainer("ft").train_step(tasks[1], "1", after=first)
+    with pytest.raises(LogitbankError, match="trained by ft"):
+        trainer("er").train_step(tasks[1], "2", after=first)
+    with pytest.raises(LogitbankError, match="takes a frozen teacher"):
+        trainer().train_step(tasks[1], "2", after=trainer().train_step(tasks[0], "lmt"))
+    with pytest.raises(LogitbankError, match="Did you mean 'epochs'"):
+        trainer(train={"epoch": 1})
+    with pytest.raises(LogitbankError, match="Did you mean 'lwf'"):
+        trainer("lfw")
+    with pytest.raises(LogitbankError, match="learns its own words"):
+        trainer("ft", {"text_encoder": "bert"}, student={"kind": "visualbert"})
+    Path("1/notes.txt").write_text("mine")
+    for out in ("1", tasks[0]):
+        with pytest.raises(LogitbankError, match="exists and is not a student"):
+            trainer("ft").train_step(tasks[0], out)
+    assert Path("1/notes.txt").exists() and read_task(tasks[0])
