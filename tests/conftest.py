@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 import tiny_models
-from helpers import KEY, REPOSITORY, KnownTeacher, make_task
-from projects import commit_all, run, run_dvc, run_stages, set_params, shrink
+from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, make_task
+from projects import commit_all, run, run_dvc, run_stages, set_params, shell, shrink
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.generation import endpoint_client
@@ -91,7 +91,7 @@ def finished_project(tmp_path_factory, model_folder):
 
 @pytest.fixture(scope="session")
 def every_method_project(tmp_path_factory, finished_project):
-    root = shutil.copytree(finished_project, tmp_path_factory.mktemp("study") / "project")
+    root = shutil.copytree(finished_project, tmp_path_factory.mktemp("every-method") / "project")
     with contextlib.chdir(root):
         set_params(
             methods=list(METHODS), options={"lmt-recall": {"features": 256, "min_images": 2}}
@@ -163,3 +163,48 @@ def server(monkeypatch):
         state.options = "--model", "writer", "--endpoint", f"http://127.0.0.1:{http.server_port}/v1"
         yield state
         http.shutdown()
+
+
+@pytest.fixture(scope="session")
+def finished_lvlm_project(tmp_path_factory, model_folder):
+    root = tmp_path_factory.mktemp("lvlm")
+    for n, name in enumerate("ab"):
+        make_task(root / "tasks" / name, n)
+    # As EndoVis-17: test rows alone. Its text must stay text in the page.
+    edit_rows(
+        root / "tasks/b",
+        lambda rows: [r | {"split": "test", "question": f"<b>{r['question']}"} for r in rows],
+    )
+    with contextlib.chdir(root):
+        tasks = "--task", "tasks/a", "--task", "tasks/b"
+        assert (
+            run("init", ".", "--preset", "lvlm", *tasks, "--teacher", model_folder("qwen2-vl")) == 0
+        )
+        set_params(
+            tuning={"epochs": 12, "rate": 0.02, "rank": 8, "targets": ["v_proj", "down_proj"]},
+            features={"encoder": str(model_folder("resnet")), "grid": 2},
+            grounding={"epochs": 2, "width": 16},
+        )
+        run_stages()
+    return root
+
+
+@pytest.fixture
+def lvlm(finished_lvlm_project, tmp_path, monkeypatch):
+    """A copy of an LVLM project that has run, as the current folder."""
+    return enter_copy(finished_lvlm_project, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the working tree, with nothing that Git ignores."""
+    copy = tmp_path / "a checkout"
+    for name in shell("git ls-files -z --cached --others --exclude-standard", REPOSITORY).split(
+        "\0"
+    ):
+        if name and name != "dvc.lock" and (REPOSITORY / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(REPOSITORY / name, copy / name, follow_symlinks=False)
+    shell("git init -q", copy)
+    commit_all(copy)
+    return copy

@@ -17,7 +17,7 @@ from PIL import Image
 
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.demo import DOMAINS, draw_task
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.teachers.base import CallSize
 
@@ -185,3 +185,21 @@ def wait_until(condition, seconds=90):
 
 def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+
+
+WARNING = "Splits overlap, so scores may be too high."
+
+
+def assert_every_table_says(folder, text):
+    tables = [file for file in (folder / "tables").iterdir() if file.stem != "splits"]
+    assert {file.suffix for file in tables} == {".csv", ".md", ".tex"}
+    assert [file.name for file in tables if text not in file.read_text()] == []
+    sections = (folder / "report.html").read_text().replace("<details>", "<h2>").split("<h2>")
+    assert all(text in section for section in sections if "<table>" in section)
+
+
+def rows_to_tune_on(folder):
+    """One of the frames is wider than high, which Qwen-VL keeps."""
+    task = make_task(folder, train=3)
+    Image.open(task / "images/train-000.png").resize((96, 48)).save(task / "images/train-000.png")
+    return [row for frame in by_frame(read_task(task).split("train")) for row in frame[:2]]

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +15,14 @@ import dvc.cli
 import pytest
 from dvc.stage.exceptions import StageCmdFailedError
 from dvc.utils.serialize import parse_yaml
+from safetensors.torch import load_file
 
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.students.checkpoint import METHOD_STATE, Checkpoint
 from logitbank.stages.app import main
 from logitbank.stages.continual.frozen import write_frozen
+from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.step import Step
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml, save_yaml
@@ -133,3 +139,23 @@ def mark_as_retired(number, overlap=None):
     write_frozen(project.params, project.options, number, {}, overlap or {})
     tasks[number - 1]["retired"] = "training"
     set_params(tasks=tasks)
+
+
+def run_of(name, step=3, **options):
+    found = StepRuns(step_of(step)).run(METHODS[name], 0)
+    return replace(found, options=found.options.model_copy(update=options))
+
+
+def model(name, step=3):
+    return Checkpoint(step_of(step).model(name, 0))
+
+
+def state_of(checkpoint):
+    return load_file(checkpoint.file(METHOD_STATE))
+
+
+def prepare(step, change):
+    """Prepare a step from changed rows, and leave its students and their scores as they are."""
+    here = step_of(step)
+    task = read_task(here.task_folder)
+    here.prepared.write(replace(task, rows=[change(row) for row in task.rows]))

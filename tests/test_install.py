@@ -1,33 +1,14 @@
-"""The package as a user installs it, and the README as a newcomer follows it."""
+"""The package as a user installs it."""
 
 import os
-import re
-import shutil
 import sys
 import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import REPOSITORY, code_blocks, make_task, read_csv
-from projects import commit_all, shell, shrink
-
-HOME = Path.home()
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    """A copy of the working tree, with nothing that Git ignores."""
-    copy = tmp_path / "a checkout"
-    for name in shell("git ls-files -z --cached --others --exclude-standard", REPOSITORY).split(
-        "\0"
-    ):
-        if name and name != "dvc.lock" and (REPOSITORY / name).exists():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(REPOSITORY / name, copy / name, follow_symlinks=False)
-    shell("git init -q", copy)
-    commit_all(copy)
-    return copy
+from helpers import REPOSITORY, make_task, read_csv
+from projects import shell, shrink
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -56,34 +37,6 @@ def test_an_installed_package_runs_a_project(checkout, tmp_path, model_folder, m
     shrink(Path("my study"), model_folder("resnet"))
     shell("dvc repro", "my study")
     assert read_csv(Path("my study/results/summary.csv"))[-1]["task"] == tasks[-1].name
-
-
-def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
-    checkout, tmp_path, monkeypatch
-):
-    demo, own_data, by_hand = code_blocks("README.md", "sh")[:3]
-    # This environment stands in for the one that `make` would spend minutes installing again.
-    monkeypatch.setenv("MAKEFLAGS", "PYTHON=false")
-    (checkout / ".venv").mkdir()
-    (checkout / ".venv/bin").symlink_to(sysconfig.get_path("scripts"))
-    (checkout / ".venv/.installed").touch()
-    printed = shell(["bash", "-ec", demo], checkout)
-    assert re.search(r"lmt\+\+ +0\.\d{3}.*question only.*Synthetic demo data", printed, re.DOTALL)
-    assert "Synthetic demo data" in (checkout / "results/report.html").read_text()
-    summary = read_csv(checkout / "results/summary.csv")
-    assert all(row["task"].startswith("synthetic") for row in summary)
-    assert float(summary[0]["accuracy"]) > 0.7
-    assert shell("git status --porcelain", checkout) == "?? dvc.lock\n"
-
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path(HOME, ".cache/huggingface"))))
-    for n, name in enumerate(["kidney", "liver"]):
-        make_task(tmp_path / "data" / name, n, train=2, test=1)
-    shell(["bash", "-ec", own_data + by_hand], checkout)
-    assert read_csv(tmp_path / "study/results/summary.csv")[-1]["task"] == "liver"
-
-    (example,) = code_blocks("docs/python.md", "python")
-    assert "loss" in shell([sys.executable, "-c", example], tmp_path / "study")
 
 
 def test_imports_run_one_way(monkeypatch):

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import (
     DAMAGE,
     KnownTeacher,
@@ -30,7 +29,6 @@ from logitbank.cache.files import remove
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.scoring import shard_writer
-from logitbank.pipeline.scoring.jobs import HalvingTeacher
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.stages.bank.verification import problems
 
@@ -49,7 +47,7 @@ publishing.cache_scores(teacher, rows, ["a", "b", "c"], Path(sys.argv[3]), Bank(
 
 
 @pytest.fixture(autouse=True)
-def small_batches(monkeypatch, teacher):
+def small_shards(monkeypatch, teacher):
     monkeypatch.setattr(shard_writer, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(store_module, "CHUNK_CELLS", 12)
 
@@ -158,7 +156,7 @@ def test_runs_at_once_share_a_bank_and_pay_for_the_same_work_once(teacher, bank)
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-def test_damage_to_a_batch_is_named_and_costs_that_batch(teacher, bank, damage):
+def test_damage_to_a_shard_is_named_and_costs_that_shard(teacher, bank, damage):
     cache(teacher, bank)
     remove(OUT)
     shard = sorted(bank.root.glob("cells/*/*.safetensors"))[2]
@@ -205,27 +203,6 @@ def test_a_score_that_is_not_finite_is_an_error_and_is_not_kept(teacher, bank, v
     with pytest.raises(LogitbankError, match="not finite"):
         cache(Broken(teacher.log), bank)
     assert not OUT.exists() and cache(teacher, bank) == 36
-
-
-@pytest.mark.parametrize("room", [7, 2, 1])
-def test_out_of_gpu_memory_the_call_halves_and_stays_halved(room):
-    failures = []
-
-    class Cramped:
-        def score(self, rows, answers):
-            if len(rows) * len(answers) > room:
-                failures.append(len(rows))
-                raise torch.OutOfMemoryError
-            return true_scores(rows, answers)
-
-    halving = HalvingTeacher(Cramped())
-    np.testing.assert_array_equal(halving.score(ROWS, LABELS), true_scores(ROWS, LABELS))
-    failures.clear()
-    halving.score(ROWS, LABELS)
-    assert not failures
-    room = 0
-    with pytest.raises(LogitbankError, match="too little memory"):
-        halving.score(ROWS, LABELS)
 
 
 @pytest.mark.parametrize("name", ["thesis.tex", "runs/first try/events"])

@@ -1,18 +1,21 @@
 """The benchmarks still run. Their times are not judged here."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import reading
 import scale
+import search
 import torch
 from helpers import KnownTeacher, made_up_rows
-from projects import run
+from projects import prepare, run
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench.scorers import race
 from logitbank.pipeline.bench.timing import Products
 from logitbank.pipeline.bench.workload import made_up_answers
+from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.runtime.onednn import use_onednn
 
 
@@ -48,3 +51,10 @@ def test_the_scale_benchmark():
 
 def test_the_reading_benchmark():
     assert reading.measure(100) > 0
+
+
+def test_the_search_needs_every_tasks_validation_rows(project, capsys):
+    prepare(2, lambda row: replace(row, split="train"))
+    with pytest.raises(SystemExit):
+        search.main(["candidates.txt"])
+    assert "no validation rows in b" in capsys.readouterr().err

@@ -1,12 +1,14 @@
 """The user's own methods are keyed by their source, and by that of what they import."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
-from projects import run, set_params, students_trained
+from helpers import code_blocks, read_csv
+from projects import run, run_stages, set_params, students_trained
 
-from logitbank.pipeline.methods import Method, OnlineEwc, with_own_methods
+from logitbank.pipeline.methods import METHODS, Method, OnlineEwc, with_own_methods
 from logitbank.pipeline.students.checkpoint import Checkpoint
 
 METHOD = """
@@ -91,3 +93,27 @@ def test_only_a_class_that_says_so_starts_plainly():
         name = "renamed"
 
     assert Renamed.starts_plainly and not Behind.starts_plainly
+
+
+def test_a_method_of_ones_own_is_one_file(project, capsys):
+    (source,) = code_blocks("docs/methods.md", "python")
+    Path("methods").mkdir()
+    Path("methods/mine.py").write_text(source)
+    set_params(methods=["lmt++", "first-teacher"], options={"first-teacher": {"beta": 0.25}})
+    set_params(compute={"workers": 2})
+    run_stages()
+    assert students_trained(capsys.readouterr().err) == [1, 1, 1]
+    assert read_csv(Path("results/weights.csv"))[-1]["beta"] == "0.25"
+    stamp = Path("work/inputs/code/train-student.json").read_text()
+    Path("methods/mine.py").write_text(source + "# edited\n")
+    assert run("survey") == 0 and Path("work/inputs/code/train-student.json").read_text() != stamp
+    shutil.copy("methods/mine.py", "methods/twin.py")
+    assert run("survey") == 1 and "a name of its own" in capsys.readouterr().err
+
+
+def test_a_method_with_its_own_loss_trains_its_own_first_step():
+    class Own(METHODS["online-ewc"]):
+        def loss(self, student, batch):
+            return 2 * super().loss(student, batch)
+
+    assert METHODS["online-ewc"].starts_plainly and not Own.starts_plainly

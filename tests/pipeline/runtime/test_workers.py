@@ -17,9 +17,7 @@ from projects import run, run_stages, set_params, students_trained
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
-from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.runtime.workers import Workers, worker_environments
-from logitbank.pipeline.scoring.jobs import whole_frames
 from logitbank.pipeline.scoring.publishing import cache_scores
 
 pytestmark = pytest.mark.usefixtures("importable_helpers")
@@ -121,11 +119,6 @@ def test_each_gpu_gets_one_worker():
         ("5", "4"),
     ]
     assert [e["OMP_NUM_THREADS"] for e in worker_environments(3, [], cores=2)] == ["1"] * 3
-
-
-def test_jobs_keep_frames_whole():
-    jobs = list(whole_frames(ROWS[::2] + ROWS[1::2], size=4, frame_rows=32))
-    assert [len(frame) for job in jobs for frame in by_frame(job)] == [3] * 40
 
 
 def test_a_local_cluster_whose_workers_are_all_gone_stops_the_run(monkeypatch):

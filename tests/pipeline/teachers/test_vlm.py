@@ -129,16 +129,16 @@ def test_real_blip_knows_a_colour(tmp_path):
     assert teacher.score(read_task(tmp_path).rows, ["red", "blue"]).argmin(1).tolist() == [0, 1]
 
 
-def test_the_benchmarks_rival_gives_the_same_scores(load, rows):
+def test_the_benchmarks_baseline_gives_the_same_scores(load, rows):
     fast = load("instructblip")
-    rival = LavisScorer(fast.vlm, rows_at_once=4, pairs_at_once=5).score(rows, ANSWERS)
-    np.testing.assert_allclose(rival, fast.score(rows, ANSWERS), rtol=0, atol=TOLERANCE)
+    baseline = LavisScorer(fast.vlm, rows_at_once=4, pairs_at_once=5).score(rows, ANSWERS)
+    np.testing.assert_allclose(baseline, fast.score(rows, ANSWERS), rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2-vl"])
 def test_the_copied_cache_gives_the_same_scores(load, rows, name):
-    rival = CopiedCacheScorer(load(name).vlm, answers_at_once=3).score(rows, ANSWERS)
-    np.testing.assert_allclose(rival, load(name).score(rows, ANSWERS), rtol=0, atol=TOLERANCE)
+    baseline = CopiedCacheScorer(load(name).vlm, answers_at_once=3).score(rows, ANSWERS)
+    np.testing.assert_allclose(baseline, load(name).score(rows, ANSWERS), rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "instructblip"])

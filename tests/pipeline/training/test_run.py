@@ -1,4 +1,4 @@
-"""Equation 2 from the stores, and the training loop."""
+"""A student's run: equation 2 from the stores, its key, and its interruption."""
 
 import math
 import shutil
@@ -23,7 +23,6 @@ from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training import loop, resuming
 from logitbank.pipeline.training.dataset import StepDataset
-from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.runs import StepRuns
 
@@ -175,22 +174,6 @@ def test_a_damaged_student_in_the_bank_is_trained_again(run, bank):
     shutil.copytree(kept, "whole")
     flip_bit(kept / WEIGHTS)
     assert contents(run.finished(bank).folder) == contents(Path("whole"))
-
-
-@pytest.mark.parametrize("scaled", [True, False])
-def test_the_teachers_added_up_give_the_loss_and_gradient_of_each_in_turn(scaled):
-    torch.manual_seed(0)
-    settings = DistillSettings(temperature=3, scale_by_temperature=scaled)
-    logits, labels = (5 * torch.randn(4, 9)).requires_grad_(), torch.randint(9, (6,))
-    teachers = [(torch.rand(6), torch.randperm(9)[:n], 9 * torch.randn(6, n)) for n in (1, 4, 9)]
-    rows = torch.tensor([5, 0, 2, 2])
-    slow = 0.7 * torch.nn.functional.cross_entropy(logits, labels[rows]) + sum(
-        (weights[rows] * distillation_loss(logits[:, known], cached[rows], settings)).mean()
-        for weights, known, cached in teachers
-    )
-    fast = MultiTeacherLoss(labels, 9, 0.7, teachers, settings)(logits, rows)
-    torch.testing.assert_close(fast, slow)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (fast, slow)))
 
 
 def test_a_task_on_the_device_gives_the_batches_of_one_in_its_files(run, monkeypatch):

@@ -10,17 +10,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn.metrics
-import torch
 import zarr
-from helpers import REPOSITORY, contents, edit_rows, flip_bit, make_task, noise_image, read_csv
-from projects import rerun, run, run_stages, set_params, shell, step_of
+from helpers import contents, edit_rows, flip_bit, noise_image, read_csv
+from projects import rerun, run, run_stages, set_params, step_of
 
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
-from logitbank.pipeline import defaults
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.stages.kinds import open_project
-from logitbank.stages.project import dvc_yaml
 from logitbank.stages.project.params import load_yaml
 
 
@@ -136,19 +132,6 @@ def test_outputs_without_their_bank_cost_nothing(project, capsys):
     assert rerun(capsys) == (0, [0, 0, 0])
 
 
-def test_the_stages_give_the_same_by_hand(project):
-    step = step_of(2)
-    encoder = step.project.params.features.encoder
-    assert run("prepare", "tasks/b", "--out", "hand", "--bank", "other") == 0
-    assert Path("hand/totals.json").read_bytes() == step.prepared.totals_file.read_bytes()
-    assert run("cache-features", "tasks/b", "--out", "f.h5", "--encoder", encoder, "--grid", 2) == 0
-    student = "work/step-1/models/ft/seed-0"
-    by_hand = ["--student", student, "--features", "f.h5", "--out", "s", "--bank", "other"]
-    assert run("cache-teacher", "tasks/b", *by_hand) == 0
-    assert contents(Path("s")) == contents(step.past_stores / "lmt++/seed-0/step-1.zarr")
-    assert run("prepare", "tasks/b", "--out", "tasks") == 1
-
-
 def swap(source, target):
     remove(Path(target))
     (shutil.copytree if Path(source).is_dir() else shutil.copy)(source, target)
@@ -182,45 +165,6 @@ def test_training_stops_at_a_wrong_input_and_overwrites_nothing(project, capsys,
     assert contents(project.work / "step-3" / "models") == before
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (
-            {"distill": {"temprature": 2}},
-            "distill: unknown setting 'temprature'. Did you mean 'temperature'?",
-        ),
-        ({"seed": [1]}, "unknown setting 'seed'. Did you mean 'seeds'?"),
-        ({"methods": ["lmt+"]}, "unknown method 'lmt+'. Did you mean 'lmt++'?"),
-        ({"train": {"epochs": 0}}, "train.epochs: Input should be greater than 0"),
-        ({"student": {"width": 15}}, "must be a multiple of heads"),
-        ({"seeds": [1, 1]}, "seeds: 1 is listed twice"),
-        ({"tasks": [{"name": "a", "path": "tasks/a"}]}, "Run `logitbank write-dvc`"),
-        ({"teacher": {"model": "/no/such/model"}}, "'/no/such/model' is not a folder"),
-    ],
-)
-def test_the_survey_names_a_mistake_in_params(project, capsys, change, cause):
-    set_params(**change)
-    assert run("survey") == 1
-    assert cause in capsys.readouterr().err
-
-
-def test_write_dvc_follows_the_tasks_and_keeps_the_users_stages(project):
-    Path("dvc.yaml").write_text(
-        Path("dvc.yaml").read_text().replace("stages:\n", "stages:\n  mine:\n    cmd: echo hi\n")
-    )
-    set_params(tasks=[{"name": "b", "path": "tasks/b"}])
-    assert run("write-dvc") == 0 and run("survey") == 0
-    stages = load_yaml(Path("dvc.yaml"))["stages"]
-    assert "mine" in stages and "train-student-2" not in stages
-
-
-def test_no_stage_depends_on_an_earlier_tasks_training_rows(project):
-    for name, stage in dvc_yaml.entries(open_project()).items():
-        for dependency in stage.get("deps", []):
-            if "/train/" in dependency:
-                assert dependency.startswith(f"work/step-{name.rpartition('-')[2]}/")
-
-
 def test_users_text_stays_text(project):
     name = '=<script>alert("${x}")</script> [red]$a^$'
     tasks = load_yaml(Path("params.yaml"))["tasks"]
@@ -230,46 +174,6 @@ def test_users_text_stays_text(project):
     assert read_csv(Path("results/summary.csv"))[0]["task"] == f"'{name}"
     page = Path("results/report.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page
-
-
-def test_init_keeps_odd_names_as_text_and_images_out_of_git(tmp_path):
-    names = ["no", "a: b #c", "${x} 'é' [1]"]
-    tasks = [make_task(tmp_path / "p" / name, train=1) for name in names]
-    tasks.append(make_task(tmp_path / "elsewhere" / "no", train=1))
-    assert (
-        run("init", "p", *(w for t in tasks for w in ("--task", t)), "--seed", 3, "--method", "ft")
-        == 0
-    )
-    params = open_project(Path("p")).params
-    assert [task.name for task in params.tasks] == [*names, "no-4"]
-    assert (params.seeds, params.methods) == ([3], ["ft"])
-    assert ".png" not in shell("git status --porcelain -uall", "p")
-    assert shell("dvc config core.analytics", "p").lower() == "false\n"
-    assert "train-student-4" in shell("dvc stage list", "p")
-
-
-@pytest.mark.parametrize(
-    ("gigabytes", "chosen"), [(16, defaults.SMOLVLM), (24, defaults.INSTRUCTBLIP)]
-)
-def test_init_chooses_the_teacher_that_the_gpu_can_hold(task, monkeypatch, gigabytes, chosen):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, gigabytes * 2**30))
-    assert run("init", "p", "--task", task) == 0
-    assert open_project(Path("p")).params.teacher.model == chosen
-
-
-@pytest.mark.parametrize("mine", ["params.yaml", "results/table.csv", "work/draft.txt"])
-def test_init_overwrites_nothing(mine):
-    Path("p", mine).parent.mkdir(parents=True)
-    Path("p", mine).write_text("mine")
-    assert run("init", "p") == 1
-    assert contents(Path("p")) == {Path(mine): b"mine"}
-
-
-def test_the_repository_is_the_demo_that_init_writes():
-    assert run("init", "p") == 0
-    for name in ("params.yaml", "dvc.yaml", ".dvc/config"):
-        assert Path("p", name).read_text() == (REPOSITORY / name).read_text()
 
 
 def test_the_teachers_accuracy_is_by_answer_whatever_the_spelling(project):

@@ -1,0 +1,102 @@
+"""Tuning an adapter."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+from helpers import rows_to_tune_on
+
+from logitbank.cache.bank import Bank
+from logitbank.pipeline.lvlm.settings import TuningSettings
+from logitbank.pipeline.lvlm.tuning import trainer
+from logitbank.pipeline.lvlm.tuning.run import Tuning
+from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
+from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.training import loop
+from logitbank.pipeline.vlm.adapter import WEIGHTS
+
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+SETTINGS = TuningSettings(rank=4, alpha=4, targets=TARGETS, epochs=2, rate=0.01)
+ANSWERS = ["left", "left-top", "no"]
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return rows_to_tune_on(tmp_path_factory.mktemp("task") / "task")
+
+
+@pytest.fixture
+def tuning(model_folder, rows, bank):
+    return Tuning(
+        VlmSpec.find(str(model_folder("qwen2-vl")), memo=bank), "vp-lora", SETTINGS, 0, rows, []
+    )
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_only_the_adapter_trains_and_it_reloads_to_the_same(
+    tuning, rows, bank, monkeypatch, precision
+):
+    tuning = replace(tuning, base=replace(tuning.base, precision=precision))
+    trained, untouched = tuning.base.stock(), tuning.base.stock()
+    with monkeypatch.context() as patch:
+        patch.setattr(VlmSpec, "stock", lambda _: trained)
+        adapter = tuning.finished(bank)
+    assert adapter.about["losses"][1] < adapter.about["losses"][0]
+    after = {k.replace(".base_layer", ""): v for k, v in trained.model.state_dict().items()}
+    assert all(torch.equal(after[k], v) for k, v in untouched.model.state_dict().items())
+
+    trained.model.eval()
+    adapter.publish(Path("tuned"), tuning.base.files.pinned_name)
+    reloaded = VlmSpec.find("tuned", precision=precision)
+    expected = PlainScorer(trained).score(rows, ANSWERS)
+    np.testing.assert_allclose(
+        PlainScorer(reloaded.stock()).score(rows, ANSWERS), expected, atol=1e-4
+    )
+    assert np.abs(PlainScorer(untouched).score(rows, ANSWERS) - expected).max() > 0.5
+    if precision == "float32":
+        fast = reloaded.load()
+        assert isinstance(fast, DecoderScorer)
+        np.testing.assert_allclose(fast.score(rows, ANSWERS), expected, rtol=0, atol=2e-3)
+
+
+def test_peft_loads_a_plain_lora_and_is_not_offered_a_vp_lora(tuning, rows, bank):
+    assert "adapter_config.json" not in tuning.finished(bank).files
+    adapter, stock = replace(tuning, kind="lora").finished(bank), tuning.base.stock()
+    peft.PeftModel.from_pretrained(stock.model, adapter.folder)
+    ours = replace(tuning.base, adapter=adapter).load().score(rows, ANSWERS)
+    np.testing.assert_allclose(PlainScorer(stock).score(rows, ANSWERS), ours, rtol=0, atol=2e-3)
+
+
+def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
+    tuning, bank, monkeypatch
+):
+    shuffled = replace(tuning, rows=tuning.rows[::-1])
+    expected = shuffled.finished(Bank("other")).files[WEIGHTS]
+    calls, losses = [], trainer.answer_losses
+
+    def interrupted(*arguments):
+        calls.append(1)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return losses(*arguments)
+
+    monkeypatch.setattr(trainer, "answer_losses", interrupted)
+    monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(loop, "SAVED_BYTES_A_SECOND", float("inf"))
+    monkeypatch.setattr("logitbank.pipeline.vlm.image_encoder.encode_image", None)
+    with pytest.raises(KeyboardInterrupt):
+        tuning.finished(bank)
+    assert tuning.finished(bank).files[WEIGHTS] == expected
+    assert len(calls) == 5 and not bank.kept("unfinished")
+
+
+def test_the_chosen_layers_are_spread_evenly():
+    def layers(count):
+        return TuningSettings(layers=count).shape("lora").layer_numbers(30)
+
+    assert layers(3) == [5, 15, 25] and layers("all") == layers(99) == list(range(30))
+    assert all(len(set(layers(n))) == n and layers(n)[0] >= 0 for n in range(1, 31))

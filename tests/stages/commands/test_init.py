@@ -1,0 +1,85 @@
+"""`init`, and the project that it writes."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import REPOSITORY, contents, make_task, read_csv
+from projects import model, run, run_stages, set_params, shell
+
+from logitbank.pipeline import defaults
+from logitbank.pipeline.report import lvlm as lvlm
+from logitbank.stages.kinds import open_project
+
+
+def test_the_paper_preset_runs_at_a_small_width(model_folder, finished_project, monkeypatch):
+    tasks = [w for name in "abcab" for w in ("--task", finished_project / "tasks" / name)]
+    assert run("init", "p", "--preset", "paper", *tasks) == 0
+    params = open_project(Path("p")).params
+    schedule = [(task.rate, task.epochs) for task in params.tasks]
+    assert schedule == [(5e-6, 60), (5e-5, 80), (5e-6, 80), (1e-5, 80), (1e-5, 80)]
+    assert params.teacher.spellings["tissue manipulation"] == "Tissue_Manipulation"
+    assert params.teacher.model == "Salesforce/instructblip-flan-t5-xl"
+
+    monkeypatch.chdir("p")
+    set_params(
+        tasks=[task.model_dump() | {"epochs": 1} for task in params.tasks[:2]],
+        methods=["lmt++", "ewc++"],
+        teacher={"model": str(model_folder("instructblip"))},
+        features={"encoder": str(model_folder("resnet"))},
+        student={"width": 16},
+    )
+    assert run("write-dvc") == 0
+    run_stages()
+    assert (
+        model("lmt++", 2).settings.kind == "visualbert"
+        and len(read_csv(Path("results/summary.csv"))) == 6
+    )
+
+
+def test_the_lvlm_papers_preset_opens(task):
+    assert run("init", "paper", "--preset", "lvlm-paper", "--task", task) == 0
+    with contextlib.chdir("paper"):
+        params = open_project().params
+    assert (params.tuning.rank, params.tuning.rate, params.grounding.width) == (64, 1e-5, 768)
+
+
+def test_init_keeps_odd_names_as_text_and_images_out_of_git(tmp_path):
+    names = ["no", "a: b #c", "${x} 'é' [1]"]
+    tasks = [make_task(tmp_path / "p" / name, train=1) for name in names]
+    tasks.append(make_task(tmp_path / "elsewhere" / "no", train=1))
+    assert (
+        run("init", "p", *(w for t in tasks for w in ("--task", t)), "--seed", 3, "--method", "ft")
+        == 0
+    )
+    params = open_project(Path("p")).params
+    assert [task.name for task in params.tasks] == [*names, "no-4"]
+    assert (params.seeds, params.methods) == ([3], ["ft"])
+    assert ".png" not in shell("git status --porcelain -uall", "p")
+    assert shell("dvc config core.analytics", "p").lower() == "false\n"
+    assert "train-student-4" in shell("dvc stage list", "p")
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "chosen"), [(16, defaults.SMOLVLM), (24, defaults.INSTRUCTBLIP)]
+)
+def test_init_chooses_the_teacher_that_the_gpu_can_hold(task, monkeypatch, gigabytes, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, gigabytes * 2**30))
+    assert run("init", "p", "--task", task) == 0
+    assert open_project(Path("p")).params.teacher.model == chosen
+
+
+@pytest.mark.parametrize("mine", ["params.yaml", "results/table.csv", "work/draft.txt"])
+def test_init_overwrites_nothing(mine):
+    Path("p", mine).parent.mkdir(parents=True)
+    Path("p", mine).write_text("mine")
+    assert run("init", "p") == 1
+    assert contents(Path("p")) == {Path(mine): b"mine"}
+
+
+def test_the_repository_is_the_demo_that_init_writes():
+    assert run("init", "p") == 0
+    for name in ("params.yaml", "dvc.yaml", ".dvc/config"):
+        assert Path("p", name).read_text() == (REPOSITORY / name).read_text()

@@ -1,0 +1,56 @@
+"""The README and the manual, as a newcomer follows them, with the real models."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from helpers import code_blocks, make_task, read_csv
+from projects import run, shell
+
+from logitbank.cache.store import Store
+from logitbank.pipeline.report import lvlm as lvlm
+
+
+def test_the_manuals_commands_run_on_real_smolvlm(capsys):
+    task = make_task(Path("kidney"), train=2, val=0, test=1)
+    shutil.copy(task / "images/test-000.png", "frame.png")
+    for line in code_blocks("docs/lvlm.md", "sh")[1].splitlines():
+        _, *words = shlex.split(line)
+        assert run(*words, *["--epochs", 1] * ("--out" in words and "cache-llm" not in words)) == 0
+    assert "miou" in capsys.readouterr().out and Path("frame-box.png").exists()
+    assert Store("tuned.zarr").teacher["adapter"]["kind"] == "vp-lora"
+
+
+HOME = Path.home()
+
+
+def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
+    checkout, tmp_path, monkeypatch
+):
+    demo, own_data, by_hand = code_blocks("README.md", "sh")[:3]
+    # This environment stands in for the one that `make` would spend minutes installing again.
+    monkeypatch.setenv("MAKEFLAGS", "PYTHON=false")
+    (checkout / ".venv").mkdir()
+    (checkout / ".venv/bin").symlink_to(sysconfig.get_path("scripts"))
+    (checkout / ".venv/.installed").touch()
+    printed = shell(["bash", "-ec", demo], checkout)
+    assert re.search(r"lmt\+\+ +0\.\d{3}.*question only.*Synthetic demo data", printed, re.DOTALL)
+    assert "Synthetic demo data" in (checkout / "results/report.html").read_text()
+    summary = read_csv(checkout / "results/summary.csv")
+    assert all(row["task"].startswith("synthetic") for row in summary)
+    assert float(summary[0]["accuracy"]) > 0.7
+    assert shell("git status --porcelain", checkout) == "?? dvc.lock\n"
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path(HOME, ".cache/huggingface"))))
+    for n, name in enumerate(["kidney", "liver"]):
+        make_task(tmp_path / "data" / name, n, train=2, test=1)
+    shell(["bash", "-ec", own_data + by_hand], checkout)
+    assert read_csv(tmp_path / "study/results/summary.csv")[-1]["task"] == "liver"
+
+    (example,) = code_blocks("docs/python.md", "python")
+    assert "loss" in shell([sys.executable, "-c", example], tmp_path / "study")
