@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import json
 import logging
 import os
@@ -12,14 +13,21 @@ from types import SimpleNamespace
 import pytest
 import tiny_models
 from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, make_task
-from projects import commit_all, run, run_dvc, run_stages, set_params, shell, shrink
+from projects import (
+    commit_all,
+    parse_yaml_once,
+    run,
+    run_dvc,
+    run_stages,
+    set_params,
+    shell,
+    start_project,
+)
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.generation import endpoint_client
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.agreement import Agreement
-
-BOTH = ("--method", "lmt++", "--method", "ft")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,6 +41,10 @@ def environment(tmp_path_factory):
             patch.setenv(f"GIT_{role}_EMAIL", "test@example.com")
         for name in ("LOGITBANK_BANK", "DVC_ROOT"):
             patch.delenv(name, raising=False)
+        for module in ("dvc.utils.serialize", "dvc.utils.serialize._yaml"):
+            patch.setattr(f"{module}.parse_yaml", parse_yaml_once)
+        # Or each collection walks through all of torch and transformers.
+        gc.freeze()
         yield
 
 
@@ -81,10 +93,7 @@ def task(tmp_path):
 def finished_project(tmp_path_factory, model_folder):
     root = tmp_path_factory.mktemp("finished")
     tasks = [make_task(root / "tasks" / name, n) for n, name in enumerate("abc")]
-    listed = [word for folder in tasks for word in ("--task", folder)]
-    with contextlib.chdir(root):
-        assert run("init", ".", *listed, *BOTH, "--teacher", model_folder("idefics3")) == 0
-        shrink(root, model_folder("resnet"))
+    with contextlib.chdir(start_project(root, tasks, model_folder)):
         run_stages()
     return root
 

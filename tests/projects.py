@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import dvc.cli
+import dvc.stage.run
 import pytest
 from dvc.stage.exceptions import StageCmdFailedError
 from dvc.utils.serialize import parse_yaml
@@ -60,6 +61,15 @@ def shrink(folder, encoder):
     )
 
 
+def start_project(folder, tasks, model_folder):
+    """A small project for `lmt++` and `ft`, which has not run."""
+    listed = [word for task in tasks for word in ("--task", task)]
+    methods = "--method", "lmt++", "--method", "ft"
+    assert run("init", folder, *listed, *methods, "--teacher", model_folder("idefics3")) == 0
+    shrink(folder, model_folder("resnet"))
+    return folder
+
+
 def run_stages():
     """Every stage of dvc.yaml, in order, without the seconds that DVC and new processes cost."""
     for stage in load_yaml(Path("dvc.yaml"))["stages"].values():
@@ -70,7 +80,8 @@ def run_stages():
 _parse_once = functools.cache(parse_yaml)
 
 
-def _parse(text, path, typ="safe"):
+def parse_yaml_once(text, path, typ="safe"):
+    """In place of DVC's parser, which reads params.yaml anew for each stage."""
     with contextlib.suppress(ValueError):
         return json.loads(text)
     return deepcopy(_parse_once(text, "", typ))
@@ -78,7 +89,7 @@ def _parse(text, path, typ="safe"):
 
 @contextlib.contextmanager
 def _modify_as_json(path, fs=None):
-    record = _parse(Path(path).read_text(), path) if Path(path).exists() else {}
+    record = parse_yaml_once(Path(path).read_text(), path) if Path(path).exists() else {}
     yield record
     Path(path).write_text(json.dumps(record))
 
@@ -97,10 +108,16 @@ def run_dvc(*arguments):
     with (
         mock.patch("dvc.stage.run._run", run_stage),
         mock.patch("dvc.dvcfile.modify_yaml", _modify_as_json),
-        mock.patch("dvc.utils.serialize.parse_yaml", _parse),
         contextlib.chdir(Path.cwd()),
     ):
         return dvc.cli.main([str(argument) for argument in arguments])
+
+
+def repro():
+    """The names of the stages that `dvc repro` runs. It must succeed."""
+    with mock.patch("dvc.stage.run.cmd_run", wraps=dvc.stage.run.cmd_run) as running:
+        assert run_dvc("repro") == 0
+    return [call.args[0].name for call in running.call_args_list]
 
 
 def stages_run(output):

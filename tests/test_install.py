@@ -13,6 +13,7 @@ from projects import shell, shrink
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_runs_a_project(checkout, tmp_path, model_folder, monkeypatch, source):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     requirement = f"git+{checkout.as_uri()}"
     if source == "wheel":
         shell([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout])
@@ -22,8 +23,9 @@ def test_an_installed_package_runs_a_project(checkout, tmp_path, model_folder, m
             zipfile.ZipFile(requirement).namelist()
         )
     venv = tmp_path / "an environment"
-    shell([sys.executable, "-m", "venv", venv])
-    shell([venv / "bin/pip", "install", "--no-deps", requirement])
+    shell([sys.executable, "-m", "venv", "--without-pip", venv])
+    pip = sys.executable, "-m", "pip", "--python", venv / "bin/python"
+    shell([*pip, "install", "--no-deps", requirement])
     # The dependencies are borrowed. The editable install is not, as .pth files do not chain.
     (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(
         sysconfig.get_path("purelib")
@@ -33,10 +35,10 @@ def test_an_installed_package_runs_a_project(checkout, tmp_path, model_folder, m
 
     tasks = [make_task(tmp_path / f"task {n}", n) for n in range(2 if source == "wheel" else 1)]
     listed = [word for task in tasks for word in ("--task", task)]
-    shell(["logitbank", "init", "my study", *listed, "--teacher", model_folder("instructblip")])
-    shrink(Path("my study"), model_folder("resnet"))
-    shell("dvc repro", "my study")
-    assert read_csv(Path("my study/results/summary.csv"))[-1]["task"] == tasks[-1].name
+    shell(["logitbank", "init", "my project", *listed, "--teacher", model_folder("instructblip")])
+    shrink(Path("my project"), model_folder("resnet"))
+    shell("dvc repro", "my project")
+    assert read_csv(Path("my project/results/summary.csv"))[-1]["task"] == tasks[-1].name
 
 
 def test_imports_run_one_way(monkeypatch):

@@ -9,23 +9,30 @@ import sysconfig
 from pathlib import Path
 
 from helpers import code_blocks, make_task, read_csv
-from projects import run, shell
+from projects import commit_all, run, shell
 
 from logitbank.cache.store import Store
 from logitbank.pipeline.report import lvlm as lvlm
 
 
-def test_the_manuals_commands_run_on_real_smolvlm(capsys):
-    task = make_task(Path("kidney"), train=2, val=0, test=1)
+def test_the_manuals_commands_run_on_real_smolvlm(capsys, monkeypatch):
+    monkeypatch.setattr("logitbank.pipeline.lvlm.chat.LONG_TOKENS", 8)
+    task = make_task(Path("kidney"), train=1, val=0, test=1)
     shutil.copy(task / "images/test-000.png", "frame.png")
     for line in code_blocks("docs/lvlm.md", "sh")[1].splitlines():
         _, *words = shlex.split(line)
-        assert run(*words, *["--epochs", 1] * ("--out" in words and "cache-llm" not in words)) == 0
+        if words[0] in ("tune-lvlm", "train-grounding"):
+            words += ["--epochs", 1]
+        assert run(*words) == 0
     assert "miou" in capsys.readouterr().out and Path("frame-box.png").exists()
     assert Store("tuned.zarr").teacher["adapter"]["kind"] == "vp-lora"
 
 
 HOME = Path.home()
+FEWER_FRAMES = """
+from dataclasses import replace
+DOMAINS = (DOMAINS[0], *(replace(domain, training_frames=3) for domain in DOMAINS[1:]))
+"""
 
 
 def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
@@ -37,6 +44,11 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     (checkout / ".venv").mkdir()
     (checkout / ".venv/bin").symlink_to(sysconfig.get_path("scripts"))
     (checkout / ".venv/.installed").touch()
+    # The real VLM takes seconds for each training frame after the first task, so there are fewer.
+    with (checkout / "pipeline/data/demo.py").open("a") as source:
+        source.write(FEWER_FRAMES)
+    commit_all(checkout)
+    monkeypatch.setenv("PYTHONPATH", str(checkout / ".typing"))
     printed = shell(["bash", "-ec", demo], checkout)
     assert re.search(r"lmt\+\+ +0\.\d{3}.*question only.*Synthetic demo data", printed, re.DOTALL)
     assert "Synthetic demo data" in (checkout / "results/report.html").read_text()

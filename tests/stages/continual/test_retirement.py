@@ -23,13 +23,13 @@ from helpers import (
 from projects import (
     cells_scored,
     commit_all,
+    repro,
     run,
     run_dvc,
     run_stages,
     set_params,
     shell,
-    shrink,
-    stages_run,
+    start_project,
 )
 
 from logitbank.cache.bank import Bank
@@ -282,41 +282,14 @@ def test_damage_to_a_frozen_step_is_never_what_gets_restored(tracked, target):
     assert contents(tracked.work / "step-1") == whole and run_dvc("repro") == 0
 
 
-@pytest.fixture
-def tasks(tmp_path):
-    return [make_task(tmp_path / name, n) for n, name in enumerate("abc")]
-
-
-@pytest.fixture
-def start(tmp_path, model_folder, monkeypatch):
-    def project_of(name, tasks):
-        listed = [word for folder in tasks for word in ("--task", folder)]
-        assert (
-            run(
-                "init",
-                tmp_path / name,
-                *listed,
-                "--method",
-                "lmt++",
-                "--method",
-                "ft",
-                "--teacher",
-                model_folder("idefics3"),
-            )
-            == 0
-        )
-        monkeypatch.chdir(tmp_path / name)
-        shrink(Path(), model_folder("resnet"))
-        return tmp_path / name
-
-    return project_of
-
-
-def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(start, tasks, capsys):
+def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(
+    tmp_path, model_folder, capsys
+):
+    tasks = [make_task(tmp_path / name, n) for n, name in enumerate("abc")]
     rows = read_task(tasks[1]).split("train")
-    project = start("project", tasks[:2])
+    os.chdir(project := start_project(tmp_path / "project", tasks[:2], model_folder))
     assert run("retire", "b", "--yes") == 1
-    shell("dvc repro cache-features-2 cache-llm-2")
+    assert run_dvc("repro", "cache-features-2", "cache-llm-2") == 0
     store = Store("work/step-2/train/vlm/scores.zarr")
     traces = [
         *(key.encode() for row in rows for key in (row.key, row.image_key)),
@@ -331,13 +304,13 @@ def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(start, ta
     for n, image in enumerate(sorted(tasks[1].glob("images/train-*"))):
         noise_image(image, n)
     traces += [row.image_key.encode() for row in read_task(tasks[1]).split("train")]
-    shell("dvc repro")
+    repro()
     assert {file.relative_to(project).parts[0] for file in holding_traces()} == {
         ".dvc",
         ".logitbank",
         "work",
     }
-    unbroken = start("unbroken", tasks)
+    os.chdir(unbroken := start_project(tmp_path / "unbroken", tasks, model_folder))
     run_stages()
 
     with pytest.MonkeyPatch.context() as patch:
@@ -359,7 +332,7 @@ def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(start, ta
             Path("params.yaml").write_text(params)
 
         assert run("add-task", tasks[2]) == 0
-        ran = stages_run(shell("dvc repro"))
+        ran = repro()
         assert {stage for stage in ran if not stage.endswith("-3")} == {"survey", "report"}
         for name in ("summary.csv", "weights.csv", "predictions.csv"):
             assert read_csv(project / "results" / name) == read_csv(unbroken / "results" / name)
@@ -367,7 +340,7 @@ def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(start, ta
         traces = [b"images/test-000.png,What organ is being operated on?,kidney"]
         traces += [key.encode() for key in Features("work/step-1/test/features/features.h5").keys]
         assert run("retire", "a", "--held-out", "--yes") == 0
-        shell("dvc repro")
+        repro()
         assert not holding_traces()
         assert read_csv(Path("results/summary.csv")) == read_csv(unbroken / "results/summary.csv")
         assert run("evaluate", "--step", 3) == 0 and run("report") == 0

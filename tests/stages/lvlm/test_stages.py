@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import edit_rows, read_csv
-from projects import run, run_stages, set_params, shell, stages_run
+from projects import repro, run, run_stages, set_params, shell
 
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
@@ -49,17 +49,19 @@ def test_the_results_have_both_ablations_the_floors_and_a_gallery(lvlm):
     assert "lvlm.csv" in untracked and not re.search("report.html|predictions|png", untracked)
 
 
-def test_under_dvc_a_change_pays_only_for_what_it_reaches(lvlm):
-    first = shell("dvc repro")
-    assert "steps/s" not in first and "frames/s" not in first
+def test_under_dvc_a_change_pays_only_for_what_it_reaches(lvlm, monkeypatch):
+    monkeypatch.setattr(CachedGenerator, "_generate", None)
+    with monkeypatch.context() as no_training:
+        no_training.setattr("logitbank.pipeline.training.loop.Loop.run", None)
+        repro()
     assert "vp-lora-aligned" in shell("dvc metrics show --json")
     before = Path("results/lvlm.csv").read_text()
+
     # As after `dvc pull` on another machine.
     shutil.rmtree(".logitbank")
     set_params(grounding={"epochs": 1})
-    again = shell("dvc repro")
-    assert stages_run(again) == ["survey", "train-grounding", "evaluate-lvlm", "report"]
-    assert "replies:" not in again and Path("results/lvlm.csv").read_text() != before
+    assert repro() == ["survey", "train-grounding", "evaluate-lvlm", "report"]
+    assert Path("results/lvlm.csv").read_text() != before
 
 
 def test_test_rows_change_nothing_that_is_trained(lvlm, monkeypatch):

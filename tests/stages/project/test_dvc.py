@@ -1,7 +1,13 @@
-"""Projects under the real DVC. Each test tells one long story, as each `dvc repro` is slow."""
+"""Projects under DVC. One test runs the `dvc` command itself, and the others spare its start-up."""
 
+import contextlib
 import json
+import os
+import shutil
+import signal
+import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import (
@@ -14,83 +20,20 @@ from helpers import (
 from projects import (
     cells_scored,
     commit_all,
+    repro,
     rerun,
-    run,
     run_dvc,
+    run_stages,
     set_params,
     shell,
-    shrink,
     stages_run,
+    start_project,
+    step_of,
     students_trained,
 )
 
 from logitbank.cache.store import Store
-
-
-@pytest.fixture
-def tasks(tmp_path):
-    return [make_task(tmp_path / name, n) for n, name in enumerate("abc")]
-
-
-@pytest.fixture
-def start(tmp_path, model_folder, monkeypatch):
-    def project_of(name, tasks):
-        listed = [word for folder in tasks for word in ("--task", folder)]
-        assert (
-            run(
-                "init",
-                tmp_path / name,
-                *listed,
-                "--method",
-                "lmt++",
-                "--method",
-                "ft",
-                "--teacher",
-                model_folder("idefics3"),
-            )
-            == 0
-        )
-        monkeypatch.chdir(tmp_path / name)
-        shrink(Path(), model_folder("resnet"))
-        return tmp_path / name
-
-    return project_of
-
-
-def test_repro_pays_only_for_what_changed(start, tasks, tmp_path):
-    noise_image(tasks[1] / "frame.bmp", 0)
-    edit_rows(tasks[1], lambda rows: [*rows, rows[0] | {"image": "frame.bmp"}])
-    project = start("project", tasks[:2])
-    shell("dvc repro")
-    assert stages_run(shell("dvc repro")) == ["survey"]
-    metrics = json.dumps(json.loads(shell("dvc metrics show --json")))
-    assert '"beta_i"' in metrics and '"val_macro_f1"' in metrics
-    assert '"method": "lmt++"' in shell("dvc plots show --show-vega results/accuracy.csv")
-
-    (tasks[1] / "frame.bmp").rename("away.bmp")
-    failed = shell("dvc repro", check=False)
-    assert stages_run(failed) == ["survey"] and "frame.bmp is missing" in failed
-    Path("away.bmp").rename(tasks[1] / "frame.bmp")
-
-    shell(["dvc", "remote", "add", "--default", "remote", tmp_path / "remote"])
-    shell("dvc push")
-    commit_all(project)
-    shell("dvc exp run --queue --name queued -S student.width=8")
-    shell("dvc exp run --run-all")
-    shell("dvc exp apply queued && git diff --quiet results/summary.csv", check=False)
-    shell("git checkout . && dvc checkout --force")
-    # The queued run left its students in the project's own bank.
-    changes = "-S student.width=8 -S 'options={lmt++:{rate_factor:0.5}}'"
-    swept = shell(f"dvc exp run --temp {changes}")
-    assert students_trained(swept) == [0, 1] and cells_scored(swept) == 0
-
-    shell(["git", "clone", project, tmp_path / "clone"])
-    shell("dvc pull", tmp_path / "clone")
-    flip_bit(tasks[1] / "frame.bmp")
-    labels = [len(Store(path).labels) for path in project.glob("work/step-2/**/*.zarr")]
-    changed = shell("dvc repro", tmp_path / "clone")
-    assert cells_scored(changed) == 1 + sum(labels)
-    assert students_trained(changed) == [2]
+from logitbank.stages.continual.prepare import Prepare
 
 
 @pytest.mark.parametrize("link", ["symlink", "hardlink"])
@@ -101,3 +44,86 @@ def test_a_stage_by_hand_never_writes_into_dvcs_cache(tracked, capsys, link):
     set_params(features={"grid": 1}, distill={"alpha": 0.5})
     assert rerun(capsys)[1] == [2, 2, 2]
     assert contents(Path(".dvc/cache")) == before
+
+
+def interrupted_repro(at_stage):
+    """What `dvc repro` printed, given Ctrl-C as it started this stage."""
+    with subprocess.Popen(
+        ["dvc", "repro"], stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        printed = ""
+        for line in process.stdout:
+            printed += line
+            if stages_run(line) == [at_stage]:
+                os.killpg(process.pid, signal.SIGINT)
+    assert process.returncode != 0
+    return printed
+
+
+@pytest.fixture
+def two_steps(tmp_path, model_folder, monkeypatch):
+    """The tasks of a project that has not run, and that is the current folder."""
+    tasks = [make_task(tmp_path / name, n) for n, name in enumerate("ab")]
+    noise_image(tasks[1] / "frame.bmp", 0)
+    edit_rows(tasks[1], lambda rows: [*rows, rows[0] | {"image": "frame.bmp"}])
+    monkeypatch.chdir(start_project(tmp_path / "project", tasks, model_folder))
+    return tasks
+
+
+def test_the_dvc_command_goes_on_after_ctrl_c_and_queues_an_experiment(two_steps, tmp_path, capsys):
+    unbroken = shutil.copytree(".", tmp_path / "unbroken")
+    first = stages_run(interrupted_repro("cache-llm-2"))
+    second = stages_run(shell("dvc repro"))
+    assert set(first) & set(second) == {"survey", "cache-llm-2"} and second[-1] == "report"
+    assert stages_run(shell("dvc repro")) == ["survey"]
+    with contextlib.chdir(unbroken):
+        run_stages()
+    for name in ("summary.csv", "weights.csv", "predictions.csv"):
+        assert read_csv(Path("results", name)) == read_csv(unbroken / "results" / name)
+
+    metrics = json.dumps(json.loads(shell("dvc metrics show --json")))
+    assert '"beta_i"' in metrics and '"val_macro_f1"' in metrics
+    assert '"method": "lmt++"' in shell("dvc plots show --show-vega results/accuracy.csv")
+
+    commit_all(".")
+    before = Path("results/weights.csv").read_text()
+    shell("dvc exp run --queue --name queued -S distill.alpha=0.5")
+    shell("dvc exp run --run-all")
+    assert Path("results/weights.csv").read_text() == before
+    shell("dvc exp apply queued")
+    assert step_of(2).weights("lmt++", 0)["alpha"] == 0.5
+    assert read_csv(Path("results/weights.csv"))[1]["alpha"] == "0.5"
+    shell("git checkout .")
+    assert run_dvc("checkout", "--force") == 0
+
+    # The queued run left its student of `lmt++` in the project's own bank.
+    changes = "-S", "distill.alpha=0.5", "-S", "options={ft:{rate_factor:0.5}}"
+    capsys.readouterr()
+    assert run_dvc("exp", "run", "--temp", *changes) == 0
+    swept = capsys.readouterr().err
+    assert students_trained(swept) == [0, 1] and cells_scored(swept) == 0
+
+
+def test_repro_pays_only_for_what_changed_also_in_a_clone(two_steps, tmp_path, capsys, monkeypatch):
+    frame = two_steps[1] / "frame.bmp"
+    assert repro()[-1] == "report" and repro() == ["survey"]
+
+    frame.rename("away.bmp")
+    capsys.readouterr()
+    with mock.patch.object(Prepare, "run") as prepare:
+        assert run_dvc("repro") != 0
+    assert "frame.bmp is missing" in capsys.readouterr().err and not prepare.called
+    Path("away.bmp").rename(frame)
+
+    assert run_dvc("remote", "add", "--default", "remote", tmp_path / "remote") == 0
+    assert run_dvc("push") == 0
+    commit_all(".")
+    labels = [len(Store(path).labels) for path in Path().glob("work/step-2/**/*.zarr")]
+    shell(["git", "clone", ".", tmp_path / "clone"])
+    monkeypatch.chdir(tmp_path / "clone")
+    assert run_dvc("pull") == 0
+    flip_bit(frame)
+    repro()
+    changed = capsys.readouterr().err
+    assert cells_scored(changed) == 1 + sum(labels)
+    assert students_trained(changed) == [2]
