@@ -24,11 +24,15 @@ def test_the_manuals_commands_run_on_real_smolvlm(capsys, monkeypatch):
         if words[0] in ("tune-lvlm", "train-grounding"):
             words += ["--epochs", 1]
         assert run(*words) == 0
-    assert "miou" in capsys.readouterr().out and Path("frame-box.png").exists()
+    assert re.search(r"miou\W+[01]\.\d", capsys.readouterr().out) and Path("frame-box.png").exists()
     assert Store("tuned.zarr").teacher["adapter"]["kind"] == "vp-lora"
 
 
 HOME = Path.home()
+AFTER_THE_EXAMPLE = """
+assert teacher.shape == (len(rows), len(answers)) and teacher.isfinite().all() and teacher.std() > 0
+assert 0 < loss.item() < 10 and student.weight.grad.any()
+"""
 FEWER_FRAMES = """
 from dataclasses import replace
 DOMAINS = (DOMAINS[0], *(replace(domain, training_frames=3) for domain in DOMAINS[1:]))
@@ -65,4 +69,4 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     assert read_csv(tmp_path / "study/results/summary.csv")[-1]["task"] == "liver"
 
     (example,) = code_blocks("docs/python.md", "python")
-    assert "loss" in shell([sys.executable, "-c", example], tmp_path / "study")
+    shell([sys.executable, "-c", example + AFTER_THE_EXAMPLE], tmp_path / "study")

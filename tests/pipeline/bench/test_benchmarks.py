@@ -1,15 +1,17 @@
-"""The benchmarks still run. Their times are not judged here."""
+"""The benchmarks still run, and what grows with the data stays within bounds."""
 
 import json
+import sys
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import reading
-import scale
 import search
 import torch
-from helpers import KnownTeacher, made_up_rows
-from projects import prepare, run
+from helpers import REPOSITORY, KnownTeacher, made_up_rows
+from projects import prepare, run, shell
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench.scorers import race
@@ -45,16 +47,25 @@ def test_made_up_answers_are_distinct():
     assert len(set(made_up_answers(2000))) == 2000
 
 
-def test_the_scale_benchmark():
-    assert scale.measure(2000, 10).startswith("| 2,000 | 10 |")
-
-
-def test_the_reading_benchmark():
-    assert reading.measure(100) > 0
-
-
 def test_the_search_needs_every_tasks_validation_rows(project, capsys):
     prepare(2, lambda row: replace(row, split="train"))
     with pytest.raises(SystemExit):
         search.main(["candidates.txt"])
     assert "no validation rows in b" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_large_store_takes_little_memory_and_few_files():
+    """Its two arrays take 160 MB. In a process of its own, as it measures that process's growth."""
+    script = "import scale; print(scale.measure(20_000, 1000))"
+    line = shell([sys.executable, "-c", script], REPOSITORY / "benchmarks").splitlines()[-1]
+    rows, _, _, _, memory, bank_files, store_files, _ = line.strip("| ").split(" | ")
+    assert rows == "20,000" and int(memory.removesuffix(" MB")) < 150
+    assert int(bank_files) < 50 and int(store_files) < 60
+
+
+def test_reading_a_task_takes_a_time_in_proportion_to_its_rows(monkeypatch):
+    # The processor's time, which a busy machine does not stretch.
+    monkeypatch.setattr(reading, "time", SimpleNamespace(perf_counter=time.process_time))
+    reading.measure(100)
+    assert 0 < reading.measure(5000) < 30 * reading.measure(500)

@@ -66,6 +66,8 @@ try:
 except api.LogitbankError:
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+else:
+    raise AssertionError("no answers, and no error")
 """
 
 

@@ -30,7 +30,8 @@ def test_the_tables_follow_from_the_result_files(project):
     assert table("matrix-ft").loc["step 2", "a"] == pytest.approx(step_2.accuracy.mean())
     difference = final["mean"]["ft"] - final["mean"]["lmt++"]
     assert table("differences").difference["ft"] == pytest.approx(difference)
-    assert (table("recall").filter(regex=r"never seen.*\)$") == 0).all(axis=None)
+    never_seen = table("recall").filter(regex=r"never seen.*\)$")
+    assert not never_seen.empty and (never_seen == 0).all(axis=None)
 
     teacher, store = table("teacher").loc[2], Store(step_of(2).vlm_store)
     weights = pd.read_csv("results/weights.csv").query("method == 'lmt++' and step == 2")

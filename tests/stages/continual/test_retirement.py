@@ -40,6 +40,7 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.scoring.filling import note_origins
 from logitbank.stages.continual.retirement import Retirement
 from logitbank.stages.continual.traces import Trace
+from logitbank.stages.project.dvc_cache import locked_outputs
 from logitbank.stages.project.params import load_yaml
 
 
@@ -269,15 +270,15 @@ def test_the_frozen_steps_hold_the_encoder_but_not_the_teacher(tracked, model_fo
 @pytest.mark.parametrize("target", [[], ["report"], ["train-student-1"]], ids=str)
 def test_damage_to_a_frozen_step_is_never_what_gets_restored(tracked, target):
     assert run("retire", "b", "--yes") == 0
-    whole = contents(tracked.work / "step-1")
+    whole, locked = contents(tracked.work / "step-1"), locked_outputs(["train-student-1"])
     cut(Path("work/step-1/models/ft/seed-0/model.safetensors"))
     # Asked for that stage alone, DVC records the damage, and the next survey takes it back.
     if target == ["train-student-1"]:
         assert run_dvc("repro", *target) == 0
         target = []
-    locked = Path("dvc.lock").read_text()
+        assert locked_outputs(["train-student-1"]) != locked
     assert run_dvc("repro", *target) != 0
-    assert target == [] or Path("dvc.lock").read_text() == locked
+    assert locked_outputs(["train-student-1"]) == locked
     assert run_dvc("checkout", "--force") == 0
     assert contents(tracked.work / "step-1") == whole and run_dvc("repro") == 0
 

@@ -20,7 +20,8 @@ def test_write_dvc_follows_the_tasks_and_keeps_the_users_stages(project):
 
 
 def test_no_stage_depends_on_an_earlier_tasks_training_rows(project):
-    for name, stage in dvc_yaml.entries(open_project()).items():
-        for dependency in stage.get("deps", []):
-            if "/train/" in dependency:
-                assert dependency.startswith(f"work/step-{name.rpartition('-')[2]}/")
+    stages = dvc_yaml.entries(open_project()).items()
+    found = [(name, d) for name, stage in stages for d in stage.get("deps", []) if "/train/" in d]
+    assert found
+    for name, dependency in found:
+        assert dependency.startswith(f"work/step-{name.rpartition('-')[2]}/")
