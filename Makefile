@@ -4,15 +4,21 @@ BIN := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin
 # DVC's stages call `logitbank`, so it has to be on the path.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test lint setup lock
+.PHONY: run test quick lint setup lock
 
 run: setup .git
 	"$(BIN)/dvc" repro
 	@"$(BIN)/logitbank" results
 
 # Threads that spin while they wait would starve the other test process.
+PYTEST := OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" --numprocesses 2 --dist worksteal
+
 test: setup
-	OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+# About a minute, and no network.
+quick: setup
+	$(PYTEST) -m "not slow and not network"
 
 lint: setup
 	"$(BIN)/ruff" check .

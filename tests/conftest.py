@@ -10,6 +10,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
+import huggingface_hub.constants
 import pytest
 import tiny_models
 from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, make_task
@@ -28,6 +29,36 @@ from logitbank.cache.bank import Bank
 from logitbank.pipeline.generation import endpoint_client
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.agreement import Agreement
+
+# A test that uses one of these fixtures, however indirectly, gets the marker.
+MARKED_FIXTURES = {
+    "slow": {
+        *("finished_project", "finished_lvlm_project", "small_project", "small_lvlm_project"),
+        *("two_steps", "checkout", "released", "scheduler", "importable_helpers"),
+    },
+    "network": {"checkout", "released"},
+}
+LONGEST = "test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, fixtures in MARKED_FIXTURES.items():
+            if fixtures.intersection(item.fixturenames):
+                item.add_marker(marker)
+    # Short tests last, so that no process is left to finish a long one alone.
+    items.sort(key=lambda item: (item.name != LONGEST, not item.get_closest_marker("slow")))
+
+
+@pytest.fixture(autouse=True)
+def no_hub_unless_marked(request, tmp_path_factory, monkeypatch):
+    """So that a test which lacks the marker `network` fails on every machine."""
+    if not request.node.get_closest_marker("network"):
+        empty = str(tmp_path_factory.getbasetemp() / "no-hub")
+        for name, value in {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": empty}.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 from helpers import code_blocks, make_task, read_csv
 from projects import commit_all, run, shell
 
@@ -15,6 +16,8 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.report import lvlm as lvlm
 
 
+@pytest.mark.network
+@pytest.mark.slow
 def test_the_manuals_commands_run_on_real_smolvlm(capsys, monkeypatch):
     monkeypatch.setattr("logitbank.pipeline.lvlm.chat.LONG_TOKENS", 8)
     task = make_task(Path("kidney"), train=1, val=0, test=1)

@@ -15,6 +15,7 @@ GOLDEN = read_json(golden.FILE)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws other random numbers")
+@pytest.mark.slow
 def test_no_result_moves_without_its_version(tmp_path):
     assert set(VERSIONS) == set(GOLDEN) == set(golden.INPUTS) >= set(METHODS)
     with contextlib.chdir(tmp_path):

@@ -1,5 +1,6 @@
 """Small models of the real classes, saved as a user's folder would be."""
 
+import pytest
 import torch
 import transformers as hf
 
@@ -140,3 +141,9 @@ def save(name, folder):
     torch.manual_seed(0)
     for part in BUILDERS[name]():
         part.save_pretrained(folder)
+
+
+def cases(names):
+    """For `parametrize`. Some models take a tokenizer or weights from the hub."""
+    from_hub = {"instructblip-flan", "blip-vqa", "git"}
+    return [pytest.param(n, marks=pytest.mark.network) if n in from_hub else n for n in names]

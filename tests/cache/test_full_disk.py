@@ -24,6 +24,7 @@ for room in map(int, sys.argv[1].split()):
 """
 
 
+@pytest.mark.slow
 def test_features_that_do_not_fit_leave_the_old_file_and_the_bank(task, model_folder, capsys):
     out = Path("out/features.h5")
     command = ["cache-features", task, "--encoder", model_folder("resnet"), "--out", out]

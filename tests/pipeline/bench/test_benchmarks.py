@@ -21,6 +21,7 @@ from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.runtime.onednn import use_onednn
 
 
+@pytest.mark.slow
 def test_bench_measures_every_part(capsys, model_folder):
     tiny = "--size", "tiny", "--model", model_folder("idefics3")
     assert run("bench", *tiny, "--rounds", 1, "--json") == 0

@@ -123,6 +123,7 @@ def test_an_image_that_changes_after_it_was_keyed_is_refused(task):
 
 
 @pytest.mark.skipif(not STREAM.exists(), reason="the benchmark stream is not beside the checkout")
+@pytest.mark.slow
 def test_the_question_only_floors_of_the_stream():
     tasks = [read_task(folder) for folder in sorted(STREAM.iterdir())]
     floors = [question_only_scores(task.split("train"), task.split("test")) for task in tasks]

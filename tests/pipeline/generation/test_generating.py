@@ -161,6 +161,8 @@ def test_a_bad_source_stops_before_any_request(videos, server, capsys, file, cau
     assert cause in capsys.readouterr().err and not server.requests
 
 
+@pytest.mark.network
+@pytest.mark.slow
 def test_a_real_local_model_writes_a_usable_pair():
     noise_image(Path("images/a.png"), 0)
     Path("images/a.txt").write_text("A stapler divides the colon while a grasper holds it.")

@@ -219,6 +219,7 @@ def lay_lmt_table(name, root, first_seed):
     return np.float32([json.loads(record["t5_loss"]) for record in records])
 
 
+@pytest.mark.slow
 def test_the_authors_features_and_scores_train_with_no_image_and_no_model(
     task, monkeypatch, capsys
 ):

@@ -1,6 +1,7 @@
 """A VLM's replies, and the answers that they stand for."""
 
 import pytest
+import tiny_models
 
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
@@ -8,7 +9,9 @@ from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 
-@pytest.mark.parametrize("name", ["blip-vqa", "git", "instructblip-llama", "llava-mistral"])
+@pytest.mark.parametrize(
+    "name", tiny_models.cases(["blip-vqa", "git", "instructblip-llama", "llava-mistral"])
+)
 def test_any_vlm_is_scored_and_a_reply_that_names_no_answer_goes_by_v(
     task, bank, model_folder, name
 ):

@@ -80,6 +80,8 @@ def test_the_papers_sizes():
     ] == [6, 6, 12]
 
 
+@pytest.mark.network
+@pytest.mark.slow
 def test_it_learns_to_find_the_demos_tools_with_a_real_encoder(bank):
     task = read_task(make_task(Path("task"), train=48, test=12))
     encoder = EncoderSpec.find(memo=bank)

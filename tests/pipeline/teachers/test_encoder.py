@@ -4,6 +4,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -15,6 +16,7 @@ from logitbank.pipeline.teachers.encoder import EncoderSpec
 OUT = Path("features.h5")
 
 
+@pytest.mark.network
 def test_the_default_is_resnet_18_pooled_to_5_by_5(task, capsys):
     assert run("cache-features", task, "--out", OUT) == 0
     assert cells_scored(capsys.readouterr().err) == 7

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tiny_models
 import torch
 import transformers
 from helpers import noise_image, write_csv
@@ -54,7 +55,7 @@ def oracle(scorer):
     return PlainScorer(LoadedVlm(stock.to(scorer.vlm.model.device), scorer.vlm.tokenization))
 
 
-@pytest.mark.parametrize("name", FAST + PLAIN)
+@pytest.mark.parametrize("name", tiny_models.cases(FAST + PLAIN))
 class TestEveryTeacher:
     def test_goes_to_the_right_scorer(self, load, name):
         assert isinstance(load(name), PlainScorer) == (name in PLAIN)
@@ -71,7 +72,7 @@ class TestEveryTeacher:
         assert np.abs(scores[2] - scores[0]).max() > 5 * TOLERANCE
 
 
-@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("name", tiny_models.cases(FAST))
 def test_fast_agrees_with_plain_whatever_the_batch(load, rows, name):
     fast = load(name)
     expected = oracle(fast).score(rows, ANSWERS)
@@ -83,6 +84,7 @@ def test_fast_agrees_with_plain_whatever_the_batch(load, rows, name):
         np.testing.assert_allclose(scores, expected, rtol=0, atol=TOLERANCE)
 
 
+@pytest.mark.network
 def test_real_flan_t5_keeps_its_own_head(load):
     saved = load("instructblip-flan").vlm.model.language_model
     real = transformers.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
@@ -90,6 +92,8 @@ def test_real_flan_t5_keeps_its_own_head(load):
     assert not torch.equal(saved.lm_head.weight, saved.shared.weight)
 
 
+@pytest.mark.network
+@pytest.mark.slow
 def test_real_smolvlm_agrees_with_plain_and_with_transformers_own_loss(rows):
     fast = VlmSpec.find(SMOLVLM).load()
     scores = fast.score(rows[0:5:4], ANSWERS[:2])
@@ -109,6 +113,7 @@ def test_real_smolvlm_agrees_with_plain_and_with_transformers_own_loss(rows):
     assert scores[0, 1] == pytest.approx(4 * mean, abs=TOLERANCE)
 
 
+@pytest.mark.network
 def test_t5_loss_is_summed_over_the_answer_and_its_end_token(load, rows):
     fast = load("instructblip-flan")
     model, processor = fast.vlm.model, fast.vlm.processor
@@ -120,6 +125,7 @@ def test_t5_loss_is_summed_over_the_answer_and_its_end_token(load, rows):
     assert fast.score(rows[:1], ["left-top"])[0, 0] == pytest.approx(expected, abs=TOLERANCE)
 
 
+@pytest.mark.network
 def test_real_blip_knows_a_colour(tmp_path):
     for colour in ("red", "blue"):
         Image.new("RGB", (64, 64), colour).save(f"{colour}.png")
@@ -162,6 +168,7 @@ def test_a_rough_precision_is_near_and_has_its_own_recipe(
     assert spec.recipe != VlmSpec.find(str(model_folder(name))).recipe
 
 
+@pytest.mark.network
 def test_text_that_the_teacher_would_misread_is_refused(load, rows):
     with pytest.raises(LogitbankError, match="holds <image>"):
         load("idefics3").score([replace(rows[0], question="What is in <image>?")], ["no"])

@@ -68,6 +68,7 @@ def test_what_params_ask_for_is_kept_without_work(shared, tmp_path, capsys, monk
         assert rerun(capsys) == (0, [0, 0, 0])
 
 
+@pytest.mark.network
 def test_a_project_that_has_not_run_yet_counts(shared, project, model_folder, capsys, monkeypatch):
     tasks = [word for name in "ab" for word in ("--task", project.root / "tasks" / name)]
     teacher = model_folder("llava")
@@ -94,6 +95,7 @@ def test_a_moved_project_takes_the_place_of_its_old_self(shared, tmp_path, monke
     assert {root.name for root in Bank(shared).register.projects()} == {"project", "moved"}
 
 
+@pytest.mark.network
 def test_a_moved_project_is_spared_when_another_starts_at_its_path(shared, tmp_path, monkeypatch):
     before = contents(shared / "cells")
     (tmp_path / "second").rename(tmp_path / "moved")

@@ -15,7 +15,8 @@ from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.report import lvlm as lvlm
 
 
-@pytest.mark.parametrize("encoder", ["folder", ENCODER])
+@pytest.mark.parametrize("encoder", ["folder", pytest.param(ENCODER, marks=pytest.mark.network)])
+@pytest.mark.slow
 def test_ask_needs_only_the_checkpoint(tmp_path, model_folder, monkeypatch, capsys, encoder):
     task = make_task(tmp_path / "task", train=12)
     assert run("init", "p", "--task", task, "--method", "lmt-recall") == 0

@@ -158,6 +158,7 @@ def test_other_weights_under_the_same_hub_name_are_scored_again(
     assert cache(model="lab/teacher")["reused"] == 0
 
 
+@pytest.mark.network
 def test_a_hub_model_is_fingerprinted_without_its_weights(tmp_path, monkeypatch):
     downloaded = ModelFiles.find(ENCODER).fetch()
     cached, no_weights = downloaded.parents[1], shutil.ignore_patterns("*.safetensors", "blobs")

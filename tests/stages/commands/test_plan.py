@@ -52,6 +52,7 @@ def test_for_a_project(plan, project, capsys):
     assert run("plan") == 0 and "0 to run" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_for_an_lvlm_project(plan, task, model_folder):
     assert (
         run("init", ".", "--preset", "lvlm", "--task", task, "--teacher", model_folder("llava"))

@@ -283,6 +283,7 @@ def test_damage_to_a_frozen_step_is_never_what_gets_restored(tracked, target):
     assert contents(tracked.work / "step-1") == whole and run_dvc("repro") == 0
 
 
+@pytest.mark.slow
 def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(
     tmp_path, model_folder, capsys
 ):
