@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peft
@@ -17,6 +18,7 @@ from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
 from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training import loop
+from logitbank.pipeline.vlm import image_encoder
 from logitbank.pipeline.vlm.adapter import WEIGHTS
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -87,11 +89,13 @@ def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
     monkeypatch.setattr(trainer, "answer_losses", interrupted)
     monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(loop, "SAVED_BYTES_A_SECOND", float("inf"))
-    monkeypatch.setattr("logitbank.pipeline.vlm.image_encoder.encode_image", None)
+    encoding = mock.Mock(wraps=image_encoder.encode_image)
+    monkeypatch.setattr(image_encoder, "encode_image", encoding)
     with pytest.raises(KeyboardInterrupt):
         tuning.finished(bank)
     assert tuning.finished(bank).files[WEIGHTS] == expected
     assert len(calls) == 5 and not bank.kept("unfinished")
+    assert encoding.call_count == len(tuning.frames)
 
 
 def test_the_chosen_layers_are_spread_evenly():
