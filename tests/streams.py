@@ -1,0 +1,52 @@
+"""Tasks with made-up features, and students trained on them with no project.
+
+All numbers come from NumPy's frozen generator, so they are the same on every machine.
+"""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from logitbank.cache.features import Features, write_features
+from logitbank.cache.keys import digest
+from logitbank.cache.selection import LooseCells
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.settings import StudentSettings, TrainSettings
+from logitbank.pipeline.students.loading import load_student, logits_of
+from logitbank.pipeline.training.builder import Learner, RunBuilder
+
+STUDENT = StudentSettings(width=16, heads=2, layers=1, dropout=0)
+
+
+def made_up_task(number, count=40, seed=0):
+    """Rows and their features file. Each task asks which of its own two features is larger."""
+    chance = np.random.RandomState([number, seed])
+    patches = np.float32(chance.normal(size=(count, 1, 1, 4)).repeat(4, axis=2))
+    leads = patches[:, 0, 0, 2 * number] - patches[:, 0, 0, 2 * number + 1]
+    keys = [digest([number, seed, n]) for n in range(count)]
+    rows = [
+        Row(Path("task"), f"{n}.png", key, f"Is tool {number} there?", "yes" if value > 0 else "no")
+        for n, (key, value) in enumerate(zip(keys, leads, strict=True))
+    ]
+    file, cells = Path(f"{number}-{seed}.h5"), LooseCells(keys, ["patches"], patches.__getitem__)
+    write_features(file, cells, {"kind": "made up"}, digest("made up"))
+    return rows, file
+
+
+def run_on(task, bank, method="ft", parent=None, seed=0, student=STUDENT, **training):
+    """At the rate given, whatever factor the method would apply to it."""
+    rows, file = task
+    counts = Counter(row.answer for row in rows)
+    builder = RunBuilder(rows, file, counts, student, TrainSettings(**training), has_own_rate=True)
+    earlier = [parent.folder] if parent else []
+    learner = Learner(METHODS[method], METHODS[method].Options(), seed, earlier, Path("past"))
+    builder.cache_past_students(learner, bank)
+    return builder.run(learner)
+
+
+def accuracy_on(task, checkpoint):
+    rows, file = task
+    best = logits_of(load_student(checkpoint), rows, Features(file)).argmax(1)
+    return np.mean([checkpoint.answers[n] == row.answer for n, row in zip(best, rows, strict=True)])
