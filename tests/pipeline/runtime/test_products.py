@@ -1,13 +1,19 @@
 """The fast matrix products, each beside PyTorch's own."""
 
 import copy
+from contextlib import contextmanager
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.int8 import use_int8
-from logitbank.pipeline.runtime.onednn import use_onednn
+from logitbank.pipeline.runtime.onednn import has_onednn, use_onednn
+from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.students.loading import new_student
+from logitbank.pipeline.teachers.vlm import VlmSpec
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +40,48 @@ def test_int8_is_near_and_a_row_does_not_depend_on_its_batch():
     use_int8(SimpleNamespace(modules=rough.modules, get_output_embeddings=lambda: None))
     assert torch.equal(rough(inputs[:1]), rough(inputs)[:1])
     assert 0 < (rough(inputs[:1]) - exact(inputs[:1])).abs().max() < 0.03
+
+
+@contextmanager
+def without_private_operators():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.ops, "mkldnn", SimpleNamespace())
+        patch.delattr(torch, "_int_mm", raising=False)
+        has_onednn.cache_clear()
+        try:
+            yield
+        finally:
+            has_onednn.cache_clear()
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize("name", ["idefics3", "instructblip"])
+def test_scores_are_the_same_without_torchs_private_operators(task, model_folder, name, precision):
+    spec = VlmSpec.find(str(model_folder(name)), precision=precision)
+    cells = read_task(task).rows[:2], ["yes", "left-top"]
+    expected = spec.load().score(*cells)
+    with without_private_operators():
+        np.testing.assert_allclose(spec.load().score(*cells), expected, rtol=0, atol=spec.tolerance)
+
+
+def test_int8_gives_the_very_same_sums_without_them():
+    layer, inputs = torch.nn.Linear(64, 16), torch.randn(40, 64)
+    use_int8(SimpleNamespace(modules=layer.modules, get_output_embeddings=lambda: None))
+    expected = layer(inputs)
+    with without_private_operators():
+        assert torch.equal(layer(inputs), expected)
+
+
+def test_a_students_gradients_are_the_same_without_them():
+    student = new_student(StudentSettings(width=16), (4, 8), ["no", "yes"]).cpu().eval()
+    patches = torch.randn(2, 4, 8)
+
+    def gradients():
+        use_onednn(own := copy.deepcopy(student))
+        return torch.autograd.grad(
+            own(patches, ["Where?", "Why?"]).sin().sum(), [*own.parameters()]
+        )
+
+    expected = gradients()
+    with without_private_operators():
+        torch.testing.assert_close(gradients(), expected, atol=1e-5, rtol=1e-4)

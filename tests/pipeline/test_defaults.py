@@ -1,0 +1,38 @@
+"""Each list of choices matches the table that it keys."""
+
+import importlib
+from typing import get_args
+
+import pytest
+
+from logitbank.pipeline import defaults, settings
+from logitbank.pipeline.bench import models, suite
+from logitbank.pipeline.importers import READERS
+from logitbank.pipeline.lvlm.conversations import writing
+from logitbank.pipeline.students import loading
+from logitbank.pipeline.teachers.vlm import TOLERANCES
+
+TABLES = {
+    "data sets": (defaults.DataSet, READERS),
+    "benchmarks": (defaults.Benchmark, suite.PARTS),
+    "sizes of the tower": (defaults.BenchmarkSize, models.VISION),
+    "sizes of the Q-Former": (defaults.BenchmarkSize, models.QFORMER),
+    "sizes of T5": (defaults.BenchmarkSize, models.T5),
+    "conversations": (defaults.ConversationKind, writing.KINDS),
+    "precisions": (defaults.Precision, TOLERANCES),
+    "students": (settings.StudentKind, loading.KINDS),
+}
+
+
+@pytest.mark.parametrize(("choices", "table"), TABLES.values(), ids=TABLES)
+def test_every_choice_has_an_entry_and_every_entry_can_be_chosen(choices, table):
+    assert set(get_args(choices)) == set(table)
+
+
+def test_every_benchmark_is_a_function_of_its_module():
+    for part, module in suite.PARTS.items():
+        assert callable(vars(importlib.import_module(f"{suite.__package__}.{module}"))[part])
+
+
+def test_a_model_can_score_at_any_precision_that_it_can_be_tuned_at():
+    assert set(get_args(defaults.TuningPrecision)) <= set(get_args(defaults.Precision))
