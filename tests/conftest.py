@@ -17,6 +17,7 @@ from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, make_task
 from projects import (
     commit_all,
     parse_yaml_once,
+    repro,
     run,
     run_dvc,
     run_stages,
@@ -27,6 +28,7 @@ from projects import (
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.generation import endpoint_client
+from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.agreement import Agreement
 
@@ -233,6 +235,49 @@ def finished_lvlm_project(tmp_path_factory, model_folder):
 def lvlm(finished_lvlm_project, tmp_path, monkeypatch):
     """A copy of an LVLM project that has run, as the current folder."""
     return enter_copy(finished_lvlm_project, tmp_path, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def small_project(tmp_path_factory, model_folder):
+    """Two steps of `lmt++`, run under DVC."""
+    root = tmp_path_factory.mktemp("small")
+    tasks = [make_task(root / name, n, train=2, test=1) for n, name in enumerate("ab")]
+    with contextlib.chdir(start_project(root, tasks, model_folder)):
+        set_params(methods=["lmt++"])
+        repro()
+    return root
+
+
+@pytest.fixture(scope="session")
+def small_lvlm_project(tmp_path_factory, model_folder):
+    """One task and one adapter, run under DVC."""
+    root = tmp_path_factory.mktemp("small-lvlm")
+    given = "--task", make_task(root / "a", train=2, test=1), "--teacher", model_folder("llava")
+    with contextlib.chdir(root):
+        assert run("init", ".", "--preset", "lvlm", *given) == 0
+        set_params(
+            adapters=["lora"],
+            tuning={"epochs": 1, "rank": 4, "rate": 0.02},
+            features={"encoder": str(model_folder("resnet")), "grid": 2},
+            grounding={"epochs": 1, "width": 16},
+        )
+        repro()
+    return root
+
+
+@pytest.fixture
+def small(small_project, tmp_path, monkeypatch):
+    return enter_copy(small_project, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def small_lvlm(small_lvlm_project, tmp_path, monkeypatch, server):
+    """With `client`, the params of a writer or a judge that replies as either would."""
+    monkeypatch.setattr(CachedGenerator.replies, "__defaults__", (4,))
+    server.reply = lambda sent: "8 4" if sent["temperature"] else "Q: Is it there?\nA: It is."
+    copy = enter_copy(small_lvlm_project, tmp_path, monkeypatch)
+    copy.client = {"model": "remote", "endpoint": server.options[-1]}
+    return copy
 
 
 @pytest.fixture

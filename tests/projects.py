@@ -16,8 +16,10 @@ import dvc.stage.run
 import pytest
 from dvc.stage.exceptions import StageCmdFailedError
 from dvc.utils.serialize import parse_yaml
+from helpers import contents
 from safetensors.torch import load_file
 
+from logitbank.cache.files import read_json
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.students.checkpoint import METHOD_STATE, Checkpoint
@@ -176,3 +178,10 @@ def prepare(step, change):
     here = step_of(step)
     task = read_task(here.task_folder)
     here.prepared.write(replace(task, rows=[change(row) for row in task.rows]))
+
+
+def banked():
+    """The shards, models and replies in the bank of the project in the current folder."""
+    shards = {file: file.read_bytes() for file in Path(".logitbank/cells").glob("*/*.safetensors")}
+    replies = {file: read_json(file)["replies"] for file in Path(".logitbank").glob("replies/*")}
+    return shards, contents(Path(".logitbank/runs")), replies

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import contents, edit_rows, flip_bit
-from projects import rerun, run, run_stages, set_params
+from projects import banked, rerun, run, run_stages, set_params
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import remove
@@ -147,3 +147,22 @@ def test_rows_that_a_task_has_gained_are_kept_before_it_is_prepared(project, mod
     assert run(*by_hand, "first.zarr") == 0 and run("gc", "--yes") == 0
     assert run(*by_hand, "second.zarr") == 0
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["scored"] == 0
+
+
+def assert_gc_frees_only_a_strangers_cell():
+    before = banked()
+    add_unused(Bank())
+    assert run("gc", "--yes") == 0 and banked() == before
+
+
+def test_a_finished_continual_project_loses_nothing(every_method):
+    assert_gc_frees_only_a_strangers_cell()
+
+
+def test_a_finished_lvlm_project_loses_nothing(small_lvlm, model_folder):
+    for folder in ("work", ".logitbank"):
+        remove(Path(folder))
+    set_params(adapters=["none", "lora"], rivals=[str(model_folder("idefics3"))])
+    set_params(writer=small_lvlm.client, judge=small_lvlm.client)
+    run_stages()
+    assert_gc_frees_only_a_strangers_cell()

@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
+import pytest
 from helpers import contents, edit_rows, read_csv
-from projects import run, step_of
+from projects import banked, run, step_of
 
 from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.stages.project.params import load_yaml
@@ -66,3 +67,49 @@ def test_the_stages_give_the_same_by_hand(project):
     assert run("cache-teacher", "tasks/b", *by_hand) == 0
     assert contents(Path("s")) == contents(step.past_stores / "lmt++/seed-0/step-1.zarr")
     assert run("prepare", "tasks/b", "--out", "tasks") == 1
+
+
+@pytest.fixture
+def assert_all_is_banked(monkeypatch):
+    def run_with_no_model(command):
+        before = banked()
+        monkeypatch.setattr("logitbank.pipeline.scoring.filling.score_job", None)
+        monkeypatch.setattr("logitbank.pipeline.vlm.model.LoadedVlm.load", None)
+        monkeypatch.setattr("logitbank.pipeline.training.loop.Loop.run", None)
+        assert run(*command.split()) == 0 and banked() == before
+
+    return run_with_no_model
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cache-features tasks/b --out f.h5 --encoder {encoder} --grid 2",
+        "cache-llm tasks/b --out s.zarr --model {vlm}",
+        "cache-teacher tasks/b --out s.zarr --student work/step-1/models/lmt++/seed-0 "
+        "--features work/step-2/train/features/features.h5",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_a_continual_project_has_banked_the_commands_work(
+    project, model_folder, assert_all_is_banked, command
+):
+    assert_all_is_banked(
+        command.format(encoder=model_folder("resnet"), vlm=model_folder("idefics3"))
+    )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "tune-lvlm a --out t --model {vlm} --adapter lora --epochs 1 --set rank=4 --set rate=0.02",
+        "train-grounding a --out g --model work/adapters/lora --encoder {encoder} --grid 2 "
+        "--epochs 1 --set width=16",
+        "evaluate-lvlm a --model work/grounding/lora-aligned",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_an_lvlm_project_has_banked_the_commands_work(
+    small_lvlm, model_folder, assert_all_is_banked, command
+):
+    assert_all_is_banked(command.format(encoder=model_folder("resnet"), vlm=model_folder("llava")))

@@ -21,6 +21,7 @@ from helpers import (
     training_keys,
 )
 from projects import (
+    banked,
     cells_scored,
     commit_all,
     repro,
@@ -347,3 +348,26 @@ def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(
         assert read_csv(Path("results/summary.csv")) == read_csv(unbroken / "results/summary.csv")
         assert run("evaluate", "--step", 3) == 0 and run("report") == 0
         assert "Later steps leave out a," in " ".join(capsys.readouterr().out.split())
+
+
+HOARDER = """
+from logitbank.pipeline.methods import Method
+
+class Hoarder(Method):
+    name = "hoarder"
+
+    def held_images(self):
+        return [row.image_key for row in self.dataset.rows]
+"""
+
+
+def test_it_refuses_while_an_output_that_would_stay_holds_the_tasks_keys(small, capsys):
+    """This method keeps rows, though it does not say so with `exemplar_free`."""
+    Path("methods").mkdir()
+    Path("methods/hoarder.py").write_text(HOARDER)
+    set_params(methods=["hoarder"])
+    repro()
+    before = contents(small.work), banked(), Path("params.yaml").read_text()
+    assert run("retire", "a", "--yes") == 1
+    assert "work/step-1/models keeps rows of a" in capsys.readouterr().err
+    assert (contents(small.work), banked(), Path("params.yaml").read_text()) == before

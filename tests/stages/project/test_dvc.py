@@ -1,14 +1,17 @@
 """Projects under DVC. One test runs the `dvc` command itself, and the others spare its start-up."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import signal
 import subprocess
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import dvc.stage
 import pytest
 from helpers import (
     contents,
@@ -16,6 +19,7 @@ from helpers import (
     flip_bit,
     make_task,
     noise_image,
+    read_csv,
 )
 from projects import (
     cells_scored,
@@ -32,7 +36,13 @@ from projects import (
     students_trained,
 )
 
+from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
+from logitbank.pipeline.scoring import filling
+from logitbank.pipeline.scoring.agreement import Agreement
+from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.training import loop
 from logitbank.stages.continual.prepare import Prepare
 
 
@@ -63,7 +73,8 @@ def interrupted_repro(at_stage):
 @pytest.fixture
 def two_steps(tmp_path, model_folder, monkeypatch):
     """The tasks of a project that has not run, and that is the current folder."""
-    tasks = [make_task(tmp_path / name, n) for n, name in enumerate("ab")]
+    # The VLM takes the second in several jobs.
+    tasks = [make_task(tmp_path / "a"), make_task(tmp_path / "b", 1, train=10)]
     noise_image(tasks[1] / "frame.bmp", 0)
     edit_rows(tasks[1], lambda rows: [*rows, rows[0] | {"image": "frame.bmp"}])
     monkeypatch.chdir(start_project(tmp_path / "project", tasks, model_folder))
@@ -127,3 +138,46 @@ def test_repro_pays_only_for_what_changed_also_in_a_clone(two_steps, tmp_path, c
     changed = capsys.readouterr().err
     assert cells_scored(changed) == 1 + sum(labels)
     assert students_trained(changed) == [2]
+
+
+def test_repro_interrupted_again_and_again_scores_no_cell_twice(two_steps, tmp_path, monkeypatch):
+    unbroken = shutil.copytree(".", tmp_path / "unbroken")
+    calls, scored = Counter(), Counter()
+    score, step, record = filling.score_job, loop.train_step, dvc.stage.Stage.dump
+
+    def ctrl_c_at(call, of):
+        calls[of] += 1
+        if calls[of] == call:
+            raise KeyboardInterrupt
+
+    def scoring(job):
+        ctrl_c_at(2, type(job.spec))
+        teacher, is_encoder = digest(job.spec.recipe), isinstance(job.spec, EncoderSpec)
+        keys = [row.image_key if is_encoder else row.key for row in job.rows]
+        scored.update(itertools.product([teacher], keys, job.answers))
+        return score(job)
+
+    def training(*given):
+        ctrl_c_at(3, "training")
+        return step(*given)
+
+    def recording(stage, **how):
+        if stage.name == "cache-llm-2":
+            ctrl_c_at(1, "DVC")
+        return record(stage, **how)
+
+    with monkeypatch.context() as patch:
+        # It would score a few cells again on purpose, to compare them.
+        patch.setattr(Agreement, "require", lambda *_: None)
+        patch.setattr(filling, "score_job", scoring)
+        patch.setattr(loop, "train_step", training)
+        patch.setattr(dvc.stage.Stage, "dump", recording)
+        # In the encoder's pass, in training, in the VLM's pass, and before DVC records that pass.
+        assert [run_dvc("repro") == 0 for _ in range(5)] == [False] * 4 + [True]
+    assert set(scored.values()) == {1} and calls[VlmSpec] > 2
+
+    with contextlib.chdir(unbroken):
+        run_stages()
+    for name in ("summary.csv", "weights.csv", "predictions.csv"):
+        assert read_csv(Path("results", name)) == read_csv(unbroken / "results" / name)
+    assert contents(Path("work/step-2/models")) == contents(unbroken / "work/step-2/models")

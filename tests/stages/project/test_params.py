@@ -1,7 +1,17 @@
 """Reading and writing params.yaml."""
 
+from pathlib import Path
+
 import pytest
+import yaml
+from helpers import make_task
 from projects import run, set_params
+
+from logitbank.pipeline.settings import Settings
+from logitbank.stages.continual import scaffold as continual
+from logitbank.stages.lvlm import scaffold as lvlm
+from logitbank.stages.project.params import as_document, checked, load_yaml, save_yaml
+from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
 
 
 @pytest.mark.parametrize(
@@ -24,3 +34,43 @@ def test_the_survey_names_a_mistake_in_params(project, capsys, change, cause):
     set_params(**change)
     assert run("survey") == 1
     assert cause in capsys.readouterr().err
+
+
+def assert_it_lists_every_field(settings, document):
+    assert set(document) == set(type(settings).model_fields)
+    for name, value in settings:
+        if isinstance(value, Settings):
+            assert_it_lists_every_field(value, document[name])
+
+
+def assert_it_reads_back_as(params, file):
+    """Also in the older YAML of `dvc exp run -S`, where a bare `no` is false."""
+    for document in (load_yaml(file), yaml.safe_load(file.read_text())):
+        assert checked(type(params), document).model_dump(mode="json") == params.model_dump(
+            mode="json"
+        )
+
+
+@pytest.mark.parametrize("preset", [None, *PRESETS, *LVLM_PRESETS])
+def test_init_writes_every_setting_and_it_reads_back_the_same(preset):
+    task, root = make_task(Path("no")), Path("p")
+    assert run("init", root, "--task", task, *(["--preset", preset] if preset else [])) == 0
+    document = load_yaml(root / "params.yaml")
+    if preset in LVLM_PRESETS:
+        project = lvlm.new_project(root, [task], None, [], preset)
+    else:
+        project = continual.new_project(root, [task], None, [], [], preset)
+        for method in project.methods:
+            own, shared = (document["options"].get(n, {}) for n in (method.name, method.varies))
+            assert {*own, *shared} == set(method.Options.model_fields), method.name
+    assert_it_lists_every_field(project.params, document)
+    assert_it_reads_back_as(project.params, root / "params.yaml")
+
+
+def test_spellings_that_yaml_could_misread_stay_text():
+    words = ["no", "yes", "on", "off", "y", "n", "true", "null", "~", "1", "1.0"]
+    params = continual.new_project(Path(), [], None, [], [], None).params
+    teacher = params.teacher.model_copy(update={"spellings": {word: word for word in words}})
+    params = params.model_copy(update={"teacher": teacher})
+    save_yaml(Path("params.yaml"), as_document(params))
+    assert_it_reads_back_as(params, Path("params.yaml"))
