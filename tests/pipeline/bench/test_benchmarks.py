@@ -59,7 +59,8 @@ def test_the_search_needs_every_tasks_validation_rows(project, capsys):
 def test_a_large_store_takes_little_memory_and_few_files():
     """Its two arrays take 160 MB. In a process of its own, as it measures that process's growth."""
     script = "import scale; print(scale.measure(20_000, 1000))"
-    line = shell([sys.executable, "-c", script], REPOSITORY / "benchmarks").splitlines()[-1]
+    printed = shell([sys.executable, "-c", script], REPOSITORY / "benchmarks")
+    line = next(line for line in printed.splitlines() if line.startswith("|"))
     rows, _, _, _, memory, bank_files, store_files, _ = line.strip("| ").split(" | ")
     assert rows == "20,000" and int(memory.removesuffix(" MB")) < 150
     assert int(bank_files) < 50 and int(store_files) < 60
