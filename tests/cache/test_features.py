@@ -1,0 +1,58 @@
+"""Frozen features."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from helpers import DAMAGE, flip_bit
+
+from logitbank.cache import features as features_module
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import DamageError, LogitbankError
+from logitbank.cache.features import Features
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.scoring.publishing import cache_features
+from logitbank.pipeline.teachers.encoder import EncoderSpec
+
+OUT = Path("features.h5")
+
+
+@pytest.fixture
+def cache(task, model_folder, bank):
+    spec = EncoderSpec.find(str(model_folder("resnet")))
+    return lambda bank=bank: cache_features(spec, read_task(task).rows, OUT, bank).scored
+
+
+def test_features_are_reused_from_the_bank_or_from_the_file(cache):
+    assert cache() == 7
+    first = OUT.read_bytes()
+    assert cache(Bank("empty")) == 0
+    OUT.unlink()
+    assert cache() == 0 and OUT.read_bytes() == first
+
+
+def test_a_large_file_is_streamed_to_the_same_values(cache, monkeypatch):
+    cache()
+    whole = Features(OUT)
+    monkeypatch.setattr(features_module, "IN_MEMORY_BYTES", 0)
+    keys = [whole.keys[n] for n in (5, 0, 5)]
+    np.testing.assert_array_equal(Features(OUT).read(keys), whole.read(keys))
+
+
+def test_damage_anywhere_is_found_and_mended(cache):
+    cache()
+    whole = OUT.read_bytes()
+    flips = [lambda path, n=n: flip_bit(path, n / len(whole)) for n in (0, 30, 200, 513, 600, 3000)]
+    for damage in [*DAMAGE.values(), *flips]:
+        damage(OUT)
+        with pytest.raises(DamageError, match=OUT.name):
+            Features(OUT)
+        assert cache() == 0 and OUT.read_bytes() == whole
+
+
+def test_out_never_replaces_another_hdf5_file(cache):
+    with h5py.File(OUT, "w") as file:
+        file["visual_features"] = np.ones(3)
+    with pytest.raises(LogitbankError, match="not a features file"):
+        cache()

@@ -1,0 +1,73 @@
+"""The benchmarks still run, and what grows with the data stays within bounds."""
+
+import json
+import sys
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import reading
+import search
+import torch
+from helpers import REPOSITORY, KnownTeacher, made_up_rows
+from projects import prepare, run, shell
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.bench.scorers import race
+from logitbank.pipeline.bench.timing import Products
+from logitbank.pipeline.bench.workload import made_up_answers
+from logitbank.pipeline.report import lvlm as lvlm
+from logitbank.pipeline.runtime.onednn import use_onednn
+
+
+@pytest.mark.slow
+def test_bench_measures_every_part(capsys, model_folder):
+    tiny = "--size", "tiny", "--model", model_folder("idefics3")
+    assert run("bench", *tiny, "--rounds", 1, "--json") == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert "PyTorch" in printed["hardware"] and len(printed["figures"]) == 20
+    assert all(figure["median"] > 0 for figure in printed["figures"])
+
+
+def test_a_baseline_with_other_scores_stops_the_benchmark(teacher):
+    baselines = {"": KnownTeacher(teacher.log, version=2)}
+    with pytest.raises(LogitbankError, match="the scores differ"):
+        race("race", teacher, baselines, made_up_rows([0]), ["a"], rounds=1, baseline_rows=1)
+
+
+def test_arithmetic_is_counted_once_whichever_kernel_does_it():
+    layers = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 2))
+    use_onednn(layers[0])
+    with Products() as counted:
+        layers(torch.zeros(3, 5))
+    assert counted.flops == 2 * 3 * (5 * 7 + 7 * 2)
+
+
+def test_made_up_answers_are_distinct():
+    assert len(set(made_up_answers(2000))) == 2000
+
+
+def test_the_search_needs_every_tasks_validation_rows(project, capsys):
+    prepare(2, lambda row: replace(row, split="train"))
+    with pytest.raises(SystemExit):
+        search.main(["candidates.txt"])
+    assert "no validation rows in b" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_large_store_takes_little_memory_and_few_files():
+    """Its two arrays take 160 MB. In a process of its own, as it measures that process's growth."""
+    script = "import scale; print(scale.measure(20_000, 1000))"
+    printed = shell([sys.executable, "-c", script], REPOSITORY / "benchmarks")
+    line = next(line for line in printed.splitlines() if line.startswith("|"))
+    rows, _, _, _, memory, bank_files, store_files, _ = line.strip("| ").split(" | ")
+    assert rows == "20,000" and int(memory.removesuffix(" MB")) < 150
+    assert int(bank_files) < 50 and int(store_files) < 60
+
+
+def test_reading_a_task_takes_a_time_in_proportion_to_its_rows(monkeypatch):
+    # The processor's time, which a busy machine does not stretch.
+    monkeypatch.setattr(reading, "time", SimpleNamespace(perf_counter=time.process_time))
+    reading.measure(100)
+    assert 0 < reading.measure(5000) < 30 * reading.measure(500)
