@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import json
 import logging
 import os
@@ -9,17 +10,57 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
+import huggingface_hub.constants
 import pytest
 import tiny_models
-from helpers import KEY, REPOSITORY, KnownTeacher, make_task
-from projects import commit_all, run, run_dvc, run_stages, set_params, shrink
+from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, make_task
+from projects import (
+    commit_all,
+    parse_yaml_once,
+    repro,
+    run,
+    run_dvc,
+    run_stages,
+    set_params,
+    shell,
+    start_project,
+)
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.generation import endpoint_client
+from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.agreement import Agreement
 
-BOTH = ("--method", "lmt++", "--method", "ft")
+# A test that uses one of these fixtures, however indirectly, gets the marker.
+MARKED_FIXTURES = {
+    "slow": {
+        *("finished_project", "finished_lvlm_project", "small_project", "small_lvlm_project"),
+        *("two_steps", "checkout", "released", "scheduler", "importable_helpers"),
+    },
+    "network": {"checkout", "released"},
+}
+LONGEST = "test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, fixtures in MARKED_FIXTURES.items():
+            if fixtures.intersection(item.fixturenames):
+                item.add_marker(marker)
+    # Short tests last, so that no process is left to finish a long one alone.
+    items.sort(key=lambda item: (item.name != LONGEST, not item.get_closest_marker("slow")))
+
+
+@pytest.fixture(autouse=True)
+def no_hub_unless_marked(request, tmp_path_factory, monkeypatch):
+    """So that a test which lacks the marker `network` fails on every machine."""
+    if not request.node.get_closest_marker("network"):
+        empty = str(tmp_path_factory.getbasetemp() / "no-hub")
+        for name, value in {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": empty}.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,6 +74,10 @@ def environment(tmp_path_factory):
             patch.setenv(f"GIT_{role}_EMAIL", "test@example.com")
         for name in ("LOGITBANK_BANK", "DVC_ROOT"):
             patch.delenv(name, raising=False)
+        for module in ("dvc.utils.serialize", "dvc.utils.serialize._yaml"):
+            patch.setattr(f"{module}.parse_yaml", parse_yaml_once)
+        # Or each collection walks through all of torch and transformers.
+        gc.freeze()
         yield
 
 
@@ -81,17 +126,14 @@ def task(tmp_path):
 def finished_project(tmp_path_factory, model_folder):
     root = tmp_path_factory.mktemp("finished")
     tasks = [make_task(root / "tasks" / name, n) for n, name in enumerate("abc")]
-    listed = [word for folder in tasks for word in ("--task", folder)]
-    with contextlib.chdir(root):
-        assert run("init", ".", *listed, *BOTH, "--teacher", model_folder("idefics3")) == 0
-        shrink(root, model_folder("resnet"))
+    with contextlib.chdir(start_project(root, tasks, model_folder)):
         run_stages()
     return root
 
 
 @pytest.fixture(scope="session")
 def every_method_project(tmp_path_factory, finished_project):
-    root = shutil.copytree(finished_project, tmp_path_factory.mktemp("study") / "project")
+    root = shutil.copytree(finished_project, tmp_path_factory.mktemp("every-method") / "project")
     with contextlib.chdir(root):
         set_params(
             methods=list(METHODS), options={"lmt-recall": {"features": 256, "min_images": 2}}
@@ -163,3 +205,91 @@ def server(monkeypatch):
         state.options = "--model", "writer", "--endpoint", f"http://127.0.0.1:{http.server_port}/v1"
         yield state
         http.shutdown()
+
+
+@pytest.fixture(scope="session")
+def finished_lvlm_project(tmp_path_factory, model_folder):
+    root = tmp_path_factory.mktemp("lvlm")
+    for n, name in enumerate("ab"):
+        make_task(root / "tasks" / name, n)
+    # As EndoVis-17: test rows alone. Its text must stay text in the page.
+    edit_rows(
+        root / "tasks/b",
+        lambda rows: [r | {"split": "test", "question": f"<b>{r['question']}"} for r in rows],
+    )
+    with contextlib.chdir(root):
+        tasks = "--task", "tasks/a", "--task", "tasks/b"
+        assert (
+            run("init", ".", "--preset", "lvlm", *tasks, "--teacher", model_folder("qwen2-vl")) == 0
+        )
+        set_params(
+            tuning={"epochs": 12, "rate": 0.02, "rank": 8, "targets": ["v_proj", "down_proj"]},
+            features={"encoder": str(model_folder("resnet")), "grid": 2},
+            grounding={"epochs": 2, "width": 16},
+        )
+        run_stages()
+    return root
+
+
+@pytest.fixture
+def lvlm(finished_lvlm_project, tmp_path, monkeypatch):
+    """A copy of an LVLM project that has run, as the current folder."""
+    return enter_copy(finished_lvlm_project, tmp_path, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def small_project(tmp_path_factory, model_folder):
+    """Two steps of `lmt++`, run under DVC."""
+    root = tmp_path_factory.mktemp("small")
+    tasks = [make_task(root / name, n, train=2, test=1) for n, name in enumerate("ab")]
+    with contextlib.chdir(start_project(root, tasks, model_folder)):
+        set_params(methods=["lmt++"])
+        repro()
+    return root
+
+
+@pytest.fixture(scope="session")
+def small_lvlm_project(tmp_path_factory, model_folder):
+    """One task and one adapter, run under DVC."""
+    root = tmp_path_factory.mktemp("small-lvlm")
+    given = "--task", make_task(root / "a", train=2, test=1), "--teacher", model_folder("llava")
+    with contextlib.chdir(root):
+        assert run("init", ".", "--preset", "lvlm", *given) == 0
+        set_params(
+            adapters=["lora"],
+            tuning={"epochs": 1, "rank": 4, "rate": 0.02},
+            features={"encoder": str(model_folder("resnet")), "grid": 2},
+            grounding={"epochs": 1, "width": 16},
+        )
+        repro()
+    return root
+
+
+@pytest.fixture
+def small(small_project, tmp_path, monkeypatch):
+    return enter_copy(small_project, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def small_lvlm(small_lvlm_project, tmp_path, monkeypatch, server):
+    """With `client`, the params of a writer or a judge that replies as either would."""
+    monkeypatch.setattr(CachedGenerator.replies, "__defaults__", (4,))
+    server.reply = lambda sent: "8 4" if sent["temperature"] else "Q: Is it there?\nA: It is."
+    copy = enter_copy(small_lvlm_project, tmp_path, monkeypatch)
+    copy.client = {"model": "remote", "endpoint": server.options[-1]}
+    return copy
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the working tree, with nothing that Git ignores."""
+    copy = tmp_path / "a checkout"
+    for name in shell("git ls-files -z --cached --others --exclude-standard", REPOSITORY).split(
+        "\0"
+    ):
+        if name and name != "dvc.lock" and (REPOSITORY / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(REPOSITORY / name, copy / name, follow_symlinks=False)
+    shell("git init -q", copy)
+    commit_all(copy)
+    return copy

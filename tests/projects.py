@@ -7,16 +7,25 @@ import os
 import re
 import subprocess
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import dvc.cli
+import dvc.stage.run
 import pytest
 from dvc.stage.exceptions import StageCmdFailedError
 from dvc.utils.serialize import parse_yaml
+from helpers import contents
+from safetensors.torch import load_file
 
+from logitbank.cache.files import read_json
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.students.checkpoint import METHOD_STATE, Checkpoint
 from logitbank.stages.app import main
 from logitbank.stages.continual.frozen import write_frozen
+from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.step import Step
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml, save_yaml
@@ -54,6 +63,15 @@ def shrink(folder, encoder):
     )
 
 
+def start_project(folder, tasks, model_folder):
+    """A small project for `lmt++` and `ft`, which has not run."""
+    listed = [word for task in tasks for word in ("--task", task)]
+    methods = "--method", "lmt++", "--method", "ft"
+    assert run("init", folder, *listed, *methods, "--teacher", model_folder("idefics3")) == 0
+    shrink(folder, model_folder("resnet"))
+    return folder
+
+
 def run_stages():
     """Every stage of dvc.yaml, in order, without the seconds that DVC and new processes cost."""
     for stage in load_yaml(Path("dvc.yaml"))["stages"].values():
@@ -64,7 +82,8 @@ def run_stages():
 _parse_once = functools.cache(parse_yaml)
 
 
-def _parse(text, path, typ="safe"):
+def parse_yaml_once(text, path, typ="safe"):
+    """In place of DVC's parser, which reads params.yaml anew for each stage."""
     with contextlib.suppress(ValueError):
         return json.loads(text)
     return deepcopy(_parse_once(text, "", typ))
@@ -72,7 +91,7 @@ def _parse(text, path, typ="safe"):
 
 @contextlib.contextmanager
 def _modify_as_json(path, fs=None):
-    record = _parse(Path(path).read_text(), path) if Path(path).exists() else {}
+    record = parse_yaml_once(Path(path).read_text(), path) if Path(path).exists() else {}
     yield record
     Path(path).write_text(json.dumps(record))
 
@@ -91,10 +110,16 @@ def run_dvc(*arguments):
     with (
         mock.patch("dvc.stage.run._run", run_stage),
         mock.patch("dvc.dvcfile.modify_yaml", _modify_as_json),
-        mock.patch("dvc.utils.serialize.parse_yaml", _parse),
         contextlib.chdir(Path.cwd()),
     ):
         return dvc.cli.main([str(argument) for argument in arguments])
+
+
+def repro():
+    """The names of the stages that `dvc repro` runs. It must succeed."""
+    with mock.patch("dvc.stage.run.cmd_run", wraps=dvc.stage.run.cmd_run) as running:
+        assert run_dvc("repro") == 0
+    return [call.args[0].name for call in running.call_args_list]
 
 
 def stages_run(output):
@@ -133,3 +158,30 @@ def mark_as_retired(number, overlap=None):
     write_frozen(project.params, project.options, number, {}, overlap or {})
     tasks[number - 1]["retired"] = "training"
     set_params(tasks=tasks)
+
+
+def run_of(name, step=3, **options):
+    found = StepRuns(step_of(step)).run(METHODS[name], 0)
+    return replace(found, options=found.options.model_copy(update=options))
+
+
+def model(name, step=3):
+    return Checkpoint(step_of(step).model(name, 0))
+
+
+def state_of(checkpoint):
+    return load_file(checkpoint.file(METHOD_STATE))
+
+
+def prepare(step, change):
+    """Prepare a step from changed rows, and leave its students and their scores as they are."""
+    here = step_of(step)
+    task = read_task(here.task_folder)
+    here.prepared.write(replace(task, rows=[change(row) for row in task.rows]))
+
+
+def banked():
+    """The shards, models and replies in the bank of the project in the current folder."""
+    shards = {file: file.read_bytes() for file in Path(".logitbank/cells").glob("*/*.safetensors")}
+    replies = {file: read_json(file)["replies"] for file in Path(".logitbank").glob("replies/*")}
+    return shards, contents(Path(".logitbank/runs")), replies

@@ -1,0 +1,75 @@
+"""The README and the manual, as a newcomer follows them, with the real models."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from helpers import code_blocks, make_task, read_csv
+from projects import commit_all, run, shell
+
+from logitbank.cache.store import Store
+from logitbank.pipeline.report import lvlm as lvlm
+
+
+@pytest.mark.network
+@pytest.mark.slow
+def test_the_manuals_commands_run_on_real_smolvlm(capsys, monkeypatch):
+    monkeypatch.setattr("logitbank.pipeline.lvlm.chat.LONG_TOKENS", 8)
+    task = make_task(Path("kidney"), train=1, val=0, test=1)
+    shutil.copy(task / "images/test-000.png", "frame.png")
+    for line in code_blocks("docs/lvlm.md", "sh")[1].splitlines():
+        _, *words = shlex.split(line)
+        if words[0] in ("tune-lvlm", "train-grounding"):
+            words += ["--epochs", 1]
+        assert run(*words) == 0
+    assert re.search(r"miou\W+[01]\.\d", capsys.readouterr().out) and Path("frame-box.png").exists()
+    assert Store("tuned.zarr").teacher["adapter"]["kind"] == "vp-lora"
+
+
+HOME = Path.home()
+AFTER_THE_EXAMPLE = """
+assert teacher.shape == (len(rows), len(answers)) and teacher.isfinite().all() and teacher.std() > 0
+assert 0 < loss.item() < 10 and student.weight.grad.any()
+"""
+FEWER_FRAMES = """
+from dataclasses import replace
+DOMAINS = (DOMAINS[0], *(replace(domain, training_frames=3) for domain in DOMAINS[1:]))
+"""
+
+
+def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
+    checkout, tmp_path, monkeypatch
+):
+    demo, own_data, by_hand = code_blocks("README.md", "sh")[:3]
+    # This environment stands in for the one that `make` would spend minutes installing again.
+    monkeypatch.setenv("MAKEFLAGS", "PYTHON=false")
+    (checkout / ".venv").mkdir()
+    (checkout / ".venv/bin").symlink_to(sysconfig.get_path("scripts"))
+    (checkout / ".venv/.installed").touch()
+    # The real VLM takes seconds for each training frame after the first task, so there are fewer.
+    with (checkout / "pipeline/data/demo.py").open("a") as source:
+        source.write(FEWER_FRAMES)
+    commit_all(checkout)
+    monkeypatch.setenv("PYTHONPATH", str(checkout / ".typing"))
+    printed = shell(["bash", "-ec", demo], checkout)
+    assert re.search(r"lmt\+\+ +0\.\d{3}.*question only.*Synthetic demo data", printed, re.DOTALL)
+    assert "Synthetic demo data" in (checkout / "results/report.html").read_text()
+    summary = read_csv(checkout / "results/summary.csv")
+    assert all(row["task"].startswith("synthetic") for row in summary)
+    assert float(summary[0]["accuracy"]) > 0.7
+    assert shell("git status --porcelain", checkout) == "?? dvc.lock\n"
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path(HOME, ".cache/huggingface"))))
+    for n, name in enumerate(["kidney", "liver"]):
+        make_task(tmp_path / "data" / name, n, train=2, test=1)
+    shell(["bash", "-ec", own_data + by_hand], checkout)
+    assert read_csv(tmp_path / "study/results/summary.csv")[-1]["task"] == "liver"
+
+    (example,) = code_blocks("docs/python.md", "python")
+    shell([sys.executable, "-c", example + AFTER_THE_EXAMPLE], tmp_path / "study")
