@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 from helpers import code_blocks, make_task, read_csv
-from projects import commit_all, run, shell
+from projects import commit_all, run, run_dvc, shell, shrink, students_trained
 
 from logitbank.cache.store import Store
-from logitbank.pipeline.report import lvlm as lvlm
+from logitbank.pipeline.defaults import SMOLVLM
 
 
 @pytest.mark.network
@@ -71,5 +71,31 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     shell(["bash", "-ec", own_data + by_hand], checkout)
     assert read_csv(tmp_path / "study/results/summary.csv")[-1]["task"] == "liver"
 
-    (example,) = code_blocks("docs/python.md", "python")
-    shell([sys.executable, "-c", example + AFTER_THE_EXAMPLE], tmp_path / "study")
+    own_loop, training = code_blocks("docs/python.md", "python")
+    shell([sys.executable, "-c", own_loop + AFTER_THE_EXAMPLE + training], tmp_path / "study")
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_two_folders_to_a_table(
+    tmp_path, monkeypatch, model_folder, capsys
+):
+    """With small models, and with our commands and DVC run in this process."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for n, name in enumerate(["kidney", "liver"]):
+        make_task(tmp_path / "data" / name, n)
+    *steps, asking = code_blocks("docs/tutorial.md", "sh")
+    script = "".join(steps).replace("\\\n", "")
+    script = script.replace(SMOLVLM.partition("@")[0], str(model_folder("idefics3")))
+    printed = ""
+    for line in script.splitlines():
+        program, *words = map(os.path.expanduser, shlex.split(line))
+        if program == "cd":
+            monkeypatch.chdir(*words)
+            shrink(Path(), model_folder("resnet"))
+        elif program in ("logitbank", "dvc"):
+            assert (run if program == "logitbank" else run_dvc)(*words) == 0, line
+        else:
+            printed += shell(line)
+    assert students_trained(capsys.readouterr().err) == [2, 2, 7, 7]
+    assert "\\toprule" in printed and "lmt-recall" in printed
+    assert re.search(r"0\.\d+|\d%", shell(["bash", "-ec", asking]))
