@@ -24,6 +24,7 @@ lint: setup
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	PYTHONPATH=.typing "$(BIN)/lint-imports" --no-cache
 
 setup: $(VENV)/.installed
 

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import REPOSITORY, make_task, read_csv
+from helpers import make_task, read_csv
 from projects import shell, shrink
 
 
@@ -39,11 +39,6 @@ def test_an_installed_package_runs_a_project(checkout, tmp_path, model_folder, m
     shrink(Path("my project"), model_folder("resnet"))
     shell("dvc repro", "my project")
     assert read_csv(Path("my project/results/summary.csv"))[-1]["task"] == tasks[-1].name
-
-
-def test_imports_run_one_way(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / ".typing"))
-    assert "7 kept, 0 broken" in shell("lint-imports --no-cache", REPOSITORY)
 
 
 def test_help_imports_nothing_heavy():

@@ -31,7 +31,7 @@ from logitbank.pipeline.training.losses import distillation_loss
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import Targets
-from logitbank.pipeline.training.trainer import repeatable
+from logitbank.pipeline.training.trainer import optimiser_for, repeatable
 
 SHAPE, ALPHA, WEIGHT = (25, 512), 0.8, 0.05
 
@@ -86,7 +86,7 @@ def epochs(work: Workload) -> Iterator[Figure]:
     losses = [method.loss(student.eval(), batch).item() for method in (live, banked)]
     if not abs(losses[0] - losses[1]) <= 1e-3:
         raise LogitbankError(f"Live and cached teachers give the losses {losses}.")
-    optimiser = torch.optim.Adam(student.parameters(), fused=True)
+    optimiser = optimiser_for(student)
     slow, quick = interleaved(
         work.rounds, *(partial(one_epoch, student, m, optimiser) for m in (live, banked))
     )
@@ -121,5 +121,5 @@ def one_epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer
 
 def _epoch(run: Run, student: Student) -> "partial[None]":
     use_onednn(student)
-    optimiser = torch.optim.Adam(student.parameters(), fused=True)
+    optimiser = optimiser_for(student)
     return partial(one_epoch, student.train(), Method(StepDataset(run, student), {}), optimiser)

@@ -5,7 +5,6 @@ import re
 import unicodedata
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.keys import digest
 from logitbank.pipeline.data import limits
 from logitbank.pipeline.data.rows import Box, answer_name, tidy
 
@@ -21,7 +20,6 @@ BOOLEANS = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "n", "f", "0", "0.0"), False),
 }
-DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
 NO_VALUE = ("", "na", "n/a", "nan", "null", "none")
 NO_GROUP = (*NO_VALUE, "-", "?", "unknown")
 # A thousand and more pixels, or a few with three decimals?
@@ -56,10 +54,6 @@ def split_of(cells: dict[str, str]) -> str | None:
     if split := SPLIT_NAMES.get(cells["split"].lower()):
         return split
     raise LogitbankError(f"the split is {cells['split']!r}, and must be train, val or test")
-
-
-def drawn_split(group: str) -> str:
-    return DRAWN_SPLITS[int(digest(group), 16) % len(DRAWN_SPLITS)]
 
 
 def box_of(cells: dict[str, str]) -> Box | None:

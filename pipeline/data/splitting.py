@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.cells import drawn_split
 from logitbank.pipeline.data.group_columns import is_divided, is_plain, level, values_by
 from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import Marks
@@ -15,6 +14,7 @@ from logitbank.pipeline.data.rows import SPLITS, Row, in_split
 from logitbank.pipeline.data.sequences import find_sequences, names_in_paths
 from logitbank.pipeline.data.text import counted
 
+DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
 # With more of the images than this in one sequence, the rest is too little to train or test on.
 LARGEST_SHARE = 0.9
 ASK_FOR_GROUP = (
@@ -86,11 +86,15 @@ def tests_on_training(rows: Sequence[Row], likeness: Likeness) -> bool:
     )
 
 
+def drawn_split(group: str) -> str:
+    return DRAWN_SPLITS[int(digest(group), 16) % len(DRAWN_SPLITS)]
+
+
 def splits_by_group(groups: set[str]) -> dict[str, str]:
     """Each is drawn by itself, but a few videos must still give one to train on and one to test."""
     ordered = sorted(groups, key=digest)
     splits = {group: drawn_split(group) for group in ordered}
-    for wanted in ("train", "test")[: len(groups)]:
+    for wanted in ("train", "test") if len(groups) > 1 else ("train",):
         if wanted not in splits.values():
             counts = Counter(splits.values())
             spare = (g for g in ordered if splits[g] == "val" or counts[splits[g]] > 1)

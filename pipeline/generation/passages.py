@@ -7,13 +7,13 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest
-from logitbank.pipeline.data.cells import drawn_split, image_of, split_of
+from logitbank.pipeline.data.cells import image_of, split_of
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES, open_image
 from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import with_marks
 from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.data.sequences import find_sequences
-from logitbank.pipeline.data.splitting import REPEATED, tests_on_training
+from logitbank.pipeline.data.splitting import REPEATED, drawn_split, tests_on_training
 from logitbank.pipeline.data.table import sound_records
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.generation import video

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from logitbank.pipeline.data.cells import drawn_split
+from logitbank.pipeline.data.splitting import drawn_split
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some, parsing
 from logitbank.pipeline.importers.source import Frame, Pair, Source, quadrant

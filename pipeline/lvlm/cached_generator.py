@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 SHORT_TOKENS, LONG_TOKENS = 24, 256
 FRAMES_AT_ONCE = 16
-Talk = Sequence[Turn]
+Turns = Sequence[Turn]
 
 
 @dataclass(frozen=True)
@@ -83,25 +83,25 @@ class CachedGenerator:
             for row, reply, name in zip(rows, replies, named, strict=True)
         ]
 
-    def replies(self, talks: Sequence[Talk], most_tokens: int = LONG_TOKENS) -> list[str]:
-        if frames := self.lacking(talks, most_tokens):
+    def replies(self, histories: Sequence[Turns], most_tokens: int = LONG_TOKENS) -> list[str]:
+        if frames := self.lacking(histories, most_tokens):
             self._generate(frames, most_tokens)
-        addresses = [self._address(talk, most_tokens) for talk in talks]
+        addresses = [self._address(turns, most_tokens) for turns in histories]
         return [reply.text for reply in self._bank.replies.once(addresses, lambda _: ())]
 
-    def lacking(self, talks: Sequence[Talk], most_tokens: int) -> list[list[Talk]]:
-        """The distinct talks with no reply in the bank, by frame, in a fixed order."""
-        addresses = [self._address(talk, most_tokens) for talk in talks]
-        found = zip(talks, addresses, self._bank.replies.find(addresses), strict=True)
-        missing = {(subject_of(talk), at.entry): talk for talk, at, reply in found if not reply}
-        frames: dict[str, list[Talk]] = {}
+    def lacking(self, histories: Sequence[Turns], most_tokens: int) -> list[list[Turns]]:
+        """The distinct chat histories with no reply in the bank, by frame, in a fixed order."""
+        addresses = [self._address(turns, most_tokens) for turns in histories]
+        found = zip(histories, addresses, self._bank.replies.find(addresses), strict=True)
+        missing = {(subject_of(turns), at.entry): turns for turns, at, reply in found if not reply}
+        frames: dict[str, list[Turns]] = {}
         for subject, entry in sorted(missing):
             frames.setdefault(subject, []).append(missing[subject, entry])
         return list(frames.values())
 
-    def _generate(self, frames: list[list[Talk]], most_tokens: int) -> None:
+    def _generate(self, frames: list[list[Turns]], most_tokens: int) -> None:
         self._bank.require_writable()
-        images = [row for frame in frames for talk in frame for row in images_in(talk)]
+        images = [row for frame in frames for turns in frame for row in images_in(turns)]
         note_origins(self._bank, images)
         self._vlm = self._vlm or self.spec.loaded()
         embeddings = BankedEmbeddings(self.spec, self._bank)
@@ -109,15 +109,15 @@ class CachedGenerator:
         if self.spec.scorer == "decoder":
             embeddings.filled(self._vlm, images)
 
-        def ask(talks: list[Talk]) -> None:
+        def ask(histories: list[Turns]) -> None:
             self._bank.replies.once(
-                [self._address(talk, most_tokens) for talk in talks],
-                lambda missing: generator.reply([talks[n] for n in missing], most_tokens),
+                [self._address(turns, most_tokens) for turns in histories],
+                lambda missing: generator.reply([histories[n] for n in missing], most_tokens),
             )
 
         with progress(f"{self.spec.name} replies", len(frames), "frames") as done:
             for some in pieces(frames, FRAMES_AT_ONCE):
-                ask([talk for frame in some for talk in frame])
+                ask([turns for frame in some for turns in frame])
                 done(len(some))
 
     def _likeliest(self, rows: Sequence[Row], known: Sequence[str]) -> list[Reply]:
@@ -130,10 +130,10 @@ class CachedGenerator:
             best.update(zip(cells.keys, cells.read().argmin(1), strict=True))
         return [Reply(known[best[row.key]]) for row in rows]
 
-    def _address(self, talk: Talk, limit: int | Sequence[str]) -> Address:
+    def _address(self, turns: Turns, limit: int | Sequence[str]) -> Address:
         """`limit` is the most tokens that the reply may have, or the answers that it may be."""
         return Address(
-            record=digest([self.spec.recipe, VERSIONS["replying"], subject_of(talk)]),
-            entry=digest([content_of(talk), limit]),
-            origins=frozenset(origin(row.folder, "all") for row in images_in(talk)),
+            record=digest([self.spec.recipe, VERSIONS["replying"], subject_of(turns)]),
+            entry=digest([content_of(turns), limit]),
+            origins=frozenset(origin(row.folder, "all") for row in images_in(turns)),
         )

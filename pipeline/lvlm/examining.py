@@ -36,7 +36,8 @@ class Examination:
         """Accuracy is the VLM's, and a baseline's own where there is no VLM."""
         rows, found = self._rows, Scores()
         if self._model:
-            known = known or (self._adapter and self._adapter.answers) or self._own_answers()
+            tuned_on = self._adapter.answers if self._adapter else []
+            known = known or tuned_on or self._own_answers()
             found = reply_scores(rows, self._model.answers(rows, known), known)
         if grounded := self._grounded:
             encoder = EncoderSpec.saved_with(grounded.folder, grounded.about["encoder"], self._bank)
@@ -47,13 +48,13 @@ class Examination:
         overlap = {"overlap": "; ".join(split.overlap)} if split.overlap else {}
         return {"rows": len(rows), **found, **floor, "split": split.how, **overlap}
 
-    def judged(self, judge: Client, talks: Sequence[Conversation]) -> Scores:
+    def judged(self, judge: Client, conversations: Sequence[Conversation]) -> Scores:
         if not self._model:
             raise LogitbankError(
                 "This model reads the question alone, and has no replies to judge."
             )
-        held_out = in_split(talks, self._task.rows, self._split, otherwise=self._split)
-        if talks and not held_out:
+        held_out = in_split(conversations, self._task.rows, self._split, otherwise=self._split)
+        if conversations and not held_out:
             raise LogitbankError(f"None of the conversations is about a {self._split} image.")
         asked = to_judge(self._rows, held_out, self._model.spec.prompt)
         replies = self._model.replies([exchange.turns for exchange in asked])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from logitbank.pipeline.methods import LmtPlusPlus
-from logitbank.pipeline.report.intervals import Difference, Sample
+from logitbank.pipeline.report.intervals import CONFIDENCE, Difference, Sample
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.report.table import Cell, Table
 
@@ -53,8 +53,8 @@ def verdict(first: str, second: str, found: Difference, sample: Sample) -> str:
 
 def _caption(results: Results, rows: pd.DataFrame, sample: Sample) -> Iterator[str]:
     yield (
-        "In final mean accuracy, paired by seed and test row. The 95% interval is over seeds and "
-        "test groups (videos or patients), for each pair by itself."
+        f"In final mean accuracy, paired by seed and test row. The {CONFIDENCE:.0%} interval is "
+        "over seeds and test groups (videos or patients), for each pair by itself."
     )
     if sample.small_tasks:
         counts = "; ".join(_groups_of(task, results, sample) for task in sample.small_tasks)

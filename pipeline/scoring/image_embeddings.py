@@ -62,11 +62,14 @@ class BankedEmbeddings(Mapping[str, Values]):
                         # Its label is its grid, as the cells of one label must have one shape.
                         writer.add([row.image_key], ["{}x{}".format(*image.grid)], cell)
                         done(1)
-        del self._index
+        self._index = self._read_index()
         return encoder
 
     @cached_property
     def _index(self) -> dict[str, tuple[Shard, int]]:
+        return self._read_index()
+
+    def _read_index(self) -> dict[str, tuple[Shard, int]]:
         index: dict[str, tuple[Shard, int]] = {}
         for shard in self._bank.partition(self._fingerprint).shards():
             for offset, key in enumerate(shard.keys):

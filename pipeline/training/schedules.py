@@ -22,3 +22,7 @@ def warm_cosine(step: int, epoch_steps: int, epochs: int) -> float:
     steps = epoch_steps * epochs
     warmth = min(1, (step + 1) / math.ceil(WARM_UP * steps))
     return warmth * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+# By the name that `train.schedule` gives.
+SCHEDULES: dict[str, Schedule] = {"cosine": cosine, "constant": constant}

@@ -10,7 +10,7 @@ from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.loading import new_student
 from logitbank.pipeline.training.loop import train_step
-from logitbank.pipeline.training.trainer import repeatable
+from logitbank.pipeline.training.trainer import optimiser_for, repeatable
 
 
 @cache
@@ -18,7 +18,7 @@ def seconds_a_row(settings: StudentSettings, patches: int, batch_size: int) -> f
     """Of plain training, on made-up features. A method with rows of its own takes longer."""
     student = new_student(settings, (patches, 512), ["yes", "no"])
     use_onednn(student)
-    optimiser = torch.optim.Adam(student.parameters(), fused=True)
+    optimiser = optimiser_for(student)
     features = torch.randn(batch_size, patches, 512, device=student.head.weight.device)
     questions = batch_size * ["What is the state of the grasper?"]
 

@@ -20,7 +20,7 @@ from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.loop import Loop
 from logitbank.pipeline.training.method import Method
-from logitbank.pipeline.training.schedules import constant, cosine
+from logitbank.pipeline.training.schedules import SCHEDULES
 
 # The random generator belongs to the process, and a Dask worker may have several threads.
 _one_at_a_time = threading.Lock()
@@ -59,15 +59,19 @@ def _starting_student(run: RunInputs) -> Student:
     return student
 
 
+def optimiser_for(student: Student) -> torch.optim.Optimizer:
+    return torch.optim.Adam(student.parameters(), fused=True)
+
+
 def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
     """Train to the last epoch, which is the one kept."""
     dataset, run = method.dataset, method.dataset.run
     loop = Loop(
         title=f"step {run.step}, {method.name}, seed {run.seed}",
         model=student.train(),
-        optimiser=torch.optim.Adam(student.parameters(), fused=True),
+        optimiser=optimiser_for(student),
         settings=run.training,
-        schedule=cosine if run.training.schedule == "cosine" else constant,
+        schedule=SCHEDULES[run.training.schedule],
         epoch_seed=(run.seed, run.step),
         unfinished=unfinished,
         trained_images=method.held_images,

@@ -27,15 +27,17 @@ class TrieGenerator:
 
     @torch.inference_mode()
     @within_memory("Use the precision bfloat16, a smaller model or smaller images.")
-    def reply(self, talks: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
-        images = self._encoder.of(row for turns in talks for row in images_in(turns))
-        prompts = [self._decoder.prompt(turns, images) for turns in talks]
+    def reply(self, histories: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
+        images = self._encoder.of(row for turns in histories for row in images_in(turns))
+        prompts = [self._decoder.prompt(turns, images) for turns in histories]
         trie, sizes = Trie(), [0]
         for prompt in prompts:
             trie.add(prompt)
             sizes.append(len(trie))
         budget = max(FEWEST_TOKENS, self.vlm.tokens_at_once())
-        parts = within_budget(len(talks), lambda n: sizes[n + 1] - sizes[n] + most_tokens, budget)
+        parts = within_budget(
+            len(histories), lambda n: sizes[n + 1] - sizes[n] + most_tokens, budget
+        )
         return [reply for part in parts for reply in self._write(prompts[part], most_tokens)]
 
     def _write(self, prompts: Sequence[Prompt], most_tokens: int) -> list[Reply]:
@@ -64,9 +66,9 @@ class PlainGenerator:
             self._options["eos_token_id"] = sorted(vlm.tokenization.ends)
 
     @torch.inference_mode()
-    def reply(self, talks: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
+    def reply(self, histories: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
         replies = []
-        for inputs in map(self._inputs, talks):
+        for inputs in map(self._inputs, histories):
             model, asked = self.vlm.model, inputs["input_ids"][0].tolist()
             written = model.generate(**inputs, max_new_tokens=most_tokens, **self._options)
             tokens = written[0].tolist()

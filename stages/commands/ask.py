@@ -73,5 +73,5 @@ def _converse(
             boxes.append((said.box, pictures.PREDICTED, str(number)))
             pictures.save_picture(pictures.with_boxes(chat.image, boxes), picture)
             lines.append(f"  box {number} in {picture}: {', '.join(map(str, said.box))}")
-        record = asdict(said) | {"picture": picture and str(picture)}
+        record = asdict(said) | {"picture": str(picture) if picture else None}
         print(json.dumps(record) if as_json else "\n".join(lines), flush=True)

@@ -43,9 +43,11 @@ def evaluate_lvlm(
         raise BadParameter("--endpoint and --conversations are for a --judge.")
     require_images(task, "A VLM needs them.")
     opened = Bank(bank)
-    marker = find_client(judge, endpoint, opened) if judge else None
-    talks = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
+    judge_client = find_client(judge, endpoint, opened) if judge else None
+    given = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
     known = sorted(set(map(answer_name, read_labels(labels)))) if labels else []
     examination = Examination(model, read_task(task, opened), split, opened)
-    scores = examination.scores(known) | (examination.judged(marker, talks) if marker else {})
+    scores = examination.scores(known) | (
+        examination.judged(judge_client, given) if judge_client else {}
+    )
     print(json.dumps(scores) if as_json else "\n".join(in_words(scores)))

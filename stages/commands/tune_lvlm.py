@@ -44,10 +44,10 @@ def tune_lvlm(
         require_images(task, "A VLM needs them.")
         found = read_task(task, opened)
         rows, training = found.rows, found.split("train")
-    talks = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
-    used, base = in_split(talks, rows, "train"), VlmSpec.find(model, prompt, precision, opened)
+    given = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
+    used, base = in_split(given, rows, "train"), VlmSpec.find(model, prompt, precision, opened)
     tuned = Tuning(base, adapter, chosen, seed, training, used).finished(opened)
     tuned.publish(out, base.files.pinned_name)
     print(f"Wrote {out}, from {len(training):,} rows and {len(used):,} conversations.")
-    if held_out := len(talks) - len(used):
+    if held_out := len(given) - len(used):
         print(f"{held_out:,} conversations about validation or test images were left out.")

@@ -42,9 +42,13 @@ def write_conversations(
     require_images(task, "Conversations need them.")
     opened, kinds = Bank(bank), list(dict.fromkeys(kind or get_args(ConversationKind)))
     rows = read_task(task, opened).split(split)
-    talks = write_about(rows, kinds, find_client(model, endpoint, opened, send_images), opened)
-    files.write_conversations(out, talks, layout, None)
-    print(f"Wrote {len(talks):,} model-labelled conversations to {out}. Review them before use.")
+    conversations = write_about(
+        rows, kinds, find_client(model, endpoint, opened, send_images), opened
+    )
+    files.write_conversations(out, conversations, layout, None)
+    print(
+        f"Wrote {len(conversations):,} model-labelled conversations to {out}. Review them before use."
+    )
 
 
 def convert_conversations(
@@ -58,6 +62,6 @@ def convert_conversations(
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.lvlm.conversations import files
 
-    talks = files.read_conversations(source, images, Bank(bank))
-    files.write_conversations(out, talks, layout, images)
-    print(f"Wrote {len(talks):,} conversations to {out}.")
+    conversations = files.read_conversations(source, images, Bank(bank))
+    files.write_conversations(out, conversations, layout, images)
+    print(f"Wrote {len(conversations):,} conversations to {out}.")

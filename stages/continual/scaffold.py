@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
@@ -16,7 +15,7 @@ from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.params import checked
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
-from logitbank.stages.project.scaffold import DEMO_TASKS, model_entry, task_entry
+from logitbank.stages.project.scaffold import DEMO_TASKS, empty_sections, model_entry, task_entry
 
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
@@ -35,12 +34,11 @@ def new_project(
     entries: list[dict[str, str]] = []
     for folder in tasks:
         entries.append(task_entry(root, folder, [entry["name"] for entry in entries]))
-    params: dict[str, Any] = {
+    params: dict[str, Any] = empty_sections(ContinualParams) | {
         "demo": not tasks,
         "tasks": entries or DEMO_TASKS,
         "methods": DEFAULT_METHODS,
         "seeds": list(seeds or [0]),
-        **{section: {} for section in ("teacher", "features", "student", "train", "distill")},
     }
     if preset:
         if preset not in PRESETS:

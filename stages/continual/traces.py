@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logitbank.cache.bank import Bank
+from logitbank.cache.bank import FOLDERS, Bank
 from logitbank.cache.files import abandoned_in
 from logitbank.cache.keys import KEY, key_array
 from logitbank.cache.shard import Shard
@@ -20,6 +21,10 @@ KEY_OR_ORIGIN = re.compile(rf"{KEY.pattern}(?:/[a-z]+)?".encode())
 def names_in(file: Path) -> set[str]:
     """The keys and origins in a file. A file's whole digest starts with its key."""
     return {name.decode() for name in set(KEY_OR_ORIGIN.findall(file.read_bytes()))}
+
+
+# The first two are rewritten, and the others hold nothing of a task. Any new folder is searched.
+NOT_SEARCHED = {"cells", "origins", "locks", "projects"}
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,9 @@ class Trace:
                 keys |= names_in(memo)
         keys -= self.live
         for bank in banks:
-            origins.update(own for own in bank.origins if set() < bank.origins.images(own) <= keys)
-        for shard in (
-            b for bank in banks for partition in bank.partitions() for b in partition.shards()
-        ):
+            images = {origin: bank.origins.images(origin) for origin in bank.origins}
+            origins.update(origin for origin, own in images.items() if own and own <= keys)
+        for shard in chain.from_iterable(map(_shards_in, banks)):
             if shard.origin in origins:
                 keys.update(key.decode() for key in shard.keys)
         return Trace(frozenset(origins), frozenset(keys - self.live), self.live)
@@ -58,14 +62,13 @@ class Trace:
         return self._sorted_keys[found] == shard.keys
 
     def count_rows(self, bank: Bank) -> int:
-        shards = (shard for partition in bank.partitions() for shard in partition.shards())
-        return sum(int(self.rows_of(shard).sum()) for shard in shards)
+        return sum(int(self.rows_of(shard).sum()) for shard in _shards_in(bank))
 
     def files_in(self, bank: Bank) -> Iterator[Path]:
         """Half-written files, digests, replay buffers, adapters and replies."""
         yield from abandoned_in(bank.root)
         yield from (memos := self._memos(bank))
-        for folder in ("digests", "runs", "unfinished", "replies"):
+        for folder in sorted(FOLDERS - NOT_SEARCHED):
             yield from (p for p in bank.kept(folder) if p not in memos and self.is_in(p))
 
     def records_in(self, bank: Bank) -> list[str]:
@@ -83,3 +86,7 @@ class Trace:
     def _memos(self, bank: Bank) -> list[Path]:
         folders = {origin.partition("/")[0] for origin in self.origins}
         return [memo for memo in bank.kept("digests") if memo.stem in folders]
+
+
+def _shards_in(bank: Bank) -> Iterator[Shard]:
+    return (shard for partition in bank.partitions() for shard in partition.shards())

@@ -29,7 +29,7 @@ class CacheReplies(LvlmStage, BankingStage):
 
     def run(self) -> None:
         project, generators = self.project, self.project.generators()
-        talks = [said.turns for own in project.judged_exchanges().values() for said in own]
+        histories = [said.turns for own in project.judged_exchanges().values() for said in own]
         held_out = [row for row in project.used_rows if row.split != "train"]
         with project.bank.replies.exported_to(REPLIES / BANKED):
             # Each is let go after its turn, with the model that it has loaded.
@@ -38,7 +38,7 @@ class CacheReplies(LvlmStage, BankingStage):
                 if name in project.params.adapters:
                     # For the grounding models to train on.
                     generator.short_replies(project.main.split("train"))
-                generator.replies(talks)
+                generator.replies(histories)
                 generator.answers(held_out, project.main.answers())
         keep_only(REPLIES, [REPLIES / BANKED])
 

@@ -1,11 +1,10 @@
 """The stage `evaluate-lvlm`: every model's scores on the held-out rows, from its cached replies."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, astuple
 from typing import Any
 
-from logitbank.cache.files import write_bytes
+from logitbank.cache.files import write_versioned
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
 from logitbank.pipeline.generation.client import Client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
@@ -20,6 +19,7 @@ from logitbank.stages.lvlm.project import (
     BANKED,
     CONVERSATIONS,
     EVALUATION,
+    FORMAT_VERSION,
     GROUNDING,
     REPLIES,
     SCORES,
@@ -35,7 +35,7 @@ class EvaluateLvlm(LvlmStage):
 
     def stamped(self) -> object:
         params, judge = self.project.params, self.project.client(self.project.params.judge)
-        return [judge and judge.recipe, params.rivals]
+        return [judge.recipe if judge else None, params.rivals]
 
     def run(self) -> None:
         from logitbank.pipeline.report.lvlm import Evaluation
@@ -73,7 +73,7 @@ class EvaluateLvlm(LvlmStage):
         }
         judged_by, splits = judge_label(judge) if judge else None, split_records(project)
         found = Evaluation(replies, boxes, verdicts, judged_by, costs, params.demo, splits)
-        write_bytes(SCORES, json.dumps(asdict(found)).encode())
+        write_versioned(SCORES, asdict(found), FORMAT_VERSION)
 
     def _verdicts(
         self, judge: Client, generators: Mapping[str, CachedGenerator]

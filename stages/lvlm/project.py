@@ -31,6 +31,7 @@ from logitbank.stages.project.stage import PERSIST, Stage
 CONVERSATIONS, ADAPTERS, GROUNDING = WORK / "conversations", WORK / "adapters", WORK / "grounding"
 REPLIES, EVALUATION = WORK / "replies", WORK / "evaluation"
 SCORES = EVALUATION / "scores.json"
+FORMAT_VERSION = 1  # of that file
 # In each output that a language model wrote: its replies, as the bank keeps them.
 BANKED = "banked.json"
 NO_REPLIES = "no model"
@@ -87,15 +88,17 @@ class LvlmProject(Project[LvlmParams]):
 
     def conversations(self, name: str, split: str, written: bool = True) -> list[Conversation]:
         """The user's own, and unless `written` is false, the writer's."""
-        task, talks = self.tasks[name], self.own_conversations(name)
+        task, conversations = self.tasks[name], self.own_conversations(name)
         if written:
             file = needed(
                 self.written_file(list(self.tasks).index(name) + 1), "write-conversations"
             )
-            talks += read_conversations(file, task.folder, self.bank)
+            conversations += read_conversations(file, task.folder, self.bank)
         if task is self.main:
-            return in_split(talks, (row for t in self.tasks.values() for row in t.rows), split)
-        return in_split(talks, task.rows, split, otherwise="test")
+            return in_split(
+                conversations, (row for t in self.tasks.values() for row in t.rows), split
+            )
+        return in_split(conversations, task.rows, split, otherwise="test")
 
     def vlm(self, model: str | None = None) -> VlmSpec:
         vlm = self.params.vlm
@@ -106,8 +109,11 @@ class LvlmProject(Project[LvlmParams]):
 
     def tunings(self, written: bool = True) -> list[Tuning]:
         params, base, rows = self.params, self.vlm(), self.main.split("train")
-        talks = self.conversations(params.tasks[0].name, "train", written)
-        return [Tuning(base, k, params.tuning, params.seed, rows, talks) for k in params.adapters]
+        conversations = self.conversations(params.tasks[0].name, "train", written)
+        return [
+            Tuning(base, k, params.tuning, params.seed, rows, conversations)
+            for k in params.adapters
+        ]
 
     def foreseen_tunings(self) -> dict[str, tuple[Tuning, Adapter | None]]:
         """For `plan`: each kind's tuning, and its adapter if that is in work/ or in the bank."""
@@ -145,7 +151,8 @@ class LvlmProject(Project[LvlmParams]):
 
     def vit(self) -> ModelFiles | None:
         settings = self.params.grounding
-        return find_vit(settings.encoder and self.locate(settings.encoder), settings, self.bank)
+        encoder = self.locate(settings.encoder) if settings.encoder else None
+        return find_vit(encoder, settings, self.bank)
 
     def groundings(self) -> dict[tuple[str, str], Path]:
         """The folder of each grounding model, by whose replies it reads and by its design."""

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from logitbank.cache.files import read_json
-from logitbank.stages.lvlm.project import EVALUATION, SCORES, LvlmProject, needed
+from logitbank.cache.files import read_versioned
+from logitbank.stages.lvlm.project import EVALUATION, FORMAT_VERSION, SCORES, LvlmProject, needed
 from logitbank.stages.project.common_stages import Reporting
 
 if TYPE_CHECKING:
@@ -42,4 +42,4 @@ class LvlmReporting(Reporting):
 def _evaluation() -> "Evaluation":
     from logitbank.pipeline.report.lvlm import Evaluation
 
-    return Evaluation.from_json(read_json(needed(SCORES, "evaluate-lvlm")))
+    return Evaluation.from_json(read_versioned(needed(SCORES, "evaluate-lvlm"), FORMAT_VERSION))

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task, require_images
+from logitbank.pipeline.defaults import AdapterKind
 from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.grounding.run import require_boxes
 from logitbank.pipeline.lvlm.tuning.run import require_tunable
@@ -33,8 +34,7 @@ def new_project(
         require_boxes(main.split("train"))
         boxes_of(main.split("test") + main.split("train"))
         boxes_of([row for task in others for row in as_outside(task, main).rows])
-    sections = ("vlm", "writer", "tuning", "features", "grounding", "judge")
-    params: dict[str, Any] = {section: {} for section in sections} | LVLM_PRESETS[preset]
+    params = scaffold.empty_sections(LvlmParams) | LVLM_PRESETS[preset]
     if model:
         require_tunable(VlmSpec.find(model))
         params["vlm"] = params["vlm"] | {"model": scaffold.model_entry(root, model)}
@@ -43,5 +43,5 @@ def new_project(
     if vit := params["grounding"].get("encoder"):
         params["grounding"] = params["grounding"] | {"encoder": with_commit(vit)}
     params |= {"kind": "lvlm", "demo": not tasks, "tasks": entries or scaffold.DEMO_TASKS[:2]}
-    params |= {"adapters": ["none", "lora", "vp-lora"], "rivals": [], "seed": next(iter(seeds), 0)}
+    params |= {"adapters": list(get_args(AdapterKind)), "rivals": [], "seed": next(iter(seeds), 0)}
     return LvlmProject(checked(LvlmParams, params), stages, root)

@@ -23,7 +23,7 @@ class TrainGrounding(LvlmStage, BankingStage):
 
     def stamped(self) -> object:
         vit = self.project.vit()
-        return [self.project.encoder().recipe, vit and vit.digests]
+        return [self.project.encoder().recipe, vit.digests if vit else None]
 
     def run(self) -> None:
         project, generators = self.project, self.project.generators()

@@ -26,7 +26,9 @@ class WriteConversations(LvlmStage):
         with project.bank.replies.exported_to(CONVERSATIONS / BANKED):
             for file, (name, task) in zip(files, project.tasks.items(), strict=True):
                 rows = [row for row in task.rows if row.split != "val"]
-                talks = write_about(rows, settings.kinds, writer, project.bank) if writer else []
-                write_bytes(file, as_json(talks, "qwen-vl", task.folder))
-                log.info("%s: %d model-labelled conversations", name, len(talks))
+                conversations = (
+                    write_about(rows, settings.kinds, writer, project.bank) if writer else []
+                )
+                write_bytes(file, as_json(conversations, "qwen-vl", task.folder))
+                log.info("%s: %d model-labelled conversations", name, len(conversations))
         keep_only(CONVERSATIONS, [*files, CONVERSATIONS / BANKED])

@@ -13,6 +13,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import require_replaceable
 from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.settings import Settings
 from logitbank.stages.project.dvc_yaml import write_graph
 from logitbank.stages.project.git import ignore
 from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS, RESULTS, WORK
@@ -24,6 +25,11 @@ from logitbank.stages.project.provenance import Provenance
 # Predictions quote the test questions, which should not end up in Git's history.
 IGNORED = ("/.logitbank/", "/work/", "/dvc_plots/", "/results/predictions.csv")
 DEMO_TASKS = [{"name": domain.name, "path": (DEMO / domain.name).as_posix()} for domain in DOMAINS]
+
+
+def empty_sections(kind: type[Settings]) -> dict[str, Any]:
+    """Each section that params.yaml must have, with nothing set in it."""
+    return {name: {} for name, field in kind.model_fields.items() if field.is_required()}
 
 
 def model_entry(root: Path, model: str) -> str:

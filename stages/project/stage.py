@@ -1,4 +1,4 @@
-"""The record of a stage. dvc.yaml, `survey`, `plan`, `gc` and `retire` all go by these."""
+"""The record of a stage. dvc.yaml, `survey`, `plan`, `gc` and freezing all go by these."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence

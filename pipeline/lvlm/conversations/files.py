@@ -38,7 +38,7 @@ def read_conversations(file: Path, images: Path | None, bank: Bank) -> list[Conv
         raise LogitbankError(f"{file} is not JSON ({error}). It must be one list.") from None
     if not isinstance(records, list):
         raise LogitbankError(f"{file} must be one JSON list, with a record for each conversation.")
-    folder, talks = (images or file.parent).resolve(), []
+    folder, conversations = (images or file.parent).resolve(), []
     with bank.digests(folder) as digests:
         keys = ImageKeys(folder, digests)
 
@@ -52,10 +52,10 @@ def read_conversations(file: Path, images: Path | None, bank: Bank) -> list[Conv
 
         for number, record in enumerate(records, 1):
             try:
-                talks.append(_conversation(record, str(number), image_at))
+                conversations.append(_conversation(record, str(number), image_at))
             except LogitbankError as error:
                 raise LogitbankError(f"{file}, record {number}: {error}.") from None
-    return talks
+    return conversations
 
 
 def _conversation(record: Any, number: str, image_at: Callable[[str], Row]) -> Conversation:
@@ -111,22 +111,22 @@ def _turn(turn: dict[str, Any], waiting: list[Row], image_at: Callable[[str], Ro
     return Turn(role, tuple(parts))
 
 
-def as_json(talks: Sequence[Conversation], layout: str, images: Path) -> bytes:
-    records = [_record(talk, layout, images.resolve()) for talk in talks]
+def as_json(conversations: Sequence[Conversation], layout: str, images: Path) -> bytes:
+    records = [_record(conversation, layout, images.resolve()) for conversation in conversations]
     return json.dumps(records, indent=1, ensure_ascii=False).encode() + b"\n"
 
 
 def write_conversations(
-    file: Path, talks: Sequence[Conversation], layout: str, images: Path | None
+    file: Path, conversations: Sequence[Conversation], layout: str, images: Path | None
 ) -> None:
     """The file may have been corrected by hand, so one that differs is never replaced."""
-    content = as_json(talks, layout, images or file.parent)
+    content = as_json(conversations, layout, images or file.parent)
     if file.exists() and not (file.is_file() and file.read_bytes() == content):
         raise LogitbankError(f"{file} exists, and holds something else. Choose another --out.")
     write_bytes(file, content)
 
 
-def _record(talk: Conversation, layout: str, images: Path) -> dict[str, Any]:
+def _record(conversation: Conversation, layout: str, images: Path) -> dict[str, Any]:
     def path_of(row: Row) -> str:
         return Path(os.path.relpath(row.path, images)).as_posix()
 
@@ -139,14 +139,18 @@ def _record(talk: Conversation, layout: str, images: Path) -> dict[str, Any]:
             else:
                 yield f"Picture {next(numbers)}: <img>{path_of(part)}</img>"
 
-    numbers, record = count(1), dict[str, Any](id=talk.name)
-    if layout == "llava" and (paths := [path_of(row) for row in images_in(talk.turns)]):
+    numbers, record = count(1), dict[str, Any](id=conversation.name)
+    if layout == "llava" and (paths := [path_of(row) for row in images_in(conversation.turns)]):
         record["image"] = paths if len(paths) > 1 else paths[0]
     roles = LLAVA_ROLES if layout == "llava" else {}
     record["conversations"] = [
         {"from": roles.get(turn.role, turn.role), "value": "\n".join(lines(turn))}
-        for turn in talk.turns
+        for turn in conversation.turns
     ]
-    notes = {"type": talk.kind, "split": talk.split, "labelled_by": talk.labelled_by}
-    notes["row_keys"] = " ".join(talk.rows)
+    notes = {
+        "type": conversation.kind,
+        "split": conversation.split,
+        "labelled_by": conversation.labelled_by,
+    }
+    notes["row_keys"] = " ".join(conversation.rows)
     return record | {name: note for name, note in notes.items() if note}

@@ -39,9 +39,13 @@ MARKS = re.compile(r"[*_ ]*(\d+(?:\.\d+)?)(?:/10)?[,;*_ ]+(\d+(?:\.\d+)?)(?:/10)
 log = logging.getLogger(__name__)
 
 
-def to_judge(rows: Sequence[Row], talks: Sequence[Conversation], prompt: str) -> list[Exchange]:
+def to_judge(
+    rows: Sequence[Row], conversations: Sequence[Conversation], prompt: str
+) -> list[Exchange]:
     """Each reply of the conversations, or without any, each row's answer."""
-    exchanges = [exchange for talk in talks for exchange in talk.exchanges()]
+    exchanges = [
+        exchange for conversation in conversations for exchange in conversation.exchanges()
+    ]
     return exchanges or [Exchange.of(row, prompt) for row in rows]
 
 

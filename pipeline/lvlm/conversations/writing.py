@@ -77,7 +77,7 @@ def write_about(
     splits = sorted({row.split for row in rows})
     frames = [own for split in splits for own in by_frame(r for r in rows if r.split == split)]
     jobs = list(product(zip(frames, map(facts_of, frames), strict=True), kinds))
-    talks, rejected = [], Counter[str]()
+    conversations, rejected = [], Counter[str]()
     with progress(client.name, len(jobs), "replies") as done:
         for (frame, facts), kind in jobs:
             row = frame[0]
@@ -91,13 +91,15 @@ def write_about(
                 name = f"{row.image_key[:12]}-{row.split}-{kind.replace(' ', '-')}"
                 label = f"model-labelled: {client.name}"
                 keys = tuple(sorted({own.key for own in frame}))
-                talks.append(Conversation(name, _turns(row, pairs), kind, row.split, label, keys))
+                conversations.append(
+                    Conversation(name, _turns(row, pairs), kind, row.split, label, keys)
+                )
             done(1)
     for fault, count in rejected.items():
         log.warning("Rejected %d of %d replies: %s", count, len(jobs), fault)
-    if not talks:
+    if not conversations:
         raise LogitbankError(f"No reply of {client.name} was usable. {REMEDY}")
-    return talks
+    return conversations
 
 
 def _messages(kind: ConversationKind, facts: str) -> Messages:

@@ -63,7 +63,7 @@ class Grounding(TrainedOnce[GroundingCheckpoint]):
         taught = self.examples
         boxes = bytes_digest(np.nan_to_num(taught.boxes, nan=-1).tobytes())
         rows = [[row.key, row.answer] for row in taught.rows]
-        start = self.vit and self.vit.digests
+        start = self.vit.digests if self.vit else None
         code = training_code("grounding", "grounding")
         return digest([code, self.about, rows, boxes, taught.replies, start])
 

@@ -46,7 +46,9 @@ class Tuning(TrainedOnce[Adapter]):
     def frames(self) -> list[list[Exchange]]:
         """What is said about each image, in an order that depends on content alone."""
         exchanges = [Exchange.of(row, self.base.prompt) for row in self.rows]
-        exchanges += [exchange for talk in self.conversations for exchange in talk.exchanges()]
+        exchanges += [
+            exchange for conversation in self.conversations for exchange in conversation.exchanges()
+        ]
         frames: dict[str, list[Exchange]] = {}
         for exchange in sorted(exchanges, key=_identity):
             frames.setdefault(subject_of(exchange.turns), []).append(exchange)
@@ -54,12 +56,17 @@ class Tuning(TrainedOnce[Adapter]):
 
     @property
     def images(self) -> list[Row]:
-        return [*self.rows, *(row for talk in self.conversations for row in images_in(talk.turns))]
+        return [
+            *self.rows,
+            *(row for conversation in self.conversations for row in images_in(conversation.turns)),
+        ]
 
     @cached_property
     def about(self) -> dict[str, Any]:
         tuned = self.kind != "none"
-        keys = {row.key for row in self.rows}.union(*(talk.rows for talk in self.conversations))
+        keys = {row.key for row in self.rows}.union(
+            *(conversation.rows for conversation in self.conversations)
+        )
         return {
             **tuning_record(self.base, self.kind, self.settings, self.seed),
             "answers": sorted({row.answer for row in self.rows}),
@@ -109,18 +116,18 @@ def require_tunable(base: VlmSpec) -> None:
 
 
 def in_split(
-    talks: Iterable[Conversation], rows: Iterable[Row], split: str, otherwise: str = "train"
+    conversations: Iterable[Conversation], rows: Iterable[Row], split: str, otherwise: str = "train"
 ) -> list[Conversation]:
     """A conversation about a held-out image is held out, whatever its file says."""
     splits: dict[str, set[str]] = {}
     for row in rows:
         splits.setdefault(row.image_key, set()).add(row.split)
 
-    def split_of(talk: Conversation) -> str:
-        found = {s for row in images_in(talk.turns) for s in splits.get(row.image_key, ())}
-        return next((s for s in reversed(SPLITS) if s in found | {talk.split}), otherwise)
+    def split_of(conversation: Conversation) -> str:
+        found = {s for row in images_in(conversation.turns) for s in splits.get(row.image_key, ())}
+        return next((s for s in reversed(SPLITS) if s in found | {conversation.split}), otherwise)
 
-    return [talk for talk in talks if split_of(talk) == split]
+    return [conversation for conversation in conversations if split_of(conversation) == split]
 
 
 def _identity(exchange: Exchange) -> str:

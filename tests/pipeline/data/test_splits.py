@@ -15,9 +15,9 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data import likeness
-from logitbank.pipeline.data.cells import drawn_split
 from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.splits import overlap_across
+from logitbank.pipeline.data.splitting import drawn_split
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.generation.passages import gather
 from logitbank.pipeline.generation.video import Cutting
