@@ -59,7 +59,12 @@ def test_a_stage_by_hand_never_writes_into_dvcs_cache(tracked, capsys, link):
 def interrupted_repro(at_stage):
     """What `dvc repro` printed, given Ctrl-C as it started this stage."""
     with subprocess.Popen(
-        ["dvc", "repro"], stdout=subprocess.PIPE, text=True, start_new_session=True
+        ["dvc", "repro"],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell has its background jobs ignore Ctrl-C, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         printed = ""
         for line in process.stdout:
