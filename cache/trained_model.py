@@ -21,6 +21,8 @@ from logitbank.cache.keys import checked_key
 from logitbank.cache.software import software
 
 FORMAT_VERSION = 1
+# Where a trained model carries an encoder that came from a folder, and so has no hub name.
+ENCODER_FOLDER = "encoder"
 
 
 class TrainedModel(Artifact):

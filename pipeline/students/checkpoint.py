@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
-from logitbank.cache.trained_model import TrainedModel
+from logitbank.cache.trained_model import ENCODER_FOLDER, TrainedModel
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import StudentSettings
 
@@ -18,6 +18,7 @@ METHOD_STATE = "carried.safetensors"
 
 class Checkpoint(TrainedModel):
     kind, weights, command, noun = "student", WEIGHTS, "train-student", "a student"
+    members = frozenset({"student.json", WEIGHTS, METHOD_STATE, ENCODER_FOLDER})
 
     def __init__(self, folder: Path | str) -> None:
         super().__init__(folder)

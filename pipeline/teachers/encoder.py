@@ -12,6 +12,7 @@ from PIL import Image
 from logitbank.cache.digests import DigestMemo
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing
+from logitbank.cache.trained_model import ENCODER_FOLDER
 from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images import load_image
@@ -29,8 +30,6 @@ TRANSFORMERS = {"dinov2", "dinov2_with_registers", "vit", "deit"}
 # Width and height, as in the features that LMT++ was published with.
 CONVOLUTIONAL_SIZE = (256, 300)
 TRANSFORMER_SIZE = (224, 224)
-# Where a trained model carries an encoder that came from a folder, and so has no hub name.
-ENCODER_FOLDER = "encoder"
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.files import damaged_files, is_litter, read_sealed, require_checksum
 from logitbank.cache.store import Store
-from logitbank.cache.trained_model import TrainedModel
+from logitbank.cache.trained_model import ENCODER_FOLDER, TrainedModel
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.teachers.encoder import ENCODER_FOLDER
 from logitbank.pipeline.vlm.adapter import Adapter
 
 MODELS: tuple[type[TrainedModel], ...] = (Checkpoint, Adapter, GroundingCheckpoint)

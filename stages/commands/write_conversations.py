@@ -47,7 +47,8 @@ def write_conversations(
     )
     files.write_conversations(out, conversations, layout, None)
     print(
-        f"Wrote {len(conversations):,} model-labelled conversations to {out}. Review them before use."
+        f"Wrote {len(conversations):,} model-labelled conversations to {out}. "
+        "Review them before use."
     )
 
 

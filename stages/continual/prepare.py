@@ -25,7 +25,8 @@ class Prepare(StepStage):
         task.split("train")
         rows = [[row.image, row.key, row.answer, row.split, row.group] for row in task.rows]
         split = [asdict(task.split_record), task.declares_overlap]
-        return super().stamps() | {self._task_stamp: [rows, split]}
+        # The outputs carry the task's name, by which `retire` finds them.
+        return super().stamps() | {self._task_stamp: [self.step.task.name, rows, split]}
 
     def run(self) -> None:
         step, project, task = self.step, self.project, self.step.read_task()

@@ -41,7 +41,7 @@ class ContinualReporting(Reporting):
         """It states what tasks share with training rows, which it does not depend on."""
         tasks = [step.read_task() for step in steps_of(self.project) if not step.frozen]
         rows = [[(row.image_key, row.split, row.group) for row in task.rows] for task in tasks]
-        return [self.project.code_of_methods, rows]
+        return [self.project.code_of_methods, rows, self.project.params.demo]
 
     def report(self) -> "Report":
         from logitbank.pipeline.report.continual import continual_report

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
@@ -61,6 +62,10 @@ def new_project(
     # Written out, so that they can be edited, and swept with `dvc exp run -S`.
     names = dict.fromkeys(method.varies or method.name for method in project.methods)
     options = {name: project.options[name].model_dump() for name in names}
+    for method in project.methods:
+        shared = set(options[method.varies or method.name])
+        if own := project.options[method.name].model_dump(exclude=shared):
+            options[method.name] = own
     return project.with_params(project.params.model_copy(update={"options": options}))
 
 

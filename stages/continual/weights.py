@@ -25,6 +25,9 @@ class WeighTeachers(StepStage):
     def metrics(self) -> list[Path]:
         return [self.step.weights_file]
 
+    def stamped(self) -> object:
+        return [super().stamped(), self.project.params.demo]
+
     def run(self) -> None:
         runs, record = StepRuns(self.step), dict[str, Any]()
         for method, seed in self.project.runs:

@@ -35,7 +35,7 @@ class EvaluateLvlm(LvlmStage):
 
     def stamped(self) -> object:
         params, judge = self.project.params, self.project.client(self.project.params.judge)
-        return [judge.recipe if judge else None, params.rivals]
+        return [judge.recipe if judge else None, params.rivals, params.demo]
 
     def run(self) -> None:
         from logitbank.pipeline.report.lvlm import Evaluation

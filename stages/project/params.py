@@ -23,7 +23,7 @@ from logitbank.pipeline.settings import (
 Text = Annotated[str, Field(min_length=1)]
 Prompt = Annotated[str, Field(pattern=r"\{question\}")]
 Seed = Annotated[int, Field(ge=0)]
-# Older YAML, which `dvc exp run -S` reads, takes these for true and false unless they are quoted.
+# Older YAML, which `dvc exp run -S` reads, takes these for true and false, and 1:30 for a number.
 BOOLEANS = ("y", "n", "yes", "no", "on", "off")
 Checked = TypeVar("Checked", bound=Settings)
 
@@ -89,13 +89,17 @@ def as_document(value: Any) -> Any:
                     document.yaml_add_eol_comment(f"# {comment}", name, column=0)
         return document
     if isinstance(value, dict):
-        return {as_document(k) if k in BOOLEANS else k: as_document(v) for k, v in value.items()}
+        return {_key(k): as_document(v) for k, v in value.items()}
     if isinstance(value, list | tuple):
         items = CommentedSeq(map(as_document, value))
         if not any(isinstance(item, dict) for item in items):
             items.fa.set_flow_style()
         return items
     return DoubleQuotedScalarString(value) if isinstance(value, str) else value
+
+
+def _key(name: str) -> str:
+    return DoubleQuotedScalarString(name) if name in BOOLEANS or ":" in name else name
 
 
 def _comment(field: FieldInfo) -> str:

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import get_args
 
 from logitbank.cache.files import publishing
+from logitbank.cache.trained_model import ENCODER_FOLDER
 from logitbank.pipeline.defaults import BaselineDesign, ReplyDesign
 from logitbank.pipeline.lvlm.settings import GroundingSettings
-from logitbank.pipeline.teachers.encoder import ENCODER_FOLDER, EncoderSpec, include_encoder
+from logitbank.pipeline.teachers.encoder import EncoderSpec, include_encoder
 from logitbank.pipeline.vlm.adapter import Adapter, LvlmModel
 
 WEIGHTS, ADAPTER_FOLDER = "grounding.safetensors", "adapter"

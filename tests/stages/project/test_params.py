@@ -68,7 +68,7 @@ def test_init_writes_every_setting_and_it_reads_back_the_same(preset):
 
 
 def test_spellings_that_yaml_could_misread_stay_text():
-    words = ["no", "yes", "on", "off", "y", "n", "true", "null", "~", "1", "1.0"]
+    words = ["no", "yes", "on", "off", "y", "n", "true", "null", "~", "1", "1.0", "1:30"]
     params = continual.new_project(Path(), [], None, [], [], None).params
     teacher = params.teacher.model_copy(update={"spellings": {word: word for word in words}})
     params = params.model_copy(update={"teacher": teacher})
