@@ -11,6 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import holds_only, publishing, require_replaceable, scratch_in
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
+from logitbank.cache.trained_model import TEXT_ENCODER_FOLDER
 from logitbank.pipeline.api.history import HISTORY, History, PastStep
 from logitbank.pipeline.api.model import Model
 from logitbank.pipeline.data.leaks import require_no_leaks
@@ -33,9 +34,9 @@ from logitbank.pipeline.settings import (
 )
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
-from logitbank.pipeline.teachers.encoder import ENCODER_FOLDER, EncoderSpec, include_encoder
+from logitbank.pipeline.teachers.encoder import EncoderSpec, include_encoder
 from logitbank.pipeline.teachers.own import Function
-from logitbank.pipeline.teachers.text_encoder import TEXT_ENCODER_FOLDER, TextEncoderSpec
+from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.training.builder import Learner, RunBuilder
 from logitbank.pipeline.training.targets import CachedTeacher
 
@@ -208,6 +209,5 @@ def _student(section: Mapping[str, Any], code: Path) -> Architecture:
 def _require_room(out: Path, history: History) -> None:
     if out in [step.student for step in history.steps]:
         raise LogitbankError(f"{out} holds an earlier step's student. Give each step a folder.")
-    names = {HISTORY, Checkpoint.about_file(out).name, ENCODER_FOLDER, TEXT_ENCODER_FOLDER}
-    is_ours = (out / HISTORY).is_file() and holds_only(out, {*names, *Checkpoint(out).files})
+    is_ours = (out / HISTORY).is_file() and holds_only(out, {HISTORY, *Checkpoint.members})
     require_replaceable(out, "a student that `train_step` wrote", is_ours)

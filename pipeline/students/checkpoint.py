@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
-from logitbank.cache.trained_model import TrainedModel
+from logitbank.cache.trained_model import ENCODER_FOLDER, TEXT_ENCODER_FOLDER, TrainedModel
 from logitbank.cache.values import Values
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import STUDENT_KINDS, StudentSettings
@@ -23,6 +23,9 @@ HELD_QUESTIONS = "questions.safetensors"
 
 class Checkpoint(TrainedModel):
     kind, weights, command, noun = "student", WEIGHTS, "train-student", "a student"
+    members = frozenset(
+        {"student.json", WEIGHTS, METHOD_STATE, HELD_QUESTIONS, ENCODER_FOLDER, TEXT_ENCODER_FOLDER}
+    )
 
     def __init__(self, folder: Path | str, like: Architecture | None = None) -> None:
         """It runs no code. A student of the user's own gets its class from `like`, if equal."""

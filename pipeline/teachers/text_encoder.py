@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from logitbank.cache.digests import DigestMemo
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.trained_model import TEXT_ENCODER_FOLDER
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
@@ -24,8 +25,6 @@ BERT_KIN = {
 }
 FAST_TOKENIZER = "tokenizer.json"
 VOCABULARIES = (FAST_TOKENIZER, "vocab.txt", "vocab.json", ".model")
-# Where a trained model carries a text encoder that came from a folder.
-TEXT_ENCODER_FOLDER = "text-encoder"
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class CachedTeacher:
         store: Store,
         rows: Sequence[Row],
         spelled: Mapping[str, str],
-        transform: str = "inverse",
+        transform: str,
         validation: tuple[Store, Sequence[Row]] | None = None,
     ) -> None:
         """`spelled` maps each answer to its label. `transform` makes logits of a VLM's loss.

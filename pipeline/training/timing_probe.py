@@ -12,7 +12,7 @@ from logitbank.pipeline.students.loading import new_student
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.training.loop import train_step
-from logitbank.pipeline.training.trainer import repeatable, speed_up
+from logitbank.pipeline.training.trainer import optimiser_for, repeatable, speed_up
 
 QUESTION = "What is the state of the grasper?"
 
@@ -22,9 +22,10 @@ def seconds_a_row(
     settings: Architecture, patches: int, batch_size: int, has_text_encoder: bool
 ) -> float:
     """Of plain training, on made-up features. A method with rows of its own takes longer."""
-    student = new_student(settings, (patches, 512), ["yes", "no"], 512 * has_text_encoder)
+    question_width = 512 if has_text_encoder else 0
+    student = new_student(settings, (patches, 512), ["yes", "no"], question_width)
     speed_up(student)
-    optimiser = torch.optim.Adam(student.parameters(), fused=True)
+    optimiser = optimiser_for(student)
     features = torch.randn(batch_size, patches, 512, device=student.head.weight.device)
     known = {question_key(QUESTION): np.ones(512, np.float32)}
     questions = with_features(batch_size * [QUESTION], known, features.device)

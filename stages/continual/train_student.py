@@ -11,6 +11,7 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
+from logitbank.cache.trained_model import TEXT_ENCODER_FOLDER
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
@@ -18,7 +19,6 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoder import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
-from logitbank.pipeline.teachers.text_encoder import TEXT_ENCODER_FOLDER
 from logitbank.pipeline.versions import raised
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
 from logitbank.stages.continual.step import Step, StepStage

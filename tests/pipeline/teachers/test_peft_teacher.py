@@ -183,7 +183,7 @@ def test_a_hub_adapter_is_checked_without_its_weights_and_its_base_can_be_pinned
     monkeypatch.setattr(hub, "download", download)
     monkeypatch.setattr(hub, "published_digest", lambda *_: published)
     assert peft_base("lab/tuned") == "lab/base"
-    spec = VlmSpec.find_pinned(lambda name: f"{name}@abc", "lab/tuned")
+    spec = VlmSpec.find("lab/tuned", pinned=lambda name: f"{name}@abc")
     assert asked[-1] == ("lab/base", "abc") and digest(spec.recipe) == expected
     spec.check([rows[0]], ANSWERS)
     edit(revision="v2")

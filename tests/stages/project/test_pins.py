@@ -6,12 +6,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
+import peft
 import pytest
+import transformers
 from projects import run, set_params
 
 from logitbank.cache import digests
 from logitbank.cache.bank import Bank
-from logitbank.cache.files import read_json
+from logitbank.cache.files import read_json, write_json
 from logitbank.pipeline import defaults
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.stages.project.params import load_yaml
@@ -119,3 +121,15 @@ def test_an_lvlm_project_pins_its_local_models_only(hub, task, monkeypatch):
     assert read_json(PINS) == {NAME: FIRST, "lab/writer": FIRST}
     hub.head = SECOND
     assert surveyed() == before
+
+
+def test_the_base_of_a_peft_adapter_is_pinned_too(hub, project, model_folder):
+    base = transformers.AutoModelForImageTextToText.from_pretrained(model_folder("idefics3"))
+    tuned = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    tuned.save_pretrained("tuned")
+    config = Path("tuned/adapter_config.json")
+    write_json(config, read_json(config) | {"base_model_name_or_path": NAME})
+    set_params(teacher={"model": "tuned"})
+    assert run("survey") == 0 and read_json(PINS) == {NAME: FIRST}
+    before, hub.head = read_json(Path("work/inputs/teacher-2.json")), SECOND
+    assert run("survey") == 0 and read_json(Path("work/inputs/teacher-2.json")) == before
