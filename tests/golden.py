@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import tiny_contrastive
 import tiny_encoders
 import tiny_models
 import torch
@@ -29,6 +30,7 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.conversations.writing import KINDS, write_about
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students import loading
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -49,6 +51,7 @@ INPUTS = {
     **{name: [] for name in ("preparation", "encoding", "scoring", "inference", "conversations")},
     "text-encoding": [],
     "row-gradients": [],
+    **{name: [] for name in ("contrastive", "own-teacher")},
     "training": ["preparation", "encoding", "inference"],
     "weights": PROJECT[:-1],
     **{
@@ -79,6 +82,18 @@ def saved(name):
     for part in (fix_weights(model), processor):
         part.save_pretrained(Path("models", name))
     return str(Path("models", name).resolve())
+
+
+def contrastive(name):
+    model, processor = tiny_contrastive.build(name)
+    for part in (fix_weights(model), processor):
+        part.save_pretrained(Path("contrastive", name))
+    return Path("contrastive", name)
+
+
+def by_colour(images, questions, answers):
+    pairs = zip(images, questions, strict=True)
+    return [[np.mean(image) / len(question + a) for a in answers] for image, question in pairs]
 
 
 def sample(values):
@@ -122,6 +137,11 @@ def frozen_models():
             sample(VlmSpec.find(saved(name)).load().score(rows, answers))
             for name in ("idefics3", "qwen2-vl", "instructblip", "llava-mistral")
         ],
+        "contrastive": [
+            sample(find_teacher(contrastive(name)).load().score(rows, answers))
+            for name in ("clip", "siglip")
+        ],
+        "own-teacher": sample(find_teacher(by_colour).load().score(rows, answers)),
         "inference": [
             sample(student.eval()(patches, ["Where is it?"]).detach()) for student in students
         ],

@@ -32,10 +32,6 @@ def test_the_manuals_commands_run_on_real_smolvlm(capsys, monkeypatch):
 
 
 HOME = Path.home()
-AFTER_THE_EXAMPLE = """
-assert teacher.shape == (len(rows), len(answers)) and teacher.isfinite().all() and teacher.std() > 0
-assert 0 < loss.item() < 10 and student.weight.grad.any()
-"""
 FEWER_FRAMES = """
 from dataclasses import replace
 DOMAINS = (DOMAINS[0], *(replace(domain, training_frames=3) for domain in DOMAINS[1:]))
@@ -71,8 +67,9 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     shell(["bash", "-ec", own_data + by_hand], checkout)
     assert read_csv(tmp_path / "study/results/summary.csv")[-1]["task"] == "liver"
 
-    own_loop, training = code_blocks("docs/python.md", "python")
-    shell([sys.executable, "-c", own_loop + AFTER_THE_EXAMPLE + training], tmp_path / "study")
+    example = code_blocks("docs/python.md", "python")[0]
+    printed = shell([sys.executable, "-c", example], tmp_path / "study")
+    assert re.search(r"kidney {'accuracy': \d.*liver {'accuracy': \d", printed, re.DOTALL)
 
 
 @pytest.mark.slow

@@ -23,14 +23,6 @@ from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 
 TOLERANCE = 2e-3
 ANSWERS = ["left", "left-top", "left-top corner", "no", "Tissue_Manipulation"]
-SCORERS = {
-    "smolvlm2": DecoderScorer,
-    "gemma3": DecoderScorer,
-    "paligemma": CopiedCacheScorer,
-    "llava-onevision": CopiedCacheScorer,
-    "internvl": CopiedCacheScorer,
-    "instructblip-vicuna": CopiedCacheScorer,
-}
 
 
 @pytest.fixture
@@ -55,15 +47,6 @@ def edit(file, **changes):
 def assert_agree(scorer, oracle, rows, answers=ANSWERS):
     expected = oracle.score(rows, answers)
     np.testing.assert_allclose(scorer.score(rows, answers), expected, rtol=0, atol=TOLERANCE)
-
-
-@pytest.mark.parametrize("name", SCORERS)
-def test_it_passes_the_check_and_agrees_with_the_plain_scorer(find, rows, name):
-    spec = find(name)
-    spec.check([rows[0]], ANSWERS)
-    teacher = spec.load()
-    assert type(teacher) is SCORERS[name]
-    assert_agree(teacher, PlainScorer(spec.stock()), rows)
 
 
 @pytest.mark.parametrize("name", ["smolvlm2", "llava-onevision", "internvl"])
@@ -94,7 +77,6 @@ def test_gemma_replies_in_the_trie_as_it_does_alone(find, rows):
 
 @pytest.mark.network
 def test_real_smolvlm2_gets_the_inputs_that_its_own_processor_gives(monkeypatch):
-
     spec = VlmSpec.find("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     ours, image = spec.tokenization(), Image.radial_gradient("L").convert("RGB")
     monkeypatch.setattr(processing_smolvlm, "num2words", str)

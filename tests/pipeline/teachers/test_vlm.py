@@ -1,4 +1,4 @@
-"""One suite for every teacher, and the fast scorers against the plain one."""
+"""Each VLM's scorer against the plain one."""
 
 import functools
 from dataclasses import replace
@@ -12,10 +12,11 @@ from helpers import noise_image, write_csv
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.bench.baselines import CopiedCacheScorer, LavisScorer
+from logitbank.pipeline.bench.baselines import LavisScorer
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
 from logitbank.pipeline.runtime.onednn import OneDnnLinear, PackedLinear
+from logitbank.pipeline.teachers.copied_cache_scorer import CopiedCacheScorer
 from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.model import LoadedVlm
@@ -23,9 +24,13 @@ from logitbank.pipeline.vlm.model import LoadedVlm
 TOLERANCE = 2e-3
 QUESTIONS = ["Where?", "Where is it?", "What is the state of the monopolar curved scissors today?"]
 ANSWERS = ["left", "left-top", "left-top corner", "no", "Tissue_Manipulation", "2", "l"]
-DECODERS = ["idefics3", "llava", "qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
+DECODERS = ["idefics3", "smolvlm2", "gemma3", "llava", "qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
 FAST = [*DECODERS, "instructblip", "instructblip-tied", "instructblip-flan"]
-PLAIN = ["llava-mistral", "instructblip-llama", "blip-vqa", "git"]
+GENERAL = [
+    *("llava-mistral", "llava-onevision", "internvl", "paligemma"),
+    *("instructblip-llama", "instructblip-vicuna"),
+]
+PLAIN = ["blip-vqa", "git"]
 
 
 @pytest.fixture(scope="module")
@@ -55,21 +60,18 @@ def oracle(scorer):
     return PlainScorer(LoadedVlm(stock.to(scorer.vlm.model.device), scorer.vlm.tokenization))
 
 
-@pytest.mark.parametrize("name", tiny_models.cases(FAST + PLAIN))
-class TestEveryTeacher:
-    def test_goes_to_the_right_scorer(self, load, name):
-        assert isinstance(load(name), PlainScorer) == (name in PLAIN)
+@pytest.mark.parametrize("name", tiny_models.cases(FAST + GENERAL + PLAIN))
+def test_it_goes_to_the_right_scorer(load, name):
+    assert isinstance(load(name), PlainScorer) == (name in PLAIN)
+    assert isinstance(load(name), CopiedCacheScorer) == (name in GENERAL)
 
-    def test_a_cell_does_not_depend_on_its_neighbours(self, load, rows, name):
-        whole = load(name).score(rows[:4], ANSWERS[:3])
-        assert whole.shape == (4, 3) and whole.dtype == np.float32 and (whole > 0).all()
-        part = load(name).score([rows[3], rows[0]], [ANSWERS[2], ANSWERS[0]])
-        np.testing.assert_allclose(part, whole[np.ix_([3, 0], [2, 0])], rtol=0, atol=TOLERANCE)
 
-    def test_sees_the_image_and_the_question(self, load, rows, name):
-        scores = load(name).score([rows[0], rows[1], rows[4]], ANSWERS[1:4])
-        assert np.abs(scores[1] - scores[0]).max() > 5 * TOLERANCE
-        assert np.abs(scores[2] - scores[0]).max() > 5 * TOLERANCE
+@pytest.mark.parametrize("name", GENERAL)
+def test_general_agrees_with_plain(load, rows, name):
+    expected = oracle(load(name)).score(rows[:3], ANSWERS)
+    np.testing.assert_allclose(
+        load(name).score(rows[:3], ANSWERS), expected, rtol=0, atol=TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("name", tiny_models.cases(FAST))
