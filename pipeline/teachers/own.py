@@ -76,13 +76,33 @@ class OwnSpec:
         return vars(replace(self, made=None))
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
-        teacher = self.load()
-        first, second = (teacher.score(rows[:4], answers) for _ in range(2))
+        # Spread out, as neighbouring rows show one image.
+        teacher, sample = self.load(), rows[:: max(1, len(rows) // 4)][:4]
+        first, second = (teacher.score(sample, answers) for _ in range(2))
         if not np.allclose(first, second, rtol=1e-3, atol=1e-3, equal_nan=True):
             raise LogitbankError(
                 f"The teacher {self.name} gives other scores each time that it is asked, so they "
                 "cannot be cached. Call `.eval()` on the models that it uses."
             )
+        # Cells of different calls end up side by side, so a call's other cells must not matter.
+        half = (len(answers) + 1) // 2
+        if self._differ(first[-2:], teacher.score(sample[-2:], answers)):
+            raise LogitbankError(
+                f"The teacher {self.name} gives a row other scores beside other rows, so they "
+                "cannot be cached. Call `.eval()` on the models that it uses, and mask any padding."
+            )
+        if self._differ(first[:, ::-1][:, :half], teacher.score(sample, answers[::-1][:half])):
+            raise LogitbankError(
+                f"The teacher {self.name} gives an answer another score beside other answers, so "
+                "they cannot be cached. Return logits, with no softmax. If its outputs have a "
+                "fixed order, list them in an attribute `answers`."
+            )
+
+    def _differ(self, first: Values, second: Values) -> bool:
+        """By more than half precision explains. What is not finite is refused elsewhere."""
+        with np.errstate(invalid="ignore"):
+            allowed = self.tolerance * np.abs(first).mean() + 1e-3
+            return bool(np.abs(first - second).mean() > allowed)
 
     def load(self) -> "OwnTeacher":
         with _blaming(self.name):
@@ -115,7 +135,8 @@ class OwnTeacher:
         if logits.shape != (wanted := (len(images), len(own or answers))):
             raise LogitbankError(
                 f"The teacher {self._name} gave an array of shape {logits.shape}. It must give "
-                f"one logit for each row and answer, which here is {wanted}."
+                f"one logit for each row and answer, which here is {wanted}. If its outputs are "
+                "fixed, list them in an attribute `answers`."
             )
         return logits[:, [own.index(answer) for answer in answers]] if own else logits
 

@@ -1,0 +1,41 @@
+"""Mistakes in a teacher of the user's own that would cache wrong scores, or harm its model."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from logitbank.pipeline.api import LogitbankError, cache_llm, read_task
+from logitbank.pipeline.scoring.choosing import find_teacher
+
+ANSWERS = ["yes", "no", "left"]
+
+
+@pytest.fixture
+def rows(task):
+    return read_task(task).split("train")
+
+
+def lengths(images, questions, answers):
+    return torch.tensor([[float(len(q) % len(a) + len(a)) for a in answers] for q in questions])
+
+
+def normalised(norm, images, questions, answers):
+    colours = torch.tensor(np.array([np.mean(image, (0, 1)) for image in images])).float()
+    return norm(colours)[:, :1] * lengths(images, questions, answers)
+
+
+@pytest.mark.parametrize(
+    ("teacher", "cause"),
+    [
+        (lambda *call: lengths(*call).softmax(1), "no softmax"),
+        (lambda *call: lengths(*call).log_softmax(1), "no softmax"),
+        (lambda images, questions, _: lengths(images, questions, ANSWERS), "attribute `answers`"),
+        (functools.partial(normalised, torch.nn.BatchNorm1d(3)), "beside other rows"),
+    ],
+)
+def test_a_score_that_depends_on_the_rest_of_its_call_is_refused(rows, teacher, cause):
+    with pytest.raises(LogitbankError, match=cause):
+        cache_llm(rows, ANSWERS, teacher, "s.zarr")
