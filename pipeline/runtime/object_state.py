@@ -149,6 +149,31 @@ class StateReader:
         return text
 
 
+class _ModuleFinder(StateReader):
+    """It goes where a `StateReader` does, and reads no weights and no files."""
+
+    def modules(self, value: object) -> list[torch.nn.Module]:
+        self.of(value)
+        return [met for met, _ in self._met.values() if isinstance(met, torch.nn.Module)]
+
+    def _compound(self, value: Any) -> State:
+        is_data = isinstance(value, torch.Tensor | np.ndarray | bytes)
+        return None if is_data else super()._compound(value)
+
+    def _text(self, text: str) -> State:
+        return text
+
+
+def running_statistics(value: object) -> list[torch.Tensor]:
+    """The buffers that a call of `value` would move, as their layers are in training mode."""
+    return [
+        buffer
+        for module in _ModuleFinder(FileDigests(None), Path()).modules(value)
+        if module.training and getattr(module, "track_running_stats", False)
+        for buffer in module.buffers(recurse=False)
+    ]
+
+
 def _tensor(tensor: torch.Tensor) -> State:
     plain = tensor.detach().cpu()
     plain = plain.dequantize() if plain.is_quantized else plain.to_dense()

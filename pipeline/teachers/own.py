@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from PIL.Image import Image
@@ -23,6 +23,9 @@ from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.runtime.own_code import load_own_file
 from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.versions import VERSIONS
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Function = Callable[..., Any]
 
@@ -111,12 +114,15 @@ class OwnSpec:
 
 class OwnTeacher:
     def __init__(self, name: str, function: Function) -> None:
+        from logitbank.pipeline.runtime.object_state import running_statistics
+
         if not callable(function):
             raise LogitbankError(
                 f"The teacher {name} is a {type(function).__name__}, which cannot be called. "
                 "Give an `nn.Module` or a function."
             )
         self._name, self.function, self._answers = name, function, _answers_of(function)
+        self._statistics = running_statistics(function)
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         images = {frame[0].image_key: load_image(frame[0]) for frame in by_frame(rows)}
@@ -129,7 +135,7 @@ class OwnTeacher:
 
         own = self._answers
         arguments = (images, questions) if own else (images, questions, list(answers))
-        with _blaming(self._name), _evaluating(self.function):
+        with _blaming(self._name), _evaluating(self.function, self._statistics):
             given = self.function(*arguments)
             logits = torch.as_tensor(given).detach().float().cpu().numpy()
         if logits.shape != (wanted := (len(images), len(own or answers))):
@@ -163,11 +169,13 @@ def _state_of(
 
 
 @contextmanager
-def _evaluating(function: Function) -> Iterator[None]:
-    """With no dropout and no gradients. A module is left in the mode that it was in."""
+def _evaluating(function: Function, statistics: Sequence["Tensor"]) -> Iterator[None]:
+    """With no dropout and no gradients. The user's models keep their mode and `statistics`."""
     import torch
 
-    with ExitStack() as undo, torch.no_grad():
+    with torch.no_grad(), ExitStack() as undo:
+        for buffer in statistics:
+            undo.callback(buffer.data.copy_, buffer.clone())
         if isinstance(function, torch.nn.Module):
             for module in function.modules():
                 undo.callback(setattr, module, "training", module.training)

@@ -39,3 +39,11 @@ def normalised(norm, images, questions, answers):
 def test_a_score_that_depends_on_the_rest_of_its_call_is_refused(rows, teacher, cause):
     with pytest.raises(LogitbankError, match=cause):
         cache_llm(rows, ANSWERS, teacher, "s.zarr")
+
+
+def test_a_model_that_was_left_in_training_mode_keeps_its_statistics(rows):
+    norm = torch.nn.BatchNorm1d(3)
+    with pytest.raises(LogitbankError, match="eval"):
+        cache_llm(rows, ANSWERS, lambda *call: normalised(norm, *call), "s.zarr")
+    assert norm.running_mean.tolist() == [0, 0, 0] and norm.num_batches_tracked == 0
+    cache_llm(rows, ANSWERS, functools.partial(normalised, norm.eval()), "s.zarr")
