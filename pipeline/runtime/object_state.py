@@ -4,6 +4,8 @@ It is for objects of the user's own, which have no version and may have no file.
 takes in too much, which costs a second pass, and never too little, which would be stale.
 """
 
+import functools
+import gc
 import inspect
 import sys
 import sysconfig
@@ -76,6 +78,8 @@ class StateReader:
                 return self._read([value.__func__, value.__self__])
             case types.FunctionType():
                 return self._function(value)
+            case functools._lru_cache_wrapper() if not _is_installed(inspect.getmodule(value)):
+                return [self._read(value.__wrapped__), self._cached_by(value)]
             case types.CodeType():
                 is_keyed = self._project and Path(value.co_filename).is_relative_to(self._project)
                 return self._read(
@@ -111,6 +115,11 @@ class StateReader:
                 parts = [list(part) if isinstance(part, Iterator) else part for part in saved[1:]]
                 return [self._read(type(value)), self._read(parts)]
         return [self._read(type(value)), getattr(value, "__name__", None), attributes]
+
+    def _cached_by(self, wrapper: Any) -> State:
+        """What `functools.cache` holds, such as a model. Only the collector can see into it."""
+        held = gc.get_referents(wrapper)
+        return sorted({digest(self._read(own)) for own in held if own is not vars(wrapper)})
 
     def _attributes(self, attributes: Mapping[str, object]) -> State:
         """A module's hooks are kept under numbers that count all hooks of the process."""

@@ -47,3 +47,19 @@ def test_a_model_that_was_left_in_training_mode_keeps_its_statistics(rows):
         cache_llm(rows, ANSWERS, lambda *call: normalised(norm, *call), "s.zarr")
     assert norm.running_mean.tolist() == [0, 0, 0] and norm.num_batches_tracked == 0
     cache_llm(rows, ANSWERS, functools.partial(normalised, norm.eval()), "s.zarr")
+
+
+@pytest.mark.parametrize("decorator", ["cache", "lru_cache(maxsize=1)"])
+def test_weights_that_a_cached_function_loads_are_in_the_fingerprint(decorator):
+    Path("weights").mkdir()
+    Path("own.py").write_text(
+        "import functools, pathlib, numpy as np\n"
+        f"@functools.{decorator}\n"
+        "def model(): return np.load(pathlib.Path('weights') / 'scale.npy')\n"
+        "def load(): return lambda i, q, a: model() * np.ones((len(i), len(a)))\n"
+    )
+    recipes = []
+    for scale in (1.0, 2.0, 1.0):
+        np.save("weights/scale.npy", scale)
+        recipes.append(find_teacher("own.py").recipe)
+    assert recipes[0] == recipes[2] != recipes[1]
