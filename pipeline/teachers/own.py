@@ -5,7 +5,7 @@ has an attribute `answers` is called without them, and gives a logit for each of
 """
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -148,8 +148,17 @@ class OwnTeacher:
 
 
 def _answers_of(teacher: object) -> list[str] | None:
+    """Those of a fixed head, in order. A layer or a method may have the same name."""
     answers = getattr(teacher, "answers", None)
-    return None if answers is None else list(map(str, answers))
+    if answers is None or callable(answers):
+        return None
+    # The order of a dictionary's keys need not be that of the outputs.
+    if isinstance(answers, Mapping | Set | str) or not isinstance(answers, Iterable):
+        raise LogitbankError(
+            f"The teacher's `answers` is a {type(answers).__name__}. Make it a list that names "
+            "the teacher's outputs in order."
+        )
+    return list(map(str, answers))
 
 
 def _state_of(

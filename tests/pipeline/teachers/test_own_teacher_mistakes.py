@@ -63,3 +63,16 @@ def test_weights_that_a_cached_function_loads_are_in_the_fingerprint(decorator):
         np.save("weights/scale.npy", scale)
         recipes.append(find_teacher("own.py").recipe)
     assert recipes[0] == recipes[2] != recipes[1]
+
+
+class Lengths(torch.nn.Module):
+    forward = staticmethod(lengths)
+
+
+def test_only_a_list_names_a_fixed_heads_answers(rows):
+    teacher = Lengths()
+    teacher.answers = {"no": 1, "yes": 0}
+    with pytest.raises(LogitbankError, match="Make it a list"):
+        cache_llm(rows, ANSWERS, teacher, "s.zarr")
+    teacher.answers = torch.nn.Embedding(3, 2)
+    assert cache_llm(rows, ANSWERS, teacher, "s.zarr").labels == ANSWERS
