@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -14,7 +15,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import scratch_in
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import find_teacher, labels_for
@@ -51,10 +52,26 @@ def import_scores(
     rows: Sequence[Row], answers: Sequence[str], logits: ArrayLike, out: str | Path
 ) -> Store:
     """Make the store `out` from logits, as rows × answers, that were computed elsewhere."""
-    if hasattr(logits, "detach"):
+    answers = list(map(str, answers))
+    if hasattr(logits, "columns"):
+        logits = _by_name(logits, answers)
+    elif hasattr(logits, "detach"):
         logits = logits.detach().float().cpu()
     write_logits(rows, answers, logits, Path(out), name=Path(out).stem)
     return Store(out)
+
+
+def _by_name(frame: Any, answers: Sequence[str]) -> ArrayLike:
+    """A DataFrame's columns in the order of `answers`, unless they are only numbered."""
+    columns = [answer_name(str(column)) for column in frame.columns]
+    if not (lacking := [answer for answer in answers if answer_name(answer) not in columns]):
+        return frame.iloc[:, [columns.index(answer_name(answer)) for answer in answers]]
+    if list(frame.columns) != list(range(len(columns))):
+        raise LogitbankError(
+            f"The logits have no column named {lacking[0]!r}. Name a column as each answer, or "
+            "give an array in the answers' order."
+        )
+    return frame
 
 
 @contextmanager
