@@ -8,7 +8,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.cache.unpacked import UnpackedRows
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.settings import DistillSettings
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class WithLogits:
         opened.require_writable()
         self.dataset = dataset
         self._teachers = [
-            UnpackedRows(store, keys, answers or store.labels, array, opened.root)
+            UnpackedRows(store, keys, _labels(store, answers), array, opened.root)
             for store in (own if isinstance(own, Store) else Store(own) for own in stores)
         ]
 
@@ -61,6 +61,14 @@ class WithLogits:
             items = [self.dataset[index] for index in indices]
         logits = ([from_numpy(teacher[index]) for index in indices] for teacher in self._teachers)
         return list(zip(items, *logits, strict=True))
+
+
+def _labels(store: Store, answers: Sequence[str] | None) -> list[str]:
+    """A classifier or a table spells the answers its own way. To any other, spelling matters."""
+    if answers is None:
+        return list(store.labels)
+    own = {answer_name(label): label for label in store.teacher.get("answers") or ()}
+    return [own.get(answer_name(answer), answer) for answer in map(str, answers)]
 
 
 def distillation_loss(

@@ -27,3 +27,15 @@ def test_a_dataframes_columns_are_joined_by_name(rows):
         assert store.read(keys, ["yes", "no"]).tolist() == [[3, 1], [4, 2]]
     with pytest.raises(LogitbankError, match="no column named 'left'"):
         import_scores(rows, ["yes", "left"], frame, "s.zarr")
+
+
+def test_a_loop_finds_a_classifiers_answers_in_any_spelling(rows):
+    def classifier(images, questions):
+        return np.array([[1, 2]] * len(images))
+
+    classifier.answers = ["Tissue_Manipulation", "Idle"]
+    table = import_scores(rows, classifier.answers, [[3, 4]] * 2, "table.zarr")
+    for answers in (["idle", "tissue manipulation"], np.array(classifier.answers[::-1])):
+        store = cache_llm(rows, list(answers), classifier, "s.zarr")
+        _, first, second = WithLogits("ab", rows, store, table, answers=answers)[0]
+        assert (first.tolist(), second.tolist()) == ([2, 1], [4, 3])
