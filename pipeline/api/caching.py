@@ -15,6 +15,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import scratch_in
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
+from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
@@ -29,7 +30,7 @@ from logitbank.pipeline.teachers.own import Function, OwnSpec
 def cache_llm(
     rows: Sequence[Row],
     answers: Sequence[str],
-    model: str | Path | Function,
+    model: str | Path | Store | Function,
     out: str | Path,
     *,
     prompt: str = defaults.PROMPT,
@@ -39,10 +40,14 @@ def cache_llm(
     scheduler: str | None = None,
 ) -> Store:
     """Score rows × answers with any teacher into the store `out`. Only new cells cost."""
-    if not rows or not answers or len(set(answers)) < len(answers):
-        raise LogitbankError("Give at least one row and one answer, and no answer twice.")
+    require_rows(rows)
+    answers = list(map(str, answers))
+    if not answers or len(set(answers)) < len(answers):
+        raise LogitbankError("Give at least one answer, and no answer twice.")
     opened = Bank(bank)
-    found = find_teacher(model, prompt, precision, opened)
+    found = find_teacher(
+        model.path if isinstance(model, Store) else model, prompt, precision, opened
+    )
     with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
         cache_scores(spec, rows, labels_for(spec, answers), Path(out), opened, pool)
     return Store(out)
@@ -52,6 +57,7 @@ def import_scores(
     rows: Sequence[Row], answers: Sequence[str], logits: ArrayLike, out: str | Path
 ) -> Store:
     """Make the store `out` from logits, as rows × answers, that were computed elsewhere."""
+    require_rows(rows)
     answers = list(map(str, answers))
     if hasattr(logits, "columns"):
         logits = _by_name(logits, answers)

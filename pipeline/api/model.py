@@ -12,6 +12,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import question_key
 from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
+from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.images import as_shown, open_image
 from logitbank.pipeline.data.rows import Row, pieces, tidy
 from logitbank.pipeline.metrics import scores
@@ -75,8 +76,7 @@ class Model:
         """The table that `logitbank predict` writes. Only features new to the bank cost."""
         from logitbank.pipeline.scoring.predicting import predict
 
-        if not isinstance(rows, Sequence) or not rows or not all(isinstance(r, Row) for r in rows):
-            raise LogitbankError("Give a list of at least one row, as `read_task(...).rows` is.")
+        require_rows(rows)
         return predict(self._checkpoint, self._student, rows, Bank(bank))
 
     def evaluate(self, rows: Sequence[Row], *, bank: Path | str | None = None) -> dict[str, float]:

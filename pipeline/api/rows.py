@@ -1,6 +1,6 @@
 """Tasks to work on: from a folder, a DataFrame or images in memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import bytes_digest
 from logitbank.pipeline.data import task as tasks
 from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.data.writing import new_task, write_rows
 
@@ -46,7 +47,7 @@ def make_task(
     saved: dict[tuple[object, ...], str] = {}
     with new_task(out, {"format": "python"}) as draft:
         rows = [
-            {str(name): _cell(value) for name, value in record.items() if name != "image"}
+            {str(name): _cell(name, value) for name, value in record.items() if name != "image"}
             | {"image": _image(record["image"], base, draft, saved)}
             for record in frame.to_dict("records")
         ]
@@ -54,9 +55,16 @@ def make_task(
     return read_task(out)
 
 
-def _cell(value: Any) -> str:
+def require_rows(rows: object) -> None:
+    if not isinstance(rows, Sequence) or not rows or not all(isinstance(r, Row) for r in rows):
+        raise LogitbankError("Give a list of at least one row, as `read_task(...).rows` is.")
+
+
+def _cell(column: object, value: Any) -> str:
     import pandas as pd
 
+    if column in ("question", "answer") and pd.api.types.is_list_like(value):
+        raise LogitbankError(f"A row's {column} is {value!r}. Give one piece of text.")
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     # A column with a gap in it turns 2 into 2.0.
@@ -69,7 +77,7 @@ def _image(value: Any, base: Path, draft: Path, saved: dict[tuple[object, ...], 
         return str((base / Path(value).expanduser()).absolute())
     try:
         image = value if isinstance(value, Image.Image) else Image.fromarray(np.asarray(value))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, IndexError):
         image = None
     if image is None or image.mode in ("I", "F"):
         raise LogitbankError(

@@ -193,6 +193,8 @@ def _method(method: str | type[Method]) -> type[Method]:
         if method not in METHODS:
             raise LogitbankError(f"Mend {SOURCE}: {unknown('method', method, list(METHODS))}")
         return METHODS[method]
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise LogitbankError(f"Mend {SOURCE}: `method` is a name, or a subclass of `Method`.")
     if method in METHODS.values():
         return method
     source = digest(StateReader(FileDigests(None), Path()).of(method))
