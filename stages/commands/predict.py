@@ -31,6 +31,7 @@ def predict(
     from logitbank.pipeline.scoring import predicting
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.students.loading import load_student
+    from logitbank.stages.project.git import keep_table_out_of_git
 
     is_ours = predicting.are_prediction_columns(_header_of(out))
     require_replaceable(out, "a table that `predict` wrote", is_ours)
@@ -41,6 +42,7 @@ def predict(
     rows = read_task(task, opened, needs_answers=False).split(split)
     with Workers(workers or 1, scheduler) as pool:
         table = predicting.predict(trained, student, rows, opened, pool)
+    keep_table_out_of_git(out)
     write_bytes(out, csv_text(table).encode())
     log.info("%s: %s rows", out, f"{len(table):,}")
 

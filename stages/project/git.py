@@ -11,7 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES
 from logitbank.pipeline.data.table import read_table
 from logitbank.pipeline.data.task import SOURCE_NOTE, TABLES
-from logitbank.stages.project.layout import DEMO
+from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS
 
 PRIVATE_SUFFIXES = sorted(
     IMAGE_SUFFIXES
@@ -46,6 +46,15 @@ def keep_out_of_git(root: Path, tasks: Sequence[str], others: Iterable[str | Non
                     f"{_literal(place.parent)}/" if place.parent.name else _literal(place)
                 )
     ignore(root, patterns)
+
+
+def keep_table_out_of_git(file: Path) -> None:
+    """A table of a task's rows, if it lies in a project. Its name does not give it away."""
+    file = file.parent.resolve() / file.name
+    for root in file.parents:
+        if (root / PARAMS).is_file() and (root / GRAPH).is_file():
+            with suppress(PermissionError):
+                ignore(root, [_literal(file.relative_to(root))])
 
 
 def ignore(root: Path, patterns: Iterable[str]) -> None:
