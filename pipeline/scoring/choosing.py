@@ -39,7 +39,7 @@ def find_teacher(
         return OwnSpec.from_file(path, memo)
     if is_store(name):
         return StoreSpec.at(path)
-    location = None if Adapter.is_at(name) else Location.find(name)
+    location = None if Adapter.is_at(name) else _location_of(name)
     if location and not location.has_only_adapter():
         files = ModelFiles.at(location, memo)
         if files.config.get("model_type") in CONTRASTIVE:
@@ -51,8 +51,18 @@ def peft_base(model: str, memo: DigestMemo | None = None) -> str | None:
     """The base that this model names, if it is a peft adapter. A project pins that too."""
     if model == defaults.IMPORTED or is_own_file(model) or is_store(model) or Adapter.is_at(model):
         return None
-    location = Location.find(model)
+    location = _location_of(model)
     return PeftAdapter.at(location, memo).base_name if location.has_only_adapter() else None
+
+
+def _location_of(name: str) -> Location:
+    if Path(name).expanduser().is_file():
+        raise LogitbankError(
+            f"{name} is a file, and cannot teach as it is. For a table of logits, name the store "
+            "that `logitbank import-scores` makes of it. For weights, name a transformers "
+            "model's folder, or a Python file whose `load()` loads them."
+        )
+    return Location.find(name)
 
 
 def is_own_file(name: str) -> bool:

@@ -82,7 +82,14 @@ class OwnSpec:
         # Spread out, as neighbouring rows show one image.
         teacher, sample = self.load(), rows[:: max(1, len(rows) // 4)][:4]
         first, second = (teacher.score(sample, answers) for _ in range(2))
-        if not np.allclose(first, second, rtol=1e-3, atol=1e-3, equal_nan=True):
+        if not np.isfinite(first).all():
+            n, column = np.argwhere(~np.isfinite(first))[0]
+            raise LogitbankError(
+                f"The teacher {self.name} gave a score that is not finite for {sample[n].image}, "
+                f"{sample[n].question!r}, {answers[column]!r}. Check its weights, and give an "
+                "answer that is ruled out a finite logit, such as -100."
+            )
+        if not np.allclose(first, second, rtol=1e-3, atol=1e-3):
             raise LogitbankError(
                 f"The teacher {self.name} gives other scores each time that it is asked, so they "
                 "cannot be cached. Call `.eval()` on the models that it uses."
@@ -102,10 +109,9 @@ class OwnSpec:
             )
 
     def _differ(self, first: Values, second: Values) -> bool:
-        """By more than half precision explains. What is not finite is refused elsewhere."""
-        with np.errstate(invalid="ignore"):
-            allowed = self.tolerance * np.abs(first).mean() + 1e-3
-            return bool(np.abs(first - second).mean() > allowed)
+        """By more than half precision explains."""
+        allowed = self.tolerance * np.abs(first).mean() + 1e-3
+        return bool(np.abs(first - second).mean() > allowed)
 
     def load(self) -> "OwnTeacher":
         with _blaming(self.name):
