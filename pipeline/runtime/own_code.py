@@ -3,10 +3,13 @@
 import ast
 import importlib.util
 import sys
+import traceback
 import types
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from logitbank.cache.errors import LogitbankError, OwnCodeError
 from logitbank.cache.keys import digest, file_digest
 
 # The project files that may have been imported, so that the next load reads them afresh.
@@ -40,6 +43,21 @@ def load_own_file(file: Path, project: Path) -> tuple[types.ModuleType, str]:
     return module, digest(sorted(map(file_digest, files)))
 
 
+@contextmanager
+def blaming(who: str) -> Iterator[None]:
+    """Say where the user's code failed. A lack of GPU memory is left for `HalvingTeacher`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, LogitbankError) or type(error).__name__ == "OutOfMemoryError":
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if not _is_library(Path(f.filename).resolve())]
+        shown = [] if isinstance(error, SyntaxError) else own[-3:]
+        lines = [*traceback.format_list(shown), *traceback.format_exception_only(error)]
+        raise OwnCodeError(f"{who} failed:\n{''.join(lines).rstrip()}") from error
+
+
 def _module_files() -> dict[str, str]:
     # Not by `getattr`, which makes a lazy module import all that it offers.
     found = {
@@ -64,12 +82,12 @@ def _start_afresh(folders: list[Path]) -> None:
 def _is_own(path: Path, project: Path) -> bool:
     """The project's folder may also hold a virtual environment, or a clone of logitbank."""
     path = path.resolve()
+    return path.is_relative_to(project) and not _is_library(path)
+
+
+def _is_library(path: Path) -> bool:
     ours = [Path(__file__).resolve().parents[2] / part for part in ("cache", "pipeline", "stages")]
-    return (
-        path.is_relative_to(project)
-        and "site-packages" not in path.parts
-        and not any(map(path.is_relative_to, ours))
-    )
+    return "site-packages" in path.parts or any(map(path.is_relative_to, ours))
 
 
 def _with_imports(files: set[Path], project: Path) -> set[Path]:

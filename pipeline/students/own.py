@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.own_code import load_own_file
+from logitbank.pipeline.runtime.own_code import blaming, load_own_file
 from logitbank.pipeline.settings import STUDENT_KINDS, Settings, StudentSettings, checked, unknown
 
 if TYPE_CHECKING:
@@ -72,7 +72,8 @@ def _defined_in(file: Path) -> list[tuple["type[Student]", str]]:
     from logitbank.pipeline.students.base import Student
 
     is_in_project = file.parent.name == OWN_STUDENTS.name
-    module, source = load_own_file(file, project=file.parents[1 if is_in_project else 0])
+    with blaming(file.name):
+        module, source = load_own_file(file, project=file.parents[1 if is_in_project else 0])
     return [
         (found, source)
         for found in dict.fromkeys(one for one in vars(module).values() if isinstance(one, type))

@@ -4,7 +4,6 @@ It is called as `teacher(images, questions, answers)`, and gives rows × answers
 has an attribute `answers` is called without them, and gives a logit for each of its own.
 """
 
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,12 +14,12 @@ import numpy as np
 from PIL.Image import Image
 
 from logitbank.cache.digests import DigestMemo, FileDigests
-from logitbank.cache.errors import LogitbankError, OwnCodeError
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.images import drawn_image, load_image
 from logitbank.pipeline.data.rows import Row, by_frame
-from logitbank.pipeline.runtime.own_code import load_own_file
+from logitbank.pipeline.runtime.own_code import blaming, load_own_file
 from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.versions import VERSIONS
 
@@ -49,7 +48,7 @@ class OwnSpec:
         """The file's `load()` returns the teacher."""
         folder = file.resolve().parent
         project = folder.parent if folder.name == "teachers" else folder
-        with _blaming(file.stem):
+        with blaming(f"The teacher {file.stem}"):
             module, source = load_own_file(file, project)
             if not callable(make := getattr(module, "load", None)):
                 raise LogitbankError(f"{file} needs a function `load()` that returns the teacher.")
@@ -114,7 +113,7 @@ class OwnSpec:
         return bool(np.abs(first - second).mean() > allowed)
 
     def load(self) -> "OwnTeacher":
-        with _blaming(self.name):
+        with blaming(f"The teacher {self.name}"):
             return OwnTeacher(self.name, self.make() if self.made is None else self.made)
 
 
@@ -141,7 +140,7 @@ class OwnTeacher:
 
         own = self._answers
         arguments = (images, questions) if own else (images, questions, list(answers))
-        with _blaming(self._name), _evaluating(self.function, self._statistics):
+        with blaming(f"The teacher {self._name}"), _evaluating(self.function, self._statistics):
             given = self.function(*arguments)
             logits = torch.as_tensor(given).detach().float().cpu().numpy()
         if logits.shape != (wanted := (len(images), len(own or answers))):
@@ -196,15 +195,3 @@ def _evaluating(function: Function, statistics: Sequence["Tensor"]) -> Iterator[
                 undo.callback(setattr, module, "training", module.training)
             function.eval()
         yield
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    """Say where the user's code failed. A lack of GPU memory is left for `HalvingTeacher`."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, LogitbankError) or type(error).__name__ == "OutOfMemoryError":
-            raise
-        lines = traceback.format_exception(error, limit=-3)[1:]
-        raise OwnCodeError(f"The teacher {name} failed:\n{''.join(lines).rstrip()}") from error

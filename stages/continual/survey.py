@@ -7,13 +7,19 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.checking import findings
+from logitbank.pipeline.data.images import drawn_image
 from logitbank.pipeline.data.task import Problem, Task, list_problems, scan_task
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.scoring.imported import imported_features
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.own import OwnStudent
 from logitbank.stages.continual.freezing import require_frozen_steps, require_retired_tasks_gone
 from logitbank.stages.continual.overlap import every_task
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import Step, steps_of
 from logitbank.stages.continual.teachers import teachers_of
 from logitbank.stages.project.common_stages import Survey, warn
+from logitbank.stages.project.usage import models_in
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +54,26 @@ class ContinualSurvey(Survey):
         for spelled in project.params.teacher.spellings.keys() - answers:
             for meant in difflib.get_close_matches(spelled, answers, n=1, cutoff=0.9):
                 log.warning("Warning: teacher.spellings has %r. Did you mean %r?", spelled, meant)
+        self._try_own_student()
+
+    def _try_own_student(self) -> None:
+        """Unless it has trained as it is, since only the loaded encoders know their widths."""
+        project, last = self.project, steps_of(self.project)[-1]
+        own, trained = project.student, models_in(Checkpoint, last.models.glob("*/seed-*"))
+        if (
+            not isinstance(own, OwnStudent)
+            or last.frozen
+            or any(c.settings == own for c in trained)
+        ):
+            return
+        from logitbank.pipeline.students.trying import QUESTIONS, require_working
+
+        if project.params.features.encoder == IMPORTED:
+            shape = imported_features(last.task_folder).description["shape"]
+        else:
+            shape = project.encoder().load().encode([drawn_image()]).shape[1:]
+        text = project.text_encoder()
+        require_working(own, shape, text.load().encode(QUESTIONS).shape[1] if text else 0)
 
     def _reports(self, scan: Callable[[Step], Task]) -> dict[Step, dict[str, Any]]:
         """Of the steps that can still run, and of any frozen one that overlaps with another."""

@@ -13,6 +13,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method
+from logitbank.pipeline.runtime.own_code import blaming
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
@@ -83,7 +84,9 @@ class TrainStudent(StepStage, BankingStage):
 
             rows = to_train * training.epochs * len(self.step.read_task().split("train"))
             sizes = params.features.grid**2, training.batch_size
-            a_row = seconds_a_row(self.project.student, *sizes, bool(params.features.text_encoder))
+            student = self.project.student
+            with blaming(f"The student {student.kind}"):
+                a_row = seconds_a_row(student, *sizes, bool(params.features.text_encoder))
             return rows * a_row / min(to_train, params.compute.workers)
 
         yield planner.estimate(self.name, "students", total, to_train, seconds)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from helpers import REPOSITORY
 from projects import run, set_params
 
 pytestmark = pytest.mark.slow
@@ -23,4 +24,21 @@ def write(name, text):
 def test_a_teacher(project, capsys, name, text, cause):
     write(name, text)
     set_params(teacher={"model": name})
+    assert run("survey") == 1 and cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("import math", "import no_such_package", "No module named 'no_such_package'"),
+        ("import math", "def (:", "SyntaxError"),
+        ("super().__init__(", "print(", 'mine.py", line 2'),
+        ("+ asked) + asked)", "+ asked) + asked)[:, :3]", "which here is (2, 16)"),
+        ("pieces[..., :1] > 0", "pieces[..., :1] >= 0", "Mask the padding"),
+    ],
+)
+def test_a_student(project, capsys, old, new, cause):
+    source = (REPOSITORY / "examples/student.py").read_text()
+    write("students/mine.py", source.replace(old, new))
+    set_params(student={"kind": "conv-gru", "heads": 4})
     assert run("survey") == 1 and cause in capsys.readouterr().err
