@@ -13,6 +13,7 @@ from logitbank.pipeline.settings import checked, unknown
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.project.layout import OWN_TEACHERS
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
 from logitbank.stages.project.scaffold import DEMO_TASKS, model_entry, task_entry
@@ -51,6 +52,7 @@ def new_project(
             params["teacher"]["model"] = IMPORTED
     params["methods"] = list(methods or params["methods"])
     if teachers:
+        teachers = [_in_teachers_folder(root, teacher) for teacher in teachers]
         for teacher in set(teachers) - {IMPORTED}:
             find_teacher(teacher)
         first, *others = (model_entry(root, teacher) for teacher in teachers)
@@ -64,6 +66,12 @@ def new_project(
     names = dict.fromkeys(method.varies or method.name for method in project.methods)
     options = {name: project.options[name].model_dump() for name in names}
     return project.with_params(project.params.model_copy(update={"options": options}))
+
+
+def _in_teachers_folder(root: Path, teacher: str) -> str:
+    """As in params.yaml, a file in teachers/ may be named without its folder and its ending."""
+    own = root / OWN_TEACHERS / f"{teacher.removesuffix('.py')}.py"
+    return str(own) if own.is_file() else teacher
 
 
 def _best_teacher() -> str:
