@@ -118,6 +118,11 @@ def weights(results: Results) -> Table:
             [own.method.iloc[0], step, *(float(own[name].mean()) for name in names), measured_on]
         )
     note = "Means over seeds. The past students' accuracy is on the step's training rows."
+    if len(results.teacher) > len(splits):
+        note += (
+            " Where a step has several frozen teachers, the VLM's accuracy is the mean of theirs, "
+            "and they share χ in proportion to their accuracies."
+        )
     header = ["method", "step", *names.values(), "VLM measured on"]
     return Table("weights", "Weights by step", note, header, rows)
 

@@ -28,7 +28,11 @@ def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.Da
     place = list(run.rows).index(row)
     names = [f"student of step {n}" for n in method.past_steps(step.number)]
     if method.uses_vlm:
-        names += [Store(teacher.store).teacher["name"] for teacher in teachers_of(step)]
+        frozen = [Store(teacher.store).teacher["name"] for teacher in teachers_of(step)]
+        # One model may teach twice, with two prompts.
+        names += [
+            own if frozen.count(own) == 1 else f"{own} ({n})" for n, own in enumerate(frozen, 1)
+        ]
     teachers = [
         TeacherLogits(
             name,

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 from helpers import REPOSITORY
-from projects import run
+from projects import run, run_stages, set_params, step_of
 
+from logitbank.stages.continual.explaining import logits_on
 from logitbank.stages.project.params import load_yaml
 
 pytestmark = pytest.mark.slow
@@ -20,3 +21,12 @@ def test_init_finds_a_teacher_by_its_name(task):
     add_teacher(Path("new"))
     assert run("init", "new", "--task", task, "--teacher", "mine") == 0
     assert load_yaml(Path("new/params.yaml"))["teacher"]["model"] == "teachers/mine.py"
+
+
+def test_the_report_and_explain_tell_teachers_of_one_name_apart(project):
+    add_teacher(Path())
+    set_params(teacher={"model": "mine", "others": ["mine"]})
+    run_stages()
+    assert "the mean of theirs" in Path("results/tables/weights.md").read_text()
+    table = logits_on(step_of(2).rows("train")[0], step_of(2), None, None)
+    assert [name.partition(",")[0] for name in table.columns[1:3]] == ["mine (1)", "mine (2)"]
