@@ -93,7 +93,7 @@ class Trainer:
         require_no_leaks(tasks)
         counts = history.answer_counts + Counter(row.answer for row in task.split("train"))
         is_taught = self._method.uses_vlm and bool(history.steps)
-        listed = list(teachers) if isinstance(teachers, list | tuple) else [teachers]
+        listed: list[Any] = list(teachers) if isinstance(teachers, list | tuple) else [teachers]
         self._bank.require_writable()
         with scratch_in(self._bank.root, "step") as scratch:
             frozen = [
