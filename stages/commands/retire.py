@@ -24,9 +24,11 @@ def retire(
     from rich.filesize import decimal
 
     from logitbank.cache.files import size_of
+    from logitbank.pipeline.scoring.choosing import is_store
     from logitbank.stages.bank.garbage import rows_of_others
     from logitbank.stages.continual.retirement import Retirement
     from logitbank.stages.continual.step import steps_of
+    from logitbank.stages.continual.teachers import teachers_of
     from logitbank.stages.kinds import open_continual
 
     steps = steps_of(open_continual(bank))
@@ -47,6 +49,8 @@ def retire(
     also = "" if retirement.held_out else ", and the held-out rows and their features"
     print(f"What stays: the students, the answer counts and the results{also}.")
     print(f"Your own files in {step.task_folder} and any DVC remote are not touched.")
+    for store in dict.fromkeys(filter(is_store, (own.model for own in teachers_of(step)))):
+        print(f"Nor is your store {store}, which scores its rows. Delete it, and its table.")
     if obstacles := list(retirement.out_of_reach()):
         print("It cannot finish, and the project will wait until it has:", *obstacles, sep="\n  ")
     if not yes:

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import REPOSITORY
-from projects import run, run_stages, set_params, step_of
+from projects import run, run_dvc, run_stages, set_params, step_of
 
+from logitbank.pipeline.api import import_scores, read_task
 from logitbank.stages.continual.explaining import logits_on
 from logitbank.stages.project.params import load_yaml
 
@@ -30,3 +32,14 @@ def test_the_report_and_explain_tell_teachers_of_one_name_apart(project):
     assert "the mean of theirs" in Path("results/tables/weights.md").read_text()
     table = logits_on(step_of(2).rows("train")[0], step_of(2), None, None)
     assert [name.partition(",")[0] for name in table.columns[1:3]] == ["mine (1)", "mine (2)"]
+
+
+def test_retire_names_the_store_that_it_leaves(tracked, capsys):
+    rows, answers = read_task("tasks/b").rows, read_task("tasks/b").answers()
+    logits = np.random.default_rng(0).normal(size=(len(rows), len(answers)))
+    import_scores(rows, answers, logits, "b.zarr")
+    tasks = load_yaml(Path("params.yaml"))["tasks"]
+    tasks[1]["other_teachers"] = ["b.zarr"]
+    set_params(tasks=tasks)
+    assert run_dvc("repro") == 0 and run("retire", "b", "--yes") == 0
+    assert "b.zarr, which scores its rows" in capsys.readouterr().out
