@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -14,7 +15,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import scratch_in
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.api.rows import require_rows
+from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import find_teacher, labels_for
@@ -28,7 +30,7 @@ from logitbank.pipeline.teachers.own import Function, OwnSpec
 def cache_llm(
     rows: Sequence[Row],
     answers: Sequence[str],
-    model: str | Path | Function,
+    model: str | Path | Store | Function,
     out: str | Path,
     *,
     prompt: str = defaults.PROMPT,
@@ -38,10 +40,14 @@ def cache_llm(
     scheduler: str | None = None,
 ) -> Store:
     """Score rows × answers with any teacher into the store `out`. Only new cells cost."""
-    if not rows or not answers or len(set(answers)) < len(answers):
-        raise LogitbankError("Give at least one row and one answer, and no answer twice.")
+    require_rows(rows)
+    answers = list(map(str, answers))
+    if not answers or len(set(answers)) < len(answers):
+        raise LogitbankError("Give at least one answer, and no answer twice.")
     opened = Bank(bank)
-    found = find_teacher(model, prompt, precision, opened)
+    found = find_teacher(
+        model.path if isinstance(model, Store) else model, prompt, precision, opened
+    )
     with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
         cache_scores(spec, rows, labels_for(spec, answers), Path(out), opened, pool)
     return Store(out)
@@ -51,10 +57,27 @@ def import_scores(
     rows: Sequence[Row], answers: Sequence[str], logits: ArrayLike, out: str | Path
 ) -> Store:
     """Make the store `out` from logits, as rows × answers, that were computed elsewhere."""
-    if hasattr(logits, "detach"):
+    require_rows(rows)
+    answers = list(map(str, answers))
+    if hasattr(logits, "columns"):
+        logits = _by_name(logits, answers)
+    elif hasattr(logits, "detach"):
         logits = logits.detach().float().cpu()
     write_logits(rows, answers, logits, Path(out), name=Path(out).stem)
     return Store(out)
+
+
+def _by_name(frame: Any, answers: Sequence[str]) -> ArrayLike:
+    """A DataFrame's columns in the order of `answers`, unless they are only numbered."""
+    columns = [answer_name(str(column)) for column in frame.columns]
+    if not (lacking := [answer for answer in answers if answer_name(answer) not in columns]):
+        return frame.iloc[:, [columns.index(answer_name(answer)) for answer in answers]]
+    if list(frame.columns) != list(range(len(columns))):
+        raise LogitbankError(
+            f"The logits have no column named {lacking[0]!r}. Name a column as each answer, or "
+            "give an array in the answers' order."
+        )
+    return frame
 
 
 @contextmanager

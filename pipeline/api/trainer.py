@@ -94,7 +94,7 @@ class Trainer:
         require_no_leaks(tasks)
         counts = history.answer_counts + Counter(row.answer for row in task.split("train"))
         is_taught = self._method.uses_vlm and bool(history.steps)
-        listed = list(teachers) if isinstance(teachers, list | tuple) else [teachers]
+        listed: list[Any] = list(teachers) if isinstance(teachers, list | tuple) else [teachers]
         self._bank.require_writable()
         with scratch_in(self._bank.root, "step") as scratch:
             frozen = [
@@ -194,6 +194,8 @@ def _method(method: str | type[Method]) -> type[Method]:
         if method not in METHODS:
             raise LogitbankError(f"Mend {SOURCE}: {unknown('method', method, list(METHODS))}")
         return METHODS[method]
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise LogitbankError(f"Mend {SOURCE}: `method` is a name, or a subclass of `Method`.")
     if method in METHODS.values():
         return method
     source = digest(StateReader(FileDigests(None), Path()).of(method))

@@ -4,25 +4,27 @@ It is called as `teacher(images, questions, answers)`, and gives rows × answers
 has an attribute `answers` is called without them, and gives a logit for each of its own.
 """
 
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from PIL.Image import Image
 
 from logitbank.cache.digests import DigestMemo, FileDigests
-from logitbank.cache.errors import LogitbankError, OwnCodeError
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.images import drawn_image, load_image
 from logitbank.pipeline.data.rows import Row, by_frame
-from logitbank.pipeline.runtime.own_code import load_own_file
+from logitbank.pipeline.runtime.own_code import blaming, load_own_file
 from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.versions import VERSIONS
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Function = Callable[..., Any]
 
@@ -46,7 +48,7 @@ class OwnSpec:
         """The file's `load()` returns the teacher."""
         folder = file.resolve().parent
         project = folder.parent if folder.name == "teachers" else folder
-        with _blaming(file.stem):
+        with blaming(f"The teacher {file.stem}"):
             module, source = load_own_file(file, project)
             if not callable(make := getattr(module, "load", None)):
                 raise LogitbankError(f"{file} needs a function `load()` that returns the teacher.")
@@ -76,27 +78,56 @@ class OwnSpec:
         return vars(replace(self, made=None))
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
-        teacher = self.load()
-        first, second = (teacher.score(rows[:4], answers) for _ in range(2))
-        if not np.allclose(first, second, rtol=1e-3, atol=1e-3, equal_nan=True):
+        # Spread out, as neighbouring rows show one image.
+        teacher, sample = self.load(), rows[:: max(1, len(rows) // 4)][:4]
+        first, second = (teacher.score(sample, answers) for _ in range(2))
+        if not np.isfinite(first).all():
+            n, column = np.argwhere(~np.isfinite(first))[0]
+            raise LogitbankError(
+                f"The teacher {self.name} gave a score that is not finite for {sample[n].image}, "
+                f"{sample[n].question!r}, {answers[column]!r}. Check its weights, and give an "
+                "answer that is ruled out a finite logit, such as -100."
+            )
+        if not np.allclose(first, second, rtol=1e-3, atol=1e-3):
             raise LogitbankError(
                 f"The teacher {self.name} gives other scores each time that it is asked, so they "
                 "cannot be cached. Call `.eval()` on the models that it uses."
             )
+        # Cells of different calls end up side by side, so a call's other cells must not matter.
+        half = (len(answers) + 1) // 2
+        if self._differ(first[-2:], teacher.score(sample[-2:], answers)):
+            raise LogitbankError(
+                f"The teacher {self.name} gives a row other scores beside other rows, so they "
+                "cannot be cached. Call `.eval()` on the models that it uses, and mask any padding."
+            )
+        if self._differ(first[:, ::-1][:, :half], teacher.score(sample, answers[::-1][:half])):
+            raise LogitbankError(
+                f"The teacher {self.name} gives an answer another score beside other answers, so "
+                "they cannot be cached. Return logits, with no softmax. If its outputs have a "
+                "fixed order, list them in an attribute `answers`."
+            )
+
+    def _differ(self, first: Values, second: Values) -> bool:
+        """By more than half precision explains."""
+        allowed = self.tolerance * np.abs(first).mean() + 1e-3
+        return bool(np.abs(first - second).mean() > allowed)
 
     def load(self) -> "OwnTeacher":
-        with _blaming(self.name):
+        with blaming(f"The teacher {self.name}"):
             return OwnTeacher(self.name, self.make() if self.made is None else self.made)
 
 
 class OwnTeacher:
     def __init__(self, name: str, function: Function) -> None:
+        from logitbank.pipeline.runtime.object_state import running_statistics
+
         if not callable(function):
             raise LogitbankError(
                 f"The teacher {name} is a {type(function).__name__}, which cannot be called. "
                 "Give an `nn.Module` or a function."
             )
         self._name, self.function, self._answers = name, function, _answers_of(function)
+        self._statistics = running_statistics(function)
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         images = {frame[0].image_key: load_image(frame[0]) for frame in by_frame(rows)}
@@ -109,20 +140,30 @@ class OwnTeacher:
 
         own = self._answers
         arguments = (images, questions) if own else (images, questions, list(answers))
-        with _blaming(self._name), _evaluating(self.function):
+        with blaming(f"The teacher {self._name}"), _evaluating(self.function, self._statistics):
             given = self.function(*arguments)
             logits = torch.as_tensor(given).detach().float().cpu().numpy()
         if logits.shape != (wanted := (len(images), len(own or answers))):
             raise LogitbankError(
                 f"The teacher {self._name} gave an array of shape {logits.shape}. It must give "
-                f"one logit for each row and answer, which here is {wanted}."
+                f"one logit for each row and answer, which here is {wanted}. If its outputs are "
+                "fixed, list them in an attribute `answers`."
             )
         return logits[:, [own.index(answer) for answer in answers]] if own else logits
 
 
 def _answers_of(teacher: object) -> list[str] | None:
+    """Those of a fixed head, in order. A layer or a method may have the same name."""
     answers = getattr(teacher, "answers", None)
-    return None if answers is None else list(map(str, answers))
+    if answers is None or callable(answers):
+        return None
+    # The order of a dictionary's keys need not be that of the outputs.
+    if isinstance(answers, Mapping | Set | str) or not isinstance(answers, Iterable):
+        raise LogitbankError(
+            f"The teacher's `answers` is a {type(answers).__name__}. Make it a list that names "
+            "the teacher's outputs in order."
+        )
+    return list(map(str, answers))
 
 
 def _state_of(
@@ -142,25 +183,15 @@ def _state_of(
 
 
 @contextmanager
-def _evaluating(function: Function) -> Iterator[None]:
-    """With no dropout and no gradients. A module is left in the mode that it was in."""
+def _evaluating(function: Function, statistics: Sequence["Tensor"]) -> Iterator[None]:
+    """With no dropout and no gradients. The user's models keep their mode and `statistics`."""
     import torch
 
-    with ExitStack() as undo, torch.no_grad():
+    with torch.no_grad(), ExitStack() as undo:
+        for buffer in statistics:
+            undo.callback(buffer.data.copy_, buffer.clone())
         if isinstance(function, torch.nn.Module):
             for module in function.modules():
                 undo.callback(setattr, module, "training", module.training)
             function.eval()
         yield
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    """Say where the user's code failed. A lack of GPU memory is left for `HalvingTeacher`."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, LogitbankError) or type(error).__name__ == "OutOfMemoryError":
-            raise
-        lines = traceback.format_exception(error, limit=-3)[1:]
-        raise OwnCodeError(f"The teacher {name} failed:\n{''.join(lines).rstrip()}") from error
