@@ -14,10 +14,11 @@ features:
 methods: ["lmt++", "lmt-recall", "ft"]
 seeds: [0]
 teacher: # a change here scores the rows again
-  model: "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3" # a hub name or a folder
+  model: "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3" # a hub name, a folder, a store, or a file in teachers/
   prompt: "Question: {question} Short answer:"
   precision: "float32" # float32, bfloat16 or int8; only float32 is exact
   spellings: {} # answer: the text to score for it
+  others: [] # more teachers, which share χ
 student:
   kind: "light" # light, visualbert or visualbert-resmlp
   width: 96

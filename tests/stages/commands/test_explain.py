@@ -14,7 +14,7 @@ def test_explain_shows_a_rows_own_logits(project, capsys):
     row, store = step.rows("train")[4], Store(step.vlm_store)
     shown = logits_on(row, step, None, None)
     assert (
-        shown.filter(like="VLM").loc[store.labels].iloc[:, 0].tolist()
+        shown.filter(like="idefics3").loc[store.labels].iloc[:, 0].tolist()
         == store.read([row.key])[0].tolist()
     )
     assert shown.shape[1] == 5 and shown[MIX].sum() == pytest.approx(1)

@@ -95,7 +95,7 @@ def test_new_weights_score_that_teacher_again_and_a_move_or_a_new_name_does_not(
     assert cells_scored(capsys.readouterr().err) == cells
 
 
-def test_gc_keeps_them_without_running_their_code_and_frees_one_that_was_dropped():
+def test_gc_keeps_them_without_running_their_code_and_frees_one_that_was_dropped(finished):
     def partitions():
         return {folder.name for folder in Path(".logitbank/cells").iterdir()}
 
@@ -103,7 +103,7 @@ def test_gc_keeps_them_without_running_their_code_and_frees_one_that_was_dropped
     set_params(teacher={"others": ["table.zarr"]})
     run_stages()
     Path("teachers/mine.py").write_text("raise SystemExit(9)\n")
-    assert run("gc", "--yes") == 0
+    assert run("gc", "--yes", "--forget", finished) == 0
     assert [own in partitions() for own in fingerprints] == [True, False, True]
 
 
