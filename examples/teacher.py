@@ -37,7 +37,6 @@ class Colours(torch.nn.Module):
 
 def load() -> Colours:
     """logitbank calls this. Whatever the teacher then holds is part of its fingerprint."""
-    torch.manual_seed(0)
     teacher = Colours()
     if WEIGHTS.exists():
         teacher.load_state_dict(load_file(WEIGHTS))

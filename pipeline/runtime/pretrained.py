@@ -100,6 +100,11 @@ def load_config(folder: Path) -> Any:
         return transformers.AutoConfig.from_pretrained(view, trust_remote_code=False)
 
 
+def load_tokenizer(tokenizer_class: Any, folder: Path) -> Any:
+    with _loading(folder) as view:
+        return tokenizer_class.from_pretrained(view, trust_remote_code=False)
+
+
 def load_processor(folder: Path) -> Any:
     config = load_config(folder)
     with _loading(folder) as view:

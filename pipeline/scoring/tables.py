@@ -1,6 +1,5 @@
 """Logits that were made elsewhere: from a table or an array into a store, which can then teach."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -24,8 +23,6 @@ from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.scoring.publishing import teacher_accuracy
 from logitbank.pipeline.teachers.base import CallSize
 
-log = logging.getLogger(__name__)
-
 
 def write_logits(
     rows: Sequence[Row], answers: Sequence[str], logits: ArrayLike, out: Path, name: str
@@ -46,10 +43,12 @@ def write_logits(
             f"The logit of {answers[column]!r} for {_named(rows[n])} is {values[n, column]}. "
             "Give a finite one, such as -100 for an answer that is ruled out."
         )
-    if len(answers) > 1 and values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=0.02):
-        log.warning(
-            "Warning: each row adds up to 1, as probabilities do. Taken as logits, they teach "
-            "next to nothing. Give their logarithms."
+    are_shares = values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=0.02)
+    # A table of zeros and ones has no finite logarithms, and is taken as it is.
+    if are_shares and not np.isin(values, (0, 1)).all():
+        raise LogitbankError(
+            "Each row adds up to 1, so these are probabilities. Taken as logits, they would teach "
+            "next to nothing. Give their logarithms, with a floor such as -100."
         )
     keys, first, place = np.unique(
         key_array([row.key for row in rows]), return_index=True, return_inverse=True

@@ -4,9 +4,11 @@ It is called as `teacher(images, questions, answers)`, and gives rows × answers
 has an attribute `answers` is called without them, and gives a logit for each of its own.
 """
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -49,9 +51,10 @@ class OwnSpec:
         folder = file.resolve().parent
         project = folder.parent if folder.name == "teachers" else folder
         with blaming(f"The teacher {file.stem}"):
-            module, source = load_own_file(file, project)
-            if not callable(make := getattr(module, "load", None)):
+            module, source = _seeded(partial(load_own_file, file, project))
+            if not callable(load := getattr(module, "load", None)):
                 raise LogitbankError(f"{file} needs a function `load()` that returns the teacher.")
+            make = partial(_seeded, load)
             teacher = make()
         with memo.digests(folder) if memo else FileDigests(None) as digests:
             state = _state_of(OwnTeacher(file.stem, teacher), digests, folder, project)
@@ -150,6 +153,15 @@ class OwnTeacher:
                 "fixed, list them in an attribute `answers`."
             )
         return logits[:, [own.index(answer) for answer in answers]] if own else logits
+
+
+def _seeded(function: Function) -> Any:
+    """So that any weights that it draws are the same in every stage and on every worker."""
+    import torch
+
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    return function()
 
 
 def _answers_of(teacher: object) -> list[str] | None:

@@ -84,14 +84,13 @@ class TextEncoder:
     def __init__(self, folder: Path) -> None:
         import transformers
 
-        from logitbank.pipeline.runtime.pretrained import _loading, load_config, load_model
+        from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_tokenizer
 
         self._tower = TEXT_TOWERS.get(load_config(folder).model_type)
         # SigLIP's own tokenizer class needs sentencepiece, and its tokenizer.json does not.
         by_file = self._tower is SIGLIP and (folder / FAST_TOKENIZER).is_file()
         loader = transformers.PreTrainedTokenizerFast if by_file else transformers.AutoTokenizer
-        with _loading(folder) as view:
-            self._tokenizer = loader.from_pretrained(view, trust_remote_code=False)
+        self._tokenizer = load_tokenizer(loader, folder)
         kind = getattr(transformers, self._tower.text_tower if self._tower else "AutoModel")
         self._model = load_model(kind, folder, unused="pooler.")
 

@@ -91,3 +91,12 @@ def test_a_store_teaches_the_answers_that_it_has(table):
     import_scores(rows, answers[:3], logits[:, :3], "table.zarr")
     store = cache_llm(rows[:5], answers, "table.zarr", "s.zarr")
     assert np.array_equal(store.read([row.key for row in rows[:5]], answers[:3]), logits[:5, :3])
+
+
+def test_probabilities_are_refused_and_their_logarithms_are_not(task):
+    rows = read_task(task).rows[:2]
+    chances = np.array([[0.7, 0.3], [0.01, 0.99]])
+    with pytest.raises(LogitbankError, match="these are probabilities"):
+        import_scores(rows, ["no", "yes"], chances, "s.zarr")
+    store = import_scores(rows, ["no", "yes"], np.log(chances), "s.zarr")
+    assert np.exp(store.read([row.key for row in rows])) == pytest.approx(chances)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -175,3 +176,12 @@ def test_a_teacher_that_is_left_to_chance_is_refused(task):
 
     with pytest.raises(LogitbankError, match="other scores each time"):
         cache_llm(read_task(task).rows, ANSWERS, teacher, "s.zarr")
+
+
+def test_a_file_that_draws_its_weights_is_the_same_teacher_each_time(task):
+    file, rows = REPOSITORY / "examples/teacher.py", read_task(task).rows[:2]
+    first = find_teacher(file)
+    torch.rand(1)
+    assert fingerprint(file) == first.recipe
+    as_on_a_worker = replace(first, made=None).load()
+    assert np.array_equal(as_on_a_worker.score(rows, ANSWERS), first.load().score(rows, ANSWERS))
