@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class CacheFeatures(StepStage, BankingStage):
-    command, computes = "cache-features", ("encoding",)
+    command, computes = "cache-features", ("encoding", "text-encoding")
     params = ("features",)
 
     def deps(self) -> list[Path]:

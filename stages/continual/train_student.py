@@ -20,7 +20,6 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoder import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
-from logitbank.pipeline.versions import raised
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
 from logitbank.stages.continual.step import Step, StepStage
 from logitbank.stages.continual.teachers import teachers_of
@@ -31,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class TrainStudent(StepStage, BankingStage):
-    command, computes = "train-student", ("training", "inference")
+    command, computes = "train-student", ("training", "inference", "row-gradients")
     runs_methods = True
 
     def __init__(self, step: Step, previous: "TrainStudent | None") -> None:
@@ -51,7 +50,7 @@ class TrainStudent(StepStage, BankingStage):
     def stamped(self) -> object:
         student, methods = self.project.student, super().stamped()
         if isinstance(student, OwnStudent):
-            return [methods, student.source, raised("row-gradients")]
+            return [methods, student.source]
         return methods
 
     def run(self) -> None:

@@ -3,10 +3,12 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.task import Problem
@@ -79,10 +81,12 @@ class Survey(ProjectStage):
 
     def pin_models(self) -> None:
         locate, bank = self.project.locate, self.project.bank
-        names = list(dict.fromkeys(filter(None, self.hub_models())))
-        pin(map(locate, names), bank)
-        bases = (peft_base(locate(name), bank) for name in names)
-        pin(map(locate, filter(None, bases)), bank)
+        for name in dict.fromkeys(filter(None, self.hub_models())):
+            pin([locate(name)], bank)
+            # One that cannot be found is refused by the stage that needs it, after the tasks.
+            with suppress(LogitbankError):
+                if base := peft_base(locate(name), bank):
+                    pin([locate(base)], bank)
 
     def run(self) -> None:
         self.project.keep_inputs_out_of_git()

@@ -97,7 +97,7 @@ def test_new_weights_score_that_teacher_again_and_a_move_or_a_new_name_does_not(
 
 def test_gc_keeps_them_without_running_their_code_and_frees_one_that_was_dropped(finished):
     def partitions():
-        return {folder.name for folder in Path(".logitbank/cells").iterdir()}
+        return {shard.parent.name for shard in Path(".logitbank/cells").glob("*/*.safetensors")}
 
     fingerprints = [Store(path).fingerprint for path in STORES]
     set_params(teacher={"others": ["table.zarr"]})

@@ -23,7 +23,7 @@ def test_a_teacher_that_ignores_its_rows_teaches_no_student(project, capsys, tra
     set_params(distill={"transform": transform})
     give_every_row_the_first_rows_scores(step_of(3).vlm_store)
     assert run("weights", "--step", 3) == run("train-student", "--step", 3) == 1
-    assert capsys.readouterr().err.count("teacher of step 3 gives every row the same scores") == 2
+    assert capsys.readouterr().err.count("teacher of step 3, gives every row the same scores") == 2
     set_params(methods=["ft"])
     assert run("weights", "--step", 3) == 0
 
