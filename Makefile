@@ -16,7 +16,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" --numprocesses 2 --dist workst
 test: setup
 	$(PYTEST)
 
-# About a minute, and no network.
+# A minute or two, and no network.
 quick: setup
 	$(PYTEST) -m "not slow and not network"
 
