@@ -47,6 +47,15 @@ def write_csv(path, records):
         writer.writerows(records)
 
 
+def alternating_rows(folder, questions, **columns):
+    """Two frames, whose rows alternate."""
+    for n in range(2):
+        noise_image(folder / f"{n}.png", n)
+    pairs = [{"image": f"{n}.png", "question": q} for q in questions for n in (0, 1)]
+    write_csv(folder / "qa.csv", [pair | {"answer": "no", **columns} for pair in pairs])
+    return read_task(folder).rows
+
+
 def edit_rows(task, change):
     write_csv(task / "qa.csv", change(read_csv(task / "qa.csv")))
 

@@ -45,9 +45,7 @@ def cache_llm(
     if not answers or len(set(answers)) < len(answers):
         raise LogitbankError("Give at least one answer, and no answer twice.")
     opened = Bank(bank)
-    found = find_teacher(
-        model.path if isinstance(model, Store) else model, prompt, precision, opened
-    )
+    found = find_teacher(model, prompt, precision, opened)
     with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
         cache_scores(spec, rows, labels_for(spec, answers), Path(out), opened, pool)
     return Store(out)

@@ -122,8 +122,7 @@ class Trainer:
         self, teacher: AnyTeacher, tasks: Sequence[Task], answers: Sequence[str], folder: Path
     ) -> CachedTeacher:
         """The teacher's scores for the last task's training rows."""
-        named = teacher.path if isinstance(teacher, Store) else teacher
-        spec, task = find_teacher(named, memo=self._bank), tasks[-1]
+        spec, task = find_teacher(teacher, memo=self._bank), tasks[-1]
         train, val = task.split("train"), [row for row in task.rows if row.split == "val"]
         if spec.reads_images:
             require_images(task.folder, f"{spec.name} needs them.")

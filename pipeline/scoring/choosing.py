@@ -23,13 +23,15 @@ from logitbank.pipeline.vlm.peft_adapter import PeftAdapter
 
 
 def find_teacher(
-    teacher: str | Path | Function,
+    teacher: str | Path | Store | Function,
     prompt: str = defaults.PROMPT,
     precision: str = "float32",
     memo: DigestMemo | None = None,
     pinned: Callable[[str], str] = str,
 ) -> FrozenTeacher:
     """A hub name, a model's or an adapter's folder, a Python file, a store, or a Python object."""
+    if isinstance(teacher, Store):
+        teacher = teacher.path
     if not isinstance(teacher, str | Path):
         return OwnSpec.from_object(teacher)
     name, path = str(teacher), Path(teacher).expanduser()

@@ -16,7 +16,7 @@ from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_stud
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.stages.continual.frozen import read_frozen, still_known, with_frozen_values
 from logitbank.stages.continual.params import ContinualParams, TaskParams
-from logitbank.stages.project.layout import OWN_METHODS, OWN_TEACHERS, RESULTS
+from logitbank.stages.project.layout import OWN_METHODS, RESULTS, own_teacher_file
 from logitbank.stages.project.project import Project
 
 
@@ -97,8 +97,7 @@ class ContinualProject(Project[ContinualParams]):
         return Path(self.locate(task.path)).expanduser().resolve()
 
     def locate_teacher(self, name: str) -> str:
-        """A file in teachers/ may be named without its folder and its ending."""
-        own = self.locate(str(OWN_TEACHERS / f"{name.removesuffix('.py')}.py"))
+        own = self.locate(str(own_teacher_file(name)))
         return own if Path(own).is_file() else self.locate(name)
 
     def scanned(self, task: TaskParams) -> Task:

@@ -13,7 +13,7 @@ from logitbank.pipeline.settings import checked, unknown
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.project.layout import OWN_TEACHERS
+from logitbank.stages.project.layout import own_teacher_file
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
 from logitbank.stages.project.scaffold import DEMO_TASKS, empty_sections, model_entry, task_entry
@@ -72,8 +72,7 @@ def new_project(
 
 
 def _in_teachers_folder(root: Path, teacher: str) -> str:
-    """As in params.yaml, a file in teachers/ may be named without its folder and its ending."""
-    own = root / OWN_TEACHERS / f"{teacher.removesuffix('.py')}.py"
+    own = root / own_teacher_file(teacher)
     return str(own) if own.is_file() else teacher
 
 

@@ -82,11 +82,11 @@ class Survey(ProjectStage):
     def pin_models(self) -> None:
         locate, bank = self.project.locate, self.project.bank
         for name in dict.fromkeys(filter(None, self.hub_models())):
-            pin([locate(name)], bank)
+            pin(locate(name), bank)
             # One that cannot be found is refused by the stage that needs it, after the tasks.
             with suppress(LogitbankError):
                 if base := peft_base(locate(name), bank):
-                    pin([locate(base)], bank)
+                    pin(locate(base), bank)
 
     def run(self) -> None:
         self.project.keep_inputs_out_of_git()

@@ -16,3 +16,8 @@ RESULTS = Path("results")
 DEMO = Path("data/demo")
 # In each output that is derived from images. It lets `retire` find old versions in DVC's cache.
 IMAGE_LIST = "images.json"
+
+
+def own_teacher_file(name: str) -> Path:
+    """A file in teachers/ may be named without its folder and its ending."""
+    return OWN_TEACHERS / f"{name.removesuffix('.py')}.py"

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from logitbank.cache.bank import Bank, project_home
@@ -33,16 +32,17 @@ def as_last_used(name: str, bank: Bank) -> str:
     return _at(name, _commit_last_used(name, bank) if _can_move(name) else None)
 
 
-def pin(names: Iterable[str], bank: Bank) -> None:
-    """Record the commit of each of these models, as `locate` gave them, that has none yet."""
-    for name in dict.fromkeys(filter(_can_move, names)):
-        if commit := _commit_last_used(name, bank) or hub.current_commit(name):
-            # In the project's real folder, where it outlives an experiment's copy.
-            file = project_home() / PINS
-            with bank.claim(digest(str(file.resolve()))):
-                pins = {name: commit} | _read(file)
-                write_json(file, dict(sorted(pins.items())))
-            log.info("Pinned %s in %s. Commit that file.", _at(name, pins[name]), PINS)
+def pin(name: str, bank: Bank) -> None:
+    """Record the commit of this model, as `locate` gave it, if it has none yet."""
+    if not _can_move(name):
+        return
+    if commit := _commit_last_used(name, bank) or hub.current_commit(name):
+        # In the project's real folder, where it outlives an experiment's copy.
+        file = project_home() / PINS
+        with bank.claim(digest(str(file.resolve()))):
+            pins = {name: commit} | _read(file)
+            write_json(file, dict(sorted(pins.items())))
+        log.info("Pinned %s in %s. Commit that file.", _at(name, pins[name]), PINS)
 
 
 def _at(name: str, commit: str | None) -> str:

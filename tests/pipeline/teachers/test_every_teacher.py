@@ -10,10 +10,10 @@ import tiny_contrastive
 import tiny_models
 import torch
 import transformers
-from helpers import REPOSITORY, noise_image, true_scores, write_csv
+from helpers import REPOSITORY, alternating_rows, true_scores
 
 from logitbank.cache.bank import Bank
-from logitbank.pipeline.api import Store, import_scores, read_task
+from logitbank.pipeline.api import Store, import_scores
 from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.scoring.publishing import cache_scores
 
@@ -42,17 +42,7 @@ class Classifier(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
-    """Two frames, whose rows alternate."""
-    folder = tmp_path_factory.mktemp("task")
-    for n in range(2):
-        noise_image(folder / f"{n}.png", n)
-    records = [
-        {"image": f"{n}.png", "question": q, "answer": "no", "split": "train"}
-        for q in QUESTIONS
-        for n in (0, 1)
-    ]
-    write_csv(folder / "qa.csv", records)
-    return read_task(folder).rows
+    return alternating_rows(tmp_path_factory.mktemp("task"), QUESTIONS, split="train")
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from helpers import noise_image, write_csv
+from helpers import alternating_rows, write_csv
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
@@ -35,15 +35,7 @@ PLAIN = ["blip-vqa", "git"]
 
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
-    """Two frames, whose rows alternate."""
-    folder = tmp_path_factory.mktemp("task")
-    for n in range(2):
-        noise_image(folder / f"{n}.png", n)
-    records = [
-        {"image": f"{n}.png", "question": q, "answer": "no"} for q in QUESTIONS for n in (0, 1)
-    ]
-    write_csv(folder / "qa.csv", records)
-    return read_task(folder).rows
+    return alternating_rows(tmp_path_factory.mktemp("task"), QUESTIONS)
 
 
 @pytest.fixture(scope="module")
