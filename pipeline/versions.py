@@ -9,6 +9,7 @@ VERSIONS = {
     "encoding": 1,  # image features
     "text-encoding": 1,  # question features
     "scoring": 1,  # a VLM's V and its vision tower's output. Raising it costs every teacher pass
+    "vlm-states": 1,  # a VLM's states at the image and after the prompt
     "contrastive": 1,  # the logits of CLIP and its kin
     "own-teacher": 1,  # how a teacher of the user's own is called
     "inference": 1,  # a trained student's logits

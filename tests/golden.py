@@ -38,6 +38,7 @@ from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.teachers.vlm_states import ImageStatesSpec, PromptStateSpec, TowerStatesSpec
 from logitbank.pipeline.training.dataset import Batch
 from logitbank.pipeline.training.fisher import fisher
 from logitbank.pipeline.versions import VERSIONS
@@ -51,6 +52,7 @@ INPUTS = {
     **{name: [] for name in ("preparation", "encoding", "scoring", "inference", "conversations")},
     "text-encoding": [],
     "row-gradients": [],
+    "vlm-states": ["scoring"],
     **{name: [] for name in ("contrastive", "own-teacher")},
     "training": ["preparation", "encoding", "inference"],
     "weights": PROJECT[:-1],
@@ -113,6 +115,15 @@ def layout(*patterns):
     return digest([[f.name, re.sub(r"-?[\d.]+|not timed", "", f.read_text())] for f in files])
 
 
+def vlm_states(rows):
+    vlms = [VlmSpec.find(saved(name)) for name in ("idefics3", "instructblip")]
+    return [
+        sample(spec.load().score(rows, []).ravel()[1:])
+        for vlm in vlms
+        for spec in (TowerStatesSpec(vlm, 2), ImageStatesSpec(vlm, 2), PromptStateSpec(vlm))
+    ]
+
+
 def frozen_models():
     rows, answers = read_task("a").split("train")[:2], ["yes", "left-top"]
     patches = torch.linspace(-1, 1, 64).sin().view(1, 4, 16)
@@ -137,6 +148,7 @@ def frozen_models():
             sample(VlmSpec.find(saved(name)).load().score(rows, answers))
             for name in ("idefics3", "qwen2-vl", "instructblip", "llava-mistral")
         ],
+        "vlm-states": vlm_states(rows),
         "contrastive": [
             sample(find_teacher(contrastive(name)).load().score(rows, answers))
             for name in ("clip", "siglip")

@@ -42,9 +42,10 @@ class Agreement:
             sample = by_frame(keys)[0][:ROWS]
             self._compare(sample, [keys[row] for row in sample], labels[:LABELS])
         if self.spec.reads_images:
-            self._probe(cells.labels[:LABELS])
+            self.probe(cells.labels[:LABELS])
 
-    def _probe(self, labels: Sequence[str]) -> None:
+    def probe(self, labels: Sequence[str]) -> None:
+        """Compare the drawn image's cells, or bank them if this is the first time."""
         row, key = _probe_row(self.bank), key_array([PROBE_KEY])
         for shard in self.partition.shards():
             if shard.keys[0] == key:

@@ -22,11 +22,12 @@ from logitbank.pipeline.data.task import origin, origin_of
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.agreement import Agreement
-from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.scoring.image_embeddings import IMAGES_PREFETCHED, BankedEmbeddings
 from logitbank.pipeline.scoring.jobs import ScoringJob, has_gpu, score_job, unload, whole_frames
 from logitbank.pipeline.scoring.shard_writer import ShardWriter
 from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.teachers.vlm_states import StatesSpec, WholeTowerSpec
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,10 @@ def _score_misses(
     spec, misses, load_id = wanted.spec, cells.misses(), uuid.uuid4().hex
     if isinstance(spec, VlmSpec):
         spec = replace(spec, embeddings=BankedEmbeddings(spec, bank))
+    elif isinstance(spec, StatesSpec):
+        lacking = in_fixed_order(wanted.rows[n] for miss in misses for n in miss.positions)
+        _bank_tower(spec.vlm, lacking, bank, workers)
+        spec = replace(spec, vlm=replace(spec.vlm, embeddings=BankedEmbeddings(spec.vlm, bank)))
     jobs = _jobs(load_id, spec, wanted.rows, misses, on_gpu=all(workers.everywhere(has_gpu)))
     # On a cluster, the next job may go to another worker.
     if workers.in_process:
@@ -117,6 +122,28 @@ def _score_misses(
             for job, values in workers.map(score_job, jobs):
                 writer.add(list(map(wanted.key_of, job.rows)), job.answers, values)
                 done(len(job.rows) * len(job.answers))
+    finally:
+        workers.everywhere(unload, load_id)
+
+
+def _bank_tower(vlm: VlmSpec, rows: Sequence[Row], bank: Bank, workers: Workers) -> None:
+    """So that the tower runs once for an image, however many passes of the VLM follow."""
+    embeddings, spec, load_id = BankedEmbeddings(vlm, bank), WholeTowerSpec(vlm), uuid.uuid4().hex
+    if not (lacking := embeddings.lacking(rows)):
+        return
+
+    def embed(frames: Sequence[Row]) -> Iterator[tuple[Row, Values]]:
+        ahead = IMAGES_PREFETCHED if workers.in_process else 0
+        jobs = (
+            ScoringJob(load_id, spec, [row], LABELS, frames[n + 1 : n + ahead])
+            for n, row in enumerate(frames)
+        )
+        return ((job.rows[0], values[0, 0]) for job, values in workers.map(score_job, jobs))
+
+    partition = bank.partition(vlm.vision_fingerprint)
+    try:
+        Agreement(spec, bank, partition, partial(_score, workers, load_id, spec)).probe(LABELS)
+        embeddings.add(lacking, embed)
     finally:
         workers.everywhere(unload, load_id)
 

@@ -1,8 +1,9 @@
-"""The frozen vision tower's output in the bank. Tuning and replying read it again and again."""
+"""The frozen vision tower's output in the bank. Tuning, replying and the states all read it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from logitbank.pipeline.vlm.model import LoadedVlm
 
 IMAGES_PREFETCHED = 8
+# Gives each row, in any order, with its image's levels × height × width × features.
+Embed = Callable[[Sequence[Row]], Iterable[tuple[Row, Values]]]
 
 
 class BankedEmbeddings(Mapping[str, Values]):
@@ -46,24 +49,37 @@ class BankedEmbeddings(Mapping[str, Values]):
         """An encoder that finds these rows' images in the bank, which is given those it lacks."""
         from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 
-        encoder, partition = ImageEncoder(vlm, self), self._bank.partition(self._fingerprint)
-        frames = {row.image_key: row for row in rows if row.image_key not in self}
+        encoder = ImageEncoder(vlm, self)
+
+        def embed(frames: Sequence[Row]) -> Iterator[tuple[Row, Values]]:
+            for n, row in enumerate(frames):
+                encoder.expect(frames[n : n + IMAGES_PREFETCHED])
+                yield row, encoder.of([row])[row.image_key].embeddings.float().cpu().numpy()
+
+        self.add(self.lacking(rows), embed)
+        return encoder
+
+    def lacking(self, rows: Iterable[Row]) -> list[Row]:
+        """One row for each of the images that the bank lacks."""
+        return list({row.image_key: row for row in rows if row.image_key not in self}.values())
+
+    def add(self, frames: Sequence[Row], embed: Embed) -> None:
+        """Bank what `embed` gives for these rows' images."""
         if not frames:
-            return encoder
-        lacking = sorted(frames.values(), key=lambda row: (row.folder, row.split))
-        with progress("vision tower", len(lacking), "images") as done:
-            for source, group in groupby(lacking, lambda row: (row.folder, row.split)):
-                own = list(group)
+            return
+        partition, source_of = (
+            self._bank.partition(self._fingerprint),
+            attrgetter("folder", "split"),
+        )
+        with progress("vision tower", len(frames), "images") as done:
+            for source, own in groupby(sorted(frames, key=source_of), source_of):
                 with ShardWriter(partition, origin(*source)) as writer:
-                    for n, row in enumerate(own):
-                        encoder.expect(own[n : n + IMAGES_PREFETCHED])
-                        image = encoder.of([row])[row.image_key]
-                        cell = image.embeddings.float().cpu().numpy()[None, None]
+                    for row, levels in embed(list(own)):
                         # Its label is its grid, as the cells of one label must have one shape.
-                        writer.add([row.image_key], ["{}x{}".format(*image.grid)], cell)
+                        grid = "{}x{}".format(*levels.shape[1:3])
+                        writer.add([row.image_key], [grid], levels[None, None])
                         done(1)
         self._index = self._read_index()
-        return encoder
 
     @cached_property
     def _index(self) -> dict[str, tuple[Shard, int]]:

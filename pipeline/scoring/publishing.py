@@ -27,6 +27,7 @@ from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.own import OwnSpec
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.teachers.vlm_states import PatchStatesSpec
 
 NOTE_VERSION = 1
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def cache_scores(
 
 
 def cache_features(
-    spec: EncoderSpec,
+    spec: EncoderSpec | PatchStatesSpec,
     rows: Sequence[Row],
     out: Path,
     bank: Bank,

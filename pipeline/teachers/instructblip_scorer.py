@@ -1,6 +1,6 @@
 """The fast scorer for InstructBLIP with Flan-T5."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -26,8 +26,14 @@ TRIE_NODES = 64
 class InstructBlipScorer:
     """The vision tower runs once a frame, and the rest once a question, for all its answers."""
 
-    def __init__(self, vlm: LoadedVlm, node_budget: int | None = None) -> None:
+    def __init__(
+        self,
+        vlm: LoadedVlm,
+        node_budget: int | None = None,
+        embeddings: Mapping[str, Values] | None = None,
+    ) -> None:
         self.vlm, self.node_budget = vlm, node_budget or vlm.tokens_at_once()
+        self._known = {} if embeddings is None else embeddings
         self._vocabulary = Vocabulary(vlm.model.language_model.lm_head)
         self._prefetcher = Prefetcher(
             lambda image: vlm.processor.image_processor(image, return_tensors="pt"),
@@ -35,7 +41,7 @@ class InstructBlipScorer:
         )
 
     def expect(self, rows: Sequence[Row]) -> None:
-        self._prefetcher.expect(rows)
+        self._prefetcher.expect(row for row in rows if row.image_key not in self._known)
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
@@ -45,25 +51,31 @@ class InstructBlipScorer:
         groups = split_trie(tokens, min(TRIE_NODES, self.node_budget))
         tries = [AnswerTrie(t5, [tokens[n] for n in group]) for group, _ in groups]
         passes = min(len(rows), -(-len(rows) * TRIE_NODES // self.node_budget))
-        patches, losses = self._patches(rows), []
+        patches, losses = self.patches(rows), []
         for part in np.array_split(np.arange(len(rows)), passes):
-            encoded = self._encode([rows[n] for n in part], patches)
+            encoded = Encoded(t5, *self.embed([rows[n] for n in part], patches))
             by_trie = [t.spans.losses(t.decode(encoded), self._vocabulary) for t in tries]
             losses.append(torch.cat(by_trie, dim=1))
         columns = np.argsort([n for group, _ in groups for n in group])
         return torch.cat(losses).cpu().numpy()[:, columns]
 
-    def _patches(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+    def patches(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        """The vision tower's output, by image key."""
         model, patches = self.vlm.model, dict[str, Tensor]()
+        for key in {row.image_key for row in rows if row.image_key in self._known}:
+            known = torch.from_numpy(self._known[key][0, 0])
+            patches[key] = send(known, model.device).to(model.dtype)
+        unknown = [frame[0] for frame in by_frame(rows) if frame[0].image_key not in patches]
         config = model.config.vision_config
         at_once = max(1, self.node_budget // (config.image_size // config.patch_size) ** 2)
-        for frames in pieces((frame[0] for frame in by_frame(rows)), at_once):
+        for frames in pieces(unknown, at_once):
             pixels = torch.cat([self._prefetcher.take(row)["pixel_values"] for row in frames])
             seen = model.vision_model(pixel_values=send(pixels, model.device).to(model.dtype))
             patches.update(zip([r.image_key for r in frames], seen.last_hidden_state, strict=True))
         return patches
 
-    def _encode(self, rows: Sequence[Row], patches: dict[str, Tensor]) -> Encoded:
+    def embed(self, rows: Sequence[Row], patches: dict[str, Tensor]) -> tuple[Tensor, list[int]]:
+        """What T5's encoder reads, padded, and each row's length. The queries come first."""
         model, processor, device = self.vlm.model, self.vlm.processor, self.vlm.model.device
         prompts = [self.vlm.tokenization.prompt_text(row.question) for row in rows]
         # On the left, padding would shift the Q-Former's positions and part T5's from the image.
@@ -88,8 +100,7 @@ class InstructBlipScorer:
             ).last_hidden_state[:, :queries]
         words = model.language_model.get_input_embeddings()(send(text.input_ids, device))
         embedded = torch.cat([model.language_projection(fused).to(words.dtype), words], 1)
-        lengths = (queries + text.attention_mask.sum(1)).tolist()
-        return Encoded(model.language_model, embedded, lengths)
+        return embedded, (queries + text.attention_mask.sum(1)).tolist()
 
 
 @contextmanager

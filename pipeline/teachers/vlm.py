@@ -197,7 +197,7 @@ class VlmSpec:
 
         vlm = self.loaded()
         if self.scorer == "instructblip":
-            return InstructBlipScorer(vlm)
+            return InstructBlipScorer(vlm, embeddings=self.embeddings)
         if self.scorer == "decoder":
             return DecoderScorer(vlm, embeddings=self.embeddings)
         if self.scorer == "copied-cache":

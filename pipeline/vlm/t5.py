@@ -35,9 +35,13 @@ class Encoded:
             queries, keys, values = self._by_row(attention, normed, "qkv")
             mixed = _mixed(queries, keys, values, bias).flatten(0, 1).index_select(0, real)
             states = feed_forward(states + attention.o(mixed))
-        states = t5.encoder.final_layer_norm(states)
+        self._states = states = t5.encoder.final_layer_norm(states)
         crossing = [block.layer[1].EncDecAttention for block in t5.decoder.block]
         self.memory = [self._by_row(attention, states, "kv") for attention in crossing]
+
+    def first_states(self, count: int) -> Tensor:
+        """Rows × count × width: the encoder's last hidden states at each row's first positions."""
+        return self._states[self._index[:, :count]]
 
     def _by_row(self, attention: Any, states: Tensor, layers: str) -> list[Tensor]:
         return [in_blocks(_heads(attention, name, states), self._index) for name in layers]
@@ -60,8 +64,13 @@ class AnswerTrie:
         self._bias = bias.contiguous()
 
     def decode(self, rows: Encoded) -> Tensor:
-        """Rows × nodes × width."""
-        decoder, config = self._t5.decoder, self._t5.config
+        """Rows × nodes × width, as the vocabulary's head takes them."""
+        states, config = self.last_states(rows), self._t5.config
+        return states * config.d_model**-0.5 if config.scale_decoder_outputs else states
+
+    def last_states(self, rows: Encoded) -> Tensor:
+        """Rows × nodes × width: the decoder's last hidden states."""
+        decoder = self._t5.decoder
         # One row until the first cross-attention, as nothing before it depends on the question.
         states = decoder.embed_tokens(self._tokens)[None]
         for block, memory in zip(decoder.block, rows.memory, strict=True):
@@ -73,8 +82,7 @@ class AnswerTrie:
             keys, values = memory
             queries = _heads(attention, "q", normed).transpose(1, 2).expand(len(keys), -1, -1, -1)
             states = feed_forward(states + attention.o(_mixed(queries, keys, values, rows.mask)))
-        states = decoder.final_layer_norm(states)
-        return states * config.d_model**-0.5 if config.scale_decoder_outputs else states
+        return decoder.final_layer_norm(states)
 
 
 def _heads(attention: Any, layer: str, states: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class CacheLlm(StepStage, BankingStage):
-    command, computes = "cache-llm", ("scoring", "contrastive", "own-teacher")
+    command, computes = "cache-llm", ("scoring", "contrastive", "own-teacher", "vlm-states")
     params = ("teacher",)
 
     def deps(self) -> list[Path]:

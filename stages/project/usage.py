@@ -14,6 +14,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import scan_task
 from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.teachers.vlm_states import StatesSpec
 
 Model = TypeVar("Model", bound=TrainedModel)
 
@@ -38,6 +39,8 @@ class Usage:
 
     def add_teacher(self, spec: TeacherSpec) -> None:
         self.teachers.add(digest(spec.recipe))
+        if isinstance(spec, StatesSpec):
+            self.add_teacher(spec.vlm)
         if isinstance(spec, VlmSpec):
             self.teachers.add(spec.vision_fingerprint)
             if spec.adapter:

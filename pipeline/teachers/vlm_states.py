@@ -1,0 +1,133 @@
+"""A frozen VLM's inner states, banked as an encoder's features are, for heads to be fitted on."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.teachers.base import CallSize, Teacher
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.versions import VERSIONS
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.teachers.state_readers import StateReader
+
+# Asked in place of a row's question, so that an image's states depend on the image alone.
+FIXED_TEXT = "Describe the image."
+
+
+@dataclass(frozen=True)
+class StatesSpec(ABC):
+    """Banked like a teacher with one answer, whose cell is some of the VLM's states."""
+
+    vlm: VlmSpec
+    kind: ClassVar[str]
+    part: ClassVar[str]  # in words
+    # The entries of the VLM's recipe that have no bearing on these states.
+    unaffected_by: ClassVar[tuple[str, ...]] = ()
+    quantity = "patches"
+    call_size = CallSize(rows=8, gpu_rows=128)
+    reads_images = True
+
+    def __post_init__(self) -> None:
+        if self.vlm.scorer not in ("decoder", "instructblip"):
+            raise LogitbankError(
+                f"The states of {self.vlm.name} cannot be read, as it has no fast scorer. Choose "
+                "SmolVLM, Idefics3, LLaVA on Llama, Gemma 3, Qwen-VL or InstructBLIP on Flan-T5."
+            )
+
+    @property
+    def name(self) -> str:
+        return f"{self.vlm.name} ({self.part})"
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        shared = {k: v for k, v in self.vlm.recipe.items() if k not in self.unaffected_by}
+        return shared | {"kind": self.kind, "states_version": VERSIONS["vlm-states"]}
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"name": self.name, "revision": self.vlm.files.revision, **self.recipe}
+
+    @property
+    def tolerance(self) -> float:
+        return self.vlm.tolerance
+
+    @abstractmethod
+    def load(self) -> Teacher: ...
+
+    def _reader(self) -> "StateReader":
+        from logitbank.pipeline.teachers.state_readers import DecoderReader, InstructBlipReader
+
+        spec = self.vlm
+        if "prompt" in self.unaffected_by:
+            spec = replace(spec, prompt="{question}")
+        kind = InstructBlipReader if spec.scorer == "instructblip" else DecoderReader
+        return kind(spec.loaded(), spec.embeddings)
+
+
+@dataclass(frozen=True)
+class PatchStatesSpec(StatesSpec):
+    """Its cell is an image's patches × width: grid² of them, or a Q-Former's queries if fewer."""
+
+    grid: int
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe | {"grid": self.grid}
+
+
+class TowerStatesSpec(PatchStatesSpec):
+    """The image's embeddings, as the vision tower and connector give them to the language model."""
+
+    kind, part = "vlm-tower-states", "tower"
+    unaffected_by = ("prompt", "adapter")
+
+    def load(self) -> Teacher:
+        from logitbank.pipeline.teachers.state_readers import StateCells
+
+        reader = self._reader()
+        return StateCells(reader, reader.given_to_language_model, FIXED_TEXT, self.grid)
+
+
+class ImageStatesSpec(PatchStatesSpec):
+    """The language model's last hidden states at the image's positions."""
+
+    kind, part = "vlm-image-states", "states at the image"
+    unaffected_by = ("prompt",)
+
+    def load(self) -> Teacher:
+        from logitbank.pipeline.teachers.state_readers import StateCells
+
+        reader = self._reader()
+        return StateCells(reader, reader.at_image, FIXED_TEXT, self.grid)
+
+
+class PromptStateSpec(StatesSpec):
+    """Its cell is a row's one vector: the state from which the answer's first token is drawn."""
+
+    kind, part = "vlm-prompt-state", "state after the prompt"
+    quantity = "question"
+    call_size = CallSize(rows=32, gpu_rows=512)
+
+    def load(self) -> Teacher:
+        from logitbank.pipeline.teachers.state_readers import StateCells
+
+        reader = self._reader()
+        return StateCells(reader, reader.after_prompt)
+
+
+class WholeTowerSpec(StatesSpec):
+    """The vision tower's output as the bank keeps it, from which the other states are made.
+
+    Its shape may differ between images, so a call takes one.
+    """
+
+    kind, part = "vlm-tower", "vision tower"
+    unaffected_by = ("prompt", "adapter")
+
+    def load(self) -> Teacher:
+        from logitbank.pipeline.teachers.state_readers import StateCells
+
+        reader = self._reader()
+        return StateCells(reader, reader.tower_output)
