@@ -6,7 +6,7 @@ import unicodedata
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data import limits
-from logitbank.pipeline.data.rows import Box, answer_name, tidy
+from logitbank.pipeline.data.rows import UNLABELLED, Box, answer_name, tidy
 
 REQUIRED = ("image", "question", "answer")
 CORNERS = ("x1", "y1", "x2", "y2")
@@ -54,6 +54,10 @@ def split_of(cells: dict[str, str]) -> str | None:
     if split := SPLIT_NAMES.get(cells["split"].lower()):
         return split
     raise LogitbankError(f"the split is {cells['split']!r}, and must be train, val or test")
+
+
+def is_unlabelled(cells: dict[str, str]) -> bool:
+    return cells.get("split", "").lower() in (UNLABELLED, "unlabeled")
 
 
 def box_of(cells: dict[str, str]) -> Box | None:

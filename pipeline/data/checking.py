@@ -30,9 +30,9 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
         reports.append(
             {
                 "task": str(task.folder),
-                "rows": task.listed_rows,
-                "images": len({row.image_key for row in task.rows}),
-                "splits": dict(Counter(row.split for row in task.rows)),
+                "rows": task.listed_rows + len(task.unlabelled),
+                "images": len({row.image_key for row in task.with_unlabelled}),
+                "splits": dict(Counter(row.split for row in task.with_unlabelled)),
                 "split": task.how_split,
                 "overlap": leaks.allowed,
                 "answers": dict(task.listed_answers.most_common()),
@@ -61,6 +61,12 @@ def _notes(task: Task, train: list[Row], test: list[Row], known: set[str]) -> It
     for name, rows in (("train", train), ("test", test)):
         if task.rows and not rows:
             yield Problem(None, f"there are no {name} rows")
+    if task.left_out:
+        yield Problem(
+            None,
+            f"the drawn split holds out the video or image of {task.left_out[0].image}, so "
+            f"{counted(len(task.left_out), 'unlabelled row')} will be left out",
+        )
     unseen = [row for row in test if row.answer not in known]
     for answer, rows in grouped(unseen, lambda row: row.answer).items():
         wrong = f"so {counted(len(rows), 'test row')} will count as wrong"

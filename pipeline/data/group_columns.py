@@ -35,6 +35,7 @@ PART = len(LEVELS)
 MOST_KINDS = 10
 # A number or a letter of its own, as in P07 or "case B", but not an MRI weighting.
 IDENTIFIER = re.compile(r"(?!t[12](?!\d))(.*\d.*|(.*[ _-])?[a-z])", re.IGNORECASE)
+VIDEO_SUFFIX = re.compile(r"\.(avi|m4v|mkv|mov|mp4|mpe?g|webm|wmv)$")
 WHOLE_NUMBER = re.compile(r"^0*(\d+)(\.0)?$")
 
 
@@ -65,6 +66,36 @@ def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
             for group, value in zip(groups, finer, strict=True)
         ]
     return coarsest, groups
+
+
+def groups_beside(labelled: Sequence[Record], frames: Sequence[Record], column: str) -> list[str]:
+    """The unlabelled frames' groups, where those of the labelled records come from `column`.
+
+    A frame that names a video is in the group that the labelled rows put that video in.
+    """
+    groups = [record.cells.get("group", "") for record in labelled]
+    finer = {n: values for n, values in other_columns(labelled).items() if is_plain(n)}
+    wholes = {
+        key: own.pop()
+        for values in finer.values()
+        for key, own in values_by([*map(spelling_key, values)], groups).items()
+        if len(own) == 1 and not key.isdigit() and key not in NO_GROUP
+    }
+    known = set(groups)
+    wholes |= {spelling_key(group): group for group in sorted(known)}
+    found = []
+    for frame in frames:
+        cells = frame.cells.get("group", ""), frame.others.get(column, "")
+        named = next((tidy(cell) for cell in cells if cell.lower() not in NO_GROUP), "")
+        clues = [named] if named else [frame.others.get(name, "") for name in finer]
+        matches = filter(None, (wholes.get(spelling_key(clue)) for clue in clues))
+        found.append(named if named and named in known else next(matches, named))
+    return found
+
+
+def spelling_key(group: str) -> str:
+    """The same for Vid7, VID7 and vid7.mp4, and for 07 and 7."""
+    return WHOLE_NUMBER.sub(r"\1", VIDEO_SUFFIX.sub("", tidy(group).lower()))
 
 
 def is_plain(name: str) -> bool:

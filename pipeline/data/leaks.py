@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.rows import UNLABELLED
 from logitbank.pipeline.data.splits import Overlap, overlaps
 from logitbank.pipeline.data.task import OVERLAP_NOTE, Problem, Task, list_problems
 
@@ -18,7 +19,7 @@ class Leaks:
 def find_leaks(tasks: Sequence[Task]) -> list[Leaks]:
     """For each of a project's tasks. An error goes to a task that can still be edited."""
     found = [Leaks([Problem(None, task.obstacle)] if task.obstacle else []) for task in tasks]
-    for n, m, overlap in overlaps([t.rows for t in tasks], [t.likeness for t in tasks]):
+    for n, m, overlap in overlaps([t.with_unlabelled for t in tasks], [t.likeness for t in tasks]):
         phrase = str(overlap) if n == m else f"{overlap} of {tasks[m].folder.name}"
         liable = m if tasks[n].frozen else n
         if tasks[n].declares_overlap or tasks[liable].declares_overlap or tasks[liable].frozen:
@@ -42,6 +43,8 @@ def require_no_leaks(tasks: Sequence[Task]) -> None:
 
 
 def _remedy(overlap: Overlap, task: Task, other: Task) -> str:
+    if overlap.other_split == UNLABELLED:
+        return _remedy_for_unlabelled(overlap, task)
     steps = [f"Keep each {overlap.unit} in one split, or remove its rows from the other."]
     unsplit = [own.folder.name for own in (task, other) if not (own.marks_splits or own.frozen)]
     if unsplit and task is not other:
@@ -65,10 +68,23 @@ def _remedy(overlap: Overlap, task: Task, other: Task) -> str:
     return " ".join(steps)
 
 
+def _remedy_for_unlabelled(overlap: Overlap, task: Task) -> str:
+    holder = overlap.pairs[0][1].folder
+    # The frames may be a frozen step's, and then only the held-out rows can go.
+    is_theirs = holder != task.folder
+    remedy = f"Remove those unlabelled frames from {holder.name}"
+    remedy += f", or those {overlap.split} rows." if is_theirs else "."
+    if overlap.unit == "group":
+        remedy += " If these are different videos or patients, tell them apart in a column `group`."
+    return remedy
+
+
 def _lines(overlap: Overlap, from_held_out: bool) -> Iterator[Problem]:
     for pair in overlap.pairs:
         row, other = pair if from_held_out else reversed(pair)
         what = f"group {row.group!r}" if overlap.unit == "group" else f"image {row.image}"
         task = "" if other.folder == row.folder else f" of {other.folder}"
         where = f"on line {other.line}{task}" if other.line else f"among the rows{task}"
+        if other.split == UNLABELLED:
+            where = f"as {other.image} {where}"
         yield Problem(row.line, f"the {row.split} {what} is in {other.split} too, {where}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
-from logitbank.pipeline.data.rows import SPLITS, Row, grouped, in_split
+from logitbank.pipeline.data.rows import SPLITS, UNLABELLED, Row, grouped, in_split
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.metrics import scores
@@ -22,6 +22,8 @@ class Prepared:
         self.folder = folder
         self.totals_file = folder / "totals.json"
         self.floors_file = folder / "floors.json"
+        # Beside the training rows, so that it goes when they are retired.
+        self.unlabelled_file = self.rows_file("train").with_name("unlabelled.json")
 
     def rows_file(self, split: str) -> Path:
         return self.folder / split / "rows" / "rows.json"
@@ -30,8 +32,11 @@ class Prepared:
         training = task.split("train")
         splits = {name: in_split(task.rows, name) for name in SPLITS}
         for name, rows in splits.items():
-            columns = {column: [getattr(row, column) for row in rows] for column in COLUMNS}
-            write_sealed(self.rows_file(name), columns, FORMAT_VERSION)
+            _write_rows(self.rows_file(name), rows)
+        if task.unlabelled:
+            _write_rows(self.unlabelled_file, task.unlabelled)
+        else:
+            self.unlabelled_file.unlink(missing_ok=True)
         counts = dict(sorted(Counter(row.answer for row in training).items()))
         totals: dict[str, Any] = {"answers": counts, "split": asdict(task.split_record)}
         totals["declares_overlap"] = task.declares_overlap
@@ -41,7 +46,14 @@ class Prepared:
 
     def rows(self, split: str, images: Path = Path()) -> list[Row]:
         """`images` is the task's folder, for callers that will open them."""
-        columns = self._read(self.rows_file(split))
+        return self._rows_in(self.rows_file(split), split, images)
+
+    def unlabelled(self, images: Path = Path()) -> list[Row]:
+        file = self.unlabelled_file
+        return self._rows_in(file, UNLABELLED, images) if file.exists() else []
+
+    def _rows_in(self, file: Path, split: str, images: Path) -> list[Row]:
+        columns = self._read(file)
         count = len(columns["image"])
         columns = {"group": [""] * count, "group_inferred": [False] * count, **columns}
         cells = zip(*(columns[name] for name in COLUMNS), strict=True)
@@ -70,6 +82,11 @@ class Prepared:
         if not file.exists():
             raise LogitbankError(f"{file} is missing. Run `logitbank prepare` or `dvc repro`.")
         return read_sealed(file, FORMAT_VERSION)
+
+
+def _write_rows(file: Path, rows: Sequence[Row]) -> None:
+    columns = {column: [getattr(row, column) for row in rows] for column in COLUMNS}
+    write_sealed(file, columns, FORMAT_VERSION)
 
 
 def question_only_scores(training: Sequence[Row], held_out: Sequence[Row]) -> dict[str, Any] | None:

@@ -11,6 +11,8 @@ from logitbank.cache.keys import question_key, row_key
 from logitbank.pipeline.defaults import Split
 
 SPLITS: tuple[str, ...] = get_args(Split)
+# The split of a frame that has no answer. It is kept apart from held-out rows as `train` is.
+UNLABELLED = "unlabelled"
 Box = tuple[float, float, float, float]
 Item = TypeVar("Item")
 

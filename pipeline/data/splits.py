@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from logitbank.pipeline.data.likeness import Likeness
-from logitbank.pipeline.data.rows import Row, in_split
+from logitbank.pipeline.data.rows import UNLABELLED, Row, in_split
 
 # What a held-out split may not share with another split. Validation rows may be a part of the
 # training videos: they only choose settings.
@@ -16,6 +16,9 @@ KEPT_APART = (
     ("image", "val", "train"),
     ("image", "test", "val"),
     ("group", "test", "train"),
+    ("image", "test", UNLABELLED),
+    ("image", "val", UNLABELLED),
+    ("group", "test", UNLABELLED),
 )
 # Longer numbers are those of hospital records, which do not coincide by chance.
 SERIAL_NUMBER = re.compile(r"0*\d{1,5}")
@@ -58,7 +61,7 @@ def overlaps(
             pairs = [(row, theirs[name]) for name, row in ours.items() if name in theirs]
             if unit == "group" and n != m:
                 likeness = likenesses[n] if likenesses else Likeness()
-                pairs = _confirmed(pairs, tasks[n], tasks[m], likeness)
+                pairs = _confirmed(pairs, tasks[n], in_split(tasks[m], other_split), likeness)
             if pairs:
                 yield n, m, Overlap(unit, split, other_split, pairs)
 
@@ -86,7 +89,7 @@ def _confirmed(
         for one, other in pairs
         if one.group_inferred or other.group_inferred or SERIAL_NUMBER.fullmatch(one.group)
     }
-    compared = [*in_split(ours, "test"), *in_split(theirs, "train")]
+    compared = [*in_split(ours, "test"), *(replace(row, split="train") for row in theirs)]
     if likeness.repeats([row for row in compared if row.group in doubtful]):
         return pairs
     return [pair for pair in pairs if pair[0].group not in doubtful]

@@ -62,10 +62,14 @@ def sound_records(
 ) -> Iterator[Record]:
     """The same, for readers that stop at the first faulty row."""
     for record in read_table(path, required, optional):
-        faults = [f"the {name} is empty" for name in required if not record.cells[name]]
-        if record.fault or faults:
-            raise LogitbankError(f"{path}, line {record.line}: {record.fault or faults[0]}.")
+        require_sound(path, record, required)
         yield record
+
+
+def require_sound(path: Path, record: Record, required: Sequence[str]) -> None:
+    faults = [f"the {name} is empty" for name in required if not record.cells[name]]
+    if record.fault or faults:
+        raise LogitbankError(f"{path}, line {record.line}: {record.fault or faults[0]}.")
 
 
 def _text(cell: Any) -> str:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +16,16 @@ from logitbank.cache.keys import KEY_LENGTH, digest
 from logitbank.pipeline.data import cells, limits
 from logitbank.pipeline.data.images import READING_VERSION, read_image
 from logitbank.pipeline.data.likeness import Likeness
-from logitbank.pipeline.data.marks import Marks, with_marks
-from logitbank.pipeline.data.rows import Row, tidy
+from logitbank.pipeline.data.marks import Marks, with_marks, without_idle_split
+from logitbank.pipeline.data.rows import UNLABELLED, Row, tidy
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.splitting import split_rows
 from logitbank.pipeline.data.table import Record, read_table
+from logitbank.pipeline.data.unlabelled import place_frames
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
+# An optional second table, all of whose rows are unlabelled.
+UNLABELLED_TABLE = "unlabelled.csv"
 # In a task that `import` or `generate-qa` wrote.
 SOURCE_NOTE = "source.json"
 # A file of this name declares that the published split overlaps.
@@ -45,7 +48,7 @@ class Task:
     folder: Path
     rows: list[Row] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    # Of every row in the table, also those that have a problem.
+    # Of every labelled row in the table, also those that have a problem.
     listed_answers: Counter[str] = field(default_factory=Counter)
     listed_rows: int = 0
     marks_splits: bool = False
@@ -57,10 +60,22 @@ class Task:
     frozen: bool = False
     needs_answers: bool = True
     likeness: Likeness = field(default_factory=Likeness, compare=False, repr=False)
+    # Frames to ask teachers about. They have no answer, may have no question, and are not `rows`.
+    unlabelled: list[Row] = field(default_factory=list)
+    # The unlabelled frames of videos that a drawn split holds out. Nothing uses them.
+    left_out: list[Row] = field(default_factory=list)
+
+    @property
+    def with_unlabelled(self) -> list[Row]:
+        return [*self.rows, *self.unlabelled]
+
+    def labelled_only(self) -> "Task":
+        """For a use that learns nothing from unlabelled frames, so that they cannot leak."""
+        return replace(self, unlabelled=[], left_out=[])
 
     @property
     def split_record(self) -> SplitRecord:
-        return SplitRecord(self.how_split, overlap_within(self.rows))
+        return SplitRecord(self.how_split, overlap_within(self.with_unlabelled))
 
     def split(self, name: str) -> list[Row]:
         """The rows of one split, or of `all`, in the task's order. There is at least one."""
@@ -77,12 +92,16 @@ class Task:
 
 def origin(folder: Path, split: str) -> str:
     """How the bank marks where cells came from, so that they can be retired."""
-    return f"{digest(str(folder.resolve()))}/{split}"
+    return f"{digest(str(folder.resolve()))}/{_retired_with(split)}"
 
 
 def origin_of(rows: Sequence[Row]) -> str:
-    splits = {row.split for row in rows}
+    splits = {_retired_with(row.split) for row in rows}
     return origin(rows[0].folder, splits.pop() if len(splits) == 1 else "all")
+
+
+def _retired_with(split: str) -> str:
+    return "train" if split == UNLABELLED else split
 
 
 def set_without_images(folder: Path) -> str | None:
@@ -124,18 +143,39 @@ def list_problems(task: Task, problems: Sequence[Problem] = ()) -> str:
     return "\n".join([f"The task {task.folder} cannot be used:", *shown])
 
 
-def scan_task(folder: Path | str, bank: Bank | None = None, needs_answers: bool = True) -> Task:
-    """The rows that can be used, and every problem with the others."""
+def scan_task(
+    folder: Path | str,
+    bank: Bank | None = None,
+    needs_answers: bool = True,
+    more_unlabelled: Sequence[Row] = (),
+) -> Task:
+    """The rows that can be used, and every problem with the others.
+
+    `more_unlabelled` shows what the task would be if those frames were added to it.
+    """
     task = Task(Path(folder).expanduser().resolve(), needs_answers=needs_answers)
     with bank.digests(task.folder) if bank else FileDigests(None) as digests:
         try:
             table, images = _table_in(task.folder), ImageKeys(task.folder, digests)
-            records, marks = _marked_records(task, table)
-            for record in records:
-                _add(task, record, images)
+            optional = (*cells.OPTIONAL, *(() if needs_answers else ("answer",)))
+            own = list(
+                read_table(table, [c for c in cells.REQUIRED if c not in optional], optional)
+            )
+            beside = _unlabelled_table(task.folder)
+            more = [Record(0, {"split": UNLABELLED, "group": r.group}) for r in more_unlabelled]
+            records, marks = _marked(task, [*own, *beside, *more])
+            for record in records[: len(own)]:
+                task.problems += _add(task, record, images)
+            for record in records[len(own) : len(own) + len(beside)]:
+                # A bare line number would be taken for one of the main table.
+                for problem in _add(task, record, images, numbered=False):
+                    task.problems.append(Problem(None, f"{UNLABELLED_TABLE}, {problem}"))
+            for row, record in zip(more_unlabelled, records[len(own) + len(beside) :], strict=True):
+                task.unlabelled.append(replace(row, group=record.cells["group"]))
             _settle_split(task, marks, images, bank)
             if not task.listed_rows:
-                raise LogitbankError(f"{table} has no rows. Add one for each question.")
+                kind = "labelled rows" if records else "rows"
+                raise LogitbankError(f"{table} has no {kind}. Add one for each question.")
             if (count := len(task.listed_answers)) > limits.ANSWERS:
                 raise LogitbankError(
                     f"{table} has {count:,} different answers; the limit is {limits.ANSWERS:,}. "
@@ -146,25 +186,40 @@ def scan_task(folder: Path | str, bank: Bank | None = None, needs_answers: bool 
     return task
 
 
-def _marked_records(task: Task, table: Path) -> tuple[list[Record], Marks | None]:
+def _unlabelled_table(folder: Path) -> list[Record]:
+    if not (table := folder / UNLABELLED_TABLE).is_file():
+        return []
+    records = list(read_table(table, ["image"], ["question", "split", "group"]))
+    for record in records:
+        if record.cells.get("split") and not cells.is_unlabelled(record.cells):
+            raise LogitbankError(
+                f"{table}, line {record.line}, has the split {record.cells['split']!r}, but every "
+                "row of this table is unlabelled. Move the row to the main table."
+            )
+    return [replace(record, cells={**record.cells, "split": UNLABELLED}) for record in records]
+
+
+def _marked(task: Task, records: list[Record]) -> tuple[list[Record], Marks | None]:
     """Marks that are ambiguous are one problem more, so that the rows are still checked."""
-    optional = (*cells.OPTIONAL, *(() if task.needs_answers else ("answer",)))
-    records = list(read_table(table, [c for c in cells.REQUIRED if c not in optional], optional))
     try:
         return with_marks(records)
     except LogitbankError as error:
         task.problems.append(Problem(None, str(error)))
-        return records, None
+        return without_idle_split(records), None
 
 
 def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Bank | None) -> None:
     if not (marks and task.rows):
-        task.rows, task.how_split = [], "No split was made."
+        task.rows, task.unlabelled, task.how_split = [], [], "No split was made."
         return
     if bank:
         task.likeness = Likeness(bank.memo(task.folder / "sequences"), saves=bank.writable)
     by_content = None if set_without_images(task.folder) else task.likeness
     settled = split_rows(task.rows, marks, by_content, cache(images.of_file))
+    if task.unlabelled:
+        placed = place_frames(task.unlabelled, task.rows, settled.rows, marks, by_content)
+        task.unlabelled, task.left_out = placed.kept, placed.left_out
+        task.problems += [Problem(None, problem) for problem in placed.problems]
     task.likeness.save()
     task.rows, task.how_split, task.obstacle = settled.rows, settled.how, settled.obstacle
     task.marks_splits, task.declares_overlap = bool(marks.split), declares_overlap(task.folder)
@@ -203,29 +258,38 @@ class ImageKeys:
         return key if self._set else self._digests.of(self._folder / image)[:KEY_LENGTH]
 
 
-def _add(task: Task, record: Record, images: ImageKeys) -> None:
-    task.listed_rows += 1
+def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -> list[Problem]:
+    """Add the record's row to the task, or return what is wrong with it."""
+    is_unlabelled = cells.is_unlabelled(record.cells)
+    if not is_unlabelled:
+        task.listed_rows += 1
     if record.fault:
-        task.problems.append(Problem(record.line, record.fault))
-        return
-    before, image = len(task.problems), cells.image_of(record.cells)
+        return [Problem(record.line, record.fault)]
+    problems: list[Problem] = []
 
     def read(reader: Callable[[dict[str, str]], Value]) -> Value | None:
         try:
             return reader(record.cells)
         except LogitbankError as error:
-            task.problems.append(Problem(record.line, str(error)))
+            problems.append(Problem(record.line, str(error)))
             return None
 
-    key = read(lambda _: images.of(image))
+    image, group = cells.image_of(record.cells), tidy(record.cells.get("group", ""))
+    key, line = read(lambda _: images.of(image)), record.line if numbered else None
+    if is_unlabelled:
+        asked = read(cells.question_of) if record.cells.get("question") else ""
+        if key and asked is not None:
+            row = Row(task.folder, image, key, asked, "", UNLABELLED, group, line=line)
+            task.unlabelled.append(row)
+        return problems
     question = read(cells.question_of)
     answer = read(cells.answer_of) if task.needs_answers or record.cells.get("answer") else ""
     split = read(cells.split_of)
     box = read(cells.box_of)
     if answer:
         task.listed_answers[answer] += 1
-    if key and question and answer is not None and len(task.problems) == before:
-        group = tidy(record.cells.get("group", ""))
+    if key and question and answer is not None and not problems:
         task.rows.append(
-            Row(task.folder, image, key, question, answer, split or "", group, box, record.line)
+            Row(task.folder, image, key, question, answer, split or "", group, box, line)
         )
+    return problems

@@ -11,7 +11,7 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data import cells
 from logitbank.pipeline.data.marks import with_marks
 from logitbank.pipeline.data.rows import tidy
-from logitbank.pipeline.data.table import Record, read_table, sound_records
+from logitbank.pipeline.data.table import Record, read_table, require_sound
 from logitbank.pipeline.data.task import PROBLEMS_SHOWN, Problem, scan_task
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.settings import unknown
@@ -24,7 +24,10 @@ def import_table(table: Path, out: Path, mappings: Sequence[str], images: Path |
     mapped = dict(map(_mapping, mappings))
     theirs = {name: name for name in COLUMNS if name not in mapped.values()} | mapped
     required = [theirs.get(name, name) for name in cells.REQUIRED]
-    records = list(sound_records(table, required, list(theirs.values())))
+    records = list(read_table(table, required, list(theirs.values())))
+    for record in records:
+        is_unlabelled = cells.is_unlabelled(_renamed(record, theirs).cells)
+        require_sound(table, record, required[:1] if is_unlabelled else required)
     if not records:
         raise LogitbankError(f"{table} has no rows.")
     if absent := [name for name in mapped.values() if name not in records[0].cells]:

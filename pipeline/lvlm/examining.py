@@ -30,7 +30,7 @@ class Examination:
         for trained in filter(None, [self._adapter, self._grounded]):
             trained.require_unseen(held_out, self._training, "held-out rows")
         if held_out and self._training and (self._adapter or self._grounded):
-            require_no_leaks([task])
+            require_no_leaks([task.labelled_only()])
 
     def scores(self, known: Sequence[str]) -> Scores:
         """Accuracy is the VLM's, and a baseline's own where there is no VLM."""

@@ -125,4 +125,4 @@ def rows_of_others(bank: Bank) -> Iterator[Row]:
         with suppress(LogitbankError, OSError):
             project = read_project(root, bank)
             for task in project.params.tasks:
-                yield from scan_task(project.locate(task.path)).rows
+                yield from scan_task(project.locate(task.path)).with_unlabelled

@@ -128,6 +128,6 @@ def _has_edited_student(step: Step) -> bool:
 def _is_edited(step: Step) -> bool:
     """DVC cannot see this before a survey. A task whose files are deleted already is not."""
     task = step.project.scanned(step.task)
-    prepared = [row for split in step.splits for row in step.rows(split)]
-    now, then = ({(r.key, r.answer, r.split) for r in rows} for rows in (task.rows, prepared))
+    versions = task.with_unlabelled, step.rows_with_unlabelled(step.splits)
+    now, then = ({(row.key, row.answer, row.split) for row in rows} for rows in versions)
     return not task.problems and now != then

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from logitbank.pipeline.data.images import twin_key
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import UNLABELLED, Row, in_split
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
 from logitbank.pipeline.data.task import Task, declares_overlap
 from logitbank.stages.continual.project import ContinualProject
@@ -29,7 +29,8 @@ def overlap_to_keep(step: Step, splits: Collection[str]) -> dict[str, list[str]]
     """For frozen.json: the overlap that no row will show once these splits are retired."""
     rows, name = _rows_left(step.project), step.task.name
     before, earlier = overlap_across(rows), step.project.frozen.get("overlap", {})
-    after = overlap_across(rows | {name: [row for row in rows[name] if row.split not in splits]})
+    staying = [split for split in _splits_left(step) if split not in splits]
+    after = overlap_across(rows | {name: step.rows_with_unlabelled(staying)})
     kept = {
         task: {*earlier.get(task, []), *(set(before[task]) - set(after[task]))} for task in rows
     }
@@ -39,11 +40,12 @@ def overlap_to_keep(step: Step, splits: Collection[str]) -> dict[str, list[str]]
 def every_task(steps: list[Step], scan: Callable[[Step], Task]) -> list[Task]:
     """`scan` reads the task of a step that can still run."""
     tasks = {step: scan(step) for step in steps if not step.frozen}
-    images = {row.image_key for task in tasks.values() for row in task.rows}
+    images = {row.image_key for task in tasks.values() for row in task.with_unlabelled}
     for step in steps:
         if step.frozen:
             # What is left of it: the next task must not train on its test images.
-            rows = [_known_as(row, images) for split in step.splits for row in step.rows(split)]
+            left = [_known_as(row, images) for row in step.rows_with_unlabelled(step.splits)]
+            rows = [row for row in left if row.split != UNLABELLED]
             declared = step.prepared.declares_overlap() or declares_overlap(step.task_folder)
             how = step.prepared.split_record().how
             tasks[step] = Task(
@@ -54,6 +56,7 @@ def every_task(steps: list[Step], scan: Callable[[Step], Task]) -> list[Task]:
                 how_split=how,
                 declares_overlap=declared,
                 frozen=True,
+                unlabelled=in_split(left, UNLABELLED),
             )
     return [tasks[step] for step in steps]
 
@@ -66,8 +69,7 @@ def _known_as(row: Row, images: set[str]) -> Row:
 
 def _rows_left(project: ContinualProject) -> dict[str, list[Row]]:
     return {
-        step.task.name: [row for split in _splits_left(step) for row in step.rows(split)]
-        for step in steps_of(project)
+        step.task.name: step.rows_with_unlabelled(_splits_left(step)) for step in steps_of(project)
     }
 
 

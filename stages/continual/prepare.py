@@ -23,7 +23,9 @@ class Prepare(StepStage):
     def stamps(self) -> dict[Path, object]:
         task = self.step.read_task()
         task.split("train")
-        rows = [[row.image, row.key, row.answer, row.split, row.group] for row in task.rows]
+        rows = [
+            [row.image, row.key, row.answer, row.split, row.group] for row in task.with_unlabelled
+        ]
         split = [asdict(task.split_record), task.declares_overlap]
         # The outputs carry the task's name, by which `retire` finds them.
         return super().stamps() | {self._task_stamp: [self.step.task.name, rows, split]}
@@ -34,7 +36,8 @@ class Prepare(StepStage):
         step.prepared.write(task)
         for split in SPLITS:
             file = step.prepared.rows_file(split)
-            step.finish_output(split, file.parent, images_of(step.rows(split)), [file])
+            images = images_of(step.rows_with_unlabelled([split]))
+            step.finish_output(split, file.parent, images, [file, step.prepared.unlabelled_file])
 
     @property
     def _task_stamp(self) -> Path:

@@ -40,7 +40,10 @@ class ContinualReporting(Reporting):
     def stamped(self) -> object:
         """It states what tasks share with training rows, which it does not depend on."""
         tasks = [step.read_task() for step in steps_of(self.project) if not step.frozen]
-        rows = [[(row.image_key, row.split, row.group) for row in task.rows] for task in tasks]
+        rows = [
+            [(row.image_key, row.split, row.group) for row in task.with_unlabelled]
+            for task in tasks
+        ]
         return [self.project.code_of_methods, rows, self.project.params.demo]
 
     def report(self) -> "Report":

@@ -184,7 +184,7 @@ class Retirement:
     def _git_paths(self) -> list[str]:
         """Where Git would have the task's table and images, if it has them."""
         prepared = [s for s in self._splits if self.step.prepared.rows_file(s).exists()]
-        images = {row.image for split in prepared for row in self.step.rows(split)}
+        images = {row.image for row in self.step.rows_with_unlabelled(prepared)}
         found = git.files_of_task(self._provenance.homes, self._places, images)
         return sorted({*found, *self._begun.get("git", ())})
 

@@ -92,14 +92,25 @@ class Step:
             return [row for row in self.read_task().rows if row.split == split]
         return self.prepared.rows(split, self.task_folder)
 
+    def unlabelled(self) -> list[Row]:
+        """They are prepared and retired with the training rows."""
+        if self._foreseen and not self.frozen:
+            return list(self.read_task().unlabelled)
+        return self.prepared.unlabelled(self.task_folder)
+
+    def rows_with_unlabelled(self, splits: Sequence[str]) -> list[Row]:
+        """The rows of these splits, and with `train` the unlabelled frames."""
+        rows = [row for split in splits for row in self.rows(split)]
+        return rows + self.unlabelled() if "train" in splits else rows
+
     def require_prepared(self) -> None:
         """For a stage that opens the images: the prepared rows must still be the task's."""
-        identity = attrgetter("image", "key")
-        for split in SPLITS:
-            if [*map(identity, self.rows(split))] != [*map(identity, self.foreseen.rows(split))]:
-                raise LogitbankError(
-                    f"{self.task.name} has changed. Run `logitbank prepare --step {self.number}`."
-                )
+        identity = attrgetter("image", "key", "split")
+        then, now = (step.rows_with_unlabelled(SPLITS) for step in (self, self.foreseen))
+        if [*map(identity, then)] != [*map(identity, now)]:
+            raise LogitbankError(
+                f"{self.task.name} has changed. Run `logitbank prepare --step {self.number}`."
+            )
 
     def answer_counts(self) -> Counter[str]:
         """Over the training rows of this task and all before it."""

@@ -15,7 +15,7 @@ def known_keys(step: Step, splits: Sequence[str], cache: DvcCache) -> Iterator[s
     """Of these splits' rows, images and questions, from work/ and from DVC's cache."""
     for split in splits:
         if step.prepared.rows_file(split).exists():
-            yield from (key for row in step.rows(split) for key in row.bank_keys)
+            yield from (key for row in step.rows_with_unlabelled([split]) for key in row.bank_keys)
     if step.prepared.rows_file("train").exists():
         for path in step.past_stores.glob("*/*/rehearsal.zarr"):
             yield from Store(path).keys
@@ -40,8 +40,8 @@ def live_keys(step: Step, splits: Sequence[str]) -> Iterator[str]:
     """A step that can still run goes by its task, as its outputs may be another task's."""
     for other in steps_of(step.project):
         if other.number > last_frozen(step):
-            rows = other.project.scanned(other.task).rows
+            rows = other.project.scanned(other.task).with_unlabelled
         else:
             going = splits if other.number == step.number else ()
-            rows = [row for s in other.splits if s not in going for row in other.rows(s)]
+            rows = other.rows_with_unlabelled([s for s in other.splits if s not in going])
         yield from (key for row in rows for key in row.bank_keys)

@@ -8,7 +8,7 @@ from logitbank.stages.continual.step import Step, steps_of
 
 def require_fair(adapter: Adapter, step: Step) -> None:
     steps = [other.foreseen for other in steps_of(step.project)]
-    rows = {other.number: [r for s in other.splits for r in other.rows(s)] for other in steps}
+    rows = {other.number: other.rows_with_unlabelled(other.splits) for other in steps}
     so_far = [row for n in range(1, step.number + 1) for row in rows[n] if row.split == "train"]
     for other in steps:
         own, name = rows[other.number], other.task.name

@@ -49,7 +49,8 @@ class LvlmProject(Project[LvlmParams]):
     @cached_property
     def tasks(self) -> dict[str, Task]:
         (name, main), *others = (
-            (task.name, read_task(self.locate(task.path), self.bank)) for task in self.params.tasks
+            (task.name, read_task(self.locate(task.path), self.bank).labelled_only())
+            for task in self.params.tasks
         )
         return {name: main} | {name: as_outside(task, main) for name, task in others}
 

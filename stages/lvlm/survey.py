@@ -29,7 +29,8 @@ class LvlmSurvey(Survey):
 
     def findings(self) -> list[dict[str, Any]]:
         """As the project uses the tasks: all but the first are only tested on."""
-        main, *others = (scan_task(self.project.locate(t.path)) for t in self.project.params.tasks)
+        folders = [self.project.locate(task.path) for task in self.project.params.tasks]
+        main, *others = (scan_task(folder).labelled_only() for folder in folders)
         tasks = [main]
         for task in others:
             try:

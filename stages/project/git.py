@@ -10,7 +10,7 @@ from pathlib import Path
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES
 from logitbank.pipeline.data.table import read_table
-from logitbank.pipeline.data.task import SOURCE_NOTE, TABLES
+from logitbank.pipeline.data.task import SOURCE_NOTE, TABLES, UNLABELLED_TABLE
 from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS
 
 PRIVATE_SUFFIXES = sorted(
@@ -19,6 +19,7 @@ PRIVATE_SUFFIXES = sorted(
     | {".avi", ".mkv", ".mov", ".mp4", ".mpg", ".srt", ".vtt", ".webm"}
     | {".h5", ".zarr"}
 )
+EVERY_TABLE = (*TABLES, UNLABELLED_TABLE)
 # What else `import` and `generate-qa` write into a task.
 BESIDE_TABLE = (SOURCE_NOTE, "rejected.jsonl")
 
@@ -29,7 +30,7 @@ def keep_out_of_git(root: Path, tasks: Sequence[str], others: Iterable[str | Non
     Images and tables are ignored wherever they lie, as a task may be copied in at any time.
     """
     root = root.resolve()
-    patterns = [_in_any_case(name) for name in (*TABLES, *(f"*{s}" for s in PRIVATE_SUFFIXES))]
+    patterns = [_in_any_case(name) for name in (*EVERY_TABLE, *(f"*{s}" for s in PRIVATE_SUFFIXES))]
     real = [root / Path(task).expanduser() for task in tasks if not Path(task).is_relative_to(DEMO)]
     for path in [*real, *(root / Path(name).expanduser() for name in filter(None, others))]:
         if path.resolve() == root:
@@ -69,7 +70,7 @@ def files_of_task(
     homes: Iterable[str], folders: Collection[str], images: Iterable[str]
 ) -> set[str]:
     """The paths that a task's files have had in Git, wherever it and the project have been."""
-    files = [Path(folder, name) for name in (*images, *TABLES) for folder in folders]
+    files = [Path(folder, name) for name in (*images, *EVERY_TABLE) for folder in folders]
     return {place.as_posix() for home in homes for f in files for place in _inside(Path(home), f)}
 
 
@@ -86,7 +87,7 @@ def paths_ever_added() -> set[str]:
 def _unusual_images(folder: Path) -> Iterator[Path]:
     """Those that a task's table names, and that no usual suffix gives away."""
     names: set[str] = set()
-    for table in (path for path in folder.glob("[qQ][aA].*") if path.name.lower() in TABLES):
+    for table in (path for path in folder.glob("*.*") if path.name.lower() in EVERY_TABLE):
         # The survey says what is wrong with a table.
         with suppress(LogitbankError):
             names.update(record.cells["image"] for record in read_table(table, ["image"]))

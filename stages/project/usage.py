@@ -34,7 +34,7 @@ class Usage:
 
     def add_task(self, folder: Path) -> None:
         task = scan_task(folder, self.bank)
-        self.add_rows(task.rows)
+        self.add_rows(task.with_unlabelled)
         self.lacks_rows |= bool(task.problems)
 
     def add_teacher(self, spec: TeacherSpec) -> None:
