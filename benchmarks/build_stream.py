@@ -10,12 +10,14 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
+from logitbank.pipeline.data.rows import UNLABELLED
 from logitbank.pipeline.importers import cholect50, kvasir_seg, m2cai16, vqa_med
 from logitbank.pipeline.importers.assembling import assemble
-from logitbank.pipeline.importers.source import Source
+from logitbank.pipeline.importers.source import Frame, Pair, Source
 
 NAMES = ["1-tools", "2-actions", "3-polyps", "4-radiology"]
 FRAMES = {"train": 360, "val": 50, "test": 140}
+UNLABELLED_FRAMES = 720
 LONG_SIDE = 320
 
 
@@ -32,10 +34,20 @@ def radiology(source: Source) -> Source:
     return replace(source, frames=frames)
 
 
+def unlabelled(source: Source, drawn: list[Frame]) -> list[Frame]:
+    """More frames of the training part, without their questions and answers."""
+    used = {frame.name for frame in drawn}
+    rest = [frame for frame in source.frames if frame.split == "train" and frame.name not in used]
+    # A generator of its own, so that the labelled rows are the same with and without these.
+    sample = random.Random(0).sample(rest, min(UNLABELLED_FRAMES, len(rest)))
+    return [replace(frame, split=UNLABELLED, pairs=[Pair("", "")]) for frame in sample]
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--unlabelled", action="store_true", help="Add frames without answers.")
     options, chance = parser.parse_args(arguments), random.Random(1)
     sources = [
         m2cai16.read(options.sources / "m2cai16", chance),
@@ -48,6 +60,8 @@ def main(arguments: list[str] | None = None) -> None:
         for split, count in FRAMES.items():
             frames = [frame for frame in source.frames if frame.split == split and frame.pairs]
             drawn += sorted(chance.sample(frames, min(count, len(frames))), key=attrgetter("name"))
+        if options.unlabelled:
+            drawn += unlabelled(source, drawn)
         summary, *_ = assemble(Source(drawn, []), name, options.out / name, LONG_SIDE)
         print(f"{name}: {summary}")
 

@@ -9,6 +9,7 @@ import typer
 from logitbank.cache.errors import LogitbankError
 from logitbank.stages.commands import (
     add_task,
+    add_unlabelled,
     ask,
     bench,
     cache_features,
@@ -37,7 +38,7 @@ from logitbank.stages.commands import (
 )
 
 PANELS: dict[str, list[Callable[..., None]]] = {
-    "Tasks": [check.check, import_.import_, generate_qa.generate_qa],
+    "Tasks": [check.check, import_.import_, generate_qa.generate_qa, add_unlabelled.add_unlabelled],
     "Projects": [
         init.init,
         results.results,

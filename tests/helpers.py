@@ -60,6 +60,23 @@ def edit_rows(task, change):
     write_csv(task / "qa.csv", change(read_csv(task / "qa.csv")))
 
 
+def list_unlabelled(task, count=2, seed=100, **columns):
+    """New images of noise, in the task's unlabelled.csv."""
+    images = [f"more/{letter}.png" for letter in "abcdefgh"[:count]]
+    for n, image in enumerate(images):
+        noise_image(Path(task, image), [seed, n])
+    write_csv(Path(task, "unlabelled.csv"), [{"image": image, **columns} for image in images])
+
+
+def drifting_scenes(seed, count):
+    """Pictures that drift from each to the next, as a video's frames do."""
+    chance = np.random.default_rng(seed)
+    scene = chance.normal(size=(6, 8, 3))
+    for _ in range(count):
+        scene = 0.8 * scene + 0.6 * chance.normal(size=scene.shape)
+        yield Image.fromarray((128 + 40 * scene).clip(0, 255).astype(np.uint8)).resize((64, 48))
+
+
 def made_up_rows(frames, questions=2):
     return [
         Row(Path("task"), f"{frame}.png", digest(frame), f"question {n}", "a")
@@ -152,7 +169,8 @@ def holding(traces, *folders):
 
 
 def training_keys(task):
-    rows = read_task(task).split("train")
+    found = read_task(task)
+    rows = [*found.split("train"), *found.unlabelled]
     return {key.encode() for row in rows for key in (row.key, row.image_key)}
 
 

@@ -1,5 +1,6 @@
 """Finding the column that names each row's video or patient, in a table without `group`."""
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from itertools import groupby
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.cells import BOOLEANS, NO_GROUP, squashed
+from logitbank.pipeline.data.images import VIDEO_SUFFIXES
 from logitbank.pipeline.data.rows import tidy
 from logitbank.pipeline.data.table import Record, other_columns
 
@@ -35,7 +37,6 @@ PART = len(LEVELS)
 MOST_KINDS = 10
 # A number or a letter of its own, as in P07 or "case B", but not an MRI weighting.
 IDENTIFIER = re.compile(r"(?!t[12](?!\d))(.*\d.*|(.*[ _-])?[a-z])", re.IGNORECASE)
-VIDEO_SUFFIX = re.compile(r"\.(avi|m4v|mkv|mov|mp4|mpe?g|webm|wmv)$")
 WHOLE_NUMBER = re.compile(r"^0*(\d+)(\.0)?$")
 
 
@@ -95,7 +96,8 @@ def groups_beside(labelled: Sequence[Record], frames: Sequence[Record], column: 
 
 def spelling_key(group: str) -> str:
     """The same for Vid7, VID7 and vid7.mp4, and for 07 and 7."""
-    return WHOLE_NUMBER.sub(r"\1", VIDEO_SUFFIX.sub("", tidy(group).lower()))
+    stem, suffix = posixpath.splitext(name := tidy(group).lower())
+    return WHOLE_NUMBER.sub(r"\1", stem if suffix in VIDEO_SUFFIXES else name)
 
 
 def is_plain(name: str) -> bool:

@@ -14,6 +14,7 @@ from logitbank.pipeline.data import bit_depth, limits, pages
 from logitbank.pipeline.data.rows import Row
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
+VIDEO_SUFFIXES = {".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv"}
 # Raise this when a file gets another key or is newly refused, so that remembered keys are made
 # again. An image whose pixels change needs a new key as well, or its old cells would be reused.
 READING_VERSION = 3

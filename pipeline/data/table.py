@@ -126,6 +126,8 @@ def _below_header(path: Path, required: Sequence[str]) -> tuple[list[str], Grid]
             f"{path} has no column named {' or '.join(map(repr, absent))}. Its header reads: "
             f"{', '.join(header)}. Rename the column, or use `logitbank import table`."
         )
-    if sum(candidate[0] == found for candidate in candidates) > 1:
+    # A table of one column reads the same with any delimiter.
+    is_one_column = path.suffix.lower() in DELIMITED and len(header) == 1
+    if not is_one_column and sum(candidate[0] == found for candidate in candidates) > 1:
         raise LogitbankError(f"{path} has several sheets or lists with these columns. Keep one.")
     return header, rows

@@ -11,7 +11,7 @@ from logitbank.pipeline.data.rows import SPLITS, Row, in_split
 from logitbank.pipeline.data.sequences import find_sequences, names_in_paths
 
 LOOK_HELD_OUT = (
-    "Many held-out images are nearly the same as an unlabelled frame, as frames of one video are. "
+    "Many unlabelled frames are nearly the same as held-out images, as frames of one video are. "
     "Name each row's video or patient in a column `group`, for the unlabelled frames too."
 )
 
@@ -62,9 +62,14 @@ def repeat_held_out(frames: Sequence[Row], labelled: Sequence[Row], likeness: Li
     """Whether the frames look like those of a video that is tested on, or only validated on."""
     trained = {row.group for row in in_split(labelled, "train")} - {""}
     val = [row for row in in_split(labelled, "val") if row.group not in trained]
-    training = [replace(frame, split="train") for frame in frames]
+
+    def repeat(these: Sequence[Row], those: Sequence[Row]) -> bool:
+        test = [replace(row, split="test") for row in these]
+        return likeness.repeats([*test, *(replace(row, split="train") for row in those)])
+
+    # A short clip repeats few of the held-out images, but many of its frames repeat one.
     return any(
-        likeness.repeats([*training, *(replace(row, split="test") for row in held_out)])
+        repeat(held_out, frames) or repeat(frames, held_out)
         for held_out in (in_split(labelled, "test"), val)
     )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.cells import image_of, split_of
-from logitbank.pipeline.data.images import IMAGE_SUFFIXES, open_image
+from logitbank.pipeline.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, open_image
 from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import with_marks
 from logitbank.pipeline.data.rows import Row, tidy
@@ -17,8 +17,6 @@ from logitbank.pipeline.data.splitting import REPEATED, drawn_split, tests_on_tr
 from logitbank.pipeline.data.table import sound_records
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.generation import video
-
-VIDEO_SUFFIXES = {".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv"}
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from logitbank.cache.selection import LooseCells
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.cells import CORNERS
 from logitbank.pipeline.data.images import open_image
-from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.splits import overlap_within
+from logitbank.pipeline.data.rows import UNLABELLED, Row
 from logitbank.pipeline.data.task import OVERLAP_NOTE, SOURCE_NOTE, read_task
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.defaults import IMPORTED
@@ -66,22 +65,24 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
                 image, size = _place(frame, draft, long_side)
             table += [_row(image, size, frame, pair) for pair in frame.pairs]
         write_rows(draft, table)
-        rows = read_task(draft).rows
-        overlap = overlap_within(rows)
+        task = read_task(draft)
+        rows, overlap = task.rows, task.split_record.overlap
+        labelled = [frame for frame in frames if frame.split != UNLABELLED]
         note |= {"unmatched": unmatched, "overlap": overlap}
         extras = [
             *_declare(draft, overlap),
-            *_write_features(draft, rows, [frame for frame in frames for _ in frame.pairs]),
-            *_write_scores(draft, rows, [p for f in frames for p in f.pairs], source.labels),
+            *_write_features(draft, rows, [frame for frame in labelled for _ in frame.pairs]),
+            *_write_scores(draft, rows, [p for f in labelled for p in f.pairs], source.labels),
         ]
-    splits = ", ".join(f"{n:,} {split}" for split, n in Counter(row.split for row in rows).items())
+    counts = Counter(row.split for row in task.with_unlabelled)
+    splits = ", ".join(f"{n:,} {split}" for split, n in counts.items())
     images = "with images" if has_images else "without images"
     left_out = [
         f"Left out: {len(names):,} {kind} ({', '.join(names[:NAMES_SHOWN])}; see {SOURCE_NOTE})."
         for kind, names in unmatched.items()
         if names
     ]
-    summary = f"{len(rows):,} rows ({splits}) on {len(kept):,} frames, {images}."
+    summary = f"{counts.total():,} rows ({splits}) on {len(kept):,} frames, {images}."
     return [summary, *extras, *source.notes, *left_out]
 
 

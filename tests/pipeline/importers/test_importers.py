@@ -191,7 +191,7 @@ def test_the_sources_of_the_benchmark():
     polyps = [row[1:3] for row in imported("kvasir-seg", "source/kvasir-seg", "polyps")]
     assert polyps == [("no", "train"), ("left-top", "train"), ("medium", "train"), ("yes", "test")]
 
-    build_stream.main(["source", "stream"])
+    build_stream.main(["source", "stream", "--unlabelled"])
     assert [task.name for task in sorted(Path("stream").iterdir())] == build_stream.NAMES
     radiology = read_task("stream/4-radiology")
     assert [len(radiology.split(split)) for split in ("train", "val", "test")] == [41, 50, 1]

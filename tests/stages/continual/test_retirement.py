@@ -14,6 +14,7 @@ from helpers import (
     files_in,
     holding,
     interrupted_after,
+    list_unlabelled,
     make_task,
     noise_image,
     read_csv,
@@ -50,9 +51,13 @@ def kinds(files):
 
 
 def test_earlier_versions_go_from_buffers_and_adapters(tracked, model_folder):
+    list_unlabelled("tasks/b")
     traces = training_keys("tasks/b")
     set_params(methods=["er"])
     assert run_dvc("repro") == 0
+    # Unlabelled frames, in the bank and in DVC's cache, go as training rows do.
+    note_origins(Bank(), read_task("tasks/b").unlabelled)
+    list_unlabelled("tasks/b", seed=101)
     replace_images("tasks/b", 1)
     traces |= training_keys("tasks/b")
     # This version is known to no stage of the project.

@@ -1,0 +1,190 @@
+"""`add-unlabelled`: adding frames to a task, unless they would leak its held-out rows."""
+
+import csv
+import io
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import publishing, scratch_in
+from logitbank.cache.full_disk import room_for
+from logitbank.pipeline.data.cells import NO_GROUP
+from logitbank.pipeline.data.grids import DELIMITERS
+from logitbank.pipeline.data.group_columns import spelling_key
+from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split, tidy
+from logitbank.pipeline.data.splits import overlaps
+from logitbank.pipeline.data.spreadsheet import guarded
+from logitbank.pipeline.data.task import (
+    UNLABELLED_TABLE,
+    Task,
+    read_task,
+    require_images,
+    scan_task,
+)
+from logitbank.pipeline.data.text import counted
+from logitbank.pipeline.data.unlabelled import repeat_held_out
+from logitbank.pipeline.importers.frames import Gatherer, source_files
+
+HEADER = b"image,group\n"
+NOTHING_ADDED = "Nothing was added."
+
+
+def add_frames(
+    folder: Path,
+    sources: Sequence[Path],
+    group: str | None = None,
+    every: float = 1.0,
+    compare: bool = True,
+    others: Sequence[Task] = (),
+) -> str:
+    """Returns what there is to tell the user. `others` are the other tasks of its project.
+
+    With `compare`, frames that look like held-out images are refused whatever their group.
+    """
+    if not 0 < every < float("inf"):
+        raise LogitbankError("--every must be a number of seconds above 0.")
+    if group is not None and tidy(group).lower() in NO_GROUP:
+        raise LogitbankError(f"A table reads {group!r} as no group. Choose another --group.")
+    files = source_files(sources, tidy(group or ""))
+    task = read_task(folder)
+    require_images(task.folder, "Unlabelled frames cannot be compared with its rows.")
+    table = _Table(task.folder / UNLABELLED_TABLE)
+    # Before any video is decoded, which can take minutes.
+    _require_groups_not_held_out({file.group for file in files}, task)
+    known = {row.image_key for row in task.with_unlabelled if row.split in ("train", UNLABELLED)}
+    with room_for(task.folder), scratch_in(task.folder, UNLABELLED) as scratch:
+        gatherer = Gatherer(task.folder, scratch, known, every)
+        by_source = {
+            source: [row for file in own for row in gatherer.rows(file)]
+            for source, own in grouped(files, lambda file: str(file.source)).items()
+        }
+        if rows := [row for own in by_source.values() for row in own]:
+            _require_no_leak(scan_task(task.folder, more_unlabelled=rows), rows, others)
+            if compare:
+                _require_unlike_held_out(by_source, task)
+            _move_in(rows, task.folder, table)
+    total = len({row.image_key for row in [*task.unlabelled, *rows]})
+    skipped = f" Skipped {gatherer.repeated:,} that it has already." if gatherer.repeated else ""
+    return f"Added {counted(len(rows), 'frame')}.{skipped} The task has {total:,} unlabelled."
+
+
+def _require_groups_not_held_out(groups: Iterable[str], task: Task) -> None:
+    """A video may give both training and validation rows, and then more frames do no harm."""
+    splits = {
+        name: {row.split for row in rows}
+        for name, rows in grouped(task.rows, lambda row: row.group).items()
+    }
+    spelled = {spelling_key(name): own for name, own in splits.items()}
+    for group in sorted(filter(None, groups)):
+        own = splits.get(group) or spelled.get(spelling_key(group), set())
+        if "test" in own or own == {"val"}:
+            raise LogitbankError(
+                f"The group {group!r} has {'test' if 'test' in own else 'val'} rows, so training "
+                f"on its frames would make scores too high. {NOTHING_ADDED} Leave it out, or if "
+                "this is another video or patient, give it another name with --group."
+            )
+
+
+def _require_no_leak(task: Task, added: Sequence[Row], others: Sequence[Task]) -> None:
+    """`task` has the `added` frames. An overlap that it declares does not excuse a new one."""
+    if task.problems:
+        raise LogitbankError(f"{NOTHING_ADDED} With these frames: {task.problems[0]}")
+    keys = {row.image_key for row in added}
+    if left_out := [row for row in task.left_out if row.image_key in keys]:
+        raise LogitbankError(
+            f"The drawn split holds out the video or image of {_origin(left_out[0])}, so training "
+            f"on it would make scores too high. {NOTHING_ADDED} Leave out such frames."
+        )
+    frames = [row for row in task.unlabelled if row.image_key in keys]
+    compared = [[*task.rows, *frames], *(other.rows for other in others)]
+    for n, _, overlap in overlaps(compared):
+        if overlap.other_split == UNLABELLED:
+            held_out, frame = overlap.pairs[0]
+            name = held_out.group if overlap.unit == "group" else held_out.image
+            raise LogitbankError(
+                f"{_origin(frame)} is of the {overlap.split} {overlap.unit} {name} of "
+                f"{[task, *others][n].folder.name}, so training on it would make scores too high. "
+                f"{NOTHING_ADDED} Leave out such frames ({len(overlap.pairs):,} found)."
+            )
+    _require_groups_not_held_out({frame.group for frame in frames}, task)
+
+
+def _origin(frame: Row) -> str:
+    """Its name as the user knows it, without the folder that it would be copied to."""
+    return frame.image.removeprefix(f"{UNLABELLED}/")
+
+
+def _require_unlike_held_out(by_source: dict[str, list[Row]], task: Task) -> None:
+    """A file's name need not be the one that the table has for its video."""
+    trained = {row.group for row in in_split(task.rows, "train")} - {""}
+    for source, frames in by_source.items():
+        unknown = [frame for frame in frames if frame.group not in trained]
+        if repeat_held_out(unknown, task.rows, task.likeness):
+            raise LogitbankError(
+                f"Many frames of {source} are nearly the same as held-out images, as if they "
+                f"were from the same video. {NOTHING_ADDED} Leave it out, or if it is surely "
+                "another video or patient, add --no-compare."
+            )
+
+
+class _Table:
+    """unlabelled.csv, which the user may have edited. What it holds stays, byte for byte."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._content = self._read()
+        self._appended: bytes | None = None
+        first = self._content.decode("utf-8-sig").splitlines()[0]
+        for self._delimiter in DELIMITERS:
+            names = next(csv.reader([first], delimiter=self._delimiter, skipinitialspace=True), [])
+            self._columns = [tidy(name).lower() for name in names]
+            if {"image", "group"} <= set(self._columns):
+                return
+        raise LogitbankError(
+            f"To be added to, {path} must name the columns `image` and `group` in its first line."
+        )
+
+    def append(self, rows: Sequence[Row]) -> None:
+        if self._read() != self._content:
+            raise LogitbankError(f"{self._path} was changed meanwhile. {NOTHING_ADDED} Run again.")
+        ending = "\r\n" if b"\r\n" in self._content else "\n"
+        text = io.StringIO()
+        if not self._content.endswith(b"\n"):
+            text.write(ending)
+        writer = csv.writer(text, delimiter=self._delimiter, lineterminator=ending)
+        for row in rows:
+            cells = {"image": row.image, "group": row.group}
+            writer.writerow([guarded(cells.get(column, "")) for column in self._columns])
+        self._appended = self._content + text.getvalue().encode()
+        with publishing(self._path) as draft:
+            draft.write_bytes(self._appended)
+            if self._path.exists():
+                shutil.copymode(self._path, draft)
+
+    def is_appended(self) -> bool:
+        return self._read() == self._appended
+
+    def _read(self) -> bytes:
+        return self._path.read_bytes() if self._path.exists() else HEADER
+
+
+def _move_in(rows: Sequence[Row], folder: Path, table: _Table) -> None:
+    """The table is written last, so that it never names a missing image."""
+    with ExitStack() as undo:
+        for row in rows:
+            if (target := folder / row.image).exists():
+                continue
+            for parent in reversed(target.parents):
+                if not parent.exists():
+                    parent.mkdir()
+                    undo.callback(parent.rmdir)
+            shutil.move(row.path, target)
+            undo.callback(target.unlink)
+        try:
+            table.append(rows)
+        finally:
+            # An interruption may come just after the table was replaced.
+            if table.is_appended():
+                undo.pop_all()

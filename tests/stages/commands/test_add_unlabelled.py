@@ -1,0 +1,124 @@
+"""`add-unlabelled` adds a source whole, once, and only if it leaks nothing."""
+
+import shutil
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from helpers import contents, drifting_scenes, interrupted_after, noise_image, write_csv
+from PIL import Image
+from projects import mark_as_retired, run
+
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.importers.sampling import sampled_frames
+
+
+def film(path, images, codec="mpeg4", rate=25):
+    Path(path).parent.mkdir(exist_ok=True)
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate=rate, width=64, height=48, pix_fmt="yuv420p")
+        for image in images:
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode())
+
+
+@pytest.fixture
+def task():
+    """Four frames of each of three videos, which are named after their splits."""
+    folder, rows = Path("task"), []
+    folder.mkdir()
+    for seed, split in enumerate(["train", "val", "test"]):
+        for n, scene in enumerate(drifting_scenes(seed, 4)):
+            scene.save(folder / f"{seed}{n}.png")
+            cells = {"image": f"{seed}{n}.png", "question": "Q?", "answer": "a"}
+            rows.append(cells | {"split": split, "group": f"{split}-video"})
+    write_csv(folder / "qa.csv", rows)
+    return folder
+
+
+def everything(folder):
+    return contents(folder), sorted(folder.rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.mp4", "mpeg4"), ("a.avi", "mpeg4"), ("a.ts", "mpeg2video"), ("a.mpg", "mpeg2video")],
+)
+def test_the_right_frames_are_taken_from_each_container(name, codec):
+    film(name, (Image.new("RGB", (64, 48), (4 * n,) * 3) for n in range(55)), codec)
+    numbers, images = zip(*sampled_frames(Path(name), 0.8), strict=True)
+    assert numbers == (0, 20, 40)
+    assert [np.mean(image) for image in images] == pytest.approx([0, 80, 160], abs=3)
+
+
+def test_videos_and_images_are_added_once(task):
+    table = (task / "qa.csv").read_bytes()
+    film("videos/first.mp4", drifting_scenes(7, 6), rate=1)
+    for n, folder in enumerate(["a/stills", "b/stills", "task/own"]):
+        noise_image(Path(folder, "x.png"), n)
+    shutil.copy(task / "00.png", "a/stills/labelled.png")
+    sources = "videos", "a/stills", "b/stills", "task/own"
+    assert run("add-unlabelled", task, *sources, "--every", 2) == 0
+    rows = read_task(task).unlabelled
+    assert [row.group for row in rows] == ["first", "first", "first", "", "", ""]
+    assert rows[1].image == "unlabelled/first/000002.jpg" and rows[-1].image == "own/x.png"
+    assert len({row.image_key for row in rows}) == 6 and (task / "qa.csv").read_bytes() == table
+    once = everything(task)
+    assert run("add-unlabelled", task, *sources, "--every", 2) == 0 and everything(task) == once
+
+
+def test_a_table_that_a_spreadsheet_saved_is_continued_as_it_is(task):
+    for n, name in enumerate(["task/old.png", "new/x.png"]):
+        noise_image(Path(name), n)
+    saved = "\ufeffGroup;Note;Image\r\n007;kept ;old.png".encode()
+    (task / "unlabelled.csv").write_bytes(saved)
+    assert run("add-unlabelled", task, "new", "--group", "a;b") == 0
+    assert (task / "unlabelled.csv").read_bytes() == saved + b'\r\n"a;b";;unlabelled/new/x.png\r\n'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["Test-Video.mp4"], "has test rows"),
+        (["--group", "val-video"], "has val rows"),
+        (["copies"], "is of the val image 10.png"),
+        (["renamed.mp4"], "nearly the same as held-out images"),
+        (["broken.mp4"], "not a video that can be read"),
+        (["nowhere"], "does not exist"),
+        (["--every", 0], "above 0"),
+    ],
+)
+def test_a_leak_or_a_bad_source_adds_nothing(task, capsys, arguments, message):
+    noise_image(Path("good/x.png"), 0)
+    for name in ("Test-Video.mp4", "renamed.mp4"):
+        film(name, drifting_scenes(2, 4), rate=1)
+    Path("broken.mp4").write_text("no video")
+    Path("copies").mkdir()
+    shutil.copy(task / "10.png", "copies/x.png")
+    before = everything(task)
+    assert run("add-unlabelled", task, "good", *arguments) == 1
+    assert message in capsys.readouterr().err and everything(task) == before
+
+
+def test_the_user_can_overrule_the_comparison(task):
+    film("alike.mp4", drifting_scenes(2, 4), rate=1)
+    assert run("add-unlabelled", task, "alike.mp4", "--no-compare") == 0
+    assert len(read_task(task).unlabelled) == 4
+
+
+def test_an_interruption_leaves_the_task_as_it_was(task):
+    noise_image(Path("new/x.png"), 0)
+    before = everything(task)
+    with interrupted_after(0):
+        assert run("add-unlabelled", task, "new") != 0
+    assert everything(task) == before
+
+
+def test_in_a_project_the_other_tasks_and_frozen_steps_count(project, capsys):
+    noise_image(Path("new/x.png"), 0)
+    assert run("add-unlabelled", "tasks/b", "tasks/a/images/test-000.png") == 1
+    assert "test image images/test-000.png of a" in capsys.readouterr().err
+    mark_as_retired(1)
+    assert run("add-unlabelled", "tasks/a", "new") == 1 and "frozen" in capsys.readouterr().err
+    assert run("add-unlabelled", "tasks/b", "new") == 0
