@@ -13,7 +13,7 @@ Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
-StudentKind = Literal["light", "visualbert", "visualbert-resmlp"]
+StudentKind = Literal["pooling", "light", "visualbert", "visualbert-resmlp"]
 STUDENT_KINDS: tuple[str, ...] = get_args(StudentKind)
 
 

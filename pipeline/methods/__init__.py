@@ -14,6 +14,8 @@ from logitbank.pipeline.methods.joint import Joint
 from logitbank.pipeline.methods.lmt import Lmt
 from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
 from logitbank.pipeline.methods.lmt_recall import LmtRecall
+from logitbank.pipeline.methods.lmt_self import LmtSelf
+from logitbank.pipeline.methods.lmt_transfer import LmtTransfer
 from logitbank.pipeline.methods.lwf import LearningWithoutForgetting
 from logitbank.pipeline.methods.no_llm import NoLlm
 from logitbank.pipeline.methods.online_ewc import OnlineEwc
@@ -23,8 +25,10 @@ from logitbank.pipeline.training.method import Method
 
 BASELINES = (FineTuning, ExperienceReplay, LearningWithoutForgetting, OnlineEwc, EwcPlusPlus, Lmt)
 ABLATIONS = (DomainShiftOnly, ImbalanceOnly, FixedWeights, NoLlm, UniformLlm)
+# The method, and its two controls.
+TRANSFER = (LmtTransfer, LmtSelf, LmtRecall)
 METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (*BASELINES, LmtPlusPlus, LmtRecall, *ABLATIONS, Joint)
+    method.name: method for method in (*BASELINES, LmtPlusPlus, *TRANSFER, *ABLATIONS, Joint)
 }
 
 

@@ -1,17 +1,17 @@
-"""LMT-recall: a network that rehearses old questions, beside analytic heads that cannot forget.
+"""LMT-recall: a network that goes on learning, beside heads for each task that cannot forget.
 
-Old questions are asked about the new task's images, and the last student's cached answers are
-the targets. The penalty of online EWC holds the network's weights as well.
+The network may rehearse too. Old questions are asked about the new task's images, with the last
+student's cached answers as the targets, and the penalty of online EWC holds its weights.
 """
 
 from __future__ import annotations
 
-import logging
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
@@ -26,29 +26,31 @@ if TYPE_CHECKING:
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.training.dataset import Batch
 
-log = logging.getLogger(__name__)
+Weight = Annotated[float, Field(ge=0)]
 
 
 class RecallOptions(OnlineOptions):
+    strength: Weight = 300.0
     min_images: Count = 5
     questions_per_image: Count = 8
-    rehearsal: Annotated[float, Field(ge=0)] = 0.3
+    rehearsal: Weight = 0.3
     features: Count = 8192
     ridge: Annotated[float, Field(ge=1e-3)] = 0.05
     analytic_share: Share = 0.5
+    experts: bool = True
 
 
 class LmtRecall(OnlineEwc):
     name = "lmt-recall"
-    keeps = "as online-ewc; common questions; a linear head for each task, and sums to route by"
-    Options = RecallOptions
+    keeps = "for each task, a small network and a linear head; sums to route by; common questions"
+    Options: ClassVar[type[RecallOptions]] = RecallOptions
     starts_plainly = True
 
     @classmethod
     def rehearsal(
         cls, rows: Sequence[Row], parent: Checkpoint, options: RecallOptions
     ) -> list[Row]:
-        counts = parent.state_value("questions")
+        counts = parent.state_value("questions") if options.rehearsal else {}
         return [
             replace(frame[0], question=question, answer="")
             for frame in (by_frame(rows) if counts else ())
@@ -63,17 +65,22 @@ class LmtRecall(OnlineEwc):
         return super().loss(student, batch) + self.options.rehearsal * rehearsed
 
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.training.analytic_heads import add_head
         from logitbank.pipeline.training.method_state import pack, unpack
+        from logitbank.pipeline.training.task_heads import add_task
 
-        super().finish(student)
-        rows = common_rows(self.dataset.rows, self.options.min_images)
-        if rare := len(self.dataset.rows) - len(rows):
-            log.info("%s keeps nothing of %d rows with a rare question or answer", self.name, rare)
-        add_head(student, self.dataset, rows, self.state)
+        if self.options.strength:
+            super().finish(student)
+        rows, least = self.dataset.rows, self.options.min_images
+        add_task(student, self.dataset, common(rows, attrgetter("answer"), least), self.state)
+        kept = set(common(rows, attrgetter("question"), least))
         questions = Counter(unpack(self.state["questions"]) if "questions" in self.state else {})
-        questions.update(row.question for row in rows)
+        questions.update(row.question for row in rows if row.question in kept)
         self.state["questions"] = pack(dict(sorted(questions.items())))
+
+    def notes(self) -> dict[str, int]:
+        rows = self.dataset.rows
+        kept = set(common(rows, attrgetter("answer"), self.options.min_images))
+        return {"rows": len(rows), "rare_answer_rows": sum(r.answer not in kept for r in rows)}
 
     def held_questions(self) -> list[str]:
         from logitbank.pipeline.training.method_state import unpack
@@ -81,13 +88,7 @@ class LmtRecall(OnlineEwc):
         return list(unpack(self.state["questions"]))
 
 
-def common_rows(rows: Sequence[Row], min_images: int) -> list[Row]:
-    """The rows whose question and answer each go with enough images to single out none."""
-    while True:
-        questions = Counter(text for text, _ in {(row.question, row.image_key) for row in rows})
-        answers = Counter(text for text, _ in {(row.answer, row.image_key) for row in rows})
-        kept = [r for r in rows if min(questions[r.question], answers[r.answer]) >= min_images]
-        # Dropping a rare answer's rows can make a question rare in its turn.
-        if len(kept) == len(rows):
-            return kept
-        rows = kept
+def common(rows: Sequence[Row], text_of: Callable[[Row], str], min_images: int) -> list[str]:
+    """The questions, or the answers, that go with enough images to single out none."""
+    images = Counter(text for text, _ in {(text_of(row), row.image_key) for row in rows})
+    return sorted(text for text, count in images.items() if count >= min_images)

@@ -50,6 +50,10 @@ class Student(nn.Module):
             logits = fitted.mix(logits, patches, questions)
         return logits
 
+    def by_frame(self, patches: Tensor, frames: Tensor, questions: Sequence[str]) -> Tensor:
+        """Logits in training, where question n is about `patches[frames[n]]`."""
+        return self(patches[frames], questions)
+
     def grow(self, answers: Sequence[str]) -> None:
         """Append a head row for each new answer. Make the optimiser afterwards."""
         # These do not train with the rest: their method puts them back at the end.

@@ -1,4 +1,4 @@
-"""The default student: a small transformer over the question's words and the image's patches."""
+"""The light student: a small transformer over the question's words and the image's patches."""
 
 from collections.abc import Sequence
 

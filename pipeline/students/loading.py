@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,17 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.settings import StudentKind, StudentSettings
-from logitbank.pipeline.students.analytic import AnalyticHeads
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.own import Architecture
-from logitbank.pipeline.students.questions import with_features
+from logitbank.pipeline.students.pooling import PoolingStudent
+from logitbank.pipeline.students.questions import questions_of
+from logitbank.pipeline.students.task_heads import NAME, TaskHeads, by_task
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 
 KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str], int], Student]] = {
+    "pooling": PoolingStudent,
     "light": LightStudent,
     "visualbert": VisualBertStudent,
     "visualbert-resmlp": ResMlpStudent,
@@ -57,10 +60,10 @@ def student_for(
 
 
 def load_student(checkpoint: Checkpoint) -> Student:
-    student = student_for(checkpoint.settings, checkpoint.about["features"], checkpoint.answers)
-    weights = load_file(checkpoint.file(WEIGHTS))
-    if (analytic := weights.get("analytic.heads")) is not None:
-        student.analytic = AnalyticHeads(*analytic.shape).to(best_device())
+    network_for = partial(student_for, checkpoint.settings, checkpoint.about["features"])
+    student, weights = network_for(checkpoint.answers), by_task(load_file(checkpoint.file(WEIGHTS)))
+    if heads := TaskHeads.shaped_for(weights, checkpoint.answers, network_for):
+        student.add_module(NAME, heads.to(best_device()))
     student.load_state_dict(weights)
     return student.eval()
 
@@ -80,6 +83,6 @@ def logits_of(
     )
     for some in pieces(rows, ROWS_AT_ONCE):
         patches = torch.from_numpy(features.read([row.image_key for row in some]))
-        questions = with_features([row.question for row in some], known, device)
+        questions = questions_of(some, known, device)
         logits.append(student(patches.to(device), questions).cpu().numpy())
     return np.concatenate(logits)

@@ -10,6 +10,7 @@ from torch import Tensor
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import question_key
 from logitbank.cache.values import Values
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import send
 
 
@@ -48,6 +49,20 @@ def with_features(
     for question, features in zip(questions.values(), send(values, device), strict=True):
         question.features = features
     return [questions[text] for text in texts]
+
+
+def questions_of(
+    rows: Sequence[Row], known: Mapping[str, Values], device: torch.device
+) -> list[str]:
+    """The same for rows. A VLM's state depends on the image too, and is known by the row's key."""
+    texts = [row.question for row in rows]
+    if not (rows and rows[0].key in known):
+        return with_features(texts, known, device)
+    questions = [Question(text) for text in texts]
+    values = send(np.array([known[row.key] for row in rows], np.float32), device)
+    for question, features in zip(questions, values, strict=True):
+        question.features = features
+    return list(questions)
 
 
 def question_features(questions: Sequence[str]) -> Tensor:

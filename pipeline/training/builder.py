@@ -25,6 +25,7 @@ from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
+from logitbank.pipeline.training.transfer import CachedTransfer, Transfer
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio, shares_by_accuracy
 
 
@@ -80,6 +81,7 @@ class RunBuilder:
         learner: Learner,
         frozen: Sequence[CachedTeacher] = (),
         old_tasks: Sequence[tuple[Sequence[Row], Path]] = (),
+        transfer: CachedTransfer | None = None,
     ) -> Run:
         """For a method that reads old rows, `old_tasks` has each task's, and their features."""
         method, past = learner.method, self._past_targets(learner)
@@ -89,7 +91,8 @@ class RunBuilder:
             targets = replace(teacher.targets, logits=method.vlm_logits(teacher.targets.logits))
             share = "chi" if len(frozen) == 1 else f"chi_{n}"
             teachers.append((self._by_row(weights, share), targets))
-        rate = self.training.rate
+        training = method.training(self.training, learner.options)
+        rate = training.rate
         if learner.step > 1 and not self.has_own_rate:
             rate *= learner.options.rate_factor
         old_rows = in_fixed_order(row for rows, _ in old_tasks for row in rows)
@@ -107,12 +110,13 @@ class RunBuilder:
             encoder=self.features.description,
             own_features=[file.own_values for file in features],
             student=self.student,
-            training=self.training.model_copy(update={"rate": rate}),
+            training=training.model_copy(update={"rate": rate}),
             distill=method.distillation(self.distill),
             parent=self._parent(learner),
             alpha=weights["alpha"],
             teachers=teachers,
             rehearsal=rehearsals[0] if rehearsals else None,
+            transfer=self._transfer(learner, transfer),
         )
 
     @cached_property
@@ -167,6 +171,14 @@ class RunBuilder:
         if settings.per_class and (past or frozen):
             record["by_answer"] = {name: over(name) for name in np.unique(answers).tolist()}
         return record
+
+    def _transfer(self, learner: Learner, cached: CachedTransfer | None) -> Transfer | None:
+        if not (source := learner.method.transfer_source):
+            return None
+        if not cached:
+            raise LogitbankError(f"The method {learner.method.name} needs the transfer rows.")
+        temperature = getattr(learner.options, "temperature", self.distill.temperature)
+        return cached.for_run(source, temperature)
 
     def _by_row(self, weights: dict[str, Any], name: str) -> Values:
         own = weights.get("by_answer", {})

@@ -10,12 +10,17 @@ from torch.nn.functional import cross_entropy
 
 from logitbank.cache.features import Features
 from logitbank.cache.values import Values
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import fits, send
+from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.questions import with_features
+from logitbank.pipeline.students.questions import questions_of, with_features
 from logitbank.pipeline.students.words import QuestionTable
+from logitbank.pipeline.training.frame_sampler import FrameSampler
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
+from logitbank.pipeline.training.targets import Targets
+from logitbank.pipeline.training.transfer import Transfer
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class StepDataset:
     def __init__(self, run: RunInputs, student: Student) -> None:
         self.run, self.rows, self.device = run, run.rows, student.head.weight.device
         files = [Features(file) for file in run.features]
+        files += [Features(run.transfer.features)] if run.transfer else []
         self._file_of = {key: file for file in files for key in file.keys}
         # By question key. The parent has those of old questions, so no old task need be read.
         self.question_features = run.parent.held_questions() if run.parent else {}
@@ -42,20 +48,14 @@ class StepDataset:
         if fits(4 * len(self._place) * int(np.prod(run.encoder["shape"])), self.device):
             self._patches = self._read(list(self._place))
         self._images = send([self._place[row.image_key] for row in run.rows], self.device)
-        self._questions = QuestionTable(
-            self.questions([row.question for row in run.rows]), self.device
-        )
+        self._questions = self._table_of(run.rows)
         self._labels = student.columns([row.answer for row in run.rows])
-        teachers = [
-            (self.tensor(weights), student.columns(targets.answers), self.tensor(targets.logits))
-            for weights, targets in run.teachers
-        ]
-        answers = len(student.answers)
-        self._taught = (
-            MultiTeacherLoss(self._labels, answers, run.alpha, teachers, run.distill)
-            if teachers
-            else None
-        )
+        self._taught = None
+        if run.teachers:
+            self._taught = self._loss_of(
+                student, self._labels, run.alpha, run.teachers, run.distill
+            )
+        self._transfer = self._transfer_batches(student, run.transfer) if run.transfer else None
 
     def tensor(self, values: Values) -> Tensor:
         return send(torch.tensor(values), self.device)
@@ -96,6 +96,44 @@ class StepDataset:
         logits = student(patches, self.questions([pairs[n].question for n in drawn]))
         known, cached = student.columns(targets.answers), self.tensor(targets.logits[drawn])
         return distillation_loss(logits[:, known], cached, self.run.distill).mean()
+
+    def transfer_loss(self, student: Student) -> Tensor | int:
+        """Distillation on a batch that is drawn from the transfer rows, if there are any."""
+        if not self._transfer:
+            return 0
+        frames, questions, loss = self._transfer
+        image_keys, frame_of, positions = frames.draw(self.run.training.batch_size)
+        there = send(positions, self.device)
+        asked = questions.some(positions.tolist(), there)
+        logits = student.by_frame(self.patches(image_keys), send(frame_of, self.device), asked)
+        return loss(logits, there)
+
+    def _transfer_batches(
+        self, student: Student, transfer: Transfer
+    ) -> tuple[FrameSampler, QuestionTable, MultiTeacherLoss]:
+        count = len(transfer.rows)
+        teachers = [(np.full(count, share, np.float32), own) for share, own in transfer.teachers]
+        no_labels = torch.zeros(count, dtype=torch.long, device=self.device)
+        settings = DistillSettings(temperature=transfer.temperature)
+        loss = self._loss_of(student, no_labels, 0.0, teachers, settings)
+        return FrameSampler(transfer.rows), self._table_of(transfer.rows), loss
+
+    def _table_of(self, rows: Sequence[Row]) -> QuestionTable:
+        return QuestionTable(questions_of(rows, self.question_features, self.device), self.device)
+
+    def _loss_of(
+        self,
+        student: Student,
+        labels: Tensor,
+        alpha: float,
+        teachers: Sequence[tuple[Values, Targets]],
+        settings: DistillSettings,
+    ) -> MultiTeacherLoss:
+        sent = [
+            (self.tensor(weights), student.columns(targets.answers), self.tensor(targets.logits))
+            for weights, targets in teachers
+        ]
+        return MultiTeacherLoss(labels, len(student.answers), alpha, sent, settings)
 
     def _read(self, image_keys: Sequence[str]) -> Tensor:
         values = np.concatenate([self._file_of[key].read([key]) for key in image_keys])

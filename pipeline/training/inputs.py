@@ -11,6 +11,7 @@ from logitbank.pipeline.settings import DistillSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.training.targets import Targets
+from logitbank.pipeline.training.transfer import Transfer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,3 +30,4 @@ class RunInputs:
     alpha: float = 1.0
     teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
     rehearsal: tuple[Sequence[Row], Targets] | None = None
+    transfer: Transfer | None = None

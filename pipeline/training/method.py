@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from logitbank.pipeline.settings import DistillSettings, MethodOptions
+from logitbank.pipeline.settings import DistillSettings, MethodOptions, TrainSettings
 from logitbank.pipeline.versions import VERSIONS, training_code
 from logitbank.pipeline.weights import Evidence, Weights
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.training.dataset import Batch, StepDataset
+
+TransferSource = Literal["teachers", "student", None]
 
 
 class Method:
@@ -30,6 +32,8 @@ class Method:
     uses_vlm: ClassVar[bool] = False
     # Whether it can do with a VLM whose scores tell nothing, as a control can.
     takes_flat_vlm: ClassVar[bool] = False
+    # Who gives it logits on the transfer rows, if it learns from those.
+    transfer_source: ClassVar[TransferSource] = None
     # Whether it needs rows of old tasks, in its state or by reading them again.
     exemplar_free: ClassVar[bool] = True
     reads_old_rows: ClassVar[bool] = False
@@ -75,6 +79,11 @@ class Method:
         return settings
 
     @classmethod
+    def training(cls, settings: TrainSettings, options: Any) -> TrainSettings:
+        """The task's settings, as this method applies them."""
+        return settings
+
+    @classmethod
     def vlm_logits(cls, logits: Values) -> Values:
         return logits
 
@@ -94,6 +103,10 @@ class Method:
 
     def finish(self, student: Student) -> None:
         """After the last epoch: the place to update `state`, or to fit a head directly."""
+
+    def notes(self) -> dict[str, int]:
+        """Counts for the checkpoint to record, and the report to state."""
+        return {}
 
     def held_images(self) -> list[str]:
         """The keys of the images whose rows are in `state`, so that `retire` can find them."""

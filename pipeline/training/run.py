@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.features import Features
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
@@ -44,6 +45,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],
                 **own,
+                **({"transfer": self.transfer.key} if self.transfer else {}),
             }
         )
 
@@ -66,5 +68,16 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             "step": self.step,
             "student": self.student.model_dump(),
             "features": self.encoder,
-            **train_student(self.method, self, out, bank.unfinished(self.key), start),
+            **train_student(self.method, self._taught(bank), out, bank.unfinished(self.key), start),
         }
+
+    def _taught(self, bank: Bank) -> RunInputs:
+        """Where the transfer rows have no teacher, the student as it would be without them."""
+        from logitbank.pipeline.training.trainer import own_labels
+
+        if not self.transfer or self.transfer.teachers:
+            return self
+        alone = Checkpoint(replace(self, transfer=None).finished(bank).folder, self.student)
+        answers = sorted({row.answer for row in self.rows})
+        labels = own_labels(alone, self.transfer.rows, Features(self.transfer.features), answers)
+        return replace(self, transfer=replace(self.transfer, teachers=[(1.0, labels)]))

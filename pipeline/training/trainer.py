@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,22 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from logitbank.cache.features import Features
 from logitbank.cache.keys import question_key
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.runtime.tensor_files import save_tensors
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import HELD_QUESTIONS, METHOD_STATE, WEIGHTS, Checkpoint
-from logitbank.pipeline.students.loading import load_student, student_for
+from logitbank.pipeline.students.loading import load_student, logits_of, student_for
 from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.loop import Loop
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.schedules import SCHEDULES
+from logitbank.pipeline.training.targets import Targets
 
 # The random generator belongs to the process, and a Dask worker may have several threads.
 _one_at_a_time = threading.Lock()
@@ -54,7 +57,17 @@ def train_student(
     if dataset.question_features and (held := dataset.questions(method.held_questions())):
         features = zip(map(question_key, held), question_features(held), strict=True)
         save_tensors(dict(features), out / HELD_QUESTIONS)
-    return {"answers": student.answers, "held_images": method.held_images(), "losses": losses}
+    about = {"answers": student.answers, "held_images": method.held_images(), "losses": losses}
+    return about | {"notes": notes} if (notes := method.notes()) else about
+
+
+def own_labels(
+    student: Checkpoint, rows: Sequence[Row], features: Features, answers: Sequence[str]
+) -> Targets:
+    """Its logits for these answers, with the same bytes whatever the process's threads."""
+    with _one_at_a_time, repeatable():
+        logits = logits_of(load_student(student), rows, features)
+    return Targets(answers, logits[:, [student.answers.index(answer) for answer in answers]])
 
 
 def speed_up(student: Student) -> None:
@@ -80,7 +93,7 @@ def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
     """Train to the last epoch, which is the one kept."""
     dataset, run = method.dataset, method.dataset.run
     loop = Loop(
-        title=f"step {run.step}, {method.name}, seed {run.seed}",
+        title=f"{f'step {run.step}, ' if run.step else ''}{method.name}, seed {run.seed}",
         model=student.train(),
         optimiser=optimiser_for(student),
         settings=run.training,

@@ -1,8 +1,4 @@
-"""Analytic heads: ridge regression on fixed random features of image × question.
-
-Each task has a head, solved once and never changed, so it forgets nothing. A small ridge
-regression, whose sums add up across tasks, tells which task a row is like.
-"""
+"""Fixed random features of image × question, for the analytic heads and their router."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize, pad
 
-from logitbank.pipeline.students.base import FittedHead
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
 QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
 # Inverse length scales, on unit vectors, of the question, the mean patch and the whole grid.
 SCALES = (1.4, 0.7, 0.7)
-ROUTER_FEATURES, ROUTER_SHARPNESS = 256, 10.0
+ROUTER_FEATURES = 256
 
 
 class Projections(NamedTuple):
@@ -67,30 +62,3 @@ def routing_features(features: Tensor) -> Tensor:
     """So few that their Gram matrix, which is carried on, holds far less than the rows did."""
     some = features[:, :ROUTER_FEATURES]
     return some * math.sqrt(features.shape[1] / some.shape[1])
-
-
-class AnalyticHeads(FittedHead):
-    heads: Tensor  # tasks × features × answers
-    router: Tensor  # routing features × tasks
-    familiar: Tensor  # whether each word's bucket is in a question that a head was fitted on
-    share: Tensor
-
-    def __init__(self, tasks: int, size: int, answers: int) -> None:
-        super().__init__()
-        self.register_buffer("heads", torch.zeros(tasks, size, answers))
-        self.register_buffer("router", torch.zeros(min(size, ROUTER_FEATURES), tasks))
-        self.register_buffer("familiar", torch.zeros(BUCKETS, dtype=torch.bool))
-        self.register_buffer("share", torch.zeros(()))
-
-    def mix(self, logits: Tensor, patches: Tensor, questions: Sequence[str]) -> Tensor:
-        """Log-probabilities. Ridge scores estimate probabilities, so the two are averaged."""
-        features = random_features(patches, questions, self.heads.shape[1])
-        tasks = (ROUTER_SHARPNESS * routing_features(features) @ self.router).softmax(1)
-        scores = ((features @ self.heads) * tasks.T[..., None]).sum(0).clamp(min=0)
-        scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
-        # A question in words that no head has met is left to the network.
-        words = hashed_words(questions, logits.device)[..., 0]
-        met = (self.familiar[words] & (words > 0)).sum(1) / (words > 0).sum(1)
-        share = (self.share * met.square())[:, None]
-        chances = share * scores + (1 - share) * logits.softmax(1)
-        return chances.clamp(min=1e-12).log().log_softmax(1)

@@ -1,0 +1,88 @@
+"""The default student: attention pooling over the image's patches, guided by the question."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, gelu, layer_norm
+
+from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.questions import question_features
+from logitbank.pipeline.students.words import BUCKETS, hashed_words
+
+WORD_WIDTH = 32
+# The coordinates run from minus this to this, so that two numbers are heard beside hundreds.
+REACH = 4.0
+
+
+def coordinates(patches: int) -> Tensor:
+    """Patches × 2. Patches that make no square are taken to stand in rows all the same."""
+    side, places = math.isqrt(patches - 1) + 1, torch.arange(patches)
+    return torch.linspace(-REACH, REACH, side)[torch.stack([places // side, places % side], 1)]
+
+
+def _normalised(values: Tensor) -> Tensor:
+    return layer_norm(values, values.shape[-1:])
+
+
+class PoolingStudent(Student):
+    has_plain_layers = True
+    coordinates: Tensor
+
+    def __init__(
+        self,
+        settings: StudentSettings,
+        patches: int,
+        features: int,
+        answers: Sequence[str],
+        question_width: int = 0,
+    ) -> None:
+        super().__init__(settings.width, answers)
+        width, self.dropout = settings.width, settings.dropout
+        self.pieces = nn.EmbeddingBag(BUCKETS, WORD_WIDTH, mode="sum", padding_idx=0)
+        # Small, so that a piece which training never met says almost nothing.
+        nn.init.normal_(self.pieces.weight, std=0.02)
+        self.word_projection = nn.Linear(WORD_WIDTH, width)
+        self.question_projection = nn.Linear(question_width, width) if question_width else None
+        self.patch_projection, self.place_projection = (nn.Linear(n, width) for n in (features, 2))
+        self.register_buffer("coordinates", coordinates(patches), persistent=False)
+        self.scale_and_shift = nn.Linear(width, 2 * width)
+        self.attention = nn.Linear(width, settings.heads)
+        inputs = [(settings.heads + 1) * width, *(settings.layers - 1) * [width]]
+        self.hidden = nn.ModuleList(nn.Linear(size, width) for size in inputs)
+
+    def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
+        return self._pooled(self._projected(patches), questions)
+
+    def by_frame(self, patches: Tensor, frames: Tensor, questions: Sequence[str]) -> Tensor:
+        """Most of the work is the projection, which a frame's questions share."""
+        seen = self._projected(patches).index_select(0, frames)
+        return self.head(self._pooled(seen, questions))
+
+    def _projected(self, patches: Tensor) -> Tensor:
+        places = self.coordinates.expand(len(patches), -1, -1)
+        if not (self.training and self.dropout):
+            return self.patch_projection(_normalised(patches)) + self.place_projection(places)
+        # Dropped patches are left out, which saves their work. A dropped feature goes from all.
+        count = math.ceil(patches.shape[1] * (1 - self.dropout))
+        kept = torch.rand_like(patches[..., 0]).argsort(1)[:, :count]
+        rows = torch.arange(len(patches), device=patches.device)[:, None]
+        features = dropout(torch.ones_like(patches[:, :1]), self.dropout)
+        seen = self.patch_projection(_normalised(patches[rows, kept]) * features)
+        return seen + self.place_projection(places[rows, kept])
+
+    def _pooled(self, seen: Tensor, questions: Sequence[str]) -> Tensor:
+        words = self.pieces(hashed_words(questions, seen.device).flatten(1))
+        asked = self.word_projection(_normalised(words))
+        if self.question_projection:
+            asked = asked + self.question_projection(_normalised(question_features(questions)))
+        asked = gelu(asked)
+        scale, shift = self.scale_and_shift(asked)[:, None].chunk(2, dim=2)
+        seen = gelu(torch.addcmul(shift, seen, 1 + scale))
+        pooled = (self.attention(seen).mT.softmax(2) @ seen).flatten(1)
+        state = torch.cat([dropout(pooled, self.dropout, self.training), asked], dim=1)
+        for layer in self.hidden:
+            state = dropout(gelu(layer(state)), self.dropout, self.training)
+        return state

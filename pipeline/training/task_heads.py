@@ -1,0 +1,65 @@
+"""Adding one task's analytic head and expert to those of the tasks before."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from logitbank.pipeline.data.rows import pieces
+from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.loading import load_student, student_for
+from logitbank.pipeline.students.random_features import random_features, routing_features
+from logitbank.pipeline.students.task_heads import NAME, TaskHead, TaskHeads
+from logitbank.pipeline.students.words import BUCKETS, hashed_words
+from logitbank.pipeline.training import ridge
+from logitbank.pipeline.training.dataset import StepDataset
+
+ROWS_AT_ONCE = 1024
+
+
+def add_task(
+    student: Student, dataset: StepDataset, common: Sequence[str], state: dict[str, Tensor]
+) -> None:
+    """Give the student its parent's heads and this task's, and add the task to the router.
+
+    The analytic head has the `common` answers. On any other row, it learns to give nothing.
+    """
+    run, options = dataset.run, dataset.run.options
+    old = getattr(load_student(run.parent), NAME, None) if run.parent else None
+    familiar = old.familiar if old else torch.zeros(BUCKETS, device=dataset.device).bool()
+    columns = student.columns(common).long()
+    grams, sums = [], []
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        for some in pieces(dataset.rows, ROWS_AT_ONCE):
+            questions = [row.question for row in some]
+            patches = dataset.patches([row.image_key for row in some])
+            features = random_features(patches, questions, options.features)
+            routing = routing_features(features)
+            grams.append(routing.T @ routing)
+            sums.append(routing.sum(0))
+            familiar[hashed_words(questions, dataset.device)[..., 0]] = True
+            labels = student.columns([row.answer for row in some])
+            yield features, (labels[:, None] == columns).float()
+
+    weights = ridge.fit(batches(), options.ridge, len(dataset.rows) < options.features)
+    answers = sorted({row.answer for row in dataset.rows})
+    expert = _expert(student, dataset, answers) if options.experts else None
+    heads = TaskHeads([*(old or ()), TaskHead(student.columns(answers), columns, weights, expert)])
+    heads.to(dataset.device)
+    state["router.gram"] = state.get("router.gram", 0) + torch.stack(grams).sum(0)
+    earlier = state["router.sums"] if old else heads.router[:, :0]
+    state["router.sums"] = torch.cat([earlier, torch.stack(sums).sum(0)[:, None]], dim=1)
+    heads.router.copy_(ridge.solve(state["router.gram"], state["router.sums"], options.ridge))
+    heads.familiar.copy_(familiar)
+    heads.share.fill_(options.analytic_share)
+    student.add_module(NAME, heads.eval())
+
+
+def _expert(student: Student, dataset: StepDataset, answers: Sequence[str]) -> Student:
+    """A copy of the network, with the head's rows for these answers alone."""
+    expert = student_for(dataset.run.student, dataset.run.encoder, answers)
+    columns = student.columns(answers)
+    head = {f"head.{name}": rows[columns] for name, rows in student.head.state_dict().items()}
+    expert.load_state_dict(student.state_dict() | head)
+    return expert

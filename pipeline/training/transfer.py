@@ -1,0 +1,89 @@
+"""Transfer rows: a task's frames paired with its questions, where no true answer is known."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import bytes_digest, digest
+from logitbank.cache.store import Store
+from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
+from logitbank.pipeline.training.targets import CachedTeacher, Targets
+from logitbank.pipeline.weights import shares_by_accuracy
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The rows, in fixed order, and each teacher's share and logits for them."""
+
+    rows: Sequence[Row]
+    features: Path  # the student's, of all these rows
+    temperature: float
+    # With none, the student is to label the rows for itself.
+    teachers: Sequence[tuple[float, Targets]] = ()
+
+    @property
+    def key(self) -> str:
+        teachers = [
+            [share, list(targets.answers), bytes_digest(targets.logits.tobytes())]
+            for share, targets in self.teachers
+        ]
+        return digest([[row.key for row in self.rows], self.temperature, teachers])
+
+
+@dataclass(frozen=True)
+class CachedTransfer:
+    """A step's transfer rows, with what is cached for them."""
+
+    rows: Sequence[Row]
+    features: Path
+    # Each teacher, as it did on the labelled rows, and its store of the transfer rows.
+    teachers: Sequence[tuple[CachedTeacher, Store]] = ()
+
+    @cached_property
+    def targets(self) -> list[tuple[float, Targets]]:
+        """The teachers share the weight by their accuracies, as they share χ."""
+        shares = shares_by_accuracy([teacher.accuracy for teacher, _ in self.teachers])
+        return [
+            (round(share, 12), teacher.targets_for(store, self.rows))
+            for share, (teacher, store) in zip(shares, self.teachers, strict=True)
+        ]
+
+    def for_run(self, source: str, temperature: float) -> Transfer | None:
+        """`source` is the method's `transfer_source`."""
+        if not self.rows:
+            return None
+        is_taught = source == "teachers"
+        if is_taught and not self.teachers:
+            raise LogitbankError("The transfer rows need a frozen teacher, at every step.")
+        targets = self.targets if is_taught else []
+        return Transfer(self.rows, self.features.resolve(), temperature, targets)
+
+
+def transfer_rows(train: Sequence[Row], unlabelled: Sequence[Row], count: int) -> list[Row]:
+    """Each frame with up to `count` of the training rows' questions, and any that it came with.
+
+    The unlabelled frames are paired, and the training frames too. Labelled pairs are left out.
+    """
+    asked = Counter(row.question for row in train)
+    questions, weights = zip(*sorted(asked.items()), strict=True)
+    labelled, pairs = {row.key for row in train}, []
+    for frame in by_frame([*train, *unlabelled]):
+        # Drawn for each frame by itself, so that a new frame moves no other's pairs.
+        drawn = _drawn(questions, weights, count, random.Random(frame[0].image_key))
+        pairs += [
+            replace(frame[0], question=question, answer="", box=None)
+            for question in {*drawn, *(row.question for row in frame)} - {""}
+        ]
+    return in_fixed_order(row for row in pairs if row.key not in labelled)
+
+
+def _drawn(
+    questions: Sequence[str], weights: Sequence[int], count: int, chance: random.Random
+) -> list[str]:
+    """Different questions, each as likely as it is common: the first to win a race at its rate."""
+    times = [chance.expovariate(weight) for weight in weights]
+    return [question for _, question in sorted(zip(times, questions, strict=True))[:count]]
