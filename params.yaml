@@ -33,7 +33,9 @@ train: # a task may have a `rate` and `epochs` of its own
 distill: # a change here trains again, from the same scores
   temperature: 2.0
   scale_by_temperature: true # false gives the paper's equation 1, without the factor δ²
-  transform: "inverse" # inverse, negative, normalised or centred; from the VLM's loss V to logits
+  transform: "inverse" # inverse, negative, normalised, centred or centred-by-question; from the VLM's loss V to logits
+  candidates: "all" # all or question; question keeps only the answers that go with a row's question
+  calibrate: false # true fits each frozen teacher's temperature to the true answers
   per_class: false # true gives each true answer its own β and χ
   alpha: 0.8 # the weight of the true answers
   domain_share: 0.9 # θ_DS, as a share of 1 - alpha; θ_DI is the rest

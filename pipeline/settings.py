@@ -120,8 +120,14 @@ class DistillSettings(Settings):
     scale_by_temperature: bool = Field(
         default=True, description="false gives the paper's equation 1, without the factor δ²"
     )
-    transform: Literal["inverse", "negative", "normalised", "centred"] = Field(
-        default="inverse", description="from the VLM's loss V to logits"
+    transform: Literal["inverse", "negative", "normalised", "centred", "centred-by-question"] = (
+        Field(default="inverse", description="from the VLM's loss V to logits")
+    )
+    candidates: Literal["all", "question"] = Field(
+        default="all", description="question keeps only the answers that go with a row's question"
+    )
+    calibrate: bool = Field(
+        default=False, description="true fits each frozen teacher's temperature to the true answers"
     )
     per_class: bool = Field(
         default=False, description="true gives each true answer its own β and χ"

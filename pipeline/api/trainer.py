@@ -140,7 +140,7 @@ class Trainer:
             cache_scores(*cells, path, self._bank, spellings=spelled_for(spec.answers, spelled))
             stores.append(Store(path))
         validation = (stores[1], val) if len(stores) > 1 else None
-        return CachedTeacher(stores[0], train, spelled, self._distill.transform, validation)
+        return CachedTeacher(stores[0], train, spelled, self._distill, validation)
 
     def _train(
         self,

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
-from logitbank.cache.values import Values, inverse
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, in_fixed_order
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.choosing import spelled_for
 from logitbank.pipeline.scoring.inspection import teacher_fault
+from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.training.readings import Reading
 
 
 @dataclass(frozen=True)
@@ -36,22 +38,31 @@ class CachedTeacher:
         store: Store,
         rows: Sequence[Row],
         spelled: Mapping[str, str],
-        transform: str,
+        settings: DistillSettings,
         validation: tuple[Store, Sequence[Row]] | None = None,
     ) -> None:
-        """`spelled` maps each answer to its label. `transform` makes logits of a VLM's loss.
+        """`spelled` maps each answer to its label. `settings` say how the scores are read.
 
         A teacher that was tuned on `rows` is measured on the store and the rows of `validation`.
         """
         self.store, self.rows = store, in_fixed_order(rows)
         # Published scores cover the authors' answers, which may be only some of ours.
         known = store.labels if store.teacher["kind"] == IMPORTED else store.teacher.get("answers")
-        self._spelled, self._transform = spelled_for(known, spelled), transform
-        self.targets = self._targets(store, self.rows)
-        right, measured = self.targets.is_right(self.rows), self.rows
+        self._spelled = spelled_for(known, spelled)
+        scores, names, held_out = self._scores(store, self.rows), list(self._spelled), None
         if validation:
-            measured = list(validation[1])
-            right = self._targets(*validation).is_right(measured)
+            measured = in_fixed_order(validation[1])
+            held_out = measured, self._scores(validation[0], measured)
+        tokens = self._tokens(settings)
+        self.reading = reading = Reading.fit(self.rows, scores, names, settings, tokens, held_out)
+        self.targets = Targets(names, reading.logits(self.rows, scores))
+        right, measured = self.targets.is_right(self.rows), self.rows
+        if held_out:
+            if settings.transform == "centred":
+                # Stored weights were measured so, and must not move.
+                reading = reading.centred_on(held_out[1])
+            measured = held_out[0]
+            right = Targets(names, reading.logits(*held_out)).is_right(measured)
         answers = np.array([row.answer for row in measured])
         self.accuracy = float(right.mean())
         self.accuracy_by_answer = {
@@ -67,28 +78,22 @@ class CachedTeacher:
         labels = list(dict.fromkeys(self._spelled.values()))
         return teacher_fault(self.store.read(keys, labels, self.store.quantity))
 
-    def _targets(self, store: Store, rows: Sequence[Row]) -> Targets:
-        labels = list(self._spelled.values())
-        values = store.read([row.key for row in rows], labels, store.quantity)
+    def targets_for(self, store: Store, rows: Sequence[Row]) -> Targets:
+        """Other rows of this teacher's, in their order, read as the training rows are.
+
+        They need no answers.
+        """
+        return Targets(self.reading.answers, self.reading.logits(rows, self._scores(store, rows)))
+
+    def _scores(self, store: Store, rows: Sequence[Row]) -> Values:
+        return store.read([row.key for row in rows], list(self._spelled.values()), store.quantity)
+
+    def _tokens(self, settings: DistillSettings) -> Values | None:
+        store = self.store
         if store.quantity == "logits":
-            return Targets(list(self._spelled), values)
-        if self._transform == "normalised" and not store.tokens:
+            return None
+        if settings.transform == "normalised" and not store.tokens:
             raise LogitbankError(
                 f"{store.path} has no token counts. Choose another `distill.transform`."
             )
-        tokens = np.array([store.tokens.get(label, 1) for label in labels], np.float32)
-        return Targets(list(self._spelled), logits_from_loss(values, tokens, self._transform))
-
-
-def logits_from_loss(loss: Values, tokens: Values, transform: str) -> Values:
-    match transform:
-        case "inverse":
-            return inverse(loss)
-        case "negative":
-            return -loss
-        case "normalised":
-            return -loss / tokens
-        case "centred":
-            # What is left is how much more likely than usual an answer is for this row.
-            return loss.mean(axis=0, dtype=np.float64).astype(np.float32) - loss
-    raise ValueError(transform)
+        return np.array([store.tokens.get(own, 1) for own in self._spelled.values()], np.float32)

@@ -70,10 +70,8 @@ class StepTeacher:
         step, validation = self.step, None
         if self.validation_store.exists():
             validation = self._opened(self.validation_store), step.rows("val")
-        store, transform = self._opened(self.store), step.project.params.distill.transform
-        return CachedTeacher(
-            store, step.rows("train"), step.spelled_answers(), transform, validation
-        )
+        store, distill = self._opened(self.store), step.project.params.distill
+        return CachedTeacher(store, step.rows("train"), step.spelled_answers(), distill, validation)
 
     def _numbered(self, path: Path) -> Path:
         return path if self.number == 1 else path.with_stem(f"{path.stem}-{self.number}")

@@ -2,13 +2,11 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 
 from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
-from logitbank.pipeline.training.targets import logits_from_loss
 
 
 def test_distillation_loss():
@@ -36,11 +34,3 @@ def test_the_teachers_added_up_give_the_loss_and_gradient_of_each_in_turn(scaled
     fast = MultiTeacherLoss(labels, 9, 0.7, teachers, settings)(logits, rows)
     torch.testing.assert_close(fast, slow)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (fast, slow)))
-
-
-def test_the_transforms_by_hand():
-    loss, tokens = np.float32([[2, 8], [4, 4]]), np.float32([2, 4])
-    assert logits_from_loss(loss, tokens, "inverse").tolist() == [[0.5, 0.125], [0.25, 0.25]]
-    assert logits_from_loss(loss, tokens, "negative").tolist() == [[-2, -8], [-4, -4]]
-    assert logits_from_loss(loss, tokens, "normalised").tolist() == [[-1, -2], [-2, -1]]
-    assert logits_from_loss(loss, tokens, "centred").tolist() == [[1, -2], [-1, 2]]

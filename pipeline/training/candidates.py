@@ -1,0 +1,40 @@
+"""The answers that go with a question: those that the training rows give to it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitbank.pipeline.data.rows import Row, grouped
+
+# Fewer frames say too little about a question, which is then treated as any other.
+FEWEST_FRAMES = 5
+
+
+class Candidates:
+    """A row's own frame is left out, so its true answer never makes itself a candidate."""
+
+    def __init__(self, training: Sequence[Row], answers: Sequence[str]) -> None:
+        self._width, column = len(answers), {answer: n for n, answer in enumerate(answers)}
+        self._frames: dict[str, set[str]] = {}
+        # For each question, and the column of each of its answers: up to two frames that give it.
+        self._givers: dict[str, dict[int, set[str]]] = {}
+        for question, rows in grouped(training, lambda row: row.question).items():
+            self._frames[question] = {row.image_key for row in rows}
+            self._givers[question] = givers = {}
+            for row in rows:
+                if row.answer in column and len(givers.setdefault(column[row.answer], set())) < 2:
+                    givers[column[row.answer]].add(row.image_key)
+
+    def of(self, rows: Sequence[Row]) -> NDArray[np.bool_]:
+        """Rows × answers. Every answer is a candidate where too little is known of the question."""
+        allowed = np.zeros((len(rows), self._width), bool)
+        for n, row in enumerate(rows):
+            allowed[n, self._columns(row) or slice(None)] = True
+        return allowed
+
+    def _columns(self, row: Row) -> list[int]:
+        frames, own = self._frames.get(row.question, set()), {row.image_key}
+        if len(frames) - (row.image_key in frames) < FEWEST_FRAMES:
+            return []
+        return [column for column, givers in self._givers[row.question].items() if givers != own]
