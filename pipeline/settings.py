@@ -3,7 +3,7 @@
 import difflib
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
@@ -108,6 +108,60 @@ class FitSettings(Settings):
 
 class TrainSettings(FitSettings):
     schedule: Literal["cosine", "constant"] = "cosine"
+
+
+# What a new project has. A setting that params.yaml leaves out has its class's default instead,
+# so that an existing project keeps its student.
+POOLING = StudentSettings(kind="pooling", width=128, heads=4, layers=1, dropout=0.3)
+POOLING_TRAINING = TrainSettings(rate=2e-3, epochs=12)
+NEW_PROJECT: dict[str, dict[str, Any]] = {
+    "features": {"encoder": defaults.DINOV2, "grid": 8},
+    "student": POOLING.model_dump(),
+    "train": POOLING_TRAINING.model_dump(),
+}
+
+
+class FittedSettings(Settings):
+    """Of the heads that make a teacher of a frozen model's states."""
+
+    grid: Count = Field(default=8, description="patches along each side")
+    size: int | None = Field(
+        default=None, ge=defaults.SMALLEST_SIZE, description="of an encoder's images"
+    )
+    states: Literal["language", "tower"] = Field(default="language", description="of a VLM")
+    folds: int = Field(default=3, ge=2, description="one head is trained without each")
+    epochs: Count = POOLING_TRAINING.epochs
+
+
+class TeacherChoice(Settings):
+    model: Text = Field(description="a hub name, a folder, a store, or a file in teachers/")
+    prompt: Annotated[str, Field(pattern=r"\{(question|answer)\}")] = defaults.PROMPT
+    precision: defaults.Precision = Field(default="float32", description="only float32 is exact")
+    fitted: FittedSettings | None = Field(
+        default=None, description="true fits heads on its states, as an image encoder always needs"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name_alone(cls, given: Any) -> Any:
+        return {"model": given} if cls is TeacherChoice and isinstance(given, str) else given
+
+    @field_validator("fitted", mode="before")
+    @classmethod
+    def _from_yes_or_no(cls, given: Any) -> Any:
+        return ({} if given else None) if isinstance(given, bool) else given
+
+
+class TransferSettings(Settings):
+    teachers: list[TeacherChoice] = Field(
+        default=[
+            TeacherChoice(model=model, fitted=FittedSettings(grid=grid))
+            for model, grid in ((defaults.DINOV2, 8), (defaults.SIGLIP, 7))
+        ],
+        min_length=1,
+        description="they share the weight by their accuracies",
+    )
+    questions_per_frame: Count = 16
 
 
 class MethodOptions(Settings):

@@ -51,6 +51,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         stages.survey,
         prepare.prepare,
         cache_features.cache_features,
+        stages.cache_transfer,
         cache_llm.cache_llm,
         cache_teacher.cache_teacher,
         stages.weights,

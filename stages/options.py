@@ -54,3 +54,7 @@ Endpoint = Annotated[
     Option(help="An OpenAI-compatible URL. It is sent the text, and $LOGITBANK_API_KEY."),
 ]
 Yes = Annotated[bool, Option("--yes", help="Go ahead without asking.")]
+Fitted = Annotated[
+    bool,
+    Option("--fitted", help="Fit heads on the model's states, with the task's training rows."),
+]

@@ -1,7 +1,7 @@
 """Caching a teacher."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,11 +19,13 @@ from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.choosing import find_teacher, labels_for
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.choosing import find_teacher, for_task, labels_for
+from logitbank.pipeline.scoring.filling import TeacherPass
 from logitbank.pipeline.scoring.tables import write_logits
+from logitbank.pipeline.settings import FittedSettings, checked
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.own import Function, OwnSpec
+from logitbank.pipeline.training.frozen_teachers import cache_pass
 
 
 @borrowed_process()
@@ -35,6 +37,7 @@ def cache_llm(
     *,
     prompt: str = defaults.PROMPT,
     precision: str = "float32",
+    fitted: bool | Mapping[str, Any] = False,
     bank: str | Path | None = None,
     workers: int = 1,
     scheduler: str | None = None,
@@ -45,9 +48,12 @@ def cache_llm(
     if not answers or len(set(answers)) < len(answers):
         raise LogitbankError("Give at least one answer, and no answer twice.")
     opened = Bank(bank)
-    found = find_teacher(model, prompt, precision, opened)
+    given = {} if fitted is True else fitted
+    heads = None if given is False else checked(FittedSettings, given, source="`fitted`")
+    found = find_teacher(model, prompt, precision, opened, fitted=heads)
+    found = for_task(found, [row for row in rows if row.split == "train" and row.answer])
     with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
-        cache_scores(spec, rows, labels_for(spec, answers), Path(out), opened, pool)
+        cache_pass(TeacherPass(spec, rows, labels_for(spec, answers)), Path(out), opened, pool)
     return Store(out)
 
 

@@ -11,11 +11,15 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import Row, answer_name
+from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.runtime.model_files import Location, ModelFiles
 from logitbank.pipeline.scoring.filling import TeacherPass
 from logitbank.pipeline.scoring.tables import StoreSpec
+from logitbank.pipeline.settings import FittedSettings
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.contrastive import CONTRASTIVE, ContrastiveSpec
+from logitbank.pipeline.teachers.encoder import ENCODERS, EncoderSpec
+from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.teachers.own import Function, OwnSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapter import Adapter
@@ -28,10 +32,19 @@ def find_teacher(
     precision: str = "float32",
     memo: DigestMemo | None = None,
     pinned: Callable[[str], str] = str,
+    fitted: FittedSettings | None = None,
 ) -> FrozenTeacher:
-    """A hub name, a model's or an adapter's folder, a Python file, a store, or a Python object."""
+    """A hub name, a model's or an adapter's folder, a Python file, a store, or a Python object.
+
+    With `fitted`, and for an image encoder, it is heads on the model's states: see `for_task`.
+    """
     if isinstance(teacher, Store):
         teacher = teacher.path
+    is_model = isinstance(teacher, str | Path) and not any(
+        is_kind(str(teacher)) for is_kind in (is_own_file, is_store)
+    )
+    if fitted and not is_model:
+        raise LogitbankError(f"Heads are fitted on an encoder or a VLM, and {teacher} is neither.")
     if not isinstance(teacher, str | Path):
         return OwnSpec.from_object(teacher)
     name, path = str(teacher), Path(teacher).expanduser()
@@ -44,9 +57,30 @@ def find_teacher(
     location = None if Adapter.is_at(name) else _location_of(name)
     if location and not location.has_only_adapter():
         files = ModelFiles.at(location, memo)
-        if files.config.get("model_type") in CONTRASTIVE:
+        kind = files.config.get("model_type")
+        if kind in CONTRASTIVE and not fitted:
             return ContrastiveSpec.of(files, prompt, precision)
-    return VlmSpec.find(name, prompt, precision, memo, pinned, location)
+        if kind in ENCODERS:
+            if precision != "float32":
+                raise LogitbankError(f"The encoder {name} runs in float32, not in {precision}.")
+            fitted = fitted or FittedSettings()
+            return FittedSpec.of(EncoderSpec.of(files, fitted.grid, fitted.size), fitted)
+    vlm = VlmSpec.find(name, prompt, precision, memo, pinned, location)
+    return FittedSpec.of(vlm, fitted) if fitted else vlm
+
+
+def for_task(teacher: FrozenTeacher, train: Sequence[Row]) -> FrozenTeacher:
+    """The teacher as it is for a task with these training rows, on which it may be fitted."""
+    if train and (teacher.reads_images or isinstance(teacher, FittedSpec)):
+        require_images(train[0].folder, f"{teacher.name} needs them.")
+    if not isinstance(teacher, FittedSpec):
+        return teacher
+    if (adapter := adapter_of(teacher)) and adapter.tuned_on(train):
+        raise LogitbankError(
+            f"{teacher.model} was tuned on these training rows, so no fold of them is new to it. "
+            "Let it teach as it is, or fit heads on the model that it was tuned from."
+        )
+    return teacher.on(train)
 
 
 def peft_base(model: str, memo: DigestMemo | None = None) -> str | None:
@@ -77,6 +111,8 @@ def is_store(name: str) -> bool:
 
 def adapter_of(teacher: FrozenTeacher) -> Adapter | None:
     """A model that we tuned knows what it was tuned on. No other teacher can say."""
+    if isinstance(teacher, FittedSpec):
+        return teacher.prompts.vlm.adapter if teacher.prompts else None
     return teacher.adapter if isinstance(teacher, VlmSpec) else None
 
 

@@ -51,7 +51,7 @@ class Student(nn.Module):
         return logits
 
     def by_frame(self, patches: Tensor, frames: Tensor, questions: Sequence[str]) -> Tensor:
-        """Logits in training, where question n is about `patches[frames[n]]`."""
+        """The logits, where question n is about `patches[frames[n]]`."""
         return self(patches[frames], questions)
 
     def grow(self, answers: Sequence[str]) -> None:

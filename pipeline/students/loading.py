@@ -82,7 +82,9 @@ def logits_of(
         ChainMap(features.questions, dict(held or {})),
     )
     for some in pieces(rows, ROWS_AT_ONCE):
-        patches = torch.from_numpy(features.read([row.image_key for row in some]))
+        frames = {key: n for n, key in enumerate(dict.fromkeys(row.image_key for row in some))}
+        patches = torch.from_numpy(features.read(list(frames))).to(device)
+        frame_of = torch.tensor([frames[row.image_key] for row in some], device=device)
         questions = questions_of(some, known, device)
-        logits.append(student(patches.to(device), questions).cpu().numpy())
+        logits.append(student.by_frame(patches, frame_of, questions).cpu().numpy())
     return np.concatenate(logits)

@@ -58,6 +58,8 @@ class PoolingStudent(Student):
 
     def by_frame(self, patches: Tensor, frames: Tensor, questions: Sequence[str]) -> Tensor:
         """Most of the work is the projection, which a frame's questions share."""
+        if self._fitted_heads():
+            return super().by_frame(patches, frames, questions)
         seen = self._projected(patches).index_select(0, frames)
         return self.head(self._pooled(seen, questions))
 

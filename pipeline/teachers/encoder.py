@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 CONVOLUTIONAL = {"resnet", "regnet", "convnext", "convnextv2"}
 TRANSFORMERS = {"dinov2", "dinov2_with_registers", "vit", "deit"}
+ENCODERS = CONVOLUTIONAL | TRANSFORMERS | IMAGE_TOWERS.keys()
 # Width and height, as in the features that LMT++ was published with.
 CONVOLUTIONAL_SIZE = (256, 300)
 TRANSFORMER_SIZE = (224, 224)
@@ -53,11 +54,14 @@ class EncoderSpec:
         memo: DigestMemo | None = None,
         size: int | None = None,
     ) -> Self:
-        files = ModelFiles.find(model, memo)
-        known = CONVOLUTIONAL | TRANSFORMERS | IMAGE_TOWERS.keys()
-        if (kind := files.config.get("model_type")) not in known:
+        return cls.of(ModelFiles.find(model, memo), grid, size)
+
+    @classmethod
+    def of(cls, files: ModelFiles, grid: int, size: int | None = None) -> Self:
+        model = files.name
+        if (kind := files.config.get("model_type")) not in ENCODERS:
             raise LogitbankError(
-                f"The encoder {model} is a {kind} model. Choose one of: {', '.join(sorted(known))}."
+                f"The encoder {model} is a {kind} model. Choose one of: {', '.join(sorted(ENCODERS))}."
             )
         if kind not in IMAGE_TOWERS and "preprocessor_config.json" not in files.digests:
             raise LogitbankError(f"The encoder {model} has no preprocessor_config.json.")

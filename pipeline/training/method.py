@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from logitbank.pipeline.settings import DistillSettings, MethodOptions, TrainSettings
@@ -29,6 +29,8 @@ class Method:
     keeps: ClassVar[str] = "not stated"
     # Its section under `options` in params.yaml.
     Options: ClassVar[type[MethodOptions]] = MethodOptions
+    # Its options' defaults with the pooling student, where a search found others to be better.
+    with_pooling: ClassVar[Mapping[str, Any]] = {}
     uses_vlm: ClassVar[bool] = False
     # Whether it can do with a VLM whose scores tell nothing, as a control can.
     takes_flat_vlm: ClassVar[bool] = False
@@ -64,6 +66,11 @@ class Method:
         return [versions, cls.source] if cls.source else versions
 
     @classmethod
+    def defaults_for(cls, student_kind: str) -> dict[str, Any]:
+        """The options that differ from those of `Options` with this kind of student."""
+        return dict(cls.with_pooling) if student_kind == "pooling" else {}
+
+    @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:
         """The steps whose students teach at this one."""
         return ()
@@ -82,6 +89,12 @@ class Method:
     def training(cls, settings: TrainSettings, options: Any) -> TrainSettings:
         """The task's settings, as this method applies them."""
         return settings
+
+    @classmethod
+    def passes(cls, settings: TrainSettings, options: Any) -> int:
+        """For `plan`: about how many plain epochs its training is worth."""
+        batches = {None: 1, "teachers": 2, "student": 3}[cls.transfer_source]
+        return batches * cls.training(settings, options).epochs
 
     @classmethod
     def vlm_logits(cls, logits: Values) -> Values:

@@ -26,6 +26,7 @@ def cache_llm(
     split: options.SplitName = "train",
     prompt: options.Prompt = defaults.PROMPT,
     precision: options.Precision = "float32",
+    fitted: options.Fitted = False,
     step: options.StepInstead = None,
     workers: options.WorkerCount = None,
     scheduler: options.Scheduler = None,
@@ -39,12 +40,12 @@ def cache_llm(
         raise BadParameter("Give TASK, --model and --out, or --step.")
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.runtime.workers import Workers
-    from logitbank.pipeline.scoring.publishing import cache_scores
+    from logitbank.pipeline.training.frozen_teachers import cache_pass
 
     opened = Bank(bank)
-    wanted = teacher_pass(task, model, labels, split, prompt, precision, opened)
+    wanted = teacher_pass(task, model, labels, split, prompt, precision, opened, fitted)
     with Workers(workers or 1, scheduler) as pool:
-        hits = cache_scores(wanted.spec, wanted.rows, wanted.labels, out, opened, pool)
+        hits = cache_pass(wanted, out, opened, pool)
     log.info("%s", hits)
     if as_json:
         print(json.dumps(asdict(hits)))
@@ -58,17 +59,20 @@ def teacher_pass(
     prompt: str,
     precision: str,
     bank: "Bank",
+    fitted: bool = False,
 ) -> "TeacherPass":
     """What `cache-llm` scores by hand, and so what `plan` estimates."""
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.scoring.choosing import adapter_of, find_teacher, labels_for
+    from logitbank.pipeline.scoring.choosing import adapter_of, find_teacher, for_task, labels_for
     from logitbank.pipeline.scoring.filling import TeacherPass
+    from logitbank.pipeline.settings import FittedSettings
 
-    spec = find_teacher(model, prompt, precision, bank)
+    spec = find_teacher(model, prompt, precision, bank, fitted=FittedSettings() if fitted else None)
     if spec.reads_images:
         require_images(task, "Its scores, if any, are in its teacher.zarr.")
     found = read_task(task, bank)
+    spec = for_task(spec, [row for row in found.rows if row.split == "train"])
     if adapter := adapter_of(spec):
         tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
         adapter.require_unseen(tested, trained, f"test rows of {task}")

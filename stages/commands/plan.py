@@ -22,6 +22,7 @@ def plan(
     split: options.SplitName = "train",
     prompt: options.Prompt = defaults.PROMPT,
     precision: options.Precision = "float32",
+    fitted: options.Fitted = False,
     trial: Annotated[bool, Option(help="Load each model and time a few rows.")] = True,
     bank: options.BankFolder = None,
     as_json: options.AsJson = False,
@@ -29,11 +30,12 @@ def plan(
     """Say what is cached, what a run would score and train, and about how long that would take."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.scoring.estimating import Planner
+    from logitbank.pipeline.training.frozen_teachers import estimates
 
     if task and model:
         opened = Bank(bank)
-        wanted = teacher_pass(task, model, labels, split, prompt, precision, opened)
-        items = [Planner(opened, trial).teacher_pass("cache-llm", wanted)]
+        wanted = teacher_pass(task, model, labels, split, prompt, precision, opened, fitted)
+        items = list(estimates(Planner(opened, trial), "cache-llm", wanted))
     elif task:
         raise BadParameter("Give --model with a TASK.")
     else:

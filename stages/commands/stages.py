@@ -55,6 +55,17 @@ def survey(context: Context, bank: BankFolder = None) -> None:
     run_stage(context)
 
 
+def cache_transfer(
+    context: Context,
+    step: Step,
+    workers: WorkerCount = None,
+    scheduler: Scheduler = None,
+    bank: BankFolder = None,
+) -> None:
+    """Pair a step's frames with its questions, and have the transfer teachers score the pairs."""
+    run_stage(context)
+
+
 def weights(context: Context, step: Step) -> None:
     """Work out the weight of each teacher, from the stores and the answer counts."""
     run_stage(context)

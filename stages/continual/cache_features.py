@@ -1,7 +1,6 @@
 """The stage `cache-features`: the frozen encoders' features of each split's rows."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,11 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.data.rows import SPLITS
 from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.pipeline.scoring.filling import TeacherPass
-from logitbank.pipeline.scoring.imported import copy_features, imported_features
-from logitbank.pipeline.scoring.publishing import cache_features, encode_questions
+from logitbank.pipeline.scoring.imported import imported_features
 from logitbank.stages.continual.freezing import frozen_student
 from logitbank.stages.continual.step import StepStage, images_of, steps_of
 from logitbank.stages.project.layout import INPUTS
@@ -24,7 +20,6 @@ from logitbank.stages.project.stage import BankingStage
 from logitbank.stages.project.usage import Usage
 
 ENCODER_STAMP = INPUTS / "encoder.json"
-log = logging.getLogger(__name__)
 
 
 class CacheFeatures(StepStage, BankingStage):
@@ -71,17 +66,14 @@ class CacheFeatures(StepStage, BankingStage):
             for split in SPLITS:
                 rows, file = step.rows(split), step.features(split)
                 if rows:
-                    self._write(rows, file, workers)
+                    project.encoders().write(rows, file, project.bank, workers)
                 step.finish_output(split, file.parent, images_of(rows), [file] if rows else [])
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         self._adopt()
-        if not self._is_imported:
-            wanted = TeacherPass.of_images(self.project.encoder(), self.step.read_task().rows)
-            yield planner.teacher_pass(self.name, wanted)
-        if text := self.project.text_encoder():
-            wanted = TeacherPass.of_questions(text, self.step.read_task().rows)
-            yield planner.teacher_pass(f"{self.name}: questions", wanted)
+        for wanted in self.project.encoders().passes(self.step.read_task().rows):
+            name = self.name if wanted.unit == "images" else f"{self.name}: {wanted.unit}"
+            yield planner.teacher_pass(name, wanted)
 
     def keep(self, usage: Usage) -> None:
         step = self.step
@@ -99,15 +91,6 @@ class CacheFeatures(StepStage, BankingStage):
     @property
     def _is_imported(self) -> bool:
         return self.project.params.features.encoder == IMPORTED
-
-    def _write(self, rows: Sequence[Row], file: Path, workers: Workers) -> None:
-        project, text = self.project, self.project.text_encoder()
-        questions = encode_questions(text, rows, project.bank, workers) if text else None
-        if self._is_imported:
-            copy_features(self.step.task_folder, rows, file, questions)
-        else:
-            hits = cache_features(project.encoder(), rows, file, project.bank, workers, questions)
-            log.info("%s: %s", file, hits)
 
     def _adopt(self) -> None:
         for split in () if self._is_imported else SPLITS:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from logitbank.stages.continual.cache_features import CacheFeatures
 from logitbank.stages.continual.cache_llm import CacheLlm
 from logitbank.stages.continual.cache_teacher import CacheTeacher
+from logitbank.stages.continual.cache_transfer import CacheTransfer
 from logitbank.stages.continual.evaluate import Evaluate
 from logitbank.stages.continual.prepare import Prepare
 from logitbank.stages.continual.project import ContinualProject
@@ -25,6 +26,8 @@ def stages(project: ContinualProject) -> Iterator[Stage]:
     for step in steps_of(project):
         yield Prepare(step)
         yield CacheFeatures(step)
+        if step.has_transfer:
+            yield CacheTransfer(step)
         if step.number > 1:
             yield CacheLlm(step)
             yield CacheTeacher(step)

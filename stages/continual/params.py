@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.settings import (
     STUDENT_KINDS,
@@ -15,21 +14,12 @@ from logitbank.pipeline.settings import (
     Positive,
     Settings,
     StudentSettings,
+    TeacherChoice,
     Text,
     TrainSettings,
+    TransferSettings,
 )
 from logitbank.stages.project.params import ProjectParams, Seed, TaskEntry, require_distinct
-
-
-class TeacherChoice(Settings):
-    model: Text = Field(description="a hub name, a folder, a store, or a file in teachers/")
-    prompt: Annotated[str, Field(pattern=r"\{(question|answer)\}")] = defaults.PROMPT
-    precision: defaults.Precision = Field(default="float32", description="only float32 is exact")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name_alone(cls, given: Any) -> Any:
-        return {"model": given} if cls is TeacherChoice and isinstance(given, str) else given
 
 
 class TaskParams(TaskEntry):
@@ -37,12 +27,14 @@ class TaskParams(TaskEntry):
     epochs: Count | None = None
     teacher: Text | None = None
     other_teachers: list[TeacherChoice] | None = None
+    transfer_teachers: Annotated[list[TeacherChoice], Field(min_length=1)] | None = None
     retired: Literal["training", "all"] | None = None
 
 
 class TeacherParams(TeacherChoice):
     spellings: dict[str, Text] = Field(default={}, description="answer: the text to score for it")
     others: list[TeacherChoice] = Field(default=[], description="more teachers, which share χ")
+    tested: bool = Field(default=False, description="true scores test rows too, for the report")
 
     @field_validator("spellings")
     @classmethod
@@ -70,6 +62,9 @@ class ContinualParams(ProjectParams):
     methods: list[str] = Field(min_length=1)
     seeds: list[Seed] = Field(min_length=1)
     teacher: TeacherParams = Field(description="a change here scores the rows again")
+    transfer: TransferSettings | None = Field(
+        default=None, description="for lmt-transfer and lmt-self, which do not use `teacher`"
+    )
     student: StudentSettings | OwnStudentParams
     train: TrainSettings = Field(description="a task may have a `rate` and `epochs` of its own")
     distill: DistillSettings = Field(description="a change here trains again, from the same scores")
@@ -108,6 +103,13 @@ class ContinualParams(ProjectParams):
             main,
             *(self.teacher.others if task.other_teachers is None else task.other_teachers),
         ]
+
+    @property
+    def transfer_settings(self) -> TransferSettings:
+        return self.transfer or TransferSettings()
+
+    def transfer_teachers_of(self, task: TaskParams) -> list[TeacherChoice]:
+        return task.transfer_teachers or self.transfer_settings.teachers
 
     def training_of(self, task: TaskParams) -> TrainSettings:
         own = task.model_dump(include={"rate", "epochs"}, exclude_none=True)

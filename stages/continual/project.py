@@ -8,9 +8,11 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import Task, scan_task
-from logitbank.pipeline.methods import Method, with_own_methods
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.methods import METHODS, Method, with_own_methods
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import is_own_file
+from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import StudentSettings, checked, unknown
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
@@ -33,7 +35,8 @@ class ContinualProject(Project[ContinualParams]):
 
     def local_inputs(self) -> Iterable[str | None]:
         params = self.params
-        teachers = [own.model for task in params.tasks for own in params.teachers_of(task)]
+        lists = params.teachers_of, params.transfer_teachers_of
+        teachers = [own.model for task in params.tasks for of in lists for own in of(task)]
         return [
             params.features.encoder,
             params.features.text_encoder,
@@ -56,10 +59,20 @@ class ContinualProject(Project[ContinualParams]):
         named = (*self.params.methods, *self.params.options)
         if typos := [name for name in named if name not in known]:
             raise LogitbankError(f"Mend params.yaml: {unknown('method', typos[0], known)}")
+        own = [m.name for m in self.methods if m.transfer_source and m.name not in METHODS]
+        if own and not self.params.transfer:
+            raise LogitbankError(
+                f"The method {own[0]} learns from transfer rows. Add the section `transfer: {{}}` "
+                "to params.yaml, and run `logitbank write-dvc`."
+            )
 
     def text_encoder(self) -> TextEncoderSpec | None:
         name = self.params.features.text_encoder
         return self._find_text_encoder(self.locate(name), self.bank) if name else None
+
+    def encoders(self) -> Encoders:
+        is_imported = self.params.features.encoder == IMPORTED
+        return Encoders(None if is_imported else self.encoder(), self.text_encoder())
 
     @cached_property
     def student(self) -> Architecture:
@@ -77,7 +90,12 @@ class ContinualProject(Project[ContinualParams]):
         given, options = self.params.options, {}
         for name, method in self._known_methods.items():
             frozen = still_known(self.frozen.get(f"options.{name}", {}), method.Options)
-            own = frozen | given.get(method.varies or name, {}) | given.get(name, {})
+            own = (
+                method.defaults_for(self.params.student.kind)
+                | frozen
+                | given.get(method.varies or name, {})
+                | given.get(name, {})
+            )
             options[name] = checked(method.Options, own, "options", name)
         return options
 
@@ -88,6 +106,11 @@ class ContinualProject(Project[ContinualParams]):
     @property
     def uses_vlm(self) -> bool:
         return any(method.uses_vlm for method in self.methods)
+
+    @property
+    def transfer_sources(self) -> set[str]:
+        """Who gives logits on the transfer rows, for any of the methods."""
+        return {method.transfer_source for method in self.methods if method.transfer_source}
 
     @property
     def runs(self) -> list[tuple[type[Method], int]]:

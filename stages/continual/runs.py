@@ -1,5 +1,6 @@
 """Handing a step's files and settings to the run builder."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from logitbank.pipeline.methods import Method
 from logitbank.pipeline.training.builder import Learner, RunBuilder
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher
+from logitbank.pipeline.training.transfer import CachedTransfer
 from logitbank.stages.continual.step import Step
-from logitbank.stages.continual.teachers import teachers_of
+from logitbank.stages.continual.teachers import teachers_of, transfer_rows_of, transfer_teachers_of
 
 
 class StepRuns:
@@ -47,7 +49,28 @@ class StepRuns:
             )
         old = step.earlier if method.reads_old_rows else []
         old_tasks = [(earlier.rows("train"), earlier.features("train")) for earlier in old]
-        return self.builder.run(self.learner(method, seed), self._frozen_of(method), old_tasks)
+        learner, transfer = self.learner(method, seed), self._transfer_of(method)
+        return self.builder.run(learner, self._frozen_of(method), old_tasks, transfer)
+
+    def _transfer_of(self, method: type[Method]) -> CachedTransfer | None:
+        if not method.transfer_source:
+            return None
+        return self._taught_transfer if method.transfer_source == "teachers" else self._transfer
+
+    @cached_property
+    def _transfer(self) -> CachedTransfer:
+        rows, features = transfer_rows_of(self.step), self.step.transfer_features
+        if rows and not features.exists():
+            raise LogitbankError(
+                f"{features} is missing. Run `logitbank cache-transfer --step {self.step.number}`."
+            )
+        return CachedTransfer(rows, features)
+
+    @cached_property
+    def _taught_transfer(self) -> CachedTransfer:
+        teachers = transfer_teachers_of(self.step) if self._transfer.rows else []
+        cached = [(own.cached(), own.opened(own.transfer_store)) for own in teachers]
+        return replace(self._transfer, teachers=cached)
 
     def _frozen_of(self, method: type[Method]) -> list[CachedTeacher]:
         return self._frozen if method.uses_vlm else []

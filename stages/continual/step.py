@@ -13,12 +13,13 @@ from logitbank.cache.files import keep_only, read_versioned, write_versioned
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.data.task import Task, list_problems, origin
+from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import IMAGE_LIST, WORK
 from logitbank.stages.project.stage import Stage
 
-# Of images.json, teacher.json, weights.json and evaluation.json.
+# Of images.json, teacher.json, transfer.json, weights.json and evaluation.json.
 FORMAT_VERSION = 1
 RETIRED_SPLITS = {None: (), "training": SPLITS[:1], "all": SPLITS}
 
@@ -34,6 +35,8 @@ class Step:
         self.vlm_store = self.folder / "train" / "vlm" / "scores.zarr"
         self.validation_store = self.vlm_store.with_name("validation.zarr")
         self.past_stores = self.folder / "train" / "past"
+        self.transfer_features = self.folder / "train" / "transfer" / "features.h5"
+        self.transfer_file = self.folder / "transfer.json"
         self.teacher_file = self.folder / "teacher.json"
         self.weights_file = self.folder / "weights.json"
         self.models = self.folder / "models"
@@ -63,6 +66,16 @@ class Step:
     @property
     def retired_folders(self) -> list[Path]:
         return [self.folder / split for split in RETIRED_SPLITS[self.task.retired]]
+
+    @property
+    def has_transfer(self) -> bool:
+        """Whether it has the stage `cache-transfer`. A frozen step keeps the stages that it had."""
+        project = self.project
+        if self.frozen:
+            output = self.transfer_file.relative_to(project.root).as_posix()
+            return output in project.frozen.get("outputs", {})
+        ours = [METHODS[name] for name in project.params.methods if name in METHODS]
+        return bool(project.params.transfer) or any(method.transfer_source for method in ours)
 
     @property
     def task_folder(self) -> Path:

@@ -17,7 +17,7 @@ from logitbank.stages.continual.freezing import require_frozen_steps, require_re
 from logitbank.stages.continual.overlap import every_task
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import Step, steps_of
-from logitbank.stages.continual.teachers import teachers_of
+from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
 from logitbank.stages.project.common_stages import Survey, warn
 from logitbank.stages.project.usage import models_in
 
@@ -33,6 +33,8 @@ class ContinualSurvey(Survey):
         for step in steps_of(self.project):
             if self.project.uses_vlm and not step.frozen:
                 yield from (own.model for own in teachers_of(step) if not own.is_imported)
+            if "teachers" in self.project.transfer_sources and not step.frozen:
+                yield from (own.model for own in transfer_teachers_of(step))
 
     def findings(self) -> list[dict[str, Any]]:
         return list(self._reports(lambda step: scan_task(step.task_folder)).values())

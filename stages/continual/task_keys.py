@@ -17,7 +17,8 @@ def known_keys(step: Step, splits: Sequence[str], cache: DvcCache) -> Iterator[s
         if step.prepared.rows_file(split).exists():
             yield from (key for row in step.rows_with_unlabelled([split]) for key in row.bank_keys)
     if step.prepared.rows_file("train").exists():
-        for path in step.past_stores.glob("*/*/rehearsal.zarr"):
+        transfer = step.transfer_features.parent.glob("transfer*.zarr")
+        for path in (*step.past_stores.glob("*/*/rehearsal.zarr"), *transfer):
             yield from Store(path).keys
     for output in cache.outputs:
         if cache.is_of(output, step.task.name, splits):

@@ -6,24 +6,43 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
-from logitbank.pipeline.data.task import require_images, set_without_images
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.runtime.model_files import short_name
-from logitbank.pipeline.scoring.choosing import is_own_file, is_store, step_passes
+from logitbank.pipeline.scoring.choosing import (
+    adapter_of,
+    for_task,
+    is_own_file,
+    is_store,
+    spelled_for,
+    step_passes,
+)
 from logitbank.pipeline.scoring.filling import TeacherPass
+from logitbank.pipeline.settings import (
+    TRANSFER_READING,
+    DistillSettings,
+    FittedSettings,
+    TeacherChoice,
+)
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.contrastive import contrastive_prompt
+from logitbank.pipeline.teachers.fitted import FITTED, fitted_name
 from logitbank.pipeline.teachers.vlm import prompt_for
 from logitbank.pipeline.training.targets import CachedTeacher
-from logitbank.stages.continual.params import TeacherChoice
+from logitbank.pipeline.training.transfer import transfer_rows
 from logitbank.stages.continual.step import Step
+from logitbank.stages.continual.tuned import require_fair
 
 
 @dataclass(frozen=True)
 class StepTeacher:
+    """One that teaches on the training rows, as in LMT++."""
+
     step: Step
     number: int  # among the step's teachers, from 1
     choice: TeacherChoice
+    command = "cache-llm"
 
     @property
     def model(self) -> str:
@@ -37,69 +56,160 @@ class StepTeacher:
         return self.model == IMPORTED or by_default
 
     @property
+    def is_tested(self) -> bool:
+        """Whether it scores the test rows too, for the report."""
+        return self.step.project.params.teacher.tested and not self.is_imported
+
+    @property
+    def folder(self) -> Path:
+        return self.step.vlm_store.parent
+
+    @property
     def store(self) -> Path:
-        return self._numbered(self.step.vlm_store)
+        return self._numbered(self.step.vlm_store.name)
 
     @property
     def validation_store(self) -> Path:
         """It is there only for a teacher that was tuned on the step's training rows."""
-        return self._numbered(self.step.validation_store)
+        return self._numbered(self.step.validation_store.name)
+
+    @property
+    def taught_stores(self) -> list[Path]:
+        """Those whose cells go with the step's training rows."""
+        return [self.store]
 
     @property
     def is_published(self) -> bool:
         with suppress(LogitbankError):
-            return bool(self._opened(self.store))
+            return bool(self.opened(self.store))
         return False
+
+    @property
+    def reading(self) -> DistillSettings:
+        return self.step.project.params.distill
+
+    def answers(self) -> dict[str, str]:
+        """Each answer that it is asked about, and the text that a VLM scores for it."""
+        return self.step.spelled_answers()
 
     def spec(self, model: str | None = None) -> FrozenTeacher:
         """For a teacher of the user's own, this runs their code."""
         project, choice = self.step.project, self.choice
-        return project.find_teacher(
-            model or self.model, choice.prompt, choice.precision, project.bank
+        found = project.find_teacher(
+            model or self.model, choice.prompt, choice.precision, project.bank, fitted=choice.fitted
         )
+        return for_task(found, self.step.rows("train"))
 
     def passes(self) -> dict[Path, TeacherPass]:
         """What each of its stores is to hold."""
         step, spec = self.step, self.spec()
-        if spec.reads_images:
-            require_images(step.task_folder, f"{spec.name} needs them.")
-        passes = step_passes(spec, step.rows("train"), step.rows("val"), step.spelled_answers())
+        if adapter := adapter_of(spec):
+            require_fair(adapter, step)
+        passes = step_passes(spec, step.rows("train"), step.rows("val"), self.answers())
         return dict(zip((self.store, self.validation_store), passes, strict=False))
+
+    def test_pass(self) -> TeacherPass | None:
+        """None if it is not to be tested, or cannot be, as a store without those rows."""
+        if not (self.is_tested and (rows := self.step.rows("test"))):
+            return None
+        scores = self.passes()[self.store]
+        wanted = TeacherPass(scores.spec, rows, scores.labels)
+        if is_store(self.model) and not {*wanted.keys} <= {*Store(self.model).keys}:
+            return None
+        return wanted
+
+    def spellings(self) -> dict[str, str]:
+        return spelled_for(self.spec().answers, self.answers())
 
     def cached(self) -> CachedTeacher:
         step, validation = self.step, None
         if self.validation_store.exists():
-            validation = self._opened(self.validation_store), step.rows("val")
-        store, distill = self._opened(self.store), step.project.params.distill
-        return CachedTeacher(store, step.rows("train"), step.spelled_answers(), distill, validation)
+            validation = self.opened(self.validation_store), step.rows("val")
+        store = self.opened(self.store)
+        return CachedTeacher(store, step.rows("train"), self.answers(), self.reading, validation)
 
-    def _numbered(self, path: Path) -> Path:
-        return path if self.number == 1 else path.with_stem(f"{path.stem}-{self.number}")
-
-    def _opened(self, path: Path) -> Store:
+    def opened(self, path: Path) -> Store:
         """A whole store. No teacher is loaded, so it is known by its name and settings."""
-        store, model, prompt = Store(path), self.model, self.choice.prompt
+        store = Store(path)
         store.verify()
-        wanted: dict[str, str] = {}
-        if is_own_file(model):
-            wanted = {"name": Path(model).stem}
-        elif not (self.is_imported or is_store(model)):
-            is_contrastive = store.teacher["kind"] == "contrastive"
-            prompt = contrastive_prompt(prompt) if is_contrastive else prompt_for(model, prompt)
-            wanted = {
-                "name": short_name(model),
-                "prompt": prompt,
-                "precision": self.choice.precision,
-            }
+        wanted = self._recipe_for(store.teacher["kind"])
         if any(store.teacher.get(setting) != value for setting, value in wanted.items()):
             raise LogitbankError(
                 f"{path} was made with another prompt, model or precision. "
-                f"Run `logitbank cache-llm --step {self.step.number}`."
+                f"Run `logitbank {self.command} --step {self.step.number}`."
             )
         return store
+
+    def _recipe_for(self, kind: str) -> dict[str, object]:
+        """The part of a store's recipe that params.yaml tells."""
+        model, prompt, fitted = self.model, self.choice.prompt, self.choice.fitted
+        if is_own_file(model):
+            return {"name": Path(model).stem}
+        if self.is_imported or is_store(model):
+            return {}
+        if fitted or kind == FITTED:
+            settings = (fitted or FittedSettings()).model_dump()
+            return {"name": fitted_name(short_name(model)), "settings": settings}
+        prompt = contrastive_prompt(prompt) if kind == "contrastive" else prompt_for(model, prompt)
+        return {"name": short_name(model), "prompt": prompt, "precision": self.choice.precision}
+
+    def _numbered(self, name: str) -> Path:
+        path = self.folder / name
+        return path if self.number == 1 else path.with_stem(f"{path.stem}-{self.number}")
+
+
+class TransferTeacher(StepTeacher):
+    """One that teaches on the transfer rows. Its scores on labelled rows serve to weigh it."""
+
+    command = "cache-transfer"
+
+    @property
+    def is_imported(self) -> bool:
+        return False
+
+    @property
+    def is_tested(self) -> bool:
+        return True
+
+    @property
+    def folder(self) -> Path:
+        return self.step.transfer_features.parent
+
+    @property
+    def transfer_store(self) -> Path:
+        return self._numbered("transfer.zarr")
+
+    @property
+    def taught_stores(self) -> list[Path]:
+        return [self.store, self.transfer_store]
+
+    @property
+    def reading(self) -> DistillSettings:
+        return TRANSFER_READING
+
+    def answers(self) -> dict[str, str]:
+        own = {row.answer for row in self.step.rows("train")}
+        return {answer: text for answer, text in super().answers().items() if answer in own}
+
+    def passes(self) -> dict[Path, TeacherPass]:
+        passes = super().passes()
+        if rows := transfer_rows_of(self.step):
+            scores = passes[self.store]
+            passes[self.transfer_store] = TeacherPass(scores.spec, rows, scores.labels)
+        return passes
 
 
 def teachers_of(step: Step) -> list[StepTeacher]:
     """Step 1 has none."""
     choices = step.project.params.teachers_of(step.task) if step.number > 1 else []
     return [StepTeacher(step, number, choice) for number, choice in enumerate(choices, 1)]
+
+
+def transfer_teachers_of(step: Step) -> list[TransferTeacher]:
+    choices = step.project.params.transfer_teachers_of(step.task) if step.has_transfer else []
+    return [TransferTeacher(step, number, choice) for number, choice in enumerate(choices, 1)]
+
+
+def transfer_rows_of(step: Step) -> list[Row]:
+    count = step.project.params.transfer_settings.questions_per_frame
+    return transfer_rows(step.rows("train"), step.unlabelled(), count)

@@ -22,7 +22,7 @@ from logitbank.pipeline.teachers.encoder import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
 from logitbank.stages.continual.step import Step, StepStage
-from logitbank.stages.continual.teachers import teachers_of
+from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
 from logitbank.stages.project.stage import BankingStage
 from logitbank.stages.project.usage import Usage, models_in
 
@@ -42,7 +42,8 @@ class TrainStudent(StepStage, BankingStage):
     def deps(self) -> list[Path]:
         step, parents = self.step, [earlier.models for earlier in self.step.earlier[-1:]]
         own = step.rows_folder("train"), step.features("train").parent
-        return [*own, *teachers_outputs(step), step.weights_file, *parents]
+        transfer = [step.transfer_features.parent] if step.has_transfer else []
+        return [*own, *transfer, *teachers_outputs(step), step.weights_file, *parents]
 
     def writes(self) -> list[Path]:
         return [self.step.models]
@@ -75,13 +76,15 @@ class TrainStudent(StepStage, BankingStage):
         log.info("Step %d: %d students trained, %d reused", step.number, len(new), reused)
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
-        params, total = self.project.params, len(self.project.runs)
-        training, to_train = params.training_of(self.step.task), total - len(self.published)
+        params, total, done = self.project.params, len(self.project.runs), self.published
+        training, to_train = params.training_of(self.step.task), total - len(done)
 
         def seconds() -> float:
             from logitbank.pipeline.training.timing_probe import seconds_a_row
 
-            rows = to_train * training.epochs * len(self.step.read_task().split("train"))
+            methods = [method for method, seed in self.project.runs if (method, seed) not in done]
+            passes = sum(m.passes(training, self.project.options[m.name]) for m in methods)
+            rows = passes * len(self.step.read_task().split("train"))
             sizes = params.features.grid**2, training.batch_size
             student = self.project.student
             with blaming(f"The student {student.kind}"):
@@ -132,6 +135,8 @@ class TrainStudent(StepStage, BankingStage):
         if features.get("text", {}).get("fingerprint") != (text and digest(text.recipe)):
             return False
         teachers = [own for own in teachers_of(step) if method.uses_vlm and not own.is_imported]
+        if method.transfer_source == "teachers":
+            teachers += transfer_teachers_of(step.foreseen)
         return all(Store(own.store).fingerprint == digest(own.spec().recipe) for own in teachers)
 
 

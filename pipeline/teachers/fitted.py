@@ -1,0 +1,147 @@
+"""A fitted teacher: small heads on a frozen model's states, trained on one task's training rows.
+
+The rows are divided into folds, and each head is trained without one of them. A training row is
+scored by the head that never saw its group, so the teacher's accuracy there is out of fold. Any
+other row gets the mean of all the heads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.cache.keys import digest
+from logitbank.cache.values import Values
+from logitbank.pipeline.data.rows import Row, by_frame, grouped, in_fixed_order, pieces
+from logitbank.pipeline.settings import FittedSettings
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.teachers.vlm_states import (
+    ImageStatesSpec,
+    PatchStatesSpec,
+    PromptStateSpec,
+    TowerStatesSpec,
+)
+from logitbank.pipeline.versions import VERSIONS, raised
+
+FITTED = "fitted"
+# Of an answer that no head gives a chance, so that its logit is finite.
+LEAST_CHANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class FittedSpec:
+    """It can score once it has `rows`, and has been made ready, which gives it the rest."""
+
+    model: str  # the frozen model's name
+    images: EncoderSpec | PatchStatesSpec
+    prompts: PromptStateSpec | None
+    settings: FittedSettings
+    rows: Sequence[Row] = ()
+    heads: Sequence[Checkpoint] = ()
+    states: Path = Path()  # a features file, of the rows to be scored
+    quantity = "logits"
+    call_size = CallSize(rows=2048, gpu_rows=8192, answers=2**31)
+    tolerance = 0.02
+    reads_images = False
+
+    @classmethod
+    def of(cls, model: EncoderSpec | VlmSpec, settings: FittedSettings) -> Self:
+        if isinstance(model, EncoderSpec):
+            return cls(model.name, model, None, settings)
+        if settings.size:
+            raise LogitbankError(f"{model.name} resizes images itself. Set `fitted.size` to null.")
+        if settings.states == "tower":
+            return cls(model.name, TowerStatesSpec(model, settings.grid), None, settings)
+        images = ImageStatesSpec(model, settings.grid)
+        return cls(model.name, images, PromptStateSpec(model), settings)
+
+    def on(self, rows: Sequence[Row]) -> Self:
+        """The teacher that is fitted on these training rows."""
+        if len(by_frame(rows)) < 2:
+            raise LogitbankError(f"{self.name} needs the training rows of at least two images.")
+        return replace(self, rows=in_fixed_order(rows))
+
+    @property
+    def name(self) -> str:
+        return fitted_name(self.model)
+
+    @cached_property
+    def answers(self) -> list[str]:
+        return sorted({row.answer for row in self.rows})
+
+    @cached_property
+    def folds(self) -> dict[str, int]:
+        """By the key of each training row."""
+        return folds_of(self.rows, self.settings.folds)
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        return {
+            "kind": FITTED,
+            "states": [digest(spec.recipe) for spec in (self.images, self.prompts) if spec],
+            "rows": digest([[row.key, row.answer, self.folds[row.key]] for row in self.rows]),
+            "answers": self.answers,
+            "settings": self.settings.model_dump(),
+            "fitting_version": VERSIONS["fitted-head"],
+            **raised("training", "inference"),
+        }
+
+    def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
+        if isinstance(self.images, PatchStatesSpec):
+            self.images.vlm.check(rows, [])
+
+    def load(self) -> "FittedTeacher":
+        return FittedTeacher(self.heads, Features(self.states), self.folds)
+
+
+def fitted_name(model: str) -> str:
+    return f"{model}, fitted"
+
+
+def folds_of(rows: Sequence[Row], count: int) -> dict[str, int]:
+    """Each row's fold, by its key. Groups stay whole, and folds are as equal as that allows."""
+    frames = sorted(by_frame(rows), key=lambda frame: frame[0].image_key)
+    groups = [*grouped(frames, lambda frame: frame[0].group or frame[0].image_key).values()]
+    if len(groups) == 1:
+        # One video is cut into stretches, as a frame's neighbours are the most like it.
+        frames.sort(key=lambda frame: (len(frame[0].image), frame[0].image))
+        groups = list(pieces(frames, -(-len(frames) // count)))
+    sizes, folds = [0] * count, {}
+    for group in sorted(groups, key=lambda group: -sum(map(len, group))):
+        fold = sizes.index(min(sizes))
+        sizes[fold] += sum(map(len, group))
+        folds |= {row.key: fold for frame in group for row in frame}
+    return folds
+
+
+class FittedTeacher:
+    def __init__(
+        self, heads: Sequence[Checkpoint], states: Features, folds: dict[str, int]
+    ) -> None:
+        from logitbank.pipeline.students.loading import load_student
+
+        self._heads, self._states, self._folds = list(map(load_student, heads)), states, folds
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        """Log-probabilities. A head gives no chance to an answer that its rows never had."""
+        from scipy.special import softmax
+
+        from logitbank.pipeline.students.loading import logits_of
+
+        held_out_by = np.array([self._folds.get(row.key, -1) for row in rows])
+        chances = np.zeros((len(rows), len(answers)), np.float32)
+        for fold, head in enumerate(self._heads):
+            shares = np.where(held_out_by < 0, 1 / len(self._heads), held_out_by == fold)
+            own = softmax(logits_of(head, rows, self._states), axis=1)
+            known = [n for n, answer in enumerate(answers) if answer in head.answers]
+            columns = [head.answers.index(answers[n]) for n in known]
+            chances[:, known] += shares[:, None] * own[:, columns]
+        return np.log(np.maximum(chances, LEAST_CHANCE))

@@ -1,0 +1,122 @@
+"""The stage `cache-transfer`: the student's features and teachers' scores of the transfer rows."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.cache.store import Store
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.training.targets import mixture
+from logitbank.pipeline.weights import shares_by_accuracy
+from logitbank.stages.continual.step import Step, images_of
+from logitbank.stages.continual.teacher_stage import TEACHING, TeacherStage
+from logitbank.stages.continual.teachers import StepTeacher, transfer_rows_of, transfer_teachers_of
+from logitbank.stages.project.layout import INPUTS
+from logitbank.stages.project.usage import Usage
+
+log = logging.getLogger(__name__)
+
+
+class CacheTransfer(TeacherStage):
+    """Its settings reach it by its stamp, as params.yaml need not have the section."""
+
+    command, computes = "cache-transfer", ("transfer-rows", "encoding", "text-encoding", *TEACHING)
+
+    def named(self, step: Step) -> Sequence[StepTeacher]:
+        return transfer_teachers_of(step)
+
+    @property
+    def is_needed(self) -> bool:
+        return "teachers" in self.project.transfer_sources
+
+    def deps(self) -> list[Path]:
+        return [self._stamp, self.step.rows_folder("train")]
+
+    def writes(self) -> list[Path]:
+        return [self.step.transfer_features.parent, self.step.transfer_file]
+
+    def stamps(self) -> dict[Path, object]:
+        step, project, stamp = self.step.foreseen, self.project, list[object]()
+        if project.transfer_sources:
+            settings = project.params.transfer_settings.questions_per_frame
+            stamp = [settings, project.encoders().recipes(step.task_folder)]
+            stamp += [[self.stamp_of(own), own.answers()] for own in self.teachers(step)]
+        return super().stamps() | {self._stamp: stamp}
+
+    def run(self) -> None:
+        step, project, hits = self.step, self.project, dict[Path, HitCounts]()
+        rows = transfer_rows_of(step) if project.transfer_sources else []
+        features, teachers = step.transfer_features, self.teachers(step)
+        if project.transfer_sources:
+            step.require_prepared()
+            self._announce(len(rows))
+        self.adopt()
+        with project.workers() as workers:
+            if rows:
+                project.encoders().write(rows, features, project.bank, workers)
+            for teacher in teachers:
+                hits |= self.publish(teacher, workers)
+            is_validated = any(teacher.validation_store in hits for teacher in teachers)
+            used = step.rows_with_unlabelled(["train", "val"] if is_validated else ["train"])
+            members = [*hits, features] if rows else list(hits)
+            step.finish_output("train", features.parent, images_of(used), members)
+            self._record(teachers, workers)
+        self.hits = list(hits.values())
+        for store, own in hits.items():
+            log.info("%s: %s", store, own)
+
+    def plan(self, planner: Planner) -> Iterator[Estimate]:
+        step = self.step.foreseen
+        if self.project.transfer_sources and (frames := step.unlabelled()):
+            for wanted in self.project.encoders().passes(frames)[:1]:
+                yield planner.teacher_pass(f"{self.name}: features", wanted)
+        yield from super().plan(planner)
+
+    def keep(self, usage: Usage) -> None:
+        super().keep(usage)
+        if not self.frozen:
+            with suppress(LogitbankError):
+                usage.add_rows(transfer_rows_of(self.step.foreseen))
+        for teacher in transfer_teachers_of(self.step):
+            with suppress(LogitbankError):
+                usage.rows.update(Store(teacher.transfer_store).keys)
+
+    def adopt(self) -> None:
+        super().adopt()
+        features = self.step.transfer_features
+        if self.project.params.features.encoder != IMPORTED:
+            origin = self.step.origin_of_output(features.parent, "train")
+            Features.adopt(features, self.project.bank, origin)
+
+    @property
+    def _stamp(self) -> Path:
+        return INPUTS / f"transfer-{self.number}.json"
+
+    def _announce(self, rows: int) -> None:
+        name, frames = self.step.task.name, len(images_of(self.step.unlabelled()))
+        log.info(
+            "%s has %s transfer rows, and %s unlabelled frames", name, f"{rows:,}", f"{frames:,}"
+        )
+        if not frames:
+            log.warning(
+                "Warning: a teacher helps most on unlabelled frames. "
+                "`logitbank add-unlabelled` adds some."
+            )
+
+    def _record(self, teachers: Sequence[StepTeacher], workers: Workers) -> None:
+        """With several teachers, also how their mixture does, which is what the student sees."""
+        tested = [self.on_test_rows(teacher, workers) for teacher in teachers]
+        more: dict[str, Any] = {}
+        if teachers:
+            more["unlabelled"] = len(images_of(self.step.unlabelled()))
+        if len(teachers) > 1 and all(tested):
+            shares = shares_by_accuracy([teacher.cached().accuracy for teacher in teachers])
+            more["together"] = self.test_scores(mixture(list(filter(None, tested)), shares))
+        self.record(teachers, tested, self.step.transfer_file, **more)
