@@ -18,8 +18,8 @@ VERSIONS = {
     "weights": 1,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
     "row-gradients": 1,  # the Fisher values of a student of the user's own
-    "evaluation": 1,
-    "report": 2,
+    "evaluation": 2,
+    "report": 3,
     # What each method adds to training.
     "ft": 1,
     "er": 1,

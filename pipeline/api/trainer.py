@@ -10,38 +10,37 @@ from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import holds_only, publishing, require_replaceable, scratch_in
 from logitbank.cache.keys import digest
-from logitbank.cache.store import Store
 from logitbank.cache.trained_model import TEXT_ENCODER_FOLDER
 from logitbank.pipeline.api.history import HISTORY, History, PastStep
 from logitbank.pipeline.api.model import Model
+from logitbank.pipeline.api.teachers import AnyTeacher, StepTeachers
 from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.task import Task, read_task, require_images, scan_task
+from logitbank.pipeline.data.task import Task, read_task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method
 from logitbank.pipeline.runtime.process import borrowed_process
-from logitbank.pipeline.scoring.choosing import adapter_of, find_teacher, spelled_for, step_passes
-from logitbank.pipeline.scoring.imported import copy_features
-from logitbank.pipeline.scoring.publishing import cache_features, cache_scores, encode_questions
+from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import (
+    NEW_PROJECT,
+    POOLING,
     STUDENT_KINDS,
     DistillSettings,
     FeatureSettings,
     StudentSettings,
     TrainSettings,
+    TransferSettings,
     checked,
     unknown,
 )
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.encoder import EncoderSpec, include_encoder
-from logitbank.pipeline.teachers.own import Function
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.training.builder import Learner, RunBuilder
-from logitbank.pipeline.training.targets import CachedTeacher
+from logitbank.pipeline.training.transfer import CachedTransfer, transfer_rows
 
 Section = Mapping[str, Any] | None
-AnyTeacher = str | Path | Store | Function
 SOURCE = "the arguments of Trainer"
 
 
@@ -60,16 +59,21 @@ class Trainer:
         features: Section = None,
         train: Section = None,
         distill: Section = None,
+        transfer: Section = None,
         bank: Path | str | None = None,
     ) -> None:
         """For a student of your own, `code` is its file, or a folder of such files."""
         self._method, self._seed = _method(method), seed
         self._code, self._bank = Path(code).expanduser().absolute(), Bank(bank)
-        self._options = checked(self._method.Options, options or {}, "options", source=SOURCE)
         self._student = _student(student or {}, self._code)
-        self._features = checked(FeatureSettings, features or {}, "features", source=SOURCE)
+        options = self._method.defaults_for(self._student.kind) | dict(options or {})
+        self._options = checked(self._method.Options, options, "options", source=SOURCE)
+        features = NEW_PROJECT["features"] | dict(features or {})
+        self._features = checked(FeatureSettings, features, "features", source=SOURCE)
         self._features.require_read_by(self._student.kind)
-        self._training = checked(TrainSettings, train or {}, "train", source=SOURCE)
+        train = NEW_PROJECT["train"] | dict(train or {})
+        self._training = checked(TrainSettings, train, "train", source=SOURCE)
+        self._transfer = checked(TransferSettings, transfer or {}, "transfer", source=SOURCE)
         self._distill = checked(DistillSettings, distill or {}, "distill", source=SOURCE)
 
     @borrowed_process()
@@ -83,7 +87,9 @@ class Trainer:
     ) -> Model:
         """Learn the task's training rows, going on from the student `after`, and save to `out`.
 
-        `teachers` are frozen ones, which are asked from step 2 on if the method uses any.
+        `teachers` are frozen ones, each as a name, an object or an entry of params.yaml. A method
+        of the LMT++ family asks them from step 2 on. `lmt-transfer` asks them at every step, in
+        place of those under `transfer`.
         Whatever the bank has is not computed again, the training included.
         """
         task = task if isinstance(task, Task) else read_task(task, self._bank)
@@ -93,15 +99,10 @@ class Trainer:
         tasks = [own for own in earlier if own.rows and own.folder != task.folder] + [task]
         require_no_leaks(tasks)
         counts = history.answer_counts + Counter(row.answer for row in task.split("train"))
-        is_taught = self._method.uses_vlm and bool(history.steps)
         listed: list[Any] = list(teachers) if isinstance(teachers, list | tuple) else [teachers]
         self._bank.require_writable()
         with scratch_in(self._bank.root, "step") as scratch:
-            frozen = [
-                self._cached(teacher, tasks, sorted(counts), scratch / f"teacher-{n}")
-                for n, teacher in enumerate(listed if is_taught else [])
-            ]
-            checkpoint = self._train(task, history, counts, frozen, scratch)
+            checkpoint = self._train(tasks, history, listed, scratch)
         step = PastStep(out, checkpoint.run, task.folder)
         self._publish(checkpoint, History([*history.steps, step], counts), out)
         return Model(out, self._code)
@@ -118,60 +119,42 @@ class Trainer:
             )
         return history
 
-    def _cached(
-        self, teacher: AnyTeacher, tasks: Sequence[Task], answers: Sequence[str], folder: Path
-    ) -> CachedTeacher:
-        """The teacher's scores for the last task's training rows."""
-        spec, task = find_teacher(teacher, memo=self._bank), tasks[-1]
-        train, val = task.split("train"), [row for row in task.rows if row.split == "val"]
-        if spec.reads_images:
-            require_images(task.folder, f"{spec.name} needs them.")
-        if adapter := adapter_of(spec):
-            rows = [row for own in tasks for row in own.rows]
-            trained = [row for row in rows if row.split == "train"]
-            tested = [row for row in rows if row.split == "test"]
-            adapter.require_unseen(tested, trained, "test rows")
-            adapter.require_unseen(val if adapter.tuned_on(train) else [], trained, "val rows")
-        spelled, stores = {answer: answer for answer in answers}, []
-        for n, wanted in enumerate(step_passes(spec, train, val, spelled)):
-            if wanted.banked(self._bank).misses():
-                spec.check(wanted.rows, wanted.labels)
-            cells, path = (spec, wanted.rows, wanted.labels), folder / f"{n}.zarr"
-            cache_scores(*cells, path, self._bank, spellings=spelled_for(spec.answers, spelled))
-            stores.append(Store(path))
-        validation = (stores[1], val) if len(stores) > 1 else None
-        return CachedTeacher(stores[0], train, spelled, self._distill, validation)
-
     def _train(
-        self,
-        task: Task,
-        history: History,
-        counts: Counter[str],
-        frozen: Sequence[CachedTeacher],
-        scratch: Path,
+        self, tasks: Sequence[Task], history: History, teachers: Sequence[AnyTeacher], scratch: Path
     ) -> Checkpoint:
-        rows, features = self._encoded(task, scratch / "features.h5")
+        """On the last of the tasks."""
+        task, method, bank = tasks[-1], self._method, self._bank
+        counts = history.answer_counts + Counter(row.answer for row in task.split("train"))
+        cached = StepTeachers(tasks, bank, scratch)
+        is_taught = method.uses_vlm and bool(history.steps)
+        frozen = [cached.of(own, counts, self._distill) for own in (teachers if is_taught else ())]
+        rows, features = self._encoded(task.split("train"), scratch / "features.h5")
         builder = RunBuilder(rows, features, counts, self._student, self._training, self._distill)
         students = [step.student for step in history.steps]
-        learner = Learner(self._method, self._options, self._seed, students, scratch / "past")
-        builder.cache_past_students(learner, self._bank)
+        learner = Learner(method, self._options, self._seed, students, scratch / "past")
+        builder.cache_past_students(learner, bank)
         old_tasks = [
-            self._encoded(read_task(step.task, self._bank), scratch / f"old-{n}.h5")
-            for n, step in enumerate(history.steps if self._method.reads_old_rows else [])
+            self._encoded(read_task(step.task, bank).split("train"), scratch / f"old-{n}.h5")
+            for n, step in enumerate(history.steps if method.reads_old_rows else [])
         ]
-        return builder.run(learner, frozen, old_tasks).finished(self._bank)
+        transfer = None
+        if method.transfer_source:
+            pairs = transfer_rows(rows, task.unlabelled, self._transfer.questions_per_frame)
+            asked = (teachers or self._transfer.teachers) if pairs else ()
+            taught = [
+                cached.on(own, pairs) for own in asked if method.transfer_source == "teachers"
+            ]
+            transfer = CachedTransfer(*self._encoded(pairs, scratch / "transfer.h5"), taught)
+        return builder.run(learner, frozen, old_tasks, transfer).finished(bank)
 
-    def _encoded(self, task: Task, file: Path) -> tuple[list[Row], Path]:
-        """The task's training rows, and the file that now has their features."""
-        rows, given, bank, questions = task.split("train"), self._features, self._bank, None
-        if given.text_encoder:
-            questions = encode_questions(TextEncoderSpec.find(given.text_encoder, bank), rows, bank)
-        if given.encoder == IMPORTED:
-            copy_features(task.folder, rows, file, questions)
-        else:
-            require_images(task.folder, f"Give features={{'encoder': {IMPORTED!r}}}.")
-            encoder = EncoderSpec.find(given.encoder, given.grid, bank, given.size)
-            cache_features(encoder, rows, file, bank, questions=questions)
+    def _encoded(self, rows: list[Row], file: Path) -> tuple[list[Row], Path]:
+        """The rows, and the file that now has their features."""
+        given, bank, images = self._features, self._bank, None
+        if given.encoder != IMPORTED:
+            images = EncoderSpec.find(given.encoder, given.grid, bank, given.size)
+        text = TextEncoderSpec.find(given.text_encoder, bank) if given.text_encoder else None
+        if rows:
+            Encoders(images, text).write(rows, file, bank)
         return rows, file
 
     def _publish(self, checkpoint: Checkpoint, history: History, out: Path) -> None:
@@ -202,7 +185,9 @@ def _method(method: str | type[Method]) -> type[Method]:
 
 
 def _student(section: Mapping[str, Any], code: Path) -> Architecture:
-    if section.get("kind", "light") in STUDENT_KINDS:
+    if section.get("kind", POOLING.kind) == POOLING.kind:
+        section = NEW_PROJECT["student"] | dict(section)
+    if section["kind"] in STUDENT_KINDS:
         return checked(StudentSettings, section, "student", source=SOURCE)
     return own_student(section, code, SOURCE)
 

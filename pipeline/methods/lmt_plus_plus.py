@@ -17,6 +17,7 @@ class LmtPlusPlus(Method):
     keeps = "every past student; answer counts"
     Options: ClassVar[type[LmtOptions]] = LmtOptions
     uses_vlm = True
+    controls = ("uniform-llm", "no-llm")
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:

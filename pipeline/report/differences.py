@@ -37,6 +37,11 @@ def differences(results: Results) -> Iterator[Table]:
     note = " ".join(_caption(results, rows, sample))
     against = [compared(name, reference) for name in names if name != reference]
     yield Table("differences", f"Differences from {reference}", note, HEADER, against)
+    controlled = [(name, c) for name, own in results.controls.items() for c in own if c in names]
+    gains = [compared(*pair) for pair in controlled]
+    about = "Each taught method against a control, which differs only in lacking the teacher."
+    header = ["method", "control", "gain", *HEADER[3:]]
+    yield Table("teacher-gain", "Did the teacher help?", f"{about} {note}", header, gains)
     pairs = [compared(*pair) for pair in itertools.combinations(names, 2)]
     yield Table("all-differences", "Differences between all pairs", note, HEADER, pairs)
 

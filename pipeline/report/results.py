@@ -1,6 +1,6 @@
 """What a project has measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -22,12 +22,19 @@ class Results:
     predictions: pd.DataFrame  # also each `row`'s number, `group`, `frame` and the `floor`'s guess
     floors: pd.DataFrame  # tasks × scores
     forward: pd.DataFrame  # method, seed, and a task's accuracy `before` its step and `untrained`
-    # step, task, cells, accuracy and its `split`, seconds, and the `passes` that read it
+    # step, task, cells, accuracy and its `split`, seconds, `role`, and the `passes` that read it
     teacher: pd.DataFrame
     answer_counts: dict[str, int]
     synthetic: bool
     splits: Splits  # of every task, in the order of the steps
     groups_unknown: list[str]  # tasks that were prepared before groups were recorded
+    # Each teacher's test scores: role, name, task, accuracy, macro_f1 and seconds_a_row.
+    teacher_tests: pd.DataFrame = field(default_factory=pd.DataFrame)
+    controls: dict[str, list[str]] = field(default_factory=dict)  # of each method that is taught
+    # By method, the seconds that a question takes its student, the encoders included.
+    costs: dict[str, float] = field(default_factory=dict)
+    # By task, for methods with analytic heads: its training `rows`, and the `rare_answer_rows`.
+    rare_answers: dict[str, dict[str, int]] = field(default_factory=dict)
 
     @property
     def notices(self) -> list[str]:
@@ -98,6 +105,12 @@ class Results:
     def taught(self) -> pd.DataFrame:
         """The weights of the runs that had a teacher."""
         return self.weights[self.weights.beta + self.weights.chi > 0]
+
+    @property
+    def compared(self) -> list[str]:
+        """The methods that a frozen teacher teaches, each with those of its controls that ran."""
+        named = [name for method, own in self.controls.items() for name in (method, *own)]
+        return [name for name in dict.fromkeys(named) if name in self.methods]
 
     def tasks_at(self, step: int) -> list[str]:
         return list(self.summary.task[self.summary.step == step].unique())

@@ -12,12 +12,18 @@ from logitbank.pipeline.report.results import FLOOR, Results
 from logitbank.pipeline.report.splits import splits_table
 from logitbank.pipeline.report.statistics import continual_measures
 from logitbank.pipeline.report.table import Cell, Spread, Table, with_notices
+from logitbank.pipeline.report.teaching import rare_answers, teachers_and_students
 
 SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
 OVER_SEEDS = "Mean ± standard deviation over seeds."
 FREQUENCY_EDGES = [0, 1, 10, 100, math.inf]
 FREQUENCY_NAMES = ["never seen", "1 to 9 rows", "10 to 99 rows", "100 rows or more"]
-MEASURED_ON = {"train": "training rows", "val": "validation rows", "unknown": "not recorded"}
+MEASURED_ON = {
+    "out of fold": "training rows, out of fold",
+    "train": "training rows",
+    "val": "validation rows",
+    "unknown": "not recorded",
+}
 
 
 def all_tables(results: Results) -> dict[str, Table]:
@@ -33,6 +39,8 @@ def all_tables(results: Results) -> dict[str, Table]:
         weights(results),
         recall_by_frequency(results),
         teacher(results),
+        teachers_and_students(results),
+        rare_answers(results),
     ]
     return with_notices(tables, results.notices) | splits
 
@@ -108,7 +116,8 @@ def weights(results: Results) -> Table:
     names = {"alpha": "α", "beta": "β", "chi": "χ", "acc_past": "past students' accuracy"}
     names |= {"acc_llm": "VLM's accuracy", "imbalance": "imbalance ratio"}
     splits: dict[int, set[str]] = {}
-    for teacher in results.teacher.to_dict("records"):
+    weighed = [own for own in results.teacher.to_dict("records") if own["role"] == "teacher"]
+    for teacher in weighed:
         splits.setdefault(teacher["step"], set()).add(MEASURED_ON[teacher["split"]])
     rows: list[list[Cell]] = []
     for _, own in results.taught.groupby(["method", "step"], sort=False):
@@ -118,7 +127,7 @@ def weights(results: Results) -> Table:
             [own.method.iloc[0], step, *(float(own[name].mean()) for name in names), measured_on]
         )
     note = "Means over seeds. The past students' accuracy is on the step's training rows."
-    if len(results.teacher) > len(splits):
+    if len(weighed) > len(splits):
         note += (
             " Where a step has several frozen teachers, the VLM's accuracy is the mean of theirs, "
             "and they share χ in proportion to their accuracies."
@@ -171,8 +180,9 @@ def teacher(results: Results) -> Table:
     rows = [list(record.values()) for record in records]
     note = (
         "Its accuracy is that of its best answer. A teacher that was tuned on the step's training "
-        "rows is measured on validation rows. The floor is on test rows. "
-        "Saved is an estimate: the same scorer run again in every epoch of every run that uses it."
+        "rows is measured on validation rows, and a fitted one out of fold. "
+        "The floor is on test rows. Saved is an estimate: the same scorer run again in every epoch "
+        "of every run that uses it."
     )
     return Table("teacher", "The frozen teachers", note, header, rows)
 

@@ -1,10 +1,13 @@
 """A table, in a terminal."""
 
+from dataclasses import replace
+
 from rich import box
 from rich.console import Console
 from rich.table import Column
 from rich.table import Table as Grid
 
+from logitbank.pipeline.report.differences import differences
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.report.table import Table
 from logitbank.pipeline.report.tables import headline
@@ -36,3 +39,6 @@ def print_headline(results: Results) -> None:
         return
     table = headline(results)
     print_table(Table("", table.title, note, table.header[:-1], [row[:-1] for row in table.rows]))
+    for gains in differences(results):
+        if gains.name == "teacher-gain" and gains.rows:
+            print_table(replace(gains, note=""))

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.own_code import blaming, load_own_file
-from logitbank.pipeline.settings import STUDENT_KINDS, Settings, StudentSettings, checked, unknown
+from logitbank.pipeline.settings import (
+    POOLING,
+    STUDENT_KINDS,
+    Settings,
+    StudentSettings,
+    checked,
+    unknown,
+)
 
 if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
@@ -42,7 +49,9 @@ def own_student(section: Mapping[str, Any], place: Path, source: str = "params.y
     except LogitbankError as error:
         raise LogitbankError(f"Mend {source} or {place.name}:\n  student.kind: {error}") from None
     # `init` wrote those of our students, and a user who changes only `kind` leaves them behind.
-    left_behind = StudentSettings().model_dump(exclude=set(student.Settings.model_fields)).items()
+    own_names = set(student.Settings.model_fields)
+    ours = POOLING, StudentSettings()
+    left_behind = [pair for kind in ours for pair in kind.model_dump(exclude=own_names).items()]
     own = {name: value for name, value in section.items() if (name, value) not in left_behind}
     kind = own.pop("kind")
     settings = checked(student.Settings, own, "student", source=source)

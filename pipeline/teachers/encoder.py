@@ -61,7 +61,8 @@ class EncoderSpec:
         model = files.name
         if (kind := files.config.get("model_type")) not in ENCODERS:
             raise LogitbankError(
-                f"The encoder {model} is a {kind} model. Choose one of: {', '.join(sorted(ENCODERS))}."
+                f"The encoder {model} is a {kind} model. "
+                f"Choose one of: {', '.join(sorted(ENCODERS))}."
             )
         if kind not in IMAGE_TOWERS and "preprocessor_config.json" not in files.digests:
             raise LogitbankError(f"The encoder {model} has no preprocessor_config.json.")

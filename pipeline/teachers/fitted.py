@@ -114,7 +114,7 @@ def folds_of(rows: Sequence[Row], count: int) -> dict[str, int]:
         # One video is cut into stretches, as a frame's neighbours are the most like it.
         frames.sort(key=lambda frame: (len(frame[0].image), frame[0].image))
         groups = list(pieces(frames, -(-len(frames) // count)))
-    sizes, folds = [0] * count, {}
+    sizes, folds = [0] * count, dict[str, int]()
     for group in sorted(groups, key=lambda group: -sum(map(len, group))):
         fold = sizes.index(min(sizes))
         sizes[fold] += sum(map(len, group))

@@ -1,4 +1,4 @@
-"""Making a fitted teacher ready: its states are cached, and its heads are trained as students are."""
+"""Making a fitted teacher ready: its states are cached, and its heads trained as students are."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

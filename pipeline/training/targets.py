@@ -25,9 +25,22 @@ class Targets:
     answers: Sequence[str]
     logits: Values
 
+    def best(self) -> list[str]:
+        return [self.answers[n] for n in self.logits.argmax(axis=1)]
+
     def is_right(self, rows: Sequence[Row]) -> NDArray[np.bool_]:
-        best = self.logits.argmax(axis=1)
-        return np.array([self.answers[n] == row.answer for n, row in zip(best, rows, strict=True)])
+        return np.array([own == row.answer for own, row in zip(self.best(), rows, strict=True)])
+
+
+def mixture(teachers: Sequence[Targets], shares: Sequence[float]) -> Targets:
+    """The teachers' probabilities, averaged with these weights, in place of logits."""
+    from scipy.special import softmax
+
+    answers = sorted({answer for teacher in teachers for answer in teacher.answers})
+    chances = np.zeros((len(teachers[0].logits), len(answers)), np.float32)
+    for teacher, share in zip(teachers, shares, strict=True):
+        chances[:, np.searchsorted(answers, teacher.answers)] += share * softmax(teacher.logits, 1)
+    return Targets(answers, chances)
 
 
 class CachedTeacher:

@@ -11,6 +11,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
+from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.teachers.fitted import FITTED
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.pipeline.weights import shares_by_accuracy
 
@@ -46,6 +48,10 @@ class CachedTransfer:
     @cached_property
     def targets(self) -> list[tuple[float, Targets]]:
         """The teachers share the weight by their accuracies, as they share χ."""
+        for teacher, _ in self.teachers:
+            if teacher.fault:
+                name = teacher.store.teacher["name"]
+                raise LogitbankError(f"{name} {teacher.fault}, so it has nothing to teach.")
         shares = shares_by_accuracy([teacher.accuracy for teacher, _ in self.teachers])
         return [
             (round(share, 12), teacher.targets_for(store, self.rows))
@@ -61,6 +67,13 @@ class CachedTransfer:
             raise LogitbankError("The transfer rows need a frozen teacher, at every step.")
         targets = self.targets if is_taught else []
         return Transfer(self.rows, self.features.resolve(), temperature, targets)
+
+
+def transfer_reading(kind: str) -> DistillSettings:
+    """How a teacher of this kind is read. One that was not fitted to the task is helped to it."""
+    if kind == FITTED:
+        return DistillSettings()
+    return DistillSettings(transform="centred-by-question", candidates="question", calibrate=True)
 
 
 def transfer_rows(train: Sequence[Row], unlabelled: Sequence[Row], count: int) -> list[Row]:

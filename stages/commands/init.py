@@ -24,7 +24,8 @@ def init(
     preset: Annotated[
         str | None,
         Option(
-            help="paper: LMT++ as published. lvlm: tune and ground a VLM. lvlm-paper: at full size."
+            help="transfer: a student taught on unlabelled frames, and its controls. "
+            "paper: LMT++ as published. lvlm: tune and ground a VLM. lvlm-paper: at full size."
         ),
     ] = None,
 ) -> None:
@@ -51,8 +52,13 @@ def init(
             folder, task or [], teacher or [], method or [], seed or [], preset
         )
         write_project(project)
-        count, model = len(project.params.tasks), project.params.teacher.model
-        print(f"Wrote a project with {count} tasks, taught by {model}. Next:")
+        params, models = project.params, []
+        if project.uses_vlm:
+            models.append(params.teacher.model)
+        if "teachers" in project.transfer_sources:
+            models += [own.model for own in params.transfer_settings.teachers]
+        taught = f", taught by {' and '.join(dict.fromkeys(models))}" if models else ""
+        print(f"Wrote a project with {len(params.tasks)} tasks{taught}. Next:")
     if not (shutil.which("logitbank") and shutil.which("dvc")):
         print(f'  export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"')
     print(f"  cd {shlex.quote(str(folder))}\n  dvc repro")

@@ -39,6 +39,8 @@ class Evaluate(StepStage):
         for method, seed in self.project.runs:
             run = {"method": method.name, "seed": seed}
             student = step.checkpoint(method.name, seed)
+            if notes := student.about.get("notes"):
+                records.setdefault("notes", []).append(run | notes)
             for (task, split), (rows, features) in held_out.items():
                 found = scored(student, rows, features)
                 records["scores"].append({**run, "task": task, "split": split, **found})

@@ -1,5 +1,7 @@
 """Collecting every step's scores, weights and predictions."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -7,6 +9,7 @@ import pandas as pd
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned
 from logitbank.pipeline.data.splits import SplitRecord
+from logitbank.pipeline.methods import Method
 from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, WEIGHTS, Results
 from logitbank.stages.continual.overlap import split_records
 from logitbank.stages.continual.project import ContinualProject
@@ -36,6 +39,7 @@ def gather_results(project: ContinualProject) -> Results:
                         said = task, row.image, row.question, row.answer, own
                         extras = n, row.group, row.image_key, floor
                         predictions.append((*run.values(), *said, *extras))
+    teachers = [own for step in steps for own in (*_teachers(step), *_transfer_teachers(step))]
     return Results(
         methods={method.name: method.keeps for method in project.methods},
         summary=pd.DataFrame(scores["test"], columns=SUMMARY),
@@ -46,9 +50,15 @@ def gather_results(project: ContinualProject) -> Results:
         ),
         floors=pd.DataFrame(floors.values(), list(floors), ["accuracy", "macro_f1"]),
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
-        teacher=pd.DataFrame(
-            [own for step in steps[1:] if project.uses_vlm for own in _teachers(step)]
-        ),
+        teacher=pd.DataFrame(teachers),
+        teacher_tests=pd.DataFrame(_tests(teachers)),
+        controls={m.name: list(m.controls) for m in project.methods if "controls" in vars(m)},
+        rare_answers={
+            step.task.name: notes
+            for step in steps
+            for notes in evaluations[step].get("notes", [])
+            if notes["method"] in project.params.methods and "rare_answer_rows" in notes
+        },
         answer_counts=steps[-1].answer_counts(),
         synthetic=project.params.demo,
         splits=split_records(project),
@@ -65,13 +75,42 @@ def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[
 
 
 def _teachers(step: Step) -> list[dict[str, Any]]:
-    epochs = step.project.params.training_of(step.task).epochs
-    passes = epochs * sum(method.uses_vlm for method, _ in step.project.runs)
-    about = {"step": step.number, "task": step.task.name, "passes": passes}
-    about["split"] = _teacher_split(step)
-    first = read_versioned(step.teacher_file, FORMAT_VERSION)
+    if step.number == 1 or not step.project.uses_vlm:
+        return []
+    taught = [method for method, _ in step.project.runs if method.uses_vlm]
+    about = {"role": "teacher", "split": _teacher_split(step)}
+    return [about | own for own in _recorded(step, step.teacher_file, taught)]
+
+
+def _transfer_teachers(step: Step) -> list[dict[str, Any]]:
+    taught = [method for method, _ in step.project.runs if method.transfer_source == "teachers"]
+    records = _recorded(step, step.transfer_file, taught) if taught else []
+    return [{"role": "transfer teacher"} | own for own in records]
+
+
+def _recorded(step: Step, file: Path, taught: list[type[Method]]) -> list[dict[str, Any]]:
+    """Each teacher in the file, with the epochs that it served the `taught` runs."""
+    project = step.project
+    training = project.params.training_of(step.task)
+    passes = sum(own.training(training, project.options[own.name]).epochs for own in taught)
+    first = read_versioned(file, FORMAT_VERSION)
     others = first.pop("others", [])
+    about = {"step": step.number, "task": step.task.name, "passes": passes}
     return [about | own for own in (first, *others)]
+
+
+def _tests(teachers: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Each teacher's test scores, and after them those of a step's teachers together."""
+    for own in teachers:
+        if "test" in own:
+            yield {name: own[name] for name in ("role", "name", "task")} | own["test"]
+    for first in (own for own in teachers if "together" in own):
+        kin = [
+            own for own in teachers if (own["step"], own["role"]) == (first["step"], first["role"])
+        ]
+        costs = [own["test"]["seconds_a_row"] for own in kin]
+        about = {"role": first["role"], "name": "all together", "task": first["task"]}
+        yield about | first["together"] | {"seconds_a_row": None if None in costs else sum(costs)}
 
 
 def _teacher_split(step: Step) -> str:

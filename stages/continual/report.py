@@ -1,5 +1,6 @@
 """The stage `report` of a continual-learning project."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,6 +34,8 @@ class ContinualReporting(Reporting):
             deps += [step.weights_file, step.evaluation_file]
             if step.number > 1:
                 deps.append(step.teacher_file)
+            if step.has_transfer:
+                deps.append(step.transfer_file)
             if "test" in step.splits:
                 deps.append(step.rows_folder("test"))
         return deps
@@ -48,8 +51,11 @@ class ContinualReporting(Reporting):
 
     def report(self) -> "Report":
         from logitbank.pipeline.report.continual import continual_report
+        from logitbank.stages.continual.costs import student_costs
 
-        return continual_report(self._results)
+        results = self._results
+        costs = student_costs(self.project, results.compared)
+        return continual_report(replace(results, costs=costs))
 
     def show(self) -> None:
         from logitbank.pipeline.report.terminal import print_headline

@@ -1,6 +1,7 @@
 """A new continual-learning project."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.choosing import find_teacher
-from logitbank.pipeline.settings import checked, unknown
+from logitbank.pipeline.settings import NEW_PROJECT, checked, unknown
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
@@ -21,6 +23,7 @@ from logitbank.stages.project.scaffold import DEMO_TASKS, empty_sections, model_
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
 DEFAULT_METHODS = ("lmt++", "lmt-recall", "ft")
+DEMO_METHODS = ("lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft")
 
 
 def new_project(
@@ -38,13 +41,16 @@ def new_project(
     params: dict[str, Any] = empty_sections(ContinualParams) | {
         "demo": not tasks,
         "tasks": entries or DEMO_TASKS,
-        "methods": DEFAULT_METHODS,
+        "methods": DEFAULT_METHODS if tasks else DEMO_METHODS,
         "seeds": list(seeds or [0]),
+        "transfer": {},
+        **deepcopy(NEW_PROJECT),
     }
     if preset:
         if preset not in PRESETS:
             raise LogitbankError(unknown("preset", preset, [*PRESETS, *LVLM_PRESETS]))
         params |= PRESETS[preset](params["tasks"])
+    params["teacher"]["tested"] = bool(tasks)
     if any(map(set_without_images, tasks)):
         params["features"]["encoder"] = IMPORTED
         if all(map(set_without_images, tasks[1:])):
@@ -56,6 +62,8 @@ def new_project(
             find_teacher(teacher)
         first, *others = (model_entry(root, teacher) for teacher in teachers)
         params["teacher"] |= {"model": first, "others": others}
+        if any(METHODS[name].transfer_source for name in params["methods"] if name in METHODS):
+            params["transfer"] = {"teachers": [first, *others]}
     else:
         default = params["teacher"].get("model") or (_best_teacher() if tasks else defaults.SMOLVLM)
         params["teacher"]["model"] = with_commit(default)

@@ -15,6 +15,7 @@ from logitbank.pipeline.scoring.choosing import is_own_file
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.scoring.filling import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.imported import copy_scores, imported_scores
+from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.teachers.fitted import FITTED, FittedSpec
 from logitbank.pipeline.training.fitted_heads import head_runs, state_passes
 from logitbank.pipeline.training.frozen_teachers import cache_pass, estimates, seconds_spent
@@ -26,6 +27,8 @@ from logitbank.stages.project.stage import BankingStage
 from logitbank.stages.project.usage import Usage
 
 TEACHING = ("scoring", "contrastive", "own-teacher", "vlm-states", "fitted-head")
+# The report has each teacher's own best answer, so that `distill` reruns none of these stages.
+PLAIN = DistillSettings()
 
 
 class TeacherStage(StepStage, BankingStage):
@@ -53,8 +56,7 @@ class TeacherStage(StepStage, BankingStage):
             if wanted.banked(self.project.bank).misses():
                 spec.check(wanted.rows, wanted.labels)
         rows = [row for wanted in passes for row in wanted.rows if row.split in step.held_out]
-        reading = teacher.reading.reading
-        return [spec.name, spec.recipe, [[row.key, row.answer] for row in rows], reading]
+        return [spec.name, spec.recipe, [[row.key, row.answer] for row in rows]]
 
     def publish(self, teacher: StepTeacher, workers: Workers) -> dict[Path, HitCounts]:
         """Write its stores."""
@@ -76,7 +78,7 @@ class TeacherStage(StepStage, BankingStage):
         with scratch_in(teacher.folder.parent, "test") as scratch:
             cache_pass(wanted, scratch / "test.zarr", bank, workers, teacher.spellings())
             bank.memo(scratch / "test.zarr").unlink(missing_ok=True)
-            return teacher.cached().targets_for(Store(scratch / "test.zarr"), wanted.rows)
+            return teacher.cached(PLAIN).targets_for(Store(scratch / "test.zarr"), wanted.rows)
 
     def record(
         self,
@@ -105,7 +107,7 @@ class TeacherStage(StepStage, BankingStage):
         split = "out of fold" if store.teacher["kind"] == FITTED else "train"
         about |= {
             "name": store.teacher["name"],
-            "accuracy": teacher.cached().accuracy,
+            "accuracy": teacher.cached(PLAIN).accuracy,
             "split": "val" if teacher.validation_store.exists() else split,
             "seconds": seconds or None,
         }
@@ -133,7 +135,7 @@ class TeacherStage(StepStage, BankingStage):
         for path in teachers[0].folder.glob("*.zarr") if teachers else ():
             with suppress(DamageError):
                 usage.teachers.add(Store(path).fingerprint)
-        for teacher in () if self.frozen else self.named(self.step.foreseen):
+        for teacher in () if self.frozen else teachers:
             if teacher.is_imported:
                 continue
             if not is_own_file(teacher.model):
@@ -151,12 +153,18 @@ class TeacherStage(StepStage, BankingStage):
                     Store.adopt(path, self.project.bank, origin)
 
     def _keep_model(self, teacher: StepTeacher, usage: Usage) -> None:
-        spec = teacher.spec(as_last_used(teacher.model, usage.bank))
-        usage.add_teacher(spec)
-        if isinstance(spec, FittedSpec):
-            usage.whole.update(run.key for run in head_runs(spec))
-            for states in state_passes(spec, []):
-                usage.add_teacher(states.spec)
+        spec = teacher.found(as_last_used(teacher.model, usage.bank))
+        if not isinstance(spec, FittedSpec):
+            usage.add_teacher(spec)
+            return
+        for states in state_passes(spec, []):
+            usage.add_teacher(states.spec)
+        # As it was last fitted, and as it would be now.
+        for step in (self.step, self.step.foreseen):
+            with suppress(LogitbankError):
+                fitted = spec.on(step.rows("train"))
+                usage.add_teacher(fitted)
+                usage.whole.update(run.key for run in head_runs(fitted))
 
     def _all_passes(self, teacher: StepTeacher) -> list[TeacherPass]:
         return [*teacher.passes().values(), *filter(None, [teacher.test_pass()])]

@@ -20,7 +20,6 @@ from logitbank.pipeline.scoring.choosing import (
 )
 from logitbank.pipeline.scoring.filling import TeacherPass
 from logitbank.pipeline.settings import (
-    TRANSFER_READING,
     DistillSettings,
     FittedSettings,
     TeacherChoice,
@@ -30,7 +29,7 @@ from logitbank.pipeline.teachers.contrastive import contrastive_prompt
 from logitbank.pipeline.teachers.fitted import FITTED, fitted_name
 from logitbank.pipeline.teachers.vlm import prompt_for
 from logitbank.pipeline.training.targets import CachedTeacher
-from logitbank.pipeline.training.transfer import transfer_rows
+from logitbank.pipeline.training.transfer import transfer_reading, transfer_rows
 from logitbank.stages.continual.step import Step
 from logitbank.stages.continual.tuned import require_fair
 
@@ -84,21 +83,20 @@ class StepTeacher:
             return bool(self.opened(self.store))
         return False
 
-    @property
-    def reading(self) -> DistillSettings:
-        return self.step.project.params.distill
-
     def answers(self) -> dict[str, str]:
         """Each answer that it is asked about, and the text that a VLM scores for it."""
         return self.step.spelled_answers()
 
-    def spec(self, model: str | None = None) -> FrozenTeacher:
+    def spec(self) -> FrozenTeacher:
         """For a teacher of the user's own, this runs their code."""
+        return for_task(self.found(self.model), self.step.rows("train"))
+
+    def found(self, model: str) -> FrozenTeacher:
+        """The teacher, before it is fitted on any rows."""
         project, choice = self.step.project, self.choice
-        found = project.find_teacher(
-            model or self.model, choice.prompt, choice.precision, project.bank, fitted=choice.fitted
+        return project.find_teacher(
+            model, choice.prompt, choice.precision, project.bank, fitted=choice.fitted
         )
-        return for_task(found, self.step.rows("train"))
 
     def passes(self) -> dict[Path, TeacherPass]:
         """What each of its stores is to hold."""
@@ -121,12 +119,13 @@ class StepTeacher:
     def spellings(self) -> dict[str, str]:
         return spelled_for(self.spec().answers, self.answers())
 
-    def cached(self) -> CachedTeacher:
+    def cached(self, reading: DistillSettings | None = None) -> CachedTeacher:
+        """With its scores read as the project's `distill` says, unless `reading` is given."""
         step, validation = self.step, None
         if self.validation_store.exists():
             validation = self.opened(self.validation_store), step.rows("val")
-        store = self.opened(self.store)
-        return CachedTeacher(store, step.rows("train"), self.answers(), self.reading, validation)
+        store, reading = self.opened(self.store), reading or step.project.params.distill
+        return CachedTeacher(store, step.rows("train"), self.answers(), reading, validation)
 
     def opened(self, path: Path) -> Store:
         """A whole store. No teacher is loaded, so it is known by its name and settings."""
@@ -183,9 +182,8 @@ class TransferTeacher(StepTeacher):
     def taught_stores(self) -> list[Path]:
         return [self.store, self.transfer_store]
 
-    @property
-    def reading(self) -> DistillSettings:
-        return TRANSFER_READING
+    def cached(self, reading: DistillSettings | None = None) -> CachedTeacher:
+        return super().cached(transfer_reading(Store(self.store).teacher["kind"]))
 
     def answers(self) -> dict[str, str]:
         own = {row.answer for row in self.step.rows("train")}

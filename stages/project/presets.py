@@ -4,7 +4,7 @@ from typing import Any
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
-from logitbank.pipeline.methods import ABLATIONS, BASELINES, LmtPlusPlus
+from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, LmtPlusPlus
 
 # EndoVis17, EndoVis18, DAISI-VQA and LRSP-VQA. Any later task takes the last one's.
 PAPER_RATES_AND_EPOCHS = [(5e-6, 60), (5e-5, 80), (5e-6, 80), (1e-5, 80)]
@@ -21,12 +21,19 @@ def paper(tasks: list[dict[str, Any]]) -> dict[str, Any]:
             "model": defaults.INSTRUCTBLIP,
             "spellings": {answer_name(text): text for text in PAPER_SPELLINGS},
         },
+        "transfer": None,
+        "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
         "student": {"kind": "visualbert", "width": 2048, "layers": 6, "heads": 8},
         "train": {"schedule": "constant"},
     }
 
 
-PRESETS = {"paper": paper}
+def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
+    """`lmt-transfer` beside its two controls."""
+    return {"methods": [method.name for method in TRANSFER]}
+
+
+PRESETS = {"paper": paper, "transfer": transfer}
 # The paper's Qwen-VL-Chat runs code from its own repository. This is its successor of that size.
 LVLM_PAPER = {
     "vlm": {"model": "Qwen/Qwen2-VL-7B-Instruct", "precision": "bfloat16"},

@@ -1,0 +1,86 @@
+"""Caching the frozen teachers of one step that is trained from Python."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.store import Store
+from logitbank.pipeline.data.rows import Row, in_split
+from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.scoring.choosing import (
+    adapter_of,
+    find_teacher,
+    for_task,
+    spelled_for,
+    step_passes,
+)
+from logitbank.pipeline.scoring.filling import TeacherPass
+from logitbank.pipeline.settings import DistillSettings, TeacherChoice, checked
+from logitbank.pipeline.teachers.base import FrozenTeacher
+from logitbank.pipeline.teachers.own import Function
+from logitbank.pipeline.training.frozen_teachers import cache_pass
+from logitbank.pipeline.training.targets import CachedTeacher
+from logitbank.pipeline.training.transfer import transfer_reading
+
+AnyTeacher = str | Path | Store | Function | Mapping[str, Any] | TeacherChoice
+
+
+class StepTeachers:
+    def __init__(self, tasks: Sequence[Task], bank: Bank, folder: Path) -> None:
+        """The step learns the last of the tasks. Its stores are written into `folder`."""
+        self._tasks, self._bank = tasks, bank
+        self._train, self._val = tasks[-1].split("train"), in_split(tasks[-1].rows, "val")
+        self._paths = (folder / f"teacher-{n}.zarr" for n in count())
+
+    def of(
+        self, teacher: AnyTeacher, answers: Iterable[str], reading: DistillSettings
+    ) -> CachedTeacher:
+        """Its scores for the training rows."""
+        return self._cached(self._found(teacher), sorted(answers), reading)
+
+    def on(self, teacher: AnyTeacher, rows: Sequence[Row]) -> tuple[CachedTeacher, Store]:
+        """The same of a transfer teacher, and its scores for the transfer rows."""
+        spec, answers = self._found(teacher), self._tasks[-1].answers()
+        cached = self._cached(spec, answers, transfer_reading(spec.recipe["kind"]))
+        return cached, self._store(spec, rows, cached.store.labels, answers)
+
+    def _found(self, teacher: AnyTeacher) -> FrozenTeacher:
+        if isinstance(teacher, Mapping):
+            teacher = checked(TeacherChoice, teacher, source="a teacher's entry")
+        if isinstance(teacher, TeacherChoice):
+            given = teacher.model, teacher.prompt, teacher.precision, self._bank
+            spec = find_teacher(*given, fitted=teacher.fitted)
+        else:
+            spec = find_teacher(teacher, memo=self._bank)
+        if adapter := adapter_of(spec):
+            rows = [row for task in self._tasks for row in task.rows]
+            trained = in_split(rows, "train")
+            adapter.require_unseen(in_split(rows, "test"), trained, "test rows")
+            if adapter.tuned_on(self._train):
+                adapter.require_unseen(self._val, trained, "val rows")
+        return for_task(spec, self._train)
+
+    def _cached(
+        self, spec: FrozenTeacher, answers: Sequence[str], reading: DistillSettings
+    ) -> CachedTeacher:
+        spelled = {answer: answer for answer in answers}
+        passes = step_passes(spec, self._train, self._val, spelled)
+        store, *others = (self._store(spec, own.rows, own.labels, answers) for own in passes)
+        validation = (others[0], self._val) if others else None
+        return CachedTeacher(store, self._train, spelled, reading, validation)
+
+    def _store(
+        self,
+        spec: FrozenTeacher,
+        rows: Sequence[Row],
+        labels: Sequence[str],
+        answers: Sequence[str],
+    ) -> Store:
+        wanted, path = TeacherPass(spec, rows, labels), next(self._paths)
+        if wanted.banked(self._bank).misses():
+            spec.check(rows, labels)
+        spelled = spelled_for(spec.answers, {answer: answer for answer in answers})
+        cache_pass(wanted, path, self._bank, spellings=spelled)
+        return Store(path)
