@@ -13,6 +13,8 @@ from logitbank.pipeline.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, read_
 from logitbank.pipeline.data.rows import UNLABELLED, Row, tidy
 from logitbank.pipeline.importers.sampling import sampled_frames
 
+# Frames are decoded in order, so containers in which seeking fails serve too.
+SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".flv", ".m2ts", ".mts", ".ts", ".vob"}
 JPEG_QUALITY = 90
 # A table reads a backslash as a slash, and cannot hold the others.
 UNWRITABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]")
@@ -101,11 +103,14 @@ def _files_in(source: Path) -> list[Path]:
     if not source.exists():
         raise LogitbankError(f"{source} does not exist.")
     if not source.is_dir():
+        if source.suffix.lower() not in SUFFIXES:
+            known = ", ".join(sorted(SUFFIXES))
+            raise LogitbankError(f"{source} is neither an image nor a video. Give one of {known}.")
         return [source]
     found = [
         path
         for path in sorted(source.rglob("*"))
-        if path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES
+        if path.suffix.lower() in SUFFIXES
         and not path.is_dir()
         and not any(part.startswith(".") for part in path.relative_to(source).parts)
     ]

@@ -18,6 +18,7 @@ def film(path, images, codec="mpeg4", rate=25):
     Path(path).parent.mkdir(exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate=rate, width=64, height=48, pix_fmt="yuv420p")
+        stream.options = {"qmax": "2"}
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
@@ -85,6 +86,7 @@ def test_a_table_that_a_spreadsheet_saved_is_continued_as_it_is(task):
         (["copies"], "is of the val image 10.png"),
         (["renamed.mp4"], "nearly the same as held-out images"),
         (["broken.mp4"], "not a video that can be read"),
+        (["task/qa.csv"], "neither an image nor a video"),
         (["nowhere"], "does not exist"),
         (["--every", 0], "above 0"),
     ],
