@@ -9,6 +9,7 @@ from logitbank.pipeline.report.splits import Splits, overlap_notices
 SUMMARY = ["method", "seed", "step", "task", "accuracy", "macro_f1"]
 WEIGHTS = ["method", "seed", "step", "alpha", "beta", "chi", "acc_past", "acc_llm", "imbalance"]
 PREDICTIONS = ["method", "seed", "step", "task", "image", "question", "answer", "prediction"]
+TEACHER_TESTS = ["role", "name", "task", "accuracy", "macro_f1", "seconds_a_row"]
 SYNTHETIC = "Synthetic demo data: these numbers say nothing about surgery."
 FLOOR = "question only"
 
@@ -28,8 +29,7 @@ class Results:
     synthetic: bool
     splits: Splits  # of every task, in the order of the steps
     groups_unknown: list[str]  # tasks that were prepared before groups were recorded
-    # Each teacher's test scores: role, name, task, accuracy, macro_f1 and seconds_a_row.
-    teacher_tests: pd.DataFrame = field(default_factory=pd.DataFrame)
+    teacher_tests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=TEACHER_TESTS))
     controls: dict[str, list[str]] = field(default_factory=dict)  # of each method that is taught
     # By method, the seconds that a question takes its student, the encoders included.
     costs: dict[str, float] = field(default_factory=dict)

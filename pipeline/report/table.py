@@ -64,6 +64,11 @@ class Table:
     notice: str = ""
 
     @property
+    def heading(self) -> str:
+        """The title, as the first sentence of a caption."""
+        return shown(self.title) + ("" if self.title.endswith("?") else ".")
+
+    @property
     def caption(self) -> str:
         return shown(f"{self.note} {self.notice}")
 
@@ -94,7 +99,7 @@ class Table:
 
         header, *rows = (f"| {' | '.join(map(escaped, row))} |" for row in self.texts())
         rule = "|" + "".join("---|" if is_text else "---:|" for is_text in self.is_text)
-        title = f"**{escaped(shown(self.title))}.** {escaped(self.caption)}"
+        title = f"**{escaped(self.heading)}** {escaped(self.caption)}"
         return "\n".join([title, "", header, rule, *rows, ""])
 
     def latex(self) -> str:
@@ -107,7 +112,7 @@ class Table:
             (r"p{0.38\linewidth}" if width > LATEX_WRAP else "l") if is_text else "r"
             for is_text, width in zip(self.is_text, widths, strict=True)
         )
-        caption = shown(f"{self.title}. {self.caption}").translate(LATEX)
+        caption = shown(f"{self.heading} {self.caption}").translate(LATEX)
         return "\n".join(
             [
                 r"\begin{table}\centering",

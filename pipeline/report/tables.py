@@ -171,6 +171,7 @@ def teacher(results: Results) -> Table:
                 "measured on": MEASURED_ON[step["split"]],
                 FLOOR: float(results.floors.accuracy.get(step["task"], math.nan)),
                 "cells": step["cells"],
+                "role": step["role"],
                 "epochs served": passes,
                 "seconds spent": "not timed" if pd.isna(spent) else round(spent),
                 "seconds saved": "not timed" if pd.isna(spent) else round(spent * (passes - 1)),

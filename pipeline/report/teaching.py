@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator
 
-import pandas as pd
-
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.report.table import Cell, Spread, Table
 
@@ -14,8 +12,8 @@ NOT_TIMED = "not timed"
 def teachers_and_students(results: Results) -> Table:
     """Empty where no method is taught."""
     tasks, rows = results.tasks_at(results.last_step), list[list[Cell]]()
-    tests = results.teacher_tests
-    for (role, name), own in tests.groupby(["role", "name"], sort=False) if len(tests) else ():
+    tests = results.teacher_tests.sort_values("role", kind="stable")
+    for (role, name), own in tests.groupby(["role", "name"], sort=False):
         accuracies = own.groupby("task").accuracy.mean().reindex(tasks)
         cost = _milliseconds(own.seconds_a_row.astype(float).mean(skipna=False))
         rows.append([str(name), str(role), *accuracies, accuracies.mean(skipna=False), cost])
@@ -52,8 +50,7 @@ def _caption(results: Results) -> Iterator[str]:
         "The time is what the bank recorded for the test rows, the encoders included, on whichever "
         "machine scored them. An image's questions share its time."
     )
-    tested = set(results.teacher_tests.get("role", pd.Series()))
-    if "teacher" in set(results.teacher.get("role", pd.Series())) - tested:
+    if "teacher" in set(results.teacher.get("role", ())) - set(results.teacher_tests.role):
         yield "To have `teacher` scored on test rows, set `teacher.tested` to true."
     for method, controls in results.controls.items():
         if not set(controls) & set(results.methods):

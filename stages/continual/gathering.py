@@ -10,7 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.methods import Method
-from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, WEIGHTS, Results
+from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, TEACHER_TESTS, WEIGHTS, Results
 from logitbank.stages.continual.overlap import split_records
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
@@ -51,7 +51,7 @@ def gather_results(project: ContinualProject) -> Results:
         floors=pd.DataFrame(floors.values(), list(floors), ["accuracy", "macro_f1"]),
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
         teacher=pd.DataFrame(teachers),
-        teacher_tests=pd.DataFrame(_tests(teachers)),
+        teacher_tests=pd.DataFrame(list(_tests(teachers)), columns=TEACHER_TESTS),
         controls={m.name: list(m.controls) for m in project.methods if "controls" in vars(m)},
         rare_answers={
             step.task.name: notes

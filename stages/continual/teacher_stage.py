@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from logitbank.cache.errors import DamageError
+from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_json, scratch_in, write_versioned
 from logitbank.cache.store import Store
 from logitbank.pipeline.metrics import scores
