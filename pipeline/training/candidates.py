@@ -21,7 +21,7 @@ class Candidates:
         self._givers: dict[str, dict[int, set[str]]] = {}
         for question, rows in grouped(training, lambda row: row.question).items():
             self._frames[question] = {row.image_key for row in rows}
-            self._givers[question] = givers = {}
+            givers = self._givers.setdefault(question, {})
             for row in rows:
                 if row.answer in column and len(givers.setdefault(column[row.answer], set())) < 2:
                     givers[column[row.answer]].add(row.image_key)
