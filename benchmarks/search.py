@@ -31,7 +31,7 @@ from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import load_yaml
 
 TRAINING = ("cache-teacher", "weights", "train-student")
-SHARED = ("totals.json", "val", "train/rows", "train/features", "train/vlm")
+SHARED = ("totals.json", "val", "train/rows", "train/features", "train/vlm", "train/transfer")
 
 
 def merged(base: Any, change: Any) -> Any:

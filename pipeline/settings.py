@@ -129,7 +129,8 @@ class FittedSettings(Settings):
         default=None, ge=defaults.SMALLEST_SIZE, description="of an encoder's images"
     )
     states: Literal["language", "tower"] = Field(default="language", description="of a VLM")
-    folds: int = Field(default=3, ge=2, description="one head is trained without each")
+    heads: Count = Field(default=2, description="trained on all the training rows, and averaged")
+    folds: int = Field(default=3, ge=2, description="a further head without each, to measure it by")
     epochs: Count = POOLING_TRAINING.epochs
 
 

@@ -1,8 +1,7 @@
 """A fitted teacher: small heads on a frozen model's states, trained on one task's training rows.
 
-The rows are divided into folds, and each head is trained without one of them. A training row is
-scored by the head that never saw its group, so the teacher's accuracy there is out of fold. Any
-other row gets the mean of all the heads.
+A new row gets the mean of the heads that saw all of those. A training row is scored by a further
+head, which was trained without that row's fold, so the teacher's accuracy there is out of fold.
 """
 
 from collections.abc import Sequence
@@ -32,6 +31,7 @@ from logitbank.pipeline.teachers.vlm_states import (
 from logitbank.pipeline.versions import VERSIONS, raised
 
 FITTED = "fitted"
+NO_FOLD = -1
 # Of an answer that no head gives a chance, so that its logit is finite.
 LEAST_CHANCE = 1e-6
 
@@ -82,6 +82,11 @@ class FittedSpec:
         """By the key of each training row."""
         return folds_of(self.rows, self.settings.folds)
 
+    @property
+    def left_out(self) -> list[int]:
+        """For each head, the fold that it is trained without."""
+        return [NO_FOLD] * self.settings.heads + sorted(set(self.folds.values()))
+
     @cached_property
     def recipe(self) -> dict[str, Any]:
         return {
@@ -99,7 +104,7 @@ class FittedSpec:
             self.images.vlm.check(rows, [])
 
     def load(self) -> "FittedTeacher":
-        return FittedTeacher(self.heads, Features(self.states), self.folds)
+        return FittedTeacher(self)
 
 
 def fitted_name(model: str) -> str:
@@ -123,12 +128,11 @@ def folds_of(rows: Sequence[Row], count: int) -> dict[str, int]:
 
 
 class FittedTeacher:
-    def __init__(
-        self, heads: Sequence[Checkpoint], states: Features, folds: dict[str, int]
-    ) -> None:
+    def __init__(self, spec: FittedSpec) -> None:
         from logitbank.pipeline.students.loading import load_student
 
-        self._heads, self._states, self._folds = list(map(load_student, heads)), states, folds
+        self._spec, self._states = spec, Features(spec.states)
+        self._heads = list(map(load_student, spec.heads))
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         """Log-probabilities. A head gives no chance to an answer that its rows never had."""
@@ -136,12 +140,13 @@ class FittedTeacher:
 
         from logitbank.pipeline.students.loading import logits_of
 
-        held_out_by = np.array([self._folds.get(row.key, -1) for row in rows])
-        chances = np.zeros((len(rows), len(answers)), np.float32)
-        for fold, head in enumerate(self._heads):
-            shares = np.where(held_out_by < 0, 1 / len(self._heads), held_out_by == fold)
-            own = softmax(logits_of(head, rows, self._states), axis=1)
-            known = [n for n, answer in enumerate(answers) if answer in head.answers]
-            columns = [head.answers.index(answers[n]) for n in known]
-            chances[:, known] += shares[:, None] * own[:, columns]
+        folds = np.array([self._spec.folds.get(row.key, NO_FOLD) for row in rows])
+        chances, left_out = np.zeros((len(rows), len(answers)), np.float32), self._spec.left_out
+        for head, fold in zip(self._heads, left_out, strict=True):
+            (places,) = (folds == fold).nonzero()
+            if len(places):
+                own = softmax(logits_of(head, [rows[n] for n in places], self._states), axis=1)
+                known = [n for n, answer in enumerate(answers) if answer in head.answers]
+                columns = [head.answers.index(answers[n]) for n in known]
+                chances[np.ix_(places, known)] += own[:, columns] / left_out.count(fold)
         return np.log(np.maximum(chances, LEAST_CHANCE))

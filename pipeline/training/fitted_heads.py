@@ -40,14 +40,14 @@ def state_passes(spec: FittedSpec, rows: Sequence[Row]) -> list[TeacherPass]:
 
 
 def head_runs(spec: FittedSpec) -> list[Run]:
-    """One for each fold. They have their keys, but lack the states to be trained on."""
+    """One for each head. They have their keys, but lack the states to be trained on."""
     states = {"fingerprint": digest(spec.images.recipe)}
     prompts = {"text": {"fingerprint": digest(spec.prompts.recipe)}} if spec.prompts else {}
     return [
         Run(
             method=HeadTraining,
             options=HeadTraining.Options(),
-            seed=fold,
+            seed=seed,
             step=0,
             rows=[row for row in spec.rows if spec.folds[row.key] != fold],
             features=[],
@@ -56,7 +56,7 @@ def head_runs(spec: FittedSpec) -> list[Run]:
             training=POOLING_TRAINING.model_copy(update={"epochs": spec.settings.epochs}),
             distill=DistillSettings(),
         )
-        for fold in sorted(set(spec.folds.values()))
+        for seed, fold in enumerate(spec.left_out)
     ]
 
 

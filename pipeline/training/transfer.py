@@ -73,7 +73,7 @@ def transfer_reading(kind: str) -> DistillSettings:
     """How a teacher of this kind is read. One that was not fitted to the task is helped to it."""
     if kind == FITTED:
         return DistillSettings()
-    return DistillSettings(transform="centred-by-question", candidates="question", calibrate=True)
+    return DistillSettings(transform="centred", candidates="question", calibrate=True)
 
 
 def transfer_rows(train: Sequence[Row], unlabelled: Sequence[Row], count: int) -> list[Row]:
