@@ -8,13 +8,15 @@ import shutil
 import sysconfig
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
 import tiny_models
-from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, make_task
+from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, list_unlabelled, make_task
 from projects import (
+    SMALL_HEADS,
     commit_all,
     parse_yaml_once,
     repro,
@@ -23,20 +25,28 @@ from projects import (
     run_stages,
     set_params,
     shell,
+    shrink,
     start_project,
 )
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.generation import endpoint_client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
-from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.methods import METHODS, TRANSFER
 from logitbank.pipeline.scoring.agreement import Agreement
 
 # A test that uses one of these fixtures, however indirectly, gets the marker.
 MARKED_FIXTURES = {
     "slow": {
         *("finished_project", "finished_lvlm_project", "small_project", "small_lvlm_project"),
-        *("two_steps", "checkout", "released", "scheduler", "importable_helpers"),
+        *(
+            "two_steps",
+            "transfer_project",
+            "checkout",
+            "released",
+            "scheduler",
+            "importable_helpers",
+        ),
     },
     "network": {"checkout", "released"},
 }
@@ -135,9 +145,8 @@ def finished_project(tmp_path_factory, model_folder):
 def every_method_project(tmp_path_factory, finished_project):
     root = shutil.copytree(finished_project, tmp_path_factory.mktemp("every-method") / "project")
     with contextlib.chdir(root):
-        set_params(
-            methods=list(METHODS), options={"lmt-recall": {"features": 256, "min_images": 2}}
-        )
+        small = {"features": 256, "min_images": 2, "rehearsal": 0.3, "strength": 300}
+        set_params(methods=list(METHODS), options={method.name: small for method in TRANSFER})
         run_stages()
     return root
 
@@ -246,6 +255,34 @@ def small_project(tmp_path_factory, model_folder):
         set_params(methods=["lmt++"])
         repro()
     return root
+
+
+@pytest.fixture(scope="session")
+def transfer_project(tmp_path_factory, model_folder):
+    """Two steps of `--preset transfer` under DVC, with a fitted encoder and a VLM as teachers."""
+    root, listed = tmp_path_factory.mktemp("transfer"), []
+    for n, name in enumerate("ab"):
+        list_unlabelled(make_task(root / name, n), count=3, seed=n)
+        listed += ["--task", root / name]
+    with contextlib.chdir(root):
+        assert run("init", ".", "--preset", "transfer", *listed) == 0
+        shrink(Path(), model_folder("resnet"))
+        fitted = {"model": str(model_folder("dinov2")), "fitted": SMALL_HEADS}
+        set_params(
+            teacher=fitted,
+            transfer={
+                "teachers": [fitted, str(model_folder("idefics3"))],
+                "questions_per_frame": 4,
+            },
+            options={method.name: {"features": 64, "min_images": 2} for method in TRANSFER},
+        )
+        repro()
+    return root
+
+
+@pytest.fixture
+def taught(transfer_project, tmp_path, monkeypatch):
+    return enter_copy(transfer_project, tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")

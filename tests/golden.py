@@ -11,6 +11,7 @@ import tempfile
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import tiny_contrastive
@@ -25,13 +26,14 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.cache.files import read_json
 from logitbank.cache.keys import digest, question_key
+from logitbank.cache.store import Store
 from logitbank.cache.values import Reply
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.conversations.writing import KINDS, write_about
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
-from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.methods import METHODS, TRANSFER
 from logitbank.pipeline.scoring.choosing import find_teacher
-from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.settings import POOLING, StudentSettings
 from logitbank.pipeline.students import loading
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.questions import with_features
@@ -39,11 +41,13 @@ from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import ImageStatesSpec, PromptStateSpec, TowerStatesSpec
+from logitbank.pipeline.training import fitted_heads
 from logitbank.pipeline.training.dataset import Batch
 from logitbank.pipeline.training.fisher import fisher
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.stages.kinds import open_project
+from logitbank.stages.project.params import load_yaml, save_yaml
 
 FILE = REPOSITORY / "tests" / "golden.json"
 PROJECT = ["preparation", "encoding", "scoring", "inference", "training", "weights"]
@@ -55,9 +59,16 @@ INPUTS = {
     "vlm-states": ["scoring"],
     **{name: [] for name in ("contrastive", "own-teacher")},
     "training": ["preparation", "encoding", "inference"],
+    "transfer-rows": ["preparation"],
+    "fitted-head": ["preparation", "encoding", "inference", "training", "transfer-rows"],
     "weights": PROJECT[:-1],
     **{
-        name: [*PROJECT, *(base.name for base in method.__mro__[1:-2])]
+        name: [
+            *PROJECT,
+            "transfer-rows",
+            "fitted-head",
+            *(base.name for base in method.__mro__[1:-2]),
+        ]
         for name, method in METHODS.items()
     },
     "evaluation": [*PROJECT, *METHODS],
@@ -129,7 +140,7 @@ def frozen_models():
     patches = torch.linspace(-1, 1, 64).sin().view(1, 4, 16)
     students = [
         fix_weights(loading.new_student(StudentSettings(kind=kind, width=8), (4, 16), answers))
-        for kind in loading.KINDS
+        for kind in ("light", "visualbert", "visualbert-resmlp")
     ]
     asked = []
 
@@ -171,27 +182,35 @@ def with_other_encoders(values):
     patches, texts = torch.linspace(-1, 1, 128).sin().view(2, 4, 16), ["Where is it?", "Why?"]
     known = {question_key(text): np.cos(np.arange(6) * len(text)) for text in texts}
     batch = Batch(None, patches, with_features(texts, known, patches.device), torch.arange(2))
-    light, example = (
+    pooling = StudentSettings(kind="pooling", width=8)
+    light, pooled, example = (
         fix_weights(loading.new_student(settings, (4, 16), ["yes", "no"], 6)).eval()
-        for settings in (StudentSettings(width=8), tiny_encoders.example_student(width=8))
+        for settings in (StudentSettings(width=8), pooling, tiny_encoders.example_student(width=8))
     )
     return values | {
         "encoding": values["encoding"] + [sample(spec.load().score(rows, [])) for spec in towers],
         "text-encoding": [
             sample(TextEncoderSpec.find(folder).load().encode(texts)) for folder in folders.values()
         ],
-        "inference": [*values["inference"], sample(light(patches, batch.questions).detach())],
+        "inference": values["inference"]
+        + [sample(own(patches, batch.questions).detach()) for own in (light, pooled)],
         "row-gradients": sample([own.sum().log() for own in fisher(example, [batch]).values()]),
     }
 
 
 def continual_project():
-    options = {"lmt-recall": {"features": 64, "min_images": 2}, "ewc++": {"window": 2}}
+    recalling = {"features": 64, "min_images": 2}
+    options = {"ewc++": {"window": 2}, **{method.name: recalling for method in TRANSFER}}
     shrink(Path(), "../models/resnet")
+    # So that no value moves with the defaults of a new project.
+    set_params(student={"kind": "light", "layers": 2})
+    save_yaml(Path("params.yaml"), load_yaml(Path("params.yaml")) | {"options": options})
     # Without dropout, whose draws depend on the processor.
-    set_params(methods=list(METHODS), options=options, student={"dropout": 0})
+    set_params(methods=list(METHODS), student={"dropout": 0})
     set_params(train={"rate": 0.01})
-    run_stages()
+    with mock.patch.object(fitted_heads, "POOLING", POOLING.model_copy(update={"dropout": 0})):
+        run_stages()
+    transfer = Store("work/step-1/train/transfer/transfer.zarr")
     prepared = sorted(Path("work/step-2").glob("*/rows/rows.json"))
     prepared += [Path("work/step-2/totals.json"), Path("work/step-2/floors.json")]
     weights = read_json(Path("work/step-3/weights.json"))["lmt++"]["seed-0"]
@@ -199,6 +218,8 @@ def continual_project():
     return {
         "preparation": digest(list(map(read_json, prepared))),
         "training": logits("work/step-1/models/ft/seed-0"),
+        "transfer-rows": digest(transfer.keys),
+        "fitted-head": sample(transfer.read(transfer.keys)),
         "weights": sample(list(weights.values())[1:]),
         **{name: logits(f"work/step-3/models/{name}/seed-0") for name in METHODS},
         "evaluation": [sample([row["accuracy"], row["macro_f1"]]) for row in scores],

@@ -30,6 +30,8 @@ from logitbank.stages.continual.step import Step
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml, save_yaml
 
+SMALL_HEADS = {"grid": 3, "heads": 1, "folds": 2, "epochs": 2}
+
 
 def run(*arguments):
     """The command's exit status. An exception that would show a traceback fails the test."""
@@ -59,6 +61,7 @@ def shrink(folder, encoder):
         folder,
         features={"encoder": str(encoder), "grid": 2},
         student={"width": 16, "heads": 2},
+        transfer={"teachers": [{"model": str(encoder), "fitted": SMALL_HEADS}]},
         train={"epochs": 2, "batch_size": 8},
     )
 

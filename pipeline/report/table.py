@@ -85,7 +85,9 @@ class Table:
         columns = []
         for n, name in enumerate(self.header):
             cells = [row[n] for row in self.rows]
-            columns.append(pd.Series([getattr(cell, "mean", cell) for cell in cells], name=name))
+            columns.append(
+                pd.Series([c.mean if isinstance(c, Spread) else c for c in cells], name=name)
+            )
             if any(isinstance(cell, Spread) for cell in cells):
                 deviations = [getattr(cell, "deviation", None) for cell in cells]
                 columns.append(pd.Series(deviations, name=f"{name} sd"))

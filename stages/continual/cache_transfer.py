@@ -10,9 +10,12 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.store import Store
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.runtime import hub
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.settings import TransferSettings
 from logitbank.pipeline.training.targets import mixture
 from logitbank.pipeline.weights import shares_by_accuracy
 from logitbank.stages.continual.step import Step, images_of
@@ -87,6 +90,15 @@ class CacheTransfer(TeacherStage):
         for teacher in transfer_teachers_of(self.step):
             with suppress(LogitbankError):
                 usage.rows.update(Store(teacher.transfer_store).keys)
+
+    def is_unmet(self, teacher: StepTeacher) -> bool:
+        """Every new project names these models, and one that no method has used is not here."""
+        methods = [METHODS.get(name) for name in self.project.params.methods]
+        is_used = any(own and own.transfer_source == "teachers" for own in methods)
+        is_default = teacher.choice in TransferSettings().teachers
+        return is_default and not (
+            is_used or teacher.store.exists() or hub.snapshots(teacher.model)
+        )
 
     def adopt(self) -> None:
         super().adopt()

@@ -136,13 +136,17 @@ class TeacherStage(StepStage, BankingStage):
             with suppress(DamageError):
                 usage.teachers.add(Store(path).fingerprint)
         for teacher in () if self.frozen else teachers:
-            if teacher.is_imported:
+            if teacher.is_imported or self.is_unmet(teacher):
                 continue
             if not is_own_file(teacher.model):
                 self._keep_model(teacher, usage)
             elif not teacher.is_published:
                 # Only its code could tell its fingerprint, so it may be any that was ever used.
                 usage.teachers |= usage.bank.register.used(self.project.root) or set()
+
+    def is_unmet(self, teacher: StepTeacher) -> bool:
+        """Whether it surely has no cells, so that `gc` need not ask the hub about it."""
+        return False
 
     def adopt(self) -> None:
         """Every step's stores, as the tasks may have been reordered since they were pulled."""

@@ -30,7 +30,7 @@ def paper(tasks: list[dict[str, Any]]) -> dict[str, Any]:
 
 def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     """`lmt-transfer` beside its two controls."""
-    return {"methods": [method.name for method in TRANSFER]}
+    return {"methods": [method.name for method in TRANSFER], "teacher": {"model": defaults.DINOV2}}
 
 
 PRESETS = {"paper": paper, "transfer": transfer}

@@ -1,0 +1,124 @@
+"""Transfer rows, and what a student gains from a teacher on them."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import made_up_rows
+from streams import accuracy_on, made_up_task, run_on
+
+from logitbank.cache.features import Features
+from logitbank.pipeline.data.rows import by_frame, in_fixed_order
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.settings import POOLING, DistillSettings
+from logitbank.pipeline.students.loading import load_student, logits_of, new_student
+from logitbank.pipeline.training.dataset import StepDataset
+from logitbank.pipeline.training.frame_sampler import FrameSampler
+from logitbank.pipeline.training.losses import distillation_loss
+from logitbank.pipeline.training.targets import Targets
+from logitbank.pipeline.training.transfer import Transfer, transfer_rows
+
+STUDENT = POOLING.model_copy(update={"width": 16, "dropout": 0})
+
+
+def frames(names, question=""):
+    return [replace(row, question=question, split="unlabelled") for row in made_up_rows(names, 1)]
+
+
+def test_each_frame_gets_the_tasks_questions_that_it_has_no_answer_to():
+    train = [*made_up_rows("ab", 1), *made_up_rows("c", 3)]
+    rows = transfer_rows(train, [*frames("d"), *frames("e", "its own")], 16)
+    asked = {frame[0].image[0]: {row.question for row in frame} for frame in by_frame(rows)}
+    lacking, every = {"question 1", "question 2"}, {row.question for row in train}
+    assert asked == {"a": lacking, "b": lacking, "d": every, "e": every | {"its own"}}
+    assert {row.answer for row in rows} == {""} and rows == in_fixed_order(rows)
+
+
+def test_common_questions_are_drawn_more_often_and_a_new_frame_moves_no_pair():
+    train = [*made_up_rows(range(9), 1), *made_up_rows([9], 2)]
+    unlabelled = frames(range(10, 1010))
+    rows = transfer_rows(train, unlabelled, 1)
+    drawn = Counter(row.question for row in rows if row.split == "unlabelled")
+    assert drawn.total() == 1000 and drawn["question 1"] == pytest.approx(1000 / 11, abs=25)
+    assert set(transfer_rows(train[::-1], unlabelled[:500], 1)) < set(rows)
+
+
+def test_a_drawn_row_is_of_the_frame_that_is_sent_with_it():
+    rows = [*made_up_rows("a", 1), *made_up_rows("b", 5), *made_up_rows("c", 2)]
+    torch.manual_seed(0)
+    image_keys, frame_of, positions = FrameSampler(rows).draw(200)
+    assert [rows[n].image_key for n in positions] == [image_keys[n] for n in frame_of]
+    assert set(positions.tolist()) == set(range(len(rows)))
+
+
+def test_sharing_a_frames_work_changes_no_logit():
+    student, patches = new_student(STUDENT, (6, 5), ["a", "b"]).cpu(), torch.randn(2, 6, 5)
+    of, questions = torch.tensor([1, 0, 1]), ["Where?", "Which one is it?", "Why"]
+    shared = student.by_frame(patches, of, questions)
+    torch.testing.assert_close(shared, student(patches[of], questions))
+
+
+def taught_run(bank, method, logits_of_rows=None):
+    """Four labelled rows, and the task's other 196 as transfer rows."""
+    rows, file = made_up_task(0, count=200)
+    labelled = [[row for row in rows if row.answer == own][:2] for own in ("no", "yes")]
+    labelled = [*labelled[0], *labelled[1]]
+    rest = in_fixed_order(set(rows) - set(labelled))
+    teachers = [(1.0, Targets(["no", "yes"], logits_of_rows(rest)))] if logits_of_rows else []
+    return replace(
+        run_on((labelled, file), bank, student=STUDENT, epochs=80, rate=0.02),
+        method=METHODS[method],
+        options=METHODS[method].Options(features=64, analytic_share=0, strength=0),
+        transfer=Transfer([replace(row, answer="") for row in rest], file, 2.0, teachers),
+    )
+
+
+def knowing(rows):
+    return np.float32([[4 * (row.answer == own) for own in ("no", "yes")] for row in rows])
+
+
+def test_the_student_becomes_as_good_or_as_bad_as_its_teacher(bank):
+    unseen = made_up_task(0, count=200, seed=1)
+    good, alone, bad = (
+        accuracy_on(unseen, taught_run(bank, *given).finished(bank))
+        for given in (
+            ("lmt-transfer", knowing),
+            ("lmt-self",),
+            ("lmt-transfer", lambda rows: -knowing(rows)),
+        )
+    )
+    assert good > 0.9 and good > alone + 0.05 and bad < 0.3
+
+
+def test_lmt_self_is_lmt_transfer_with_the_untaught_student_as_teacher(bank):
+    run = taught_run(bank, "lmt-self")
+    alone = load_student(replace(run, transfer=None).finished(bank))
+    features = Features(run.transfer.features)
+    twin = taught_run(bank, "lmt-transfer", lambda rows: logits_of(alone, rows, features))
+    found, wanted = (load_student(own.finished(bank)).head.weight for own in (run, twin))
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
+
+
+def test_the_transfer_loss_is_each_teachers_distillation_times_its_share(bank):
+    run = taught_run(bank, "lmt-transfer", knowing)
+    rows, logits = run.transfer.rows, run.transfer.teachers[0][1].logits
+    teachers = [(0.75, Targets(["no", "yes"], logits)), (0.25, Targets(["yes", "no"], logits / 2))]
+    run = replace(run, transfer=replace(run.transfer, teachers=teachers))
+    student = new_student(STUDENT, (4, 4), ["maybe", "no", "yes"]).cpu()
+    dataset = StepDataset(run, student)
+    torch.manual_seed(0)
+    found = dataset.transfer_loss(student)
+    torch.manual_seed(0)
+    drawn = FrameSampler(rows).draw(run.training.batch_size)[2].tolist()
+    patches = dataset.patches([rows[n].image_key for n in drawn])
+    own = student(patches, [rows[n].question for n in drawn])
+    wanted = sum(
+        share
+        * distillation_loss(
+            own[:, student.columns(t.answers)], torch.tensor(t.logits[drawn]), DistillSettings()
+        )
+        for share, t in teachers
+    )
+    torch.testing.assert_close(found, wanted.mean())

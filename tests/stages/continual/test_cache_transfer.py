@@ -1,0 +1,141 @@
+"""`init --preset transfer`, from the transfer rows to the report and to `retire`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import edit_rows, holding, list_unlabelled, read_csv, training_keys
+from projects import (
+    SMALL_HEADS,
+    banked,
+    cells_scored,
+    model,
+    repro,
+    run,
+    run_of,
+    run_stages,
+    set_params,
+    step_of,
+    students_trained,
+)
+
+from logitbank.cache.files import read_json, remove
+from logitbank.cache.store import Store
+from logitbank.pipeline.api import Trainer, cache_llm
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.training.targets import Targets
+from logitbank.stages.continual.teachers import transfer_teachers_of
+from logitbank.stages.kinds import open_continual
+from logitbank.stages.project.params import load_yaml, save_yaml
+
+
+def table(name):
+    return read_csv(Path("results/tables", f"{name}.csv"))
+
+
+def test_teachers_teach_from_step_one_on_frames_that_are_not_held_out(taught):
+    for step, name in enumerate("ab", 1):
+        task, transfer = read_task(name), run_of("lmt-transfer", step).transfer
+        frames = {row.image_key for row in transfer.rows}
+        assert {row.image_key for row in task.unlabelled} <= frames
+        assert frames <= {row.image_key for row in (*task.split("train"), *task.unlabelled)}
+        assert [list(own.answers) for _, own in transfer.teachers] == 2 * [task.answers()]
+        accuracies = [own.cached().accuracy for own in transfer_teachers_of(step_of(step))]
+        shares = [share for share, _ in transfer.teachers]
+        assert shares == pytest.approx(np.divide(accuracies, sum(accuracies)))
+        control = run_of("lmt-self", step)
+        assert (control.transfer.rows, control.transfer.teachers) == (transfer.rows, [])
+        assert run_of("lmt-recall", step).transfer is None
+
+
+def test_the_report_says_whether_the_teacher_helped_and_what_each_costs(taught):
+    final = {row["method"]: float(row["mean"]) for row in table("final")}
+    gains = {row["control"]: float(row["gain"]) for row in table("teacher-gain")}
+    wanted = {own: final["lmt-transfer"] - final[own] for own in ("lmt-self", "lmt-recall")}
+    assert gains == pytest.approx(wanted)
+    rows = {row["model"]: row for row in table("teachers-and-students")}
+    assert list(rows) == ["dinov2, fitted", "idefics3", "all together", "lmt-transfer", *wanted]
+    assert all(float(row["ms a question"]) > 0 for row in rows.values())
+    task, fitted = read_task("b"), open_continual().params.transfer.teachers[0].model
+    store = cache_llm(task.rows, task.answers(), fitted, "b.zarr", fitted=SMALL_HEADS)
+    test = task.split("test")
+    right = Targets(store.labels, store.read([row.key for row in test])).is_right(test)
+    assert float(rows["dinov2, fitted"]["b"]) == pytest.approx(right.mean())
+    assert "Did the teacher help?" in Path("results/report.html").read_text()
+    assert table("teacher")[0]["measured on"] == "training rows, out of fold"
+    assert [int(row["training rows"]) for row in table("rare-answers")] == [
+        len(read_task(name).split("train")) for name in "ab"
+    ]
+
+
+def test_a_change_pays_only_for_what_it_touches(taught, capsys):
+    def after():
+        capsys.readouterr()
+        ran, log = repro(), capsys.readouterr().err
+        assert "fitted-head" not in log
+        return ran, log
+
+    edit_rows(
+        Path("b"), lambda rows: [r | {"answer": "no"} if r["split"] == "test" else r for r in rows]
+    )
+    ran, _ = after()
+    assert "cache-transfer-2" in ran and "train-student-2" not in ran
+    list_unlabelled("b", count=4, seed=1)
+    ran, log = after()
+    new_image, cells = 1, 2 * 4 * len(read_task("b").answers())
+    assert (cells_scored(log), students_trained(log)) == (new_image + cells, [2])
+
+
+def test_gc_spares_all_that_a_run_needs_and_frees_a_teacher_that_is_gone(taught, model_folder):
+    assert run("gc", "--yes") == 0
+    shards, runs, _ = banked()
+    assert sum(b'"fitted-head"' in content for content in runs.values()) == 2 * 3
+    remove(Path("work/step-2/train/transfer"))
+    assert run("gc", "--yes") == 0
+    assert banked()[0] == shards
+    set_params(transfer={"teachers": [str(model_folder("idefics3"))]})
+    run_stages()
+    assert run("gc", "--yes") == 0
+    assert not any(b'"fitted-head"' in content for content in banked()[1].values())
+
+
+def test_retire_leaves_no_transfer_row_state_or_head_and_the_project_goes_on(taught, capsys):
+    pairs = {row.key.encode() for row in run_of("lmt-transfer", 1).transfer.rows}
+    traces, before = training_keys("a") | pairs, table("teachers-and-students")
+    assert holding(pairs, ".logitbank") and run("retire", "a", "--yes") == 0
+    assert holding(traces, ".") == []
+    shutil.rmtree("a")
+    params = load_yaml(Path("params.yaml"))
+    params["tasks"][1]["epochs"] = 3
+    save_yaml(Path("params.yaml"), params)
+    assert "train-student-2" in repro()
+    assert table("teachers-and-students")[:3] == before[:3]
+
+
+def test_python_trains_the_same_students(taught):
+    project = open_continual()
+    sections = project.params.model_dump(include={"student", "features", "train", "transfer"})
+    for name in ("lmt-transfer", "lmt-self"):
+        trainer = Trainer(name, options=project.options[name].model_dump(), **sections)
+        assert Checkpoint(trainer.train_step("a", name).folder).run == model(name, 1).run
+
+
+def test_a_project_without_the_section_is_told_how_to_get_the_stage(project, capsys):
+    params = load_yaml(Path("params.yaml"))
+    del params["transfer"]
+    save_yaml(Path("params.yaml"), params)
+    assert run("write-dvc") == 0 and "cache-transfer" not in Path("dvc.yaml").read_text()
+    set_params(methods=["lmt-self"])
+    assert run("survey") == 1 and "write-dvc" in capsys.readouterr().err
+    assert run("write-dvc") == 0 and "cache-transfer-1" in Path("dvc.yaml").read_text()
+
+
+def test_a_fitted_teacher_earns_its_share_of_chi_out_of_fold(project, model_folder):
+    set_params(teacher={"model": str(model_folder("dinov2")), "fitted": SMALL_HEADS})
+    run_stages()
+    step = step_of(2)
+    assert step.weights("lmt++", 0)["acc_llm"] == pytest.approx(Store(step.vlm_store).accuracy)
+    assert read_json(step.teacher_file)["split"] == "out of fold"
+    assert [row["role"] for row in table("teachers-and-students")] == ["teacher", "student"]
