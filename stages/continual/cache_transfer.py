@@ -97,7 +97,7 @@ class CacheTransfer(TeacherStage):
         is_used = any(own and own.transfer_source == "teachers" for own in methods)
         is_default = teacher.choice in TransferSettings().teachers
         return is_default and not (
-            is_used or teacher.store.exists() or hub.snapshots(teacher.model)
+            is_used or teacher.store.exists() or hub.snapshots(teacher.model.partition("@")[0])
         )
 
     def adopt(self) -> None:
