@@ -16,6 +16,7 @@ import pytest
 import tiny_models
 from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, list_unlabelled, make_task
 from projects import (
+    RECALLING,
     SMALL_HEADS,
     commit_all,
     parse_yaml_once,
@@ -145,8 +146,7 @@ def finished_project(tmp_path_factory, model_folder):
 def every_method_project(tmp_path_factory, finished_project):
     root = shutil.copytree(finished_project, tmp_path_factory.mktemp("every-method") / "project")
     with contextlib.chdir(root):
-        small = {"features": 256, "min_images": 2, "rehearsal": 0.3, "strength": 300}
-        set_params(methods=list(METHODS), options={method.name: small for method in TRANSFER})
+        set_params(methods=list(METHODS), options={method.name: RECALLING for method in TRANSFER})
         run_stages()
     return root
 

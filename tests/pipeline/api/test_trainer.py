@@ -8,13 +8,14 @@ import pytest
 import tiny_encoders
 import torch
 from helpers import REPOSITORY, edit_rows, holding, make_task, true_scores
+from projects import RECALLING, SMALL_HEADS
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.api import LogitbankError, Model, Trainer, import_scores, read_task
-from logitbank.pipeline.methods import METHODS, Method
+from logitbank.pipeline.methods import METHODS, TRANSFER, Method
 from logitbank.pipeline.students.checkpoint import Checkpoint
 
-OPTIONS = {"lmt-recall": {"features": 256, "min_images": 2}}
+OPTIONS = {method.name: RECALLING for method in TRANSFER}
 
 
 @pytest.fixture
@@ -50,9 +51,11 @@ def test_every_method_gives_the_student_and_the_scores_of_a_project(
     root, model = every_method_project, None
     # The project's teacher scores, so that the students alone are computed again.
     shutil.copytree(root / ".logitbank/cells", ".logitbank/cells")
+    fitted = {"model": str(model_folder("resnet")), "fitted": SMALL_HEADS}
+    teacher = fitted if method == "lmt-transfer" else model_folder("idefics3")
     for step, name in enumerate("abc", 1):
         model = trainer(method).train_step(
-            root / "tasks" / name, f"step-{step}", after=model, teachers=model_folder("idefics3")
+            root / "tasks" / name, f"step-{step}", after=model, teachers=teacher
         )
         theirs = Checkpoint(root / f"work/step-{step}/models/{method}/seed-0")
         assert Checkpoint(model.folder).files == theirs.files
@@ -78,7 +81,10 @@ def test_a_step_needs_no_old_task_and_keeps_none_of_its_own_rows(trainer, tasks)
 
 def test_several_teachers_of_any_kind_all_teach_and_a_repeat_trains_nothing(trainer, tasks):
     def colour(images, questions, answers):
-        return [[image.getpixel((9, 9))[0] % len(a) for a in answers] for image in images]
+        return [
+            [image.getpixel((9, 9))[0] % len(a) + 99 * (a == "liver") for a in answers]
+            for image in images
+        ]
 
     first, table = trainer().train_step(tasks[0], "1"), table_for(tasks)
 

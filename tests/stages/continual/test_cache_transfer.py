@@ -10,7 +10,6 @@ from projects import (
     SMALL_HEADS,
     banked,
     cells_scored,
-    model,
     repro,
     run,
     run_of,
@@ -22,9 +21,8 @@ from projects import (
 
 from logitbank.cache.files import read_json, remove
 from logitbank.cache.store import Store
-from logitbank.pipeline.api import Trainer, cache_llm
+from logitbank.pipeline.api import cache_llm
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.teachers import transfer_teachers_of
 from logitbank.stages.kinds import open_continual
@@ -112,14 +110,6 @@ def test_retire_leaves_no_transfer_row_state_or_head_and_the_project_goes_on(tau
     save_yaml(Path("params.yaml"), params)
     assert "train-student-2" in repro()
     assert table("teachers-and-students")[:3] == before[:3]
-
-
-def test_python_trains_the_same_students(taught):
-    project = open_continual()
-    sections = project.params.model_dump(include={"student", "features", "train", "transfer"})
-    for name in ("lmt-transfer", "lmt-self"):
-        trainer = Trainer(name, options=project.options[name].model_dump(), **sections)
-        assert Checkpoint(trainer.train_step("a", name).folder).run == model(name, 1).run
 
 
 def test_a_project_without_the_section_is_told_how_to_get_the_stage(project, capsys):
