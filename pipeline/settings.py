@@ -113,7 +113,7 @@ class TrainSettings(FitSettings):
 # What a new project has. A setting that params.yaml leaves out has its class's default instead,
 # so that an existing project keeps its student.
 POOLING = StudentSettings(kind="pooling", width=128, heads=4, layers=1, dropout=0.3)
-POOLING_TRAINING = TrainSettings(rate=2e-3, epochs=12)
+POOLING_TRAINING = TrainSettings(rate=2e-3, epochs=24)
 NEW_PROJECT: dict[str, dict[str, Any]] = {
     "features": {"encoder": defaults.DINOV2, "grid": 8},
     "student": POOLING.model_dump(),

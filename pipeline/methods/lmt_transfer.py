@@ -20,7 +20,7 @@ class TransferOptions(RecallOptions):
     transfer: Positive = 2.0
     temperature: Positive = 2.0
     # Multiplies the epochs, as there are many more transfer rows than training rows.
-    epoch_factor: Count = 2
+    epoch_factor: Count = 1
 
 
 class LmtTransfer(LmtRecall):

@@ -29,8 +29,12 @@ def paper(tasks: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    """`lmt-transfer` beside its two controls."""
-    return {"methods": [method.name for method in TRANSFER], "teacher": {"model": defaults.DINOV2}}
+    """`lmt-transfer` beside its two controls, on an encoder that is cheaper than its teachers'."""
+    return {
+        "methods": [method.name for method in TRANSFER],
+        "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
+        "teacher": {"model": defaults.DINOV2},
+    }
 
 
 PRESETS = {"paper": paper, "transfer": transfer}
