@@ -131,7 +131,7 @@ class FittedSettings(Settings):
     states: Literal["language", "tower"] = Field(default="language", description="of a VLM")
     heads: Count = Field(default=2, description="trained on all the training rows, and averaged")
     folds: int = Field(default=3, ge=2, description="a further head without each, to measure it by")
-    epochs: Count = POOLING_TRAINING.epochs
+    epochs: Count | None = Field(default=None, description="null is 24, or more for a small task")
 
 
 class TeacherChoice(Settings):

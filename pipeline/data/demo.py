@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFilter
 
 from logitbank.cache.files import holds_only, publishing, require_replaceable
-from logitbank.pipeline.data.rows import Box
+from logitbank.pipeline.data.rows import UNLABELLED, Box
 
 Colour = tuple[int, int, int]
 SIZE = 256
@@ -34,29 +34,23 @@ class Domain:
     organ: str
     tissue: Colour
     tools: dict[str, int]
-    training_frames: int
     smoke: float = 0.0
     asks_count: bool = False
 
 
-# The first task needs no VLM pass, so it can be the largest.
 DOMAINS = (
-    Domain(
-        "synthetic-kidney", "kidney", (165, 55, 55), {"grasper": 6, "scissors": 4, "hook": 1}, 120
-    ),
-    Domain(
-        "synthetic-liver", "liver", (105, 55, 30), {"grasper": 5, "clipper": 5, "hook": 1}, 30, 0.2
-    ),
+    Domain("synthetic-kidney", "kidney", (165, 55, 55), {"grasper": 6, "scissors": 4, "hook": 1}),
+    Domain("synthetic-liver", "liver", (105, 55, 30), {"grasper": 5, "clipper": 5, "hook": 1}, 0.2),
     Domain(
         "synthetic-bowel",
         "bowel",
         (235, 160, 150),
         {"stapler": 6, "scissors": 4, "needle": 1},
-        30,
         asks_count=True,
     ),
 )
-HELD_OUT_FRAMES = {"val": 10, "test": 40}
+# Of each task. Labels are scarce, as they are in life, and the VLM takes seconds for each of those.
+FRAMES = {"train": 24, "val": 5, "test": 40, UNLABELLED: 150}
 
 
 def draw_demo(folder: Path) -> None:
@@ -64,8 +58,7 @@ def draw_demo(folder: Path) -> None:
     require_replaceable(folder, "the demo", holds_only(folder, {own.name for own in DOMAINS}))
     with publishing(folder) as draft:
         for domain in DOMAINS:
-            frames = {"train": domain.training_frames, **HELD_OUT_FRAMES}
-            draw_task(draft / domain.name, domain, frames)
+            draw_task(draft / domain.name, domain, FRAMES)
 
 
 def draw_task(folder: Path, domain: Domain, frames: dict[str, int]) -> None:
@@ -80,9 +73,10 @@ def draw_task(folder: Path, domain: Domain, frames: dict[str, int]) -> None:
                 image = f"images/{split}-{n:03d}.png"
                 scene, boxes = _scene(domain, tools, chance)
                 scene.save(folder / image, compress_level=1)
+                asked = [("", "", "")] if split == UNLABELLED else _questions(domain, tools, chance)
                 table.writerows(
                     [image, question, answer, split, *boxes.get(tool, 4 * [""])]
-                    for question, answer, tool in _questions(domain, tools, chance)
+                    for question, answer, tool in asked
                 )
 
 

@@ -39,6 +39,6 @@ def print_headline(results: Results) -> None:
         return
     table = headline(results)
     print_table(Table("", table.title, note, table.header[:-1], [row[:-1] for row in table.rows]))
-    for gains in differences(results):
-        if gains.name == "teacher-gain" and gains.rows:
-            print_table(replace(gains, note=""))
+    gains = next((own for own in differences(results) if own.name == "teacher-gain"), None)
+    if gains and gains.rows:
+        print_table(replace(gains, note=""))

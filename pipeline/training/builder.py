@@ -97,6 +97,10 @@ class RunBuilder:
             rate *= learner.options.rate_factor
         old_rows = in_fixed_order(row for rows, _ in old_tasks for row in rows)
         features = [self.features, *(Features(file) for _, file in old_tasks)]
+        own_features = [file.own_values for file in features]
+        taught = self._transfer(learner, transfer)
+        if taught and self.features.own_values:
+            own_features.append(Features(taught.features).own_values)
         rehearsals = [
             (past.rows, self._targets(past, learner)) for past in self._rehearsed(learner)
         ]
@@ -108,7 +112,7 @@ class RunBuilder:
             rows=[*self._ordered, *old_rows],
             features=[file.path.resolve() for file in features],
             encoder=self.features.description,
-            own_features=[file.own_values for file in features],
+            own_features=own_features,
             student=self.student,
             training=training.model_copy(update={"rate": rate}),
             distill=method.distillation(self.distill),
@@ -116,7 +120,7 @@ class RunBuilder:
             alpha=weights["alpha"],
             teachers=teachers,
             rehearsal=rehearsals[0] if rehearsals else None,
-            transfer=self._transfer(learner, transfer),
+            transfer=taught,
         )
 
     @cached_property

@@ -1,5 +1,6 @@
 """Making a fitted teacher ready: its states are cached, and its heads trained as students are."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +19,9 @@ from logitbank.pipeline.settings import POOLING, POOLING_TRAINING, DistillSettin
 from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
+
+# The usual epochs of a small task are too few for a head to learn what it can.
+FEWEST_UPDATES = 300
 
 
 class HeadTraining(Method):
@@ -43,6 +47,8 @@ def head_runs(spec: FittedSpec) -> list[Run]:
     """One for each head. They have their keys, but lack the states to be trained on."""
     states = {"fingerprint": digest(spec.images.recipe)}
     prompts = {"text": {"fingerprint": digest(spec.prompts.recipe)}} if spec.prompts else {}
+    batches = math.ceil(len(spec.rows) / POOLING_TRAINING.batch_size)
+    epochs = spec.settings.epochs or max(POOLING_TRAINING.epochs, FEWEST_UPDATES // batches)
     return [
         Run(
             method=HeadTraining,
@@ -53,7 +59,7 @@ def head_runs(spec: FittedSpec) -> list[Run]:
             features=[],
             encoder=states | prompts,
             student=POOLING,
-            training=POOLING_TRAINING.model_copy(update={"epochs": spec.settings.epochs}),
+            training=POOLING_TRAINING.model_copy(update={"epochs": epochs}),
             distill=DistillSettings(),
         )
         for seed, fold in enumerate(spec.left_out)

@@ -1,11 +1,12 @@
 """Transfer rows: a task's frames paired with its questions, where no true answer is known."""
 
-import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import bytes_digest, digest
@@ -82,21 +83,18 @@ def transfer_rows(train: Sequence[Row], unlabelled: Sequence[Row], count: int) -
     The unlabelled frames are paired, and the training frames too. Labelled pairs are left out.
     """
     asked = Counter(row.question for row in train)
-    questions, weights = zip(*sorted(asked.items()), strict=True)
-    labelled, pairs = {row.key for row in train}, []
+    questions, labelled, pairs = sorted(asked), {row.key for row in train}, []
+    rates = np.array([asked[question] for question in questions])
+    # NumPy promises never to change this generator.
+    chance = np.random.RandomState()
     for frame in by_frame([*train, *unlabelled]):
-        # Drawn for each frame by itself, so that a new frame moves no other's pairs.
-        drawn = _drawn(questions, weights, count, random.Random(frame[0].image_key))
+        # Seeded by each frame, so that a new frame moves no other's pairs.
+        chance.seed(int(frame[0].image_key[:8], 16))
+        # A race at each question's rate draws different ones, each as likely as it is common.
+        first = (chance.standard_exponential(len(rates)) / rates).argsort()[:count]
         pairs += [
             replace(frame[0], question=question, answer="", box=None)
-            for question in {*drawn, *(row.question for row in frame)} - {""}
+            for question in {*(questions[n] for n in first), *(row.question for row in frame)}
+            - {""}
         ]
     return in_fixed_order(row for row in pairs if row.key not in labelled)
-
-
-def _drawn(
-    questions: Sequence[str], weights: Sequence[int], count: int, chance: random.Random
-) -> list[str]:
-    """Different questions, each as likely as it is common: the first to win a race at its rate."""
-    times = [chance.expovariate(weight) for weight in weights]
-    return [question for _, question in sorted(zip(times, questions, strict=True))[:count]]

@@ -20,7 +20,7 @@ from logitbank.pipeline.training.targets import mixture
 from logitbank.pipeline.weights import shares_by_accuracy
 from logitbank.stages.continual.step import Step, images_of
 from logitbank.stages.continual.teacher_stage import TEACHING, TeacherStage
-from logitbank.stages.continual.teachers import StepTeacher, transfer_rows_of, transfer_teachers_of
+from logitbank.stages.continual.teachers import StepTeacher, transfer_teachers_of
 from logitbank.stages.project.layout import INPUTS
 from logitbank.stages.project.usage import Usage
 
@@ -55,7 +55,7 @@ class CacheTransfer(TeacherStage):
 
     def run(self) -> None:
         step, project, hits = self.step, self.project, dict[Path, HitCounts]()
-        rows = transfer_rows_of(step) if project.transfer_sources else []
+        rows = step.transfer_rows if project.transfer_sources else []
         features, teachers = step.transfer_features, self.teachers(step)
         if project.transfer_sources:
             step.require_prepared()
@@ -86,7 +86,7 @@ class CacheTransfer(TeacherStage):
         super().keep(usage)
         if not self.frozen:
             with suppress(LogitbankError):
-                usage.add_rows(transfer_rows_of(self.step.foreseen))
+                usage.add_rows(self.step.foreseen.transfer_rows)
         for teacher in transfer_teachers_of(self.step):
             with suppress(LogitbankError):
                 usage.rows.update(Store(teacher.transfer_store).keys)

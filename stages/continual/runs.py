@@ -12,7 +12,7 @@ from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher
 from logitbank.pipeline.training.transfer import CachedTransfer
 from logitbank.stages.continual.step import Step
-from logitbank.stages.continual.teachers import teachers_of, transfer_rows_of, transfer_teachers_of
+from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
 
 
 class StepRuns:
@@ -59,7 +59,7 @@ class StepRuns:
 
     @cached_property
     def _transfer(self) -> CachedTransfer:
-        rows, features = transfer_rows_of(self.step), self.step.transfer_features
+        rows, features = self.step.transfer_rows, self.step.transfer_features
         if rows and not features.exists():
             raise LogitbankError(
                 f"{features} is missing. Run `logitbank cache-transfer --step {self.step.number}`."

@@ -17,13 +17,12 @@ from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import own_teacher_file
 from logitbank.stages.project.pins import with_commit
-from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
+from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS, demo
 from logitbank.stages.project.scaffold import DEMO_TASKS, empty_sections, model_entry, task_entry
 
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
 DEFAULT_METHODS = ("lmt++", "lmt-recall", "ft")
-DEMO_METHODS = ("lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft")
 
 
 def new_project(
@@ -41,11 +40,13 @@ def new_project(
     params: dict[str, Any] = empty_sections(ContinualParams) | {
         "demo": not tasks,
         "tasks": entries or DEMO_TASKS,
-        "methods": DEFAULT_METHODS if tasks else DEMO_METHODS,
-        "seeds": list(seeds or [0]),
+        "methods": DEFAULT_METHODS,
+        "seeds": [0],
         "transfer": {},
         **deepcopy(NEW_PROJECT),
     }
+    if not (tasks or preset):
+        params |= demo(params["tasks"])
     if preset:
         if preset not in PRESETS:
             raise LogitbankError(unknown("preset", preset, [*PRESETS, *LVLM_PRESETS]))
@@ -56,16 +57,19 @@ def new_project(
         if all(map(set_without_images, tasks[1:])):
             params["teacher"]["model"] = IMPORTED
     params["methods"] = list(methods or params["methods"])
+    params["seeds"] = list(seeds or params["seeds"])
     if teachers:
         teachers = [_in_teachers_folder(root, teacher) for teacher in teachers]
         for teacher in set(teachers) - {IMPORTED}:
             find_teacher(teacher)
         first, *others = (model_entry(root, teacher) for teacher in teachers)
         params["teacher"] |= {"model": first, "others": others}
-        if any(METHODS[name].transfer_source for name in params["methods"] if name in METHODS):
+        # The demo's own transfer teacher stays, unless such a method was asked for.
+        asked_for = [METHODS[name] for name in params["methods"] if name in METHODS]
+        if (methods or preset) and any(method.transfer_source for method in asked_for):
             params["transfer"] = {"teachers": [first, *others]}
     else:
-        default = params["teacher"].get("model") or (_best_teacher() if tasks else defaults.SMOLVLM)
+        default = params["teacher"].get("model") or _best_teacher()
         params["teacher"]["model"] = with_commit(default)
     project = ContinualProject(checked(ContinualParams, params | {"options": {}}), stages, root)
     project.require_known_names()

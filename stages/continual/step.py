@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.data.task import Task, list_problems, origin
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.training.transfer import transfer_rows
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import IMAGE_LIST, WORK
 from logitbank.stages.project.stage import Stage
@@ -110,6 +112,11 @@ class Step:
         if self._foreseen and not self.frozen:
             return list(self.read_task().unlabelled)
         return self.prepared.unlabelled(self.task_folder)
+
+    @cached_property
+    def transfer_rows(self) -> list[Row]:
+        count = self.project.params.transfer_settings.questions_per_frame
+        return transfer_rows(self.rows("train"), self.unlabelled(), count)
 
     def rows_with_unlabelled(self, splits: Sequence[str]) -> list[Row]:
         """The rows of these splits, and with `train` the unlabelled frames."""

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
-from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.runtime.model_files import short_name
@@ -29,7 +28,7 @@ from logitbank.pipeline.teachers.contrastive import contrastive_prompt
 from logitbank.pipeline.teachers.fitted import FITTED, fitted_name
 from logitbank.pipeline.teachers.vlm import prompt_for
 from logitbank.pipeline.training.targets import CachedTeacher
-from logitbank.pipeline.training.transfer import transfer_reading, transfer_rows
+from logitbank.pipeline.training.transfer import transfer_reading
 from logitbank.stages.continual.step import Step
 from logitbank.stages.continual.tuned import require_fair
 
@@ -191,7 +190,7 @@ class TransferTeacher(StepTeacher):
 
     def passes(self) -> dict[Path, TeacherPass]:
         passes = super().passes()
-        if rows := transfer_rows_of(self.step):
+        if rows := self.step.transfer_rows:
             scores = passes[self.store]
             passes[self.transfer_store] = TeacherPass(scores.spec, rows, scores.labels)
         return passes
@@ -206,8 +205,3 @@ def teachers_of(step: Step) -> list[StepTeacher]:
 def transfer_teachers_of(step: Step) -> list[TransferTeacher]:
     choices = step.project.params.transfer_teachers_of(step.task) if step.has_transfer else []
     return [TransferTeacher(step, number, choice) for number, choice in enumerate(choices, 1)]
-
-
-def transfer_rows_of(step: Step) -> list[Row]:
-    count = step.project.params.transfer_settings.questions_per_frame
-    return transfer_rows(step.rows("train"), step.unlabelled(), count)

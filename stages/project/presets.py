@@ -4,7 +4,8 @@ from typing import Any
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
-from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, LmtPlusPlus
+from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, FineTuning, LmtPlusPlus
+from logitbank.pipeline.settings import NEW_PROJECT
 
 # EndoVis17, EndoVis18, DAISI-VQA and LRSP-VQA. Any later task takes the last one's.
 PAPER_RATES_AND_EPOCHS = [(5e-6, 60), (5e-5, 80), (5e-6, 80), (1e-5, 80)]
@@ -34,6 +35,19 @@ def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
         "methods": [method.name for method in TRANSFER],
         "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
         "teacher": {"model": defaults.DINOV2},
+    }
+
+
+def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
+    """The same beside LMT++, in minutes: one encoder serves both, at two sizes of image."""
+    teacher = {"model": defaults.ENCODER, "fitted": {"grid": 4, "size": 128, "folds": 2}}
+    return transfer(tasks) | {
+        "methods": [*(method.name for method in TRANSFER), LmtPlusPlus.name, FineTuning.name],
+        "seeds": [0, 1, 2],
+        "features": {"encoder": defaults.ENCODER, "grid": 2, "size": 64},
+        "teacher": {"model": defaults.SMOLVLM},
+        "transfer": {"teachers": [teacher], "questions_per_frame": 8},
+        "train": NEW_PROJECT["train"] | {"epochs": 60},
     }
 
 
