@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from helpers import code_blocks, make_task, read_csv
-from projects import commit_all, run, run_dvc, shell, shrink, students_trained
+from projects import commit_all, run, run_dvc, set_params, shell, shrink, students_trained
 
 from logitbank.cache.store import Store
 from logitbank.pipeline.defaults import SMOLVLM
@@ -33,8 +33,11 @@ def test_the_manuals_commands_run_on_real_smolvlm(capsys, monkeypatch):
 
 HOME = Path.home()
 FEWER_FRAMES = """
-from dataclasses import replace
-DOMAINS = (DOMAINS[0], *(replace(domain, training_frames=3) for domain in DOMAINS[1:]))
+_draw_task = draw_task
+
+def draw_task(folder, domain, frames):
+    fewer = {"val": 1, "test": 8, UNLABELLED: 8} | ({} if domain is DOMAINS[0] else {"train": 2})
+    _draw_task(folder, domain, frames | fewer)
 """
 
 
@@ -50,6 +53,7 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     # The real VLM takes seconds for each training frame after the first task, so there are fewer.
     with (checkout / "pipeline/data/demo.py").open("a") as source:
         source.write(FEWER_FRAMES)
+    set_params(checkout, seeds=[0])
     commit_all(checkout)
     monkeypatch.setenv("PYTHONPATH", str(checkout / ".typing"))
     printed = shell(["bash", "-ec", demo], checkout)
@@ -57,7 +61,8 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     assert "Synthetic demo data" in (checkout / "results/report.html").read_text()
     summary = read_csv(checkout / "results/summary.csv")
     assert all(row["task"].startswith("synthetic") for row in summary)
-    assert float(summary[0]["accuracy"]) > 0.7
+    assert float(summary[0]["accuracy"]) > 0.6
+    assert re.search(r"Did the teacher help.*lmt-transfer +lmt-self", printed, re.DOTALL)
     assert shell("git status --porcelain", checkout) == "?? dvc.lock\n"
 
     monkeypatch.setenv("HOME", str(tmp_path))

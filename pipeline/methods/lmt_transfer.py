@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 from logitbank.pipeline.methods.lmt_recall import LmtRecall, RecallOptions
-from logitbank.pipeline.settings import Count, Positive, TrainSettings
+from logitbank.pipeline.settings import Count, Positive, Share, TrainSettings
 from logitbank.pipeline.training.method import TransferSource
 
 if TYPE_CHECKING:
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 
 class TransferOptions(RecallOptions):
+    analytic_share: Share = 0.2
     # The weight of the transfer rows' loss, where the true answers' has 1.
     transfer: Positive = 2.0
     temperature: Positive = 2.0
     # Multiplies the epochs, as there are many more transfer rows than training rows.
-    epoch_factor: Count = 1
+    epoch_factor: Count = 2
 
 
 class LmtTransfer(LmtRecall):

@@ -71,7 +71,7 @@ def new_project(
     else:
         default = params["teacher"].get("model") or _best_teacher()
         params["teacher"]["model"] = with_commit(default)
-    project = ContinualProject(checked(ContinualParams, params | {"options": {}}), stages, root)
+    project = ContinualProject(checked(ContinualParams, params), stages, root)
     project.require_known_names()
     # Written out, so that they can be edited, and swept with `dvc exp run -S`.
     names = dict.fromkeys(method.varies or method.name for method in project.methods)
