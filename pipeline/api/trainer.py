@@ -139,7 +139,7 @@ class Trainer:
         ]
         transfer = None
         if method.transfer_source:
-            pairs = transfer_rows(rows, task.unlabelled, self._transfer.questions_per_frame)
+            pairs = transfer_rows(task.with_unlabelled, self._transfer.questions_per_frame)
             asked = (teachers or self._transfer.teachers) if pairs else ()
             taught = [
                 cached.on(own, pairs) for own in asked if method.transfer_source == "teachers"

@@ -25,7 +25,7 @@ class TransferOptions(RecallOptions):
 
 
 class LmtTransfer(LmtRecall):
-    name = "lmt-transfer"
+    name = varies = "lmt-transfer"
     Options: ClassVar[type[TransferOptions]] = TransferOptions
     controls = ("lmt-self", "lmt-recall")
     transfer_source: ClassVar[TransferSource] = "teachers"

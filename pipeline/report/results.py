@@ -30,6 +30,7 @@ class Results:
     splits: Splits  # of every task, in the order of the steps
     groups_unknown: list[str]  # tasks that were prepared before groups were recorded
     teacher_tests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=TEACHER_TESTS))
+    has_untested_teacher: bool = False
     controls: dict[str, list[str]] = field(default_factory=dict)  # of each method that is taught
     # By method, the seconds that a question takes its student, the encoders included.
     costs: dict[str, float] = field(default_factory=dict)

@@ -50,7 +50,9 @@ def _caption(results: Results) -> Iterator[str]:
         "The time is what the bank recorded for the test rows, the encoders included, on whichever "
         "machine scored them. An image's questions share its time."
     )
-    if "teacher" in set(results.teacher.get("role", ())) - set(results.teacher_tests.role):
+    if "teacher" in set(results.teacher_tests.role):
+        yield "Those under `teacher` give their own best answer, whatever `distill` says."
+    if results.has_untested_teacher:
         yield "To have `teacher` scored on test rows, set `teacher.tested` to true."
     for method, controls in results.controls.items():
         if not set(controls) & set(results.methods):

@@ -4,6 +4,7 @@ A new row gets the mean of the heads that saw all of those. A training row is sc
 head, which was trained without that row's fold, so the teacher's accuracy there is out of fold.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, grouped, in_fixed_order, pieces
-from logitbank.pipeline.settings import FittedSettings
+from logitbank.pipeline.settings import POOLING, POOLING_TRAINING, FittedSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.teachers.encoder import EncoderSpec
@@ -32,6 +33,8 @@ from logitbank.pipeline.versions import VERSIONS, raised
 
 FITTED = "fitted"
 NO_FOLD = -1
+# The usual epochs of a small task are too few for a head to learn what it can.
+FEWEST_UPDATES = 300
 # Of an answer that no head gives a chance, so that its logit is finite.
 LEAST_CHANCE = 1e-6
 
@@ -83,6 +86,13 @@ class FittedSpec:
         return folds_of(self.rows, self.settings.folds)
 
     @property
+    def training(self) -> TrainSettings:
+        """Of each head."""
+        batches = math.ceil(len(self.rows) / POOLING_TRAINING.batch_size)
+        usual = max(POOLING_TRAINING.epochs, FEWEST_UPDATES // max(1, batches))
+        return POOLING_TRAINING.model_copy(update={"epochs": self.settings.epochs or usual})
+
+    @property
     def left_out(self) -> list[int]:
         """For each head, the fold that it is trained without."""
         return [NO_FOLD] * self.settings.heads + sorted(set(self.folds.values()))
@@ -95,6 +105,7 @@ class FittedSpec:
             "rows": digest([[row.key, row.answer, self.folds[row.key]] for row in self.rows]),
             "answers": self.answers,
             "settings": self.settings.model_dump(),
+            "heads": [POOLING.model_dump(), self.training.model_dump()],
             "fitting_version": VERSIONS["fitted-head"],
             **raised("training", "inference"),
         }

@@ -1,6 +1,5 @@
 """Making a fitted teacher ready: its states are cached, and its heads trained as students are."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,13 +14,10 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.filling import TeacherPass, fill
 from logitbank.pipeline.scoring.publishing import cache_features
-from logitbank.pipeline.settings import POOLING, POOLING_TRAINING, DistillSettings
+from logitbank.pipeline.settings import POOLING, DistillSettings
 from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
-
-# The usual epochs of a small task are too few for a head to learn what it can.
-FEWEST_UPDATES = 300
 
 
 class HeadTraining(Method):
@@ -47,8 +43,6 @@ def head_runs(spec: FittedSpec) -> list[Run]:
     """One for each head. They have their keys, but lack the states to be trained on."""
     states = {"fingerprint": digest(spec.images.recipe)}
     prompts = {"text": {"fingerprint": digest(spec.prompts.recipe)}} if spec.prompts else {}
-    batches = math.ceil(len(spec.rows) / POOLING_TRAINING.batch_size)
-    epochs = spec.settings.epochs or max(POOLING_TRAINING.epochs, FEWEST_UPDATES // batches)
     return [
         Run(
             method=HeadTraining,
@@ -59,7 +53,7 @@ def head_runs(spec: FittedSpec) -> list[Run]:
             features=[],
             encoder=states | prompts,
             student=POOLING,
-            training=POOLING_TRAINING.model_copy(update={"epochs": epochs}),
+            training=spec.training,
             distill=DistillSettings(),
         )
         for seed, fold in enumerate(spec.left_out)

@@ -61,8 +61,9 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
 
         shared = self.shared_start
         start = Checkpoint(shared.finished(bank).folder, self.student) if shared else None
+        first = shared or self._untaught
         return {
-            "start": start.run if start else None,
+            "start": first.key if first else None,
             "method": self.method.name,
             "seed": self.seed,
             "step": self.step,
@@ -71,13 +72,18 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             **train_student(self.method, self._taught(bank), out, bank.unfinished(self.key), start),
         }
 
+    @property
+    def _untaught(self) -> "Run | None":
+        """Where the transfer rows have no teacher, the run without them, which is to label them."""
+        is_unlabelled = self.transfer and not self.transfer.teachers
+        return replace(self, transfer=None) if is_unlabelled else None
+
     def _taught(self, bank: Bank) -> RunInputs:
-        """Where the transfer rows have no teacher, the student as it would be without them."""
         from logitbank.pipeline.training.trainer import own_labels
 
-        if not self.transfer or self.transfer.teachers:
+        if not (self.transfer and (untaught := self._untaught)):
             return self
-        alone = Checkpoint(replace(self, transfer=None).finished(bank).folder, self.student)
+        alone = Checkpoint(untaught.finished(bank).folder, self.student)
         answers = sorted({row.answer for row in self.rows})
         labels = own_labels(alone, self.transfer.rows, Features(self.transfer.features), answers)
         return replace(self, transfer=replace(self.transfer, teachers=[(1.0, labels)]))

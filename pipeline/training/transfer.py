@@ -7,15 +7,19 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.keys import bytes_digest, digest
+from logitbank.cache.keys import bytes_digest, digest, question_key
 from logitbank.cache.store import Store
-from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
+from logitbank.pipeline.data.rows import UNLABELLED, Row, by_frame, in_fixed_order, in_split
 from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.teachers.fitted import FITTED
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.pipeline.weights import shares_by_accuracy
+
+# Of 2⁶⁴. Multiplying by it carries every bit of a number into the high ones.
+GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -77,24 +81,33 @@ def transfer_reading(kind: str) -> DistillSettings:
     return DistillSettings(transform="centred", candidates="question", calibrate=True)
 
 
-def transfer_rows(train: Sequence[Row], unlabelled: Sequence[Row], count: int) -> list[Row]:
-    """Each frame with up to `count` of the training rows' questions, and any that it came with.
+def transfer_rows(rows: Sequence[Row], count: int) -> list[Row]:
+    """From all of a task's rows: each frame with up to `count` of the training rows' questions.
 
-    The unlabelled frames are paired, and the training frames too. Labelled pairs are left out.
+    The training frames and the unlabelled ones are paired, and keep any question that they came
+    with. A pair that has a true answer is left out, in whichever split that is.
     """
-    asked = Counter(row.question for row in train)
-    questions, labelled, pairs = sorted(asked), {row.key for row in train}, []
+    asked = Counter(row.question for row in in_split(rows, "train"))
+    questions, labelled, pairs = sorted(asked), {row.key for row in rows if row.answer}, []
     rates = np.array([asked[question] for question in questions])
-    # NumPy promises never to change this generator.
-    chance = np.random.RandomState()
-    for frame in by_frame([*train, *unlabelled]):
-        # Seeded by each frame, so that a new frame moves no other's pairs.
-        chance.seed(int(frame[0].image_key[:8], 16))
+    seeds = np.array([_number(question_key(question)) for question in questions], np.uint64)
+    for frame in by_frame([*in_split(rows, "train"), *in_split(rows, UNLABELLED)]):
         # A race at each question's rate draws different ones, each as likely as it is common.
-        first = (chance.standard_exponential(len(rates)) / rates).argsort()[:count]
+        times = -np.log(_uniform(seeds ^ np.uint64(_number(frame[0].image_key)))) / rates
+        drawn = {questions[n] for n in times.argsort()[:count]}
         pairs += [
             replace(frame[0], question=question, answer="", box=None)
-            for question in {*(questions[n] for n in first), *(row.question for row in frame)}
-            - {""}
+            for question in drawn.union(row.question for row in frame) - {""}
         ]
     return in_fixed_order(row for row in pairs if row.key not in labelled)
+
+
+def _number(key: str) -> int:
+    return int(key[:16], 16)
+
+
+def _uniform(seeds: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """A draw for each pair that depends on that pair alone, so that a new one moves no other."""
+    for _ in range(2):
+        seeds = (seeds ^ (seeds >> np.uint64(32))) * GOLDEN_RATIO
+    return (seeds + 0.5) / 2**64

@@ -9,12 +9,14 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.store import Store
+from logitbank.pipeline.data.rows import SPLITS
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.runtime import hub
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.scoring.imported import imported_features
 from logitbank.pipeline.settings import TransferSettings
 from logitbank.pipeline.training.targets import mixture
 from logitbank.pipeline.weights import shares_by_accuracy
@@ -40,7 +42,7 @@ class CacheTransfer(TeacherStage):
         return "teachers" in self.project.transfer_sources
 
     def deps(self) -> list[Path]:
-        return [self._stamp, self.step.rows_folder("train")]
+        return [self._stamp, *map(self.step.rows_folder, SPLITS)]
 
     def writes(self) -> list[Path]:
         return [self.step.transfer_features.parent, self.step.transfer_file]
@@ -48,6 +50,7 @@ class CacheTransfer(TeacherStage):
     def stamps(self) -> dict[Path, object]:
         step, project, stamp = self.step.foreseen, self.project, list[object]()
         if project.transfer_sources:
+            self._require_features(step)
             settings = project.params.transfer_settings.questions_per_frame
             stamp = [settings, project.encoders().recipes(step.task_folder)]
             stamp += [[self.stamp_of(own), own.answers()] for own in self.teachers(step)]
@@ -110,6 +113,16 @@ class CacheTransfer(TeacherStage):
     @property
     def _stamp(self) -> Path:
         return INPUTS / f"transfer-{self.number}.json"
+
+    def _require_features(self, step: Step) -> None:
+        if self.project.params.features.encoder != IMPORTED:
+            return
+        features = imported_features(step.task_folder)
+        if lacking := images_of(step.unlabelled()) - set(features.keys):
+            raise LogitbankError(
+                f"{features.path} lacks {len(lacking):,} unlabelled frames. Remove those from "
+                f"{step.task.name}, or set `features.encoder` to a model."
+            )
 
     def _announce(self, rows: int) -> None:
         name, frames = self.step.task.name, len(images_of(self.step.unlabelled()))

@@ -90,7 +90,9 @@ def _changes(params: ContinualParams, options: Options, then: dict[str, Any]) ->
         yield from _changed("student", params.student, then["student"])
     yield from _changed("distill", params.distill, then["distill"])
     for name in params.methods:
-        yield from _changed(f"options.{name}", options[name], then[f"options.{name}"])
+        # An option that a later release added had no part in the frozen steps, so it is free.
+        recorded = options[name].model_dump() | then[f"options.{name}"]
+        yield from _changed(f"options.{name}", options[name], recorded)
     for task, recorded in zip(params.tasks, then[STEPS], strict=False):
         yield from _changed("train", params.training_of(task), recorded)
 

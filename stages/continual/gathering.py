@@ -1,5 +1,6 @@
 """Collecting every step's scores, weights and predictions."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ def gather_results(project: ContinualProject) -> Results:
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
         teacher=pd.DataFrame(teachers),
         teacher_tests=pd.DataFrame(list(_tests(teachers)), columns=TEACHER_TESTS),
+        has_untested_teacher=project.uses_vlm and not project.params.teacher.tested,
         controls={m.name: list(m.controls) for m in project.methods if "controls" in vars(m)},
         rare_answers={
             step.task.name: notes
@@ -96,7 +98,12 @@ def _recorded(step: Step, file: Path, taught: list[type[Method]]) -> list[dict[s
     first = read_versioned(file, FORMAT_VERSION)
     others = first.pop("others", [])
     about = {"step": step.number, "task": step.task.name, "passes": passes}
-    return [about | own for own in (first, *others)]
+    names = Counter(own["name"] for own in (first, *others))
+    # One model may teach twice, with other settings.
+    return [
+        about | own | ({"name": f"{own['name']} ({n})"} if names[own["name"]] > 1 else {})
+        for n, own in enumerate((first, *others), 1)
+    ]
 
 
 def _tests(teachers: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

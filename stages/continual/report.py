@@ -47,7 +47,8 @@ class ContinualReporting(Reporting):
             [(row.image_key, row.split, row.group) for row in task.with_unlabelled]
             for task in tasks
         ]
-        return [self.project.code_of_methods, rows, self.project.params.demo]
+        params = self.project.params
+        return [self.project.code_of_methods, rows, params.demo, params.teacher.tested]
 
     def report(self) -> "Report":
         from logitbank.pipeline.report.continual import continual_report

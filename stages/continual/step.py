@@ -116,7 +116,7 @@ class Step:
     @cached_property
     def transfer_rows(self) -> list[Row]:
         count = self.project.params.transfer_settings.questions_per_frame
-        return transfer_rows(self.rows("train"), self.unlabelled(), count)
+        return transfer_rows(self.rows_with_unlabelled(self.splits), count)
 
     def rows_with_unlabelled(self, splits: Sequence[str]) -> list[Row]:
         """The rows of these splits, and with `train` the unlabelled frames."""

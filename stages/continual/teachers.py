@@ -185,8 +185,9 @@ class TransferTeacher(StepTeacher):
         return super().cached(transfer_reading(Store(self.store).teacher["kind"]))
 
     def answers(self) -> dict[str, str]:
-        own = {row.answer for row in self.step.rows("train")}
-        return {answer: text for answer, text in super().answers().items() if answer in own}
+        own = sorted({row.answer for row in self.step.rows("train")})
+        spellings = self.step.project.params.teacher.spellings
+        return {answer: spellings.get(answer, answer) for answer in own}
 
     def passes(self) -> dict[Path, TeacherPass]:
         passes = super().passes()

@@ -42,7 +42,6 @@ def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     """The same beside LMT++, in minutes: one encoder serves both, at two sizes of image."""
     teacher = {"model": defaults.ENCODER, "fitted": {"grid": 4, "size": 128, "folds": 2}}
     small = {"features": 1024, "analytic_share": 0.2}
-    taught = small | {"epoch_factor": 3}
     return transfer(tasks) | {
         "methods": [*(method.name for method in TRANSFER), LmtPlusPlus.name, FineTuning.name],
         "seeds": [0, 1, 2],
@@ -51,7 +50,7 @@ def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
         "transfer": {"teachers": [teacher]},
         "student": NEW_PROJECT["student"] | {"width": 64},
         "train": {"rate": 5e-3, "epochs": 40},
-        "options": {"lmt-recall": small, "lmt-transfer": taught, "lmt-self": taught},
+        "options": {"lmt-recall": small, "lmt-transfer": small | {"epoch_factor": 3}},
     }
 
 

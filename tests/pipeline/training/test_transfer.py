@@ -24,25 +24,37 @@ STUDENT = POOLING.model_copy(update={"width": 16, "dropout": 0})
 
 
 def frames(names, question=""):
-    return [replace(row, question=question, split="unlabelled") for row in made_up_rows(names, 1)]
+    return [
+        replace(row, question=question, answer="", split="unlabelled")
+        for row in made_up_rows(names, 1)
+    ]
 
 
 def test_each_frame_gets_the_tasks_questions_that_it_has_no_answer_to():
     train = [*made_up_rows("ab", 1), *made_up_rows("c", 3)]
-    rows = transfer_rows(train, [*frames("d"), *frames("e", "its own")], 16)
+    tested = replace(made_up_rows("b", 2)[1], split="test")
+    rows = transfer_rows([*train, tested, *frames("d"), *frames("e", "its own")], 16)
     asked = {frame[0].image[0]: {row.question for row in frame} for frame in by_frame(rows)}
     lacking, every = {"question 1", "question 2"}, {row.question for row in train}
-    assert asked == {"a": lacking, "b": lacking, "d": every, "e": every | {"its own"}}
+    assert asked == {"a": lacking, "b": {"question 2"}, "d": every, "e": every | {"its own"}}
     assert {row.answer for row in rows} == {""} and rows == in_fixed_order(rows)
 
 
 def test_common_questions_are_drawn_more_often_and_a_new_frame_moves_no_pair():
     train = [*made_up_rows(range(9), 1), *made_up_rows([9], 2)]
     unlabelled = frames(range(10, 1010))
-    rows = transfer_rows(train, unlabelled, 1)
+    rows = transfer_rows([*train, *unlabelled], 1)
     drawn = Counter(row.question for row in rows if row.split == "unlabelled")
     assert drawn.total() == 1000 and drawn["question 1"] == pytest.approx(1000 / 11, abs=25)
-    assert set(transfer_rows(train[::-1], unlabelled[:500], 1)) < set(rows)
+    assert set(transfer_rows([*train[::-1], *unlabelled[:500]], 1)) < set(rows)
+
+
+def test_a_reworded_question_moves_few_pairs():
+    train, unlabelled = made_up_rows("a", 200), frames(range(300))
+    reworded = [replace(train[0], question="another"), *train[1:]]
+    before, after = (set(transfer_rows([*own, *unlabelled], 16)) for own in (train, reworded))
+    assert len(before) == 300 * 16 and len(after - before) < 0.02 * len(before)
+    assert max(Counter(row.question for row in before).values()) < 2 * 300 * 16 / 200
 
 
 def test_a_drawn_row_is_of_the_frame_that_is_sent_with_it():

@@ -87,8 +87,8 @@ def test_a_change_pays_only_for_what_it_touches(taught, capsys):
 
 
 def test_gc_spares_all_that_a_run_needs_and_frees_a_teacher_that_is_gone(taught, model_folder):
-    assert run("gc", "--yes") == 0
     shards, runs, _ = banked()
+    assert run("gc", "--yes") == 0 and banked()[:2] == (shards, runs)
     assert sum(b'"fitted-head"' in content for content in runs.values()) == 2 * 3
     remove(Path("work/step-2/train/transfer"))
     assert run("gc", "--yes") == 0
@@ -123,9 +123,17 @@ def test_a_project_without_the_section_is_told_how_to_get_the_stage(project, cap
 
 
 def test_a_fitted_teacher_earns_its_share_of_chi_out_of_fold(project, model_folder):
-    set_params(teacher={"model": str(model_folder("dinov2")), "fitted": SMALL_HEADS})
+    fitted = {"model": str(model_folder("dinov2")), "fitted": SMALL_HEADS}
+    set_params(teacher=fitted | {"others": [fitted | {"fitted": SMALL_HEADS | {"grid": 1}}]})
     run_stages()
     step = step_of(2)
-    assert step.weights("lmt++", 0)["acc_llm"] == pytest.approx(Store(step.vlm_store).accuracy)
+    assert step.weights("lmt++", 0)["acc_llm_1"] == pytest.approx(Store(step.vlm_store).accuracy)
     assert read_json(step.teacher_file)["split"] == "out of fold"
-    assert [row["role"] for row in table("teachers-and-students")] == ["teacher", "student"]
+    names = [row["model"] for row in table("teachers-and-students")]
+    assert names == ["dinov2, fitted (1)", "dinov2, fitted (2)", "lmt++"]
+
+
+def test_the_control_follows_the_options_of_lmt_transfer(taught):
+    set_params(options={"lmt-transfer": {"epoch_factor": 5}, "lmt-self": {}})
+    assert run_of("lmt-self", 1).training == run_of("lmt-transfer", 1).training
+    assert run_of("lmt-self", 1).training.epochs == 5 * run_of("lmt-recall", 1).training.epochs
