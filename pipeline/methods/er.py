@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from logitbank.pipeline.settings import Count, MethodOptions, Positive
@@ -23,6 +24,7 @@ class ExperienceReplay(Method):
     name = "er"
     keeps = "a buffer of old rows: features, question and answer"
     Options = ReplayOptions
+    with_pooling = MappingProxyType({"rate_factor": 0.5})
     starts_plainly = True
     exemplar_free = False
 

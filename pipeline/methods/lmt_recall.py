@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
@@ -44,7 +45,7 @@ class LmtRecall(OnlineEwc):
     name = "lmt-recall"
     keeps = "for each task, a small network and a linear head; sums to route by; common questions"
     Options: ClassVar[type[RecallOptions]] = RecallOptions
-    with_pooling: ClassVar[Mapping[str, Any]] = {"strength": 0, "rehearsal": 0}
+    with_pooling = MappingProxyType({"strength": 0, "rehearsal": 0})
     starts_plainly = True
 
     @classmethod

@@ -1,6 +1,7 @@
 """Learning without Forgetting: cross-entropy, plus λ times distillation from the last student."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 
 from logitbank.pipeline.settings import DistillSettings, MethodOptions, Positive
 from logitbank.pipeline.training.method import Method
@@ -16,6 +17,7 @@ class LearningWithoutForgetting(Method):
     name = "lwf"
     keeps = "the last student"
     Options = LwfOptions
+    with_pooling = MappingProxyType({"strength": 1, "rate_factor": 0.1})
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from logitbank.pipeline.settings import MethodOptions, Positive, Share
@@ -23,6 +24,7 @@ class OnlineEwc(Method):
     name = "online-ewc"
     keeps = "the last student; one Fisher value for each weight"
     Options = OnlineOptions
+    with_pooling = MappingProxyType({"strength": 3000, "rate_factor": 0.3})
     starts_plainly = True
 
     def loss(self, student: Student, batch: Batch) -> Tensor:

@@ -35,6 +35,8 @@ def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
         "methods": [method.name for method in TRANSFER],
         "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
         "teacher": {"model": defaults.DINOV2},
+        # The best of this control's candidates, on this encoder.
+        "options": {"lmt-recall": {"strength": 300, "rehearsal": 0.3}},
     }
 
 
