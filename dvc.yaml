@@ -40,6 +40,19 @@ stages:
           persist: true
       - work/step-1/test/features:
           persist: true
+  cache-transfer-1:
+    cmd: logitbank cache-transfer --step 1
+    deps:
+      - work/inputs/code/cache-transfer.json
+      - work/inputs/transfer-1.json
+      - work/step-1/train/rows
+      - work/step-1/val/rows
+      - work/step-1/test/rows
+    outs:
+      - work/step-1/train/transfer:
+          persist: true
+      - work/step-1/transfer.json:
+          persist: true
   weights-1:
     cmd: logitbank weights --step 1
     deps:
@@ -60,6 +73,7 @@ stages:
       - work/inputs/code/train-student.json
       - work/step-1/train/rows
       - work/step-1/train/features
+      - work/step-1/train/transfer
       - work/step-1/weights.json
     params:
       - methods
@@ -114,6 +128,19 @@ stages:
           persist: true
       - work/step-2/test/features:
           persist: true
+  cache-transfer-2:
+    cmd: logitbank cache-transfer --step 2
+    deps:
+      - work/inputs/code/cache-transfer.json
+      - work/inputs/transfer-2.json
+      - work/step-2/train/rows
+      - work/step-2/val/rows
+      - work/step-2/test/rows
+    outs:
+      - work/step-2/train/transfer:
+          persist: true
+      - work/step-2/transfer.json:
+          persist: true
   cache-llm-2:
     cmd: logitbank cache-llm --step 2
     deps:
@@ -167,6 +194,7 @@ stages:
       - work/inputs/code/train-student.json
       - work/step-2/train/rows
       - work/step-2/train/features
+      - work/step-2/train/transfer
       - work/step-2/train/vlm
       - work/step-2/train/past
       - work/step-2/weights.json
@@ -229,6 +257,19 @@ stages:
           persist: true
       - work/step-3/test/features:
           persist: true
+  cache-transfer-3:
+    cmd: logitbank cache-transfer --step 3
+    deps:
+      - work/inputs/code/cache-transfer.json
+      - work/inputs/transfer-3.json
+      - work/step-3/train/rows
+      - work/step-3/val/rows
+      - work/step-3/test/rows
+    outs:
+      - work/step-3/train/transfer:
+          persist: true
+      - work/step-3/transfer.json:
+          persist: true
   cache-llm-3:
     cmd: logitbank cache-llm --step 3
     deps:
@@ -285,6 +326,7 @@ stages:
       - work/inputs/code/train-student.json
       - work/step-3/train/rows
       - work/step-3/train/features
+      - work/step-3/train/transfer
       - work/step-3/train/vlm
       - work/step-3/train/past
       - work/step-3/weights.json
@@ -331,18 +373,21 @@ stages:
       - work/step-1/floors.json
       - work/step-1/weights.json
       - work/step-1/evaluation.json
+      - work/step-1/transfer.json
       - work/step-1/test/rows
       - work/step-2/totals.json
       - work/step-2/floors.json
       - work/step-2/weights.json
       - work/step-2/evaluation.json
       - work/step-2/teacher.json
+      - work/step-2/transfer.json
       - work/step-2/test/rows
       - work/step-3/totals.json
       - work/step-3/floors.json
       - work/step-3/weights.json
       - work/step-3/evaluation.json
       - work/step-3/teacher.json
+      - work/step-3/transfer.json
       - work/step-3/test/rows
     params:
       - tasks

@@ -8,26 +8,41 @@ tasks: # in order; after you change the list, run `logitbank write-dvc`
     path: "data/demo/synthetic-bowel"
 features:
   encoder: "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
-  grid: 5 # patches along each side
-  size: null # images are resized to this side; null is the encoder's usual size
+  grid: 2 # patches along each side
+  size: 64 # images are resized to this side; null is the encoder's usual size
   text_encoder: null # of questions; with none, the student learns their words itself
-methods: ["lmt++", "lmt-recall", "ft"]
-seeds: [0]
+methods: ["lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft"]
+seeds: [0, 1, 2]
 teacher: # a change here scores the rows again
   model: "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3" # a hub name, a folder, a store, or a file in teachers/
   prompt: "Question: {question} Short answer:"
   precision: "float32" # float32, bfloat16 or int8; only float32 is exact
+  fitted: null # true fits heads on its states, as an image encoder always needs
   spellings: {} # answer: the text to score for it
   others: [] # more teachers, which share χ
+  tested: false # true scores test rows too, for the report
+transfer: # for lmt-transfer and lmt-self, which do not use `teacher`
+  teachers: # they share the weight by their accuracies
+    - model: "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e" # a hub name, a folder, a store, or a file in teachers/
+      prompt: "Question: {question} Short answer:"
+      precision: "float32" # float32, bfloat16 or int8; only float32 is exact
+      fitted: # true fits heads on its states, as an image encoder always needs
+        grid: 4 # patches along each side
+        size: 128 # of an encoder's images
+        states: "language" # language or tower; of a VLM
+        heads: 2 # trained on all the training rows, and averaged
+        folds: 2 # a further head without each, to measure it by
+        epochs: null # null is 24, or more for a small task
+  questions_per_frame: 16
 student:
-  kind: "light" # light, visualbert or visualbert-resmlp
-  width: 96
+  kind: "pooling" # pooling, light, visualbert or visualbert-resmlp
+  width: 64
   heads: 4
-  layers: 2
-  dropout: 0.1
+  layers: 1
+  dropout: 0.3
 train: # a task may have a `rate` and `epochs` of its own
-  rate: 0.001
-  epochs: 10
+  rate: 0.005
+  epochs: 40
   batch_size: 32
   schedule: "cosine" # cosine or constant
 distill: # a change here trains again, from the same scores
@@ -41,18 +56,33 @@ distill: # a change here trains again, from the same scores
   domain_share: 0.9 # θ_DS, as a share of 1 - alpha; θ_DI is the rest
   log_base: 2000.0 # N, in log_N of the imbalance ratio
 options: # a method not listed has its defaults
-  lmt++:
-    rate_factor: 0.1
-  lmt-recall:
+  lmt-transfer:
     rate_factor: 1.0
-    strength: 300.0
+    strength: 0.0
     decay: 1.0
     min_images: 5
     questions_per_image: 8
-    rehearsal: 0.3
-    features: 8192
+    rehearsal: 0.0
+    features: 1024
     ridge: 0.05
-    analytic_share: 0.5
+    analytic_share: 0.2
+    experts: true
+    transfer: 2.0
+    temperature: 2.0
+    epoch_factor: 3
+  lmt-recall:
+    rate_factor: 1.0
+    strength: 0.0
+    decay: 1.0
+    min_images: 5
+    questions_per_image: 8
+    rehearsal: 0.0
+    features: 1024
+    ridge: 0.05
+    analytic_share: 0.2
+    experts: true
+  lmt++:
+    rate_factor: 0.1
   ft:
     rate_factor: 0.1
 compute: # a change reruns nothing
