@@ -93,7 +93,8 @@ def test_gc_spares_all_that_a_run_needs_and_frees_a_teacher_that_is_gone(taught,
     remove(Path("work/step-2/train/transfer"))
     assert run("gc", "--yes") == 0
     assert banked()[0] == shards
-    set_params(transfer={"teachers": [str(model_folder("idefics3"))]})
+    vlm = str(model_folder("idefics3"))
+    set_params(transfer={"teachers": [vlm]}, teacher={"model": vlm, "fitted": None})
     run_stages()
     assert run("gc", "--yes") == 0
     assert not any(b'"fitted-head"' in content for content in banked()[1].values())

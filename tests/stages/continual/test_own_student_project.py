@@ -10,7 +10,16 @@ import pytest
 import tiny_encoders
 from helpers import edit_rows, flip_bit, holding, make_task, read_csv
 from PIL import Image
-from projects import cells_scored, rerun, run, run_dvc, run_stages, set_params, students_trained
+from projects import (
+    SMALL_HEADS,
+    cells_scored,
+    rerun,
+    run,
+    run_dvc,
+    run_stages,
+    set_params,
+    students_trained,
+)
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import question_key
@@ -66,7 +75,8 @@ def edit(file):
 
 
 def test_it_runs_under_every_method(own):
-    set_params(methods=list(METHODS))
+    teachers = [{"model": "clip", "fitted": SMALL_HEADS}]
+    set_params(methods=list(METHODS), transfer={"teachers": teachers})
     run_stages()
     assert {row["method"] for row in read_csv(Path("results/summary.csv"))} == set(METHODS)
     held = Checkpoint("work/step-2/models/er/seed-0").held_questions()
