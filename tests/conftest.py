@@ -143,10 +143,12 @@ def finished_project(tmp_path_factory, model_folder):
 
 
 @pytest.fixture(scope="session")
-def every_method_project(tmp_path_factory, finished_project):
+def every_method_project(tmp_path_factory, finished_project, model_folder):
     root = shutil.copytree(finished_project, tmp_path_factory.mktemp("every-method") / "project")
     with contextlib.chdir(root):
         set_params(methods=list(METHODS), options={method.name: RECALLING for method in TRANSFER})
+        shrink(Path(), model_folder("resnet"))
+        assert run("write-dvc") == 0
         run_stages()
     return root
 

@@ -54,7 +54,9 @@ def set_params(folder=Path(), **changes):
     """A dict is merged into its section; anything else replaces it."""
     params = load_yaml(folder / "params.yaml")
     for section, value in changes.items():
-        params[section] = {**params.get(section, {}), **value} if isinstance(value, dict) else value
+        params[section] = (
+            {**(params.get(section) or {}), **value} if isinstance(value, dict) else value
+        )
     save_yaml(folder / "params.yaml", params)
 
 
@@ -74,6 +76,10 @@ def start_project(folder, tasks, model_folder):
     methods = "--method", "lmt++", "--method", "ft"
     assert run("init", folder, *listed, *methods, "--teacher", model_folder("idefics3")) == 0
     shrink(folder, model_folder("resnet"))
+    # As a project of the first release is, which also spares the tests a stage of each step.
+    set_params(folder, transfer=None)
+    with contextlib.chdir(folder):
+        assert run("write-dvc") == 0
     return folder
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import pandas as pd
 
@@ -82,7 +82,7 @@ class Table:
 
     def csv(self) -> str:
         """With a column for each deviation, so that every number is a number."""
-        columns = []
+        columns: list[pd.Series[Any]] = []
         for n, name in enumerate(self.header):
             cells = [row[n] for row in self.rows]
             columns.append(

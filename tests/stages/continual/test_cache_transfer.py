@@ -114,10 +114,7 @@ def test_retire_leaves_no_transfer_row_state_or_head_and_the_project_goes_on(tau
 
 
 def test_a_project_without_the_section_is_told_how_to_get_the_stage(project, capsys):
-    params = load_yaml(Path("params.yaml"))
-    del params["transfer"]
-    save_yaml(Path("params.yaml"), params)
-    assert run("write-dvc") == 0 and "cache-transfer" not in Path("dvc.yaml").read_text()
+    assert "cache-transfer" not in Path("dvc.yaml").read_text()
     set_params(methods=["lmt-self"])
     assert run("survey") == 1 and "write-dvc" in capsys.readouterr().err
     assert run("write-dvc") == 0 and "cache-transfer-1" in Path("dvc.yaml").read_text()
