@@ -55,7 +55,8 @@ class ContinualReporting(Reporting):
         from logitbank.stages.continual.costs import student_costs
 
         results = self._results
-        costs = student_costs(self.project, results.compared)
+        # A student is timed only to be set beside a teacher.
+        costs = student_costs(self.project, results.compared if len(results.teacher_tests) else [])
         return continual_report(replace(results, costs=costs))
 
     def show(self) -> None:

@@ -89,10 +89,13 @@ def test_new_weights_score_that_teacher_again_and_a_move_or_a_new_name_does_not(
     assert cells_scored(capsys.readouterr().err) == 0
 
     save_file({"words.weight": torch.randn(256, 48)}, "teachers/teacher.safetensors")
-    cells = len(Store(STORES[0]).keys) * len(Store(STORES[0]).labels)
+    rows = len(Store(STORES[0]).keys) + len(read_task(step_of(2).task_folder).split("test"))
+    cells = rows * len(Store(STORES[0]).labels)
     assert [f"{cells} to do" in line for line in planned(capsys)] == [True, False, False]
     assert {"cache-llm-2", "train-student-2"} <= set(repro())
-    assert cells_scored(capsys.readouterr().err) == cells
+    assert (
+        cells_scored(capsys.readouterr().err) == Store(STORES[0]).read(Store(STORES[0]).keys).size
+    )
 
 
 def test_gc_keeps_them_without_running_their_code_and_frees_one_that_was_dropped(finished):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 from helpers import files_in
-from projects import repro, run, set_params
+from projects import model, repro, run, run_of, set_params
 
 from logitbank.cache.files import read_json, remove
 from logitbank.stages.continual.params import ContinualParams
@@ -128,8 +128,14 @@ LVLM_CHANGES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """Work that is done twice takes another time, which is no stale result."""
+    monkeypatch.setattr("logitbank.pipeline.report.teaching._milliseconds", lambda _: "some")
+
+
 def test_every_section_that_decides_a_result_is_changed_below():
-    assert set(ContinualParams.model_fields) == {*dict(CONTINUAL_CHANGES), "compute"}
+    assert set(ContinualParams.model_fields) == {*dict(CONTINUAL_CHANGES), "transfer", "compute"}
     assert set(LvlmParams.model_fields) == {*dict(LVLM_CHANGES), "kind"}
 
 
@@ -170,3 +176,9 @@ def test_a_change_to_a_continual_project_leaves_nothing_stale(small, section, va
 def test_a_change_to_an_lvlm_project_leaves_nothing_stale(small_lvlm, model_folder, section, value):
     given = [str(model_folder("idefics3"))] if section == "rivals" else small_lvlm.client
     assert stale_after(section, value or given) == []
+
+
+def test_a_change_to_the_transfer_rows_leaves_nothing_stale(taught):
+    set_params(transfer={"questions_per_frame": 2})
+    assert {"cache-transfer-1", "train-student-1", "train-student-2", "report"} <= set(repro())
+    assert model("lmt-transfer", 2).run == run_of("lmt-transfer", 2).key
