@@ -39,6 +39,8 @@ class Evaluate(StepStage):
         for method, seed in self.project.runs:
             run = {"method": method.name, "seed": seed}
             student = step.checkpoint(method.name, seed)
+            # So that the report, which times the students, runs again whenever one has changed.
+            records.setdefault("students", []).append(run | {"run": student.run})
             if notes := student.about.get("notes"):
                 records.setdefault("notes", []).append(run | notes)
             for (task, split), (rows, features) in held_out.items():

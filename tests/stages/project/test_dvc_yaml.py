@@ -128,12 +128,6 @@ LVLM_CHANGES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def untimed(monkeypatch):
-    """Work that is done twice takes another time, which is no stale result."""
-    monkeypatch.setattr("logitbank.pipeline.report.teaching._milliseconds", lambda _: "some")
-
-
 def test_every_section_that_decides_a_result_is_changed_below():
     assert set(ContinualParams.model_fields) == {*dict(CONTINUAL_CHANGES), "transfer", "compute"}
     assert set(LvlmParams.model_fields) == {*dict(LVLM_CHANGES), "kind"}
