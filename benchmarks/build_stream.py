@@ -23,7 +23,11 @@ LONG_SIDE = 320
 
 def radiology(source: Source) -> Source:
     """Every other image, and the answers with 40 training rows or more. Its `val` set tests."""
-    train, test = ([f for f in source.frames if f.split == split] for split in ("train", "val"))
+    closed = [
+        replace(frame, pairs=[p for p in frame.pairs if p.columns["type"] != "abnormality"])
+        for frame in source.frames
+    ]
+    train, test = ([f for f in closed if f.split == split] for split in ("train", "val"))
     counts = Counter(pair.answer for frame in train for pair in frame.pairs)
     parts = {"train": train[::2][:-200], "val": train[::2][-200:], "test": test[::2]}
     frames = [

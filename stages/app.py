@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -83,8 +84,19 @@ for panel, commands in PANELS.items():
         app.command(command.__name__.strip("_").replace("_", "-"), rich_help_panel=panel)(command)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("logitbank", version("logitbank"))
+        raise typer.Exit
+
+
+VERSION = typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+
+
 @app.callback()
-def _wait_for_retirement(context: typer.Context) -> None:
+def _before_command(context: typer.Context, _: Annotated[bool, VERSION] = False) -> None:
     from logitbank.cache.bank import project_home
     from logitbank.stages.project.layout import RETIRING
 

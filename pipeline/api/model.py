@@ -14,8 +14,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.images import as_shown, open_image
-from logitbank.pipeline.data.rows import Row, pieces, tidy
-from logitbank.pipeline.metrics import scores
+from logitbank.pipeline.data.rows import Row, pieces, scores_on, tidy
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoder import Encoder, EncoderSpec
@@ -82,7 +81,7 @@ class Model:
     def evaluate(self, rows: Sequence[Row], *, bank: Path | str | None = None) -> dict[str, float]:
         """`accuracy` and `macro_f1`. An answer that the student never met counts as wrong."""
         table = self.predict(rows, bank=bank)
-        return scores(list(table["answer"]), list(table["prediction"]))
+        return scores_on(rows, list(table["prediction"]))
 
     def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Chances]:
         import torch

@@ -10,8 +10,10 @@ from PIL import Image, ImageOps
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import bytes_digest
 from logitbank.pipeline.data import task as tasks
+from logitbank.pipeline.data.cells import ALSO_ACCEPTED
 from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.table import as_json
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.data.writing import new_task, write_rows
 
@@ -65,6 +67,8 @@ def _cell(column: object, value: Any) -> str:
 
     if column in ("question", "answer") and pd.api.types.is_list_like(value):
         raise LogitbankError(f"A row's {column} is {value!r}. Give one piece of text.")
+    if column == ALSO_ACCEPTED and pd.api.types.is_list_like(value):
+        return as_json([str(answer) for answer in value])
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     # A column with a gap in it turns 2 into 2.0.

@@ -1,5 +1,6 @@
 """The meaning of the cells in a task's table."""
 
+import json
 import math
 import re
 import unicodedata
@@ -10,7 +11,10 @@ from logitbank.pipeline.data.rows import UNLABELLED, Box, answer_name, tidy
 
 REQUIRED = ("image", "question", "answer")
 CORNERS = ("x1", "y1", "x2", "y2")
-OPTIONAL = ("split", "group", *CORNERS)
+ALSO_ACCEPTED = "also_accepted"
+OPTIONAL = ("split", "group", ALSO_ACCEPTED, *CORNERS)
+# Read from among the other columns, since some tables keep their split under this name.
+TYPE = "type"
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
@@ -46,6 +50,29 @@ def answer_of(cells: dict[str, str]) -> str:
             "quotes, or end it with '?'"
         )
     return _limited("answer", answer_name(cells["answer"]), limits.ANSWER_CHARACTERS)
+
+
+def also_accepted_of(cells: dict[str, str]) -> tuple[str, ...]:
+    if not (text := cells.get(ALSO_ACCEPTED)):
+        return ()
+    if (listed := listed_answers(text)) is None:
+        raise LogitbankError(f"{ALSO_ACCEPTED} must be a JSON list of text, or text with # between")
+    return tuple(sorted({*map(answer_name, listed)} - {"", answer_name(cells.get("answer", ""))}))
+
+
+def listed_answers(text: str) -> list[str] | None:
+    """From a JSON list, or from text with `#` between the answers, as VQA-Med has."""
+    try:
+        listed = json.loads(text) if text.startswith("[") else text.split("#")
+    except ValueError:
+        return None
+    is_text = all(isinstance(answer, str | int | float) for answer in listed)
+    return list(map(str, listed)) if is_text else None
+
+
+def type_of(others: dict[str, str]) -> str:
+    name = answer_name(others.get(TYPE, ""))
+    return "" if name in SPLIT_NAMES else name
 
 
 def split_of(cells: dict[str, str]) -> str | None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from logitbank.pipeline.data.leaks import find_leaks
 from logitbank.pipeline.data.prepared import question_only_scores
+from logitbank.pipeline.data.problems import Problem
 from logitbank.pipeline.data.rows import Row, grouped, in_split
-from logitbank.pipeline.data.task import Problem, Task
+from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.weights import imbalance_ratio
 
@@ -36,8 +37,10 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
                 "split": task.how_split,
                 "overlap": leaks.allowed,
                 "answers": dict(task.listed_answers.most_common()),
+                "types": dict(Counter(row.type for row in task.rows if row.type).most_common()),
                 "imbalance": imbalance_ratio(counts) if train else None,
                 "question_only_accuracy": floor["accuracy"] if floor else None,
+                "unanswerable": len(_unanswerable(test, known)),
                 "errors": [asdict(problem) for problem in [*task.problems, *leaks.errors]],
                 "warnings": [asdict(problem) for problem in doubts],
                 "notes": [asdict(problem) for problem in _notes(task, train, test, known)],
@@ -50,11 +53,16 @@ def _contradictions(rows: Sequence[Row]) -> Iterator[Problem]:
     first: dict[str, Row] = {}
     for row in rows:
         if (other := first.setdefault(row.key, row)).answer != row.answer:
-            yield Problem(
-                row.line,
-                f"the answer {row.answer!r} contradicts {other.answer!r} on line {other.line}, "
+            yield Problem.at(
+                row,
+                "a second answer to the same image and question",
+                f"the answer {row.answer!r} contradicts {other.answer!r} on {other.where}, "
                 "for the same image and question",
             )
+
+
+def _unanswerable(test: list[Row], known: set[str]) -> list[Row]:
+    return [row for row in test if known.isdisjoint([row.answer, *row.also_accepted])]
 
 
 def _notes(task: Task, train: list[Row], test: list[Row], known: set[str]) -> Iterator[Problem]:
@@ -67,7 +75,7 @@ def _notes(task: Task, train: list[Row], test: list[Row], known: set[str]) -> It
             f"the drawn split holds out the video or image of {task.left_out[0].image}, so "
             f"{counted(len(task.left_out), 'unlabelled row')} will be left out",
         )
-    unseen = [row for row in test if row.answer not in known]
-    for answer, rows in grouped(unseen, lambda row: row.answer).items():
+    for answer, rows in grouped(_unanswerable(test, known), lambda row: row.answer).items():
         wrong = f"so {counted(len(rows), 'test row')} will count as wrong"
-        yield Problem(rows[0].line, f"no training row so far has the answer {answer!r}, {wrong}")
+        message = f"no training row so far has the answer {answer!r}, {wrong}"
+        yield Problem.at(rows[0], "a test answer that no training row has", message)

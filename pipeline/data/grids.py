@@ -1,57 +1,50 @@
-"""Each kind of table file as a grid: rows of cells, each row with its line number."""
+"""Each kind of table file as a grid: rows of cells, each row with its number."""
 
 import csv
 import io
-import json
+import itertools
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.json_shapes import Fields, Unreadable, record_lists, rows_in
 from logitbank.pipeline.data.spreadsheet import unguarded
-from logitbank.pipeline.data.text import read_lines, read_text
+from logitbank.pipeline.data.text import json_values, read_text
 
 Grid = Iterator[tuple[int, Sequence[Any]]]
 DELIMITED = (".csv", ".tsv", ".txt")
 DELIMITERS = ",;\t|"
 # Read after a file's last line. It ends up inside a cell if a quote was left open.
 END = "\uffff"
+LINE, RECORD = "line", "record"
+# Read so many at a time, as each may hold an image.
+PARQUET_ROWS = 256
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    """Stands for a cell whose value cannot be told."""
+def grids(path: Path, required: Sequence[str]) -> tuple[list[Grid], str]:
+    """One for each delimiter, sheet or list, of which the header will tell which is meant.
 
-    reason: str
-
-
-def grids(path: Path) -> list[Grid]:
-    """One for each delimiter or sheet. The header will tell which is meant."""
+    With them comes what the rows' numbers count.
+    """
     suffix = path.suffix.lower()
     if suffix in DELIMITED:
         lines = io.StringIO(read_text(path)).readlines()
-        return [_delimited(path, lines, delimiter) for delimiter in DELIMITERS]
-    if suffix == ".jsonl":
-        return [_objects(path, [(n, parse_json(path, line, n)) for n, line in read_lines(path)])]
-    if suffix == ".json":
-        found = parse_json(path, read_text(path))
-        values = found.values() if isinstance(found, dict) else [found]
-        return [_objects(path, enumerate(rows, 1)) for rows in values if isinstance(rows, list)]
+        return [_delimited(path, lines, delimiter) for delimiter in DELIMITERS], LINE
+    if suffix in (".json", ".jsonl"):
+        if len(values := json_values(path)) != 1:
+            return [_objects(path, values, required)], LINE
+        try:
+            lists = record_lists(values[0][1], required)
+        except LogitbankError as error:
+            raise LogitbankError(f"{path} is not a table: {error}.") from None
+        return [_objects(path, enumerate(records, 1), required) for records in lists], RECORD
     if suffix == ".parquet":
-        return [_objects(path, enumerate(_parquet(path), 1))]
+        return [_objects(path, enumerate(_parquet(path), 1), required, PARQUET_ROWS)], RECORD
     if suffix == ".xlsx":
-        return _sheets(path)
+        return _sheets(path), LINE
     raise LogitbankError(f"{path} must be a .csv, .tsv, .jsonl, .json, .xlsx or .parquet file.")
-
-
-def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise LogitbankError(f"{path}, line {line}, is not JSON: {error.msg}.") from None
 
 
 def _delimited(path: Path, lines: list[str], delimiter: str) -> Grid:
@@ -66,21 +59,35 @@ def _delimited(path: Path, lines: list[str], delimiter: str) -> Grid:
         raise LogitbankError(f"{path}, line {line}: {error}. Look for a stray quote.") from None
 
 
-def _objects(path: Path, numbered: Iterable[tuple[int, Any]]) -> Grid:
-    rows = list(numbered)
-    names = list(dict.fromkeys(name for _, row in rows if isinstance(row, dict) for name in row))
+def _objects(
+    path: Path,
+    records: Iterable[tuple[int, Any]],
+    required: Sequence[str],
+    named_by: int | None = None,
+) -> Grid:
+    """The header has the fields of all the rows, or of the first `named_by`."""
+
+    def numbered_rows() -> Iterator[tuple[int, Fields]]:
+        for number, record in records:
+            if not isinstance(record, dict):
+                raise LogitbankError(f"{path}: entry {number} is not an object with named fields.")
+            yield from ((number, row) for row in rows_in(record, required))
+
+    rows = numbered_rows()
+    first = list(itertools.islice(rows, named_by))
+    names = list(dict.fromkeys(name for _, row in first for name in row))
     yield 0, names
-    for number, row in rows:
-        if not isinstance(row, dict):
-            raise LogitbankError(f"{path}: entry {number} is not an object with named fields.")
+    for number, row in itertools.chain(first, rows):
         yield number, [row.get(name) for name in names]
 
 
-def _parquet(path: Path) -> list[dict[str, Any]]:
+def _parquet(path: Path) -> Iterator[Fields]:
     import pyarrow.parquet
 
     try:
-        return pyarrow.parquet.read_table(path).to_pylist()
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(PARQUET_ROWS):
+                yield from batch.to_pylist()
     except ValueError as error:
         raise LogitbankError(f"{path} is not a Parquet file: {error}") from None
 

@@ -10,14 +10,27 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest
-from logitbank.pipeline.data import bit_depth, limits, pages
+from logitbank.pipeline.data import bit_depth, dicom, limits, pages
 from logitbank.pipeline.data.rows import Row
 
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
-VIDEO_SUFFIXES = {".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv"}
+IMAGE_SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".gif",
+    *dicom.SUFFIXES,
+}
+VIDEO_SUFFIXES = {
+    *(".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv"),
+    *(".flv", ".m2ts", ".mts", ".ts", ".vob"),
+}
 # Raise this when a file gets another key or is newly refused, so that remembered keys are made
 # again. An image whose pixels change needs a new key as well, or its old cells would be reused.
-READING_VERSION = 3
+READING_VERSION = 4
 RESCALED_MASK = int(digest("rescaled"), 16)
 # What Pillow raises for a damaged file.
 DAMAGE = (OSError, SyntaxError, ValueError, KeyError, struct.error, Image.DecompressionBombError)
@@ -27,6 +40,10 @@ def read_image(path: Path) -> tuple[Image.Image, str]:
     """Upright 8-bit RGB, with anything transparent laid on white, and its key."""
     try:
         content = path.read_bytes()
+        if dicom.is_dicom(content):
+            # Known by its pixels, so that making it anonymous does not make it another image.
+            image = dicom.shown(content, limits.IMAGE_PIXELS).convert("RGB")
+            return image, digest(["dicom", image.size, bytes_digest(image.tobytes())])
         image, is_rescaled = _decode(content)
     except FileNotFoundError:
         raise LogitbankError(f"the image {path} is missing") from None
@@ -49,6 +66,17 @@ def twin_key(key: str) -> str:
 
 def open_image(path: Path) -> Image.Image:
     return read_image(path)[0]
+
+
+def copy_of(path: Path) -> tuple[bytes, str]:
+    """What to write in a task, and a suffix to add to its name. DICOM goes in without its tags."""
+    content = path.read_bytes()
+    if not dicom.is_dicom(content):
+        return content, ""
+    image = open_image(path)
+    is_grey = image.convert("L").convert("RGB") == image
+    (image.convert("L") if is_grey else image).save(png := io.BytesIO(), "PNG")
+    return png.getvalue(), ".png"
 
 
 def as_shown(image: Image.Image) -> Image.Image:

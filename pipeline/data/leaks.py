@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.problems import Problem
 from logitbank.pipeline.data.rows import UNLABELLED
 from logitbank.pipeline.data.splits import Overlap, overlaps
-from logitbank.pipeline.data.task import OVERLAP_NOTE, Problem, Task, list_problems
+from logitbank.pipeline.data.task import OVERLAP_NOTE, Task, list_problems
 
 
 @dataclass
@@ -84,7 +85,8 @@ def _lines(overlap: Overlap, from_held_out: bool) -> Iterator[Problem]:
         row, other = pair if from_held_out else reversed(pair)
         what = f"group {row.group!r}" if overlap.unit == "group" else f"image {row.image}"
         task = "" if other.folder == row.folder else f" of {other.folder}"
-        where = f"on line {other.line}{task}" if other.line else f"among the rows{task}"
+        where = f"on {other.where}{task}" if other.line else f"among the rows{task}"
         if other.split == UNLABELLED:
             where = f"as {other.image} {where}"
-        yield Problem(row.line, f"the {row.split} {what} is in {other.split} too, {where}")
+        message = f"the {row.split} {what} is in {other.split} too, {where}"
+        yield Problem.at(row, f"a held-out {overlap.unit} that is in another split", message)

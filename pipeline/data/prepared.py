@@ -8,13 +8,14 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
-from logitbank.pipeline.data.rows import SPLITS, UNLABELLED, Row, grouped, in_split
+from logitbank.pipeline.data.rows import SPLITS, UNLABELLED, Row, grouped, in_split, scores_on
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.task import Task
-from logitbank.pipeline.metrics import scores
 
 FORMAT_VERSION = 1
-COLUMNS = ("image", "image_key", "question", "answer", "group", "group_inferred")
+COLUMNS = ("image", "image_key", "question", "answer")
+# With the value that each has in a file that lacks it.
+LATER_COLUMNS = {"group": "", "group_inferred": False, "type": "", "also_accepted": ()}
 
 
 class Prepared:
@@ -55,11 +56,12 @@ class Prepared:
     def _rows_in(self, file: Path, split: str, images: Path) -> list[Row]:
         columns = self._read(file)
         count = len(columns["image"])
-        columns = {"group": [""] * count, "group_inferred": [False] * count, **columns}
-        cells = zip(*(columns[name] for name in COLUMNS), strict=True)
+        columns = {name: [value] * count for name, value in LATER_COLUMNS.items()} | columns
+        columns["also_accepted"] = map(tuple, columns["also_accepted"])
+        names = [*COLUMNS, *LATER_COLUMNS]
         return [
-            Row(images, image, key, asked, answer, split, group, group_inferred=inferred)
-            for image, key, asked, answer, group, inferred in cells
+            Row(images, split=split, **dict(zip(names, cells, strict=True)))
+            for cells in zip(*(columns[name] for name in names), strict=True)
         ]
 
     def answer_counts(self) -> Counter[str]:
@@ -85,7 +87,7 @@ class Prepared:
 
 
 def _write_rows(file: Path, rows: Sequence[Row]) -> None:
-    columns = {column: [getattr(row, column) for row in rows] for column in COLUMNS}
+    columns = {name: [getattr(row, name) for row in rows] for name in (*COLUMNS, *LATER_COLUMNS)}
     write_sealed(file, columns, FORMAT_VERSION)
 
 
@@ -95,8 +97,7 @@ def question_only_scores(training: Sequence[Row], held_out: Sequence[Row]) -> di
     guesses = {question: _commonest_answer(rows) for question, rows in asked.items()}
     otherwise = _commonest_answer(training)
     predicted = [guesses.get(row.question, otherwise) for row in held_out]
-    truth = [row.answer for row in held_out]
-    return {**scores(truth, predicted), "predictions": predicted} if held_out else None
+    return {**scores_on(held_out, predicted), "predictions": predicted} if held_out else None
 
 
 def _commonest_answer(rows: Sequence[Row]) -> str:

@@ -2,13 +2,14 @@
 
 import itertools
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, get_args
 
 from logitbank.cache.keys import question_key, row_key
 from logitbank.pipeline.defaults import Split
+from logitbank.pipeline.metrics import scores
 
 SPLITS: tuple[str, ...] = get_args(Split)
 # The split of a frame that has no answer. It is kept apart from held-out rows as `train` is.
@@ -29,6 +30,9 @@ class Row:
     box: Box | None = None
     line: int | None = None
     group_inferred: bool = False
+    type: str = ""  # of the question, such as open or closed
+    also_accepted: tuple[str, ...] = ()
+    unit: str = "line"  # what `line` counts
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -37,6 +41,14 @@ class Row:
     @property
     def path(self) -> Path:
         return self.folder / self.image
+
+    @property
+    def where(self) -> str:
+        return f"{self.unit} {self.line}"
+
+    def truth_for(self, prediction: str) -> str:
+        """The answer that a prediction is marked against: itself, if the row accepts it."""
+        return prediction if prediction in self.also_accepted else self.answer
 
     @property
     def question_key(self) -> str:
@@ -56,6 +68,11 @@ def tidy(text: str) -> str:
 def answer_name(text: str) -> str:
     """What an answer is known by, across tasks and spellings."""
     return tidy(text.lower().replace("_", " "))
+
+
+def scores_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, float]:
+    truth = [row.truth_for(own) for row, own in zip(rows, predicted, strict=True)]
+    return scores(truth, predicted)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:

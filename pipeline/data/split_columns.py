@@ -37,6 +37,23 @@ RENAME = "If it is not the split, take the column out, or add one named `split`.
 
 def given_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     """Where the split is from, in words, and each record's."""
+    if given := column_splits(records):
+        return given
+    if splits := _folder_splits(records):
+        return "the names of the images' folders", splits
+    if splits := _file_splits(records):
+        return "the names of the images", splits
+    for name, values in other_columns(records).items():
+        if _may_be_split(name, set(values) - {""}):
+            raise LogitbankError(
+                f"The column `{name}` looks like a split, but does not say which rows are for "
+                f"testing. Write train, val or test in it. {RENAME}"
+            )
+    return None
+
+
+def column_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
+    """The same, from the records' other columns alone."""
     columns = other_columns(records)
     found = {
         f"the column `{name}`": _spelled_splits(name, values, records)
@@ -47,19 +64,7 @@ def given_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     # One value divides nothing. It counts only where it keeps the rows from being trained on.
     dividing = {source: splits for source, splits in found.items() if len(set(splits)) > 1}
     found = dividing or {source: splits for source, splits in found.items() if splits[0] != "train"}
-    if found:
-        return _agreed(found, records)
-    if splits := _folder_splits(records):
-        return "the names of the images' folders", splits
-    if splits := _file_splits(records):
-        return "the names of the images", splits
-    for name, values in columns.items():
-        if _may_be_split(name, set(values) - {""}):
-            raise LogitbankError(
-                f"The column `{name}` looks like a split, but does not say which rows are for "
-                f"testing. Write train, val or test in it. {RENAME}"
-            )
-    return None
+    return _agreed(found, records) if found else None
 
 
 def split_of_folder(name: str) -> str | None:
@@ -105,7 +110,7 @@ def _spelled_splits(name: str, values: list[str], records: Sequence[Record]) -> 
     meanings = {value: _meaning(name, value) for value in set(values)}
     if odd := [n for n, value in enumerate(values) if not meanings[value]]:
         raise LogitbankError(
-            f"The column `{name}` looks like the split, but line {records[odd[0]].line} has "
+            f"The column `{name}` looks like the split, but {records[odd[0]].where} has "
             f"{values[odd[0]]!r}. Write train, val or test in each row ({len(odd):,} to mend). "
             f"{RENAME}"
         )
@@ -133,7 +138,7 @@ def _flagged_splits(
         meant = [*{flags[name] for name in flags if said[name]}] or unflagged[:1]
         if None in said.values() or len(meant) != 1:
             raise LogitbankError(
-                f"On line {record.line}, no one split follows from {source}. Write true or false "
+                f"On {record.where}, no one split follows from {source}. Write true or false "
                 f"in each row, and true at most once. {RENAME}"
             )
         splits.append(meant[0])
@@ -147,7 +152,7 @@ def _agreed(found: dict[str, list[str]], records: Sequence[Record]) -> tuple[str
         for record, one, another in zip(records, splits, theirs, strict=True):
             if one != another:
                 raise LogitbankError(
-                    f"Both {source} and {other} look like the split, and line {record.line} is "
+                    f"Both {source} and {other} look like the split, and {record.where} is "
                     f"{one} by one and {another} by the other. Give the right split in a column "
                     "named `split`."
                 )
@@ -181,6 +186,6 @@ def _folder_splits(records: Sequence[Record]) -> list[str]:
         stray = records[splits.index("")]
         raise LogitbankError(
             f"Folders named {' and '.join(sorted(named))} look like the split, but the image on "
-            f"line {stray.line} is in no such folder. Give the split in a column named `split`."
+            f"{stray.where} is in no such folder. Give the split in a column named `split`."
         )
     return splits

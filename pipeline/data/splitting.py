@@ -143,7 +143,7 @@ def _with_sequences(rows: Sequence[Row], sequences: dict[str, str]) -> list[Row]
 def _obstacle(rows: Sequence[Row], marks: Marks, sequences: dict[str, str]) -> str:
     if loose := [row for row in rows if not row.group and row.image_key in sequences]:
         return (
-            f"The image {loose[0].image} on line {loose[0].line} is one frame of a sequence, but "
+            f"The image {loose[0].image} on {loose[0].where} is one frame of a sequence, but "
             f"has nothing in {marks.group}. Fill in its group, and that of the other frames "
             f"({len(loose):,} to mend)."
         )

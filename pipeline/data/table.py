@@ -2,19 +2,37 @@
 
 import datetime
 import itertools
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.grids import DELIMITED, DELIMITERS, END, Grid, Unreadable, grids
+from logitbank.pipeline.data.cells import ALSO_ACCEPTED
+from logitbank.pipeline.data.grids import DELIMITED, DELIMITERS, END, LINE, Grid, grids
+from logitbank.pipeline.data.json_shapes import Unreadable
 from logitbank.pipeline.data.rows import tidy
 
 # A spreadsheet may have a title and notes above its header.
 HEADER_WITHIN = 20
 NOT_TEXT = (Unreadable, list, dict, bytes)
+# Given a cell that is not text, it gives one that is, or that it could not read.
+CellReader = Callable[[Any], Any]
+
+
+class MissingColumnError(LogitbankError):
+    def __init__(self, path: Path, absent: list[str], header: list[str]) -> None:
+        super().__init__(path, absent, header)
+        self.absent, self.header = absent, header
+        self.finding = (
+            f"{path} has no column named {' or '.join(map(repr, absent))}. "
+            f"Its header reads: {', '.join(header)}."
+        )
+
+    def __str__(self) -> str:
+        return f"{self.finding} Rename the column."
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,13 +42,23 @@ class Record:
     fault: str | None = None
     # The cells of the columns that were not asked for.
     others: dict[str, str] = field(default_factory=dict)
+    unit: str = LINE  # what `line` counts
+
+    @property
+    def where(self) -> str:
+        return f"{self.unit} {self.line}"
 
 
 def read_table(
-    path: Path, required: Sequence[str], optional: Sequence[str] = ()
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    readers: Mapping[str, CellReader] | None = None,
 ) -> Iterator[Record]:
     """The rows' cells in the named columns, which are matched in any case."""
-    header, rows = _below_header(path, required)
+    readings, unit = grids(path, required)
+    header, rows = _below_header(path, readings, required)
+    readers = {ALSO_ACCEPTED: as_json, **(readers or {})}
     wanted = [name for name in (*required, *optional) if name in header]
     if repeated := [name for name in wanted if header.count(name) > 1]:
         raise LogitbankError(f"{path} has two columns named {repeated[0]!r}. Keep one.")
@@ -43,14 +71,26 @@ def read_table(
     is_delimited = path.suffix.lower() in DELIMITED
     for line, cells in rows:
         texts = [_text(cell) for cell in cells] + [""] * (width - len(cells))
-        if any(texts):
-            own = {name: cells[n] for name, n in places.items() if n < len(cells)}
-            fault = _misquoted(texts, width) if is_delimited else _mistyped(own)
-            others = {
-                name: "" if n < len(cells) and isinstance(cells[n], NOT_TEXT) else texts[n]
-                for name, n in rest.items()
-            }
-            yield Record(line, {name: texts[n] for name, n in places.items()}, fault, others)
+        own = {name: texts[n] for name, n in places.items()}
+        if is_delimited:
+            fault = _misquoted(texts, width)
+        else:
+            values = {name: cells[n] for name, n in places.items() if n < len(cells)}
+            for name in readers.keys() & values.keys():
+                if isinstance(values[name], list | dict | bytes):
+                    values[name] = readers[name](values[name])
+                    own[name] = _text(values[name])
+            fault = _mistyped(values)
+        if fault or any(texts) or any(own.values()):
+            yield Record(line, own, fault, {name: texts[n] for name, n in rest.items()}, unit)
+
+
+def as_json(cell: Any) -> str:
+    """Empty for what JSON cannot hold, such as an image."""
+    try:
+        return json.dumps(cell, ensure_ascii=False)
+    except TypeError:
+        return ""
 
 
 def other_columns(records: Sequence[Record]) -> dict[str, list[str]]:
@@ -69,10 +109,14 @@ def sound_records(
 def require_sound(path: Path, record: Record, required: Sequence[str]) -> None:
     faults = [f"the {name} is empty" for name in required if not record.cells[name]]
     if record.fault or faults:
-        raise LogitbankError(f"{path}, line {record.line}: {record.fault or faults[0]}.")
+        raise LogitbankError(f"{path}, {record.where}: {record.fault or faults[0]}.")
 
 
 def _text(cell: Any) -> str:
+    if isinstance(cell, str):
+        return cell.strip()
+    if isinstance(cell, NOT_TEXT):
+        return as_json(cell) if cell else ""
     if isinstance(cell, float):
         # A column with a gap in it turns 2 into 2.0, and the gap into NaN.
         return "" if math.isnan(cell) else str(int(cell) if cell.is_integer() else cell)
@@ -80,6 +124,8 @@ def _text(cell: Any) -> str:
 
 
 def _misquoted(texts: list[str], width: int) -> str | None:
+    if len(texts) == width and "\n" not in "".join(texts):
+        return None
     if any(text.endswith(END) for text in texts):
         return "a double quote is never closed, and takes in the rows below it"
     if any(texts[width:]):
@@ -101,13 +147,17 @@ def _mistyped(cells: dict[str, Any]) -> str | None:
         if isinstance(cell, Unreadable):
             return f"the {name} is {cell.reason}"
         if isinstance(cell, list | dict | bytes):
+            if name == "image" and not isinstance(cell, list):
+                return "the image is inside the table; `logitbank import table` writes it out"
             return f"the {name} is a {type(cell).__name__}; give one piece of text"
     return None
 
 
-def _below_header(path: Path, required: Sequence[str]) -> tuple[list[str], Grid]:
+def _below_header(
+    path: Path, readings: list[Grid], required: Sequence[str]
+) -> tuple[list[str], Grid]:
     candidates = []
-    for grid in grids(path):
+    for grid in readings:
         best: tuple[int, list[str], Grid] | None = None
         for _, cells in itertools.islice(grid, HEADER_WITHIN):
             names = [tidy(_text(cell)).lower() for cell in cells]
@@ -122,10 +172,7 @@ def _below_header(path: Path, required: Sequence[str]) -> tuple[list[str], Grid]
         raise LogitbankError(f"{path} is empty. It needs the columns {', '.join(required)}.")
     found, header, rows = max(candidates, key=lambda c: (c[0], len(c[1])))
     if absent := [name for name in required if name not in header]:
-        raise LogitbankError(
-            f"{path} has no column named {' or '.join(map(repr, absent))}. Its header reads: "
-            f"{', '.join(header)}. Rename the column, or use `logitbank import table`."
-        )
+        raise MissingColumnError(path, absent, header)
     # A table of one column reads the same with any delimiter.
     is_one_column = path.suffix.lower() in DELIMITED and len(header) == 1
     if not is_one_column and sum(candidate[0] == found for candidate in candidates) > 1:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,10 +17,11 @@ from logitbank.pipeline.data import cells, limits
 from logitbank.pipeline.data.images import READING_VERSION, read_image
 from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import Marks, with_marks, without_idle_split
+from logitbank.pipeline.data.problems import MALFORMED, Problem, faulty
 from logitbank.pipeline.data.rows import UNLABELLED, Row, tidy
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.splitting import split_rows
-from logitbank.pipeline.data.table import Record, read_table
+from logitbank.pipeline.data.table import MissingColumnError, Record, read_table
 from logitbank.pipeline.data.unlabelled import place_frames
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
@@ -28,19 +29,12 @@ TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
 UNLABELLED_TABLE = "unlabelled.csv"
 # In a task that `import` or `generate-qa` wrote.
 SOURCE_NOTE = "source.json"
+# The rows that `import table` could not use.
+LEFT_OUT_TABLE = "left-out.csv"
 # A file of this name declares that the published split overlaps.
 OVERLAP_NOTE = "published-overlap.txt"
 PROBLEMS_SHOWN = 20
 Value = TypeVar("Value")
-
-
-@dataclass(frozen=True)
-class Problem:
-    line: int | None
-    message: str
-
-    def __str__(self) -> str:
-        return f"line {self.line}: {self.message}" if self.line else self.message
 
 
 @dataclass
@@ -139,7 +133,7 @@ def list_problems(task: Task, problems: Sequence[Problem] = ()) -> str:
     problems = problems or task.problems
     shown = [f"  {problem}" for problem in problems[:PROBLEMS_SHOWN]]
     if (more := len(problems) - PROBLEMS_SHOWN) > 0:
-        shown.append(f"  and {more:,} more, which `logitbank check` lists")
+        shown.append(f"  and {more:,} more, which `logitbank check --all` lists")
     return "\n".join([f"The task {task.folder} cannot be used:", *shown])
 
 
@@ -169,7 +163,9 @@ def scan_task(
             for record in records[len(own) : len(own) + len(beside)]:
                 # A bare line number would be taken for one of the main table.
                 for problem in _add(task, record, images, numbered=False):
-                    task.problems.append(Problem(None, f"{UNLABELLED_TABLE}, {problem}"))
+                    task.problems.append(
+                        Problem(None, f"{UNLABELLED_TABLE}, {problem}", problem.kind)
+                    )
             for row, record in zip(more_unlabelled, records[len(own) + len(beside) :], strict=True):
                 task.unlabelled.append(replace(row, group=record.cells["group"]))
             _settle_split(task, marks, images, bank)
@@ -181,6 +177,9 @@ def scan_task(
                     f"{table} has {count:,} different answers; the limit is {limits.ANSWERS:,}. "
                     "Answers are classes, not free text."
                 )
+        except MissingColumnError as error:
+            remedy = "Rename the column, or use `logitbank import table` with --column."
+            task.problems.append(Problem(None, f"{error.finding} {remedy}"))
         except LogitbankError as error:
             task.problems.append(Problem(None, str(error)))
     return task
@@ -264,32 +263,42 @@ def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -
     if not is_unlabelled:
         task.listed_rows += 1
     if record.fault:
-        return [Problem(record.line, record.fault)]
+        return [Problem.at(record, MALFORMED, record.fault)]
     problems: list[Problem] = []
 
-    def read(reader: Callable[[dict[str, str]], Value]) -> Value | None:
+    def read(column: str, reader: Callable[[dict[str, str]], Value]) -> Value | None:
         try:
             return reader(record.cells)
         except LogitbankError as error:
-            problems.append(Problem(record.line, str(error)))
+            problems.append(Problem.at(record, faulty(column), str(error)))
             return None
 
     image, group = cells.image_of(record.cells), tidy(record.cells.get("group", ""))
-    key, line = read(lambda _: images.of(image)), record.line if numbered else None
+    key = read("image", lambda _: images.of(image))
+    new_row = partial(
+        Row,
+        task.folder,
+        image,
+        group=group,
+        line=record.line if numbered else None,
+        unit=record.unit,
+    )
     if is_unlabelled:
-        asked = read(cells.question_of) if record.cells.get("question") else ""
+        asked = read("question", cells.question_of) if record.cells.get("question") else ""
         if key and asked is not None:
-            row = Row(task.folder, image, key, asked, "", UNLABELLED, group, line=line)
-            task.unlabelled.append(row)
+            task.unlabelled.append(new_row(key, asked, "", UNLABELLED))
         return problems
-    question = read(cells.question_of)
-    answer = read(cells.answer_of) if task.needs_answers or record.cells.get("answer") else ""
-    split = read(cells.split_of)
-    box = read(cells.box_of)
+    question = read("question", cells.question_of)
+    has_answer = task.needs_answers or record.cells.get("answer")
+    answer = read("answer", cells.answer_of) if has_answer else ""
+    also = read("answer", cells.also_accepted_of) or ()
+    split = read("split", cells.split_of) or ""
+    box = read("box", cells.box_of)
     if answer:
         task.listed_answers[answer] += 1
     if key and question and answer is not None and not problems:
+        kind = cells.type_of(record.others)
         task.rows.append(
-            Row(task.folder, image, key, question, answer, split or "", group, box, line)
+            new_row(key, question, answer, split, box=box, type=kind, also_accepted=also)
         )
     return problems

@@ -1,10 +1,15 @@
 """Users' text files, and the wording of counts in messages."""
 
+import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from logitbank.cache.errors import LogitbankError
+
+NOT_SPACE = re.compile(r"\S")
 
 
 def counted(count: int, noun: str) -> str:
@@ -42,3 +47,20 @@ def read_labels(path: Path) -> list[str]:
     if repeated := [label for label, count in Counter(labels).items() if count > 1]:
         raise LogitbankError(f"{path} lists {repeated[0]!r} twice. Keep one.")
     return labels
+
+
+def json_values(path: Path) -> list[tuple[int, Any]]:
+    """The one value of a JSON file, or those of JSON Lines, each with its first line's number."""
+    text, decoder = read_text(path), json.JSONDecoder()
+    values: list[tuple[int, Any]] = []
+    line, start, end = 1, 0, 0
+    while found := NOT_SPACE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # In JSON Lines, a record that is cut short shows only on the next line.
+            line = line if values else error.lineno
+            raise LogitbankError(f"{path}, line {line}, is not JSON: {error.msg}.") from None
+        values.append((line, value))
+    return values

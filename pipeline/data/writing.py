@@ -9,6 +9,7 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import checksums, is_litter, publishing, write_json
 from logitbank.cache.keys import digest
+from logitbank.pipeline.data.cells import REQUIRED
 from logitbank.pipeline.data.spreadsheet import guarded
 from logitbank.pipeline.data.task import SOURCE_NOTE, source_note
 
@@ -32,12 +33,13 @@ def require_unedited(out: Path) -> None:
         raise LogitbankError(f"{out} holds files of yours, or edits. Choose another --out.")
 
 
-def write_rows(folder: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    """qa.csv, without the columns that no row fills."""
-    columns = [name for name in rows[0] if any(row[name] != "" for row in rows)]
-    with (folder / "qa.csv").open("w", newline="", encoding="utf-8") as file:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerows([columns, *([guarded(row[name]) for name in columns] for row in rows)])
+def write_rows(folder: Path, rows: Sequence[Mapping[str, object]], file: str = "qa.csv") -> None:
+    """Without the optional columns that no row fills."""
+    columns = [name for name in rows[0] if name in REQUIRED or any(row[name] != "" for row in rows)]
+    with (folder / file).open("w", newline="", encoding="utf-8") as stream:
+        table = csv.writer(stream, lineterminator="\n")
+        table.writerow(map(guarded, columns))
+        table.writerows([guarded(row[name]) for name in columns] for row in rows)
 
 
 def _contents(folder: Path) -> str:

@@ -1,5 +1,6 @@
 """A chat model at an endpoint that the user names."""
 
+import logging
 import os
 import re
 from typing import Any
@@ -27,6 +28,10 @@ RETRIES = Retry(
 CONNECT_AND_READ_SECONDS = (10, 300)
 # The values of `finish_reason` that servers give to a reply that did not end by itself.
 UNFINISHED = ("length", "max_tokens", "model_length", "content_filter", "abort", "error")
+# Where servers put a model's thinking, if not in the reply itself.
+THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+
+log = logging.getLogger(__name__)
 
 
 class EndpointClient:
@@ -34,6 +39,8 @@ class EndpointClient:
 
     def __init__(self, model: str, endpoint: str, send_images: bool) -> None:
         self.takes_images = send_images
+        # No server says these beforehand, so they are learnt from its answers.
+        self.thinks, self._takes_temperature, self._limit_name = False, True, "max_tokens"
         try:
             parts = urlsplit(endpoint)
         except ValueError:
@@ -54,15 +61,33 @@ class EndpointClient:
         self._session.trust_env = parts.hostname not in ("localhost", "127.0.0.1", "::1")
 
     def reply(self, messages: Messages, request: Request) -> Reply:
+        response = self._post(messages, request)
+        while response.status_code == 400 and self._adapts_to(response.text):
+            response = self._post(messages, request)
+        if response.status_code in (401, 403):
+            # Such answers often quote part of the key.
+            raise self._failure(f"refused access ({response.status_code}); check {KEY_VARIABLE}")
+        if response.status_code != 200:
+            raise self._failure(f"answered {response.status_code}: {response.text}")
+        try:
+            choice = response.json()["choices"][0]
+            self.thinks |= _shows_thinking(choice["message"], response.json().get("usage") or {})
+            if not isinstance(text := choice["message"].get("content") or "", str):
+                raise TypeError
+            return Reply(self._redacted(text), choice.get("finish_reason") not in UNFINISHED)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._failure(f"gave no chat completion: {response.text}") from None
+
+    def _post(self, messages: Messages, request: Request) -> requests.Response:
         *earlier, last = messages
         body: dict[str, Any] = {
             "model": self.name,
             "messages": [*earlier, _with_image(last, request.image) if request.image else last],
-            "temperature": request.temperature,
-            "max_tokens": request.tokens,
+            **({"temperature": request.temperature} if self._takes_temperature else {}),
+            self._limit_name: request.tokens,
         }
         try:
-            response = self._session.post(
+            return self._session.post(
                 self._url,
                 json=body,
                 auth=self._sign,
@@ -71,18 +96,17 @@ class EndpointClient:
             )
         except requests.RequestException as error:
             raise self._failure(f"does not answer ({error})") from None
-        if response.status_code in (401, 403):
-            # Such answers often quote part of the key.
-            raise self._failure(f"refused access ({response.status_code}); check {KEY_VARIABLE}")
-        if response.status_code != 200:
-            raise self._failure(f"answered {response.status_code}: {response.text}")
-        try:
-            choice = response.json()["choices"][0]
-            if not isinstance(text := choice["message"].get("content") or "", str):
-                raise TypeError
-            return Reply(self._redacted(text), choice.get("finish_reason") not in UNFINISHED)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise self._failure(f"gave no chat completion: {response.text}") from None
+
+    def _adapts_to(self, refusal: str) -> bool:
+        """OpenAI's reasoning models have another name for the limit, and only one temperature."""
+        if self._limit_name == "max_tokens" and "max_completion_tokens" in refusal:
+            self._limit_name = "max_completion_tokens"
+        elif self._takes_temperature and "temperature" in refusal:
+            log.warning("%s takes no temperature, so it replies at its own.", self.name)
+            self._takes_temperature = False
+        else:
+            return False
+        return True
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._key:
@@ -101,6 +125,12 @@ class EndpointClient:
         return LogitbankError(
             f"{self._url} {shown}. The replies so far are kept: run again to go on."
         )
+
+
+def _shows_thinking(message: dict[str, Any], usage: dict[str, Any]) -> bool:
+    hidden = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    aloud = re.search(r"</?think>", str(message.get("content")))
+    return bool(hidden or aloud or any(map(message.get, THINKING_FIELDS)))
 
 
 def _with_image(message: dict[str, str], row: Row) -> dict[str, Any]:

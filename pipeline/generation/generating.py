@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,6 +12,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import file_digest
+from logitbank.pipeline.data.images import copy_of
 from logitbank.pipeline.data.splitting import splits_by_group
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.data.writing import new_task, write_rows
@@ -90,8 +90,9 @@ def _rows(
     (draft / "images").mkdir()
     for passage, pairs in accepted:
         for source in passage.images:
-            image = f"images/{source.stem}-{file_digest(source)[:8]}{source.suffix}"
-            shutil.copyfile(source, draft / image)
+            content, suffix = copy_of(source)
+            image = f"images/{source.stem}-{file_digest(source)[:8]}{suffix or source.suffix}"
+            (draft / image).write_bytes(content)
             about = {"split": passage.split or splits[passage.group], "group": passage.group}
             about |= {"labelled_by": f"model-labelled: {model}", "source_text": passage.text}
             rows += [

@@ -1,6 +1,5 @@
 """Passages: a piece of text, and the images that it speaks of."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +15,8 @@ from logitbank.pipeline.data.sequences import find_sequences
 from logitbank.pipeline.data.splitting import REPEATED, drawn_split, tests_on_training
 from logitbank.pipeline.data.table import sound_records
 from logitbank.pipeline.data.text import read_text
-from logitbank.pipeline.generation import video
+from logitbank.pipeline.generation.narration import Cutting, narrated_frames
+from logitbank.pipeline.generation.transcripts import transcript_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Passage:
 
 
 def gather(
-    sources: Sequence[Path], transcript: Path | None, cutting: video.Cutting, scratch: Path
+    sources: Sequence[Path], transcript: Path | None, cutting: Cutting, scratch: Path
 ) -> list[Passage]:
     """All the passages, so that a bad source is found before a model is asked anything."""
     files = dict.fromkeys(file for source in sources for file in _files(source))
@@ -38,7 +38,7 @@ def gather(
     passages: list[Passage] = []
     for file in files:
         if file in videos:
-            passages += _narrated(file, transcript or _transcript_of(file), cutting, scratch)
+            passages += _narrated(file, transcript or transcript_of(file), cutting, scratch)
         elif file.suffix.lower() in IMAGE_SUFFIXES:
             passages.append(_described(file, read_text(file.with_suffix(".txt")), "", file))
         else:
@@ -62,7 +62,12 @@ def _files(source: Path) -> list[Path]:
         raise LogitbankError(
             f"{source} has no video, no descriptions.csv, and no image with a .txt of its name."
         )
-    return [path for path in found if path.is_file()]
+    # Whisper writes talk.txt, and yt-dlp a thumbnail talk.jpg, which it does not describe.
+    videos = {path.with_suffix("") for path in found if path.suffix.lower() in VIDEO_SUFFIXES}
+    thumbnails = {
+        p for p in found if p.suffix.lower() in IMAGE_SUFFIXES and p.with_suffix("") in videos
+    }
+    return [path for path in found if path.is_file() and path not in thumbnails]
 
 
 def _described(image: Path, text: str, group: str, where: Path | str) -> Passage:
@@ -79,7 +84,7 @@ def _tabled(file: Path) -> Iterator[Passage]:
     except LogitbankError as error:
         raise LogitbankError(f"{file}: {error}") from None
     for record in records:
-        cells, where = record.cells, f"{file}, line {record.line}"
+        cells, where = record.cells, f"{file}, {record.where}"
         image = file.parent / image_of(cells)
         passage = _described(image, cells["description"], cells.get("group", ""), where)
         try:
@@ -111,23 +116,10 @@ def _all_grouped(passages: list[Passage]) -> list[Passage]:
     return [replace(p, group=p.group or groups[p.images[0]]) for p in passages]
 
 
-def _transcript_of(file: Path) -> Path:
-    """talk.srt or talk.vtt, also with a language, as in talk.en.vtt."""
-    pattern = re.compile(re.escape(file.stem) + r"(\.[a-z]{2,3}(-\w+)?)?\.(srt|vtt)", re.IGNORECASE)
-    found = [path for path in file.parent.iterdir() if pattern.fullmatch(path.name)]
-    if len(found) != 1:
-        raise LogitbankError(
-            f"{file} has {len(found)} transcripts named like it, and needs one. Give --transcript."
-        )
-    return found[0]
-
-
-def _narrated(
-    file: Path, transcript: Path, cutting: video.Cutting, scratch: Path
-) -> Iterator[Passage]:
+def _narrated(file: Path, transcript: Path, cutting: Cutting, scratch: Path) -> Iterator[Passage]:
     # With part of its digest, as videos in different folders may share a name.
     group = f"{file.stem}-{file_digest(file)[:6]}"
-    for text, frames in video.narrated_frames(file, transcript, cutting):
+    for text, frames in narrated_frames(file, transcript, cutting):
         paths = [scratch / f"{group}-{seconds:08.2f}.jpg" for seconds in frames]
         for path, image in zip(paths, frames.values(), strict=True):
             image.save(path, quality=92)

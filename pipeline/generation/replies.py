@@ -16,7 +16,7 @@ REMEDY = (
     "again: those are asked for again."
 )
 THINKING = re.compile(r"^.*</think>|<think>.*$", re.DOTALL)
-# For a second try, where a server's model used up its tokens before it began to reply.
+# For a server's model that thinks before it replies, which uses up its tokens.
 THINKING_TOKENS = 4096
 
 
@@ -46,11 +46,14 @@ def cached_reply(
     """The client's reply, which is asked for only once, unless it has failed."""
 
     def generate(_: list[int]) -> list[Reply]:
-        reply = client.reply(messages, request)
-        only_thought = not reply.ended and not THINKING.sub("", reply.text).strip()
-        if only_thought and isinstance(client, EndpointClient):
-            reply = client.reply(messages, replace(request, tokens=THINKING_TOKENS))
-        return [reply]
+        if not isinstance(client, EndpointClient):
+            return [client.reply(messages, request)]
+        if not client.thinks:
+            reply = client.reply(messages, request)
+            may_have_thought = client.thinks or not reply.text.strip()
+            if reply.ended or not may_have_thought:
+                return [reply]
+        return [client.reply(messages, replace(request, tokens=THINKING_TOKENS))]
 
     asked = [client.recipe, messages, request.tokens]
     if request.temperature:

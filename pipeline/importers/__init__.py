@@ -11,6 +11,8 @@ from logitbank.pipeline.importers import (
     kvasir_seg,
     lmt_tables,
     m2cai16,
+    pitvqa,
+    radiology_tables,
     vqa_med,
 )
 from logitbank.pipeline.importers.source import Source
@@ -22,6 +24,9 @@ READERS: dict[DataSet, Callable[[Path], Source]] = {
     "daisi": lmt_tables.read_daisi,
     "lrsp": lmt_tables.read_lrsp,
     "vqa-med": vqa_med.read,
+    "vqa-rad": radiology_tables.read_vqa_rad,
+    "slake": radiology_tables.read_slake,
+    "pitvqa": pitvqa.read,
     "m2cai16": m2cai16.read,
     "cholect50": cholect50.read,
     "kvasir-seg": kvasir_seg.read,

@@ -1,8 +1,8 @@
 """From a source's frames to a task, with the authors' features and scores where they are there."""
 
-import shutil
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,15 @@ from logitbank.cache.keys import bytes_digest, digest
 from logitbank.cache.selection import LooseCells
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.cells import CORNERS
-from logitbank.pipeline.data.images import open_image
+from logitbank.pipeline.data.images import copy_of, open_image
 from logitbank.pipeline.data.rows import UNLABELLED, Row
 from logitbank.pipeline.data.task import OVERLAP_NOTE, SOURCE_NOTE, read_task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.importers.layout import find_images
 from logitbank.pipeline.importers.source import Frame, Pair, Source
+from logitbank.pipeline.importers.table_options import Only
 from logitbank.pipeline.scoring import imported
 
 FEATURE_SHAPE = (25, 512)
@@ -35,35 +38,35 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
     """Write the task, and return what there is to tell the user. `long_side` shrinks the images."""
     annotated = [frame for frame in source.frames if frame.pairs]
     pictured = [frame for frame in annotated if frame.image]
-    featured = [frame for frame in annotated if frame.features]
-    # Scores serve without images, so a few stray pictures must not displace all the other rows.
-    needed = max(1, len(featured), len(annotated) // 2 if source.labels else 0)
-    has_images = len(pictured) >= needed
-    frames = pictured if has_images else featured or (annotated if source.labels else [])
+    imageless = [frame for frame in annotated if frame.features]
+    imageless = imageless or (annotated if source.labels else [])
+    # Features and scores serve without images, so a few stray pictures must not displace them.
+    has_images = bool(pictured) and 2 * len(pictured) >= len(imageless)
+    frames = pictured if has_images else imageless
     if not frames:
-        raise LogitbankError(
-            f"None of the {len(annotated):,} annotated frames has an image or a features file. "
-            "The questions and the images may be separate downloads: unpack both in one folder."
-        )
+        raise LogitbankError(_nothing_found(source, annotated))
     kept, used = {frame.name for frame in frames}, {frame.image for frame in source.frames}
+    lacking = list(dict.fromkeys(frame.name for frame in annotated if frame.name not in kept))
     unmatched = {
-        f"annotations without {'an image' if has_images else 'features'}": [
-            frame.name for frame in annotated if frame.name not in kept
-        ],
-        "images without annotations": [
-            "/".join(p.parts[-3:]) for p in source.images if p not in used
-        ],
+        f"annotations without {'an image' if has_images else 'features'}": lacking,
+        "images without annotations": [_short(path) for path in source.images if path not in used],
         "frames without questions": [frame.name for frame in source.frames if not frame.pairs],
+        **source.left_out,
     }
+    if pictured and not has_images:
+        unmatched["images, as most frames have none"] = [frame.name for frame in pictured]
     note: dict[str, Any] = {"format": name, "set_without_images": None if has_images else name}
     with new_task(out, note) as draft:
         write_json(draft / SOURCE_NOTE, note)
         table = []
+        blank = dict.fromkeys((n for f in frames for pair in f.pairs for n in pair.columns), "")
         for frame in frames:
             image, size = frame.name, source.size
             if has_images:
                 image, size = _place(frame, draft, long_side)
-            table += [_row(image, size, frame, pair) for pair in frame.pairs]
+            for pair in frame.pairs:
+                row = _row(image, size, frame, pair)
+                table.append({**row, **blank, **pair.columns, **row})
         write_rows(draft, table)
         task = read_task(draft)
         rows, overlap = task.rows, task.split_record.overlap
@@ -82,8 +85,51 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
         for kind, names in unmatched.items()
         if names
     ]
-    summary = f"{counts.total():,} rows ({splits}) on {len(kept):,} frames, {images}."
+    if has_images and lacking:
+        left_out.append(
+            f"The first missing image was looked for as {source.image_path(lacking[0])}."
+        )
+    summary = (
+        f"{counted(counts.total(), 'row')} ({splits}) on {counted(len(kept), 'frame')}, {images}."
+    )
     return [summary, *extras, *source.notes, *left_out]
+
+
+def only_some(source: Source, only: Only) -> Source:
+    """Without the rows that `only` passes over, and without the frames that had no others."""
+    if not only.values:
+        return source
+    rows = [
+        {"split": f.split, "group": f.group, **p.columns} for f in source.frames for p in f.pairs
+    ]
+    chosen = iter(only.chosen(rows))
+    frames = [replace(f, pairs=[p for p in f.pairs if next(chosen)]) for f in source.frames]
+    frames = [frame for frame in frames if frame.pairs]
+    unused = {frame.image for frame in source.frames} - {frame.image for frame in frames}
+    note = f"--only passed over {len(rows) - sum(len(frame.pairs) for frame in frames):,} rows."
+    images = [image for image in source.images if image not in unused]
+    return replace(source, frames=frames, images=images, notes=[*source.notes, note])
+
+
+def _nothing_found(source: Source, annotated: Sequence[Frame]) -> str:
+    if not annotated:
+        return "The files of questions are all empty. Unpack the download again."
+    lead = (
+        f"None of the {len(annotated):,} annotated frames has an image or a features file. "
+        f"The first was looked for as {source.image_path(annotated[0].name)}, at any depth in "
+        f"{source.root}."
+    )
+    if not (found := source.images or find_images(source.root)):
+        return f"{lead} The images may be a separate download: unpack both in one folder."
+    shown = ", ".join(map(_short, found[:NAMES_SHOWN]))
+    return (
+        f"{lead} It holds {counted(len(found), 'image')} under other names, such as {shown}. "
+        "Give them the published names and folders."
+    )
+
+
+def _short(image: Path) -> str:
+    return "/".join(image.parts[-3:])
 
 
 def _declare(draft: Path, overlap: list[str]) -> list[str]:
@@ -96,15 +142,19 @@ def _declare(draft: Path, overlap: list[str]) -> list[str]:
 
 def _place(frame: Frame, draft: Path, long_side: int | None) -> tuple[str, tuple[int, int]]:
     assert frame.image
-    image = open_image(frame.image)
-    name = f"images/{frame.name}{'.jpg' if long_side else frame.image.suffix.lower()}"
-    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+    place = draft / "images" / frame.name
+    place.parent.mkdir(parents=True, exist_ok=True)
     if long_side:
+        image = open_image(frame.image)
         image.thumbnail((long_side, long_side), Resampling.LANCZOS)
-        image.save(draft / name, quality=80, optimize=True)
-    else:
-        shutil.copyfile(frame.image, draft / name)
-    return name, image.size
+        image.save(f"{place}.jpg", quality=80, optimize=True)
+        return f"images/{frame.name}.jpg", image.size
+    content, added = copy_of(frame.image)
+    name = f"images/{frame.name}{added or frame.image.suffix.lower()}"
+    (draft / name).write_bytes(content)
+    # Only a box needs the size, which takes decoding the image.
+    has_box = any(pair.box for pair in frame.pairs)
+    return name, open_image(frame.image).size if has_box else (1, 1)
 
 
 def _row(image: str, size: tuple[int, int], frame: Frame, pair: Pair) -> dict[str, object]:

@@ -33,4 +33,9 @@ def read(root: Path) -> Source:
         )
     skipped = len(files) - len(frames)
     notes = [f"Left out, as published: {skipped:,} frames whose number does not divide by 100."]
-    return Source(frames, list(images.values()), notes if skipped else [])
+    return Source(
+        frames,
+        list(images.values()),
+        notes if skipped else [],
+        image_path="cropped_image/{}.png".format,
+    )

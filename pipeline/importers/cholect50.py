@@ -24,7 +24,11 @@ def read(root: Path, test_video: str = "VID68") -> Source:
                 name = f"{file.stem}_{int(number):06d}"
                 pairs = _pairs(labels["annotations"][number], labels["categories"])
                 frames.append(Frame(name, pairs, "", file.stem, images.get(name)))
-    return Source(split_by_video(frames, test_video), found)
+    return Source(split_by_video(frames, test_video), found, image_path=_image_path)
+
+
+def _image_path(frame: str) -> str:
+    return f"videos/{frame.replace('_', '/')}.png"
 
 
 def _pairs(rows: list[list[float]], categories: dict[str, Any]) -> list[Pair]:

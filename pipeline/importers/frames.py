@@ -9,12 +9,12 @@ from pathlib import Path, PurePosixPath
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest
-from logitbank.pipeline.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, read_image
-from logitbank.pipeline.data.rows import UNLABELLED, Row, tidy
-from logitbank.pipeline.importers.sampling import sampled_frames
+from logitbank.pipeline.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, copy_of, read_image
+from logitbank.pipeline.data.rows import UNLABELLED, Row, in_split, tidy
+from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.data.video import sampled_frames
 
-# Frames are decoded in order, so containers in which seeking fails serve too.
-SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".flv", ".m2ts", ".mts", ".ts", ".vob"}
+SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 JPEG_QUALITY = 90
 # A table reads a backslash as a slash, and cannot hold the others.
 UNWRITABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]")
@@ -51,11 +51,12 @@ def source_files(sources: Sequence[Path], group: str) -> list[SourceFile]:
 
 
 class Gatherer:
-    """Puts each new frame in `draft`, at the place that it is to have in the task's `folder`."""
+    """Puts each new frame in `draft`, at the place that it is to have in the task's folder."""
 
-    def __init__(self, folder: Path, draft: Path, known: set[str], every: float) -> None:
-        """`known` has the keys of the images that the task has already."""
-        self._folder, self._draft, self._known, self._every = folder, draft, set(known), every
+    def __init__(self, task: Task, draft: Path, every: float) -> None:
+        self._folder, self._draft, self._every = task.folder, draft, every
+        self._in_task = {row.image_key for row in task.with_unlabelled}
+        self._known = {row.image_key for row in [*in_split(task.rows, "train"), *task.unlabelled]}
         self.repeated = 0
 
     def rows(self, file: SourceFile) -> Iterator[Row]:
@@ -75,7 +76,11 @@ class Gatherer:
     def _frames(self, file: SourceFile) -> Iterator[tuple[PurePosixPath, str, bytes]]:
         """An image keeps its bytes, by which a copy of a held-out image is recognised."""
         if not file.is_video:
-            yield file.name, read_image(file.path)[1], file.path.read_bytes()
+            key, (content, suffix) = read_image(file.path)[1], copy_of(file.path)
+            # The copy of a DICOM file is another image, which must not hide that the task has it.
+            if suffix and key not in self._in_task and not self._place_in_task(file):
+                key = bytes_digest(content)[:KEY_LENGTH]
+            yield file.name.with_name(file.name.name + suffix), key, content
             return
         log.info("Reading %s", file.path)
         for number, image in sampled_frames(file.path, self._every):

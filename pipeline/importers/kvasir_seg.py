@@ -27,7 +27,7 @@ def read(root: Path) -> Source:
             Frame(name, _pairs(records[name]), split, name, images.get(name))
             for name, split in (splits or {name: drawn_split(name) for name in records}).items()
         ]
-    return Source(frames, list(images.values()), notes)
+    return Source(frames, list(images.values()), notes, image_path="images/{}.jpg".format)
 
 
 def _listed(root: Path, name: str) -> list[str]:

@@ -23,7 +23,9 @@ def read(root: Path, chance: random.Random | None = None, test_video: str = "v10
                 pairs = _pairs(_tools_in(ElementTree.parse(file).getroot()), chance)
             frames.append(Frame(file.stem, pairs, "", file.stem[:3], images.get(file.stem)))
     note = f"Only the videos {', '.join(VIDEOS)} are read: the others are in CholecT50 too."
-    return Source(split_by_video(frames, test_video), ours, [note])
+    return Source(
+        split_by_video(frames, test_video), ours, [note], image_path="JPEGImages/{}.jpg".format
+    )
 
 
 def _tools_in(tree: ElementTree.Element) -> list[tuple[str, list[float]]]:

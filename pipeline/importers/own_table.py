@@ -1,101 +1,195 @@
-"""A table of the user's own, under other column names."""
+"""`import table`: a task from tables of the user's own, or from any that have no reader."""
 
 import os
-import shutil
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import scratch_in
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data import cells
-from logitbank.pipeline.data.marks import with_marks
-from logitbank.pipeline.data.rows import tidy
-from logitbank.pipeline.data.table import Record, read_table, require_sound
-from logitbank.pipeline.data.task import PROBLEMS_SHOWN, Problem, scan_task
+from logitbank.pipeline.data.images import copy_of
+from logitbank.pipeline.data.problems import MALFORMED, Problem, faulty
+from logitbank.pipeline.data.rows import grouped, tidy
+from logitbank.pipeline.data.table import Record, read_table
+from logitbank.pipeline.data.task import LEFT_OUT_TABLE, OVERLAP_NOTE, Task, scan_task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.data.writing import new_task, write_rows
-from logitbank.pipeline.settings import unknown
+from logitbank.pipeline.importers.embedded_images import EmbeddedImages
+from logitbank.pipeline.importers.file_splits import with_file_splits
+from logitbank.pipeline.importers.image_lookup import look_up
+from logitbank.pipeline.importers.table_options import COLUMNS, TableOptions
+from logitbank.pipeline.importers.table_records import Tables, marked, read_tables, rewritten
 
-COLUMNS = (*cells.REQUIRED, *cells.OPTIONAL)
+EXAMPLES_SHOWN = 3
 
 
-def import_table(table: Path, out: Path, mappings: Sequence[str], images: Path | None) -> list[str]:
-    """Each mapping is OURS=THEIRS. Returns what there is to tell the user."""
-    mapped = dict(map(_mapping, mappings))
-    theirs = {name: name for name in COLUMNS if name not in mapped.values()} | mapped
-    required = [theirs.get(name, name) for name in cells.REQUIRED]
-    records = list(read_table(table, required, list(theirs.values())))
-    for record in records:
-        is_unlabelled = cells.is_unlabelled(_renamed(record, theirs).cells)
-        require_sound(table, record, required[:1] if is_unlabelled else required)
-    if not records:
-        raise LogitbankError(f"{table} has no rows.")
-    if absent := [name for name in mapped.values() if name not in records[0].cells]:
-        raise LogitbankError(f"{table} has no column named {absent[0]!r}.")
+@dataclass(slots=True)
+class Entry:
+    """A record on its way into the task."""
 
-    try:
-        records, marks = with_marks([_renamed(record, theirs) for record in records])
-    except LogitbankError as error:
-        raise LogitbankError(
-            f"{error} `--column split=NAME` or `--column group=NAME` also chooses one."
-        ) from None
-    base = (images or table.parent).resolve()
-    sources = [Path(os.path.normpath(base / cells.image_of(r.cells))) for r in records]
-    places = _places(sources, base)
+    record: Record
+    base: Path  # where its image's path starts from
+    source: Path | None = None
+    image: str = ""  # its place in the task
+    problem: Problem | None = None
 
-    rows, missing = [], []
+    def leave_out(self, kind: str, message: str) -> None:
+        self.problem = self.problem or Problem.at(self.record, kind, message)
+
+
+def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> list[str]:
+    """Returns what there is to tell the user."""
+    files = _distinct([*files, *options.splits])
     with new_task(out, {"format": "table"}) as draft:
-        for record, source in zip(records, sources, strict=True):
-            row = {name: record.cells.get(name, "") for name in COLUMNS}
-            if not source.is_file():
-                missing.append(f"  line {record.line}: {source}")
-                continue
-            if not (copy := draft / "images" / places[source]).exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, copy)
-            rows.append(row | {"image": copy.relative_to(draft).as_posix()})
-        if missing:
-            lead = f"{len(missing):,} rows name a missing image. Mend them, or give --images."
-            raise LogitbankError("\n".join([lead, *missing[:PROBLEMS_SHOWN]]))
-        write_rows(draft, rows)
-        task = scan_task(draft)
-        if problems := task.problems[:PROBLEMS_SHOWN]:
-            ours = [record.line for record in read_table(draft / "qa.csv", ["image"])]
-            line_of = dict(zip(ours, (record.line for record in records), strict=True))
-            shown = [f"  {Problem(line_of.get(p.line or 0), p.message)}" for p in problems]
-            raise LogitbankError("\n".join([f"Mend these rows of {table}:", *shown]))
-    taken = [
+        with scratch_in(draft, "embedded") as scratch:
+            embedded = EmbeddedImages(scratch.resolve())
+            listed = read_tables(files, options, embedded.path_of)
+            tables = rewritten(listed, options)
+            records, notes = with_file_splits(tables, options.splits)
+            records, marks = marked(records)
+            entries = list(map(Entry, records, _bases(tables, options.images)))
+            _find_images(entries, out)
+            _require_most(entries)
+            _copy_images(entries, draft, embedded.folder)
+        task = _write(entries, draft)
+    counts = Counter(row.split for row in task.with_unlabelled + task.left_out)
+    splits = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    lines = [f"{counted(counts.total(), 'row')} ({splits}).", *_left_out(entries)]
+    if len(entries) > counts.total():
+        lines.append(f"{out / LEFT_OUT_TABLE} lists the rows that are left out.")
+    if passed_over := sum(map(len, listed.values())) - len(entries):
+        lines.append(f"--only passed over {counted(passed_over, 'row')}.")
+    lines += notes + [
         f"Our column `{name}` is taken from {origin}."
         for name, origin in (("split", marks.split), ("group", marks.group))
         if origin not in ("", f"the column `{name}`")
     ]
     stops = [task.obstacle] if task.obstacle else []
-    stops += [f"{overlap}: see `logitbank check {out}`." for overlap in task.split_record.overlap]
-    warnings = [f"No project can use it yet. {reason}" for reason in stops]
-    return [f"{len(rows):,} rows.", *taken, task.how_split, *warnings]
-
-
-def _renamed(record: Record, theirs: dict[str, str]) -> Record:
-    ours = {name: record.cells[own] for name, own in theirs.items() if own in record.cells}
-    return replace(record, cells=ours)
-
-
-def _places(sources: Sequence[Path], base: Path) -> dict[Path, Path]:
-    """Where each copy goes. Folders that tell images apart are kept, as they may name videos."""
-    outside = [source for source in sources if not source.is_relative_to(base)]
-    shared = os.path.commonpath([source.parent for source in outside]) if outside else ""
-    return {
-        source: source.relative_to(base)
-        if source.is_relative_to(base)
-        else Path(digest(shared)[:8], source.relative_to(shared))
-        for source in sources
-    }
-
-
-def _mapping(text: str) -> tuple[str, str]:
-    ours, _, theirs = (tidy(part).lower() for part in text.partition("="))
-    if ours not in COLUMNS or not theirs:
-        raise LogitbankError(
-            f"--column takes OURS=THEIRS: {unknown('column', ours, list(COLUMNS))}"
+    if overlap := task.split_record.overlap:
+        stops.append(
+            f"{'; '.join(overlap)}: see `logitbank check {out}`. If the split was published like "
+            f"this, create the file {out / OVERLAP_NOTE}."
         )
-    return ours, theirs
+    return [*lines, task.how_split, *(f"No project can use it yet. {stop}" for stop in stops)]
+
+
+def _distinct(files: Sequence[Path]) -> list[Path]:
+    if folder := next((file for file in files if file.is_dir()), None):
+        raise LogitbankError(
+            f"{folder} is a folder. Name the tables in it, as with {folder}/*.json."
+        )
+    return [own[0] for own in grouped(files, lambda file: str(file.resolve())).values()]
+
+
+def _bases(tables: Tables, images: Path | None) -> Iterator[Path]:
+    for file, records in tables.items():
+        yield from [(images or file.parent).resolve()] * len(records)
+
+
+def _find_images(entries: Sequence[Entry], out: Path) -> None:
+    for entry in entries:
+        if entry.record.fault:
+            entry.leave_out(MALFORMED, entry.record.fault)
+        elif not entry.record.cells["image"]:
+            entry.leave_out(faulty("image"), "the image is empty")
+    for base, own in grouped(_sound(entries), lambda entry: str(entry.base)).items():
+        names = [cells.image_of(entry.record.cells) for entry in own]
+        matches = look_up(dict.fromkeys(names), Path(base), out)
+        for entry, name in zip(own, names, strict=True):
+            if len(files := matches[name]) == 1:
+                entry.source = files[0]
+                continue
+            cause = f"may be {files[0]} or {files[1]}" if files else f"is not in {base}"
+            entry.leave_out(faulty("image"), f"the image {name} {cause}")
+
+
+def _copy_images(entries: Sequence[Entry], draft: Path, embedded: Path) -> None:
+    """The folders that tell images apart are kept, as they may name videos."""
+    by_source = grouped(_sound(entries), lambda entry: str(entry.source))
+    roots = [embedded, Path(os.path.commonpath({entry.base for entry in entries}))]
+    sources = list(map(Path, by_source))
+    outside = [source for source in sources if not any(map(source.is_relative_to, roots))]
+    shared = os.path.commonpath([source.parent for source in outside]) if outside else ""
+    for source, own in zip(sources, by_source.values(), strict=True):
+        root = next(filter(source.is_relative_to, roots), None)
+        place = (
+            source.relative_to(root) if root else digest(shared)[:8] / source.relative_to(shared)
+        )
+        try:
+            content, suffix = copy_of(source)
+        except LogitbankError as error:
+            for entry in own:
+                entry.leave_out(faulty("image"), str(error))
+            continue
+        image = f"images/{place.as_posix()}{suffix}"
+        while (draft / image).exists():
+            image += Path(image).suffix or "_"
+        (draft / image).parent.mkdir(parents=True, exist_ok=True)
+        (draft / image).write_bytes(content)
+        for entry in own:
+            entry.image = image
+
+
+def _write(entries: Sequence[Entry], draft: Path) -> Task:
+    """The task's own reader finds the rows that cannot be used, and they are then left out."""
+    while True:
+        _require_most(entries)
+        kept = _sound(entries)
+        write_rows(draft, [_row(entry) for entry in kept])
+        task = scan_task(draft)
+        if not task.problems:
+            break
+        if not (of_rows := [problem for problem in task.problems if problem.line]):
+            raise LogitbankError(task.problems[0].message)
+        lines = (record.line for record in read_table(draft / "qa.csv", ["image"]))
+        by_line = dict(zip(lines, kept, strict=True))
+        for problem in of_rows:
+            entry = by_line[problem.line or 0]
+            message = problem.message.replace(str(task.folder / entry.image), str(entry.source))
+            entry.leave_out(problem.kind, message)
+    for image in {entry.image for entry in entries} - {entry.image for entry in kept} - {""}:
+        (draft / image).unlink()
+    if left_out := [entry for entry in entries if entry.problem]:
+        write_rows(draft, list(map(_left_out_row, left_out)), LEFT_OUT_TABLE)
+    return task
+
+
+def _row(entry: Entry) -> dict[str, str]:
+    record = entry.record
+    ours = {name: record.cells.get(name, "") for name in COLUMNS}
+    ours |= {name: tidy(ours[name]) for name in ("question", "answer")}
+    return ours | record.others | {"image": entry.image}
+
+
+def _left_out_row(entry: Entry) -> dict[str, str]:
+    assert entry.problem
+    own = {name: entry.record.cells.get(name, "") for name in (*cells.REQUIRED, "split")}
+    return {"where": entry.record.where, "reason": entry.problem.message, **own}
+
+
+def _sound(entries: Iterable[Entry]) -> list[Entry]:
+    return [entry for entry in entries if not entry.problem]
+
+
+def _require_most(entries: Sequence[Entry]) -> None:
+    """Most rows at fault are a mistake in the command, and not in the data."""
+    if 2 * len(_sound(entries)) >= len(entries):
+        return
+    kinds = Counter(entry.problem.kind for entry in entries if entry.problem)
+    remedy = "Check each --column, or choose the rows to import with --only."
+    if kinds.most_common(1)[0][0] == faulty("image"):
+        remedy = "Give the images' folder with --images, and their column with --column image=NAME."
+    lead = f"Most of the {len(entries):,} rows cannot be used, so nothing is imported. {remedy}"
+    raise LogitbankError("\n  ".join([lead, *_left_out(entries, "There are")]))
+
+
+def _left_out(entries: Sequence[Entry], lead: str = "Left out:") -> Iterator[str]:
+    problems = [(entry.problem, entry.record) for entry in entries if entry.problem]
+    for kind, own in grouped(problems, lambda pair: pair[0].kind).items():
+        splits = Counter(record.cells.get("split", "") for _, record in own)
+        shares = ", ".join(f"{count:,} {split}" for split, count in splits.items() if split)
+        yield f"{lead} {counted(len(own), 'row')} with {kind}{f' ({shares})' if shares else ''}."
+        yield from (f"  {problem}" for problem, _ in own[:EXAMPLES_SHOWN])

@@ -1,18 +1,20 @@
 """What every reader gives, and how the sets of boxes are worded and split."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from logitbank.pipeline.data.rows import grouped
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Pair:
     question: str
     answer: str
     box: Sequence[float] | None = None  # corners, from 0 to 1
     losses: Sequence[float] | None = None  # the authors' V for each of the source's labels
+    # More cells of its row, by column, such as `type`.
+    columns: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Source:
     notes: list[str] = field(default_factory=list)
     labels: Sequence[str] = ()
     size: tuple[int, int] = (1, 1)  # that boxes refer to, where there are no images
+    # Where a frame's image is looked for, from its name, and below which folder.
+    image_path: Callable[[str], str] = "{}.*".format
+    root: Path = Path()
+    # What the reader could not use: by what it is, where each stands.
+    left_out: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 def quadrant(box: Sequence[float]) -> str:

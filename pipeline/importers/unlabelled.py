@@ -53,9 +53,8 @@ def add_frames(
     table = _Table(task.folder / UNLABELLED_TABLE)
     # Before any video is decoded, which can take minutes.
     _require_groups_not_held_out({file.group for file in files}, task)
-    known = {row.image_key for row in task.with_unlabelled if row.split in ("train", UNLABELLED)}
     with room_for(task.folder), scratch_in(task.folder, UNLABELLED) as scratch:
-        gatherer = Gatherer(task.folder, scratch, known, every)
+        gatherer = Gatherer(task, scratch, every)
         by_source = {
             source: [row for file in own for row in gatherer.rows(file)]
             for source, own in grouped(files, lambda file: str(file.source)).items()

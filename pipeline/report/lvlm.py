@@ -157,7 +157,9 @@ def _predictions(found: Evaluation, test_rows: Mapping[str, Sequence[Row]]) -> p
         about = [record[name] for name in COLUMNS[:3]]
         rows = test_rows[record["task"]]
         for row, said, box in zip(rows, record["said"], record["boxes"], strict=True):
-            lines.append([*about, row.image, row.question, row.answer, *said, *box, row])
+            lines.append(
+                [*about, row.image, row.question, row.truth_for(said[1]), *said, *box, row]
+            )
     names = ["image", "question", "answer", "reply", "predicted", *(f"{c}_share" for c in CORNERS)]
     return pd.DataFrame(lines, columns=[*COLUMNS[:3], *names, "row"])
 

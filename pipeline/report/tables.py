@@ -138,7 +138,9 @@ def weights(results: Results) -> Table:
 
 def recall_by_frequency(results: Results) -> Table:
     rows_once = results.last_predictions.drop_duplicates(["task", "row"])
-    guessed = rows_once.assign(method=FLOOR, prediction=rows_once.floor)
+    guessed = rows_once.assign(
+        method=FLOOR, prediction=rows_once.answer.where(rows_once.floor_is_right, "")
+    )
     last = pd.concat([results.last_predictions, guessed], ignore_index=True)
     recalls = (last.answer == last.prediction).groupby([last.method, last.seed, last.answer]).mean()
     table = recalls.rename("recall").reset_index()

@@ -78,8 +78,9 @@ class TeacherPass:
 
     def hits(self, misses: Sequence[Misses] = ()) -> HitCounts:
         missing = sum(len(miss.positions) * len(miss.labels) for miss in misses)
-        rows, labels = len(self.rows), len(self.labels)
-        return HitCounts(rows, labels, missing, rows * labels - missing)
+        # Rows that repeat each other have one cell between them, which is no sign of a cache.
+        cells = len(set(self.keys)) * len(self.labels)
+        return HitCounts(len(self.rows), len(self.labels), missing, cells - missing)
 
 
 def fill(

@@ -37,9 +37,10 @@ def predict(
         features = Features(scratch / "features.h5")
         checkpoint.require_encoder(features)
         chances = torch.from_numpy(logits_of(student, rows, features)).softmax(1).numpy()
+    predicted = [student.answers[n] for n in chances.argmax(1)]
     lines = [
-        (row.image, row.question, row.answer, student.answers[best], chance)
-        for row, best, chance in zip(rows, chances.argmax(1), chances.max(1), strict=True)
+        (row.image, row.question, row.truth_for(best), best, chance)
+        for row, best, chance in zip(rows, predicted, chances.max(1), strict=True)
     ]
     each = pd.DataFrame(chances, columns=[f"p({answer})" for answer in student.answers])
     return pd.concat([pd.DataFrame(lines, columns=list(COLUMNS)), each], axis=1)

@@ -45,7 +45,7 @@ def cache_scores(
     """Write the teacher's scores to the store `out`. `spellings` has some answers' labels."""
     Store.require_room(out)
     wanted, note = TeacherPass(spec, rows, labels), bank.memo(out)
-    said = [wanted.keys, [row.answer for row in rows]]
+    said = [wanted.keys, [[row.answer, *row.also_accepted] for row in rows]]
     request = digest([spec.name, spec.recipe, said, list(labels), dict(spellings or {})])
     if _is_current(out, note, request) and not wanted.banked(bank).misses():
         return wanted.hits()
@@ -104,7 +104,8 @@ def teacher_accuracy(
     for start in range(0, len(rows), height):
         values = cells.read(start, start + height)
         best = values.argmin(1) if quantity == "loss" else values.argmax(1)
-        right += sum(names[column] == rows[start + n].answer for n, column in enumerate(best))
+        guesses = [(rows[start + n], names[column]) for n, column in enumerate(best)]
+        right += sum(row.truth_for(guess) == guess for row, guess in guesses)
     return right / len(rows)
 
 

@@ -98,7 +98,7 @@ def read_logits(task: Task, file: Path) -> tuple[list[Row], list[str], Values]:
         image, question = Path(cells.image_of(record.cells)), cells.question_of(record.cells)
         if not (row := by_key.get(row_key(image_keys.get(image, ""), question))):
             what = f"no question {question!r} about" if image in image_keys else "no image named"
-            raise LogitbankError(f"{file}, line {record.line}: the task has {what} {image}.")
+            raise LogitbankError(f"{file}, {record.where}: the task has {what} {image}.")
         rows.append(row)
     logits = [[_logit(record, answer, file) for answer in answers] for record in records]
     return rows, answers, np.array(logits, np.float32)
@@ -150,7 +150,7 @@ def _logit(record: Record, answer: str, file: Path) -> float:
         return _number(text)
     except ValueError:
         raise LogitbankError(
-            f"{file}, line {record.line}: the logit of {answer!r} is {text!r}. Give a number."
+            f"{file}, {record.where}: the logit of {answer!r} is {text!r}. Give a number."
         ) from None
 
 

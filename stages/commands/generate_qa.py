@@ -34,7 +34,7 @@ def generate_qa(
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.text import read_labels
     from logitbank.pipeline.data.writing import require_unedited
-    from logitbank.pipeline.generation import pairs, passages, video
+    from logitbank.pipeline.generation import narration, pairs, passages
     from logitbank.pipeline.generation.generating import REJECTED, generate_task
     from logitbank.pipeline.generation.replies import find_client
 
@@ -42,7 +42,7 @@ def generate_qa(
     allowed, opened = read_labels(labels) if labels else [], Bank(bank)
     shown = pairs.read_examples(examples) if examples else pairs.EXAMPLES
     client = find_client(model, endpoint, opened)
-    cutting = video.Cutting(segment_seconds, frames_per_segment)
+    cutting = narration.Cutting(segment_seconds, frames_per_segment)
     with tempfile.TemporaryDirectory() as scratch:
         found = passages.gather(sources, transcript, cutting, Path(scratch))
         counts = generate_task(found, client, shown, allowed, out, opened)

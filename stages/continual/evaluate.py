@@ -7,8 +7,7 @@ from typing import Any
 
 from logitbank.cache.features import Features
 from logitbank.cache.files import write_versioned
-from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.metrics import scores
+from logitbank.pipeline.data.rows import Row, scores_on
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
 
@@ -61,4 +60,4 @@ def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> d
     checkpoint.require_encoder(features)
     best = logits_of(load_student(checkpoint), rows, features).argmax(1)
     predicted = [checkpoint.answers[n] for n in best]
-    return {**scores([row.answer for row in rows], predicted), "predictions": predicted}
+    return {**scores_on(rows, predicted), "predictions": predicted}

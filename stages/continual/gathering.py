@@ -37,8 +37,8 @@ def gather_results(project: ContinualProject) -> Results:
                 if record["split"] == "test" and (rows := test_rows.get(record["task"])):
                     guesses = record["predictions"], floors[task]["predictions"]
                     for n, (row, own, floor) in enumerate(zip(rows, *guesses, strict=True)):
-                        said = task, row.image, row.question, row.answer, own
-                        extras = n, row.group, row.image_key, floor
+                        said = task, row.image, row.question, row.truth_for(own), own
+                        extras = n, row.group, row.image_key, floor == row.truth_for(floor)
                         predictions.append((*run.values(), *said, *extras))
     teachers = [own for step in steps for own in (*_teachers(step), *_transfer_teachers(step))]
     return Results(
@@ -47,7 +47,7 @@ def gather_results(project: ContinualProject) -> Results:
         validation=pd.DataFrame(scores["val"], columns=SUMMARY),
         weights=pd.DataFrame(weights, columns=WEIGHTS),
         predictions=pd.DataFrame(
-            predictions, columns=[*PREDICTIONS, "row", "group", "frame", "floor"]
+            predictions, columns=[*PREDICTIONS, "row", "group", "frame", "floor_is_right"]
         ),
         floors=pd.DataFrame(floors.values(), list(floors), ["accuracy", "macro_f1"]),
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),

@@ -24,7 +24,8 @@ class Prepare(StepStage):
         task = self.step.read_task()
         task.split("train")
         rows = [
-            [row.image, row.key, row.answer, row.split, row.group] for row in task.with_unlabelled
+            [r.image, r.key, r.answer, r.split, r.group, r.type, r.also_accepted]
+            for r in task.with_unlabelled
         ]
         split = [asdict(task.split_record), task.declares_overlap]
         # The outputs carry the task's name, by which `retire` finds them.

@@ -8,7 +8,8 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.checking import findings
 from logitbank.pipeline.data.images import drawn_image
-from logitbank.pipeline.data.task import Problem, Task, list_problems, scan_task
+from logitbank.pipeline.data.problems import Problem
+from logitbank.pipeline.data.task import Task, list_problems, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.imported import imported_features
 from logitbank.pipeline.students.checkpoint import Checkpoint

@@ -9,7 +9,7 @@ from typing import Any
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_json, scratch_in, write_versioned
 from logitbank.cache.store import Store
-from logitbank.pipeline.metrics import scores
+from logitbank.pipeline.data.rows import scores_on
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import is_own_file
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
@@ -56,7 +56,7 @@ class TeacherStage(StepStage, BankingStage):
             if wanted.banked(self.project.bank).misses():
                 spec.check(wanted.rows, wanted.labels)
         rows = [row for wanted in passes for row in wanted.rows if row.split in step.held_out]
-        return [spec.name, spec.recipe, [[row.key, row.answer] for row in rows]]
+        return [spec.name, spec.recipe, [[row.key, row.answer, *row.also_accepted] for row in rows]]
 
     def publish(self, teacher: StepTeacher, workers: Workers) -> dict[Path, HitCounts]:
         """Write its stores."""
@@ -118,7 +118,7 @@ class TeacherStage(StepStage, BankingStage):
         return about
 
     def test_scores(self, tested: Targets) -> dict[str, Any]:
-        return dict(scores([row.answer for row in self.step.rows("test")], tested.best()))
+        return dict(scores_on(self.step.rows("test"), tested.best()))
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         self.adopt()

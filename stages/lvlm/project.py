@@ -70,7 +70,10 @@ class LvlmProject(Project[LvlmParams]):
         """A digest of the tasks and of the user's conversations."""
         parts = []
         for name, task in self.tasks.items():
-            rows = [[r.image, r.key, r.answer, r.split, r.box, r.group] for r in task.rows]
+            rows = [
+                [r.image, r.key, r.answer, r.split, r.box, r.group, *r.also_accepted]
+                for r in task.rows
+            ]
             said = [[content_of(t.turns), t.kind, t.split] for t in self.own_conversations(name)]
             parts.append([name, rows, asdict(task.split_record), said])
         return digest(parts)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.task import Problem
+from logitbank.pipeline.data.problems import Problem
 from logitbank.pipeline.scoring.choosing import peft_base
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.stages.project.dvc_yaml import require_current_graph
@@ -140,7 +140,7 @@ def warn(task: str, report: dict[str, Any]) -> None:
     for found in report["warnings"][:WARNINGS_SHOWN]:
         log.warning("Warning: %s, %s", task, Problem(**found))
     if (more := len(report["warnings"]) - WARNINGS_SHOWN) > 0:
-        log.warning("Warning: %s has %d more, which `logitbank check` lists", task, more)
+        log.warning("Warning: %s has %d more, which `logitbank check --all` lists", task, more)
     for overlap in report["overlap"]:
         log.warning("Warning: in %s, %s. The results will say so", task, overlap)
     if "test" not in report["splits"]:

@@ -10,18 +10,18 @@ from pathlib import Path
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES
 from logitbank.pipeline.data.table import read_table
-from logitbank.pipeline.data.task import SOURCE_NOTE, TABLES, UNLABELLED_TABLE
+from logitbank.pipeline.data.task import LEFT_OUT_TABLE, SOURCE_NOTE, TABLES, UNLABELLED_TABLE
 from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS
 
 PRIVATE_SUFFIXES = sorted(
     IMAGE_SUFFIXES
-    | {".avif", ".dcm", ".heic", ".jfif", ".jp2", ".pgm", ".ppm"}
+    | {".avif", ".heic", ".jfif", ".jp2", ".pgm", ".ppm"}
     | {".avi", ".mkv", ".mov", ".mp4", ".mpg", ".srt", ".vtt", ".webm"}
     | {".h5", ".zarr"}
 )
 EVERY_TABLE = (*TABLES, UNLABELLED_TABLE)
 # What else `import` and `generate-qa` write into a task.
-BESIDE_TABLE = (SOURCE_NOTE, "rejected.jsonl")
+BESIDE_TABLE = (SOURCE_NOTE, LEFT_OUT_TABLE, "rejected.jsonl")
 
 
 def keep_out_of_git(root: Path, tasks: Sequence[str], others: Iterable[str | None] = ()) -> None:

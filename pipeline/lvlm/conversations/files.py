@@ -1,10 +1,9 @@
-"""Conversations as Qwen-VL's and LLaVA's JSON."""
+"""Files of conversations. They are written as Qwen-VL's or LLaVA's JSON."""
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count, pairwise
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_bytes
 from logitbank.pipeline.data import cells
+from logitbank.pipeline.data.chat_records import LLAVA_MARK, Shown, turns_of
 from logitbank.pipeline.data.conversations import (
     ASSISTANT,
     SYSTEM,
@@ -20,24 +20,18 @@ from logitbank.pipeline.data.conversations import (
     Turn,
     images_in,
 )
-from logitbank.pipeline.data.rows import Row, tidy
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import ImageKeys
-from logitbank.pipeline.data.text import read_text
+from logitbank.pipeline.data.text import json_values
 
-ROLES = {"user": USER, "human": USER, "assistant": ASSISTANT, "gpt": ASSISTANT, "system": SYSTEM}
 LLAVA_ROLES = {USER: "human", ASSISTANT: "gpt", SYSTEM: SYSTEM}
-LLAVA_MARK = "<image>"
-IMAGE_MARK = re.compile(r"((?:Picture \d+: *)?<img>.*?</img>|<image>)")
 
 
 def read_conversations(file: Path, images: Path | None, bank: Bank) -> list[Conversation]:
-    """Either layout. Images are relative to the folder `images`, or else to the file's own."""
-    try:
-        records = json.loads(read_text(file))
-    except ValueError as error:
-        raise LogitbankError(f"{file} is not JSON ({error}). It must be one list.") from None
-    if not isinstance(records, list):
-        raise LogitbankError(f"{file} must be one JSON list, with a record for each conversation.")
+    """Any layout. Images are relative to the folder `images`, or else to the file's own."""
+    records = [value for _, value in json_values(file)]
+    if len(records) == 1 and isinstance(records[0], list):
+        records = records[0]
     folder, conversations = (images or file.parent).resolve(), []
     with bank.digests(folder) as digests:
         keys = ImageKeys(folder, digests)
@@ -59,23 +53,10 @@ def read_conversations(file: Path, images: Path | None, bank: Bank) -> list[Conv
 
 
 def _conversation(record: Any, number: str, image_at: Callable[[str], Row]) -> Conversation:
-    said = record.get("conversations") if isinstance(record, dict) else None
-    if not isinstance(said, list) or not all(isinstance(turn, dict) for turn in said):
-        raise LogitbankError("it needs `conversations`, a list of turns with `from` and `value`")
-    listed = record.get("image") or []
-    waiting = [image_at(str(path)) for path in (listed if isinstance(listed, list) else [listed])]
-    turns = [_turn(turn, waiting, image_at) for turn in said]
-    if turns and turns[0].role == ASSISTANT:
-        # A greeting, which Qwen-VL's own reader drops too.
-        del turns[0]
-    first = int(bool(turns) and turns[0].role == SYSTEM)
-    roles = [turn.role for turn in turns[first:]]
-    in_turn = all(one != other for one, other in pairwise(roles)) and SYSTEM not in roles
-    if roles[:2] != [USER, ASSISTANT] or not in_turn:
-        raise LogitbankError("the user and the assistant must take turns, at least one each")
-    if waiting and images_in(turns):
-        raise LogitbankError(f"it lists more images than it has {LLAVA_MARK} marks")
-    turns[first] = Turn(USER, (*waiting, *turns[first].parts))
+    def part_of(part: str | Shown) -> str | Row:
+        return part if isinstance(part, str) else image_at(str(part.image))
+
+    turns = [Turn(turn.role, tuple(map(part_of, turn.parts))) for turn in turns_of(record)]
     split = str(record.get("split") or "").strip()
     return Conversation(
         str(record.get("id", number)),
@@ -85,30 +66,6 @@ def _conversation(record: Any, number: str, image_at: Callable[[str], Row]) -> C
         str(record.get("labelled_by") or ""),
         tuple(str(record.get("row_keys") or "").split()),
     )
-
-
-def _turn(turn: dict[str, Any], waiting: list[Row], image_at: Callable[[str], Row]) -> Turn:
-    role, value = ROLES.get(str(turn.get("from")).strip().lower()), turn.get("value")
-    if role is None:
-        raise LogitbankError(f"a turn is from {turn.get('from')!r}, not one of {', '.join(ROLES)}")
-    # Counts are often saved as numbers.
-    lines = str(value).splitlines() if type(value) in (str, int, float) else []
-    text = "\n".join(map(tidy, lines)).strip()
-    if not text:
-        raise LogitbankError("a turn has no text as its `value`")
-    parts: list[str | Row] = []
-    for n, piece in enumerate(IMAGE_MARK.split(text)):
-        if n % 2 == 0:
-            parts += filter(None, [piece.strip()])
-        elif role != USER:
-            raise LogitbankError("only the user can show an image")
-        elif piece != LLAVA_MARK:
-            parts.append(image_at(piece.partition("<img>")[2].removesuffix("</img>")))
-        elif waiting:
-            parts.append(waiting.pop(0))
-        else:
-            raise LogitbankError(f"it has more {LLAVA_MARK} marks than its `image` lists")
-    return Turn(role, tuple(parts))
 
 
 def as_json(conversations: Sequence[Conversation], layout: str, images: Path) -> bytes:

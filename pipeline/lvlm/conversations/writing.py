@@ -9,6 +9,7 @@ from typing import Final
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.chat_records import IMAGE_MARK
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Conversation, Turn
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
 from logitbank.pipeline.data.task import origin
@@ -16,7 +17,6 @@ from logitbank.pipeline.defaults import ConversationKind
 from logitbank.pipeline.generation.client import Client, Messages, Request
 from logitbank.pipeline.generation.replies import REMEDY, THINKING, cached_reply
 from logitbank.pipeline.lvlm.boxes import boxes_of
-from logitbank.pipeline.lvlm.conversations.files import IMAGE_MARK
 from logitbank.pipeline.runtime.progress import progress
 
 DESCRIPTION: Final = "detailed description"

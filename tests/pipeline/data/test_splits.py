@@ -19,8 +19,8 @@ from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.splits import overlap_across
 from logitbank.pipeline.data.splitting import drawn_split
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.generation.narration import Cutting
 from logitbank.pipeline.generation.passages import gather
-from logitbank.pipeline.generation.video import Cutting
 
 SPLITS = 3 * ["train"] + ["val"] + 2 * ["test"]
 PAIRS = ["v1", "v1", "v2", "v2", "v3", "v3"]

@@ -112,3 +112,30 @@ def test_conversations_and_the_judge_go_on_when_the_server_is_mended(endpoint, b
     with pytest.raises(LogitbankError, match="1 of 1 verdicts"):
         judging.judge_scores(endpoint, rows, exchanges, ["hook"], bank)
     assert judging.judge_scores(endpoint, rows, exchanges, ["hook"], bank)["all"]["score"] == 125
+
+
+def test_openais_reasoning_models_get_the_settings_that_they_take(monkeypatch, bank):
+    sent = []
+
+    def post(*_, json, **__):
+        sent.append(json)
+        refusals = {
+            "max_tokens": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'.",
+            "temperature": "Unsupported value: 'temperature' does not support 0.",
+        }
+        if refused := [text for name, text in refusals.items() if name in json]:
+            return SimpleNamespace(status_code=400, text=refused[0])
+        has_room = json["max_completion_tokens"] > 1000
+        message = {"content": GOOD if has_room else "Q: Wh"}
+        body = {
+            "choices": [{"message": message, "finish_reason": "stop" if has_room else "length"}],
+            "usage": {"completion_tokens_details": {"reasoning_tokens": 250}},
+        }
+        return SimpleNamespace(status_code=200, json=lambda: body)
+
+    monkeypatch.setattr(requests.Session, "post", post)
+    client = EndpointClient("writer", "http://127.0.0.1/v1", send_images=False)
+    for text in ("one", "two"):
+        asked = [{"role": "user", "content": text}]
+        assert cached_reply(client, asked, bank, "here", Request()) == (GOOD, True)
+    assert [body.get("max_completion_tokens") for body in sent] == [None, 256, 256, 4096, 4096]

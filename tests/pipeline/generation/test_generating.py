@@ -11,8 +11,9 @@ from projects import run, run_stages, shrink
 
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.generation.generating import splits_by_group
+from logitbank.pipeline.generation.narration import Cutting, narrated_frames
 from logitbank.pipeline.generation.pairs import EXAMPLES, candidates
-from logitbank.pipeline.generation.video import Cutting, Segment, narrated_frames, read_segments
+from logitbank.pipeline.generation.transcripts import Segment, read_segments
 
 SRT = """1
 00:00:00,000 --> 00:00:02,000

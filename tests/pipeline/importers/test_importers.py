@@ -106,7 +106,7 @@ def test_cholec80_keeps_every_hundredth_frame():
     assert imported("cholec80") == [("300", "2", "train", None), ("300", "2", "test", None)]
 
 
-def test_vqa_med_leaves_out_abnormality():
+def test_vqa_med_has_four_types_and_several_accepted_answers():
     lay(
         {
             "Training/All_QA_Pairs_train.txt": "synpic1|what is abnormal?|a long story",
@@ -114,16 +114,101 @@ def test_vqa_med_leaves_out_abnormality():
             "Training/QAPairsByCategory/C4_Abnormality_train.txt": "synpic1|abnormal?|a cyst",
             "Val/QAPairsByCategory/C3_Organ_val.txt": "synpic2|organ?|lung, mediastinum, pleura",
             "Test/VQAMed2019_Test_Questions_w_Ref_Answers.txt": (
-                "synpic3|organ|organ?|breast#skull\nsynpic3|abnormality|what?|cyst"
+                "synpic3|organ|organ?|breast#skull\nsynpic3|abnormality|what?|(large) cyst"
             ),
             **{f"images/synpic{n}.jpg": n for n in (1, 2, 3)},
         }
     )
-    assert {(answer, split) for _, answer, split, _ in imported("vqa-med")} == {
-        ("axial", "train"),
-        ("lung, mediastinum, pleura", "val"),
-        ("breast", "test"),
+    imported("vqa-med")
+    assert {(r.answer, r.also_accepted, r.type, r.split) for r in read_task("task").rows} == {
+        ("axial", (), "plane", "train"),
+        ("a cyst", (), "abnormality", "train"),
+        ("lung, mediastinum, pleura", (), "organ", "val"),
+        ("breast", ("skull",), "organ", "test"),
+        ("(large) cyst", ("cyst",), "abnormality", "test"),
     }
+    only = "--only=type=Plane", "--only=type=organ"
+    assert run("import", "vqa-med", "source", "--out", "task", *only) == 0
+    assert sorted(row.type for row in read_task("task").rows) == ["organ", "organ", "plane"]
+
+
+def radiology_rows(image, *answers, **more):
+    return [
+        {**image, "question": f"Q{n}?", "answer": answer, "answer_type": "CLOSED ", **more}
+        for n, answer in enumerate(answers)
+    ]
+
+
+def test_vqa_rad_in_both_of_its_releases():
+    train = radiology_rows({"image_name": "synpic1.jpg"}, "Yes", 2, phrase_type="para")
+    test = radiology_rows({"image_name": "synpic1.jpg"}, "No", phrase_type="test_para")
+    lay({"data/trainset.json": json.dumps(train), "data/testset.json": json.dumps(test)})
+    lay({"VQA_RAD Dataset Public.json": json.dumps(train + test)}, "original")
+    for root in ("source", "original"):
+        lay({"any folder/synpic1.jpg": 0}, root)
+        rows = [row[1:3] for row in imported("vqa-rad", root)]
+        assert rows == [("yes", "train"), ("2", "train"), ("no", "test")]
+        task = read_task("task")
+        assert task.declares_overlap and {row.type for row in task.rows} == {"closed"}
+
+
+def test_slake_leaves_out_a_blank_row_and_never_takes_a_mask(capsys):
+    for n, name in enumerate(["train", "validate", "test"]):
+        image = {"img_name": f"xmlab{n}/source.jpg"}
+        rows = radiology_rows(image, "CT", "", q_lang="en") + radiology_rows(
+            image, "肺", q_lang="zh"
+        )
+        lay({f"{name}.json": json.dumps(rows), f"imgs/xmlab{n}/source.jpg": n})
+        lay({f"imgs/xmlab{n}/mask.png": 9})
+    assert [row[:3] for row in imported("slake")][-2:] == [
+        ("source", "ct", "test"),
+        ("source", "肺", "test"),
+    ]
+    assert (
+        "3 rows with an empty question or answer (train.json, record 2" in capsys.readouterr().out
+    )
+    assert run("import", "slake", "source", "--out", "task", "--only", "q_lang=en") == 0
+    assert [row.split for row in read_task("task").rows] == ["train", "val", "test"]
+
+
+def test_pitvqa_is_grouped_and_split_by_video():
+    said = "Which phase?|sellar\nWhich tool?|no_visible_instrument\n"
+    for n in (1, 2):
+        lay({f"QA/video_0{n}/00000.txt": "", f"QA/video_0{n}/00001.txt": said})
+        lay({f"images/video_0{n}/00001.png": n})
+    assert [row[1:3] for row in imported("pitvqa")] == [("sellar", "train"), ("sellar", "test")]
+    assert [row.group for row in read_task("task").rows] == ["pitvqa/video_01", "pitvqa/video_02"]
+
+
+@pytest.mark.parametrize("label", ["vqla/label/frame1.txt", "seq_1/vqa/frame1_QA.txt"])
+def test_the_two_endovis_sets_in_one_folder_stay_apart(label, capsys):
+    box = "|1,1,9,9" if "label" in label else ""
+    home = label.partition("vq")[0]
+    lay({f"17/{label}": f"Set?|seventeen{box}", f"17/{home}left_frames/frame1.png": 0})
+    lay({"18/seq_1/vqla/label/frame1_QA.txt": "Set?|eighteen|1,1,9,9"})
+    lay({"18/seq_1/left_frames/frame1.png": 1})
+    for layout, answer in (("endovis17", "seventeen"), ("endovis18", "eighteen")):
+        assert [row[1] for row in imported(layout)] == [answer]
+    assert run("import", "endovis17", "source/18", "--out", "other") == 1
+    assert "Use the format endovis18" in capsys.readouterr().err
+
+
+def test_one_missing_frame_is_named_and_the_others_keep_their_images(capsys):
+    for n in range(3):
+        lay({f"seq_2/vqa/Classification/f{n}_QA.txt": "A?|b", f"seq_2/left_frames/f{n}.png": n})
+        lay({f"seq_2/vqa/img_features/5x5/f{n}.hdf5": n})
+    Path("source/seq_2/left_frames/f1.png").unlink()
+    assert [row[0] for row in imported("endovis18")] == ["f0", "f2"]
+    assert "looked for as seq_2/left_frames/f1.png" in capsys.readouterr().out
+    assert all(row.path.is_file() for row in read_task("task").rows)
+
+
+@pytest.mark.parametrize("image", ["seq_2/left_frames/0.png", "seq_2/stills/frame0.png"])
+def test_images_under_other_names_are_shown_beside_the_expected_one(image, capsys):
+    lay({"seq_2/vqa/Classification/frame0_QA.txt": "A?|b", image: 0})
+    assert run("import", "endovis18", "source", "--out", "task") == 1
+    message = capsys.readouterr().err
+    assert "as seq_2/left_frames/frame0.png, at any depth in source" in message and image in message
 
 
 def lay_stream_sources():

@@ -212,3 +212,34 @@ def test_the_score_is_a_ratio_of_means_that_leaves_unreadable_verdicts_out(
     sent = server.requests[1][2]
     assert sent["temperature"] == 0.2
     assert "B?\n\nFirst assistant:\nb\n\nSecond assistant:\nx" in sent["messages"][0]["content"]
+
+
+def test_messages_with_roles_say_the_same_as_llava(read):
+    def messages(asked, **more):
+        said = {"user": asked, "assistant": "A hook."}
+        return {"messages": [{"role": role, "content": said[role]} for role in said], **more}
+
+    text = {"type": "text", "text": "Which?"}
+    expected = read(record("<image>Which?", "A hook.", image="f/a.png"))
+    for other in (
+        record("<image>Which?", "A hook.", images=["f/a.png"]),
+        messages("<image>Which?", images=["f/a.png"]),
+        messages([{"type": "image"}, text], images=["f/a.png"]),
+        messages([{"type": "image", "image": "f/a.png"}, text]),
+        messages([{"type": "image_url", "image_url": {"url": "f/a.png"}}, text]),
+    ):
+        assert read(other) == expected
+
+
+@pytest.mark.parametrize(
+    "about_video",
+    [
+        record("Which?", "A hook.", video="a.mp4"),
+        record("Which?", "A hook.", videos=["a.mp4"]),
+        record("<video>Which?", "A hook."),
+        record([{"type": "video", "video": "a.mp4"}, {"text": "Which?"}], "A hook."),
+    ],
+)
+def test_a_record_about_a_video_is_refused(read, about_video):
+    with pytest.raises(LogitbankError, match="record 1: it is about a video"):
+        read(about_video)

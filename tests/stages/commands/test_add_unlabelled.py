@@ -11,7 +11,7 @@ from PIL import Image
 from projects import mark_as_retired, run
 
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.importers.sampling import sampled_frames
+from logitbank.pipeline.data.video import sampled_frames
 
 
 def film(path, images, codec="mpeg4", rate=25):

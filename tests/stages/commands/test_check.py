@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import edit_rows, make_task, noise_image
+from helpers import REPOSITORY, edit_rows, make_task, noise_image
 from projects import mark_as_retired, run
 
 from logitbank.cache.files import read_sealed, write_sealed
@@ -186,3 +186,18 @@ def test_overlap_stops_an_lvlm_project_too(model_folder, capsys):
     shutil.copy("a/images/train-001.png", "a/images/val-000.png")
     assert check(capsys)[0] == run("survey") == 1
     assert "1 val image is also in train" in capsys.readouterr().err
+
+
+def test_problems_are_summed_up_before_a_few_are_listed(task, capsys):
+    edit_rows(task, lambda rows: rows + [rows[0] | {"answer": f"other {n}"} for n in range(30)])
+    assert run("check", task) == 1
+    out = capsys.readouterr().out
+    assert out.index("30 warnings: a second answer") < out.index("warning, line")
+    assert out.count("warning, line") == 3 and "more, which --all lists" in out
+    assert run("check", task, "--all") == 1 and capsys.readouterr().out.count("warning, line") == 30
+
+
+def test_the_version_is_the_one_in_the_changelog(capsys):
+    assert run("--version") == 0
+    _, version = capsys.readouterr().out.split()
+    assert (REPOSITORY / "CHANGELOG.md").read_text().startswith(f"# Changelog\n\n## {version}\n")

@@ -34,6 +34,13 @@ def test_for_cache_llm(plan, task, model_folder, capsys):
     assert done["scored"] > done["reused"] > 0 == plan(*given)["cache-llm"]["seconds"]
 
 
+def test_a_repeated_row_is_not_counted_as_cached(plan, task, model_folder):
+    given = task, "--model", model_folder("instructblip"), "--no-trial"
+    once = plan(*given)
+    edit_rows(task, lambda rows: 2 * rows)
+    assert plan(*given) == once and once["cache-llm"]["cached"] == 0
+
+
 def test_for_a_project(plan, project, capsys):
     assert not left(plan())
     set_params(seeds=[0, 1])

@@ -1,0 +1,93 @@
+"""The splits of tables that are published as one file for each."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.cells import SPLIT_NAMES, is_unlabelled
+from logitbank.pipeline.data.marks import without_idle_split
+from logitbank.pipeline.data.rows import UNLABELLED
+from logitbank.pipeline.data.split_columns import (
+    below_common_folder,
+    column_splits,
+    split_of_folder,
+)
+from logitbank.pipeline.data.table import Record
+from logitbank.pipeline.importers.table_options import DRAWN
+
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+REMEDY = "Say which it holds, with --split train=FILE, val=FILE or test=FILE."
+
+
+def with_file_splits(
+    tables: Mapping[Path, list[Record]], chosen: Mapping[Path, str]
+) -> tuple[list[Record], list[str]]:
+    """All the records, and what to tell the user. `chosen` has the splits that the user gave."""
+    named = {
+        file: {chosen[file.resolve()]} if file.resolve() in chosen else splits
+        for file, splits in zip(tables, _named_splits(list(tables)), strict=True)
+    }
+    # Training files alone divide nothing, and leave the split to the rows or to a draw.
+    if not chosen and not any(splits & {"val", "test"} for splits in named.values()):
+        named = {file: splits & {UNLABELLED} for file, splits in named.items()}
+    records, notes, unsplit = [], [], []
+    for file, own in tables.items():
+        splits = named[file] - {DRAWN}
+        if splits and file.resolve() not in chosen and (marked := _marked(file, own, splits)):
+            own = marked
+        elif len(splits) > 1:
+            raise LogitbankError(f"The name of {file} has two splits in it. {REMEDY}")
+        elif splits:
+            (split,) = splits
+            own = [r if is_unlabelled(r.cells) else _with_split(r, split) for r in own]
+            notes.append(f"The rows of {file.name} are {split} rows.")
+        elif "split" not in own[0].cells:
+            unsplit.append(file)
+        records += own
+    is_divided = any("split" in r.cells and not is_unlabelled(r.cells) for r in records)
+    if unsplit and is_divided:
+        raise LogitbankError(f"The other files give their split, but not {unsplit[0]}. {REMEDY}")
+    if len(tables) == 1 and notes and not chosen:
+        notes[0] += " To draw a split instead, give --split drawn=FILE."
+    return records, notes
+
+
+def _named_splits(files: Sequence[Path]) -> list[set[str]]:
+    """From the words of each file's name, or else of the folders that tell the files apart."""
+    paths = below_common_folder([file.resolve().as_posix() for file in files])
+    found = [[_splits_in(name) for name in (Path(p[-1]).stem, *p[-2::-1])] for p in paths]
+    return [next(filter(None, own), set()) for own in found]
+
+
+def _splits_in(name: str) -> set[str]:
+    words = [word.lower() for word in WORD.findall(name)]
+    if {UNLABELLED, "unlabeled"}.intersection(words):
+        return {UNLABELLED}
+    splits = {SPLIT_NAMES.get(word) or split_of_folder(word) or "" for word in words}
+    return (splits | {"train", "val"} if "trainval" in words else splits) - {""}
+
+
+def _marked(file: Path, records: list[Record], named: set[str]) -> list[Record]:
+    """The records, if a column gives their splits. A training file may hold validation rows."""
+    records = without_idle_split(records)
+    labelled = [record for record in records if not is_unlabelled(record.cells)]
+    if not labelled:
+        return records
+    if not any(record.cells.get("split") for record in labelled):
+        if not (given := column_splits(labelled)):
+            return []
+        splits = iter(given[1])
+        records = [r if is_unlabelled(r.cells) else _with_split(r, next(splits)) for r in records]
+    for record in records:
+        if "train" not in named and SPLIT_NAMES.get(record.cells["split"].lower()) == "train":
+            raise LogitbankError(
+                f"The name of {file} says {min(named)}, but {record.where} is marked as train. "
+                f"{REMEDY} To go by the marks, give --split drawn=FILE."
+            )
+    return records
+
+
+def _with_split(record: Record, split: str) -> Record:
+    return replace(record, cells={**record.cells, "split": split})

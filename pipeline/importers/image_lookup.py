@@ -1,0 +1,98 @@
+"""Finding the files that a table's image cells stand for.
+
+One rule serves a whole table. Tried cell by cell, a loose rule would give a row whose image is
+missing the mask of that name, or another video's frame.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+from logitbank.pipeline.data.images import IMAGE_SUFFIXES
+from logitbank.pipeline.importers.layout import find_images
+
+Key = tuple[str, ...]
+# For each name, the files that it may stand for.
+Matches = dict[str, list[Path]]
+LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
+
+
+def look_up(names: Collection[str], base: Path, out: Path) -> Matches:
+    """By the strictest rule that finds half of them. `out` may hold an earlier import's copies."""
+    attempts = []
+    for matches in _attempts(names, base, out.resolve()):
+        if 2 * _found(matches) >= len(names):
+            return matches
+        attempts.append(matches)
+    return max(attempts, key=lambda matches: sum(map(bool, matches.values())))
+
+
+def _found(matches: Matches) -> int:
+    return sum(len(files) == 1 for files in matches.values())
+
+
+def _attempts(names: Collection[str], base: Path, out: Path) -> Iterator[Matches]:
+    yield _in_place(names, base)
+    files = [file for file in find_images(base) if not file.is_relative_to(out)]
+    for key_of in (_parts, _parts_with_stem, _loose_parts):
+        yield _anywhere(names, files, base, key_of)
+
+
+def _in_place(names: Collection[str], base: Path) -> Matches:
+    """The path from `base`, to which an image's suffix may have to be added."""
+
+    @cache
+    def by_stem(folder: Path) -> Matches:
+        stems: Matches = {}
+        for file in sorted(folder.iterdir()) if os.path.isdir(folder) else ():  # noqa: PTH112
+            if file.suffix.lower() in IMAGE_SUFFIXES:
+                stems.setdefault(file.stem, []).append(file)
+        return stems
+
+    paths = {name: Path(os.path.normpath(base / name)) for name in names}
+    return {
+        name: [path] if os.path.isfile(path) else by_stem(path.parent).get(path.name, [])  # noqa: PTH113
+        for name, path in paths.items()
+    }
+
+
+def _anywhere(
+    names: Collection[str], files: list[Path], base: Path, key_of: Callable[[str], Key]
+) -> Matches:
+    """The name ends the file's path, or the file's path ends the name, as on another machine."""
+    whole: dict[Key, list[Path]] = {}
+    ends: dict[Key, list[Path]] = {}
+    for file in files:
+        key = key_of(file.relative_to(base).as_posix())
+        whole.setdefault(key, []).append(file)
+        for end in _ends(key):
+            ends.setdefault(end, []).append(file)
+    keys = {name: key_of(name) for name in names}
+    matches = {
+        name: ends.get(key) or next(filter(None, map(whole.get, _ends(key))), [])
+        for name, key in keys.items()
+    }
+    # video1/7.png and video2/7.png cannot both be the one 7.png.
+    claims = Counter(file for file, _ in {(own[0], keys[n]) for n, own in matches.items() if own})
+    return {name: own if own and claims[own[0]] == 1 else [] for name, own in matches.items()}
+
+
+def _ends(key: Key) -> list[Key]:
+    return [key[n:] for n in range(len(key))]
+
+
+def _parts(name: str) -> Key:
+    return PurePosixPath(name).parts
+
+
+def _parts_with_stem(name: str) -> Key:
+    stem, suffix = os.path.splitext(name)  # noqa: PTH122 - a name may be empty
+    return _parts(stem if suffix.lower() in IMAGE_SUFFIXES else name)
+
+
+def _loose_parts(name: str) -> Key:
+    """A spreadsheet drops the zeros before a number, and Windows does not mind the case."""
+    return tuple(LEADING_ZEROS.sub("", part.lower()) for part in _parts_with_stem(name))
