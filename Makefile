@@ -4,7 +4,7 @@ BIN := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin
 # DVC's stages call `logitbank`, so it has to be on the path.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test quick lint setup lock
+.PHONY: run test quick lowest gpu lint setup lock
 
 run: setup .git
 	"$(BIN)/dvc" repro
@@ -19,6 +19,22 @@ test: setup
 # A minute or two, and no network.
 quick: setup
 	$(PYTEST) -m "not slow and not network"
+
+# The quick tests on the oldest releases that pyproject.toml allows, in an environment of their own.
+LOWEST ?= $(CURDIR)/.venv-lowest
+lowest:
+	$(PYTHON) -m venv "$(LOWEST)"
+	"$(LOWEST)/bin/pip" install --quiet uv
+	"$(LOWEST)/bin/uv" pip install --python "$(LOWEST)" --resolution lowest-direct --upgrade --editable .
+	"$(LOWEST)/bin/uv" pip install --python "$(LOWEST)" --editable ".[dev]"
+	touch "$(LOWEST)/.installed"
+	$(MAKE) quick VENV="$(LOWEST)"
+
+# For a GPU host that has PyTorch and transformers, and perhaps no network. It installs nothing.
+gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU")'
+	PYTHONPATH=.typing $(PYTHON) -m pytest --noconftest -m "not network" tests/test_on_a_gpu.py
+	PYTHONPATH=.typing $(PYTHON) -m logitbank.pipeline.bench.suite true
 
 lint: setup
 	"$(BIN)/ruff" check .

@@ -17,6 +17,7 @@ teacher: # a change here scores the rows again
   model: "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3" # a hub name, a folder, a store, or a file in teachers/
   prompt: "Question: {question} Short answer:"
   precision: "float32" # float32, bfloat16 or int8; only float32 is exact
+  image_tokens: null # the most for an image, with Qwen-VL
   fitted: null # true fits heads on its states, as an image encoder always needs
   spellings: {} # answer: the text to score for it
   others: [] # more teachers, which share χ
@@ -26,6 +27,7 @@ transfer: # for lmt-transfer and lmt-self, which do not use `teacher`
     - model: "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e" # a hub name, a folder, a store, or a file in teachers/
       prompt: "Question: {question} Short answer:"
       precision: "float32" # float32, bfloat16 or int8; only float32 is exact
+      image_tokens: null # the most for an image, with Qwen-VL
       fitted: # true fits heads on its states, as an image encoder always needs
         grid: 4 # patches along each side
         size: 128 # of an encoder's images

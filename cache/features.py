@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,6 @@ class Features(Artifact):
     noun = "a features file"
 
     def __init__(self, path: Path | str) -> None:
-        import h5py
 
         self.path = Path(path)
         if not self.path.is_file():
@@ -54,7 +54,7 @@ class Features(Artifact):
             _require_version(self.path)
             raise DamageError(self.path)
         self.checksum = block.split()[2].decode()
-        with h5py.File(self.path) as file:
+        with open_hdf5(self.path) as file:
             self.encoder: dict[str, Any] = json.loads(file.attrs["encoder"])
             self.fingerprint = checked_key(file.attrs["fingerprint"], self.path)
             self.software: list[Software] = json.loads(file.attrs.get("software", "[]"))
@@ -117,9 +117,8 @@ class Features(Artifact):
         positions = self.positions(image_keys)
         if self._values is not None:
             return self._values[positions]
-        import h5py
 
-        with h5py.File(self.path) as file:
+        with open_hdf5(self.path) as file:
             patches = file["patches"]
             return np.stack([patches[n] for n in positions])
 
@@ -128,6 +127,15 @@ class Features(Artifact):
         for start in range(0, len(self.keys), CHUNK_IMAGES):
             keys = self.keys[start : start + CHUNK_IMAGES]
             yield keys, self.read(keys)[:, None]
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[Any]:
+    """Through Python's own file, as HDF5 would lock it, and some network mounts have no locks."""
+    import h5py
+
+    with path.open("rb", buffering=0) as raw, h5py.File(raw) as file:
+        yield file
 
 
 def write_features(

@@ -39,6 +39,7 @@ ENCODER = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
 GRID = 5
 # Convolutional encoders halve an image five times.
 SMALLEST_SIZE = 32
+FEWEST_IMAGE_TOKENS = 4
 DINOV2 = "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
 SIGLIP = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
 GROUNDING_ENCODER = DINOV2

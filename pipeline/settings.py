@@ -13,6 +13,10 @@ Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
+ImageTokens = Annotated[
+    int | None,
+    Field(ge=defaults.FEWEST_IMAGE_TOKENS, description="the most for an image, with Qwen-VL"),
+]
 StudentKind = Literal["pooling", "light", "visualbert", "visualbert-resmlp"]
 STUDENT_KINDS: tuple[str, ...] = get_args(StudentKind)
 
@@ -138,6 +142,7 @@ class TeacherChoice(Settings):
     model: Text = Field(description="a hub name, a folder, a store, or a file in teachers/")
     prompt: Annotated[str, Field(pattern=r"\{(question|answer)\}")] = defaults.PROMPT
     precision: defaults.Precision = Field(default="float32", description="only float32 is exact")
+    image_tokens: ImageTokens = None
     fitted: FittedSettings | None = Field(
         default=None, description="true fits heads on its states, as an image encoder always needs"
     )

@@ -37,6 +37,10 @@ Labels = Annotated[
     Option(help="A file with one answer a line.", show_default="the training rows' answers"),
 ]
 Precision = Annotated[defaults.Precision, Option(help="Only float32 is exact.")]
+ImageTokens = Annotated[
+    int | None,
+    Option(min=defaults.FEWEST_IMAGE_TOKENS, help="For Qwen-VL: the most tokens for an image."),
+]
 Seed = Annotated[int, Option(min=0)]
 Epochs = Annotated[int | None, Option(min=1, show_default=False)]
 SettingList = Annotated[

@@ -6,7 +6,7 @@ import transformers as hf
 from tokenizers import processors
 
 from logitbank.pipeline.bench.models import TINY, instructblip, small_tokenizer
-from logitbank.pipeline.runtime.pretrained import without_video
+from logitbank.pipeline.runtime.pretrained import unlock_pil_processors, without_video
 
 CHAT = (
     "{% for message in messages %}{{ message.role }}:{% for part in message.content %}"
@@ -32,10 +32,12 @@ LIVELY = {**TINY, "initializer_range": 0.2}
 LLAMA = {**LIVELY, "model_type": "llama", "vocab_size": 512, "pad_token_id": 0, "eos_token_id": 1}
 QWEN2 = {**LLAMA, "model_type": "qwen2", "num_key_value_heads": 2}
 TOWER = {**LIVELY, "image_size": 32, "patch_size": 8}
+DECODER_ONLY = {"use_decoder_only_language_model": True}
 SQUARE = {"height": 32, "width": 32}
 
 
 def idefics3():
+    unlock_pil_processors()
     marks = ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
     tokenizer = small_tokenizer(closes_text=False, extra=marks)
     images = hf.Idefics3ImageProcessorPil(
@@ -212,7 +214,7 @@ def instructblip_t5(**t5):
 
 def instructblip_llama():
     t5_model, processor = instructblip("tiny")
-    config = t5_model.config.to_dict() | {"text_config": LLAMA}
+    config = t5_model.config.to_dict() | {"text_config": LLAMA, **DECODER_ONLY}
     model = hf.InstructBlipForConditionalGeneration(hf.InstructBlipConfig(**config))
     return livened(model), processor
 
@@ -226,7 +228,11 @@ def instructblip_vicuna():
     tokenizer.backend_tokenizer.post_processor = start
     tokenizer = named_tokens(tokenizer, bos_token="</s>", unk_token="</s>")
     text = {**LLAMA, "vocab_size": len(tokenizer), "pad_token_id": -1}
-    config = t5_model.config.to_dict() | {"text_config": text, "image_token_index": None}
+    config = t5_model.config.to_dict() | {
+        "text_config": text,
+        "image_token_index": None,
+        **DECODER_ONLY,
+    }
     model = hf.InstructBlipForConditionalGeneration(hf.InstructBlipConfig(**config))
     # transformers now refuses to save the -1 here.
     model.generation_config.pad_token_id = None

@@ -37,6 +37,7 @@ def cache_llm(
     *,
     prompt: str = defaults.PROMPT,
     precision: str = "float32",
+    image_tokens: int | None = None,
     fitted: bool | Mapping[str, Any] = False,
     bank: str | Path | None = None,
     workers: int = 1,
@@ -50,7 +51,7 @@ def cache_llm(
     opened = Bank(bank)
     given = {} if fitted is True else fitted
     heads = None if given is False else checked(FittedSettings, given, source="`fitted`")
-    found = find_teacher(model, prompt, precision, opened, fitted=heads)
+    found = find_teacher(model, prompt, precision, opened, fitted=heads, image_tokens=image_tokens)
     found = for_task(found, [row for row in rows if row.split == "train" and row.answer])
     with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
         cache_pass(TeacherPass(spec, rows, labels_for(spec, answers)), Path(out), opened, pool)

@@ -51,7 +51,7 @@ class StepTeachers:
             teacher = checked(TeacherChoice, teacher, source="a teacher's entry")
         if isinstance(teacher, TeacherChoice):
             given = teacher.model, teacher.prompt, teacher.precision, self._bank
-            spec = find_teacher(*given, fitted=teacher.fitted)
+            spec = find_teacher(*given, fitted=teacher.fitted, image_tokens=teacher.image_tokens)
         else:
             spec = find_teacher(teacher, memo=self._bank)
         if adapter := adapter_of(spec):

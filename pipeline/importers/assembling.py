@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from PIL.Image import Resampling
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.features import LABELS, write_features
+from logitbank.cache.features import LABELS, open_hdf5, write_features
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.cache.selection import LooseCells
@@ -181,7 +180,7 @@ def _write_features(draft: Path, rows: Sequence[Row], frames: Sequence[Frame]) -
 
 def _features(path: Path) -> Values:
     try:
-        with h5py.File(path) as file:
+        with open_hdf5(path) as file:
             values = np.asarray(file["visual_features"], np.float32)
     except (OSError, KeyError) as error:
         raise LogitbankError(f"{path} has no readable `visual_features` ({error}).") from None

@@ -1,19 +1,25 @@
 """A VLM's replies, each asked for only once, and the answers that they give."""
 
-from collections.abc import Sequence
+import logging
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
 from logitbank.cache.replies import Address
-from logitbank.cache.values import Reply
+from logitbank.cache.values import Reply, Values
 from logitbank.pipeline.data.conversations import Turn, asking, content_of, images_in, subject_of
 from logitbank.pipeline.data.rows import Row, answer_name, pieces
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.runtime.progress import progress
+from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.filling import TeacherPass, fill, note_origins
 from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.scoring.jobs import loaded, unload
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter
@@ -25,6 +31,7 @@ if TYPE_CHECKING:
 SHORT_TOKENS, LONG_TOKENS = 24, 256
 FRAMES_AT_ONCE = 16
 Turns = Sequence[Turn]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Said:
 
 
 def generator_for(
-    spec: VlmSpec, vlm: "LoadedVlm", embeddings: BankedEmbeddings | None = None
+    spec: VlmSpec, vlm: "LoadedVlm", embeddings: Mapping[str, Values] | None = None
 ) -> "TrieGenerator | PlainGenerator":
     from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
     from logitbank.pipeline.vlm.image_encoder import ImageEncoder
@@ -55,12 +62,34 @@ def named_answer(reply: str, known: Sequence[str]) -> str | None:
     return next((form for form in (name, name.rstrip(".! ")) if form in known), None)
 
 
+@dataclass(frozen=True)
+class ReplyJob:
+    load_id: str  # the jobs that have the same one share a loaded model
+    spec: VlmSpec
+    histories: Sequence[Turns]
+    most_tokens: int
+    embeddings: Mapping[str, Values]
+    frames: int
+
+    def run(self) -> list[Reply]:
+        with loaded(self.load_id, self.spec.loaded) as vlm:
+            generator = generator_for(self.spec, vlm, self.embeddings)
+            return generator.reply(self.histories, self.most_tokens)
+
+
 class CachedGenerator:
     """The model is loaded only if the bank lacks a reply."""
 
-    def __init__(self, spec: VlmSpec, bank: Bank) -> None:
-        self.spec, self._bank = spec, bank
-        self._vlm: LoadedVlm | None = None
+    def __init__(self, spec: VlmSpec, bank: Bank, workers: Workers | None = None) -> None:
+        self.spec, self._bank, self._workers = spec, bank, workers or Workers()
+        self._load_id, self._is_loaded = uuid.uuid4().hex, False
+        weakref.finalize(self, unload, self._load_id)
+
+    def release(self) -> None:
+        """Let go of the model, wherever it was loaded."""
+        if self._is_loaded:
+            self._workers.everywhere(unload, self._load_id)
+            self._is_loaded = False
 
     def short_replies(self, rows: Sequence[Row]) -> list[str]:
         return self.replies([asking(row, self.spec.prompt) for row in rows], SHORT_TOKENS)
@@ -103,30 +132,32 @@ class CachedGenerator:
         self._bank.require_writable()
         images = [row for frame in frames for turns in frame for row in images_in(turns)]
         note_origins(self._bank, images)
-        self._vlm = self._vlm or self.spec.loaded()
-        embeddings = BankedEmbeddings(self.spec, self._bank)
-        generator = generator_for(self.spec, self._vlm, embeddings)
-        if self.spec.scorer == "decoder":
-            embeddings.filled(self._vlm, images)
+        if not (self._is_loaded or self._workers.in_process):
+            log.info("Loading %s on %s", self.spec.name, self._workers.devices())
+        self._is_loaded, embeddings = True, BankedEmbeddings(self.spec, self._bank)
+        if is_banked := self.spec.scorer == "decoder":
+            embeddings.fill(images, self._workers, self._load_id)
 
-        def ask(histories: list[Turns]) -> None:
-            self._bank.replies.once(
-                [self._address(turns, most_tokens) for turns in histories],
-                lambda missing: generator.reply([histories[n] for n in missing], most_tokens),
-            )
+        def job_of(some: list[list[Turns]]) -> ReplyJob:
+            histories = [turns for frame in some for turns in frame]
+            keys = {row.image_key for turns in histories for row in images_in(turns) if is_banked}
+            known = {key: embeddings[key] for key in keys}
+            return ReplyJob(self._load_id, self.spec, histories, most_tokens, known, len(some))
 
+        jobs = map(job_of, pieces(frames, FRAMES_AT_ONCE))
         with progress(f"{self.spec.name} replies", len(frames), "frames") as done:
-            for some in pieces(frames, FRAMES_AT_ONCE):
-                ask([turns for frame in some for turns in frame])
-                done(len(some))
+            for job, replies in self._workers.map(ReplyJob.run, jobs):
+                addresses = [self._address(turns, most_tokens) for turns in job.histories]
+                self._bank.replies.once(addresses, partial(map, replies.__getitem__))
+                done(job.frames)
 
     def _likeliest(self, rows: Sequence[Row], known: Sequence[str]) -> list[Reply]:
         # Scoring loads the model itself, and there may be no room for two.
-        self._vlm = None
+        self.release()
         best: dict[str, int] = {}
         for folder in {row.folder for row in rows}:
             own = [row for row in rows if row.folder == folder]
-            cells, _ = fill(TeacherPass(self.spec, own, known), self._bank)
+            cells, _ = fill(TeacherPass(self.spec, own, known), self._bank, self._workers)
             best.update(zip(cells.keys, cells.read().argmin(1), strict=True))
         return [Reply(known[best[row.key]]) for row in rows]
 

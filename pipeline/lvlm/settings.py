@@ -25,6 +25,9 @@ class TuningSettings(AdamWSettings):
     placement: Literal["input", "low-rank"] = Field(
         default="input", description="of VP-LoRA's blocks, which the paper has at the input"
     )
+    checkpointing: bool | None = Field(
+        default=None, description="less memory and more time for the same result; null is on a GPU"
+    )
 
     def shape(self, kind: str) -> AdapterShape:
         layers = None if self.layers == "all" else self.layers

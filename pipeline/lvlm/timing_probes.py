@@ -9,14 +9,13 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.lvlm.grounding.model import Grounder, new_vit
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.lvlm.tuning.run import Tuning
-from logitbank.pipeline.lvlm.tuning.trainer import answer_losses
+from logitbank.pipeline.lvlm.tuning.trainer import answer_losses, make_tunable
 from logitbank.pipeline.runtime.device import best_device, seconds
 from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.decoder import Decoder
 from logitbank.pipeline.vlm.generators import TrieGenerator
 from logitbank.pipeline.vlm.image_encoder import ImageEncoder
-from logitbank.pipeline.vlm.lora import add_adapter
 from logitbank.pipeline.vlm.model import LoadedVlm
 
 USUAL_REPLY_TOKENS = 3
@@ -37,8 +36,7 @@ def seconds_to_encode_and_reply(base: VlmSpec, frames: Frames) -> dict[str, floa
 def seconds_to_tune(tuning: Tuning, frames: Frames) -> float:
     """For each frame in each epoch, once its embeddings are known."""
     vlm = tuning.base.stock()
-    add_adapter(vlm, tuning.settings.shape(tuning.kind))
-    use_onednn(vlm.model)
+    make_tunable(vlm, tuning.settings.shape(tuning.kind), tuning.settings.checkpointing)
     decoder, encoder = Decoder(vlm), _knowing(vlm, frames)
     said = [[Exchange.of(row, tuning.base.prompt) for row in frame] for frame in frames]
 

@@ -10,14 +10,23 @@ from torch import Tensor
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
+from logitbank.pipeline.runtime.gpu import has_usable_gpu
 from logitbank.pipeline.runtime.process import use_exact_arithmetic
 
 
 def best_device() -> torch.device:
-    if not torch.cuda.is_available():
+    if not has_usable_gpu():
         return torch.device("cpu")
     use_exact_arithmetic()
     return torch.device("cuda")
+
+
+def device_name() -> str:
+    """Of the best device, for the user."""
+    if not has_usable_gpu():
+        return "the CPU"
+    memory = torch.cuda.mem_get_info()[1] / 2**30
+    return f"the GPU {torch.cuda.get_device_name()} ({memory:.0f} GiB)"
 
 
 def send(values: Any, device: torch.device) -> Tensor:

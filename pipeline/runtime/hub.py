@@ -1,6 +1,7 @@
 """The Hugging Face hub, and its cache on this machine."""
 
 import logging
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,11 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.model_folder import ADAPTER_CONFIG, CONFIG, ONLY_SAFETENSORS
 
 COMMIT_SECONDS = 10
+# They are named like settings, but `from_pretrained` does not fetch them, and nothing reads them.
+NEVER_LOADED = [
+    *("*.bin.index*.json", "*.h5.index.json", "*.msgpack.index.json"),
+    *("onnx/*", "openvino/*", "coreml/*", "data_config.json"),
+]
 log = logging.getLogger(__name__)
 
 
@@ -59,14 +65,20 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     except (OSError, ValueError, HTTPError) as error:
         cause = str(error).strip().splitlines()[0]
     try:
-        folder = Path(fetch(local_files_only=True))
-    except (OSError, ValueError):
+        folder = Path(fetch(local_files_only=True, ignore_patterns=NEVER_LOADED))
+    except (OSError, ValueError) as error:
+        if hasattr(error, "snapshot_path"):
+            cause = f"{cause} The copy here lacks files: {str(error).strip().splitlines()[0]}"
         raise LogitbankError(
             f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "
             f"({cause}). Check its name, the network and your access."
         ) from None
     log.warning("Using the copy of %s downloaded earlier, as the hub failed: %s", name, cause)
     return folder
+
+
+def is_never_loaded(file: str) -> bool:
+    return any(fnmatch(file, pattern) for pattern in NEVER_LOADED)
 
 
 def publishes(name: str, revision: str, file: str) -> bool:
@@ -83,11 +95,15 @@ def publishes(name: str, revision: str, file: str) -> bool:
 def published_digest(name: str, revision: str, file: str) -> str:
     """The hub's ETag for a large file is its SHA-256, so a laptop need not download it."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.errors import HTTPError
+    from huggingface_hub.errors import HTTPError, RemoteEntryNotFoundError
 
     try:
         return str(get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).etag)
-    except (OSError, HTTPError):
+    except RemoteEntryNotFoundError:
         raise LogitbankError(
-            f"The hub did not give {file} of {name}. Check the network. {ONLY_SAFETENSORS}"
+            f"{name} has no {file} on the hub. {ONLY_SAFETENSORS} If you trust it, load it with "
+            "transformers, write it and its processor to a folder with `save_pretrained`, and "
+            "name that folder."
         ) from None
+    except (OSError, HTTPError):
+        raise LogitbankError(f"The hub did not give {file} of {name}. Check the network.") from None

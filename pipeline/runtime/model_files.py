@@ -116,7 +116,10 @@ class ModelFiles:
                 for file, expected in wanted.items()
                 if not (folder / file).is_file() or known.of(folder / file) != expected
             ]
-        if changed := changed or [f for f in self.listing(folder) if f not in self.digests]:
+        changed += [file for file in self.listing(folder) if file not in self.digests]
+        if changed := [
+            file for file in changed if not (self.revision and hub.is_never_loaded(file))
+        ]:
             raise LogitbankError(
                 f"{folder / changed[0]} is not the file that this run started with. Run again; "
                 "on a cluster, give every worker the same model."

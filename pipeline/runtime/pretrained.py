@@ -1,7 +1,9 @@
 """Loading a frozen transformers model, on the best device there is."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 import transformers
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.device import best_device
+from logitbank.pipeline.runtime.device import best_device, device_name
 from logitbank.pipeline.runtime.model_folder import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -20,7 +22,9 @@ from logitbank.pipeline.runtime.onednn import pack_weights
 
 # SmolVLM2's own needs num2words, for videos alone. On an image the two do the same.
 PROCESSORS = {"smolvlm": "Idefics3Processor"}
+PIL_PROCESSORS = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 VIDEO = "video_processor"
+log = logging.getLogger(__name__)
 
 
 def load_model(
@@ -30,6 +34,14 @@ def load_model(
     unused: str = "",
     fast_products: bool = True,
 ) -> Any:
+    model = load_on_cpu(model_class, folder, precision, unused)
+    move_to_best_device(model)
+    if fast_products:
+        pack_weights(model)
+    return model
+
+
+def load_on_cpu(model_class: Any, folder: Path, precision: str, unused: str = "") -> Any:
     """Every weight must be in the files, but those whose names start with `unused`."""
     _require_peft_for(folder)
     options = {
@@ -59,16 +71,18 @@ def load_model(
             f"{folder} lacks {len(absent)} of the model's weights, such as {absent[0]}, "
             "and they would be random. Get the model again."
         )
+    return model.eval().requires_grad_(False)
+
+
+def move_to_best_device(model: Any) -> None:
     try:
-        model = model.eval().requires_grad_(False).to(best_device())
+        model.to(best_device())
     except torch.OutOfMemoryError:
         raise LogitbankError(
-            f"The GPU has too little free memory for {folder}. "
+            f"The GPU has too little free memory for {model.name_or_path}. "
             "Use the precision bfloat16, a smaller model or a larger GPU."
         ) from None
-    if fast_products:
-        pack_weights(model)
-    return model
+    log.info("Loaded %s on %s", type(model).__name__, device_name())
 
 
 def load_outline(model_class: Any, folder: Path) -> Any:
@@ -107,11 +121,23 @@ def load_tokenizer(tokenizer_class: Any, folder: Path) -> Any:
 
 def load_processor(folder: Path) -> Any:
     config = load_config(folder)
+    if config.model_type in PIL_PROCESSORS:
+        unlock_pil_processors()
     with _loading(folder) as view:
         # With torchvision installed the default would resize differently, and move the scores.
         return _processor_class(config).from_pretrained(
             view, trust_remote_code=False, backend="pil"
         )
+
+
+def unlock_pil_processors() -> None:
+    """transformers 5.17 takes these to need torchvision, as their docstrings mention it."""
+    for kind, name in PIL_PROCESSORS.items():
+        package = import_module(f"transformers.models.{kind}")
+        real = getattr(import_module(f"{package.__name__}.image_processing_pil_{kind}"), name)
+        # Importing a model can replace the module that `transformers` names here.
+        for module in (package, transformers, import_module("transformers")):
+            setattr(module, name, real)
 
 
 def without_video(processor: Any) -> Any:

@@ -42,6 +42,8 @@ def use_exact_arithmetic() -> None:
         operation.fp32_precision = "ieee"
     # cuBLAS may otherwise add up the parts of a bfloat16 product in bfloat16.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    # cuDNN builds a plan for each new shape of attention, and each token of a reply is one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 @contextmanager
@@ -120,9 +122,11 @@ def _arithmetic_restored() -> Iterator[None]:
         products = torch.get_float32_matmul_precision()
     with suppress(RuntimeError):
         convolutions = cudnn.allow_tf32
+    has_cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
     try:
         yield
     finally:
+        torch.backends.cuda.enable_cudnn_sdp(has_cudnn_attention)
         cublas.allow_bf16_reduced_precision_reduction = sums
         torch.set_float32_matmul_precision(products)
         cudnn.allow_tf32 = convolutions

@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -67,6 +68,13 @@ class Workers:
         if self.in_process:
             return [function(*arguments)]
         return list(self._client.run(function, *arguments).values())
+
+    def devices(self) -> str:
+        """What the jobs will run on, for the user."""
+        from logitbank.pipeline.runtime.device import device_name
+
+        counts = Counter(self.everywhere(device_name)).items()
+        return " and ".join(name if n == 1 else f"{name}, in {n} workers" for name, n in counts)
 
     def __enter__(self) -> Self:
         return self

@@ -33,6 +33,7 @@ def find_teacher(
     memo: DigestMemo | None = None,
     pinned: Callable[[str], str] = str,
     fitted: FittedSettings | None = None,
+    image_tokens: int | None = None,
 ) -> FrozenTeacher:
     """A hub name, a model's or an adapter's folder, a Python file, a store, or a Python object.
 
@@ -65,7 +66,7 @@ def find_teacher(
                 raise LogitbankError(f"The encoder {name} runs in float32, not in {precision}.")
             fitted = fitted or FittedSettings()
             return FittedSpec.of(EncoderSpec.of(files, fitted.grid, fitted.size), fitted)
-    vlm = VlmSpec.find(name, prompt, precision, memo, pinned, location)
+    vlm = VlmSpec.find(name, prompt, precision, memo, pinned, location).capped(image_tokens)
     return FittedSpec.of(vlm, fitted) if fitted else vlm
 
 

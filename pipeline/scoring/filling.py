@@ -1,13 +1,14 @@
 """Scoring the cells that the bank lacks, and no others."""
 
 import itertools
+import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
@@ -22,12 +23,25 @@ from logitbank.pipeline.data.task import origin, origin_of
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.agreement import Agreement
-from logitbank.pipeline.scoring.image_embeddings import IMAGES_PREFETCHED, BankedEmbeddings
-from logitbank.pipeline.scoring.jobs import ScoringJob, has_gpu, score_job, unload, whole_frames
+from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.scoring.jobs import (
+    HalvingTeacher,
+    ScoringJob,
+    has_gpu,
+    loaded,
+    score_job,
+    unload,
+    whole_frames,
+)
 from logitbank.pipeline.scoring.shard_writer import ShardWriter
 from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import StatesSpec, WholeTowerSpec
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.teachers.state_readers import StateCells
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -113,6 +127,8 @@ def _score_misses(
     # On a cluster, the next job may go to another worker.
     if workers.in_process:
         jobs = _looking_ahead(jobs)
+    else:
+        log.info("Loading %s on %s", spec.name, workers.devices())
     try:
         agreement = Agreement(spec, bank, partition, partial(_score, workers, load_id, spec))
         agreement.require(cells, wanted.rows)
@@ -134,12 +150,10 @@ def _bank_tower(vlm: VlmSpec, rows: Sequence[Row], bank: Bank, workers: Workers)
         return
 
     def embed(frames: Sequence[Row]) -> Iterator[tuple[Row, Values]]:
-        ahead = IMAGES_PREFETCHED if workers.in_process else 0
-        jobs = (
-            ScoringJob(load_id, spec, [row], LABELS, frames[n + 1 : n + ahead])
-            for n, row in enumerate(frames)
-        )
-        return ((job.rows[0], values[0, 0]) for job, values in workers.map(score_job, jobs))
+        size = spec.call_size.rows_for(1, on_gpu=all(workers.everywhere(has_gpu)))
+        jobs = (ScoringJob(load_id, spec, some, LABELS) for some in pieces(frames, size))
+        for job, levels in workers.map(_tower_output, jobs):
+            yield from zip(job.rows, levels, strict=True)
 
     partition = bank.partition(vlm.vision_fingerprint)
     try:
@@ -147,6 +161,12 @@ def _bank_tower(vlm: VlmSpec, rows: Sequence[Row], bank: Bank, workers: Workers)
         embeddings.add(lacking, embed)
     finally:
         workers.everywhere(unload, load_id)
+
+
+def _tower_output(job: ScoringJob) -> list[Values]:
+    """Not as one array of cells, since each image may have a shape of its own."""
+    with loaded(job.load_id, lambda: HalvingTeacher(job.spec.load())) as halving:
+        return cast("StateCells", halving.teacher).each(job.rows)
 
 
 def note_origins(bank: Bank, rows: Iterable[Row]) -> None:

@@ -1,7 +1,7 @@
 """The frozen vision tower's output in the bank. Tuning, replying and the states all read it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -11,9 +11,11 @@ import numpy as np
 from logitbank.cache.bank import Bank
 from logitbank.cache.shard import Shard
 from logitbank.cache.values import Values
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.runtime.progress import progress
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.jobs import has_gpu, loaded
 from logitbank.pipeline.scoring.shard_writer import ShardWriter
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
     from logitbank.pipeline.vlm.image_encoder import ImageEncoder
     from logitbank.pipeline.vlm.model import LoadedVlm
 
-IMAGES_PREFETCHED = 8
+IMAGES_AT_ONCE = {"cpu": 4, "cuda": 32}
 # Gives each row, in any order, with its image's levels × height × width × features.
 Embed = Callable[[Sequence[Row]], Iterable[tuple[Row, Values]]]
 
@@ -30,7 +32,7 @@ class BankedEmbeddings(Mapping[str, Values]):
     """By image key. The bank is read on first use, so a worker can be sent one."""
 
     def __init__(self, spec: VlmSpec, bank: Bank) -> None:
-        self._fingerprint, self._bank = spec.vision_fingerprint, bank
+        self._spec, self._fingerprint, self._bank = spec, spec.vision_fingerprint, bank
 
     def __getitem__(self, image_key: str) -> Values:
         shard, offset = self._index[image_key]
@@ -52,12 +54,23 @@ class BankedEmbeddings(Mapping[str, Values]):
         encoder = ImageEncoder(vlm, self)
 
         def embed(frames: Sequence[Row]) -> Iterator[tuple[Row, Values]]:
-            for n, row in enumerate(frames):
-                encoder.expect(frames[n : n + IMAGES_PREFETCHED])
-                yield row, encoder.of([row])[row.image_key].embeddings.float().cpu().numpy()
+            encoder.expect(frames)
+            for some in pieces(frames, IMAGES_AT_ONCE[vlm.model.device.type]):
+                yield from zip(some, _levels_of(encoder, some), strict=True)
 
         self.add(self.lacking(rows), embed)
         return encoder
+
+    def fill(self, rows: Iterable[Row], workers: Workers, load_id: str) -> None:
+        """The same on workers, which keep the model as `load_id`."""
+
+        def embed(frames: Sequence[Row]) -> Iterator[tuple[Row, Values]]:
+            size = IMAGES_AT_ONCE["cuda" if all(workers.everywhere(has_gpu)) else "cpu"]
+            job = partial(_tower_job, load_id, self._spec)
+            for some, levels in workers.map(job, pieces(frames, size)):
+                yield from zip(some, levels, strict=True)
+
+        self.add(self.lacking(rows), embed)
 
     def lacking(self, rows: Iterable[Row]) -> list[Row]:
         """One row for each of the images that the bank lacks."""
@@ -91,3 +104,15 @@ class BankedEmbeddings(Mapping[str, Values]):
             for offset, key in enumerate(shard.keys):
                 index.setdefault(key.decode(), (shard, offset))
         return index
+
+
+def _tower_job(load_id: str, spec: VlmSpec, rows: Sequence[Row]) -> list[Values]:
+    from logitbank.pipeline.vlm.image_encoder import ImageEncoder
+
+    with loaded(load_id, spec.loaded) as vlm:
+        return _levels_of(ImageEncoder(vlm), rows)
+
+
+def _levels_of(encoder: "ImageEncoder", rows: Sequence[Row]) -> list[Values]:
+    images = encoder.of(rows)
+    return [images[row.image_key].embeddings.float().cpu().numpy() for row in rows]

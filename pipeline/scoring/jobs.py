@@ -1,8 +1,10 @@
 """What a worker does with a job: load the teacher once, and score within the memory it has."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.teachers.base import Teacher, TeacherSpec
+
+Model = TypeVar("Model")
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,11 @@ class HalvingTeacher:
     """Out of GPU memory, halves the rows of a call, then its answers, and stays at that size."""
 
     def __init__(self, teacher: Teacher) -> None:
-        self._teacher = teacher
+        self.teacher = teacher
         self._most_rows = self._most_answers = 2**31
 
     def expect(self, rows: Sequence[Row]) -> None:
-        if expect := getattr(self._teacher, "expect", None):
+        if expect := getattr(self.teacher, "expect", None):
             expect(rows)
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
@@ -46,7 +50,7 @@ class HalvingTeacher:
             torch.cuda.empty_cache()
 
     def _across(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        parts = [self._teacher.score(rows, some) for some in pieces(answers, self._most_answers)]
+        parts = [self.teacher.score(rows, some) for some in pieces(answers, self._most_answers)]
         return np.concatenate(parts, axis=1)
 
     def _halve(self, rows: int, answers: int) -> None:
@@ -62,17 +66,24 @@ class HalvingTeacher:
             ) from None
 
 
-_loaded: dict[str, HalvingTeacher] = {}
+_loaded: dict[str, Any] = {}
 # A worker may have several threads, but one model and one GPU.
 _one_at_a_time = threading.Lock()
 
 
-def score_job(job: ScoringJob) -> Values:
+@contextmanager
+def loaded(load_id: str, load: Callable[[], Model]) -> Iterator[Model]:
+    """This process's model, which stays for the next job with this id, until `unload`."""
     with _one_at_a_time:
-        if job.load_id not in _loaded:
-            _loaded[job.load_id] = HalvingTeacher(job.spec.load())
-        _loaded[job.load_id].expect([*job.rows, *job.upcoming])
-        values = _loaded[job.load_id].score(job.rows, job.answers).astype(np.float32, copy=False)
+        if load_id not in _loaded:
+            _loaded[load_id] = load()
+        yield _loaded[load_id]
+
+
+def score_job(job: ScoringJob) -> Values:
+    with loaded(job.load_id, lambda: HalvingTeacher(job.spec.load())) as teacher:
+        teacher.expect([*job.rows, *job.upcoming])
+        values = teacher.score(job.rows, job.answers).astype(np.float32, copy=False)
     if not np.isfinite(values).all():
         row, answer = np.argwhere(~np.isfinite(values))[0][:2]
         raise LogitbankError(
@@ -87,9 +98,9 @@ def unload(load_id: str) -> None:
 
 
 def has_gpu() -> bool:
-    import torch
+    from logitbank.pipeline.runtime.gpu import has_usable_gpu
 
-    return torch.cuda.is_available()
+    return has_usable_gpu()
 
 
 def whole_frames(rows: Sequence[Row], size: int, frame_rows: int) -> Iterator[list[Row]]:

@@ -58,6 +58,11 @@ class StateCells:
             states = [pooled(own, self.grid) for own in states]
         return torch.stack(states)[:, None].cpu().numpy()
 
+    @torch.inference_mode()
+    def each(self, rows: Sequence[Row]) -> list[Values]:
+        """Each row's states as they are read, whatever their shapes."""
+        return [own.float().cpu().numpy() for own in self.read(rows)]
+
 
 def pooled(states: Tensor, grid: int) -> Tensor:
     """Patches × features."""

@@ -1,7 +1,7 @@
 """A vision-language model as a teacher: what identifies it, and which scorer runs it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -52,6 +52,8 @@ class VlmSpec:
     embeddings: Mapping[str, Values] | None = None
     # With one of these, `files` are its base's.
     peft: PeftAdapter | None = None
+    # The most tokens that an image is given, for a model that gives a larger image more.
+    image_tokens: int | None = None
     quantity = "loss"
     reads_images = True
     answers = None
@@ -78,12 +80,21 @@ class VlmSpec:
             raise LogitbankError(f"The precision {precision!r} must be one of {PRECISIONS}.")
         if Adapter.is_at(model):
             adapter = Adapter(Path(model).expanduser().resolve())
-            return cls(adapter.base(memo), prompt_for(model, prompt), precision, adapter)
+            spec = cls(adapter.base(memo), prompt_for(model, prompt), precision, adapter)
+            return spec.capped(adapter.about.get("image_tokens"))
         location = location or Location.find(model)
         peft = PeftAdapter.at(location, memo) if location.has_only_adapter() else None
         files = peft.base(pinned) if peft else ModelFiles.at(location, memo)
         _require_processor(files, files.name if peft else model)
         return cls(files, prompt, precision, peft=peft)
+
+    def capped(self, image_tokens: int | None) -> Self:
+        """Only Qwen-VL is capped. Any other model stays as it is, with its fingerprint."""
+        if image_tokens is None or self.files.config.get("model_type") not in QWEN_VL:
+            return self
+        if image_tokens < defaults.FEWEST_IMAGE_TOKENS:
+            raise LogitbankError(f"image_tokens must be {defaults.FEWEST_IMAGE_TOKENS} or more.")
+        return replace(self, image_tokens=image_tokens)
 
     @property
     def name(self) -> str:
@@ -101,6 +112,7 @@ class VlmSpec:
             "scoring_version": VERSIONS["scoring"],
             **({"adapter": self.adapter.recipe} if self.adapter and self.adapter.tuned else {}),
             **({"peft": self.peft.recipe} if self.peft else {}),
+            **({"image_tokens": self.image_tokens} if self.image_tokens else {}),
         }
 
     @property
@@ -110,8 +122,8 @@ class VlmSpec:
     @property
     def vision_fingerprint(self) -> str:
         """Our own adapters leave the vision tower alone, and share its output. peft's may not."""
-        tuned = [self.peft.recipe] if self.peft else []
-        return digest(["vision", self.files.digests, self.precision, VERSIONS["scoring"], *tuned])
+        more = filter(None, [self.peft and self.peft.recipe, self.image_tokens])
+        return digest(["vision", self.files.digests, self.precision, VERSIONS["scoring"], *more])
 
     @property
     def scorer(self) -> str:
@@ -161,9 +173,12 @@ class VlmSpec:
 
     def stock(self) -> "LoadedVlm":
         """The model, with its adapter, on PyTorch's own kernels."""
+        from logitbank.pipeline.runtime.pretrained import move_to_best_device
         from logitbank.pipeline.vlm.model import LoadedVlm
 
-        vlm = LoadedVlm.load(self.files.fetch(), self.prompt, self.precision)
+        vlm = LoadedVlm.on_cpu(self.files.fetch(), self.prompt, self.precision)
+        if self.image_tokens:
+            vlm.cap_image_tokens(self.image_tokens)
         if self.peft:
             from logitbank.pipeline.vlm.peft_merging import merge
 
@@ -172,6 +187,8 @@ class VlmSpec:
             from logitbank.pipeline.runtime.int8 import use_int8
 
             use_int8(vlm.model)
+        # Only now, as a GPU that holds the model in int8 may not hold it in float32.
+        move_to_best_device(vlm.model)
         if self.adapter and self.adapter.tuned:
             from logitbank.pipeline.vlm.lora import load_adapter
 

@@ -120,11 +120,12 @@ class PromptStateSpec(StatesSpec):
 class WholeTowerSpec(StatesSpec):
     """The vision tower's output as the bank keeps it, from which the other states are made.
 
-    Its shape may differ between images, so a call takes one.
+    Its shape may differ between images, so `score` takes one, and `each` takes many.
     """
 
     kind, part = "vlm-tower", "vision tower"
     unaffected_by = ("prompt", "adapter")
+    call_size = CallSize(rows=8, gpu_rows=32)
 
     def load(self) -> Teacher:
         from logitbank.pipeline.teachers.state_readers import StateCells

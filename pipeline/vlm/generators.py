@@ -26,7 +26,7 @@ class TrieGenerator:
         self.vlm, self._encoder, self._decoder = vlm, encoder, Decoder(vlm)
 
     @torch.inference_mode()
-    @within_memory("Use the precision bfloat16, a smaller model or smaller images.")
+    @within_memory("Use the precision bfloat16, a smaller model or fewer `image_tokens`.")
     def reply(self, histories: Sequence[Sequence[Turn]], most_tokens: int) -> list[Reply]:
         images = self._encoder.of(row for turns in histories for row in images_in(turns))
         prompts = [self._decoder.prompt(turns, images) for turns in histories]

@@ -1,6 +1,6 @@
 """Each image's embeddings: those that are known already, or else the vision tower's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -9,8 +9,15 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.prefetcher import Prefetcher
-from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings, encode_image, pixels_of
+from logitbank.pipeline.vlm.prefetcher import Pixels, Prefetcher, size_of
+from logitbank.pipeline.vlm.vision_tower import (
+    ImageEmbeddings,
+    encode_images,
+    pixels_of,
+)
+
+# Of pixels, in one pass of the tower. On a CPU, one image already outgrows the cache.
+BATCH_BYTES = {"cpu": 0, "cuda": 2**26}
 
 
 class ImageEncoder:
@@ -26,10 +33,27 @@ class ImageEncoder:
         """By image key."""
         frames = {row.image_key: row for row in rows}
         self.expect(frames.values())
-        return {key: self._one(row) for key, row in frames.items()}
+        found = {key: self._banked(key) for key in frames if key in self._known}
+        for batch in self._batches(row for key, row in frames.items() if key not in found):
+            found.update(zip(batch, encode_images(self._vlm, list(batch.values())), strict=True))
+        return {key: found[key] for key in frames}
 
-    def _one(self, row: Row) -> ImageEmbeddings:
-        if row.image_key not in self._known:
-            return encode_image(self._vlm, self._prefetcher.take(row))
-        known = torch.from_numpy(self._known[row.image_key])
-        return ImageEmbeddings(send(known, self._vlm.model.device))
+    def _banked(self, key: str) -> ImageEmbeddings:
+        return ImageEmbeddings(send(torch.from_numpy(self._known[key]), self._vlm.model.device))
+
+    def _batches(self, rows: Iterable[Row]) -> Iterator[dict[str, Pixels]]:
+        batch: dict[str, Pixels] = {}
+        for row in rows:
+            pixels = self._prefetcher.take(row)
+            if batch and not self._has_room(list(batch.values()), pixels):
+                yield batch
+                batch = {}
+            batch[row.image_key] = pixels
+        if batch:
+            yield batch
+
+    def _has_room(self, batch: list[Pixels], pixels: Pixels) -> bool:
+        """Qwen-VL's images are runs of patches, which join whatever their lengths."""
+        is_alike = all(own.shape[1:] == batch[0][name].shape[1:] for name, own in pixels.items())
+        size = sum(map(size_of, [*batch, pixels]))
+        return is_alike and size <= BATCH_BYTES[self._vlm.model.device.type]

@@ -9,7 +9,7 @@ from PIL.Image import Image
 from torch import nn
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_outline
+from logitbank.pipeline.runtime.pretrained import load_config, load_on_cpu, load_outline
 from logitbank.pipeline.vlm.image_positions import ImagePositions
 from logitbank.pipeline.vlm.tokenization import Tokenization
 
@@ -34,10 +34,10 @@ class LoadedVlm:
             _give_embedding(model.get_input_embeddings(), model.config.image_token_index)
 
     @classmethod
-    def load(cls, folder: Path, prompt: str, precision: str = "float32") -> Self:
+    def on_cpu(cls, folder: Path, prompt: str, precision: str = "float32") -> Self:
         """With PyTorch's own kernels, so that an adapter can still be added."""
         tokenization = Tokenization.load(folder, prompt)
-        model = load_model(_model_class(folder), folder, precision, fast_products=False)
+        model = load_on_cpu(_model_class(folder), folder, precision)
         return cls(_able_to_answer(model, folder), tokenization)
 
     @classmethod
@@ -46,6 +46,13 @@ class LoadedVlm:
         tokenization = Tokenization.load(folder, prompt)
         model = load_outline(_model_class(folder), folder)
         return cls(_able_to_answer(model, folder), tokenization)
+
+    def cap_image_tokens(self, most: int) -> None:
+        """Qwen-VL's processor then shrinks any image that would have more, keeping its shape."""
+        images = self.processor.image_processor
+        pixels = most * (images.patch_size * images.merge_size) ** 2
+        least = min(images.size["shortest_edge"], pixels // 4)
+        images.size = type(images.size)(shortest_edge=least, longest_edge=pixels)
 
     def inputs(self, image: Image, question: str) -> Any:
         """What the model takes for one image and question, as the processor makes it."""

@@ -33,8 +33,9 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *outputs: Tensor) -> tuple[Tensor, ...]:
-        (step, drive, a, b, c), (gradient,) = context.saved_tensors, outputs
-        gradients = [tensor.new_zeros(tensor.shape) for tensor in context.saved_tensors]
+        saved, (gradient,) = context.saved_tensors, outputs
+        step, drive, a, b, c = saved
+        gradients = [tensor.new_zeros(tensor.shape) for tensor in saved]
         of_step, of_drive, of_a, of_b, of_c = gradients
         for tile in _tiles(step, a):
             links, states = _states(step[:, tile], drive[:, tile], a[tile], b[:, tile])

@@ -1,6 +1,7 @@
 """An image as a decoder-only VLM's language model takes it: the vision tower's output."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,15 +32,22 @@ def pixels_of(vlm: LoadedVlm, image: Image) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def encode_image(vlm: LoadedVlm, pixels: dict[str, Tensor]) -> ImageEmbeddings:
+def encode_images(vlm: LoadedVlm, images: Sequence[dict[str, Tensor]]) -> list[ImageEmbeddings]:
+    """In one pass of the tower."""
     model = vlm.model
+    pixels = {name: torch.cat([image[name] for image in images]) for name in images[0]}
     inputs = {name: send(value, model.device) for name, value in pixels.items()}
     inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
     seen = model.get_image_features(**inputs, return_dict=True)
+    tokens = [len(own) for own in seen.pooler_output]
     deeper = getattr(seen, "deepstack_features", None) or []
-    levels = torch.stack([level[0] for level in (seen.pooler_output, *deeper)])
-    (grid,) = grids(model.config, pixels.get("image_grid_thw"), [levels.shape[1]])
-    return ImageEmbeddings(levels.unflatten(1, grid))
+    # A level may come by image or as one run of tokens.
+    levels = [
+        torch.cat(list(level)).view(sum(tokens), -1) for level in (seen.pooler_output, *deeper)
+    ]
+    shapes = grids(model.config, pixels.get("image_grid_thw"), tokens)
+    by_image = zip(torch.stack(levels).split(tokens, 1), shapes, strict=True)
+    return [ImageEmbeddings(own.unflatten(1, grid)) for own, grid in by_image]
 
 
 def grids(config: Any, patch_grids: Tensor | None, tokens: list[int]) -> list[tuple[int, int]]:

@@ -26,6 +26,7 @@ def cache_llm(
     split: options.SplitName = "train",
     prompt: options.Prompt = defaults.PROMPT,
     precision: options.Precision = "float32",
+    image_tokens: options.ImageTokens = None,
     fitted: options.Fitted = False,
     step: options.StepInstead = None,
     workers: options.WorkerCount = None,
@@ -43,7 +44,9 @@ def cache_llm(
     from logitbank.pipeline.training.frozen_teachers import cache_pass
 
     opened = Bank(bank)
-    wanted = teacher_pass(task, model, labels, split, prompt, precision, opened, fitted)
+    wanted = teacher_pass(
+        task, model, labels, split, prompt, precision, opened, fitted, image_tokens
+    )
     with Workers(workers or 1, scheduler) as pool:
         hits = cache_pass(wanted, out, opened, pool)
     log.info("%s", hits)
@@ -59,7 +62,8 @@ def teacher_pass(
     prompt: str,
     precision: str,
     bank: "Bank",
-    fitted: bool = False,
+    fitted: bool,
+    image_tokens: int | None,
 ) -> "TeacherPass":
     """What `cache-llm` scores by hand, and so what `plan` estimates."""
     from logitbank.pipeline.data.task import read_task, require_images
@@ -68,7 +72,8 @@ def teacher_pass(
     from logitbank.pipeline.scoring.filling import TeacherPass
     from logitbank.pipeline.settings import FittedSettings
 
-    spec = find_teacher(model, prompt, precision, bank, fitted=FittedSettings() if fitted else None)
+    heads = FittedSettings() if fitted else None
+    spec = find_teacher(model, prompt, precision, bank, fitted=heads, image_tokens=image_tokens)
     if spec.reads_images:
         require_images(task, "Its scores, if any, are in its teacher.zarr.")
     found = read_task(task, bank)

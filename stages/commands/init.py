@@ -30,12 +30,14 @@ def init(
     ] = None,
 ) -> None:
     """Write a project that `dvc repro` runs."""
+    from logitbank.pipeline.runtime.device import device_name
     from logitbank.stages.continual import scaffold as continual
     from logitbank.stages.lvlm import scaffold as lvlm
     from logitbank.stages.project.presets import LVLM_PRESETS
     from logitbank.stages.project.scaffold import require_room, write_project
 
     require_room(folder, demo=not task)
+    device = device_name()
     if preset and preset in LVLM_PRESETS:
         if teacher and len(teacher) > 1:
             raise BadParameter(f"--preset {preset} tunes one model. List others as its `rivals`.")
@@ -46,7 +48,7 @@ def init(
         )
         write_project(tuning)
         model, name = tuning.params.vlm.model, tuning.params.tasks[0].name
-        print(f"Wrote a project that tunes {model} on {name}. Next:")
+        print(f"Wrote a project that tunes {model} on {name}.")
     else:
         project = continual.new_project(
             folder, task or [], teacher or [], method or [], seed or [], preset
@@ -58,7 +60,8 @@ def init(
         if "teachers" in project.transfer_sources:
             models += [own.model for own in params.transfer_settings.teachers]
         taught = f", taught by {' and '.join(dict.fromkeys(models))}" if models else ""
-        print(f"Wrote a project with {len(params.tasks)} tasks{taught}. Next:")
+        print(f"Wrote a project with {len(params.tasks)} tasks{taught}.")
+    print(f"It will run on {device}. Next:")
     if not (shutil.which("logitbank") and shutil.which("dvc")):
         print(f'  export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"')
     print(f"  cd {shlex.quote(str(folder))}\n  dvc repro")

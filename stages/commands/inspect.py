@@ -24,7 +24,11 @@ def inspect(
     teacher = about["teacher"]
     lines = {
         "teacher": teacher["name"],
-        **{name: teacher[name] for name in ("prompt", "precision") if name in teacher},
+        **{
+            name: teacher[name]
+            for name in ("prompt", "precision", "image_tokens")
+            if name in teacher
+        },
         "fingerprint": about["fingerprint"],
         "scored with": "; ".join(map(in_words, about["software"])) or "not recorded",
         "size": f"{about['rows']:,} rows × {about['labels']:,} answers, {decimal(about['bytes'])}",

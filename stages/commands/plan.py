@@ -22,6 +22,7 @@ def plan(
     split: options.SplitName = "train",
     prompt: options.Prompt = defaults.PROMPT,
     precision: options.Precision = "float32",
+    image_tokens: options.ImageTokens = None,
     fitted: options.Fitted = False,
     trial: Annotated[bool, Option(help="Load each model and time a few rows.")] = True,
     bank: options.BankFolder = None,
@@ -29,12 +30,16 @@ def plan(
 ) -> None:
     """Say what is cached, what a run would score and train, and about how long that would take."""
     from logitbank.cache.bank import Bank
+    from logitbank.pipeline.runtime.device import device_name
     from logitbank.pipeline.scoring.estimating import Planner
     from logitbank.pipeline.training.frozen_teachers import estimates
 
+    device = device_name()
     if task and model:
         opened = Bank(bank)
-        wanted = teacher_pass(task, model, labels, split, prompt, precision, opened, fitted)
+        wanted = teacher_pass(
+            task, model, labels, split, prompt, precision, opened, fitted, image_tokens
+        )
         items = list(estimates(Planner(opened, trial), "cache-llm", wanted))
     elif task:
         raise BadParameter("Give --model with a TASK.")
@@ -47,12 +52,13 @@ def plan(
     times = [item.seconds for item in items if item.seconds is not None]
     total = sum(times) if len(times) == len(items) else None
     if as_json:
-        print(json.dumps({"stages": list(map(asdict, items)), "seconds": total}))
+        print(json.dumps({"stages": list(map(asdict, items)), "seconds": total, "device": device}))
         return
     for item in items:
         counts = f"{item.cached:,} {item.unit} cached, {item.to_do:,} to do"
         print(f"{item.stage:<26} {counts}{_about(item.seconds) if item.to_do else ''}")
-    print(f"{'In all':<26} {sum(bool(item.to_do) for item in items)} to run{_about(total)}")
+    to_run = sum(bool(item.to_do) for item in items)
+    print(f"{'In all':<26} {to_run} to run on {device}{_about(total)}")
 
 
 def _about(seconds: float | None) -> str:

@@ -87,7 +87,12 @@ def evaluate(context: Context, step: Step) -> None:
     run_stage(context)
 
 
-def cache_replies(context: Context, bank: BankFolder = None) -> None:
+def cache_replies(
+    context: Context,
+    workers: WorkerCount = None,
+    scheduler: Scheduler = None,
+    bank: BankFolder = None,
+) -> None:
     """In an `lvlm` project: ask each model every question, once."""
     run_stage(context)
 

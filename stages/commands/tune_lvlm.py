@@ -20,7 +20,10 @@ def tune_lvlm(
     settings: options.SettingList = None,
     prompt: options.Prompt = defaults.PROMPT,
     precision: defaults.TuningPrecision = "float32",
+    image_tokens: options.ImageTokens = None,
     seed: options.Seed = 0,
+    workers: options.WorkerCount = None,
+    scheduler: options.Scheduler = None,
     bank: options.BankFolder = None,
 ) -> None:
     """Tune an adapter on a task's training rows and on conversations. The VLM stays frozen."""
@@ -28,7 +31,8 @@ def tune_lvlm(
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.lvlm.conversations.files import read_conversations
     from logitbank.pipeline.lvlm.settings import TuningSettings
-    from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split
+    from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split, tune_all
+    from logitbank.pipeline.runtime.workers import Workers
     from logitbank.pipeline.teachers.vlm import VlmSpec
     from logitbank.pipeline.vlm.adapter import Adapter
     from logitbank.stages.project.params import from_options
@@ -45,8 +49,10 @@ def tune_lvlm(
         found = read_task(task, opened)
         rows, training = found.rows, found.split("train")
     given = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
-    used, base = in_split(given, rows, "train"), VlmSpec.find(model, prompt, precision, opened)
-    tuned = Tuning(base, adapter, chosen, seed, training, used).finished(opened)
+    used = in_split(given, rows, "train")
+    base = VlmSpec.find(model, prompt, precision, opened).capped(image_tokens)
+    with Workers(workers or 1, scheduler) as pool:
+        (tuned,) = tune_all([Tuning(base, adapter, chosen, seed, training, used)], opened, pool)
     tuned.publish(out, base.files.pinned_name)
     print(f"Wrote {out}, from {len(training):,} rows and {len(used):,} conversations.")
     if held_out := len(given) - len(used):

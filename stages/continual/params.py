@@ -12,7 +12,6 @@ from logitbank.pipeline.settings import (
     DistillSettings,
     FeatureSettings,
     Positive,
-    Settings,
     StudentSettings,
     TeacherChoice,
     Text,
@@ -49,11 +48,6 @@ class OwnStudentParams(BaseModel):
     kind: Text
 
 
-class ComputeParams(Settings):
-    workers: Count = 1
-    scheduler: str | None = None
-
-
 class ContinualParams(ProjectParams):
     tasks: Sequence[TaskParams] = Field(
         min_length=1, description="in order; after you change the list, run `logitbank write-dvc`"
@@ -69,7 +63,6 @@ class ContinualParams(ProjectParams):
     train: TrainSettings = Field(description="a task may have a `rate` and `epochs` of its own")
     distill: DistillSettings = Field(description="a change here trains again, from the same scores")
     options: dict[str, dict[str, Any]] = Field(description="a method not listed has its defaults")
-    compute: ComputeParams = Field(default=ComputeParams(), description="a change reruns nothing")
 
     @field_validator("student", mode="before")
     @classmethod

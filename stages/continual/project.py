@@ -10,7 +10,6 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method, with_own_methods
-from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import is_own_file
 from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import StudentSettings, checked, unknown
@@ -128,10 +127,6 @@ class ContinualProject(Project[ContinualParams]):
         if task.name not in self._scanned:
             self._scanned[task.name] = scan_task(self.folder_of(task), self.bank)
         return self._scanned[task.name]
-
-    def workers(self) -> Workers:
-        compute = self.params.compute
-        return self.given_workers or Workers(compute.workers, compute.scheduler)
 
     @cached_property
     def _known_methods(self) -> dict[str, type[Method]]:

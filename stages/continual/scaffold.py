@@ -11,6 +11,7 @@ from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.choosing import find_teacher
+from logitbank.pipeline.scoring.jobs import has_gpu
 from logitbank.pipeline.settings import NEW_PROJECT, checked, unknown
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
@@ -91,5 +92,5 @@ def _in_teachers_folder(root: Path, teacher: str) -> str:
 def _best_teacher() -> str:
     import torch
 
-    fits = torch.cuda.is_available() and torch.cuda.mem_get_info()[1] >= INSTRUCTBLIP_GPU_BYTES
+    fits = has_gpu() and torch.cuda.mem_get_info()[1] >= INSTRUCTBLIP_GPU_BYTES
     return defaults.INSTRUCTBLIP if fits else defaults.SMOLVLM

@@ -93,9 +93,8 @@ class StepTeacher:
     def found(self, model: str) -> FrozenTeacher:
         """The teacher, before it is fitted on any rows."""
         project, choice = self.step.project, self.choice
-        return project.find_teacher(
-            model, choice.prompt, choice.precision, project.bank, fitted=choice.fitted
-        )
+        given = model, choice.prompt, choice.precision, project.bank
+        return project.find_teacher(*given, fitted=choice.fitted, image_tokens=choice.image_tokens)
 
     def passes(self) -> dict[Path, TeacherPass]:
         """What each of its stores is to hold."""
@@ -131,6 +130,8 @@ class StepTeacher:
         store = Store(path)
         store.verify()
         wanted = self._recipe_for(store.teacher["kind"])
+        if self.choice.image_tokens and "image_tokens" in store.teacher:
+            wanted["image_tokens"] = self.choice.image_tokens
         if any(store.teacher.get(setting) != value for setting, value in wanted.items()):
             raise LogitbankError(
                 f"{path} was made with another prompt, model or precision. "

@@ -62,6 +62,7 @@ class TrainStudent(StepStage, BankingStage):
             Checkpoint.adopt(folder, bank)
         if new := [run for run in runs.values() if not run.kept(bank.run(run.key))]:
             with project.workers() as workers:
+                log.info("Training on %s", workers.devices())
                 list(workers.map(methodcaller("finished", bank), new))
         trained_images, encoder = [], project.locate(project.params.features.encoder)
         for folder, run in runs.items():

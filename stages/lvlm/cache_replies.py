@@ -28,18 +28,18 @@ class CacheReplies(LvlmStage, BankingStage):
         return [is_judged, [rival.recipe for rival in rivals]]
 
     def run(self) -> None:
-        project, generators = self.project, self.project.generators()
+        project, workers = self.project, self.project.workers()
+        generators = project.generators(workers)
         histories = [said.turns for own in project.judged_exchanges().values() for said in own]
         held_out = [row for row in project.used_rows if row.split != "train"]
-        with project.bank.replies.exported_to(REPLIES / BANKED):
-            # Each is let go after its turn, with the model that it has loaded.
-            for name in list(generators):
-                generator = generators.pop(name)
+        with workers, project.bank.replies.exported_to(REPLIES / BANKED):
+            for name, generator in generators.items():
                 if name in project.params.adapters:
                     # For the grounding models to train on.
                     generator.short_replies(project.main.split("train"))
                 generator.replies(histories)
                 generator.answers(held_out, project.main.answers())
+                generator.release()
         keep_only(REPLIES, [REPLIES / BANKED])
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.lvlm.settings import GroundingSettings, TuningSettings
-from logitbank.pipeline.settings import Count, EncoderSettings, Settings, Text
+from logitbank.pipeline.settings import Count, EncoderSettings, ImageTokens, Settings, Text
 from logitbank.stages.project.params import ProjectParams, Prompt, Seed, TaskEntry, require_distinct
 
 
@@ -19,6 +19,7 @@ class VlmParams(Settings):
     model: Text = Field(default=defaults.SMOLVLM, description="a hub name or a folder")
     prompt: Prompt = defaults.PROMPT
     precision: defaults.TuningPrecision = "float32"
+    image_tokens: ImageTokens = None
 
 
 class ClientParams(Settings):

@@ -21,6 +21,7 @@ from logitbank.pipeline.lvlm.grounding.checkpoint import BASELINES, WITH_REPLIES
 from logitbank.pipeline.lvlm.grounding.run import find_vit
 from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split
 from logitbank.pipeline.runtime.model_files import ModelFiles
+from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.stages.lvlm.params import ClientParams, LvlmParams
@@ -106,7 +107,8 @@ class LvlmProject(Project[LvlmParams]):
 
     def vlm(self, model: str | None = None) -> VlmSpec:
         vlm = self.params.vlm
-        return self.find_vlm(self.locate(model or vlm.model), vlm.prompt, vlm.precision, self.bank)
+        found = self.find_vlm(self.locate(model or vlm.model), vlm.prompt, vlm.precision, self.bank)
+        return found.capped(vlm.image_tokens)
 
     def adapter_folder(self, kind: str) -> Path:
         return self.root / ADAPTERS / kind
@@ -144,14 +146,17 @@ class LvlmProject(Project[LvlmParams]):
             if self.params.judge.model
         }
 
-    def generators(self) -> dict[str, CachedGenerator]:
+    def generators(self, workers: Workers | None = None) -> dict[str, CachedGenerator]:
         """Of the tuned models and their rivals. The replies in work/ are taken into the bank."""
         self.bank.replies.adopt(self.root / REPLIES / BANKED)
         folders = {
             k: str(needed(self.adapter_folder(k), "tune-lvlm")) for k in self.params.adapters
         }
         named = folders | {name: name for name in self.params.rivals}
-        return {name: CachedGenerator(self.vlm(model), self.bank) for name, model in named.items()}
+        return {
+            name: CachedGenerator(self.vlm(model), self.bank, workers)
+            for name, model in named.items()
+        }
 
     def vit(self) -> ModelFiles | None:
         settings = self.params.grounding

@@ -8,7 +8,7 @@ from pathlib import Path
 from logitbank.cache.files import keep_only
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import by_frame
-from logitbank.pipeline.lvlm.tuning.run import Tuning, require_tunable, tuning_record
+from logitbank.pipeline.lvlm.tuning.run import Tuning, require_tunable, tune_all, tuning_record
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.stages.lvlm.project import ADAPTERS, CONVERSATIONS, LvlmStage
@@ -32,8 +32,10 @@ class TuneLvlm(LvlmStage, BankingStage):
         for folder in ADAPTERS.glob("[!.]*"):
             Adapter.adopt(folder, project.bank)
         tunings = {project.adapter_folder(tuning.kind): tuning for tuning in project.tunings()}
-        for folder, tuning in tunings.items():
-            tuning.finished(project.bank).publish(folder, tuning.base.files.pinned_name)
+        with project.workers() as workers:
+            adapters = tune_all(list(tunings.values()), project.bank, workers)
+        for (folder, tuning), adapter in zip(tunings.items(), adapters, strict=True):
+            adapter.publish(folder, tuning.base.files.pinned_name)
         keep_only(ADAPTERS, tunings)
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
@@ -59,7 +61,7 @@ class TuneLvlm(LvlmStage, BankingStage):
             kind = adapter.shape.kind
             if kind in params.adapters and (not adapter.tuned or usage.has_met(adapter)):
                 wanted = tuning_record(base, kind, params.tuning, params.seed)
-                if digest(wanted) == digest({name: adapter.about[name] for name in wanted}):
+                if digest(wanted) == digest({name: adapter.about.get(name) for name in wanted}):
                     adapters.append(adapter)
         usage.add_teacher(base)
         for adapter in adapters:

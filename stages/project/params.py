@@ -16,6 +16,7 @@ from logitbank.cache.files import publishing
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.settings import (
     Checked,
+    Count,
     EncoderSettings,
     Settings,
     Text,
@@ -33,12 +34,18 @@ class TaskEntry(Settings):
     path: Text
 
 
+class ComputeParams(Settings):
+    workers: Count = 1
+    scheduler: str | None = None
+
+
 class ProjectParams(Settings):
     """Sections that a stage lists in dvc.yaml have no default, as DVC needs to find them."""
 
     demo: bool = Field(default=False, description="true draws synthetic tasks, and marks results")
     tasks: Sequence[TaskEntry]
     features: EncoderSettings
+    compute: ComputeParams = Field(default=ComputeParams(), description="a change reruns nothing")
 
 
 def require_distinct(**lists: Iterable[object]) -> None:
@@ -75,8 +82,9 @@ def as_document(value: Any) -> Any:
     """Settings as YAML, each with its choices and its description as a comment."""
     if isinstance(value, Settings):
         document = CommentedMap()
-        # `kind` first, as it says what the rest is about.
-        for name, field in sorted(type(value).model_fields.items(), key=lambda f: f[0] != "kind"):
+        # `kind` first, as it says what the rest is about, and last what decides no result.
+        fields, places = type(value).model_fields, {"kind": -1, "compute": 1}
+        for name, field in sorted(fields.items(), key=lambda pair: places.get(pair[0], 0)):
             # An entry of a list shows only what it sets.
             if getattr(value, name) is not None or not isinstance(value, TaskEntry):
                 document[name] = as_document(getattr(value, name))

@@ -57,9 +57,12 @@ def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 PRESETS = {"paper": paper, "transfer": transfer}
+# The paper's DeiT has the same layers, but we load only safetensors, which this one has.
+VIT_BASE = "google/vit-base-patch16-224"
 # The paper's Qwen-VL-Chat runs code from its own repository. This is its successor of that size.
 LVLM_PAPER = {
-    "vlm": {"model": "Qwen/Qwen2-VL-7B-Instruct", "precision": "bfloat16"},
+    # Qwen-VL-Chat gives every image 256 tokens.
+    "vlm": {"model": "Qwen/Qwen2-VL-7B-Instruct", "precision": "bfloat16", "image_tokens": 256},
     "tuning": {
         "rate": 1e-5,
         "epochs": 20,
@@ -74,7 +77,7 @@ LVLM_PAPER = {
     "grounding": {
         **{"rate": 1e-5, "epochs": 20, "batch_size": 16, "weight_decay": 0.0},
         **{"width": 768, "heads": 8, "coattention_layers": 6, "encoder_layers": 12},
-        **{"encoder": "facebook/deit-base-patch16-224", "gate": "flat", "readout": "mean"},
+        **{"encoder": VIT_BASE, "gate": "flat", "readout": "mean"},
     },
 }
 LVLM_PRESETS: dict[str, dict[str, Any]] = {"lvlm": {}, "lvlm-paper": LVLM_PAPER}

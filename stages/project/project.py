@@ -110,6 +110,10 @@ class Project(ABC, Generic[Params]):
                 return str(found)
         return pinned(name, self.root)
 
+    def workers(self) -> Workers:
+        compute = self.params.compute
+        return self.given_workers or Workers(compute.workers, compute.scheduler)
+
     def encoder(self) -> EncoderSpec:
         features = self.params.features
         return self._find_encoder(

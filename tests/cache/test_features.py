@@ -1,5 +1,6 @@
 """Frozen features."""
 
+import fcntl
 from pathlib import Path
 
 import h5py
@@ -30,6 +31,15 @@ def test_features_are_reused_from_the_bank_or_from_the_file(cache):
     assert cache(Bank("empty")) == 0
     OUT.unlink()
     assert cache() == 0 and OUT.read_bytes() == first
+
+
+def test_features_open_where_a_file_cannot_be_locked(cache):
+    cache()
+    with OUT.open("rb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(OSError, match="lock"):
+            h5py.File(OUT)
+        assert len(Features(OUT).read(Features(OUT).keys)) == 7
 
 
 def test_a_large_file_is_streamed_to_the_same_values(cache, monkeypatch):

@@ -1,8 +1,11 @@
 """Stage one: what an adapter is tuned on. A finished one is kept in the bank, by content."""
 
+import logging
+import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +22,16 @@ from logitbank.pipeline.data.conversations import (
 from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.lvlm.fitting import Fit
 from logitbank.pipeline.lvlm.settings import AdamWSettings, TuningSettings
+from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.filling import note_origins
 from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.scoring.jobs import unload
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training.once import TrainedOnce
 from logitbank.pipeline.versions import training_code
 from logitbank.pipeline.vlm.adapter import Adapter
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,25 @@ class Tuning(TrainedOnce[Adapter]):
         unfinished, shape = bank.unfinished(self.key), self.settings.shape(self.kind)
         fit = Fit(self.kind, self.settings, self.seed, unfinished, self.about["held_images"])
         embeddings = BankedEmbeddings(self.base, bank)
-        return self.about | tune(self.base, shape, self.frames, embeddings, fit, out)
+        given = self.base, shape, self.frames, embeddings, fit, self.settings.checkpointing
+        return self.about | tune(*given, out)
+
+
+def tune_all(tunings: Sequence[Tuning], bank: Bank, workers: Workers) -> list[Adapter]:
+    """Workers share the vision tower's pass, and then each tunes one adapter at a time."""
+    new = [own for own in tunings if own.kind != "none" and not own.kept(bank.run(own.key))]
+    if new and not workers.in_process:
+        log.info("Tuning on %s", workers.devices())
+        bank.require_writable()
+        load_id = uuid.uuid4().hex
+        try:
+            for tuning in new:
+                note_origins(bank, tuning.images)
+                BankedEmbeddings(tuning.base, bank).fill(tuning.images, workers, load_id)
+        finally:
+            workers.everywhere(unload, load_id)
+        list(workers.map(methodcaller("finished", bank), new))
+    return [tuning.finished(bank) for tuning in tunings]
 
 
 def tuning_record(base: VlmSpec, kind: str, settings: TuningSettings, seed: int) -> dict[str, Any]:
@@ -100,6 +125,7 @@ def tuning_record(base: VlmSpec, kind: str, settings: TuningSettings, seed: int)
         "shape": asdict(settings.shape(kind)),
         "training": settings.model_dump(include=set(AdamWSettings.model_fields)),
         "seed": seed,
+        **({"image_tokens": base.image_tokens} if base.image_tokens else {}),
     }
 
 

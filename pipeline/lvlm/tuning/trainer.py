@@ -1,10 +1,12 @@
 """Tuning an adapter. A frame is one tree, so its image is run once for all that is said of it."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from logitbank.pipeline.data.conversations import Exchange, images_in
 from logitbank.pipeline.lvlm.fitting import Fit
@@ -17,6 +19,7 @@ from logitbank.pipeline.vlm.answer_spans import AnswerSpans
 from logitbank.pipeline.vlm.decoder import Decoder, Decoding
 from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.lora import add_adapter, save_adapter
+from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.trie import tree_size, within_budget
 
 # The gradient needs every activation of a pass, so a larger batch is summed over several.
@@ -24,7 +27,7 @@ TOKENS_AT_ONCE = 768
 
 
 @within_memory(
-    "Use the precision bfloat16, fewer `layers`, the `placement` low-rank, or smaller images."
+    "Use the precision bfloat16, fewer `layers`, the `placement` low-rank, or fewer `image_tokens`."
 )
 def tune(
     base: VlmSpec,
@@ -32,21 +35,19 @@ def tune(
     frames: Sequence[Sequence[Exchange]],
     embeddings: BankedEmbeddings,
     fit: Fit,
+    checkpointing: bool | None,
     out: Path,
 ) -> dict[str, Any]:
     """Write the adapter's weights into `out`, and return what there is to say of the run."""
     vlm, exchanges = base.stock(), [exchange for frame in frames for exchange in frame]
     seed_for(fit.seed, "start")
-    parameters = add_adapter(vlm, shape)
-    use_onednn(vlm.model)
+    parameters = make_tunable(vlm, shape, checkpointing)
     decoder = Decoder(vlm)
     # Text that the model cannot take is found now, and not hours in.
     for exchange in exchanges:
         vlm.tokenization.chat_text(exchange.turns)
         vlm.tokenization.answer_tokens(exchange.reply)
     encoder = embeddings.filled(vlm, (row for said in exchanges for row in images_in(said.turns)))
-    for name, module in vlm.model.named_modules():
-        module.training = ".lora_dropout" in name
 
     def losses_of(batch: list[int]) -> Iterator[Tensor]:
         return answer_losses(decoder, encoder, [frames[n] for n in batch])
@@ -54,6 +55,21 @@ def tune(
     about = fit.run(parameters, len(frames), losses_of)
     save_adapter(vlm, shape, parameters, out)
     return about
+
+
+def make_tunable(
+    vlm: LoadedVlm, shape: AdapterShape, checkpointing: bool | None
+) -> dict[str, nn.Parameter]:
+    """Add a new adapter, and return its parameters."""
+    parameters = add_adapter(vlm, shape)
+    use_onednn(vlm.model)
+    for name, module in vlm.model.named_modules():
+        module.training = ".lora_dropout" in name
+    if checkpointing or (checkpointing is None and vlm.model.device.type != "cpu"):
+        # transformers' own switch works only on a model that is all in training mode.
+        for layer in vlm.model.get_decoder().layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return parameters
 
 
 def answer_losses(

@@ -8,18 +8,21 @@ import numpy as np
 import peft
 import pytest
 import torch
+import tuning_memory
 from helpers import rows_to_tune_on
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.lvlm.settings import TuningSettings
 from logitbank.pipeline.lvlm.tuning import trainer
 from logitbank.pipeline.lvlm.tuning.run import Tuning
+from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
 from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
 from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training import loop
 from logitbank.pipeline.vlm import image_encoder
 from logitbank.pipeline.vlm.adapter import WEIGHTS
+from logitbank.stages.project.presets import LVLM_PAPER
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SETTINGS = TuningSettings(rank=4, alpha=4, targets=TARGETS, epochs=2, rate=0.01)
@@ -89,13 +92,56 @@ def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
     monkeypatch.setattr(trainer, "answer_losses", interrupted)
     monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(loop, "SAVED_BYTES_A_SECOND", float("inf"))
-    encoding = mock.Mock(wraps=image_encoder.encode_image)
-    monkeypatch.setattr(image_encoder, "encode_image", encoding)
+    encoding = mock.Mock(wraps=image_encoder.encode_images)
+    monkeypatch.setattr(image_encoder, "encode_images", encoding)
     with pytest.raises(KeyboardInterrupt):
         tuning.finished(bank)
     assert tuning.finished(bank).files[WEIGHTS] == expected
     assert len(calls) == 5 and not bank.kept("unfinished")
     assert encoding.call_count == len(tuning.frames)
+
+
+@pytest.mark.parametrize("placement", ["input", "low-rank"])
+def test_checkpointing_changes_no_byte_and_no_key(tuning, placement):
+    def tuned(checkpointing):
+        settings = SETTINGS.model_copy(
+            update={"checkpointing": checkpointing, "placement": placement}
+        )
+        return replace(tuning, settings=settings).finished(Bank(str(checkpointing)))
+
+    with mock.patch.object(trainer, "checkpoint", wraps=trainer.checkpoint) as checkpoint:
+        plain = tuned(None)
+        assert not checkpoint.called
+        saving = tuned(True)
+    assert checkpoint.called and (saving.run, saving.files[WEIGHTS]) == (
+        plain.run,
+        plain.files[WEIGHTS],
+    )
+
+
+def test_a_cap_on_image_tokens_is_fingerprinted_and_stays_with_the_adapter(
+    tuning, rows, bank, model_folder
+):
+    base, capped = tuning.base, tuning.base.capped(6)
+    assert capped.recipe != base.recipe and capped.vision_fingerprint != base.vision_fingerprint
+    replace(tuning, base=capped).finished(bank).publish(Path("tuned"), base.files.pinned_name)
+    tokens = {levels[0, ..., 0].size for levels in BankedEmbeddings(capped, bank).values()}
+    assert tokens and max(tokens) <= 6 and not BankedEmbeddings(base, bank)
+    tuned = VlmSpec.find("tuned")
+    scores = tuned.load().score(rows, ANSWERS)
+    np.testing.assert_allclose(scores, PlainScorer(tuned.stock()).score(rows, ANSWERS), atol=2e-3)
+    assert (
+        np.abs(scores - replace(tuned, image_tokens=None).load().score(rows, ANSWERS)).max() > 0.1
+    )
+    fixed = VlmSpec.find(str(model_folder("idefics3")))
+    assert fixed.capped(6).recipe == fixed.recipe
+
+
+@pytest.mark.slow
+def test_the_papers_preset_fits_a_gpu_of_24_gb():
+    # With 2 GB for the context and for what the allocator wastes.
+    peak = tuning_memory.peak_bytes(1920, 1080, LVLM_PAPER["vlm"]["image_tokens"], True)
+    assert 2 * 8.29e9 < peak < 22e9
 
 
 def test_the_chosen_layers_are_spread_evenly():

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peft
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from helpers import flip_bit
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from logitbank.cache.errors import LogitbankError
@@ -151,3 +153,29 @@ def test_a_name_cannot_leave_its_folder(model, tmp_path, name):
     ):
         with pytest.raises(LogitbankError, match="not inside its folder"):
             attempt()
+
+
+def test_a_hub_model_without_safetensors_is_not_taken_for_a_fault_of_the_network(monkeypatch):
+    def absent(_):
+        raise RemoteEntryNotFoundError("404", response=mock.MagicMock())
+
+    with pytest.raises(LogitbankError, match="Check the network"):
+        hub.published_digest("lab/deit", "main", WEIGHTS)
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", absent)
+    with pytest.raises(LogitbankError, match=r"has no model.safetensors.*save_pretrained"):
+        hub.published_digest("lab/deit", "main", WEIGHTS)
+
+
+def test_offline_the_cache_that_from_pretrained_filled_is_enough(model, monkeypatch, tmp_path):
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    home, commit = tmp_path / "models--lab--teacher", 40 * "a"
+    snapshot = shutil.copytree(model, home / "snapshots" / commit)
+    listed = [*(file.name for file in model.iterdir()), "pytorch_model.bin.index.json"]
+    entry = trees.TreeCacheEntry(size=1, blob_id=commit)
+    trees.write_tree_cache(str(home), commit, dict.fromkeys(listed, entry))
+    spec = VlmSpec.find(f"lab/teacher@{commit}")
+    assert spec.files.digests == digests(model) and spec.load()
+    (snapshot / "chat_template.jinja").unlink()
+    with pytest.raises(LogitbankError, match=r"lacks files.*chat_template"):
+        VlmSpec.find(f"lab/teacher@{commit}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -11,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import contents, made_up_rows, true_scores, wait_until
+import torch
+from helpers import contents, made_up_rows, make_task, true_scores, wait_until
 from projects import run, run_stages, set_params, students_trained
+from safetensors.torch import load_file
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
@@ -102,6 +105,27 @@ def test_a_cluster_gives_the_scores_and_the_students_of_one_process(project, sch
     assert json.loads(capsys.readouterr().out)["scored"] == expected.size
     found = Store(store.path).read(store.keys, array="loss")
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
+def test_a_cluster_tunes_and_replies_as_one_process_does(model_folder, scheduler, monkeypatch):
+    given = "--task", make_task(Path("a"), train=2, test=1), "--teacher", model_folder("llava")
+    assert run("init", ".", "--preset", "lvlm", *given) == 0
+    set_params(tuning={"epochs": 1, "rank": 2}, adapters=["lora", "vp-lora"])
+
+    def outcome(bank, *options):
+        remove(Path("work/adapters")), remove(Path("work/replies"))
+        assert [run(command, "--bank", bank, *options) for command in stages] == [0, 0]
+        weights = [load_file(file) for file in sorted(Path("work").rglob("*.safetensors"))]
+        records = json.loads(Path("work/replies/banked.json").read_text())["records"].values()
+        return weights, sorted(re.findall(r'"text": "(.*?)", "ended', json.dumps([*records])))
+
+    stages = ["tune-lvlm", "cache-replies"]
+    assert run("write-conversations") == 0
+    weights, replies = outcome("one")
+    monkeypatch.setattr("logitbank.pipeline.vlm.model.LoadedVlm.on_cpu", None)
+    shared, their_replies = outcome("two", "--scheduler", scheduler)
+    torch.testing.assert_close(shared, weights, rtol=0, atol=1e-4)
+    assert len(weights) == 2 and their_replies == replies != []
 
 
 def test_nothing_to_do_starts_no_cluster(project, monkeypatch):

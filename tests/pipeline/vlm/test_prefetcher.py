@@ -5,8 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from helpers import wait_until
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.scoring.filling import TeacherPass, fill
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -28,3 +31,14 @@ def test_images_are_read_once_and_off_the_models_thread(
     np.testing.assert_allclose(cells.read(), spec.load().score(rows, ["yes", "no"]), atol=2e-3)
     with pytest.raises(LogitbankError, match="changed after the task was read"):
         fill(TeacherPass(spec, [replace(rows[0], image_key=32 * "0")], ["no"]), bank)
+
+
+def test_it_reads_no_further_ahead_than_its_bytes_hold(task, monkeypatch):
+    monkeypatch.setattr(prefetcher, "MOST_BYTES", 300)
+    read, frames = [], [frame[0] for frame in by_frame(read_task(task).rows)]
+    ahead = prefetcher.Prefetcher(lambda image: read.append(1) or {"x": torch.ones(25)}, "cpu")
+    ahead.expect(frames)
+    for taken, row in enumerate(frames, 1):
+        ahead.take(row)
+        wait_until(lambda: len(read) == min(taken + 3, len(frames)))  # noqa: B023
+        assert len(ahead._started) <= 3

@@ -130,7 +130,7 @@ LVLM_CHANGES = [
 
 def test_every_section_that_decides_a_result_is_changed_below():
     assert set(ContinualParams.model_fields) == {*dict(CONTINUAL_CHANGES), "transfer", "compute"}
-    assert set(LvlmParams.model_fields) == {*dict(LVLM_CHANGES), "kind"}
+    assert set(LvlmParams.model_fields) == {*dict(LVLM_CHANGES), "kind", "compute"}
 
 
 def substance(file):
