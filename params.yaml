@@ -11,6 +11,7 @@ features:
   grid: 2 # patches along each side
   size: 64 # images are resized to this side; null is the encoder's usual size
   text_encoder: null # of questions; with none, the student learns their words itself
+  views: 0 # augmented ones of each image, to train on
 methods: ["lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft"]
 seeds: [0, 1, 2]
 teacher: # a change here scores the rows again
@@ -72,6 +73,7 @@ options: # a method not listed has its defaults
     transfer: 2.0
     temperature: 2.0
     epoch_factor: 3
+    second_head: true
   lmt-recall:
     rate_factor: 1.0
     strength: 0.0

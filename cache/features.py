@@ -129,6 +129,11 @@ class Features(Artifact):
             yield keys, self.read(keys)[:, None]
 
 
+def view_files(features: Path, views: int) -> list[Path]:
+    """Where the features of its images' augmented views lie, beside a features file."""
+    return [features.with_stem(f"{features.stem}-view-{n}") for n in range(1, views + 1)]
+
+
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[Any]:
     """Through Python's own file, as HDF5 would lock it, and some network mounts have no locks."""

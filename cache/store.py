@@ -187,7 +187,7 @@ def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
     with publishing(path) as draft:
         group = zarr.create_group(draft)
 
-        def create(name: str, dimensions: list[str], **layout: Any) -> zarr.Array[Any]:
+        def create(name: str, dimensions: list[str], **layout: Any) -> "zarr.Array[Any]":
             return group.create_array(
                 name,
                 dimension_names=dimensions,

@@ -74,6 +74,13 @@ class FeatureSettings(EncoderSettings):
     text_encoder: Text | None = Field(
         default=None, description="of questions; with none, the student learns their words itself"
     )
+    views: int = Field(default=0, ge=0, description="augmented ones of each image, to train on")
+
+    @model_validator(mode="after")
+    def _views_need_images(self) -> Self:
+        if self.views and self.encoder == defaults.IMPORTED:
+            raise ValueError("views are made from images, so imported features must have 0")
+        return self
 
     def require_read_by(self, student_kind: str) -> None:
         if self.text_encoder and student_kind in ("visualbert", "visualbert-resmlp"):

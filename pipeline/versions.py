@@ -5,8 +5,9 @@ tests/test_versions.py holds each number to golden values, and names the one to 
 """
 
 VERSIONS = {
-    "preparation": 1,  # a task's rows, splits, counts and floors
+    "preparation": 2,  # a task's rows, splits, counts and floors
     "encoding": 1,  # image features
+    "views": 1,  # how an augmented view is made from an image
     "text-encoding": 1,  # question features
     "scoring": 1,  # a VLM's V and its vision tower's output. Raising it costs every teacher pass
     "vlm-states": 1,  # a VLM's states at the image and after the prompt
@@ -29,7 +30,7 @@ VERSIONS = {
     "lmt++": 1,
     "lmt": 1,
     "lmt-recall": 2,
-    "lmt-transfer": 1,
+    "lmt-transfer": 2,
     "lmt-self": 1,
     "ds-only": 1,
     "di-only": 1,

@@ -271,6 +271,7 @@ def transfer_project(tmp_path_factory, model_folder):
         shrink(Path(), model_folder("resnet"))
         fitted = {"model": str(model_folder("dinov2")), "fitted": SMALL_HEADS}
         set_params(
+            features={"views": 1},
             teacher=fitted,
             transfer={
                 "teachers": [fitted, str(model_folder("idefics3"))],

@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -55,6 +56,7 @@ PROJECT = ["preparation", "encoding", "scoring", "inference", "training", "weigh
 INPUTS = {
     **{name: [] for name in ("preparation", "encoding", "scoring", "inference", "conversations")},
     "text-encoding": [],
+    "views": ["encoding"],
     "row-gradients": [],
     "vlm-states": ["scoring"],
     **{name: [] for name in ("contrastive", "own-teacher")},
@@ -155,6 +157,9 @@ def frozen_models():
             sample(EncoderSpec.find(saved(name), 2).load().score(rows, []))
             for name in ("resnet", "dinov2")
         ],
+        "views": sample(
+            replace(EncoderSpec.find(saved("resnet"), 2), view=1).load().score(rows, [])
+        ),
         "scoring": [
             sample(VlmSpec.find(saved(name)).load().score(rows, answers))
             for name in ("idefics3", "qwen2-vl", "instructblip", "llava-mistral")

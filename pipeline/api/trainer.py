@@ -129,7 +129,8 @@ class Trainer:
         is_taught = method.uses_vlm and bool(history.steps)
         frozen = [cached.of(own, counts, self._distill) for own in (teachers if is_taught else ())]
         rows, features = self._encoded(task.split("train"), scratch / "features.h5")
-        builder = RunBuilder(rows, features, counts, self._student, self._training, self._distill)
+        settings = self._student, self._training, self._distill
+        builder = RunBuilder(rows, features, counts, *settings, views=self._features.views)
         students = [step.student for step in history.steps]
         learner = Learner(method, self._options, self._seed, students, scratch / "past")
         builder.cache_past_students(learner, bank)
@@ -154,7 +155,7 @@ class Trainer:
             images = EncoderSpec.find(given.encoder, given.grid, bank, given.size)
         text = TextEncoderSpec.find(given.text_encoder, bank) if given.text_encoder else None
         if rows:
-            Encoders(images, text).write(rows, file, bank)
+            Encoders(images, text, given.views).write(rows, file, bank)
         return rows, file
 
     def _publish(self, checkpoint: Checkpoint, history: History, out: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import TYPE_CHECKING, ClassVar
 
 from logitbank.pipeline.methods.lmt_recall import LmtRecall, RecallOptions
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.training.dataset import Batch
 
+SECOND_HEAD = "transfer_head"
+
 
 class TransferOptions(RecallOptions):
     analytic_share: Share = 0.2
@@ -22,6 +25,8 @@ class TransferOptions(RecallOptions):
     temperature: Positive = 2.0
     # Multiplies the epochs, as there are many more transfer rows than training rows.
     epoch_factor: Count = 2
+    # The transfer rows get a head of their own, as in DeiT, and the two are averaged at the end.
+    second_head: bool = True
 
 
 class LmtTransfer(LmtRecall):
@@ -34,6 +39,26 @@ class LmtTransfer(LmtRecall):
     def training(cls, settings: TrainSettings, options: TransferOptions) -> TrainSettings:
         return settings.model_copy(update={"epochs": settings.epochs * options.epoch_factor})
 
+    def start(self, student: Student) -> None:
+        if self.options.second_head and self.dataset.run.transfer:
+            student.add_module(SECOND_HEAD, deepcopy(student.head))
+
     def loss(self, student: Student, batch: Batch) -> Tensor:
+        _swap_heads(student)
         taught = self.dataset.transfer_loss(student)
+        _swap_heads(student)
         return super().loss(student, batch) + self.options.transfer * taught
+
+    def finish(self, student: Student) -> None:
+        if second := getattr(student, SECOND_HEAD, None):
+            delattr(student, SECOND_HEAD)
+            for own, other in zip(student.head.parameters(), second.parameters(), strict=True):
+                own.data.lerp_(other.data, 0.5)
+        super().finish(student)
+
+
+def _swap_heads(student: Student) -> None:
+    """Any student then goes through its own code to the other head."""
+    if second := getattr(student, SECOND_HEAD, None):
+        setattr(student, SECOND_HEAD, student.head)
+        student.head = second

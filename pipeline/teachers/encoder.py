@@ -17,11 +17,12 @@ from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.views import view_of
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
 from logitbank.pipeline.runtime.model_folder import CONFIG, read_settings, require_inside
 from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.teachers.towers import IMAGE_TOWERS
-from logitbank.pipeline.versions import VERSIONS
+from logitbank.pipeline.versions import VERSIONS, raised
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,6 +42,7 @@ class EncoderSpec:
     files: ModelFiles
     grid: int
     size: int | None = None  # the side that images are resized to, where it is not the usual one
+    view: int = 0  # the number of an augmented view, which is encoded in place of the image
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
     tolerance = 0.002
@@ -94,6 +96,7 @@ class EncoderSpec:
             "files": self.files.digests,
             "grid": self.grid,
             **({"size": self.size} if self.size else {}),
+            **({"view": self.view, **raised("views")} if self.view else {}),
             "encoding_version": VERSIONS["encoding"],
         }
 
@@ -103,7 +106,7 @@ class EncoderSpec:
         return {"name": self.name, "revision": self.files.revision, **self.recipe}
 
     def load(self) -> "Encoder":
-        return Encoder(self.files.fetch(), self.grid, self.size)
+        return Encoder(self.files.fetch(), self.grid, self.size, self.view)
 
 
 def _usual_size(config: dict[str, Any]) -> tuple[int, int]:
@@ -141,12 +144,12 @@ def include_encoder(
 
 
 class Encoder:
-    def __init__(self, folder: Path, grid: int, size: int | None = None) -> None:
+    def __init__(self, folder: Path, grid: int, size: int | None = None, view: int = 0) -> None:
         import transformers
 
         from logitbank.pipeline.runtime.pretrained import load_model, load_processor
 
-        config = read_settings(folder / CONFIG)
+        config, self._view = read_settings(folder / CONFIG), view
         self._grid, self._size = grid, (size, size) if size else _usual_size(config)
         if tower := IMAGE_TOWERS.get(config["model_type"]):
             self._mean, self._deviation = tower.pixel_statistics(folder)
@@ -160,7 +163,11 @@ class Encoder:
         self._options = {"interpolate_pos_encoding": True} if must_ask else {}
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        return self.encode([load_image(row) for row in rows])[:, None].cpu().numpy()
+        images = [load_image(row) for row in rows]
+        if self._view:
+            pairs = zip(images, rows, strict=True)
+            images = [view_of(image, row.image_key, self._view) for image, row in pairs]
+        return self.encode(images)[:, None].cpu().numpy()
 
     def encode(self, images: Sequence[Image.Image]) -> "Tensor":
         """Images × patches × width."""

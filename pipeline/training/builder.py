@@ -11,7 +11,7 @@ import numpy as np
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.features import Features
+from logitbank.cache.features import Features, view_files
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.cache.values import Values
@@ -64,6 +64,7 @@ class RunBuilder:
     training: TrainSettings = field(default_factory=TrainSettings)
     distill: DistillSettings = field(default_factory=DistillSettings)
     has_own_rate: bool = False  # which a method's `rate_factor` then leaves alone
+    views: int = 0  # of each image, which lie beside each features file
 
     def cache_past_students(self, learner: Learner, bank: Bank) -> dict[Path, HitCounts]:
         hits = {}
@@ -113,6 +114,9 @@ class RunBuilder:
             features=[file.path.resolve() for file in features],
             encoder=self.features.description,
             own_features=own_features,
+            views=[
+                Features(file).fingerprint for file in view_files(self.features_file, self.views)
+            ],
             student=self.student,
             training=training.model_copy(update={"rate": rate}),
             distill=method.distillation(self.distill),

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.runtime.device import fits, send
+from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.questions import questions_of, with_features
@@ -19,6 +19,7 @@ from logitbank.pipeline.students.words import QuestionTable
 from logitbank.pipeline.training.frame_sampler import FrameSampler
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
+from logitbank.pipeline.training.patch_table import PatchTable
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer
 
@@ -32,22 +33,16 @@ class Batch:
 
 
 class StepDataset:
-    """Features too large for the device stay in their files, and are sent a batch at a time."""
-
     def __init__(self, run: RunInputs, student: Student) -> None:
         self.run, self.rows, self.device = run, run.rows, student.head.weight.device
         files = [Features(file) for file in run.features]
         files += [Features(run.transfer.features)] if run.transfer else []
-        self._file_of = {key: file for file in files for key in file.keys}
         # By question key. The parent has those of old questions, so no old task need be read.
         self.question_features = run.parent.held_questions() if run.parent else {}
         for file in files:
             self.question_features |= file.questions
-        self._place = {key: n for n, key in enumerate(self._file_of)}
-        self._patches = None
-        if fits(4 * len(self._place) * int(np.prod(run.encoder["shape"])), self.device):
-            self._patches = self._read(list(self._place))
-        self._images = send([self._place[row.image_key] for row in run.rows], self.device)
+        self._patches = PatchTable(files, len(run.views), self.device)
+        self._images = self._patches.places([row.image_key for row in run.rows])
         self._questions = self._table_of(run.rows)
         self._labels = student.columns([row.answer for row in run.rows])
         self._taught = None
@@ -61,9 +56,8 @@ class StepDataset:
         return send(torch.tensor(values), self.device)
 
     def patches(self, image_keys: Sequence[str]) -> Tensor:
-        if self._patches is None:
-            return self._read(image_keys)
-        return self._patches[send([self._place[key] for key in image_keys], self.device)]
+        """Of the images as they are, where a batch may have an augmented view."""
+        return self._patches.at(self._patches.places(image_keys))
 
     def questions(self, texts: Sequence[str]) -> list[str]:
         """The texts as a student takes them: with their features, if there is a text encoder."""
@@ -71,10 +65,7 @@ class StepDataset:
 
     def batch(self, positions: Tensor) -> Batch:
         listed, there = positions.tolist(), send(positions, self.device)
-        if self._patches is None:
-            patches = self._read([self.rows[n].image_key for n in listed])
-        else:
-            patches = self._patches.index_select(0, self._images[there])
+        patches = self._patches.in_any_view(self._images[positions])
         return Batch(there, patches, self._questions.some(listed, there), self._labels[there])
 
     def shuffled(self) -> Iterator[Batch]:
@@ -105,7 +96,8 @@ class StepDataset:
         image_keys, frame_of, positions = frames.draw(self.run.training.batch_size)
         there = send(positions, self.device)
         asked = questions.some(positions.tolist(), there)
-        logits = student.by_frame(self.patches(image_keys), send(frame_of, self.device), asked)
+        patches = self._patches.in_any_view(self._patches.places(image_keys))
+        logits = student.by_frame(patches, send(frame_of, self.device), asked)
         return loss(logits, there)
 
     def _transfer_batches(
@@ -134,7 +126,3 @@ class StepDataset:
             for weights, targets in teachers
         ]
         return MultiTeacherLoss(labels, len(student.answers), alpha, sent, settings)
-
-    def _read(self, image_keys: Sequence[str]) -> Tensor:
-        values = np.concatenate([self._file_of[key].read([key]) for key in image_keys])
-        return send(values, self.device)

@@ -26,6 +26,7 @@ class RunInputs:
     training: TrainSettings
     distill: DistillSettings
     own_features: Sequence[str | None] = ()  # `Features.own_values` of each file
+    views: Sequence[str] = ()  # the fingerprint of each augmented view
     parent: Checkpoint | None = None  # the student of the step before
     alpha: float = 1.0
     teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row

@@ -112,6 +112,9 @@ class Method:
         # Comes from the step before, is saved with the progress, and goes on to the next step.
         self.state = state
 
+    def start(self, student: Student) -> None:
+        """Before the first epoch: the place to add a layer that trains with the student."""
+
     def loss(self, student: Student, batch: Batch) -> Tensor:
         """The place to add rows of the method's own, or a penalty."""
         return self.dataset.loss(student(batch.patches, batch.questions), batch)

@@ -45,6 +45,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],
                 **own,
+                **({"views": list(self.views)} if self.views else {}),
                 **({"transfer": self.transfer.key} if self.transfer else {}),
             }
         )

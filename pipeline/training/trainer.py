@@ -49,6 +49,7 @@ def train_student(
         dataset = StepDataset(run, student)
         state = load_file(run.parent.file(METHOD_STATE), str(dataset.device)) if run.parent else {}
         method = method_class(dataset, state)
+        method.start(student)
         losses = start.about["losses"] if start else _fit(student, method, unfinished)
         seed_for(run.seed, run.step, "finish")
         method.finish(student.eval())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ ENCODER_STAMP = INPUTS / "encoder.json"
 
 
 class CacheFeatures(StepStage, BankingStage):
-    command, computes = "cache-features", ("encoding", "text-encoding")
+    command, computes = "cache-features", ("encoding", "views", "text-encoding")
     params = ("features",)
 
     def deps(self) -> list[Path]:
@@ -64,21 +65,26 @@ class CacheFeatures(StepStage, BankingStage):
         self._adopt()
         with project.workers() as workers:
             for split in SPLITS:
-                rows, file = step.rows(split), step.features(split)
-                if rows:
-                    project.encoders().write(rows, file, project.bank, workers)
-                step.finish_output(split, file.parent, images_of(rows), [file] if rows else [])
+                rows, file, encoders = step.rows(split), step.features(split), project.encoders()
+                if split != "train":
+                    encoders = replace(encoders, views=0)
+                files = encoders.write(rows, file, project.bank, workers) if rows else []
+                step.finish_output(split, file.parent, images_of(rows), files)
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         self._adopt()
-        for wanted in self.project.encoders().passes(self.step.read_task().rows):
+        encoders, task = self.project.encoders(), self.step.read_task()
+        for wanted in encoders.passes(task.rows):
             name = self.name if wanted.unit == "images" else f"{self.name}: {wanted.unit}"
             yield planner.teacher_pass(name, wanted)
+        for n, wanted in enumerate(encoders.view_passes(task.split("train")), 1):
+            yield planner.teacher_pass(f"{self.name}: view {n}", wanted)
 
     def keep(self, usage: Usage) -> None:
         step = self.step
         if not self._is_imported:
             usage.teachers.add(digest(self.project.encoder().recipe))
+            usage.teachers.update(digest(own.recipe) for own in self.project.encoders().view_specs)
         if text := self.project.text_encoder():
             usage.teachers.add(digest(text.recipe))
         if not step.frozen:
@@ -94,8 +100,9 @@ class CacheFeatures(StepStage, BankingStage):
 
     def _adopt(self) -> None:
         for split in () if self._is_imported else SPLITS:
-            file = self.step.features(split)
-            Features.adopt(file, self.project.bank, self.step.origin_of_output(file.parent, split))
+            folder = self.step.features(split).parent
+            for file in folder.glob("*.h5"):
+                Features.adopt(file, self.project.bank, self.step.origin_of_output(folder, split))
 
     def _require_frozen_encoder(self, encoder: dict[str, Any]) -> None:
         student = frozen_student(self.project)

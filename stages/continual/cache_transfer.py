@@ -32,7 +32,10 @@ log = logging.getLogger(__name__)
 class CacheTransfer(TeacherStage):
     """Its settings reach it by its stamp, as params.yaml need not have the section."""
 
-    command, computes = "cache-transfer", ("transfer-rows", "encoding", "text-encoding", *TEACHING)
+    command, computes = (
+        "cache-transfer",
+        ("transfer-rows", "encoding", "views", "text-encoding", *TEACHING),
+    )
 
     def named(self, step: Step) -> Sequence[StepTeacher]:
         return transfer_teachers_of(step)
@@ -65,14 +68,12 @@ class CacheTransfer(TeacherStage):
             self._announce(len(rows))
         self.adopt()
         with project.workers() as workers:
-            if rows:
-                project.encoders().write(rows, features, project.bank, workers)
+            files = project.encoders().write(rows, features, project.bank, workers) if rows else []
             for teacher in teachers:
                 hits |= self.publish(teacher, workers)
             is_validated = any(teacher.validation_store in hits for teacher in teachers)
             used = step.rows_with_unlabelled(["train", "val"] if is_validated else ["train"])
-            members = [*hits, features] if rows else list(hits)
-            step.finish_output("train", features.parent, images_of(used), members)
+            step.finish_output("train", features.parent, images_of(used), [*hits, *files])
             self._record(teachers, workers)
         self.hits = list(hits.values())
         for store, own in hits.items():
@@ -81,8 +82,11 @@ class CacheTransfer(TeacherStage):
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         step = self.step.foreseen
         if self.project.transfer_sources and (frames := step.unlabelled()):
-            for wanted in self.project.encoders().passes(frames)[:1]:
-                yield planner.teacher_pass(f"{self.name}: features", wanted)
+            encoders = self.project.encoders()
+            for n, wanted in enumerate(encoders.passes(frames)[:1] + encoders.view_passes(frames)):
+                yield planner.teacher_pass(
+                    f"{self.name}: {f'view {n}' if n else 'features'}", wanted
+                )
         yield from super().plan(planner)
 
     def keep(self, usage: Usage) -> None:
@@ -108,7 +112,8 @@ class CacheTransfer(TeacherStage):
         features = self.step.transfer_features
         if self.project.params.features.encoder != IMPORTED:
             origin = self.step.origin_of_output(features.parent, "train")
-            Features.adopt(features, self.project.bank, origin)
+            for file in features.parent.glob("*.h5"):
+                Features.adopt(file, self.project.bank, origin)
 
     @property
     def _stamp(self) -> Path:

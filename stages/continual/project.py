@@ -71,7 +71,8 @@ class ContinualProject(Project[ContinualParams]):
 
     def encoders(self) -> Encoders:
         is_imported = self.params.features.encoder == IMPORTED
-        return Encoders(None if is_imported else self.encoder(), self.text_encoder())
+        images = None if is_imported else self.encoder()
+        return Encoders(images, self.text_encoder(), self.params.features.views)
 
     @cached_property
     def student(self) -> Architecture:

@@ -26,6 +26,7 @@ class StepRuns:
             training=params.training_of(step.task),
             distill=params.distill,
             has_own_rate=bool(step.task.rate),
+            views=params.features.views,
         )
 
     def learner(self, method: type[Method], seed: int) -> Learner:

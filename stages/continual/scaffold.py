@@ -54,7 +54,7 @@ def new_project(
         params |= PRESETS[preset](params["tasks"])
     params["teacher"]["tested"] = bool(tasks)
     if any(map(set_without_images, tasks)):
-        params["features"]["encoder"] = IMPORTED
+        params["features"] |= {"encoder": IMPORTED, "views": 0}
         if all(map(set_without_images, tasks[1:])):
             params["teacher"]["model"] = IMPORTED
     params["methods"] = list(methods or params["methods"])

@@ -33,7 +33,7 @@ def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     """`lmt-transfer` beside its two controls, on an encoder that is cheaper than its teachers'."""
     return {
         "methods": [method.name for method in TRANSFER],
-        "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
+        "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID, "views": 2},
         "teacher": {"model": defaults.DINOV2},
         # The best of this control's candidates, on this encoder.
         "options": {"lmt-recall": {"strength": 300, "rehearsal": 0.3}},

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import threading
@@ -117,7 +116,7 @@ def test_a_cluster_tunes_and_replies_as_one_process_does(model_folder, scheduler
         assert [run(command, "--bank", bank, *options) for command in stages] == [0, 0]
         weights = [load_file(file) for file in sorted(Path("work").rglob("*.safetensors"))]
         records = json.loads(Path("work/replies/banked.json").read_text())["records"].values()
-        return weights, sorted(re.findall(r'"text": "(.*?)", "ended', json.dumps([*records])))
+        return weights, sorted(text for own in records for text in own["replies"].values())
 
     stages = ["tune-lvlm", "cache-replies"]
     assert run("write-conversations") == 0

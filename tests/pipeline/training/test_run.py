@@ -180,7 +180,7 @@ def test_a_task_on_the_device_gives_the_batches_of_one_in_its_files(run, monkeyp
     student, positions = load_student(run.parent), torch.tensor([7, 0, 3])
     student.grow(sorted({row.answer for row in run.rows}))
     kept = StepDataset(run, student).batch(positions)
-    monkeypatch.setattr("logitbank.pipeline.training.dataset.fits", lambda *_: False)
+    monkeypatch.setattr("logitbank.pipeline.training.patch_table.fits", lambda *_: False)
     assert torch.equal(kept.patches, StepDataset(run, student).batch(positions).patches)
     texts, device = [run.rows[n].question for n in positions], kept.patches.device
     assert list(kept.questions) == texts

@@ -113,6 +113,24 @@ def test_lmt_self_is_lmt_transfer_with_the_untaught_student_as_teacher(bank):
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
 
 
+def test_each_head_learns_from_its_own_rows_and_the_student_keeps_their_mean(bank):
+    run = taught_run(bank, "lmt-transfer", knowing)
+    student = new_student(STUDENT, (4, 4), ["no", "yes"]).cpu().eval()
+    dataset = StepDataset(run, student)
+    method, batch = run.method(dataset, {}), dataset.batch(torch.arange(4))
+    method.start(student)
+    first, second = student.head, student.transfer_head
+    method.loss(student, batch).backward()
+    labelled = dataset.loss(student(batch.patches, batch.questions), batch)
+    torch.testing.assert_close(first.weight.grad, torch.autograd.grad(labelled, first.weight)[0])
+    assert student.head is first and second.weight.grad.abs().sum() > 0
+    mean = first.bias.detach() + 1
+    second.bias.data += 2
+    method.finish(student)
+    torch.testing.assert_close(student.head.bias, mean)
+    assert not any("transfer_head" in name for name in student.state_dict())
+
+
 def test_the_transfer_loss_is_each_teachers_distillation_times_its_share(bank):
     run = taught_run(bank, "lmt-transfer", knowing)
     rows, logits = run.transfer.rows, run.transfer.teachers[0][1].logits

@@ -4,9 +4,9 @@ import contextlib
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import REPOSITORY, contents, make_task, read_csv
 from projects import model, run, run_stages, set_params, shell
+from simulated_gpu import simulated_gpu
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.report import lvlm as lvlm
@@ -65,9 +65,9 @@ def test_init_keeps_odd_names_as_text_and_images_out_of_git(tmp_path):
     ("gigabytes", "chosen"), [(16, defaults.SMOLVLM), (24, defaults.INSTRUCTBLIP)]
 )
 def test_init_chooses_the_teacher_that_the_gpu_can_hold(task, monkeypatch, gigabytes, chosen):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, gigabytes * 2**30))
-    assert run("init", "p", "--task", task) == 0
+    monkeypatch.setattr("simulated_gpu.MEMORY", gigabytes * 2**30)
+    with simulated_gpu():
+        assert run("init", "p", "--task", task) == 0
     assert open_project(Path("p")).params.teacher.model == chosen
 
 

@@ -1,15 +1,19 @@
 """`init --preset transfer`, from the transfer rows to the report and to `retire`."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from helpers import edit_rows, holding, list_unlabelled, read_csv, training_keys
 from projects import (
     SMALL_HEADS,
     banked,
     cells_scored,
+    model,
     repro,
     run,
     run_of,
@@ -19,10 +23,14 @@ from projects import (
     students_trained,
 )
 
+from logitbank.cache.features import Features, view_files
 from logitbank.cache.files import read_json, remove
 from logitbank.cache.store import Store
 from logitbank.pipeline.api import cache_llm
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.students.loading import load_student
+from logitbank.pipeline.training import patch_table
+from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.teachers import transfer_teachers_of
 from logitbank.stages.kinds import open_continual
@@ -46,6 +54,22 @@ def test_teachers_teach_from_step_one_on_frames_that_are_not_held_out(taught):
         control = run_of("lmt-self", step)
         assert (control.transfer.rows, control.transfer.teachers) == (transfer.rows, [])
         assert run_of("lmt-recall", step).transfer is None
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_batch_has_its_own_images_in_any_view_and_held_out_rows_have_none(taught, fits):
+    run, step = run_of("lmt-recall", 1), step_of(1)
+    files = [step.features("train"), *view_files(step.features("train"), 1)]
+    seen = [Features(file).read([run.rows[0].image_key])[0] for file in files]
+    assert np.abs(seen[0] - seen[1]).max() > 1e-3 and run.key != replace(run, views=()).key
+    with mock.patch.object(patch_table, "fits", return_value=fits):
+        dataset = StepDataset(run, load_student(model("lmt-recall", 1)))
+    torch.manual_seed(0)
+    drawn = dataset.batch(torch.zeros(40, dtype=torch.long)).patches.cpu().numpy()
+    counts = [(drawn == own).all((1, 2)).sum() for own in seen]
+    assert sum(counts) == 40 and min(counts) > 8
+    np.testing.assert_array_equal(dataset.patches([run.rows[0].image_key]).cpu()[0], seen[0])
+    assert [file.name for file in step.features("test").parent.glob("*.h5")] == ["features.h5"]
 
 
 def test_the_report_says_whether_the_teacher_helped_and_what_each_costs(taught):
