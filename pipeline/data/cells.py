@@ -66,6 +66,8 @@ def listed_answers(text: str) -> list[str] | None:
         listed = json.loads(text) if text.startswith("[") else text.split("#")
     except ValueError:
         return None
+    # VQAv2 and VizWiz have a record for each person's answer.
+    listed = [own.get("answer") if isinstance(own, dict) else own for own in listed]
     is_text = all(isinstance(answer, str | int | float) for answer in listed)
     return list(map(str, listed)) if is_text else None
 

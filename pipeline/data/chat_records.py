@@ -1,9 +1,9 @@
 """A conversation as LLaVA, Qwen-VL, LLaMA-Factory and OpenAI's format record it in JSON."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
@@ -12,8 +12,8 @@ from logitbank.pipeline.data.rows import tidy
 
 # The misspelling is in files of LLaVA-Med.
 TURN_FIELDS = ("conversations", "messages", "conversatons")
-IMAGE_FIELDS = ("image", "images")
-OTHER_MEDIA = {"video": "a video", "videos": "a video", "audio": "sound", "audios": "sound"}
+IMAGE_FIELDS = ("image", "images", "img", "image_path", "img_path", "image_file", "image_name")
+OTHER_MEDIA = {"video": "a video", "audio": "sound"}
 ROLES = {"user": USER, "human": USER, "assistant": ASSISTANT, "gpt": ASSISTANT, "system": SYSTEM}
 LLAVA_MARK = "<image>"
 IMAGE_MARK = re.compile(r"((?:Picture \d+: *)?<img>.*?</img>|<image>)")
@@ -43,12 +43,12 @@ def turns_of(record: Any) -> list[RecordedTurn]:
             "with `role` and `content`"
         )
     listed = _first(record, *IMAGE_FIELDS) or []
-    waiting = [Shown(image) for image in (listed if isinstance(listed, list) else [listed])]
+    waiting = [_shown(image) for image in (listed if isinstance(listed, list) else [listed])]
+    # Beside an image, a `video` says only where the frame is from.
+    if not (waiting or re.search("<img>|'image(_url)?':", str(said))):
+        _require_no_other_medium(name for name, value in record.items() if value)
     turns = [_turn(turn, waiting) for turn in said]
     is_placed = any(isinstance(part, Shown) for turn in turns for part in turn.parts)
-    # Beside an image, a `video` says only where the frame is from.
-    if not (waiting or is_placed) and (medium := next(filter(record.get, OTHER_MEDIA), None)):
-        raise _other_medium(medium)
     if turns and turns[0].role == ASSISTANT:
         # A greeting, which Qwen-VL's own reader drops too.
         del turns[0]
@@ -69,11 +69,18 @@ def _first(record: Mapping[str, Any], *names: str) -> Any:
     return next((record[name] for name in names if record.get(name) not in (None, "", [])), None)
 
 
-def _other_medium(name: str) -> LogitbankError:
-    return LogitbankError(
-        f"it is about {OTHER_MEDIA[name]}, and only images can be shown; take the record out, or "
-        "give it frames as its `images`"
-    )
+def _shown(image: Any) -> Shown:
+    is_named = isinstance(image, dict) and not image.get("bytes")
+    return Shown(_first(image, "url", "path") if is_named else image)
+
+
+def _require_no_other_medium(names: Iterable[str]) -> None:
+    for name, medium in product(names, OTHER_MEDIA):
+        if name.removeprefix("input_").startswith(medium):
+            raise LogitbankError(
+                f"it is about {OTHER_MEDIA[medium]}, and only images can be shown; take the "
+                "record out, or give it frames as its `images`"
+            )
 
 
 def _turn(turn: dict[str, Any], waiting: list[Shown]) -> RecordedTurn:
@@ -91,17 +98,15 @@ def _turn(turn: dict[str, Any], waiting: list[Shown]) -> RecordedTurn:
 
 def _parts(piece: Any, waiting: list[Shown]) -> list[str | Shown]:
     if isinstance(piece, dict):
-        kind = str(piece.get("type")).removesuffix("_url").removeprefix("input_")
-        if kind in OTHER_MEDIA:
-            raise _other_medium(kind)
+        kind = str(piece.get("type"))
+        _require_no_other_medium([kind, *(name for name, value in piece.items() if value)])
         if image := _first(piece, "image", "image_url", "url", "path"):
-            return [Shown(image.get("url", image) if isinstance(image, dict) else image)]
+            return [_shown(image)]
         piece = LLAVA_MARK if kind == "image" else piece.get("text")
     # Counts are often saved as numbers.
     lines = str(piece).splitlines() if type(piece) in (str, int, float) else []
     text = "\n".join(map(tidy, lines))
-    if medium := next((name for name in OTHER_MEDIA if f"<{name}>" in text), None):
-        raise _other_medium(medium)
+    _require_no_other_medium(name for name in OTHER_MEDIA if f"<{name}>" in text)
     parts: list[str | Shown] = []
     for n, part in enumerate(IMAGE_MARK.split(text)):
         if n % 2 == 0:

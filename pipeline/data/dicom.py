@@ -16,8 +16,10 @@ MACROS = ("PixelValueTransformationSequence", "FrameVOILUTSequence", "PixelMeasu
 Levels = NDArray[np.float64]
 
 
-def is_dicom(content: bytes) -> bool:
-    return content[PREAMBLE : PREAMBLE + len(MAGIC)] == MAGIC
+def is_dicom(content: bytes, suffix: str) -> bool:
+    """An old file has no preamble, and starts with its first group of tags."""
+    is_bare = suffix.lower() in SUFFIXES and content.startswith((b"\x02\x00", b"\x08\x00"))
+    return is_bare or content[PREAMBLE : PREAMBLE + len(MAGIC)] == MAGIC
 
 
 def shown(content: bytes, most_pixels: int) -> Image.Image:
@@ -27,7 +29,9 @@ def shown(content: bytes, most_pixels: int) -> Image.Image:
     # Its warnings quote the tags that they are about.
     with warnings.catch_warnings(action="ignore"):
         try:
-            tags = pydicom.dcmread(io.BytesIO(content))
+            tags = pydicom.dcmread(io.BytesIO(content), force=True)
+            if "TransferSyntaxUID" not in tags.file_meta:
+                tags.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
             _require_one_frame(tags, most_pixels)
             for group in (item for name in GROUPS for item in tags.get(name, ())):
                 for macro in (item for name in MACROS for item in group.get(name, ())):
@@ -79,7 +83,8 @@ def _levels(tags: Any, pixels: NDArray[Any]) -> Levels:
 def _grey_levels(tags: Any, pixels: NDArray[Any]) -> Levels:
     from pydicom.pixels import apply_modality_lut, apply_voi
 
-    values = apply_modality_lut(pixels, tags)
+    is_blank = "RescaleSlope" in tags and None in (tags.RescaleSlope, tags.get("RescaleIntercept"))
+    values = pixels if is_blank else apply_modality_lut(pixels, tags)
     centre, width = (_first(tags.get(name)) for name in ("WindowCenter", "WindowWidth"))
     if centre is not None and width:
         return _windowed(values, centre, width, tags.get("VOILUTFunction", "LINEAR"))

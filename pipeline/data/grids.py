@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import json
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -86,10 +87,22 @@ def _parquet(path: Path) -> Iterator[Fields]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
+            classes = _class_names(file.schema_arrow.metadata or {})
             for batch in file.iter_batches(PARQUET_ROWS):
-                yield from batch.to_pylist()
+                for row in batch.to_pylist():
+                    yield row | {name: own.get(row[name]) for name, own in classes.items()}
     except ValueError as error:
         raise LogitbankError(f"{path} is not a Parquet file: {error}") from None
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
+    """The Hugging Face hub keeps a column of classes as numbers, and their names beside it."""
+    features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {
+        name: dict(enumerate(feature["names"]))
+        for name, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
 
 
 def _sheets(path: Path) -> list[Grid]:

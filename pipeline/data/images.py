@@ -40,7 +40,7 @@ def read_image(path: Path) -> tuple[Image.Image, str]:
     """Upright 8-bit RGB, with anything transparent laid on white, and its key."""
     try:
         content = path.read_bytes()
-        if dicom.is_dicom(content):
+        if dicom.is_dicom(content, path.suffix):
             # Known by its pixels, so that making it anonymous does not make it another image.
             image = dicom.shown(content, limits.IMAGE_PIXELS).convert("RGB")
             return image, digest(["dicom", image.size, bytes_digest(image.tobytes())])
@@ -71,7 +71,7 @@ def open_image(path: Path) -> Image.Image:
 def copy_of(path: Path) -> tuple[bytes, str]:
     """What to write in a task, and a suffix to add to its name. DICOM goes in without its tags."""
     content = path.read_bytes()
-    if not dicom.is_dicom(content):
+    if not dicom.is_dicom(content, path.suffix):
         return content, ""
     image = open_image(path)
     is_grey = image.convert("L").convert("RGB") == image

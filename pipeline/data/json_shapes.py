@@ -8,12 +8,14 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data import chat_records
-from logitbank.pipeline.data.cells import SPLIT_NAMES
 from logitbank.pipeline.data.conversations import ASSISTANT
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES
 from logitbank.pipeline.data.rows import tidy
+from logitbank.pipeline.data.split_names import splits_in
 
 Fields = dict[str, Any]
+# Beside a list of records, these may say which split all of them are.
+SPLIT_FIELDS = ("split", "subset", "dataset_type", "data_subtype")
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,32 @@ def record_lists(document: Any, required: Collection[str]) -> list[list[Any]]:
     if len(lacking(document, required)) < len(required):
         return [_by_column(document) or [document]]
     lists = {key: value for key, value in document.items() if _all(value, dict)}
-    if len(splits := [key for key in lists if key.lower() in SPLIT_NAMES]) > 1 or (
-        splits and SPLIT_NAMES[splits[0].lower()] != "train"
-    ):
-        return [[{"split": key, **record} for key in splits for record in lists[key]]]
+    tables = {key: own for key, own in lists.items() if _is_table(own, required)}
+    if any(splits_in(key) - {"train"} for key in tables):
+        return [[_in_split(key, record) for key, own in tables.items() for record in own]]
+    if tables and "key" not in required:
+        said = (document.get(name) for name in SPLIT_FIELDS)
+        held_out = next((s for s in said if isinstance(s, str) and splits_in(s) - {"train"}), "")
+        return [
+            [_in_split(held_out, r) for r in own] if held_out else own for own in tables.values()
+        ]
     keyed = [
         {_name_of(key): key, **record}
         for key, value in document.items()
         for record in ([value] if isinstance(value, dict) else lists.get(key, ()))
     ]
-    is_keyed = not lists or "key" in required or all(_name_of(key) == "image" for key in lists)
-    return [keyed] if is_keyed else list(lists.values())
+    return [max(lists.values(), key=len) if 0 < len(lists) < len(document) else keyed]
+
+
+def _is_table(records: list[Fields], required: Collection[str]) -> bool:
+    return any(not lacking(row, required) for own in records[:20] for row in rows_in(own, required))
+
+
+def _in_split(name: str, record: Fields) -> Fields:
+    """A name that is no one split stays as it is, for the user to be asked about."""
+    split = min(splits) if len(splits := splits_in(name)) == 1 else name
+    # A training list may hold validation rows.
+    return {"split": split, **record} if split == "train" else {**record, "split": split}
 
 
 def rows_in(record: Fields, required: Collection[str]) -> Iterator[Fields]:
@@ -50,12 +67,21 @@ def rows_in(record: Fields, required: Collection[str]) -> Iterator[Fields]:
     if not (absent := lacking(record, required)):
         yield record
         return
-    for name, inner in record.items():
-        if _all(inner, dict) and len(lacking(inner[0], absent)) < len(absent):
-            outer = {own: value for own, value in record.items() if own != name}
-            yield from (outer | row for row in inner)
-            return
-    yield from _exchanges(record) if chat_records.has_turns(record) else [record]
+    # A list with only answers in it is one row's, as when several people gave one each.
+    inner = {
+        name: value
+        for name, value in record.items()
+        if _all(value, dict)
+        and len(absent) - len(lacking(value[0], absent)) >= min(2, len(required))
+    }
+    outer = {name: value for name, value in record.items() if name not in inner}
+    shared = {name: value for name, value in outer.items() if name.lower() in required}
+    if inner:
+        yield from (outer | row | shared for rows in inner.values() for row in rows)
+    elif chat_records.has_turns(record):
+        yield from _exchanges(record, next(iter(required)))
+    else:
+        yield record
 
 
 def lacking(record: Mapping[str, Any], required: Collection[str]) -> list[str]:
@@ -85,15 +111,16 @@ def _by_column(document: Fields) -> list[Fields]:
     return []
 
 
-def _exchanges(record: Fields) -> Iterator[Fields]:
-    """A row for each question and its reply."""
-    spent = (*chat_records.TURN_FIELDS, *chat_records.IMAGE_FIELDS)
-    rest = {name: value for name, value in record.items() if name not in spent}
+def _exchanges(record: Fields, column: str) -> Iterator[Fields]:
+    """A row for each question and its reply, with its image in `column`."""
+    spent = (*chat_records.TURN_FIELDS, *chat_records.IMAGE_FIELDS, column)
+    rest = {name: value for name, value in record.items() if name.lower() not in spent}
+    named = next(({"image": own} for name, own in record.items() if name.lower() == column), {})
     try:
-        turns = chat_records.turns_of(record)
+        turns = chat_records.turns_of(record | named)
     except LogitbankError as error:
         unusable = Unreadable(f"in a conversation that cannot be used: {error}")
-        yield rest | {"image": "", "question": unusable, "answer": ""}
+        yield rest | {column: "", "question": unusable, "answer": ""}
         return
     images: list[Any] = []
     for asked, reply in pairwise(turns):
@@ -105,4 +132,4 @@ def _exchanges(record: Fields) -> Iterator[Fields]:
                 " ".join(part for part in turn.parts if isinstance(part, str))
                 for turn in (asked, reply)
             )
-            yield rest | {"image": image, "question": question, "answer": answer}
+            yield rest | {column: image, "question": question, "answer": answer}

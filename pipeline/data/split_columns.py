@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.cells import BOOLEANS, SPLIT_NAMES, squashed
+from logitbank.pipeline.data.split_names import HELD_OUT, SHORT_NAMES, split_of_folder
 from logitbank.pipeline.data.table import Record, other_columns
 
 SPLIT_COLUMN = re.compile(
@@ -17,20 +18,6 @@ FLAG_COLUMN = re.compile(
     r"(?:is|in|for)(train|val|test)(?:ing|idation)?(?:set|image)?|(train|val|test)(?:set|flag)?"
     r"|(?:is)?(?:hold|held)out"
 )
-SPLIT_FOLDER = re.compile(
-    r"(?:images?|frames?|public|private)?(train|val|test)(?:ing|id|idate|idation)?"
-    r"(?:(?:data)?set|data|images?|imgs?|frames?|\d{4}|[ab])?|images(tr|ts)"
-)
-SHORT_NAMES = {
-    "tr": "train",
-    "trn": "train",
-    "va": "val",
-    "te": "test",
-    "ts": "test",
-    "tst": "test",
-}
-# Held out, but to validate on or to test on?
-HELD_OUT = ("holdout", "heldout", "eval", "evaluation")
 MOST_FOLDS = 20
 RENAME = "If it is not the split, take the column out, or add one named `split`."
 
@@ -65,11 +52,6 @@ def column_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     dividing = {source: splits for source, splits in found.items() if len(set(splits)) > 1}
     found = dividing or {source: splits for source, splits in found.items() if splits[0] != "train"}
     return _agreed(found, records) if found else None
-
-
-def split_of_folder(name: str) -> str | None:
-    found = SPLIT_FOLDER.fullmatch(squashed(name))
-    return (found[1] or SHORT_NAMES[found[2]]) if found else None
 
 
 def below_common_folder(images: Sequence[str]) -> list[list[str]]:

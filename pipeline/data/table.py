@@ -169,12 +169,17 @@ def _below_header(
         if best:
             candidates.append(best)
     if not candidates:
-        raise LogitbankError(f"{path} is empty. It needs the columns {', '.join(required)}.")
+        raise LogitbankError(
+            f"{path} is empty, or has no named fields. It needs the columns {', '.join(required)}."
+        )
     found, header, rows = max(candidates, key=lambda c: (c[0], len(c[1])))
     if absent := [name for name in required if name not in header]:
         raise MissingColumnError(path, absent, header)
     # A table of one column reads the same with any delimiter.
     is_one_column = path.suffix.lower() in DELIMITED and len(header) == 1
     if not is_one_column and sum(candidate[0] == found for candidate in candidates) > 1:
-        raise LogitbankError(f"{path} has several sheets or lists with these columns. Keep one.")
+        raise LogitbankError(
+            f"{path} has several sheets or lists with these columns. Keep one, or save each as a "
+            "file and give them all to `logitbank import table`."
+        )
     return header, rows

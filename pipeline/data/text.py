@@ -30,11 +30,11 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line.strip()) for number, line in lines if line.strip()]
 
 
-def read_fields(path: Path, count: int) -> Iterator[list[str]]:
+def read_fields(path: Path, count: int, may_be_empty: bool = False) -> Iterator[list[str]]:
     """The parts of each line, between `|`."""
     for number, line in read_lines(path):
         parts = [part.strip() for part in line.split("|")]
-        if len(parts) != count or not all(parts):
+        if len(parts) != count or not (may_be_empty or all(parts)):
             raise LogitbankError(f"{path}, line {number}, needs {count} parts between '|'.")
         yield parts
 

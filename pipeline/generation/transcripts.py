@@ -8,6 +8,7 @@ from pathlib import Path
 import pysubs2
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.images import VIDEO_SUFFIXES
 from logitbank.pipeline.data.rows import tidy
 from logitbank.pipeline.data.text import read_text
 
@@ -18,6 +19,7 @@ MEDIUM, LANGUAGE = r"\.(mp[34g]|m4[av]|mpeg|webm|flac|opus|[a-z]{3})", r"\.[a-z]
 AFTER_STEM = rf"({MEDIUM})?({LANGUAGE})?\.(srt|vtt)"
 # What yt-dlp calls the spoken language, beside the translations.
 ORIGINAL = "-orig."
+TAG = re.compile(r"</?([a-z][^<>]*|[\d:.]+)>")
 TIMING = re.compile(r"^[ \t]*[\d:.,]+[ \t]*-->[ \t]*[\d:.,]+", re.MULTILINE)
 TIME = re.compile(r"(?:(\d+):)?(\d+):(\d+)(?:[.,](\d+))?")
 
@@ -25,7 +27,10 @@ TIME = re.compile(r"(?:(\d+):)?(\d+):(\d+)(?:[.,](\d+))?")
 def transcript_of(video: Path) -> Path:
     """Several serve as one if they say the same, as Whisper's SRT and WebVTT do."""
     pattern = re.compile(re.escape(video.stem) + AFTER_STEM, re.IGNORECASE)
-    found = sorted(path for path in video.parent.iterdir() if pattern.fullmatch(path.name))
+    beside = sorted(video.parent.iterdir())
+    # talk.end.srt is not a language of talk.mp4, if there is a talk.end.mp4.
+    others = {p.stem for p in beside if p.suffix.lower() in VIDEO_SUFFIXES} - {video.stem}
+    found = [path for path in beside if pattern.fullmatch(path.name) and path.stem not in others]
     if not found:
         raise LogitbankError(
             f"{video} has no transcript. Put {video.stem}.srt or .vtt beside it, "
@@ -50,11 +55,11 @@ class Segment:
 def read_segments(transcript: Path, seconds: float) -> list[Segment]:
     """Cues are joined up to `seconds`, but not across a long pause."""
     text = TIMING.sub(lambda timing: TIME.sub(_in_full, timing[0]), read_text(transcript))
-    kind = "vtt" if text.startswith("WEBVTT") else "srt"
+    kind = "vtt" if text.lstrip().startswith("WEBVTT") else "srt"
     if kind == "vtt":
         # Only blocks with a time are cues, and what stands above the time is the cue's name.
         cues = (re.search(r"^.*-->(?s:.*)", block, re.MULTILINE) for block in text.split("\n\n"))
-        text = "\n\n".join(re.sub(r"<[^>]*>", "", cue[0]) for cue in cues if cue)
+        text = "\n\n".join(TAG.sub("", cue[0]) for cue in cues if cue)
     segments: list[Segment] = []
     shown: list[str] = []
     for cue in sorted(pysubs2.SSAFile.from_string(text, kind)):

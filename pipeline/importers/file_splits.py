@@ -1,6 +1,5 @@
 """The splits of tables that are published as one file for each."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +11,11 @@ from logitbank.pipeline.data.rows import UNLABELLED
 from logitbank.pipeline.data.split_columns import (
     below_common_folder,
     column_splits,
-    split_of_folder,
 )
+from logitbank.pipeline.data.split_names import split_of_folder, splits_in
 from logitbank.pipeline.data.table import Record
 from logitbank.pipeline.importers.table_options import DRAWN
 
-WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 REMEDY = "Say which it holds, with --split train=FILE, val=FILE or test=FILE."
 
 
@@ -30,7 +28,7 @@ def with_file_splits(
         for file, splits in zip(tables, _named_splits(list(tables)), strict=True)
     }
     # Training files alone divide nothing, and leave the split to the rows or to a draw.
-    if not chosen and not any(splits & {"val", "test"} for splits in named.values()):
+    if not chosen and all(splits in ({"train"}, {UNLABELLED}) for splits in named.values()):
         named = {file: splits & {UNLABELLED} for file, splits in named.items()}
     records, notes, unsplit = [], [], []
     for file, own in tables.items():
@@ -38,11 +36,13 @@ def with_file_splits(
         if splits and file.resolve() not in chosen and (marked := _marked(file, own, splits)):
             own = marked
         elif len(splits) > 1:
-            raise LogitbankError(f"The name of {file} has two splits in it. {REMEDY}")
+            raise LogitbankError(f"The name of {file} may stand for two splits. {REMEDY}")
         elif splits:
             (split,) = splits
             own = [r if is_unlabelled(r.cells) else _with_split(r, split) for r in own]
             notes.append(f"The rows of {file.name} are {split} rows.")
+        elif len(tables) > 1 and any(named.values()) and (marked := _marked(file, own, {"train"})):
+            own = marked
         elif "split" not in own[0].cells:
             unsplit.append(file)
         records += own
@@ -57,16 +57,19 @@ def with_file_splits(
 def _named_splits(files: Sequence[Path]) -> list[set[str]]:
     """From the words of each file's name, or else of the folders that tell the files apart."""
     paths = below_common_folder([file.resolve().as_posix() for file in files])
-    found = [[_splits_in(name) for name in (Path(p[-1]).stem, *p[-2::-1])] for p in paths]
-    return [next(filter(None, own), set()) for own in found]
+    found = [[splits_in(name) for name in (Path(p[-1]).stem, *p[-2::-1])] for p in paths]
+    return [
+        next(filter(None, own), _beside_other_splits(file.resolve().parent))
+        for own, file in zip(found, files, strict=True)
+    ]
 
 
-def _splits_in(name: str) -> set[str]:
-    words = [word.lower() for word in WORD.findall(name)]
-    if {UNLABELLED, "unlabeled"}.intersection(words):
-        return {UNLABELLED}
-    splits = {SPLIT_NAMES.get(word) or split_of_folder(word) or "" for word in words}
-    return (splits | {"train", "val"} if "trainval" in words else splits) - {""}
+def _beside_other_splits(folder: Path) -> set[str]:
+    """By itself, a folder `test` is as likely to be where someone tries things."""
+    if not (split := split_of_folder(folder.name)):
+        return set()
+    others = {split_of_folder(path.name) for path in folder.parent.iterdir() if path.is_dir()}
+    return {split} if others - {split, None} else set()
 
 
 def _marked(file: Path, records: list[Record], named: set[str]) -> list[Record]:

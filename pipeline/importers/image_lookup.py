@@ -9,9 +9,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
-from pathlib import Path, PurePosixPath
+from itertools import compress
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES
+from logitbank.pipeline.data.split_columns import below_common_folder
+from logitbank.pipeline.data.split_names import split_of_folder
 from logitbank.pipeline.importers.layout import find_images
 
 Key = tuple[str, ...]
@@ -20,24 +23,32 @@ Matches = dict[str, list[Path]]
 LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 
 
-def look_up(names: Collection[str], base: Path, out: Path) -> Matches:
+def look_up(names: Collection[str], base: Path, split: str, out: Path) -> Matches:
     """By the strictest rule that finds half of them. `out` may hold an earlier import's copies."""
     attempts = []
     for matches in _attempts(names, base, out.resolve()):
-        if 2 * _found(matches) >= len(names):
+        matches = {name: _likeliest(name, split, files) for name, files in matches.items()}
+        if 2 * sum(len(files) == 1 for files in matches.values()) >= len(names):
             return matches
         attempts.append(matches)
     return max(attempts, key=lambda matches: sum(map(bool, matches.values())))
 
 
-def _found(matches: Matches) -> int:
-    return sum(len(files) == 1 for files in matches.values())
+def _likeliest(name: str, split: str, files: list[Path]) -> list[Path]:
+    """Each split may have a folder with a 0.png, and one folder a 0.jpg beside its 0.png."""
+    if len(files) > 1:
+        paths = below_common_folder([file.as_posix() for file in files])
+        named = [split in map(split_of_folder, parts[:-1]) for parts in paths]
+        files = list(compress(files, named)) or files
+    if len(files) > 1 and len({file.parent for file in files}) == 1:
+        files = [file for file in files if name.endswith(file.suffix)] or files
+    return files
 
 
 def _attempts(names: Collection[str], base: Path, out: Path) -> Iterator[Matches]:
     yield _in_place(names, base)
     files = [file for file in find_images(base) if not file.is_relative_to(out)]
-    for key_of in (_parts, _parts_with_stem, _loose_parts):
+    for key_of in (_parts, _loose_parts):
         yield _anywhere(names, files, base, key_of)
 
 
@@ -70,11 +81,15 @@ def _anywhere(
         whole.setdefault(key, []).append(file)
         for end in _ends(key):
             ends.setdefault(end, []).append(file)
-    keys = {name: key_of(name) for name in names}
-    matches = {
-        name: ends.get(key) or next(filter(None, map(whole.get, _ends(key))), [])
-        for name, key in keys.items()
-    }
+    keys, home = {name: key_of(name) for name in names}, key_of(base.name)
+
+    def from_elsewhere(name: str, key: Key) -> list[Path]:
+        """video2/7.png is not the 7.png of a folder video1."""
+        is_absolute = PureWindowsPath(name).root
+        starts = (n for n in range(1, len(key)) if is_absolute or key[n - 1 : n] == home)
+        return next(filter(None, (whole.get(key[n:]) for n in starts)), [])
+
+    matches = {name: ends.get(key) or from_elsewhere(name, key) for name, key in keys.items()}
     # video1/7.png and video2/7.png cannot both be the one 7.png.
     claims = Counter(file for file, _ in {(own[0], keys[n]) for n, own in matches.items() if own})
     return {name: own if own and claims[own[0]] == 1 else [] for name, own in matches.items()}
@@ -85,14 +100,10 @@ def _ends(key: Key) -> list[Key]:
 
 
 def _parts(name: str) -> Key:
-    return PurePosixPath(name).parts
-
-
-def _parts_with_stem(name: str) -> Key:
     stem, suffix = os.path.splitext(name)  # noqa: PTH122 - a name may be empty
-    return _parts(stem if suffix.lower() in IMAGE_SUFFIXES else name)
+    return PurePosixPath(stem if suffix.lower() in IMAGE_SUFFIXES else name).parts
 
 
 def _loose_parts(name: str) -> Key:
     """A spreadsheet drops the zeros before a number, and Windows does not mind the case."""
-    return tuple(LEADING_ZEROS.sub("", part.lower()) for part in _parts_with_stem(name))
+    return tuple(LEADING_ZEROS.sub("", part.lower()) for part in _parts(name))

@@ -6,7 +6,13 @@ from typing import Any
 
 from logitbank.pipeline.data.splitting import drawn_split
 from logitbank.pipeline.data.text import read_text
-from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some, parsing
+from logitbank.pipeline.importers.layout import (
+    by_name,
+    find,
+    find_images,
+    find_one,
+    parsing,
+)
 from logitbank.pipeline.importers.source import Frame, Pair, Source, quadrant
 
 VALIDATION_IMAGES = 100
@@ -14,7 +20,7 @@ VALIDATION_IMAGES = 100
 
 def read(root: Path) -> Source:
     """The published `val` list tests, and the end of the `train` list validates."""
-    boxes = find_some(root, "k*_bboxes.json")[0]
+    boxes = find_one(root, "k*_bboxes.json")
     images = by_name(find_images(root, "images/*"))
     train, test = _listed(root, "train.txt"), _listed(root, "val.txt")
     first_val = len(train) - min(VALIDATION_IMAGES, len(train) // 8)
@@ -31,8 +37,7 @@ def read(root: Path) -> Source:
 
 
 def _listed(root: Path, name: str) -> list[str]:
-    files = find(root, name)
-    return read_text(files[0]).split() if files else []
+    return read_text(find_one(root, name)).split() if find(root, name) else []
 
 
 def _pairs(record: dict[str, Any]) -> list[Pair]:

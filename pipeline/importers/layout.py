@@ -28,6 +28,15 @@ def find_some(root: Path, *patterns: str) -> list[Path]:
     raise LogitbankError(f"{root} holds nothing like {' or '.join(patterns)}. Check the format.")
 
 
+def find_one(root: Path, *patterns: str) -> Path:
+    """The one that lies least deep. Another as deep must be a copy of it."""
+    first, *others = sorted(find_some(root, *patterns), key=lambda path: len(path.parts))
+    for other in others:
+        if len(other.parts) == len(first.parts) and other.read_bytes() != first.read_bytes():
+            raise LogitbankError(f"Both {first} and {other} may be meant. Give one's folder.")
+    return first
+
+
 def find_images(root: Path, pattern: str = "*") -> list[Path]:
     return [path for path in find(root, pattern) if path.suffix.lower() in IMAGE_SUFFIXES]
 

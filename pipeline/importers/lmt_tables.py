@@ -6,7 +6,13 @@ from pathlib import Path
 
 from logitbank.pipeline.data.table import sound_records
 from logitbank.pipeline.defaults import PAPER_ANSWERS
-from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some, parsing
+from logitbank.pipeline.importers.layout import (
+    by_name,
+    find,
+    find_images,
+    find_one,
+    parsing,
+)
 from logitbank.pipeline.importers.source import Frame, Pair, Source
 
 # Their `val` is the paper's test set.
@@ -15,11 +21,11 @@ ANSWERS = dict(enumerate(PAPER_ANSWERS))
 
 
 def read_daisi(source: Path) -> Source:
-    return _read(source if source.is_file() else find_some(source, "daisi_data.csv")[0])
+    return _read(source if source.is_file() else find_one(source, "daisi_data.csv"))
 
 
 def read_lrsp(source: Path) -> Source:
-    return _read(source if source.is_file() else find_some(source, "data.csv")[0])
+    return _read(source if source.is_file() else find_one(source, "data.csv"))
 
 
 def _read(table: Path) -> Source:

@@ -23,7 +23,7 @@ from logitbank.pipeline.importers.image_lookup import look_up
 from logitbank.pipeline.importers.table_options import COLUMNS, TableOptions
 from logitbank.pipeline.importers.table_records import Tables, marked, read_tables, rewritten
 
-EXAMPLES_SHOWN = 3
+EXAMPLES_SHOWN, LONGEST_SHOWN = 3, 200
 
 
 @dataclass(slots=True)
@@ -35,6 +35,10 @@ class Entry:
     source: Path | None = None
     image: str = ""  # its place in the task
     problem: Problem | None = None
+
+    @property
+    def split(self) -> str:
+        return cells.SPLIT_NAMES.get(self.record.cells.get("split", "").lower(), "")
 
     def leave_out(self, kind: str, message: str) -> None:
         self.problem = self.problem or Problem.at(self.record, kind, message)
@@ -51,7 +55,7 @@ def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> li
             records, notes = with_file_splits(tables, options.splits)
             records, marks = marked(records)
             entries = list(map(Entry, records, _bases(tables, options.images)))
-            _find_images(entries, out)
+            notes += _find_images(entries, out)
             _require_most(entries)
             _copy_images(entries, draft, embedded.folder)
         task = _write(entries, draft)
@@ -89,21 +93,27 @@ def _bases(tables: Tables, images: Path | None) -> Iterator[Path]:
         yield from [(images or file.parent).resolve()] * len(records)
 
 
-def _find_images(entries: Sequence[Entry], out: Path) -> None:
+def _find_images(entries: Sequence[Entry], out: Path) -> list[str]:
+    """Returns an example for each split whose images are not just where its cells say."""
     for entry in entries:
         if entry.record.fault:
             entry.leave_out(MALFORMED, entry.record.fault)
         elif not entry.record.cells["image"]:
             entry.leave_out(faulty("image"), "the image is empty")
-    for base, own in grouped(_sound(entries), lambda entry: str(entry.base)).items():
-        names = [cells.image_of(entry.record.cells) for entry in own]
-        matches = look_up(dict.fromkeys(names), Path(base), out)
+    parts = grouped(_sound(entries), lambda entry: f"{entry.base} {entry.split}")
+    elsewhere: dict[str, Path] = {}
+    for own in parts.values():
+        base, names = own[0].base, [cells.image_of(entry.record.cells) for entry in own]
+        matches = look_up(dict.fromkeys(names), base, own[0].split, out)
         for entry, name in zip(own, names, strict=True):
             if len(files := matches[name]) == 1:
                 entry.source = files[0]
-                continue
-            cause = f"may be {files[0]} or {files[1]}" if files else f"is not in {base}"
-            entry.leave_out(faulty("image"), f"the image {name} {cause}")
+            else:
+                cause = f"may be {files[0]} or {files[1]}" if files else f"is not in {base}"
+                entry.leave_out(faulty("image"), f"the image {name[:LONGEST_SHOWN]} {cause}")
+        if own[0].source not in (None, base / names[0]):
+            elsewhere.setdefault(names[0], own[0].source or base)
+    return [f"The image {name} is taken to be {path}." for name, path in elsewhere.items()]
 
 
 def _copy_images(entries: Sequence[Entry], draft: Path, embedded: Path) -> None:

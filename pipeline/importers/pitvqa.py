@@ -18,9 +18,11 @@ def read(root: Path) -> Source:
 
     files = by_name(find_some(root, "QA/video_*/*.txt", "video_*/*.txt"), frame_name)
     images = by_name(find_images(root, "video_*/*"), frame_name)
-    frames, skipped = [], 0
+    frames, skipped, blank = [], 0, []
     for name, file in files.items():
-        video, listed = file.parent.name, list(read_fields(file, 2))
+        video, listed = file.parent.name, list(read_fields(file, 2, may_be_empty=True))
+        blank += [name for fields in listed if not all(fields)]
+        listed = list(filter(all, listed))
         pairs = [Pair(question, answer) for question, answer in listed if answer not in SKIPPED]
         skipped += len(listed) - len(pairs)
         with parsing(file.parent):
@@ -28,4 +30,5 @@ def read(root: Path) -> Source:
         frames.append(Frame(name, pairs, split, f"pitvqa/{video}", images.get(name)))
     note = f"Left out, as published: {skipped:,} rows that answer {' or '.join(sorted(SKIPPED))}."
     notes = [note] if skipped else []
-    return Source(frames, list(images.values()), notes, image_path="images/{}.png".format)
+    left_out, path = {"rows with an empty question or answer": blank}, "images/{}.png".format
+    return Source(frames, list(images.values()), notes, image_path=path, left_out=left_out)

@@ -8,7 +8,7 @@ from pathlib import Path
 from logitbank.pipeline.data.cells import REQUIRED, TYPE, image_of
 from logitbank.pipeline.data.rows import answer_name, tidy
 from logitbank.pipeline.data.table import Record, read_table, require_sound
-from logitbank.pipeline.importers.layout import by_name, find_images, find_some
+from logitbank.pipeline.importers.layout import by_name, find_images, find_one
 from logitbank.pipeline.importers.source import Frame, Pair, Source
 
 ORIGINAL_VQA_RAD = "VQA_RAD*Dataset*Public.json"
@@ -19,10 +19,10 @@ SLAKE_FILES = {"train": "train.json", "val": "validat*.json", "test": "test.json
 
 def read_vqa_rad(root: Path) -> Source:
     """The split that papers use, or else the original release, which has fewer training rows."""
-    first = find_some(root, "trainset.json", ORIGINAL_VQA_RAD)[0]
+    first = find_one(root, "trainset.json", ORIGINAL_VQA_RAD)
     images = by_name(find_images(root, "synpic*"))
     if first.name == "trainset.json":
-        files = {"train": first, "test": find_some(root, "testset.json")[0]}
+        files = {"train": first, "test": find_one(root, "testset.json")}
         return _read({own: _records(f, "image_name") for own, f in files.items()}, images)
     splits: dict[str, list[Record]] = {"train": [], "test": []}
     for record in _records(first, "image_name"):
@@ -35,7 +35,7 @@ def read_vqa_rad(root: Path) -> Source:
 
 def read_slake(root: Path) -> Source:
     """In English and in Chinese. Beside each image lies its mask."""
-    files = {split: find_some(root, name)[0] for split, name in SLAKE_FILES.items()}
+    files = {split: find_one(root, name) for split, name in SLAKE_FILES.items()}
     images = by_name(find_images(root, "source.*"), lambda path: f"{path.parent.name}/source")
     return _read({split: _records(file, "img_name") for split, file in files.items()}, images)
 

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
@@ -13,6 +14,7 @@ from logitbank.pipeline.data.grids import DELIMITED
 from logitbank.pipeline.data.json_shapes import Unreadable
 from logitbank.pipeline.data.marks import Marks, with_marks, without_idle_split
 from logitbank.pipeline.data.rows import UNLABELLED, tidy
+from logitbank.pipeline.data.split_names import splits_in
 from logitbank.pipeline.data.table import (
     CellReader,
     MissingColumnError,
@@ -69,7 +71,9 @@ def marked(records: list[Record]) -> tuple[list[Record], Marks]:
         try:
             cells.split_of(record.cells)
         except LogitbankError as error:
-            option = f"--value 'split:{record.cells['split']}=test'"
+            value = record.cells["split"]
+            meant = min(splits) if len(splits := splits_in(value)) == 1 else "SPLIT"
+            option = f"--value {shlex.quote(f'split:{value}={meant}')}"
             raise LogitbankError(
                 f"{record.where}: {error}. Say which it is, as with {option}."
             ) from None
@@ -117,9 +121,12 @@ def _only_answer(column: str) -> CellReader:
     )
 
     def read(cell: Any) -> Any:
-        if not isinstance(cell, list):
+        if (
+            not isinstance(cell, list)
+            or (listed := cells.listed_answers(as_json(cell) or "[]")) is None
+        ):
             return cell
-        return several if len(set(map(str, cell))) > 1 else next(iter(cell), "")
+        return several if len(set(listed)) > 1 else next(iter(listed), "")
 
     return read
 
@@ -146,5 +153,5 @@ def _renamed(record: Record, theirs: Mapping[str, str]) -> Record:
     if cells.TYPE in ours:
         others[cells.TYPE] = ours.pop(cells.TYPE)
     if "answer" in ours and theirs["answer"] == theirs.get(cells.ALSO_ACCEPTED):
-        ours["answer"] = next(iter(cells.listed_answers(ours["answer"]) or ()), "")
+        ours["answer"] = mode(cells.listed_answers(ours["answer"]) or [""])
     return replace(record, cells=ours, others=others)

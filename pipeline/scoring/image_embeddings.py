@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.shard import Shard
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from logitbank.pipeline.vlm.image_encoder import ImageEncoder
     from logitbank.pipeline.vlm.model import LoadedVlm
 
+REMEDY = "Use the precision bfloat16, a smaller model or fewer `image_tokens`."
 IMAGES_AT_ONCE = {"cpu": 4, "cuda": 32}
 # Gives each row, in any order, with its image's levels × height × width × features.
 Embed = Callable[[Sequence[Row]], Iterable[tuple[Row, Values]]]
@@ -80,14 +82,21 @@ class BankedEmbeddings(Mapping[str, Values]):
         """Bank what `embed` gives for these rows' images."""
         if not frames:
             return
+        from logitbank.pipeline.runtime.device import within_memory
+
         partition, source_of = (
             self._bank.partition(self._fingerprint),
             attrgetter("folder", "split"),
         )
-        with progress("vision tower", len(frames), "images") as done:
+        with within_memory(REMEDY), progress("vision tower", len(frames), "images") as done:
             for source, own in groupby(sorted(frames, key=source_of), source_of):
                 with ShardWriter(partition, origin(*source)) as writer:
                     for row, levels in embed(list(own)):
+                        if not np.isfinite(levels).all():
+                            raise LogitbankError(
+                                f"The vision tower's output for {row.image} is not finite. "
+                                "Check the model's weights and precision."
+                            )
                         # Its label is its grid, as the cells of one label must have one shape.
                         grid = "{}x{}".format(*levels.shape[1:3])
                         writer.add([row.image_key], [grid], levels[None, None])

@@ -25,6 +25,7 @@ class ImageEncoder:
         """`known` has some images' embeddings, by image key."""
         self._vlm, self._known = vlm, {} if known is None else known
         self._prefetcher = Prefetcher(partial(pixels_of, vlm), vlm.model.device.type)
+        self._batch_bytes = BATCH_BYTES[vlm.model.device.type]
 
     def expect(self, rows: Iterable[Row]) -> None:
         self._prefetcher.expect(row for row in rows if row.image_key not in self._known)
@@ -35,8 +36,18 @@ class ImageEncoder:
         self.expect(frames.values())
         found = {key: self._banked(key) for key in frames if key in self._known}
         for batch in self._batches(row for key, row in frames.items() if key not in found):
-            found.update(zip(batch, encode_images(self._vlm, list(batch.values())), strict=True))
+            found.update(zip(batch, self._encoded(list(batch.values())), strict=True))
         return {key: found[key] for key in frames}
+
+    def _encoded(self, batch: list[Pixels]) -> list[ImageEmbeddings]:
+        """Out of GPU memory, it halves the batch, and stays at that size."""
+        try:
+            return encode_images(self._vlm, batch)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        self._batch_bytes, half = sum(map(size_of, batch)) // 2, len(batch) // 2
+        return [*self._encoded(batch[:half]), *self._encoded(batch[half:])]
 
     def _banked(self, key: str) -> ImageEmbeddings:
         return ImageEmbeddings(send(torch.from_numpy(self._known[key]), self._vlm.model.device))
@@ -56,4 +67,4 @@ class ImageEncoder:
         """Qwen-VL's images are runs of patches, which join whatever their lengths."""
         is_alike = all(own.shape[1:] == batch[0][name].shape[1:] for name, own in pixels.items())
         size = sum(map(size_of, [*batch, pixels]))
-        return is_alike and size <= BATCH_BYTES[self._vlm.model.device.type]
+        return is_alike and size <= self._batch_bytes

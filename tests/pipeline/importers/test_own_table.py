@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import pandas as pd
+import pyarrow.parquet
 import pytest
 from helpers import noise_image, read_csv, write_csv
 from PIL import Image
@@ -245,3 +246,57 @@ def test_types_and_accepted_answers_are_prepared_and_count_in_the_floor():
         ("plane", ("ant", "wasp"))
     }
     assert prepared.floor("test")["accuracy"] == 1
+
+
+@pytest.mark.parametrize("name", ["eval.json", "holdout.json", "more.json"])
+def test_a_file_beside_a_training_file_is_not_trained_on_unasked(name, capsys):
+    files = save("train.json", records(NAMES[:2])), save(name, records(NAMES[2:]))
+    assert "--split" in refusal(capsys, *files)
+
+
+def test_a_split_is_read_from_a_folder_a_key_or_a_field_beside_the_records(capsys):
+    Path("hub/train").mkdir(parents=True)
+    for file in (
+        save("hub/test/0000.json", records()),
+        save("a.json", {"test_public": records(split="train")}),
+        save("b.json", {"dataset_type": "test", "data": records()}),
+    ):
+        assert {row.split for row in imported(file, "--images=.")} == {"test"}
+    save("c.json", {"train": records(NAMES[:2]), "eval": records(NAMES[2:])})
+    assert [row.split for row in imported("c.json", "--value=split:eval=val")][1:3] == [
+        "train",
+        "val",
+    ]
+
+
+def test_each_split_takes_its_own_folders_images(capsys):
+    for split, name in (("train", "ant"), ("test", "bee")):
+        Path("set", split).mkdir(parents=True)
+        Path("set", split, "0.png").write_bytes(Path(f"{name}.png").read_bytes())
+        save(f"set/{split}.json", records([name], image="0.png"))
+    save("other.json", records(["bee"], image="test/0.png"))
+    assert "is not in" in refusal(capsys, "other.json", "--images=set/train")
+    assert shows_its_answer(imported("set/train.json", "set/test.json"))
+    assert "0.png is taken to be" in capsys.readouterr().out
+
+
+def test_every_list_of_questions_is_read_with_the_outer_id():
+    inner = [{"id": "dog", "question": "Which?", "answer": "ant"}]
+    save("all.json", [{"id": "ant", "open": inner, "closed": inner}])
+    rows = imported("all.json", "--column=image=id")
+    assert len(rows) == 2 and shows_its_answer(rows)
+
+
+def test_several_peoples_answers_are_one_row_with_the_commonest():
+    answers = [{"answer": name} for name in ("bee", "ant", "ant")]
+    save("all.json", [{"image": "ant.png", "question": "Which?", "answers": answers}])
+    (row,) = imported("all.json", "--column=answer=answers", "--column=also_accepted=answers")
+    assert (row.answer, row.also_accepted) == ("ant", ("bee",))
+
+
+def test_the_hubs_numbered_classes_get_their_names():
+    features = {"answer": {"_type": "ClassLabel", "names": NAMES}}
+    table = pyarrow.Table.from_pylist([row | {"answer": n} for n, row in enumerate(records())])
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pyarrow.parquet.write_table(table.replace_schema_metadata(metadata), "all.parquet")
+    assert shows_its_answer(imported("all.parquet"))

@@ -236,6 +236,8 @@ def test_messages_with_roles_say_the_same_as_llava(read):
     [
         record("Which?", "A hook.", video="a.mp4"),
         record("Which?", "A hook.", videos=["a.mp4"]),
+        record("<image>Which?", "A hook.", video_path="a.mp4"),
+        record([{"video": "a.mp4"}, {"text": "Which?"}], "A hook."),
         record("<video>Which?", "A hook."),
         record([{"type": "video", "video": "a.mp4"}, {"text": "Which?"}], "A hook."),
     ],
