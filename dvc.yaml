@@ -65,7 +65,7 @@ stages:
       - options
       - distill
       - teacher
-    metrics:
+    outs:
       - work/step-1/weights.json
   train-student-1:
     cmd: logitbank train-student --step 1
@@ -73,6 +73,8 @@ stages:
       - work/inputs/code/train-student.json
       - work/step-1/train/rows
       - work/step-1/train/features
+      - work/step-1/val/rows
+      - work/step-1/val/features
       - work/step-1/train/transfer
       - work/step-1/weights.json
     params:
@@ -91,9 +93,10 @@ stages:
     deps:
       - work/inputs/code/evaluate.json
       - work/step-1/models
+      - work/step-1/train/rows
       - work/step-1/val/rows
-      - work/step-1/val/features
       - work/step-1/test/rows
+      - work/step-1/val/features
       - work/step-1/test/features
     params:
       - methods
@@ -186,7 +189,7 @@ stages:
       - options
       - distill
       - teacher
-    metrics:
+    outs:
       - work/step-2/weights.json
   train-student-2:
     cmd: logitbank train-student --step 2
@@ -194,6 +197,10 @@ stages:
       - work/inputs/code/train-student.json
       - work/step-2/train/rows
       - work/step-2/train/features
+      - work/step-1/val/rows
+      - work/step-1/val/features
+      - work/step-2/val/rows
+      - work/step-2/val/features
       - work/step-2/train/transfer
       - work/step-2/train/vlm
       - work/step-2/train/past
@@ -216,13 +223,15 @@ stages:
       - work/inputs/code/evaluate.json
       - work/step-1/models
       - work/step-2/models
+      - work/step-1/train/rows
       - work/step-1/val/rows
-      - work/step-1/val/features
       - work/step-1/test/rows
+      - work/step-1/val/features
       - work/step-1/test/features
+      - work/step-2/train/rows
       - work/step-2/val/rows
-      - work/step-2/val/features
       - work/step-2/test/rows
+      - work/step-2/val/features
       - work/step-2/test/features
     params:
       - methods
@@ -318,7 +327,7 @@ stages:
       - options
       - distill
       - teacher
-    metrics:
+    outs:
       - work/step-3/weights.json
   train-student-3:
     cmd: logitbank train-student --step 3
@@ -326,6 +335,12 @@ stages:
       - work/inputs/code/train-student.json
       - work/step-3/train/rows
       - work/step-3/train/features
+      - work/step-1/val/rows
+      - work/step-1/val/features
+      - work/step-2/val/rows
+      - work/step-2/val/features
+      - work/step-3/val/rows
+      - work/step-3/val/features
       - work/step-3/train/transfer
       - work/step-3/train/vlm
       - work/step-3/train/past
@@ -348,17 +363,20 @@ stages:
       - work/inputs/code/evaluate.json
       - work/step-2/models
       - work/step-3/models
+      - work/step-1/train/rows
       - work/step-1/val/rows
-      - work/step-1/val/features
       - work/step-1/test/rows
+      - work/step-1/val/features
       - work/step-1/test/features
+      - work/step-2/train/rows
       - work/step-2/val/rows
-      - work/step-2/val/features
       - work/step-2/test/rows
+      - work/step-2/val/features
       - work/step-2/test/features
+      - work/step-3/train/rows
       - work/step-3/val/rows
-      - work/step-3/val/features
       - work/step-3/test/rows
+      - work/step-3/val/features
       - work/step-3/test/features
     params:
       - methods
@@ -407,6 +425,14 @@ stages:
           cache: false
       - results/accuracy.vega.json:
           cache: false
+      - results/measures.csv:
+          cache: false
+      - results/epochs.csv:
+          cache: false
+      - results/epochs.vega.json:
+          cache: false
+      - results/figures:
+          cache: false
       - results/report.html:
           cache: false
       - results/tables:
@@ -419,3 +445,7 @@ plots:
       x: step
       y: accuracy
       template: results/accuracy.vega.json
+  - results/epochs.csv:
+      x: epoch
+      y: value
+      template: results/epochs.vega.json

@@ -48,6 +48,9 @@ train: # a task may have a `rate` and `epochs` of its own
   epochs: 40
   batch_size: 32
   schedule: "cosine" # cosine or constant
+  weight_decay: 0.0 # as in AdamW
+  curves: false # true scores validation rows after each epoch
+  keep: "last" # last or best; epoch, by validation rows
 distill: # a change here trains again, from the same scores
   temperature: 2.0
   scale_by_temperature: true # false gives the paper's equation 1, without the factor δ²

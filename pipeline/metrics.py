@@ -1,8 +1,11 @@
 """Scores of predictions. An answer that the student never met counts as wrong."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
+
+ARTICLES = {"a", "an", "the"}
 
 
 def scores(truth: Sequence[str], predicted: Sequence[str]) -> dict[str, float]:
@@ -18,3 +21,20 @@ def macro_f1(truth: Sequence[str], predicted: Sequence[str]) -> float:
     hits = Counter(true for true, guess in zip(truth, predicted, strict=True) if true == guess)
     mentions = Counter(truth) + Counter(predicted)
     return fmean(2 * hits[answer] / count for answer, count in mentions.items())
+
+
+def balanced_accuracy(truth: Sequence[str], predicted: Sequence[str]) -> float:
+    """The mean recall of the true answers, so that a rare one counts as much as a common one."""
+    hits = Counter(true for true, guess in zip(truth, predicted, strict=True) if true == guess)
+    return fmean(hits[answer] / count for answer, count in Counter(truth).items())
+
+
+def token_f1(true: str, guess: str) -> float:
+    """Of their words, as in SQuAD: without punctuation, and without articles."""
+    ours, theirs = (Counter(_words(text)) for text in (guess, true))
+    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+
+
+def _words(text: str) -> list[str]:
+    words = re.findall(r"\w+", text.lower())
+    return [word for word in words if word not in ARTICLES] or words or [text]

@@ -17,7 +17,7 @@ ImageTokens = Annotated[
     int | None,
     Field(ge=defaults.FEWEST_IMAGE_TOKENS, description="the most for an image, with Qwen-VL"),
 ]
-StudentKind = Literal["pooling", "light", "visualbert", "visualbert-resmlp"]
+StudentKind = Literal["pooling", "pooling-standardised", "light", "visualbert", "visualbert-resmlp"]
 STUDENT_KINDS: tuple[str, ...] = get_args(StudentKind)
 
 
@@ -119,6 +119,19 @@ class FitSettings(Settings):
 
 class TrainSettings(FitSettings):
     schedule: Literal["cosine", "constant"] = "cosine"
+    weight_decay: float = Field(default=0.0, ge=0, description="as in AdamW")
+    curves: bool = Field(default=False, description="true scores validation rows after each epoch")
+    keep: Literal["last", "best"] = Field(default="last", description="epoch, by validation rows")
+
+    @property
+    def validates(self) -> bool:
+        return self.curves or self.keep == "best"
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """For a key. What release 0.1.0 lacked is named only where it is set, so its keys hold."""
+        later = self.model_dump(include={"weight_decay", "keep"}, exclude_defaults=True)
+        return self.model_dump(include={*FitSettings.model_fields, "schedule"}) | later
 
 
 # What a new project has. A setting that params.yaml leaves out has its class's default instead,
@@ -128,7 +141,14 @@ POOLING_TRAINING = TrainSettings(rate=2e-3, epochs=24)
 NEW_PROJECT: dict[str, dict[str, Any]] = {
     "features": {"encoder": defaults.DINOV2, "grid": 8},
     "student": POOLING.model_dump(),
-    "train": POOLING_TRAINING.model_dump(),
+    "train": POOLING_TRAINING.model_dump() | {"curves": True},
+}
+# And a new one whose tasks have more answers than this, most of which go with an image or two.
+FREE_TEXT_ANSWERS = 200
+FREE_TEXT = StudentSettings(kind="pooling-standardised", width=256, heads=4, layers=1, dropout=0.2)
+NEW_FREE_TEXT_PROJECT = NEW_PROJECT | {
+    "student": FREE_TEXT.model_dump(),
+    "train": NEW_PROJECT["train"] | {"weight_decay": 0.3},
 }
 
 

@@ -5,7 +5,7 @@ tests/test_versions.py holds each number to golden values, and names the one to 
 """
 
 VERSIONS = {
-    "preparation": 2,  # a task's rows, splits, counts and floors
+    "preparation": 3,  # a task's rows, splits, counts and floors
     "encoding": 1,  # image features
     "views": 1,  # how an augmented view is made from an image
     "text-encoding": 1,  # question features
@@ -19,8 +19,8 @@ VERSIONS = {
     "weights": 1,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
     "row-gradients": 1,  # the Fisher values of a student of the user's own
-    "evaluation": 2,
-    "report": 3,
+    "evaluation": 3,
+    "report": 4,
     # What each method adds to training.
     "ft": 1,
     "er": 1,
@@ -44,7 +44,7 @@ VERSIONS = {
     "replying": 1,
     "grounding": 1,
     "lvlm-evaluation": 1,
-    "lvlm-report": 1,
+    "lvlm-report": 2,
 }
 
 # Release 0.1.0 keyed its trained models by these digests of its source. They stand for version 1,

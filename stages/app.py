@@ -12,6 +12,7 @@ from logitbank.stages.commands import (
     add_task,
     add_unlabelled,
     ask,
+    average_orders,
     bench,
     cache_features,
     cache_llm,
@@ -30,6 +31,8 @@ from logitbank.stages.commands import (
     prepare,
     results,
     retire,
+    search,
+    split_task,
     stages,
     train_grounding,
     tune_lvlm,
@@ -39,10 +42,18 @@ from logitbank.stages.commands import (
 )
 
 PANELS: dict[str, list[Callable[..., None]]] = {
-    "Tasks": [check.check, import_.import_, generate_qa.generate_qa, add_unlabelled.add_unlabelled],
+    "Tasks": [
+        check.check,
+        import_.import_,
+        generate_qa.generate_qa,
+        add_unlabelled.add_unlabelled,
+        split_task.split_task,
+    ],
     "Projects": [
         init.init,
         results.results,
+        search.search,
+        average_orders.average_orders,
         add_task.add_task,
         retire.retire,
         write_dvc.write_dvc,

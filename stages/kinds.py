@@ -43,8 +43,8 @@ def open_project(
     return project
 
 
-def open_continual(bank: Path | None = None) -> ContinualProject:
-    project = open_project(bank=bank)
+def open_continual(bank: Path | None = None, workers: Workers | None = None) -> ContinualProject:
+    project = open_project(bank=bank, workers=workers)
     if not isinstance(project, ContinualProject):
         raise LogitbankError(
             "This is an `lvlm` project, and that command is for continual learning. "

@@ -3,10 +3,13 @@
 All numbers come from NumPy's frozen generator, so they are the same on every machine.
 """
 
+import math
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 
 from logitbank.cache.features import Features, write_features
 from logitbank.cache.keys import digest
@@ -15,7 +18,9 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import StudentSettings, TrainSettings
 from logitbank.pipeline.students.loading import load_student, logits_of
+from logitbank.pipeline.training import loop
 from logitbank.pipeline.training.builder import Learner, RunBuilder
+from logitbank.pipeline.training.inputs import Validation
 
 STUDENT = StudentSettings(width=16, heads=2, layers=1, dropout=0)
 
@@ -35,11 +40,14 @@ def made_up_task(number, count=40, seed=0):
     return rows, file
 
 
-def run_on(task, bank, method="ft", parent=None, seed=0, student=STUDENT, **training):
+def run_on(task, bank, method="ft", parent=None, seed=0, student=STUDENT, val=(), **training):
     """At the rate given, whatever factor the method would apply to it."""
     rows, file = task
     counts = Counter(row.answer for row in rows)
-    builder = RunBuilder(rows, file, counts, student, TrainSettings(**training), has_own_rate=True)
+    settings, validation = TrainSettings(**training), [Validation(*own) for own in val]
+    builder = RunBuilder(
+        rows, file, counts, student, settings, has_own_rate=True, validation=validation
+    )
     earlier = [parent.folder] if parent else []
     learner = Learner(METHODS[method], METHODS[method].Options(), seed, earlier, Path("past"))
     builder.cache_past_students(learner, bank)
@@ -50,3 +58,16 @@ def accuracy_on(task, checkpoint):
     rows, file = task
     best = logits_of(load_student(checkpoint), rows, Features(file)).argmax(1)
     return np.mean([checkpoint.answers[n] == row.answer for n, row in zip(best, rows, strict=True)])
+
+
+def leave_unfinished(run, bank, steps):
+    """The folder of its progress, after Ctrl-C in the step that follows these."""
+    with (
+        mock.patch.multiple(loop, SAVE_EVERY_SECONDS=0, SAVED_BYTES_A_SECOND=math.inf),
+        mock.patch.object(loop, "train_step", wraps=loop.train_step) as step,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        step.side_effect = [mock.DEFAULT] * steps + [KeyboardInterrupt]
+        run.finished(bank)
+    (folder,) = bank.kept("unfinished")
+    return folder

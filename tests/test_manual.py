@@ -1,5 +1,6 @@
 """The README and the manual, as a newcomer follows them, with the real models."""
 
+import json
 import os
 import re
 import shlex
@@ -9,7 +10,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from helpers import code_blocks, make_task, read_csv
+from helpers import code_blocks, make_task, noise_image, read_csv
 from projects import commit_all, run, run_dvc, set_params, shell, shrink, students_trained
 
 from logitbank.cache.store import Store
@@ -101,3 +102,47 @@ def test_the_tutorial_leads_from_two_folders_to_a_table(
     assert students_trained(capsys.readouterr().err) == [2, 2, 7, 7]
     assert "\\toprule" in printed and "lmt-recall" in printed
     assert re.search(r"0\.\d+|\d%", shell(["bash", "-ec", asking]))
+
+
+def lay_downloads(root):
+    """VQA-RAD and VQA-Med in their published layouts, with a few images of noise."""
+    for n in range(12):
+        for name in ("vqa-rad", "vqa-med"):
+            noise_image(root / name / f"images/synpic{n}.jpg", [len(name), n])
+    asked = {"trainset": ("Is it a CT?", "Where is it?"), "testset": ("Is this a CT?", "Where?")}
+    for name, (closed, open_) in asked.items():
+        kinds = [(closed, ["yes", "no"], "CLOSED"), (open_, ["lung", "left lung"], "OPEN")]
+        records = [
+            {"image_name": f"synpic{n}.jpg", "question": question, "answer": answers[n % 2]}
+            | {"answer_type": kind}
+            for n in range(12)
+            for question, answers, kind in kinds
+        ]
+        (root / f"vqa-rad/{name}.json").write_text(json.dumps(records))
+    tested = []
+    for c, kind in enumerate(["Modality", "Plane", "Organ", "Abnormality"], 1):
+        lines = [f"synpic{n}|which {kind}?|{kind} {n % 2}" for n in range(12)]
+        (root / f"vqa-med/C{c}_{kind}_train.txt").write_text("\n".join(lines[:8]))
+        (root / f"vqa-med/C{c}_{kind}_val.txt").write_text("\n".join(lines[8:10]))
+        tested += [line.replace("|", f"|{kind.lower()}|", 1) for line in lines[10:]]
+    (root / "vqa-med/VQAMed2019_Test_Questions_w_Ref_Answers.txt").write_text("\n".join(tested))
+
+
+@pytest.mark.slow
+def test_a_download_leads_to_a_papers_tables(tmp_path, monkeypatch, model_folder):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    lay_downloads(tmp_path / "downloads")
+    for line in "".join(code_blocks("docs/published.md", "sh")).replace("\\\n", "").splitlines():
+        program, *words = map(os.path.expanduser, shlex.split(line))
+        if program == "cd":
+            monkeypatch.chdir(*words)
+        elif words[0] == "init":
+            assert run(*words, "--teacher", model_folder("idefics3")) == 0
+            shrink(Path(words[1]), model_folder("resnet"))
+        else:
+            assert (run if program == "logitbank" else run_dvc)(*words) == 0, line
+    rad, med = (read_csv(tmp_path / name / "results/tables/by-type.csv") for name in ("rad", "med"))
+    assert {"vqa-rad: open (12)", "vqa-rad: closed (12)", "vqa-rad: all (24) sd"} <= set(rad[0])
+    assert {"vqa-med: plane (2)", "vqa-med: all (6)"} <= set(med[0])
+    assert read_csv(tmp_path / "rad-search/results/validation.csv")
+    assert len(read_csv(tmp_path / "types/results/orders/tables/orders.csv")) == 3

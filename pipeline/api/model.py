@@ -14,7 +14,8 @@ from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.images import as_shown, open_image
-from logitbank.pipeline.data.rows import Row, pieces, scores_on, tidy
+from logitbank.pipeline.data.marking import measures_on
+from logitbank.pipeline.data.rows import Row, pieces, tidy
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoder import Encoder, EncoderSpec
@@ -79,9 +80,9 @@ class Model:
         return predict(self._checkpoint, self._student, rows, Bank(bank))
 
     def evaluate(self, rows: Sequence[Row], *, bank: Path | str | None = None) -> dict[str, float]:
-        """`accuracy` and `macro_f1`. An answer that the student never met counts as wrong."""
+        """The report's measures. An answer that the student never met counts as wrong."""
         table = self.predict(rows, bank=bank)
-        return scores_on(rows, list(table["prediction"]))
+        return measures_on(rows, list(table["prediction"]))
 
     def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Chances]:
         import torch

@@ -15,13 +15,14 @@ from logitbank.pipeline.api.history import HISTORY, History, PastStep
 from logitbank.pipeline.api.model import Model
 from logitbank.pipeline.api.teachers import AnyTeacher, StepTeachers
 from logitbank.pipeline.data.leaks import require_no_leaks
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import Task, read_task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import (
+    FREE_TEXT,
     NEW_PROJECT,
     POOLING,
     STUDENT_KINDS,
@@ -38,6 +39,7 @@ from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_stud
 from logitbank.pipeline.teachers.encoder import EncoderSpec, include_encoder
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.training.builder import Learner, RunBuilder
+from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.transfer import CachedTransfer, transfer_rows
 
 Section = Mapping[str, Any] | None
@@ -130,7 +132,14 @@ class Trainer:
         frozen = [cached.of(own, counts, self._distill) for own in (teachers if is_taught else ())]
         rows, features = self._encoded(task.split("train"), scratch / "features.h5")
         settings = self._student, self._training, self._distill
-        builder = RunBuilder(rows, features, counts, *settings, views=self._features.views)
+        validation = [
+            Validation(*self._encoded(val, scratch / f"val-{n}.h5", has_views=False))
+            for n, own in enumerate(tasks)
+            if self._training.validates and (val := in_split(own.rows, "val"))
+        ]
+        builder = RunBuilder(
+            rows, features, counts, *settings, views=self._features.views, validation=validation
+        )
         students = [step.student for step in history.steps]
         learner = Learner(method, self._options, self._seed, students, scratch / "past")
         builder.cache_past_students(learner, bank)
@@ -148,14 +157,16 @@ class Trainer:
             transfer = CachedTransfer(*self._encoded(pairs, scratch / "transfer.h5"), taught)
         return builder.run(learner, frozen, old_tasks, transfer).finished(bank)
 
-    def _encoded(self, rows: list[Row], file: Path) -> tuple[list[Row], Path]:
+    def _encoded(
+        self, rows: list[Row], file: Path, has_views: bool = True
+    ) -> tuple[list[Row], Path]:
         """The rows, and the file that now has their features."""
         given, bank, images = self._features, self._bank, None
         if given.encoder != IMPORTED:
             images = EncoderSpec.find(given.encoder, given.grid, bank, given.size)
         text = TextEncoderSpec.find(given.text_encoder, bank) if given.text_encoder else None
         if rows:
-            Encoders(images, text, given.views).write(rows, file, bank)
+            Encoders(images, text, given.views if has_views else 0).write(rows, file, bank)
         return rows, file
 
     def _publish(self, checkpoint: Checkpoint, history: History, out: Path) -> None:
@@ -186,8 +197,9 @@ def _method(method: str | type[Method]) -> type[Method]:
 
 
 def _student(section: Mapping[str, Any], code: Path) -> Architecture:
-    if section.get("kind", POOLING.kind) == POOLING.kind:
-        section = NEW_PROJECT["student"] | dict(section)
+    for ours in (POOLING, FREE_TEXT):
+        if section.get("kind", POOLING.kind) == ours.kind:
+            section = ours.model_dump() | dict(section)
     if section["kind"] in STUDENT_KINDS:
         return checked(StudentSettings, section, "student", source=SOURCE)
     return own_student(section, code, SOURCE)

@@ -15,6 +15,7 @@ ALSO_ACCEPTED = "also_accepted"
 OPTIONAL = ("split", "group", ALSO_ACCEPTED, *CORNERS)
 # Read from among the other columns, since some tables keep their split under this name.
 TYPE = "type"
+ID_COLUMNS = ("question_id", "qid", "id")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
@@ -75,6 +76,10 @@ def listed_answers(text: str) -> list[str] | None:
 def type_of(others: dict[str, str]) -> str:
     name = answer_name(others.get(TYPE, ""))
     return "" if name in SPLIT_NAMES else name
+
+
+def id_of(others: dict[str, str]) -> str:
+    return next((others[name] for name in ID_COLUMNS if name in others), "")
 
 
 def split_of(cells: dict[str, str]) -> str | None:

@@ -8,14 +8,16 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
-from logitbank.pipeline.data.rows import SPLITS, UNLABELLED, Row, grouped, in_split, scores_on
+from logitbank.pipeline.data.floor import Floor
+from logitbank.pipeline.data.marking import scores_on
+from logitbank.pipeline.data.rows import SPLITS, UNLABELLED, Row, grouped, in_split
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.task import Task
 
 FORMAT_VERSION = 1
 COLUMNS = ("image", "image_key", "question", "answer")
 # With the value that each has in a file that lacks it.
-LATER_COLUMNS = {"group": "", "group_inferred": False, "type": "", "also_accepted": ()}
+LATER_COLUMNS = {"group": "", "group_inferred": False, "type": "", "also_accepted": (), "id": ""}
 
 
 class Prepared:
@@ -32,14 +34,18 @@ class Prepared:
     def write(self, task: Task) -> None:
         training = task.split("train")
         splits = {name: in_split(task.rows, name) for name in SPLITS}
+        floor = Floor.of(training)
         for name, rows in splits.items():
-            _write_rows(self.rows_file(name), rows)
+            # Beside held-out rows, so that the floor can still guess once `train` is retired.
+            asked = sorted({row.question for row in rows if name != "train"} & {*floor.by_question})
+            counts = {text: dict(sorted(floor.by_question[text].items())) for text in asked}
+            _write_rows(self.rows_file(name), rows, training_answers=counts)
         if task.unlabelled:
             _write_rows(self.unlabelled_file, task.unlabelled)
         else:
             self.unlabelled_file.unlink(missing_ok=True)
-        counts = dict(sorted(Counter(row.answer for row in training).items()))
-        totals: dict[str, Any] = {"answers": counts, "split": asdict(task.split_record)}
+        totals: dict[str, Any] = {"answers": dict(sorted(floor.answers.items()))}
+        totals |= {"split": asdict(task.split_record), "sizes": sizes_of(task.with_unlabelled)}
         totals["declares_overlap"] = task.declares_overlap
         write_sealed(self.totals_file, totals, FORMAT_VERSION)
         floors = {name: question_only_scores(training, splits[name]) for name in SPLITS[1:]}
@@ -71,8 +77,28 @@ class Prepared:
         """Where none was written, the overlap is that of the rows that have not been retired."""
         if recorded := self._read(self.totals_file).get("split"):
             return SplitRecord(**recorded)
-        left = [split for split in SPLITS if self.rows_file(split).exists()]
-        return SplitRecord(overlap=overlap_within([row for s in left for row in self.rows(s)]))
+        return SplitRecord(overlap=overlap_within(self._rows_left()))
+
+    def sizes(self) -> dict[str, dict[str, int]]:
+        """Where none were written, they are those of the rows that have not been retired."""
+        return self._read(self.totals_file).get("sizes") or sizes_of(self._rows_left())
+
+    def floor_with(self, splits: Sequence[str]) -> Floor:
+        """From these splits' files. Without `train`, it knows only the held-out questions."""
+        if "train" in splits:
+            return Floor.of(self.rows("train"))
+        floor = Floor(self.answer_counts())
+        for split in splits:
+            if (kept := self._read(self.rows_file(split)).get("training_answers")) is None:
+                # Release 0.1.0 kept only the guesses.
+                guesses = (self.floor(split) or {}).get("predictions", [])
+                pairs = zip(self.rows(split), guesses, strict=True)
+                kept = {row.question: {guess: 1} for row, guess in pairs}
+            floor.by_question |= {text: Counter(counts) for text, counts in kept.items()}
+        return floor
+
+    def _rows_left(self) -> list[Row]:
+        return [row for s in SPLITS if self.rows_file(s).exists() for row in self.rows(s)]
 
     def declares_overlap(self) -> bool:
         return self._read(self.totals_file).get("declares_overlap", False)
@@ -86,20 +112,25 @@ class Prepared:
         return read_sealed(file, FORMAT_VERSION)
 
 
-def _write_rows(file: Path, rows: Sequence[Row]) -> None:
+def _write_rows(file: Path, rows: Sequence[Row], **more: object) -> None:
     columns = {name: [getattr(row, name) for row in rows] for name in (*COLUMNS, *LATER_COLUMNS)}
-    write_sealed(file, columns, FORMAT_VERSION)
+    write_sealed(file, columns | more, FORMAT_VERSION)
+
+
+def sizes_of(rows: Sequence[Row]) -> dict[str, dict[str, int]]:
+    by_split = grouped(rows, lambda row: row.split)
+    return {
+        split: {
+            "rows": len(own),
+            "images": len({row.image_key for row in own}),
+            "groups": len({row.group for row in own} - {""}),
+        }
+        for split in (*SPLITS, UNLABELLED)
+        if (own := by_split.get(split))
+    }
 
 
 def question_only_scores(training: Sequence[Row], held_out: Sequence[Row]) -> dict[str, Any] | None:
-    """The floor: the scores of giving each question its commonest training answer."""
-    asked = grouped(training, lambda row: row.question)
-    guesses = {question: _commonest_answer(rows) for question, rows in asked.items()}
-    otherwise = _commonest_answer(training)
-    predicted = [guesses.get(row.question, otherwise) for row in held_out]
+    """The floor's scores, for one task by itself."""
+    predicted = Floor.of(training).guesses(held_out)
     return {**scores_on(held_out, predicted), "predictions": predicted} if held_out else None
-
-
-def _commonest_answer(rows: Sequence[Row]) -> str:
-    counts = Counter(row.answer for row in rows)
-    return min(counts, key=lambda answer: (-counts[answer], answer))

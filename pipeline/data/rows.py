@@ -2,14 +2,13 @@
 
 import itertools
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, get_args
 
 from logitbank.cache.keys import question_key, row_key
 from logitbank.pipeline.defaults import Split
-from logitbank.pipeline.metrics import scores
 
 SPLITS: tuple[str, ...] = get_args(Split)
 # The split of a frame that has no answer. It is kept apart from held-out rows as `train` is.
@@ -32,6 +31,7 @@ class Row:
     group_inferred: bool = False
     type: str = ""  # of the question, such as open or closed
     also_accepted: tuple[str, ...] = ()
+    id: str = ""  # that its table gives it
     unit: str = "line"  # what `line` counts
     key: str = field(init=False)
 
@@ -68,11 +68,6 @@ def tidy(text: str) -> str:
 def answer_name(text: str) -> str:
     """What an answer is known by, across tasks and spellings."""
     return tidy(text.lower().replace("_", " "))
-
-
-def scores_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, float]:
-    truth = [row.truth_for(own) for row, own in zip(rows, predicted, strict=True)]
-    return scores(truth, predicted)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:

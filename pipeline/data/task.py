@@ -150,7 +150,7 @@ def scan_task(
     task = Task(Path(folder).expanduser().resolve(), needs_answers=needs_answers)
     with bank.digests(task.folder) if bank else FileDigests(None) as digests:
         try:
-            table, images = _table_in(task.folder), ImageKeys(task.folder, digests)
+            table, images = table_in(task.folder), ImageKeys(task.folder, digests)
             optional = (*cells.OPTIONAL, *(() if needs_answers else ("answer",)))
             own = list(
                 read_table(table, [c for c in cells.REQUIRED if c not in optional], optional)
@@ -224,7 +224,7 @@ def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Ba
     task.marks_splits, task.declares_overlap = bool(marks.split), declares_overlap(task.folder)
 
 
-def _table_in(folder: Path) -> Path:
+def table_in(folder: Path) -> Path:
     found = sorted(path for path in folder.glob("[qQ][aA].*") if path.name.lower() in TABLES)
     if not found:
         raise LogitbankError(f"There is no {folder / TABLES[0]}, nor {', '.join(TABLES[1:])}.")
@@ -297,8 +297,6 @@ def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -
     if answer:
         task.listed_answers[answer] += 1
     if key and question and answer is not None and not problems:
-        kind = cells.type_of(record.others)
-        task.rows.append(
-            new_row(key, question, answer, split, box=box, type=kind, also_accepted=also)
-        )
+        new_row = partial(new_row, type=cells.type_of(record.others), id=cells.id_of(record.others))
+        task.rows.append(new_row(key, question, answer, split, box=box, also_accepted=also))
     return problems

@@ -45,7 +45,8 @@ class ExperienceReplay(Method):
         patches = torch.cat([batch.patches, self.state["patches"][drawn]])
         labels = torch.cat([batch.labels, student.columns(answers)])
         logits = student(patches, [*batch.questions, *self.dataset.questions(questions)])
-        return torch.nn.functional.cross_entropy(logits, labels)
+        loss = torch.nn.functional.cross_entropy(logits, labels)
+        return self.dataset.term("true answers, with replay", loss)
 
     def finish(self, student: Student) -> None:
         import torch

@@ -34,7 +34,8 @@ class EwcPlusPlus(Method):
         self.state["batches"] = self.state.get("batches", batch.labels.new_zeros(())) + 1
         if self.state["batches"] == self.options.window:
             self._close_window(student)
-        return super().loss(student, batch) + self.options.strength * penalty(student, self.state)
+        held = self.options.strength * penalty(student, self.state)
+        return super().loss(student, batch) + self.dataset.term("penalty", held)
 
     def finish(self, student: Student) -> None:
         from logitbank.pipeline.training.fisher import anchor

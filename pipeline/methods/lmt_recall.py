@@ -63,8 +63,8 @@ class LmtRecall(OnlineEwc):
         ]
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
-        rehearsed = self.dataset.rehearsal_loss(student, len(batch.labels))
-        return super().loss(student, batch) + self.options.rehearsal * rehearsed
+        rehearsed = self.options.rehearsal * self.dataset.rehearsal_loss(student, len(batch.labels))
+        return super().loss(student, batch) + self.dataset.term("rehearsal", rehearsed)
 
     def finish(self, student: Student) -> None:
         from logitbank.pipeline.training.method_state import pack, unpack

@@ -45,9 +45,9 @@ class LmtTransfer(LmtRecall):
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         _swap_heads(student)
-        taught = self.dataset.transfer_loss(student)
+        taught = self.options.transfer * self.dataset.transfer_loss(student)
         _swap_heads(student)
-        return super().loss(student, batch) + self.options.transfer * taught
+        return super().loss(student, batch) + self.dataset.term("transfer rows", taught)
 
     def finish(self, student: Student) -> None:
         if second := getattr(student, SECOND_HEAD, None):

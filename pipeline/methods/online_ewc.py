@@ -30,7 +30,8 @@ class OnlineEwc(Method):
     def loss(self, student: Student, batch: Batch) -> Tensor:
         from logitbank.pipeline.training.fisher import penalty
 
-        return super().loss(student, batch) + self.options.strength * penalty(student, self.state)
+        held = self.options.strength * penalty(student, self.state)
+        return super().loss(student, batch) + self.dataset.term("penalty", held)
 
     def finish(self, student: Student) -> None:
         from logitbank.pipeline.training.fisher import anchor, fisher, old_part

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from logitbank.pipeline.report.figures import accuracy_figure, weights_figure
+from logitbank.pipeline.report.figures import all_figures
 from logitbank.pipeline.report.report import Metrics, Report, task_metrics
-from logitbank.pipeline.report.results import PREDICTIONS, Results
+from logitbank.pipeline.report.results import PREDICTIONS, SCORES, Results
 from logitbank.pipeline.report.splits import with_overlap
-from logitbank.pipeline.report.tables import SCORES, all_tables
+from logitbank.pipeline.report.tables import all_tables
 
 
 def continual_report(results: Results) -> Report:
@@ -23,8 +23,14 @@ def continual_report(results: Results) -> Report:
             "weights": results.weights,
             "predictions": results.predictions[PREDICTIONS],
             "accuracy": plotted,
+            "measures": with_overlap(results.measures, results.splits),
+            "epochs": results.epochs,
         },
-        documents={"accuracy.vega": _plot_template(results.short_notice)},
+        documents={
+            "accuracy.vega": _plot_template(results.short_notice),
+            "epochs.vega": _epochs_template(),
+        },
+        figures=all_figures(results),
         metrics={method: _metrics(results, method) for method in results.methods},
         splits=results.splits,
         synthetic=results.synthetic,
@@ -33,10 +39,8 @@ def continual_report(results: Results) -> Report:
         template="continual.html.jinja",
         page_values={
             "scored": scored,
-            "methods": results.methods,
+            "methods": results.every_method,
             "seeds": results.summary.seed.nunique(),
-            "accuracy_figure": accuracy_figure(results) if scored else None,
-            "weights_figure": weights_figure(results) if scored else None,
         },
     )
 
@@ -66,3 +70,15 @@ def _plot_template(notice: str) -> dict[str, Any]:
             "strokeDash": {"field": "rev", "type": "nominal"},
         },
     }
+
+
+def _epochs_template() -> dict[str, Any]:
+    template = _plot_template("")
+    template["encoding"] |= {
+        "x": {"field": "epoch", "type": "quantitative"},
+        "y": {"field": "value", "type": "quantitative", "aggregate": "mean", "title": None},
+        "row": {"field": "series", "type": "nominal", "title": None},
+        "column": {"field": "step", "type": "ordinal"},
+    }
+    shape = {"width": 180, "height": 120, "resolve": {"scale": {"y": "independent"}}}
+    return template | shape | {"title": "Each epoch, as the mean over seeds", "mark": "line"}

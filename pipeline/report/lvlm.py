@@ -112,7 +112,7 @@ class Evaluation:
         )
         header = ["Model", "Task", "Kind", "Score", "Judged", "Unreadable"]
         rows = _cells(self.verdicts, "model", "task", "kind", "score", "judged", "unreadable")
-        return Table("judge", "Judge score", note, header, rows)
+        return Table("judge", "Judge score", note, header, rows, not_shares=["Score"])
 
     def _costs(self) -> Table:
         note = "Training alone, without the frozen models' passes. A resumed run has no time."

@@ -1,5 +1,6 @@
 """A report of either kind of project, and the one way to write it."""
 
+import base64
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,8 @@ import pandas as pd
 
 from logitbank.cache.files import publishing, write_bytes, write_json
 from logitbank.cache.software import in_words, software
+from logitbank.pipeline.report.figures import Drawing
+from logitbank.pipeline.report.latex import latex
 from logitbank.pipeline.report.results import FLOOR
 from logitbank.pipeline.report.splits import Splits, overlap_metric
 from logitbank.pipeline.report.table import Table, csv_text
@@ -22,6 +25,7 @@ class Report:
     tables: Mapping[str, Table]
     frames: Mapping[str, pd.DataFrame]  # each is written as NAME.csv
     documents: Mapping[str, object] = field(default_factory=dict)  # each as NAME.json
+    figures: Mapping[str, Drawing] | None = None  # each in figures/, as NAME.pdf and NAME.svg
     metrics: Mapping[str, Metrics]  # by model
     splits: Splits
     synthetic: bool
@@ -41,9 +45,15 @@ class Report:
         with publishing(folder / "tables") as draft:
             draft.mkdir()
             for name, table in self.tables.items():
-                forms = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex()}
+                forms = {"csv": table.csv(), "md": table.markdown(), "tex": latex(table)}
                 for suffix, text in forms.items():
                     (draft / f"{name}.{suffix}").write_text(text, "utf-8")
+        if self.figures is not None:
+            with publishing(folder / "figures") as draft:
+                draft.mkdir()
+                for name, figure in self.figures.items():
+                    (draft / f"{name}.pdf").write_bytes(figure.pdf)
+                    (draft / f"{name}.svg").write_bytes(figure.svg)
         write_bytes(folder / "report.html", self._page().encode())
 
     def _page(self) -> str:
@@ -56,6 +66,7 @@ class Report:
             notice=" ".join(self.notices),
             metrics_notices=self.metrics_notices,
             tables=self.tables,
+            figures={k: base64.b64encode(v.svg).decode() for k, v in (self.figures or {}).items()},
             **self.page_values,
         )
 

@@ -1,6 +1,7 @@
 """What a project has measured."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pandas as pd
 
@@ -9,6 +10,15 @@ from logitbank.pipeline.report.splits import Splits, overlap_notices
 SUMMARY = ["method", "seed", "step", "task", "accuracy", "macro_f1"]
 WEIGHTS = ["method", "seed", "step", "alpha", "beta", "chi", "acc_past", "acc_llm", "imbalance"]
 PREDICTIONS = ["method", "seed", "step", "task", "image", "question", "answer", "prediction"]
+PREDICTIONS += ["row_id", "type", "probability", "answer_probability"]
+BESIDE_PREDICTIONS = ["row", "group", "frame", "floor_is_right"]
+# Each measure's name in a table.
+SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
+EVERY_SCORE = SCORES | {"balanced_accuracy": "balanced accuracy", "token_f1": "token F1"}
+# `type` is empty in the line for all of a task's rows.
+MEASURES = ["method", "seed", "step", "task", "split", "type", "rows", *EVERY_SCORE]
+EPOCHS = ["method", "seed", "step", "epoch", "series", "value"]
+VALIDATION = "validation accuracy"
 TEACHER_TESTS = ["role", "name", "task", "accuracy", "macro_f1", "seconds_a_row"]
 SYNTHETIC = "Synthetic demo data: these numbers say nothing about surgery."
 FLOOR = "question only"
@@ -16,13 +26,14 @@ FLOOR = "question only"
 
 @dataclass(frozen=True)
 class Results:
-    methods: dict[str, str]  # and what each keeps from old tasks
-    summary: pd.DataFrame
-    validation: pd.DataFrame
+    methods: dict[str, str]  # those with scores at the last step, and what each keeps of old tasks
+    measures: pd.DataFrame
+    floor_measures: pd.DataFrame  # the same, without `method` and `seed`
     weights: pd.DataFrame
-    predictions: pd.DataFrame  # also each `row`'s number, `group`, `frame` and the `floor`'s guess
-    floors: pd.DataFrame  # tasks × scores
-    forward: pd.DataFrame  # method, seed, and a task's accuracy `before` its step and `untrained`
+    predictions: pd.DataFrame  # with the columns BESIDE_PREDICTIONS too
+    forward: (
+        pd.DataFrame
+    )  # method, seed, a task's accuracy `before` its step, and a `blind` guess's
     # step, task, cells, accuracy and its `split`, seconds, `role`, and the `passes` that read it
     teacher: pd.DataFrame
     answer_counts: dict[str, int]
@@ -36,6 +47,30 @@ class Results:
     costs: dict[str, float] = field(default_factory=dict)
     # By task, for methods with analytic heads: its training `rows`, and the `rare_answer_rows`.
     rare_answers: dict[str, dict[str, int]] = field(default_factory=dict)
+    # The methods that stopped at a retirement, each with its last step.
+    stopped: dict[str, int] = field(default_factory=dict)
+    epochs: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=EPOCHS))
+    # By task and split: its `rows`, `images` and `groups`.
+    sizes: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
+    devices: list[str] = field(default_factory=list)  # that the students were trained on
+    set_up: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        return _whole_tasks(self.measures, "test")[SUMMARY]
+
+    @cached_property
+    def validation(self) -> pd.DataFrame:
+        return _whole_tasks(self.measures, "val")[SUMMARY]
+
+    @property
+    def every_method(self) -> list[str]:
+        return list(dict.fromkeys([*self.methods, *self.stopped]))
+
+    def floors(self, step: int) -> pd.DataFrame:
+        """Tasks × measures, on test rows."""
+        floors = _whole_tasks(self.floor_measures, "test")
+        return floors[floors.step == step].set_index("task")
 
     @property
     def notices(self) -> list[str]:
@@ -52,6 +87,9 @@ class Results:
                 f"Later steps leave out {', '.join(gone)}, whose test rows are retired, "
                 "so their means and forgetting cover fewer tasks."
             )
+        for method, step in self.stopped.items():
+            if method not in self.methods:
+                notices.append(f"{method} needs retired rows, and has no scores after step {step}.")
         if self.last_step < len(self.splits):
             notices.append(
                 f"No test rows are left after step {self.last_step} of {len(self.splits)}, "
@@ -126,4 +164,8 @@ class Results:
 
     def floor_by_step(self, score: str) -> "pd.Series[float]":
         steps = self.summary.step.unique()
-        return pd.Series({step: self.floors[score][self.tasks_at(step)].mean() for step in steps})
+        return pd.Series({step: self.floors(step)[score].mean() for step in steps})
+
+
+def _whole_tasks(measures: pd.DataFrame, split: str) -> pd.DataFrame:
+    return measures[(measures.split == split) & (measures.type == "")].reset_index(drop=True)

@@ -1,8 +1,8 @@
-"""A table of the report, and its CSV, Markdown and LaTeX. In each, a user's text stays text."""
+"""A table of the report, and its CSV and Markdown. In each, a user's text stays text."""
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,16 +11,6 @@ import pandas as pd
 from logitbank.pipeline.data.spreadsheet import guarded
 
 MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)")
-# Text of more characters than this would run off the page.
-LATEX_WRAP = 60
-LATEX = str.maketrans(
-    {
-        **{special: f"\\{special}" for special in "&%$#_{}"},
-        **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-        **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
-        **{"±": r"$\pm$", "α": r"$\alpha$", "β": r"$\beta$", "χ": r"$\chi$", "×": r"$\times$"},
-    }
-)
 
 
 @dataclass(frozen=True)
@@ -62,6 +52,12 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     # What a reader must know before reading any number. It goes with the table in every format.
     notice: str = ""
+    # For print. A head above each column, which the column's own name may start with, before ": ".
+    groups: Sequence[str] = ()
+    # By name: the columns whose best method is marked, and those whose numbers are not shares of 1.
+    best: Collection[str] = ()
+    less_is_better: Collection[str] = ()
+    not_shares: Collection[str] = ()
 
     @property
     def heading(self) -> str:
@@ -104,26 +100,19 @@ class Table:
         title = f"**{escaped(self.heading)}** {escaped(self.caption)}"
         return "\n".join([title, "", header, rule, *rows, ""])
 
-    def latex(self) -> str:
-        """Needs the booktabs package."""
-        header, *rows = (
-            " & ".join(c.translate(LATEX) for c in row) + r" \\" for row in self.texts()
-        )
-        widths = [max(map(len, column)) for column in zip(*self.texts(), strict=True)]
-        columns = "".join(
-            (r"p{0.38\linewidth}" if width > LATEX_WRAP else "l") if is_text else "r"
-            for is_text, width in zip(self.is_text, widths, strict=True)
-        )
-        caption = shown(f"{self.heading} {self.caption}").translate(LATEX)
-        return "\n".join(
-            [
-                r"\begin{table}\centering",
-                rf"\caption{{{caption}}}",
-                rf"\begin{{tabular}}{{{columns}}}",
-                *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-                "\\end{tabular}\n\\end{table}\n",
-            ]
-        )
+    def best_cells(self) -> set[tuple[int, int]]:
+        """By row and column. The floor is no method, and all that round to the best share it."""
+        cells = set()
+        for column, name in enumerate(self.header):
+            sign = -1 if name in self.less_is_better else 1
+            values = {
+                row: sign * round(cell.mean, 3)
+                for row, own in enumerate(self.rows)
+                if isinstance(cell := own[column], Spread) and not math.isnan(cell.mean)
+            }
+            if name in self.best and len(set(values.values())) > 1:
+                cells |= {(row, column) for row in values if values[row] == max(values.values())}
+        return cells
 
 
 def with_notices(tables: Iterable[Table], notices: Sequence[str]) -> dict[str, Table]:

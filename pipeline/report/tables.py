@@ -8,13 +8,13 @@ import pandas as pd
 
 from logitbank.pipeline.methods import ABLATIONS, LmtPlusPlus
 from logitbank.pipeline.report.differences import differences
-from logitbank.pipeline.report.results import FLOOR, Results
+from logitbank.pipeline.report.results import EVERY_SCORE, FLOOR, SCORES, Results
+from logitbank.pipeline.report.set_up import set_up_tables
 from logitbank.pipeline.report.splits import splits_table
 from logitbank.pipeline.report.statistics import continual_measures
 from logitbank.pipeline.report.table import Cell, Spread, Table, with_notices
 from logitbank.pipeline.report.teaching import rare_answers, teachers_and_students
 
-SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
 OVER_SEEDS = "Mean ± standard deviation over seeds."
 FREQUENCY_EDGES = [0, 1, 10, 100, math.inf]
 FREQUENCY_NAMES = ["never seen", "1 to 9 rows", "10 to 99 rows", "100 rows or more"]
@@ -27,15 +27,19 @@ MEASURED_ON = {
 
 
 def all_tables(results: Results) -> dict[str, Table]:
-    splits = {"splits": splits_table(results.splits)}
+    splits = {
+        table.name: table for table in (splits_table(results.splits), *set_up_tables(results))
+    }
     if results.summary.empty:
         return splits
     tables = [
         headline(results),
+        by_type(results),
+        more_measures(results),
         *paper_tables(results),
         *differences(results),
         continual(results),
-        *(matrix(results, method) for method in results.methods),
+        *(matrix(results, method) for method in results.every_method),
         weights(results),
         recall_by_frequency(results),
         teacher(results),
@@ -54,13 +58,47 @@ def headline(results: Results) -> Table:
     floor_f1 = float(results.floor_by_step("macro_f1")[step])
     rows.append([FLOOR, *_floors(results, step, "accuracy"), floor_f1, "never sees an image"])
     header = ["method", *results.tasks_at(step), "mean", "macro F1", "keeps from old tasks"]
-    return Table("final", f"Test accuracy after {_final_step(results)}", OVER_SEEDS, header, rows)
+    title, above = f"Test accuracy after {_final_step(results)}", len(header) - 3
+    groups = ["", *above * ["accuracy"], "", ""]
+    return Table("final", title, OVER_SEEDS, header, rows, groups=groups, best=header[1:-1])
+
+
+def by_type(results: Results) -> Table:
+    """Empty where no row has a type."""
+    last, floors = _at_the_end(results)
+    typed = last[last.task.isin(last.task[last.type != ""])]
+    sizes = typed.groupby(["task", "type"]).rows.first()
+    tasks = results.tasks_at(results.last_step)
+    places = sorted(sizes.index, key=lambda place: (tasks.index(place[0]), not place[1]))
+    by_method, floor = typed.groupby(["method", "task", "type"]), floors.set_index(["task", "type"])
+    rows: list[list[Cell]] = [
+        [method, *(Spread.of(by_method.get_group((method, *at)).accuracy) for at in places)]
+        for method in (results.methods if places else ())
+    ]
+    rows += [[FLOOR, *(float(floor.accuracy[at]) for at in places)]] if places else []
+    header = [f"{task}: {kind or 'all'} ({sizes[task, kind]:,})" for task, kind in places]
+    title = f"Test accuracy by type of question, after {_final_step(results)}"
+    note, groups = f"In brackets, the test rows. {OVER_SEEDS}", ["", *(task for task, _ in places)]
+    return Table("by-type", title, note, ["method", *header], rows, groups=groups, best=header)
+
+
+def more_measures(results: Results) -> Table:
+    last, floors = (own[own.type == ""] for own in _at_the_end(results))
+    means = last.groupby(["method", "seed"])[list(EVERY_SCORE)].mean()
+    rows: list[list[Cell]] = [
+        [method, *(Spread.of(means[score].loc[[method]]) for score in EVERY_SCORE)]
+        for method in results.methods
+    ]
+    rows.append([FLOOR, *(float(floors[score].mean()) for score in EVERY_SCORE)])
+    header, title = [*EVERY_SCORE.values()], f"Test measures after {_final_step(results)}"
+    note = f"Each is a mean over the tasks. {OVER_SEEDS}"
+    return Table("measures", title, note, ["method", *header], rows, best=header)
 
 
 def paper_tables(results: Results) -> Iterator[Table]:
     """Tables II to V: the methods and the ablations, by accuracy and by macro F1."""
     ablations = [m.name for m in ABLATIONS if m.name in results.methods]
-    groups = {"methods": [name for name in results.methods if name not in ablations]}
+    groups = {"methods": [name for name in results.every_method if name not in ablations]}
     if ablations:
         reference = [name for name in results.methods if name == LmtPlusPlus.name]
         groups["ablations"] = ablations + reference
@@ -73,19 +111,21 @@ def paper_tables(results: Results) -> Iterator[Table]:
         ]
         rows.append([FLOOR, *(cell for n in steps for cell in _floors(results, n, score))])
         title = f"{group.capitalize()}: test {label} at each step"
-        yield Table(f"{group}-{score}", title, OVER_SEEDS, ["method", *header], rows)
+        name, above = f"{group}-{score}", ["", *(text.partition(":")[0] for text in header)]
+        yield Table(name, title, OVER_SEEDS, ["method", *header], rows, groups=above, best=header)
 
 
 def continual(results: Results) -> Table:
-    forward = results.forward.assign(gain=results.forward.before - results.forward.untrained)
+    forward = results.forward.assign(gain=results.forward.before - results.forward.blind)
     rows: list[list[Cell]] = []
-    for method, own in results.summary.groupby("method", sort=False):
+    for method in results.methods:
+        own = results.summary[results.summary.method == method]
         measures = pd.DataFrame(
             continual_measures(run.pivot(index="step", columns="task", values="accuracy"))
             for _, run in own.groupby("seed")
         )
         gains = forward[forward.method == method].groupby("seed").gain.mean()
-        rows.append([str(method), *(Spread.of(measures[m]) for m in measures), Spread.of(gains)])
+        rows.append([method, *(Spread.of(measures[m]) for m in measures), Spread.of(gains)])
     floor = results.floor_by_step("accuracy")
     rows.append([FLOOR, float(floor.iloc[-1]), float(floor.mean()), *[math.nan] * 3])
     header = [
@@ -96,7 +136,12 @@ def continual(results: Results) -> Table:
         "backward transfer",
         "forward transfer",
     ]
-    return Table("continual", "Forgetting and transfer", f"In accuracy. {OVER_SEEDS}", header, rows)
+    note = (
+        "In accuracy. Forward transfer is on each task before it is learnt, less that of the best "
+        f"guess from the question alone among the answers known by then. {OVER_SEEDS}"
+    )
+    title, best = "Forgetting and transfer", header[1:]
+    return Table("continual", title, note, header, rows, best=best, less_is_better=["forgetting"])
 
 
 def matrix(results: Results, method: str) -> Table:
@@ -106,7 +151,7 @@ def matrix(results: Results, method: str) -> Table:
         [f"step {step}", *(Spread.of(at.accuracy[at.task == task]) for task in tasks)]
         for step, at in own.groupby("step")
     ]
-    rows.append([FLOOR, *results.floors.accuracy[tasks]])
+    rows.append([FLOOR, *results.floors(results.last_step).accuracy.reindex(tasks)])
     return Table(
         f"matrix-{method}", method, f"Test accuracy. {OVER_SEEDS}", ["after", *tasks], rows
     )
@@ -133,7 +178,8 @@ def weights(results: Results) -> Table:
             "and they share χ in proportion to their accuracies."
         )
     header = ["method", "step", *names.values(), "VLM measured on"]
-    return Table("weights", "Weights by step", note, header, rows)
+    plain = ["α", "β", "χ", "imbalance ratio"]
+    return Table("weights", "Weights by step", note, header, rows, not_shares=plain)
 
 
 def recall_by_frequency(results: Results) -> Table:
@@ -157,7 +203,7 @@ def recall_by_frequency(results: Results) -> Table:
         f"The mean recall of test answers after {_final_step(results)}, by their training rows. "
         f"{OVER_SEEDS} {results.predictions_notice}"
     )
-    return Table("recall", "Recall by answer frequency", note, header, rows)
+    return Table("recall", "Recall by answer frequency", note, header, rows, best=header[1:])
 
 
 def teacher(results: Results) -> Table:
@@ -171,7 +217,7 @@ def teacher(results: Results) -> Table:
                 "teacher": step["name"],
                 "accuracy": step["accuracy"],
                 "measured on": MEASURED_ON[step["split"]],
-                FLOOR: float(results.floors.accuracy.get(step["task"], math.nan)),
+                FLOOR: float(results.floors(step["step"]).accuracy.get(step["task"], math.nan)),
                 "cells": step["cells"],
                 "role": step["role"],
                 "epochs served": passes,
@@ -195,6 +241,15 @@ def _final_step(results: Results) -> str:
     return "the last step" if step == len(results.splits) else f"step {step}"
 
 
+def _at_the_end(results: Results) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The last test measures of the methods, and of the floor."""
+    ours, floors = results.measures, results.floor_measures
+    ours, floors = (
+        own[(own.step == results.last_step) & (own.split == "test")] for own in (ours, floors)
+    )
+    return ours, floors
+
+
 def _at_step(results: Results, method: str, step: int, score: str) -> list[Spread]:
     """Each task's score, and then their mean."""
     own = results.summary[(results.summary.method == method) & (results.summary.step == step)]
@@ -203,5 +258,5 @@ def _at_step(results: Results, method: str, step: int, score: str) -> list[Sprea
 
 
 def _floors(results: Results, step: int, score: str) -> Sequence[float]:
-    floors = results.floors[score][results.tasks_at(step)]
+    floors = results.floors(step)[score][results.tasks_at(step)]
     return [*floors, float(floors.mean())]

@@ -44,6 +44,9 @@ class Student(nn.Module):
         """Rows × width, from rows × patches × features."""
         raise NotImplementedError
 
+    def adapt_to(self, patches: Tensor) -> None:
+        """Before any training, with the features of some of the first task's training images."""
+
     def forward(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         logits = self.head(self.represent(patches, questions))
         for fitted in self._fitted_heads().values():

@@ -19,13 +19,14 @@ from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.own import Architecture
-from logitbank.pipeline.students.pooling import PoolingStudent
+from logitbank.pipeline.students.pooling import PoolingStudent, StandardisedStudent
 from logitbank.pipeline.students.questions import questions_of
 from logitbank.pipeline.students.task_heads import NAME, TaskHeads, by_task
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 
 KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str], int], Student]] = {
     "pooling": PoolingStudent,
+    "pooling-standardised": StandardisedStudent,
     "light": LightStudent,
     "visualbert": VisualBertStudent,
     "visualbert-resmlp": ResMlpStudent,

@@ -15,6 +15,7 @@ from logitbank.pipeline.students.words import BUCKETS, hashed_words
 WORD_WIDTH = 32
 # The coordinates run from minus this to this, so that two numbers are heard beside hundreds.
 REACH = 4.0
+LEAST_SPREAD = 0.1
 
 
 def coordinates(patches: int) -> Tensor:
@@ -88,3 +89,32 @@ class PoolingStudent(Student):
         for layer in self.hidden:
             state = dropout(gelu(layer(state)), self.dropout, self.training)
         return state
+
+
+class StandardisedStudent(PoolingStudent):
+    """Features of one domain differ little. Standardised, they tell its images apart."""
+
+    has_plain_layers = True
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(
+        self,
+        settings: StudentSettings,
+        patches: int,
+        features: int,
+        answers: Sequence[str],
+        question_width: int = 0,
+    ) -> None:
+        super().__init__(settings, patches, features, answers, question_width)
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("spread", torch.ones(features))
+
+    def adapt_to(self, patches: Tensor) -> None:
+        spread, centre = torch.std_mean(patches.flatten(0, 1), dim=0, correction=0)
+        self.centre.copy_(centre)
+        # Or a feature that is silent in these images would drown the rest in a later one.
+        self.spread.copy_(spread.clamp(min=LEAST_SPREAD * spread.mean()).clamp(min=1e-6))
+
+    def _projected(self, patches: Tensor) -> Tensor:
+        return super()._projected((patches - self.centre) / self.spread)

@@ -105,7 +105,7 @@ class FittedSpec:
             "rows": digest([[row.key, row.answer, self.folds[row.key]] for row in self.rows]),
             "answers": self.answers,
             "settings": self.settings.model_dump(),
-            "heads": [POOLING.model_dump(), self.training.model_dump()],
+            "heads": [POOLING.model_dump(), self.training.recipe],
             "fitting_version": VERSIONS["fitted-head"],
             **raised("training", "inference"),
         }

@@ -22,11 +22,17 @@ from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainS
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.teachers.past_student import StudentSpec
+from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.pipeline.training.transfer import CachedTransfer, Transfer
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio, shares_by_accuracy
+
+NO_VALIDATION = (
+    "`train.keep: best` needs validation rows. Mark some as `val`, or draw them with "
+    "`logitbank split-task --validation 0.15`."
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ class RunBuilder:
     distill: DistillSettings = field(default_factory=DistillSettings)
     has_own_rate: bool = False  # which a method's `rate_factor` then leaves alone
     views: int = 0  # of each image, which lie beside each features file
+    validation: Sequence[Validation] = ()  # of each task so far that has such rows
 
     def cache_past_students(self, learner: Learner, bank: Bank) -> dict[Path, HitCounts]:
         hits = {}
@@ -125,6 +132,7 @@ class RunBuilder:
             teachers=teachers,
             rehearsal=rehearsals[0] if rehearsals else None,
             transfer=taught,
+            validation=self._validation(training),
         )
 
     @cached_property
@@ -179,6 +187,11 @@ class RunBuilder:
         if settings.per_class and (past or frozen):
             record["by_answer"] = {name: over(name) for name in np.unique(answers).tolist()}
         return record
+
+    def _validation(self, training: TrainSettings) -> Sequence[Validation]:
+        if training.keep == "best" and not self.validation:
+            raise LogitbankError(NO_VALIDATION)
+        return self.validation if training.validates else ()
 
     def _transfer(self, learner: Learner, cached: CachedTransfer | None) -> Transfer | None:
         if not (source := learner.method.transfer_source):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +23,9 @@ from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_lo
 from logitbank.pipeline.training.patch_table import PatchTable
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer
+
+TRUE_ANSWERS = "true answers"
+Term = TypeVar("Term")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class StepDataset:
         self._images = self._patches.places([row.image_key for row in run.rows])
         self._questions = self._table_of(run.rows)
         self._labels = student.columns([row.answer for row in run.rows])
+        # The terms of the last batch's loss, by name.
+        self.terms: dict[str, Tensor] = {}
         self._taught = None
         if run.teachers:
             self._taught = self._loss_of(
@@ -73,9 +79,19 @@ class StepDataset:
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Equation 2. Each teacher is matched over the answers that it knows, and no others."""
-        if self._taught:
-            return self._taught(logits, batch.positions)
-        return self.run.alpha * cross_entropy(logits, batch.labels)
+        if not self._taught:
+            return self.term(TRUE_ANSWERS, self.run.alpha * cross_entropy(logits, batch.labels))
+        whole = self._taught(logits, batch.positions)
+        # The terms are summed before training, so the teachers' share is found by subtraction.
+        own = self.term(TRUE_ANSWERS, self.run.alpha * cross_entropy(logits.detach(), batch.labels))
+        self.term("teachers", whole.detach() - own)
+        return whole
+
+    def term(self, name: str, value: Term) -> Term:
+        """Note a part of the batch's loss, with its weight, for the curves."""
+        if isinstance(value, Tensor):
+            self.terms[name] = value.detach()
+        return value
 
     def rehearsal_loss(self, student: Student, count: int) -> Tensor | int:
         """Distillation on `count` rows drawn from the method's own, if it has any."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.settings import DistillSettings, TrainSettings
@@ -12,6 +13,18 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer
+
+
+@dataclass(frozen=True)
+class Validation:
+    """One task's validation rows, and their features."""
+
+    rows: Sequence[Row]
+    features: Path
+
+    @property
+    def key(self) -> str:
+        return digest(sorted([row.key, row.answer, *row.also_accepted] for row in self.rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +45,4 @@ class RunInputs:
     teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
     rehearsal: tuple[Sequence[Row], Targets] | None = None
     transfer: Transfer | None = None
+    validation: Sequence[Validation] = ()  # of the tasks so far, if it is scored after each epoch

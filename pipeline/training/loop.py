@@ -36,6 +36,10 @@ class Loop:
     unfinished: Path
     trained_images: Callable[[], Sequence[str]]
     state: dict[str, Tensor] = field(default_factory=dict)
+    curves: dict[str, Tensor] = field(default_factory=dict)
+    # Called with the epoch's number, the first also with the size of the batch.
+    after_step: Callable[[int, int], None] = lambda epoch, size: None
+    after_epoch: Callable[[int], None] = lambda epoch: None
 
     def run(self, count: int, losses_of: Callable[[Tensor], Iterable[Tensor]]) -> list[float]:
         """Train on `count` examples, from where the last attempt stopped, to each epoch's loss.
@@ -44,7 +48,7 @@ class Loop:
         """
         size, epochs = self.settings.batch_size, self.settings.epochs
         epoch_steps = math.ceil(count / size)
-        snapshot = Snapshot(self.unfinished, self.model, self.optimiser, self.state)
+        snapshot = Snapshot(self.unfinished, self.model, self.optimiser, self.state, self.curves)
         earlier = snapshot.restore(epoch_steps)
         # On the device, so that a GPU is not waited for at each step.
         losses = torch.zeros(epochs * epoch_steps, device=next(self.model.parameters()).device)
@@ -60,13 +64,16 @@ class Loop:
                 for batch in batches[step % epoch_steps :]:
                     self._begin(step, epoch_steps)
                     losses[step] = train_step(self.optimiser, losses_of(batch), self._clip)
+                    self.after_step(epoch, len(batch))
                     step += 1
+                    if step % epoch_steps == 0:
+                        self._require_finite(losses)
+                        self.after_epoch(epoch)
                     if time.monotonic() - saved >= interval:
                         self._require_finite(losses)
                         snapshot.save(losses[:step].tolist(), self.trained_images())
                         saved = time.monotonic()
                     done(1)
-                self._require_finite(losses)
         sizes = torch.tensor([len(batch) for batch in torch.arange(count).split(size)])
         return ((losses.view(epochs, -1).cpu() * sizes).sum(1) / count).tolist()
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from logitbank.pipeline.settings import DistillSettings, MethodOptions, TrainSettings
+from logitbank.pipeline.settings import (
+    FREE_TEXT,
+    POOLING,
+    DistillSettings,
+    MethodOptions,
+    TrainSettings,
+)
 from logitbank.pipeline.versions import VERSIONS, training_code
 from logitbank.pipeline.weights import Evidence, Weights
 
@@ -70,7 +76,7 @@ class Method:
     @classmethod
     def defaults_for(cls, student_kind: str) -> dict[str, Any]:
         """The options that differ from those of `Options` with this kind of student."""
-        return dict(cls.with_pooling) if student_kind == "pooling" else {}
+        return dict(cls.with_pooling) if student_kind in (POOLING.kind, FREE_TEXT.kind) else {}
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:

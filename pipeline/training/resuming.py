@@ -25,19 +25,21 @@ class Snapshot:
     model: torch.nn.Module
     optimiser: torch.optim.Optimizer
     state: dict[str, Tensor]
+    curves: dict[str, Tensor] = field(default_factory=dict)
     _generators: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
         """About how many bytes it takes: the weights, Adam's two moments, and the state."""
         weights = sum(weight.nbytes for weight in self.model.parameters())
-        return 3 * weights + sum(tensor.nbytes for tensor in self.state.values())
+        return 3 * weights + sum(tensor.nbytes for tensor in (self.state | self.curves).values())
 
     def save(self, losses: list[float], trained_images: Sequence[str]) -> None:
         generators = {"cpu": torch.get_rng_state()}
         if torch.cuda.is_available():
             generators["cuda"] = torch.cuda.get_rng_state()
         groups = {"student": self.model.state_dict(), "method": self.state, "random": generators}
+        groups["curves"] = self.curves
         tensors = {
             f"{group}/{name}": tensor.contiguous()
             for group, members in (groups | self.optimiser.state_dict()["state"]).items()
@@ -71,6 +73,7 @@ class Snapshot:
             losses = [loss for loss in losses for _ in range(epoch_steps)]
         self.model.load_state_dict(groups.pop("student"))
         self.state.update(groups.pop("method", {}))
+        self.curves.update(groups.pop("curves", {}))
         self._generators = groups.pop("random", {})
         moments = {int(parameter): members for parameter, members in groups.items()}
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})

@@ -41,10 +41,11 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
                 "run": [self.method.name, options, self.seed, self.step],
                 "rows": [[row.key, row.answer] for row in self.rows],
                 "encoder": [self.encoder["fingerprint"], list(self.own_features), *text],
-                "settings": [self.student.model_dump(), self.training.model_dump()],
+                "settings": [self.student.model_dump(), self.training.recipe],
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],
                 **own,
+                **({"validation": [own.key for own in self.validation]} if self.validation else {}),
                 **({"views": list(self.views)} if self.views else {}),
                 **({"transfer": self.transfer.key} if self.transfer else {}),
             }
@@ -58,6 +59,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         return replace(self, method=Method, options=Method.Options())
 
     def train(self, out: Path, bank: Bank) -> dict[str, Any]:
+        from logitbank.pipeline.runtime.device import device_name
         from logitbank.pipeline.training.trainer import train_student
 
         shared = self.shared_start
@@ -70,6 +72,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             "step": self.step,
             "student": self.student.model_dump(),
             "features": self.encoder,
+            "device": device_name(),
             **train_student(self.method, self._taught(bank), out, bank.unfinished(self.key), start),
         }
 

@@ -22,6 +22,7 @@ from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import HELD_QUESTIONS, METHOD_STATE, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.loading import load_student, logits_of, student_for
 from logitbank.pipeline.students.questions import question_features
+from logitbank.pipeline.training.curves import Curves
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.loop import Loop
@@ -29,6 +30,7 @@ from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.schedules import SCHEDULES
 from logitbank.pipeline.training.targets import Targets
 
+SAMPLE_IMAGES = 256
 # The random generator belongs to the process, and a Dask worker may have several threads.
 _one_at_a_time = threading.Lock()
 
@@ -47,10 +49,13 @@ def train_student(
         student = load_student(start) if start else _starting_student(run)
         speed_up(student)
         dataset = StepDataset(run, student)
+        if not (start or run.parent):
+            images = sorted({row.image_key for row in run.rows})[:SAMPLE_IMAGES]
+            student.adapt_to(dataset.patches(images))
         state = load_file(run.parent.file(METHOD_STATE), str(dataset.device)) if run.parent else {}
         method = method_class(dataset, state)
         method.start(student)
-        losses = start.about["losses"] if start else _fit(student, method, unfinished)
+        course = _course_of(start) if start else _fit(student, method, unfinished)
         seed_for(run.seed, run.step, "finish")
         method.finish(student.eval())
     save_tensors(student.state_dict(), out / WEIGHTS)
@@ -58,7 +63,7 @@ def train_student(
     if dataset.question_features and (held := dataset.questions(method.held_questions())):
         features = zip(map(question_key, held), question_features(held), strict=True)
         save_tensors(dict(features), out / HELD_QUESTIONS)
-    about = {"answers": student.answers, "held_images": method.held_images(), "losses": losses}
+    about = {"answers": student.answers, "held_images": method.held_images(), **course}
     return about | {"notes": notes} if (notes := method.notes()) else about
 
 
@@ -86,23 +91,38 @@ def _starting_student(run: RunInputs) -> Student:
     return student
 
 
-def optimiser_for(student: Student) -> torch.optim.Optimizer:
-    return torch.optim.Adam(student.parameters(), fused=True)
+def optimiser_for(student: Student, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    if not weight_decay:
+        return torch.optim.Adam(student.parameters(), fused=True)
+    # Biases and norms take no decay.
+    groups = [
+        {"params": [p for p in student.parameters() if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in student.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, fused=True)
 
 
-def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
-    """Train to the last epoch, which is the one kept."""
+def _course_of(start: Checkpoint) -> dict[str, Any]:
+    return {name: start.about[name] for name in ("losses", "curves") if name in start.about}
+
+
+def _fit(student: Student, method: Method, unfinished: Path) -> dict[str, Any]:
+    """Returns each epoch's loss, and the other curves."""
     dataset, run = method.dataset, method.dataset.run
+    curves = Curves(run, student)
     loop = Loop(
         title=f"{f'step {run.step}, ' if run.step else ''}{method.name}, seed {run.seed}",
         model=student.train(),
-        optimiser=optimiser_for(student),
+        optimiser=optimiser_for(student, run.training.weight_decay),
         settings=run.training,
         schedule=SCHEDULES[run.training.schedule],
         epoch_seed=(run.seed, run.step),
         unfinished=unfinished,
         trained_images=method.held_images,
         state=method.state,
+        curves=curves.state,
+        after_step=lambda epoch, size: curves.add(epoch, size, dataset.terms),
+        after_epoch=curves.end_epoch,
     )
     norms = [one for one in student.modules() if isinstance(one, _BatchNorm) and one.training]
 
@@ -110,9 +130,10 @@ def _fit(student: Student, method: Method, unfinished: Path) -> list[float]:
         # An epoch may end with one row, which has no statistics of its own to be normalised by.
         for norm in norms:
             norm.train(len(rows) > 1)
+        dataset.terms.clear()
         return [method.loss(student, dataset.batch(rows))]
 
-    return loop.run(len(run.rows), losses)
+    return {"losses": loop.run(len(run.rows), losses), "curves": curves.finish()}
 
 
 @contextmanager

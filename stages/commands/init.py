@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from logitbank.stages.options import SettingList
+
 
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where to write the project.")],
@@ -28,15 +30,18 @@ def init(
             "paper: LMT++ as published. lvlm: tune and ground a VLM. lvlm-paper: at full size."
         ),
     ] = None,
+    settings: SettingList = None,
 ) -> None:
     """Write a project that `dvc repro` runs."""
     from logitbank.pipeline.runtime.device import device_name
     from logitbank.stages.continual import scaffold as continual
     from logitbank.stages.lvlm import scaffold as lvlm
+    from logitbank.stages.project.params import assigned
     from logitbank.stages.project.presets import LVLM_PRESETS
     from logitbank.stages.project.scaffold import require_room, write_project
 
     require_room(folder, demo=not task)
+    changes = dict(map(assigned, settings or []))
     device = device_name()
     if preset and preset in LVLM_PRESETS:
         if teacher and len(teacher) > 1:
@@ -44,14 +49,14 @@ def init(
         if method:
             raise BadParameter(f"--method is for continual learning, not for --preset {preset}.")
         tuning = lvlm.new_project(
-            folder, task or [], teacher[0] if teacher else None, seed or [], preset
+            folder, task or [], teacher[0] if teacher else None, seed or [], preset, changes
         )
         write_project(tuning)
         model, name = tuning.params.vlm.model, tuning.params.tasks[0].name
         print(f"Wrote a project that tunes {model} on {name}.")
     else:
         project = continual.new_project(
-            folder, task or [], teacher or [], method or [], seed or [], preset
+            folder, task or [], teacher or [], method or [], seed or [], preset, changes
         )
         write_project(project)
         params, models = project.params, []

@@ -28,6 +28,7 @@ def retire(
     from logitbank.stages.bank.garbage import rows_of_others
     from logitbank.stages.continual.retirement import Retirement
     from logitbank.stages.continual.step import steps_of
+    from logitbank.stages.continual.stopping import needing_old_rows, stop
     from logitbank.stages.continual.teachers import teachers_of
     from logitbank.stages.kinds import open_continual
 
@@ -37,6 +38,13 @@ def retire(
         names = ", ".join(step.task.name for step in steps)
         raise LogitbankError(f"The project has no task {task!r}. Choose from: {names}.")
     step = found[0]
+    if stopping := needing_old_rows(step.project):
+        names = " and ".join(method.name for method in stopping)
+        print(f"Without old rows, {names} cannot go on. The scores so far stay in the report.")
+        if not yes:
+            confirm(f"Take {names} out of the project?", abort=True)
+        stop(step.project, stopping)
+        step = steps_of(open_continual(bank))[step.number - 1]
     retirement = Retirement(step, held_out, leave or [], rows_of_others)
 
     print(f"Steps 1 to {step.number} will be frozen for good, and these will be removed:")

@@ -3,10 +3,14 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from typer import BadParameter, Context
 
 from logitbank.stages.options import BankFolder, Scheduler, Step, WorkerCount
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.runtime.workers import Workers
 
 # What a stage takes from the command line. All its other settings are in params.yaml.
 STAGE_OPTIONS = ("step", "bank", "workers", "scheduler")
@@ -14,18 +18,25 @@ STAGE_OPTIONS = ("step", "bank", "workers", "scheduler")
 
 def run_stage(context: Context, *also: str) -> None:
     """Run the stage that has this command's name. It may take the options in `also` too."""
-    from logitbank.pipeline.runtime.workers import Workers
     from logitbank.stages.kinds import open_project
 
     refuse_options(context, *STAGE_OPTIONS, *also)
     step, bank, count, scheduler = map(context.params.get, STAGE_OPTIONS)
-    workers = Workers(count or 1, scheduler) if count or scheduler else None
-    project = open_project(bank=Path(bank) if bank else None, workers=workers)
+    project = open_project(
+        bank=Path(bank) if bank else None, workers=given_workers(count, scheduler)
+    )
     stage = project.stage(str(context.info_name), step)
     stage.run()
     if context.params.get("as_json"):
         for hits in stage.hits:
             print(json.dumps(asdict(hits)))
+
+
+def given_workers(count: int | None, scheduler: str | None) -> "Workers | None":
+    """With neither option, a project has those of its params.yaml."""
+    from logitbank.pipeline.runtime.workers import Workers
+
+    return Workers(count or 1, scheduler) if count or scheduler else None
 
 
 def refuse_options(context: Context, *allowed: str) -> None:

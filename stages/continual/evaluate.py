@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from logitbank.cache.features import Features
 from logitbank.cache.files import write_versioned
-from logitbank.pipeline.data.rows import Row, scores_on
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.floor import Floor
+from logitbank.pipeline.data.marking import marked, scores_on
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
+
+DECIMALS = 5
+Records = dict[str, list[dict[str, Any]]]
 
 
 class Evaluate(StepStage):
@@ -19,8 +24,8 @@ class Evaluate(StepStage):
     def deps(self) -> list[Path]:
         deps = [step.models for step in self.step.so_far[-2:]]
         for step in self.step.so_far:
-            for split in step.held_out:
-                deps += [step.rows_folder(split), step.features(split).parent]
+            deps += map(step.rows_folder, step.splits)
+            deps += [step.features(split).parent for split in step.held_out]
         return deps
 
     def writes(self) -> list[Path]:
@@ -34,12 +39,20 @@ class Evaluate(StepStage):
             for split in earlier.held_out
             if (rows := earlier.rows(split))
         }
-        records: dict[str, list[dict[str, Any]]] = {"scores": [], "forward": []}
+        floors = [own.prepared.floor_with(own.splits) for own in step.so_far]
+        floor, records = (
+            Floor.pooled(floors),
+            Records(floors=[], students=[], scores=[], forward=[]),
+        )
+        for (task, split), (rows, _) in held_out.items():
+            # By this digest, the kept scores of a stopped method are known to be of these rows.
+            where = {"task": task, "split": split, "of": self._digest_with(rows)}
+            records["floors"].append(where | marked(rows, floor.guesses(rows)))
         for method, seed in self.project.runs:
-            run = {"method": method.name, "seed": seed}
-            student = step.checkpoint(method.name, seed)
-            # So that the report, which times the students, runs again whenever one has changed.
-            records.setdefault("students", []).append(run | {"run": student.run})
+            run, student = {"method": method.name, "seed": seed}, step.checkpoint(method.name, seed)
+            # With its key, so that the report, which times the students, runs when one has changed.
+            told = {name: student.about.get(name) for name in ("run", "device", "losses", "curves")}
+            records["students"].append(run | told)
             if notes := student.about.get("notes"):
                 records.setdefault("notes", []).append(run | notes)
             for (task, split), (rows, features) in held_out.items():
@@ -47,17 +60,30 @@ class Evaluate(StepStage):
                 records["scores"].append({**run, "task": task, "split": split, **found})
             if step.earlier and (test := held_out.get((step.number, "test"))):
                 parent = step.earlier[-1].checkpoint(method.name, seed)
-                # By symmetry, a random head picks each of its answers equally often.
-                known = fmean(row.answer in student.answers for row in test[0])
-                before, untrained = scored(parent, *test)["accuracy"], known / len(student.answers)
-                records["forward"].append({**run, "before": before, "untrained": untrained})
+                blind = scores_on(test[0], floors[-1].guesses(test[0], set(parent.answers)))
+                before = scored(parent, *test)["accuracy"]
+                records["forward"].append({**run, "before": before, "blind": blind["accuracy"]})
         write_versioned(step.evaluation_file, records, FORMAT_VERSION)
+
+    def _digest_with(self, rows: Sequence[Row]) -> str:
+        trained_on = sorted(self.step.answer_counts().items())
+        return digest([trained_on, [[row.key, row.answer, *row.also_accepted] for row in rows]])
 
 
 def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> dict[str, Any]:
+    from scipy.special import softmax
+
     from logitbank.pipeline.students.loading import load_student, logits_of
 
     checkpoint.require_encoder(features)
-    best = logits_of(load_student(checkpoint), rows, features).argmax(1)
-    predicted = [checkpoint.answers[n] for n in best]
-    return {**scores_on(rows, predicted), "predictions": predicted}
+    logits = logits_of(load_student(checkpoint), rows, features)
+    chances, answers = softmax(logits.astype(float), axis=1), checkpoint.answers
+    column = {answer: n for n, answer in enumerate(answers)}
+    of_truth = [
+        sum(own[column[answer]] for answer in (row.answer, *row.also_accepted) if answer in column)
+        for row, own in zip(rows, chances, strict=True)
+    ]
+    return marked(rows, [answers[n] for n in logits.argmax(1)]) | {
+        "probabilities": chances.max(1).round(DECIMALS).tolist(),
+        "answer_probabilities": [round(float(chance), DECIMALS) for chance in of_truth],
+    }

@@ -87,11 +87,6 @@ def require_freezable(step: Step) -> None:
 
     project = step.project
     require_frozen_steps(project)
-    if keeping := [method.name for method in project.methods if not method.exemplar_free]:
-        raise LogitbankError(
-            f"The method {keeping[0]} needs the rows of old tasks. Take it out of `methods` in "
-            "params.yaml, and run `dvc repro` before you retire one."
-        )
     unfrozen = [earlier for earlier in step.so_far if not earlier.frozen]
     to_freeze = [stage for stage in frozen_with(step) if not stage.frozen]
     behind = dvc_cache.out_of_date([stage.name for stage in to_freeze]) if to_freeze else []

@@ -1,7 +1,8 @@
 """Collecting every step's scores, weights and predictions."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import product, repeat
 from pathlib import Path
 from typing import Any
 
@@ -9,48 +10,73 @@ import pandas as pd
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.methods import Method
-from logitbank.pipeline.report.results import PREDICTIONS, SUMMARY, TEACHER_TESTS, WEIGHTS, Results
+from logitbank.pipeline.report.results import (
+    BESIDE_PREDICTIONS,
+    EPOCHS,
+    MEASURES,
+    PREDICTIONS,
+    TEACHER_TESTS,
+    VALIDATION,
+    WEIGHTS,
+    Results,
+)
 from logitbank.stages.continual.overlap import split_records
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
+from logitbank.stages.continual.stopping import add_stopped_scores
 
 
 def gather_results(project: ContinualProject) -> Results:
     steps = steps_of(project)
     if unfinished := [step.number for step in steps if not step.evaluation_file.exists()]:
         raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
-    evaluations = {step: read_versioned(step.evaluation_file, FORMAT_VERSION) for step in steps}
+    evaluations = {step: _evaluation_of(step) for step in steps}
+    stopped = add_stopped_scores(project, evaluations)
+    keeps = {method.name: method.keeps for method in project.methods}
+    keeps |= {name: own.keeps for name, own in stopped.items() if own.step == len(steps)}
     test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
-    floors = {step.task.name: floor for step in steps if (floor := step.prepared.floor("test"))}
-    scores: dict[str, list[dict[str, Any]]] = {"val": [], "test": []}
-    weights, predictions, forward = [], [], []
-    for method, seed in project.runs:
-        for step in steps:
-            run = {"method": method.name, "seed": seed, "step": step.number}
-            weights.append({**run, **step.weights(method.name, seed)})
-            forward += _of_run(evaluations[step]["forward"], method.name, seed)
-            for record in _of_run(evaluations[step]["scores"], method.name, seed):
-                task = steps[record["task"] - 1].task.name
-                scores[record["split"]].append({**record, **run, "task": task})
+    measures, weights, forward, epochs = (list[dict[str, Any]]() for _ in range(4))
+    predictions: list[tuple[Any, ...]] = []
+    for name, seed in product([*project.params.methods, *stopped], project.params.seeds):
+        for step, evaluation in evaluations.items():
+            run = {"method": name, "seed": seed, "step": step.number}
+            if name not in stopped:
+                weights.append({**run, **step.weights(name, seed)})
+            forward += _of_run(evaluation["forward"], name, seed)
+            for student in _of_run(evaluation.get("students", []), name, seed):
+                epochs += (run | line for line in _epochs(student))
+            for record in _of_run(evaluation["scores"], name, seed):
+                task = {"task": steps[record["task"] - 1].task.name}
+                measures += _measures(record, run | task)
                 if record["split"] == "test" and (rows := test_rows.get(record["task"])):
-                    guesses = record["predictions"], floors[task]["predictions"]
-                    for n, (row, own, floor) in enumerate(zip(rows, *guesses, strict=True)):
-                        said = task, row.image, row.question, row.truth_for(own), own
-                        extras = n, row.group, row.image_key, floor == row.truth_for(floor)
-                        predictions.append((*run.values(), *said, *extras))
+                    floor = next(f for f in evaluation["floors"] if _place(f) == _place(record))
+                    predictions += (
+                        (*(run | task).values(), *p) for p in _said(record, floor, rows)
+                    )
+    floors = [
+        line
+        for step, evaluation in evaluations.items()
+        for own in evaluation["floors"]
+        for line in _measures(own, {"step": step.number, "task": steps[own["task"] - 1].task.name})
+    ]
     teachers = [own for step in steps for own in (*_teachers(step), *_transfer_teachers(step))]
     return Results(
-        methods={method.name: method.keeps for method in project.methods},
-        summary=pd.DataFrame(scores["test"], columns=SUMMARY),
-        validation=pd.DataFrame(scores["val"], columns=SUMMARY),
+        methods=keeps,
+        stopped={name: own.step for name, own in stopped.items()},
+        measures=pd.DataFrame(measures, columns=MEASURES),
+        floor_measures=pd.DataFrame(floors, columns=MEASURES[2:]),
         weights=pd.DataFrame(weights, columns=WEIGHTS),
-        predictions=pd.DataFrame(
-            predictions, columns=[*PREDICTIONS, "row", "group", "frame", "floor_is_right"]
+        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, *BESIDE_PREDICTIONS]),
+        forward=pd.DataFrame(forward, columns=["method", "seed", "before", "blind"]),
+        epochs=pd.DataFrame(epochs, columns=EPOCHS),
+        sizes={step.task.name: step.prepared.sizes() for step in steps},
+        devices=sorted(
+            {own.get("device") for e in evaluations.values() for own in e.get("students", [])}
+            - {None}
         ),
-        floors=pd.DataFrame(floors.values(), list(floors), ["accuracy", "macro_f1"]),
-        forward=pd.DataFrame(forward, columns=["method", "seed", "before", "untrained"]),
         teacher=pd.DataFrame(teachers),
         teacher_tests=pd.DataFrame(list(_tests(teachers)), columns=TEACHER_TESTS),
         has_untested_teacher=project.uses_vlm and not project.params.teacher.tested,
@@ -70,6 +96,47 @@ def gather_results(project: ContinualProject) -> Results:
             if step.prepared.split_record().how == SplitRecord().how
         ],
     )
+
+
+def _evaluation_of(step: Step) -> dict[str, Any]:
+    """A step that release 0.1.0 froze has only each task's own floor."""
+    evaluation = read_versioned(step.evaluation_file, FORMAT_VERSION)
+    if "floors" not in evaluation:
+        evaluation["floors"] = [
+            {"task": task, "split": split, **(step.so_far[task - 1].prepared.floor(split) or {})}
+            for task, split in dict.fromkeys(map(_place, evaluation["scores"]))
+        ]
+    return evaluation
+
+
+def _place(record: dict[str, Any]) -> tuple[int, str]:
+    return record["task"], record["split"]
+
+
+def _measures(record: dict[str, Any], where: dict[str, Any]) -> list[dict[str, Any]]:
+    """A line for all of its rows, and one for each type."""
+    whole = {"type": "", "rows": len(record["predictions"]), **record, **where}
+    return [whole, *(whole | own | {"type": k} for k, own in record.get("by_type", {}).items())]
+
+
+def _said(
+    record: dict[str, Any], floor: dict[str, Any], rows: Sequence[Row]
+) -> Iterator[tuple[Any, ...]]:
+    chances = (record.get(name, repeat(None)) for name in ("probabilities", "answer_probabilities"))
+    lines = zip(rows, record["predictions"], floor["predictions"], *chances, strict=False)
+    for n, (row, own, guess, chance, of_answer) in enumerate(lines):
+        said = row.image, row.question, row.truth_for(own), own
+        beside = n, row.group, row.image_key, guess == row.truth_for(guess)
+        yield *said, row.id or str(n + 1), row.type, chance, of_answer, *beside
+
+
+def _epochs(student: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    curves = student.get("curves") or {}
+    series = {VALIDATION: curves.get("validation", []), "loss": student.get("losses") or []}
+    if len(terms := curves.get("terms", {})) > 1:
+        series |= {f"loss: {name}": values for name, values in terms.items()}
+    for name, values in series.items():
+        yield from ({"epoch": n, "series": name, "value": v} for n, v in enumerate(values, 1))
 
 
 def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ class Prepare(StepStage):
         task = self.step.read_task()
         task.split("train")
         rows = [
-            [r.image, r.key, r.answer, r.split, r.group, r.type, r.also_accepted]
+            [r.image, r.key, r.answer, r.split, r.group, r.type, r.also_accepted, r.id]
             for r in task.with_unlabelled
         ]
         split = [asdict(task.split_record), task.declares_overlap]

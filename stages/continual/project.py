@@ -17,7 +17,7 @@ from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_stud
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.stages.continual.frozen import read_frozen, still_known, with_frozen_values
 from logitbank.stages.continual.params import ContinualParams, TaskParams
-from logitbank.stages.project.layout import OWN_METHODS, RESULTS, own_teacher_file
+from logitbank.stages.project.layout import OWN_METHODS, RESULTS, WORK, own_teacher_file
 from logitbank.stages.project.project import Project
 
 
@@ -26,6 +26,7 @@ class ContinualProject(Project[ContinualParams]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.work = self.root / WORK
         self.frozen = read_frozen(self.root) if self.params.frozen_steps else {}
         if self.frozen:
             self.params = with_frozen_values(self.params, self.frozen)
@@ -49,7 +50,9 @@ class ContinualProject(Project[ContinualParams]):
     def dvc_extras(self) -> dict[str, Any]:
         template = (RESULTS / "accuracy.vega.json").as_posix()
         plot = {"x": "step", "y": "accuracy", "template": template}
-        return {"plots": [{(RESULTS / "accuracy.csv").as_posix(): plot}]}
+        curves = {"x": "epoch", "y": "value", "template": (RESULTS / "epochs.vega.json").as_posix()}
+        files = {"accuracy.csv": plot, "epochs.csv": curves}
+        return {"plots": [{(RESULTS / name).as_posix(): own} for name, own in files.items()]}
 
     def require_known_names(self) -> None:
         # Before the methods, as the folder that was loaded last is the one left to import from.

@@ -5,9 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from logitbank.cache.keys import file_digest
 from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.set_up import set_up
 from logitbank.stages.continual.step import steps_of
 from logitbank.stages.project.common_stages import Reporting
+from logitbank.stages.project.layout import STOPPED
 
 if TYPE_CHECKING:
     from logitbank.pipeline.report.report import Report
@@ -24,6 +27,10 @@ class ContinualReporting(Reporting):
         "predictions.csv",
         "accuracy.csv",
         "accuracy.vega.json",
+        "measures.csv",
+        "epochs.csv",
+        "epochs.vega.json",
+        "figures",
     )
     params = ("tasks", "methods", "seeds", "train")
 
@@ -48,7 +55,9 @@ class ContinualReporting(Reporting):
             for task in tasks
         ]
         params = self.project.params
-        return [self.project.code_of_methods, rows, params.demo, params.teacher.tested]
+        stopped = self.project.root / STOPPED
+        kept = file_digest(stopped) if stopped.exists() and params.frozen_steps else None
+        return [self.project.code_of_methods, rows, set_up(self.project), kept]
 
     def report(self) -> "Report":
         from logitbank.pipeline.report.continual import continual_report
@@ -57,7 +66,7 @@ class ContinualReporting(Reporting):
         results = self._results
         # A student is timed only to be set beside a teacher.
         costs = student_costs(self.project, results.compared if len(results.teacher_tests) else [])
-        return continual_report(replace(results, costs=costs))
+        return continual_report(replace(results, costs=costs, set_up=set_up(self.project)))
 
     def show(self) -> None:
         from logitbank.pipeline.report.terminal import print_headline

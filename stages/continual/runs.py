@@ -8,6 +8,7 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.training.builder import Learner, RunBuilder
+from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher
 from logitbank.pipeline.training.transfer import CachedTransfer
@@ -27,6 +28,11 @@ class StepRuns:
             distill=params.distill,
             has_own_rate=bool(step.task.rate),
             views=params.features.views,
+            validation=[
+                Validation(rows, own.features("val").resolve())
+                for own in step.validated
+                if params.train.validates and (rows := own.rows("val"))
+            ],
         )
 
     def learner(self, method: type[Method], seed: int) -> Learner:

@@ -1,22 +1,29 @@
 """A new continual-learning project."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.task import set_without_images
+from logitbank.pipeline.data.task import read_task, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.scoring.jobs import has_gpu
-from logitbank.pipeline.settings import NEW_PROJECT, checked, unknown
+from logitbank.pipeline.settings import (
+    FREE_TEXT_ANSWERS,
+    NEW_FREE_TEXT_PROJECT,
+    NEW_PROJECT,
+    checked,
+    unknown,
+)
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import own_teacher_file
+from logitbank.stages.project.params import changed
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS, demo
 from logitbank.stages.project.scaffold import DEMO_TASKS, empty_sections, model_entry, task_entry
@@ -33,18 +40,21 @@ def new_project(
     methods: Sequence[str],
     seeds: Sequence[int],
     preset: str | None,
+    changes: Mapping[str, Any],
 ) -> ContinualProject:
     """The defaults, then the preset over them, and what the user gave over both."""
     entries: list[dict[str, str]] = []
-    for folder in tasks:
-        entries.append(task_entry(root, folder, [entry["name"] for entry in entries]))
+    has_free_text = False
+    for task in map(read_task, tasks):
+        entries.append(task_entry(root, task, [entry["name"] for entry in entries]))
+        has_free_text |= len({row.answer for row in task.split("train")}) > FREE_TEXT_ANSWERS
     params: dict[str, Any] = empty_sections(ContinualParams) | {
         "demo": not tasks,
         "tasks": entries or DEMO_TASKS,
         "methods": DEFAULT_METHODS,
         "seeds": [0],
         "transfer": {},
-        **deepcopy(NEW_PROJECT),
+        **deepcopy(NEW_FREE_TEXT_PROJECT if has_free_text else NEW_PROJECT),
     }
     if not (tasks or preset):
         params |= demo(params["tasks"])
@@ -72,7 +82,7 @@ def new_project(
     else:
         default = params["teacher"].get("model") or _best_teacher()
         params["teacher"]["model"] = with_commit(default)
-    project = ContinualProject(checked(ContinualParams, params), stages, root)
+    project = ContinualProject(checked(ContinualParams, changed(params, changes)), stages, root)
     project.require_known_names()
     # Written out, so that they can be edited, and swept with `dvc exp run -S`.
     names = dict.fromkeys(method.varies or method.name for method in project.methods)

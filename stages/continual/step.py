@@ -32,7 +32,7 @@ class Step:
         self.project, self.number, self._foreseen = project, number, foreseen
         self.task = project.params.tasks[number - 1]
         self.frozen = number <= project.params.frozen_steps
-        self.folder = project.root / WORK / f"step-{number}"
+        self.folder = project.work / f"step-{number}"
         self.prepared = Prepared(self.folder)
         self.vlm_store = self.folder / "train" / "vlm" / "scores.zarr"
         self.validation_store = self.vlm_store.with_name("validation.zarr")
@@ -57,6 +57,11 @@ class Step:
         return [*self.earlier, self]
 
     @property
+    def validated(self) -> list["Step"]:
+        """The steps so far whose validation rows have not been retired."""
+        return [step for step in self.so_far if "val" in step.splits]
+
+    @property
     def splits(self) -> Sequence[str]:
         """Those that have not been retired."""
         return [split for split in SPLITS if split not in RETIRED_SPLITS[self.task.retired]]
@@ -74,7 +79,7 @@ class Step:
         """Whether it has the stage `cache-transfer`. A frozen step keeps the stages that it had."""
         project = self.project
         if self.frozen:
-            output = self.transfer_file.relative_to(project.root).as_posix()
+            output = (WORK / self.transfer_file.relative_to(project.work)).as_posix()
             return output in project.frozen.get("outputs", {})
         ours = [METHODS[name] for name in project.params.methods if name in METHODS]
         return bool(project.params.transfer) or any(method.transfer_source for method in ours)

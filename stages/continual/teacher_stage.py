@@ -9,7 +9,7 @@ from typing import Any
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_json, scratch_in, write_versioned
 from logitbank.cache.store import Store
-from logitbank.pipeline.data.rows import scores_on
+from logitbank.pipeline.data.marking import scores_on
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import is_own_file
 from logitbank.pipeline.scoring.estimating import Estimate, Planner

@@ -20,6 +20,7 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoder import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
+from logitbank.pipeline.training.builder import NO_VALIDATION
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
 from logitbank.stages.continual.step import Step, StepStage
 from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
@@ -43,7 +44,8 @@ class TrainStudent(StepStage, BankingStage):
         step, parents = self.step, [earlier.models for earlier in self.step.earlier[-1:]]
         own = step.rows_folder("train"), step.features("train").parent
         transfer = [step.transfer_features.parent] if step.has_transfer else []
-        return [*own, *transfer, *teachers_outputs(step), step.weights_file, *parents]
+        val = [f for s in step.validated for f in (s.rows_folder("val"), s.features("val").parent)]
+        return [*own, *val, *transfer, *teachers_outputs(step), step.weights_file, *parents]
 
     def writes(self) -> list[Path]:
         return [self.step.models]
@@ -53,6 +55,12 @@ class TrainStudent(StepStage, BankingStage):
         if isinstance(student, OwnStudent):
             return [methods, student.source]
         return methods
+
+    def stamps(self) -> dict[Path, object]:
+        validated = self.step.foreseen.validated
+        if self.project.params.train.keep == "best" and not any(s.rows("val") for s in validated):
+            raise LogitbankError(NO_VALIDATION)
+        return super().stamps()
 
     def run(self) -> None:
         step, project = self.step, self.project

@@ -20,9 +20,6 @@ class WeighTeachers(StepStage):
         return [step.rows_folder("train"), *totals, *teachers_outputs(step), *stamps]
 
     def writes(self) -> list[Path]:
-        return []
-
-    def metrics(self) -> list[Path]:
         return [self.step.weights_file]
 
     def stamped(self) -> object:

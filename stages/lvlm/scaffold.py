@@ -1,8 +1,8 @@
 """A new `lvlm` project."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task, require_images
@@ -16,19 +16,26 @@ from logitbank.stages.lvlm.graph import stages
 from logitbank.stages.lvlm.params import LvlmParams
 from logitbank.stages.lvlm.project import LvlmProject, as_outside
 from logitbank.stages.project import scaffold
+from logitbank.stages.project.params import changed
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.presets import LVLM_PRESETS
 
 
 def new_project(
-    root: Path, tasks: Sequence[Path], model: str | None, seeds: Sequence[int], preset: str
+    root: Path,
+    tasks: Sequence[Path],
+    model: str | None,
+    seeds: Sequence[int],
+    preset: str,
+    changes: Mapping[str, Any],
 ) -> LvlmProject:
     if len(seeds) > 1:
         raise LogitbankError("This preset takes one seed. Run others with `dvc exp run -S seed=1`.")
     entries: list[dict[str, str]] = []
     for folder in tasks:
         require_images(folder, "A VLM needs them.")
-        entries.append(scaffold.task_entry(root, folder, [e["name"] for e in entries], "all"))
+        taken = [entry["name"] for entry in entries]
+        entries.append(scaffold.task_entry(root, read_task(folder), taken, "all"))
     if tasks:
         main, *others = map(read_task, tasks)
         require_boxes(main.split("train"))
@@ -44,4 +51,4 @@ def new_project(
         params["grounding"] = params["grounding"] | {"encoder": with_commit(vit)}
     params |= {"kind": "lvlm", "demo": not tasks, "tasks": entries or scaffold.DEMO_TASKS[:2]}
     params |= {"adapters": list(get_args(AdapterKind)), "rivals": [], "seed": next(iter(seeds), 0)}
-    return LvlmProject(checked(LvlmParams, params), stages, root)
+    return LvlmProject(checked(LvlmParams, changed(params, changes)), stages, root)

@@ -123,13 +123,19 @@ class Reporting(ProjectStage):
         self.show()
 
 
-def plan_project(project: Project[Any], probes: bool) -> Iterator[Estimate]:
-    """What `dvc repro` would do. With `probes`, a little of it is done, and timed."""
+def begin_outside_dvc(project: Project[Any]) -> Survey:
+    """What must be done before any stage's work, for a command that does some of it itself."""
     if project.params.demo and not DEMO.exists():
         DrawDemo().run()
     survey = Survey.of(project)
     survey.require_runnable()
     survey.pin_models()
+    return survey
+
+
+def plan_project(project: Project[Any], probes: bool) -> Iterator[Estimate]:
+    """What `dvc repro` would do. With `probes`, a little of it is done, and timed."""
+    begin_outside_dvc(project)
     planner = Planner(project.bank, probes)
     for stage in project.stages:
         if isinstance(stage, BankingStage) and not stage.frozen:

@@ -22,6 +22,12 @@ def write_graph(project: Project[Any]) -> None:
     document = load_yaml(path) if path.exists() else {"stages": {}, **project.dvc_extras()}
     theirs = {k: v for k, v in document.get("stages", {}).items() if k not in _ours(document)}
     document["stages"] = entries(project) | theirs
+    # A project from an earlier release gets the plots that have been added since.
+    for plot in project.dvc_extras().get("plots", []) if "plots" in document else ():
+        if not any(
+            isinstance(own, Mapping) and own.keys() == plot.keys() for own in document["plots"]
+        ):
+            document["plots"].append(plot)
     save_yaml(path, document)
 
 

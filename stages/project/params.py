@@ -1,7 +1,9 @@
 """Reading and writing params.yaml."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -57,12 +59,33 @@ def require_distinct(**lists: Iterable[object]) -> None:
 def from_options(kind: type[Checked], assignments: list[str] | None, **given: object) -> Checked:
     """Settings from `--set NAME=VALUE`, and from those other options that were given."""
     document = {name: value for name, value in given.items() if value is not None}
-    for name, _, value in (assignment.partition("=") for assignment in assignments or []):
+    return checked(kind, changed(document, dict(map(assigned, assignments or []))), source="--set")
+
+
+def assigned(assignment: str, template: str = "{}") -> tuple[str, Any]:
+    """The name and the value of NAME=VALUE. The value is YAML, once it is put into `template`."""
+    name, equals, value = assignment.partition("=")
+    with suppress(YAMLError):
+        if equals and name.strip():
+            return name.strip(), YAML(typ="safe").load(template.format(value))
+    raise LogitbankError(f"{assignment!r} must be NAME=VALUE, with a value that is YAML.")
+
+
+def changed(document: Any, changes: Mapping[str, Any]) -> Any:
+    """A copy, with each setting that is named as `train.rate` or `tasks.0.epochs` set."""
+    document = deepcopy(document)
+    for name, value in changes.items():
+        *sections, last = name.split(".")
+        section = document
         try:
-            document[name.strip()] = _yaml().load(value)
-        except YAMLError:
-            raise LogitbankError(f"--set {name}: {value!r} is not a YAML value.") from None
-    return checked(kind, document, source="--set")
+            for part in sections:
+                if isinstance(section, dict) and section.get(part) is None:
+                    section[part] = {}
+                section = section[part if isinstance(section, Mapping) else int(part)]
+            section[last if isinstance(section, Mapping) else int(last)] = as_document(value)
+        except (IndexError, TypeError, ValueError):
+            raise LogitbankError(f"There is no setting {name}.") from None
+    return document
 
 
 def load_yaml(path: Path) -> Any:

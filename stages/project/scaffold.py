@@ -12,7 +12,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import require_replaceable
 from logitbank.pipeline.data.demo import DOMAINS
-from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.settings import Settings
 from logitbank.stages.project.dvc_yaml import write_graph
 from logitbank.stages.project.git import ignore
@@ -33,21 +33,23 @@ def empty_sections(kind: type[Settings]) -> dict[str, Any]:
 
 
 def model_entry(root: Path, model: str) -> str:
-    return (
-        _seen_from(root, Path(model)) if Path(model).expanduser().exists() else with_commit(model)
-    )
+    """Weights outside the project belong to the machine, and keep their whole path."""
+    root, found = root.resolve(), Path(model).expanduser()
+    if not found.exists():
+        return with_commit(model)
+    found = found.resolve()
+    return (found.relative_to(root) if found.is_relative_to(root) else found).as_posix()
 
 
 def task_entry(
-    root: Path, folder: Path, taken: Sequence[str], needs: str = "train"
+    root: Path, task: Task, taken: Sequence[str], needs: str = "train"
 ) -> dict[str, str]:
-    """A task as params.yaml lists it, once it has been read and found usable."""
-    task = read_task(folder)
+    """A task as params.yaml lists it, once it has been found usable."""
     task.split(needs)
     name = task.folder.name
     while name in taken:
         name = f"{name}-{len(taken) + 1}"
-    return {"name": name, "path": _seen_from(root, folder)}
+    return {"name": name, "path": _seen_from(root, task.folder)}
 
 
 def require_room(root: Path, demo: bool) -> None:
@@ -87,4 +89,6 @@ def _start_repository(root: Path) -> None:
 
 def _seen_from(root: Path, folder: Path) -> str:
     root, folder = root.resolve(), folder.expanduser().resolve()
-    return (folder.relative_to(root) if folder.is_relative_to(root) else folder).as_posix()
+    # So that the two can be moved or shared together. What has only the root in common is apart.
+    shared = [own for own in (root, *root.parents[:-1]) if folder.is_relative_to(own)]
+    return Path(os.path.relpath(folder, root) if shared else folder).as_posix()

@@ -1,11 +1,15 @@
-"""Accuracy and macro-F1, by hand and against scikit-learn."""
+"""The measures and the floor, by hand and against scikit-learn."""
 
 import random
+from pathlib import Path
 
 import pytest
 import sklearn.metrics
 
-from logitbank.pipeline.metrics import accuracy, macro_f1
+from logitbank.pipeline.data.floor import Floor
+from logitbank.pipeline.data.marking import marked
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.metrics import accuracy, balanced_accuracy, macro_f1, token_f1
 
 
 def test_metrics_by_hand():
@@ -22,3 +26,51 @@ def test_metrics_agree_with_scikit_learn(seed):
     assert accuracy(truth, predicted) == sklearn.metrics.accuracy_score(truth, predicted)
     expected = sklearn.metrics.f1_score(truth, predicted, average="macro")
     assert macro_f1(truth, predicted) == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes")
+def test_balanced_accuracy_agrees_with_scikit_learn():
+    chance = random.Random(0)
+    truth, predicted = chance.choices("aaabc", k=40), chance.choices("abcd", k=40)
+    expected = sklearn.metrics.balanced_accuracy_score(truth, predicted)
+    assert balanced_accuracy(truth, predicted) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("true", "guess", "expected"),
+    [
+        ("the left lung", "left, lung", 1),
+        ("right upper lobe", "right", 0.5),
+        ("no", "yes", 0),
+        ("a", "a", 1),
+        ("+", "-", 0),
+    ],
+)
+def test_token_f1_by_hand(true, guess, expected):
+    assert token_f1(true, guess) == expected
+
+
+def row(question, answer, **more):
+    return Row(Path("task"), "a.png", "key", question, answer, **more)
+
+
+def test_rows_are_marked_by_type_and_by_any_accepted_answer():
+    rows = [
+        row("which?", "left lung", type="open", also_accepted=("lung",)),
+        row("which?", "left kidney", type="open", also_accepted=("kidney",)),
+        row("is it?", "no", type="closed"),
+    ]
+    found = marked(rows, ["lung", "right kidney", "no"])
+    assert (found["accuracy"], found["token_f1"]) == pytest.approx((2 / 3, (1 + 2 / 3 + 1) / 3))
+    by_type = {kind: (own["rows"], own["accuracy"]) for kind, own in found["by_type"].items()}
+    assert by_type == {"open": (2, 0.5), "closed": (1, 1)}
+
+
+def test_the_floor_of_several_tasks_is_that_of_all_their_rows():
+    first, second = [row("which?", a) for a in "aab"], [row("which?", a) for a in "bbc"]
+    second.append(row("where?", "c"))
+    pooled = Floor.pooled([Floor.of(first), Floor.of(second)])
+    assert pooled == Floor.of(first + second)
+    asked = [row(question, "") for question in ("which?", "where?", "new?")]
+    assert pooled.guesses(asked) == ["b", "c", "b"]
+    assert pooled.guesses(asked, among={"a"}) == ["a", "a", "a"]

@@ -3,15 +3,13 @@
 import json
 import sys
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import reading
-import search
 import torch
 from helpers import REPOSITORY, KnownTeacher, made_up_rows
-from projects import prepare, run, shell
+from projects import run, shell
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench.scorers import race
@@ -46,13 +44,6 @@ def test_arithmetic_is_counted_once_whichever_kernel_does_it():
 
 def test_made_up_answers_are_distinct():
     assert len(set(made_up_answers(2000))) == 2000
-
-
-def test_the_search_needs_every_tasks_validation_rows(project, capsys):
-    prepare(2, lambda row: replace(row, split="train"))
-    with pytest.raises(SystemExit):
-        search.main(["candidates.txt"])
-    assert "no validation rows in b" in capsys.readouterr().err
 
 
 @pytest.mark.slow

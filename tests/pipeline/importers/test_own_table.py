@@ -14,8 +14,8 @@ from PIL import Image
 from projects import run
 
 from logitbank.pipeline.data.images import open_image
+from logitbank.pipeline.data.marking import scores_on
 from logitbank.pipeline.data.prepared import Prepared
-from logitbank.pipeline.data.rows import scores_on
 from logitbank.pipeline.data.task import read_task
 
 NAMES = ["ant", "bee", "cat", "dog"]

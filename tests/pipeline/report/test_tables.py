@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from logitbank.pipeline.report.explanation import MIX, TeacherLogits, logits_table
+from logitbank.pipeline.report.latex import latex
 from logitbank.pipeline.report.statistics import continual_measures
 from logitbank.pipeline.report.table import Spread, Table
 
@@ -35,8 +36,8 @@ def test_users_text_stays_text_in_every_format():
     assert (
         r"=1+1 \textbar{} \textless{}b\textgreater{}{*}x{*}\textless{}/b\textgreater{} "
         r"\textbackslash{}input\{y\} 5\% \$\&\_\#\textasciicircum{}\textasciitilde{} {[}a](b) "
-        r"& -0.500 $\pm$ 0.250 \\"
-    ) in made.latex()
+        r"& $-$50.0{\tiny\,$\pm$25.0}"
+    ) in latex(made)
 
 
 def test_the_mix_by_hand():

@@ -1,11 +1,10 @@
 """A run that release 0.1.0 left unfinished goes on, to the weights of an unbroken one."""
 
-import math
 from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
-from streams import STUDENT, made_up_task, run_on
+from streams import STUDENT, leave_unfinished, made_up_task, run_on
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import read_json, write_sealed
@@ -15,19 +14,6 @@ from logitbank.pipeline.lvlm.settings import TuningSettings
 from logitbank.pipeline.lvlm.tuning.run import Tuning
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training import loop
-
-
-def leave_unfinished(run, bank, steps):
-    """The folder of its progress, after Ctrl-C in the step that follows these."""
-    with (
-        mock.patch.multiple(loop, SAVE_EVERY_SECONDS=0, SAVED_BYTES_A_SECOND=math.inf),
-        mock.patch.object(loop, "train_step", wraps=loop.train_step) as step,
-        pytest.raises(KeyboardInterrupt),
-    ):
-        step.side_effect = [mock.DEFAULT] * steps + [KeyboardInterrupt]
-        run.finished(bank)
-    (folder,) = bank.kept("unfinished")
-    return folder
 
 
 def rewrite_in_version_1(folder, losses=None):

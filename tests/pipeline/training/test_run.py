@@ -11,11 +11,12 @@ import torch
 from helpers import contents, flip_bit
 from projects import step_of
 from safetensors.torch import load_file
+from streams import made_up_task, run_on
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
 from logitbank.pipeline.methods import METHODS, Method
-from logitbank.pipeline.settings import DistillSettings, TrainSettings
+from logitbank.pipeline.settings import FREE_TEXT, DistillSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import METHOD_STATE, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.loading import load_student, new_student
 from logitbank.pipeline.students.words import hashed_words
@@ -185,3 +186,12 @@ def test_a_task_on_the_device_gives_the_batches_of_one_in_its_files(run, monkeyp
     texts, device = [run.rows[n].question for n in positions], kept.patches.device
     assert list(kept.questions) == texts
     assert torch.equal(hashed_words(kept.questions, device), hashed_words(texts, device))
+
+
+def test_a_standardised_student_keeps_the_first_tasks_statistics(bank):
+    student, task = FREE_TEXT.model_copy(update={"width": 16}), made_up_task(0)
+    first = run_on(task, bank, student=student, epochs=1).finished(bank)
+    second = run_on(made_up_task(1), bank, parent=first, student=student, epochs=1).finished(bank)
+    patches, loaded = Features(task[1]).read([r.image_key for r in task[0]]), load_student(second)
+    assert loaded.centre.tolist() == pytest.approx(patches.mean((0, 1)), abs=1e-6)
+    assert loaded.spread.tolist() == pytest.approx(patches.std((0, 1)), abs=1e-6)

@@ -4,13 +4,14 @@ import contextlib
 from pathlib import Path
 
 import pytest
-from helpers import REPOSITORY, contents, make_task, read_csv
+from helpers import REPOSITORY, contents, edit_rows, make_task, read_csv
 from projects import model, run, run_stages, set_params, shell
 from simulated_gpu import simulated_gpu
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.stages.kinds import open_project
+from logitbank.stages.project.params import load_yaml
 
 
 def test_the_paper_preset_runs_at_a_small_width(model_folder, finished_project, monkeypatch):
@@ -83,3 +84,17 @@ def test_the_repository_is_the_demo_that_init_writes():
     assert run("init", "p") == 0
     for name in ("params.yaml", "dvc.yaml", ".dvc/config"):
         assert Path("p", name).read_text() == (REPOSITORY / name).read_text()
+
+
+def test_free_text_gets_its_own_student_and_set_has_the_last_word(task):
+    def written(folder, *options):
+        assert run("init", folder, "--task", task, *options) == 0
+        params = load_yaml(Path(folder, "params.yaml"))
+        assert params["tasks"][0]["path"] == "../task"
+        return params["student"]["kind"], params["train"]["weight_decay"]
+
+    assert written("few") == ("pooling", 0)
+    many = [{"question": f"What is {n}?", "answer": f"thing {n}"} for n in range(201)]
+    edit_rows(task, lambda rows: rows + [rows[0] | own for own in many])
+    assert written("many") == ("pooling-standardised", 0.3)
+    assert written("set", "--set", "train.weight_decay=0.1") == ("pooling-standardised", 0.1)

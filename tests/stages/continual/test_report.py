@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from projects import run_stages, set_params, step_of
+from helpers import edit_rows, noise_image, write_csv
+from projects import run_stages, set_params, start_project, step_of
 
 from logitbank.cache.store import Store
 from logitbank.pipeline.methods import METHODS
@@ -41,7 +42,8 @@ def test_the_tables_follow_from_the_result_files(project):
 
 def test_the_page_is_whole_and_loads_nothing(every_method):
     page = Path("results/report.html").read_text()
-    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    sources = re.findall(r'(?:src|href)="([^"]*)', page)
+    assert all(source.startswith(("data:", "#")) for source in sources)
     assert all(f"<h3>{name}</h3>" in page for name in METHODS) and "nan" not in re.sub(
         '"data:.*"', "", page
     )
@@ -49,3 +51,46 @@ def test_the_page_is_whole_and_loads_nothing(every_method):
         *("ds-only", "di-only", "fixed-weights", "no-llm", "uniform-llm", "lmt++", "question only")
     ]
     assert set(table("all-differences").verdict) == {"too few seeds or frames"}
+
+
+def test_the_report_can_be_handed_on(project, tmp_path_factory):
+    page = Path("results/report.html").read_text()
+    assert str(tmp_path_factory.getbasetemp()) not in page
+    set_up = table("set-up").value
+    assert "model: idefics3" in set_up["teacher"] and "encoder: resnet" in set_up["features"]
+    assert "CPU" in set_up["trained on"] and "torch" in set_up["software"]
+    sizes = table("sizes").loc["a"].set_index("split")
+    assert sizes.images.to_dict() == {"train": 4, "val": 1, "test": 2}
+    for name in ("accuracy", "weights", "epochs"):
+        pdf = Path(f"results/figures/{name}.pdf").read_bytes()
+        assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
+        assert "<svg" in Path(f"results/figures/{name}.svg").read_text()
+
+
+def test_each_prediction_has_its_row_and_its_probabilities(project):
+    edit_rows(Path("tasks/a"), lambda rows: [r | {"qid": f"q{n}"} for n, r in enumerate(rows)])
+    run_stages()
+    lines = pd.read_csv("results/predictions.csv").query("task == 'a'")
+    rows = pd.read_csv("tasks/a/qa.csv").set_index("qid")
+    assert rows.question[lines.row_id].tolist() == lines.question.tolist()
+    is_right = lines.answer == lines.prediction
+    assert is_right.any() and (lines.probability == lines.answer_probability)[is_right].all()
+    assert (lines.probability > lines.answer_probability)[~is_right].all()
+
+
+def test_the_floor_is_not_told_the_task(model_folder):
+    """Both tasks ask one question, and have answers of their own."""
+    for name, answers in {"a": "xxxy", "b": "vvww"}.items():
+        labels = [*((answer, "train") for answer in answers), (answers[0], "test")]
+        for n in range(len(labels)):
+            noise_image(Path(name, f"{'klmno'[n]}.png"), [ord(name), n])
+        rows = [
+            {"image": f"{image}.png", "question": "Which?", "answer": answer, "split": split}
+            for image, (answer, split) in zip("klmno", labels, strict=True)
+        ]
+        write_csv(Path(name, "qa.csv"), rows)
+    start_project(Path(), ["a", "b"], model_folder)
+    set_params(methods=["ft"])
+    run_stages()
+    assert table("final").loc["question only", ["a", "b"]].tolist() == [1, 0]
+    assert table("continual").loc["ft", "forward transfer"] == 0

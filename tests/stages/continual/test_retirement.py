@@ -376,3 +376,24 @@ def test_it_refuses_while_an_output_that_would_stay_holds_the_tasks_keys(small, 
     assert run("retire", "a", "--yes") == 1
     assert "work/step-1/models keeps rows of a" in capsys.readouterr().err
     assert (contents(small.work), banked(), Path("params.yaml").read_text()) == before
+
+
+def test_the_scores_of_replay_outlive_its_buffer(small):
+    def replayed():
+        return [row for row in read_csv(small.results / "summary.csv") if row["method"] == "er"]
+
+    set_params(methods=["ft", "er"])
+    repro()
+    before, traces = replayed(), training_keys("a")
+    with mock.patch("logitbank.stages.continual.stopping._repro", lambda: run_dvc("repro")):
+        assert run("retire", "a", "--yes") == 0
+    assert holding(traces, ".") == [] and load_yaml(Path("params.yaml"))["methods"] == ["ft"]
+    repro()
+    assert replayed() == before and len(before) == 3
+    assert "\ner," in (small.results / "tables/final.csv").read_text()
+
+    assert run("add-task", make_task(Path("c"), 2, train=2, test=1)) == 0
+    repro()
+    assert replayed() == before
+    assert "\ner," not in (small.results / "tables/final.csv").read_text()
+    assert "\ner," in (small.results / "tables/methods-accuracy.csv").read_text()

@@ -98,7 +98,8 @@ def test_the_dvc_command_goes_on_after_ctrl_c_and_queues_an_experiment(two_steps
         assert read_csv(Path("results", name)) == read_csv(unbroken / "results" / name)
 
     metrics = json.dumps(json.loads(shell("dvc metrics show --json")))
-    assert '"beta_i"' in metrics and '"val_macro_f1"' in metrics
+    assert '"beta_i"' not in metrics and '"val_macro_f1"' in metrics
+    assert "validation accuracy" in shell("dvc plots show --show-vega results/epochs.csv")
     assert '"method": "lmt++"' in shell("dvc plots show --show-vega results/accuracy.csv")
 
     commit_all(".")
@@ -112,8 +113,11 @@ def test_the_dvc_command_goes_on_after_ctrl_c_and_queues_an_experiment(two_steps
     shell("git checkout .")
     assert run_dvc("checkout", "--force") == 0
 
+    heads = shell("dvc exp show --csv").splitlines()[0].split(",")
+    assert all("val_" in head or "test_" in head for head in heads[5:13]), heads
+
     # The queued run left its student of `lmt++` in the project's own bank.
-    changes = "-S", "distill.alpha=0.5", "-S", "options={ft:{rate_factor:0.5}}"
+    changes = "-S", "distill.alpha=0.5", "-S", "++options={ft:{rate_factor:0.5},lmt-self:{}}"
     capsys.readouterr()
     assert run_dvc("exp", "run", "--temp", *changes) == 0
     swept = capsys.readouterr().err

@@ -1,0 +1,73 @@
+"""The report of one study that was run in several orders of its tasks."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from logitbank.pipeline.report.report import Report
+from logitbank.pipeline.report.results import FLOOR, Results
+from logitbank.pipeline.report.set_up import set_up_tables
+from logitbank.pipeline.report.splits import splits_table, with_overlap
+from logitbank.pipeline.report.statistics import continual_measures
+from logitbank.pipeline.report.table import Cell, Spread, Table, with_notices
+
+NAMES = {"final": "final average", "incremental": "incremental average", "forgetting": "forgetting"}
+
+
+def orders_report(studies: Sequence[Results]) -> Report:
+    first = studies[0]
+    summary = pd.concat(own.summary.assign(order=n) for n, own in enumerate(studies, 1))
+    runs = summary.groupby(["method", "order", "seed"], sort=False)
+    measures = pd.DataFrame(
+        {
+            run: continual_measures(own.pivot(index="step", columns="task", values="accuracy"))
+            for run, own in runs
+        }
+    ).T.rename_axis(["method", "order", "seed"])
+    tables = with_notices(
+        [_averages(studies, measures), _by_order(studies, measures)], first.notices
+    )
+    listed = [[str(n), ", ".join(own.splits)] for n, own in enumerate(studies, 1)]
+    orders = Table("orders", "The orders", "", ["order", "tasks"], listed)
+    about = (orders, splits_table(first.splits), *set_up_tables(first))
+    finals = measures.final.groupby("method").mean()
+    return Report(
+        tables=tables | {table.name: table for table in about},
+        frames={"summary": with_overlap(summary, first.splits)},
+        metrics={method: {"test_accuracy": round(finals[method], 4)} for method in first.methods},
+        splits=first.splits,
+        synthetic=first.synthetic,
+        notices=first.notices,
+        metrics_notices=(),
+        template="orders.html.jinja",
+        page_values={},
+    )
+
+
+def _averages(studies: Sequence[Results], measures: pd.DataFrame) -> Table:
+    by_order = measures.groupby(["method", "order"]).mean()
+    rows: list[list[Cell]] = [
+        [method, *(Spread.of(by_order[name].loc[[method]]) for name in NAMES)]
+        for method in studies[0].methods
+    ]
+    floors = [own.floor_by_step("accuracy") for own in studies]
+    incremental = sum(own.mean() for own in floors) / len(floors)
+    rows.append([FLOOR, float(floors[0].iloc[-1]), float(incremental), float("nan")])
+    title, header = f"Test accuracy over {len(studies)} orders of the tasks", list(NAMES.values())
+    note = "Mean ± standard deviation over the orders, each of which is a mean over seeds."
+    lowest = [NAMES["forgetting"]]
+    return Table(
+        "final", title, note, ["method", *header], rows, best=header, less_is_better=lowest
+    )
+
+
+def _by_order(studies: Sequence[Results], measures: pd.DataFrame) -> Table:
+    numbers, finals = range(1, len(studies) + 1), measures.final.groupby(["method", "order"])
+    rows: list[list[Cell]] = [
+        [method, *(Spread.of(finals.get_group((method, n))) for n in numbers)]
+        for method in studies[0].methods
+    ]
+    header, note = [f"order {n}" for n in numbers], "Mean ± standard deviation over seeds."
+    return Table(
+        "by-order", "Final average in each order", note, ["method", *header], rows, best=header
+    )

@@ -1,0 +1,93 @@
+"""`split-task`."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from helpers import contents, edit_rows, list_unlabelled, make_task, read_csv
+from projects import run
+
+from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
+
+
+@pytest.fixture
+def whole():
+    """Ten training videos of two frames, and no validation rows."""
+
+    def described(row):
+        kind = "Closed" if row["answer"] in ("yes", "no") else "Open"
+        video = f"{row['split']}-{int(row['image'][-7:-4]) // 2}"
+        return row | {"group": video, "type": kind, "note": "=1+1"}
+
+    task = make_task(Path("whole"), train=20, val=0, test=4)
+    edit_rows(task, lambda rows: [described(row) for row in rows])
+    return task
+
+
+def labels(*tasks):
+    return Counter((r.key, r.answer, r.split, r.box) for t in tasks for r in read_task(t).rows)
+
+
+def test_validation_rows_are_whole_training_groups(whole):
+    list_unlabelled(whole, group="train-0")
+    before, drawn = contents(whole), []
+    for seed in (0, 0, 1):
+        assert run("split-task", whole, "--validation", 0.3, "--seed", seed, "--out", "new") == 0
+        task = read_task("new")
+        drawn.append({row.group for row in task.split("val")})
+        assert not drawn[-1] & {row.group for row in (*task.split("train"), *task.unlabelled)}
+        assert [r.key for r in task.split("test")] == [
+            r.key for r in read_task(whole).split("test")
+        ]
+        assert [r.key for r in task.rows] == [r.key for r in read_task(whole).rows]
+    assert len(drawn[0]) == 3 and drawn[0] == drawn[1] != drawn[2]
+    assert contents(whole) == before
+    assert read_csv(Path("new/qa.csv"))[0]["note"] == "'=1+1"
+
+
+@pytest.mark.parametrize(
+    ("options", "name"), [(["--by", "type"], "type"), (["--by", "answer", "--tasks", 2], "answer")]
+)
+def test_the_parts_share_nothing_and_lose_no_row(whole, options, name):
+    assert run("split-task", whole, *options, "--out", "parts") == 0
+    parts = sorted(Path("parts").iterdir())
+    first, second = ({getattr(row, name) for row in read_task(part).rows} for part in parts)
+    assert first and second and not first & second
+    assert labels(*parts) == labels(whole)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--out", "new"], "Give --validation"),
+        (["--validation", 15, "--out", "new"], "between 0 and 1"),
+        (["--validation", 0.2, "--out", "."], "holds the task itself"),
+        (["--validation", 0.2, "--out", "whole"], "holds the task itself"),
+        (["--validation", 0.2, "--single-rows", "--out", "new"], "No test image is trained on"),
+        (["--by", "answer", "--tasks", 50, "--out", "new"], "too few for 50 tasks"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_and_nothing_is_written(whole, capsys, options, cause):
+    before = contents(Path())
+    assert run("split-task", whole, *options) != 0
+    assert cause in capsys.readouterr().err and contents(Path()) == before
+
+
+def test_a_task_without_types_or_with_validation_rows_is_refused(task, capsys):
+    assert run("split-task", task, "--by", "type", "--out", "new") == 1
+    assert run("split-task", task, "--validation", 0.2, "--out", "new") == 1
+    printed = capsys.readouterr().err
+    assert "has no `type`" in printed and "has validation rows already" in printed
+
+
+def test_single_rows_follow_a_split_that_overlaps(whole):
+    def tested(row):
+        return row | {"split": "test"} if row["question"].startswith("Where") else row
+
+    edit_rows(whole, lambda rows: 2 * list(map(tested, rows)))
+    (whole / OVERLAP_NOTE).touch()
+    assert run("split-task", whole, "--validation", 0.25, "--single-rows", "--out", "new") == 0
+    train, val = (read_task("new").split(name) for name in ("train", "val"))
+    assert len(val) == pytest.approx((len(train) + len(val)) / 4, abs=1)
+    assert {row.image_key for row in val} & {row.image_key for row in train}
+    assert not {row.key for row in val} & {row.key for row in train}
