@@ -36,5 +36,5 @@ def token_f1(true: str, guess: str) -> float:
 
 
 def _words(text: str) -> list[str]:
-    words = re.findall(r"\w+", text.lower())
+    words = re.sub(r"[^\w\s]", "", text.lower()).split()
     return [word for word in words if word not in ARTICLES] or words or [text]

@@ -218,11 +218,14 @@ WARNING = "Splits overlap, so scores may be too high."
 
 
 def assert_every_table_says(folder, text):
-    tables = [file for file in (folder / "tables").iterdir() if file.stem != "splits"]
+    """Every table of scores."""
+    about = {"splits": "How each task was split", "sizes": "The size of", "set-up": "How the study"}
+    tables = [file for file in (folder / "tables").iterdir() if file.stem not in about]
     assert {file.suffix for file in tables} == {".csv", ".md", ".tex"}
     assert [file.name for file in tables if text not in file.read_text()] == []
     sections = (folder / "report.html").read_text().replace("<details>", "<h2>").split("<h2>")
-    assert all(text in section for section in sections if "<table>" in section)
+    scores = [own for own in sections if not own.startswith(tuple(about.values()))]
+    assert all(text in section for section in scores if "<table>" in section)
 
 
 def rows_to_tune_on(folder):

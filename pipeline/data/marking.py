@@ -18,7 +18,10 @@ def measures_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, floa
         max(token_f1(answer, guess) for answer in (row.answer, *row.also_accepted))
         for row, guess in zip(rows, predicted, strict=True)
     )
-    balanced = balanced_accuracy(_truth(rows, predicted), predicted)
+    # By each row's first answer, so that every method is measured on the same classes.
+    pairs = zip(rows, predicted, strict=True)
+    given = [row.answer if guess in row.also_accepted else guess for row, guess in pairs]
+    balanced = balanced_accuracy([row.answer for row in rows], given)
     return scores_on(rows, predicted) | {"balanced_accuracy": balanced, "token_f1": fmean(overlaps)}
 
 

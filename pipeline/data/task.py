@@ -28,6 +28,8 @@ TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
 # An optional second table, all of whose rows are unlabelled.
 UNLABELLED_TABLE = "unlabelled.csv"
 # In a task that `import` or `generate-qa` wrote.
+# In the source note: how a split that the table gives was once made.
+HOW_SPLIT = "how_split"
 SOURCE_NOTE = "source.json"
 # The rows that `import table` could not use.
 LEFT_OUT_TABLE = "left-out.csv"
@@ -220,7 +222,8 @@ def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Ba
         task.unlabelled, task.left_out = placed.kept, placed.left_out
         task.problems += [Problem(None, problem) for problem in placed.problems]
     task.likeness.save()
-    task.rows, task.how_split, task.obstacle = settled.rows, settled.how, settled.obstacle
+    task.rows, task.obstacle = settled.rows, settled.obstacle
+    task.how_split = f"{settled.how} {source_note(task.folder).get(HOW_SPLIT, '')}".strip()
     task.marks_splits, task.declares_overlap = bool(marks.split), declares_overlap(task.folder)
 
 

@@ -14,10 +14,18 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data import cells
 from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split
 from logitbank.pipeline.data.table import read_table
-from logitbank.pipeline.data.task import OVERLAP_NOTE, Task, set_without_images, table_in
+from logitbank.pipeline.data.task import (
+    HOW_SPLIT,
+    OVERLAP_NOTE,
+    Task,
+    set_without_images,
+    source_note,
+    table_in,
+)
 from logitbank.pipeline.data.writing import new_task, require_unedited, write_rows
 from logitbank.pipeline.scoring import imported
 
+FORMAT = "split-task"
 # A row as it is to be written, with the other cells of its table's row.
 Line = tuple[Row, dict[str, str]]
 
@@ -108,15 +116,21 @@ def by_type(lines: Sequence[Line]) -> dict[str, list[Line]]:
     }
 
 
-def write_tasks(task: Task, parts: dict[Path, list[Line]]) -> list[str]:
+def write_tasks(task: Task, parts: dict[Path, list[Line]], how: str) -> list[str]:
     """They name the images where they are. Returns a line about each."""
     for out in parts:
         if task.folder.is_relative_to(out.resolve()):
             raise LogitbankError(f"{out} holds the task itself. Choose another --out.")
         require_unedited(out)
+        # Any other task has images of its own, which this one may name.
+        if source_note(out).get("format", FORMAT) != FORMAT:
+            raise LogitbankError(f"{out} is a task with images of its own. Choose another --out.")
+    earlier = source_note(task.folder).get(HOW_SPLIT, "") if task.marks_splits else task.how_split
+    how = f"{earlier} {how}".strip()
     without_images, told = set_without_images(task.folder), []
     for out, lines in parts.items():
-        with new_task(out, {"format": "split-task", "set_without_images": without_images}) as draft:
+        note = {"format": FORMAT, "set_without_images": without_images, HOW_SPLIT: how}
+        with new_task(out, note) as draft:
             names = dict.fromkeys(name for _, others in lines for name in others)
             write_rows(
                 draft,

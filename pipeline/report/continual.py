@@ -39,6 +39,7 @@ def continual_report(results: Results) -> Report:
         template="continual.html.jinja",
         page_values={
             "scored": scored,
+            "has_steps": len(results.splits) > 1,
             "methods": results.every_method,
             "seeds": results.summary.seed.nunique(),
         },

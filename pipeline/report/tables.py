@@ -124,7 +124,9 @@ def continual(results: Results) -> Table:
             continual_measures(run.pivot(index="step", columns="task", values="accuracy"))
             for _, run in own.groupby("seed")
         )
-        gains = forward[forward.method == method].groupby("seed").gain.mean()
+        # A step that release 0.1.0 froze has no baseline, and then there is no mean.
+        by_seed = forward[forward.method == method].groupby("seed").gain
+        gains = [gain.mean(skipna=False) for _, gain in by_seed]
         rows.append([method, *(Spread.of(measures[m]) for m in measures), Spread.of(gains)])
     floor = results.floor_by_step("accuracy")
     rows.append([FLOOR, float(floor.iloc[-1]), float(floor.mean()), *[math.nan] * 3])

@@ -10,7 +10,7 @@ NOT_TIMED = "not timed"
 
 
 def teachers_and_students(results: Results) -> Table:
-    """Empty where no method is taught."""
+    """Empty where no frozen teacher has taught."""
     tasks, rows = results.tasks_at(results.last_step), list[list[Cell]]()
     tests = results.teacher_tests.sort_values("role", kind="stable")
     for (role, name), own in tests.groupby(["role", "name"], sort=False):
@@ -18,7 +18,7 @@ def teachers_and_students(results: Results) -> Table:
         cost = _milliseconds(own.seconds_a_row.astype(float).mean(skipna=False))
         rows.append([str(name), str(role), *accuracies, accuracies.mean(skipna=False), cost])
     final = results.summary[results.summary.step == results.last_step]
-    for method in results.compared:
+    for method in results.compared if len(results.teacher) else ():
         own = final[final.method == method]
         by_task = [Spread.of(own.accuracy[own.task == task]) for task in tasks]
         mean = Spread.of(own.groupby("seed").accuracy.mean())

@@ -53,8 +53,9 @@ def search(
             f"{fmean(accuracies):.3f} ({by_task}) {', '.join(candidate.methods)}: {candidate}",
             flush=True,
         )
-    changes = searching.choice([(own, scores[id(own)]) for own in candidates])
-    best = searching.Candidate((), changes)
+    chosen = searching.winners([(own, scores[id(own)]) for own in candidates])
+    for best in chosen:
+        print(f"The best for {', '.join(best.methods)} is {best}.")
     if write:
-        save_yaml(PARAMS, changed(load_yaml(PARAMS), changes))
-    print(f"Wrote {best} into {PARAMS}. Next: dvc repro" if write else f"The best is {best}.")
+        save_yaml(PARAMS, changed(load_yaml(PARAMS), searching.changes_of(chosen)))
+        print(f"Wrote that into {PARAMS}. Next: dvc repro")

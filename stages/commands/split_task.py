@@ -36,12 +36,16 @@ def split_task(
     if (by == "answer") != bool(tasks):
         raise BadParameter("--by answer and --tasks go together.")
     whole = read_task(task)
-    lines = dividing.lines_of(whole)
+    lines, how = dividing.lines_of(whole), []
     if validation:
         draw = dividing.with_validation_rows if single_rows else dividing.with_validation
-        lines = draw(lines, validation, seed)
+        lines, unit = draw(lines, validation, seed), "rows" if single_rows else "groups or images"
+        how.append(f"drew {100 * validation:g}% of the training {unit} for validation")
     parts = {"": lines}
     if by:
         parts = dividing.by_answer(lines, tasks, seed) if tasks else dividing.by_type(lines)
-    written = dividing.write_tasks(whole, {out / name: own for name, own in parts.items()})
+        how.append(f"divided the rows by {by} into {len(parts)} tasks")
+    note = f"From {whole.folder.name}, split-task {' and '.join(how)}, with seed {seed}."
+    folders = {out / name: own for name, own in parts.items()}
+    written = dividing.write_tasks(whole, folders, note)
     print("Wrote:", *written, sep="\n  ")

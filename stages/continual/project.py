@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method, with_own_methods
@@ -125,6 +126,10 @@ class ContinualProject(Project[ContinualParams]):
     def locate_teacher(self, name: str) -> str:
         own = self.locate(str(own_teacher_file(name)))
         return own if Path(own).is_file() else self.locate(name)
+
+    def withheld(self, task: TaskParams) -> list[Row]:
+        """Rows that are left out of `scanned`, and whose pairs may still not be trained on."""
+        return []
 
     def scanned(self, task: TaskParams) -> Task:
         """The task as it is now in its folder, with any problems. It is read once."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
+from logitbank.pipeline.data.rows import grouped
 from logitbank.pipeline.data.text import read_lines
 from logitbank.stages.continual.evaluate import Evaluate, scored
 from logitbank.stages.continual.project import ContinualProject
@@ -39,19 +40,32 @@ class Candidate:
 def grid(
     assignments: Sequence[str], methods: Sequence[str], listed: Sequence[str]
 ) -> list[Candidate]:
-    """Every combination of NAME=A,B. A method's options are tried on that method alone."""
+    """Every combination of NAME=A,B. Where all are options, each method has its own contest."""
     values = dict(assigned(assignment, "[{}]") for assignment in assignments)
-    named = [name.split(".")[1] for name in values if name.startswith("options.")]
-    methods = tuple(dict.fromkeys(methods or (named if len(named) == len(values) else listed)))
+    owners = {name: name.split(".")[1] for name in values if name.startswith("options.")}
+    if methods and (absent := set(owners.values()) - set(methods)):
+        raise LogitbankError(f"The options of {min(absent)} need --method {min(absent)}.")
+    contests = {tuple(dict.fromkeys(methods or [*listed, *owners.values()])): list(values)}
+    if len(owners) == len(values) and not methods:
+        contests = {(own,): names for own, names in grouped(owners, owners.__getitem__).items()}
     return [
-        Candidate(methods, dict(zip(values, own, strict=True))) for own in product(*values.values())
+        Candidate(runs, dict(zip(names, own, strict=True)))
+        for runs, names in contests.items()
+        for own in product(*(values[name] for name in names))
     ]
 
 
 def listed_in(file: Path) -> list[Candidate]:
     """Each line is a method, and then its NAME=VALUE."""
-    lines = (shlex.split(line) for _, line in read_lines(file) if not line.startswith("#"))
-    return [Candidate((method,), dict(map(assigned, rest))) for method, *rest in lines]
+    candidates = []
+    for number, line in read_lines(file):
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            raise LogitbankError(f"{file}, line {number}: {error}.") from None
+        if words:
+            candidates.append(Candidate((words[0],), dict(map(assigned, words[1:]))))
+    return candidates
 
 
 def tried(
@@ -62,8 +76,7 @@ def tried(
     document, trials = load_yaml(project.root / PARAMS), {}
     for candidate in candidates:
         for name in candidate.changes:
-            if name.split(".")[0] in FIXED or re.fullmatch(r"tasks(\.\d+(\.path)?)?", name):
-                raise LogitbankError(f"{name} cannot be searched. Edit it in params.yaml.")
+            _require_searchable(project, name)
         runs = {"methods": list(candidate.methods), "seeds": list(seeds or project.params.seeds)}
         trial = Trial.of(project, changed(document, {**candidate.changes, **runs}), WithoutTestRows)
         trials[id(trial)] = trial, candidate
@@ -72,18 +85,34 @@ def tried(
             yield trials[id(trial)][1], accuracies
 
 
-def choice(results: Sequence[tuple[Candidate, float]]) -> dict[str, Any]:
-    """The changes of each contest's best. Of equals, the first that was given wins."""
-    changes: dict[str, Any] = {}
-    for methods in dict.fromkeys(candidate.methods for candidate, _ in results):
-        best, _ = max((own for own in results if own[0].methods == methods), key=itemgetter(1))
-        for name, value in best.changes.items():
-            if changes.setdefault(name, value) != value:
-                raise LogitbankError(
-                    f"The methods' best candidates differ in {name}, which they share. params.yaml "
-                    "is unchanged. Search that setting for all of them together."
-                )
+def winners(results: Sequence[tuple[Candidate, float]]) -> list[Candidate]:
+    """Of each contest. Of equals, the first that was given wins."""
+    contests = grouped(results, lambda result: " ".join(result[0].methods))
+    return [max(own, key=itemgetter(1))[0] for own in contests.values()]
+
+
+def changes_of(chosen: Sequence[Candidate]) -> dict[str, Any]:
+    """A setting that all methods share is changed only if each of them won with it."""
+    changes = {name: value for own in chosen for name, value in own.changes.items()}
+    for name in (name for name in changes if not name.startswith("options.")):
+        if not all((name, changes[name]) in own.changes.items() for own in chosen):
+            raise LogitbankError(
+                f"The methods share {name}, and their best candidates differ in it. params.yaml is "
+                "unchanged. Edit it yourself, or search that setting for all of them together."
+            )
     return changes
+
+
+def _require_searchable(project: ContinualProject, name: str) -> None:
+    section, _, setting = name.partition(".")
+    if section in FIXED or re.fullmatch(r"tasks(\.\d+(\.path)?)?", name):
+        raise LogitbankError(f"{name} cannot be searched. Edit it in params.yaml.")
+    tasks = project.params.tasks[project.params.frozen_steps :]
+    if section == "train" and all(getattr(task, setting, None) for task in tasks):
+        raise LogitbankError(
+            f"Each task has its own {setting}, so {name} changes nothing. Search "
+            f"tasks.N.{setting}, where N counts from 0."
+        )
 
 
 def _require_validation_rows(project: ContinualProject) -> None:

@@ -1,18 +1,23 @@
 """stopped.json: the scores of methods that need old rows, and so had to stop at a retirement."""
 
+import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned, write_versioned
+from logitbank.cache.keys import digest
 from logitbank.pipeline.methods import Method
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
 from logitbank.stages.project.layout import PARAMS, STOPPED
-from logitbank.stages.project.params import load_yaml, save_yaml
+from logitbank.stages.project.params import changed, load_yaml, save_yaml
 
+SHARED_SETTINGS = {"seeds", "features", "student", "distill"}
 KEPT = ("scores", "forward")
 Evaluation = dict[str, Any]
 
@@ -33,41 +38,42 @@ def needing_old_rows(project: ContinualProject) -> list[type[Method]]:
     return methods
 
 
-def stop(project: ContinualProject, methods: list[type[Method]]) -> None:
-    """Keep their scores, and take them and their buffers out of the project."""
+@contextmanager
+def stopping(project: ContinualProject, methods: list[type[Method]]) -> Iterator[None]:
+    """Keep their scores, and take them and their buffers out. If the rest fails, they come back."""
     from logitbank.stages.project.dvc_cache import unfinished_stages
 
     if behind := unfinished_stages():
         raise LogitbankError(f"The stage {behind[0]} is not up to date. Run `dvc repro` first.")
-    record = _read(project)
-    evaluations = [read_versioned(s.evaluation_file, FORMAT_VERSION) for s in steps_of(project)]
-    for method in methods:
-        steps = [
-            {part: [own for own in found[part] if own["method"] == method.name] for part in KEPT}
-            | {"of": _rows_of(found)}
-            for found in evaluations
-        ]
-        record[method.name] = {"keeps": method.keeps, "steps": steps}
-    write_versioned(STOPPED, {"methods": record}, FORMAT_VERSION)
-    document = load_yaml(PARAMS)
-    for method in methods:
-        document["methods"].remove(method.name)
-    save_yaml(PARAMS, document)
-    if _repro():
-        raise LogitbankError("Nothing is retired yet. Run `dvc repro`, and then `retire` again.")
+    earlier, document = _read(project), load_yaml(PARAMS)
+    going_on = [own.name for own in project.methods if own not in methods]
+    record = {own.name: {"keeps": own.keeps, "steps": _scores(project, own)} for own in methods}
+    try:
+        write_versioned(STOPPED, {"methods": earlier | record}, FORMAT_VERSION)
+        save_yaml(PARAMS, changed(document, {"methods": going_on}))
+        if _repro(project):
+            raise LogitbankError("`dvc repro` failed, and nothing is retired.")
+        yield
+    except BaseException:
+        save_yaml(PARAMS, document)
+        write_versioned(STOPPED, {"methods": earlier}, FORMAT_VERSION)
+        if not earlier:
+            STOPPED.unlink()
+        print(f"{PARAMS} is as it was. Run `dvc repro`, which takes the students from the bank.")
+        raise
 
 
 def add_stopped_scores(
     project: ContinualProject, evaluations: dict[Step, Evaluation]
 ) -> dict[str, Stopped]:
-    """As far as the rows are still the same. Once a task is retired, the settings cannot change."""
+    """As far as the rows and the settings are still those that they were measured with."""
     stopped = {}
     for name, record in _read(project).items() if project.params.frozen_steps else ():
         if name in project.params.methods:
             continue
         for (step, evaluation), kept in zip(evaluations.items(), record["steps"], strict=False):
             places = _rows_of(evaluation)
-            if not places.items() <= kept["of"].items():
+            if kept["settings"] != _settings_of(step) or not places.items() <= kept["of"].items():
                 break
             evaluation["scores"] += [own for own in kept["scores"] if _place(own) in places]
             evaluation["forward"] += kept["forward"]
@@ -75,8 +81,25 @@ def add_stopped_scores(
     return stopped
 
 
-def _repro() -> int:
-    return subprocess.run([sys.executable, "-m", "dvc", "repro"]).returncode
+def _scores(project: ContinualProject, method: type[Method]) -> list[dict[str, Any]]:
+    steps = []
+    for step in steps_of(project):
+        found = read_versioned(step.evaluation_file, FORMAT_VERSION)
+        own = {part: [r for r in found[part] if r["method"] == method.name] for part in KEPT}
+        steps.append(own | {"of": _rows_of(found), "settings": _settings_of(step)})
+    return steps
+
+
+def _settings_of(step: Step) -> str:
+    """Without defaults, so that a setting which a later release adds does not count."""
+    params = step.project.params
+    shared = params.model_dump(include=SHARED_SETTINGS, exclude_defaults=True)
+    return digest([shared, params.training_of(step.task).recipe])
+
+
+def _repro(project: ContinualProject) -> int:
+    bank = {"LOGITBANK_BANK": str(project.bank.root)} if project.given_bank else {}
+    return subprocess.run([sys.executable, "-m", "dvc", "repro"], env=os.environ | bank).returncode
 
 
 def _read(project: ContinualProject) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import scratch_in
+from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.settings import checked
@@ -19,6 +20,9 @@ from logitbank.stages.continual.step import StepStage, steps_of
 
 
 class WithoutTestRows(ContinualProject):
+    def withheld(self, task: TaskParams) -> list[Row]:
+        return in_split(super().scanned(task).rows, "test")
+
     def scanned(self, task: TaskParams) -> Task:
         whole = super().scanned(task)
         return replace(whole, rows=[row for row in whole.rows if row.split != "test"])

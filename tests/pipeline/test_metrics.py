@@ -41,7 +41,8 @@ def test_balanced_accuracy_agrees_with_scikit_learn():
     [
         ("the left lung", "left, lung", 1),
         ("right upper lobe", "right", 0.5),
-        ("no", "yes", 0),
+        ("x-ray", "xray", 1),
+        ("t2-weighted", "t1-weighted", 0),
         ("a", "a", 1),
         ("+", "-", 0),
     ],
@@ -62,6 +63,8 @@ def test_rows_are_marked_by_type_and_by_any_accepted_answer():
     ]
     found = marked(rows, ["lung", "right kidney", "no"])
     assert (found["accuracy"], found["token_f1"]) == pytest.approx((2 / 3, (1 + 2 / 3 + 1) / 3))
+    assert marked(rows[:1] * 2, ["lung", "left lung"])["balanced_accuracy"] == 1
+    assert marked(rows[:1] * 3, ["lung", "no", "no"])["balanced_accuracy"] == 1 / 3
     by_type = {kind: (own["rows"], own["accuracy"]) for kind, own in found["by_type"].items()}
     assert by_type == {"open": (2, 0.5), "closed": (1, 1)}
 

@@ -91,3 +91,13 @@ def test_single_rows_follow_a_split_that_overlaps(whole):
     assert len(val) == pytest.approx((len(train) + len(val)) / 4, abs=1)
     assert {row.image_key for row in val} & {row.image_key for row in train}
     assert not {row.key for row in val} & {row.key for row in train}
+
+
+def test_a_task_with_images_is_never_replaced_and_the_draw_is_recorded(whole, capsys):
+    assert run("import", "table", whole / "qa.csv", "--out", "imported") == 0
+    assert run("split-task", "imported", "--by", "type", "--out", "parts") == 0
+    before, draw = contents(Path("imported")), ("split-task", "parts/2-open", "--validation", 0.2)
+    assert run(*draw, "--out", "imported") == 1 and contents(Path("imported")) == before
+    assert run(*draw, "--out", "new") == 0
+    how = read_task("new").how_split
+    assert "by type into 2" in how and "20% of the training groups" in how

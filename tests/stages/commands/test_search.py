@@ -8,8 +8,14 @@ from helpers import contents, edit_rows, read_csv
 from projects import rerun, run, run_stages, set_params, step_of
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
+from logitbank.stages.continual import graph
 from logitbank.stages.continual.orders import orders_of
+from logitbank.stages.continual.searching import changes_of, grid, listed_in
+from logitbank.stages.continual.step import Step
+from logitbank.stages.continual.trials import WithoutTestRows
+from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml
 
 PARAMS = Path("params.yaml")
@@ -92,3 +98,28 @@ def test_each_order_gives_what_a_project_in_that_order_does(project):
     assert run("write-dvc") == 0
     run_stages()
     assert final_accuracy(project.results / "summary.csv", "ft") == turned
+
+
+def test_each_methods_options_are_a_contest_and_a_shared_setting_needs_every_winner():
+    options = ["options.lwf.strength=1,3", "options.ft.rate_factor=1"]
+    assert [own.methods for own in grid(options, [], ["er"])] == [("lwf",), ("lwf",), ("ft",)]
+    assert grid([options[0], "train.rate=1"], [], ["er"])[0].methods == ("er", "lwf")
+    Path("lines.txt").write_text("# it's\nft train.epochs=5 # don't\ner options.er.buffer=9\n")
+    with pytest.raises(LogitbankError, match=r"share train\.epochs"):
+        changes_of(listed_in(Path("lines.txt")))
+
+
+def test_a_setting_that_every_task_overrides_is_refused(project, capsys):
+    set_params(tasks=[task | {"epochs": 1} for task in load_yaml(PARAMS)["tasks"]])
+    assert run("search", "train.epochs=1,2") == 1 and "tasks.N.epochs" in capsys.readouterr().err
+
+
+def test_a_trial_has_the_projects_transfer_rows_where_test_rows_share_images(project):
+    def tested(rows):
+        return [r | {"split": "test"} if n % 3 == 0 else r for n, r in enumerate(rows)]
+
+    edit_rows(Path("tasks/a"), tested)
+    ours = open_continual()
+    trial = WithoutTestRows(ours.params, graph.stages, ours.root)
+    first, second = (Step(own, 1).foreseen.transfer_rows for own in (ours, trial))
+    assert first == second != []

@@ -33,6 +33,7 @@ from projects import (
     shell,
     start_project,
 )
+from typer import Abort
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
@@ -385,15 +386,21 @@ def test_the_scores_of_replay_outlive_its_buffer(small):
     set_params(methods=["ft", "er"])
     repro()
     before, traces = replayed(), training_keys("a")
-    with mock.patch("logitbank.stages.continual.stopping._repro", lambda: run_dvc("repro")):
+    params = Path("params.yaml").read_text()
+    with mock.patch("logitbank.stages.continual.stopping._repro", lambda _: run_dvc("repro")):
+        with mock.patch("logitbank.stages.commands.retire.confirm", side_effect=[True, Abort]):
+            assert run("retire", "a") == 1
+        assert Path("params.yaml").read_text() == params and not Path("stopped.json").exists()
+        repro()
         assert run("retire", "a", "--yes") == 0
     assert holding(traces, ".") == [] and load_yaml(Path("params.yaml"))["methods"] == ["ft"]
     repro()
     assert replayed() == before and len(before) == 3
     assert "\ner," in (small.results / "tables/final.csv").read_text()
 
-    assert run("add-task", make_task(Path("c"), 2, train=2, test=1)) == 0
-    repro()
-    assert replayed() == before
+    first, second = load_yaml(Path("params.yaml"))["tasks"]
+    set_params(tasks=[first, second | {"epochs": 1}])
+    run_stages()
+    assert replayed() == before[:1]
     assert "\ner," not in (small.results / "tables/final.csv").read_text()
     assert "\ner," in (small.results / "tables/methods-accuracy.csv").read_text()
