@@ -38,7 +38,7 @@ transfer: # for lmt-transfer and lmt-self, which do not use `teacher`
         epochs: null # null is 24, or more for a small task
   questions_per_frame: 16
 student:
-  kind: "pooling" # pooling, light, visualbert or visualbert-resmlp
+  kind: "pooling" # pooling, pooling-standardised, light, visualbert or visualbert-resmlp
   width: 64
   heads: 4
   layers: 1

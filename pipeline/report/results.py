@@ -31,9 +31,8 @@ class Results:
     floor_measures: pd.DataFrame  # the same, without `method` and `seed`
     weights: pd.DataFrame
     predictions: pd.DataFrame  # with the columns BESIDE_PREDICTIONS too
-    forward: (
-        pd.DataFrame
-    )  # method, seed, a task's accuracy `before` its step, and a `blind` guess's
+    # method, seed, a task's accuracy `before` its step, and a `blind` guess's
+    forward: pd.DataFrame
     # step, task, cells, accuracy and its `split`, seconds, `role`, and the `passes` that read it
     teacher: pd.DataFrame
     answer_counts: dict[str, int]

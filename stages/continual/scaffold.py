@@ -44,17 +44,17 @@ def new_project(
 ) -> ContinualProject:
     """The defaults, then the preset over them, and what the user gave over both."""
     entries: list[dict[str, str]] = []
-    has_free_text = False
+    answers: set[str] = set()
     for task in map(read_task, tasks):
         entries.append(task_entry(root, task, [entry["name"] for entry in entries]))
-        has_free_text |= len({row.answer for row in task.split("train")}) > FREE_TEXT_ANSWERS
+        answers.update(task.answers())
     params: dict[str, Any] = empty_sections(ContinualParams) | {
         "demo": not tasks,
         "tasks": entries or DEMO_TASKS,
         "methods": DEFAULT_METHODS,
         "seeds": [0],
         "transfer": {},
-        **deepcopy(NEW_FREE_TEXT_PROJECT if has_free_text else NEW_PROJECT),
+        **deepcopy(NEW_FREE_TEXT_PROJECT if len(answers) > FREE_TEXT_ANSWERS else NEW_PROJECT),
     }
     if not (tasks or preset):
         params |= demo(params["tasks"])

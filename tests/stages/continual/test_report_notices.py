@@ -103,7 +103,8 @@ def test_a_mean_in_the_metrics_covers_every_task(project, split, scores):
 
     def metrics(kept):
         predictions = results.predictions.query(kept if split == "test" else "step > 0")
-        changed = replace(results, predictions=predictions, **{scores: table.query(kept)})
+        measures = results.measures.query(f"split != '{split}' or ({kept})")
+        changed = replace(results, predictions=predictions, measures=measures)
         continual_report(changed).write(project.results)
         found = read_json(project.results / "metrics.json")["ft"]
         return {name: value for name, value in found.items() if name.startswith(f"{split}_")}
