@@ -13,7 +13,9 @@ from logitbank.pipeline.runtime.device import send
 class FittedHead(nn.Module):
     """What a method fits once the epochs are over. Set on a student, it has a say in the logits."""
 
-    def mix(self, logits: Tensor, patches: Tensor, questions: Sequence[str]) -> Tensor:
+    def mix(
+        self, student: "Student", logits: Tensor, patches: Tensor, questions: Sequence[str]
+    ) -> Tensor:
         raise NotImplementedError
 
 
@@ -47,10 +49,14 @@ class Student(nn.Module):
     def adapt_to(self, patches: Tensor) -> None:
         """Before any training, with the features of some of the first task's training images."""
 
+    def standardised(self, patches: Tensor) -> Tensor:
+        """The features as `adapt_to` has taught it to scale them."""
+        return patches
+
     def forward(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         logits = self.head(self.represent(patches, questions))
         for fitted in self._fitted_heads().values():
-            logits = fitted.mix(logits, patches, questions)
+            logits = fitted.mix(self, logits, patches, questions)
         return logits
 
     def by_frame(self, patches: Tensor, frames: Tensor, questions: Sequence[str]) -> Tensor:

@@ -116,5 +116,8 @@ class StandardisedStudent(PoolingStudent):
         # Or a feature that is silent in these images would drown the rest in a later one.
         self.spread.copy_(spread.clamp(min=LEAST_SPREAD * spread.mean()).clamp(min=1e-6))
 
+    def standardised(self, patches: Tensor) -> Tensor:
+        return (patches - self.centre) / self.spread
+
     def _projected(self, patches: Tensor) -> Tensor:
-        return super()._projected((patches - self.centre) / self.spread)
+        return super()._projected(self.standardised(patches))

@@ -68,9 +68,11 @@ class TaskHeads(FittedHead):
             tasks.append(TaskHead(columns, common, ridge, expert))
         return cls(tasks) if tasks else None
 
-    def mix(self, logits: Tensor, patches: Tensor, questions: Sequence[str]) -> Tensor:
+    def mix(
+        self, student: Student, logits: Tensor, patches: Tensor, questions: Sequence[str]
+    ) -> Tensor:
         """Log-probabilities. Ridge scores estimate probabilities, so the two are averaged."""
-        features = random_features(patches, questions, self._size)
+        features = random_features(student.standardised(patches), questions, self._size)
         routes = (ROUTER_SHARPNESS * routing_features(features) @ self.router).softmax(1)
         scores, networks = torch.zeros_like(logits), torch.zeros_like(logits)
         for task, route in zip(self, routes.T[..., None], strict=True):

@@ -33,7 +33,7 @@ def add_task(
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         for some in pieces(dataset.rows, ROWS_AT_ONCE):
             questions = [row.question for row in some]
-            patches = dataset.patches([row.image_key for row in some])
+            patches = student.standardised(dataset.patches([row.image_key for row in some]))
             features = random_features(patches, questions, options.features)
             routing = routing_features(features)
             grams.append(routing.T @ routing)

@@ -34,7 +34,9 @@ def test_the_reservoir_holds_each_row_equally_often(every_method):
         assert torch.equal(patches, datasets[image not in old].patches([image])[0])
 
 
-def test_retiring_refuses_replay_alone_and_then_removes_its_buffers(every_method, capsys, monkeypatch):
+def test_retiring_refuses_replay_alone_and_then_removes_its_buffers(
+    every_method, capsys, monkeypatch
+):
     monkeypatch.setattr("logitbank.stages.project.dvc_cache.out_of_date", lambda _: [])
     trace = state_of(model("er", 1))["patches"][0].numpy().tobytes()
     set_params(methods=["er"])
