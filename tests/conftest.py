@@ -34,6 +34,7 @@ from logitbank.cache.bank import Bank
 from logitbank.pipeline.generation import endpoint_client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.methods import METHODS, TRANSFER
+from logitbank.pipeline.report import figures
 from logitbank.pipeline.scoring.agreement import Agreement
 
 # A test that uses one of these fixtures, however indirectly, gets the marker.
@@ -51,6 +52,7 @@ MARKED_FIXTURES = {
     },
     "network": {"checkout", "released"},
 }
+RENDER = figures._drawn
 LONGEST = "test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data"
 
 
@@ -87,9 +89,16 @@ def environment(tmp_path_factory):
             patch.delenv(name, raising=False)
         for module in ("dvc.utils.serialize", "dvc.utils.serialize._yaml"):
             patch.setattr(f"{module}.parse_yaml", parse_yaml_once)
+        # Rendering is most of a report's time. The figures are still put together.
+        patch.setattr(figures, "_drawn", lambda *_: figures.Drawing(b"", b""))
         # Or each collection walks through all of torch and transformers.
         gc.freeze()
         yield
+
+
+@pytest.fixture
+def rendered_figures(monkeypatch):
+    monkeypatch.setattr(figures, "_drawn", RENDER)
 
 
 @pytest.fixture(autouse=True)

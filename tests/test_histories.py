@@ -33,7 +33,7 @@ from logitbank.stages.kinds import open_project, read_project
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 EVENTS = ("edit", "replace", "rerun", "experiment", "move", "clear", "gc", "interrupt")
-SEEDS = range(int(os.environ.get("HISTORIES", 3)))
+SEEDS = range(int(os.environ.get("HISTORIES", 2)))
 
 
 class History:

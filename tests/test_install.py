@@ -33,7 +33,11 @@ def test_an_installed_package_runs_a_project(checkout, tmp_path, model_folder, m
     monkeypatch.setenv("PATH", str(venv / "bin"), prepend=os.pathsep)
     assert str(venv) in shell("python -c 'import logitbank.cache as c; print(c.__file__)'")
 
-    tasks = [make_task(tmp_path / f"task {n}", n) for n in range(2 if source == "wheel" else 1)]
+    if source == "git":
+        # pip has built the same wheel, so the project is run only once.
+        assert "--task" in shell("logitbank init --help")
+        return
+    tasks = [make_task(tmp_path / f"task {n}", n) for n in range(2)]
     listed = [word for task in tasks for word in ("--task", task)]
     shell(["logitbank", "init", "my project", *listed, "--teacher", model_folder("instructblip")])
     shrink(Path("my project"), model_folder("resnet"))

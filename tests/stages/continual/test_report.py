@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from helpers import edit_rows, noise_image, write_csv
-from projects import run_stages, set_params, start_project, step_of
+from projects import run, run_stages, set_params, start_project, step_of
 
 from logitbank.cache.store import Store
 from logitbank.pipeline.methods import METHODS
@@ -53,7 +53,8 @@ def test_the_page_is_whole_and_loads_nothing(every_method):
     assert set(table("all-differences").verdict) == {"too few seeds or frames"}
 
 
-def test_the_report_can_be_handed_on(project, tmp_path_factory):
+def test_the_report_can_be_handed_on(project, tmp_path_factory, rendered_figures):
+    assert run("report") == 0
     page = Path("results/report.html").read_text()
     assert str(tmp_path_factory.getbasetemp()) not in page
     set_up = table("set-up").value
