@@ -93,7 +93,7 @@ stages:
     deps:
       - work/inputs/code/evaluate.json
       - work/step-1/models
-      - work/step-1/train/rows
+      - work/step-1/totals.json
       - work/step-1/val/rows
       - work/step-1/test/rows
       - work/step-1/val/features
@@ -223,12 +223,12 @@ stages:
       - work/inputs/code/evaluate.json
       - work/step-1/models
       - work/step-2/models
-      - work/step-1/train/rows
+      - work/step-1/totals.json
       - work/step-1/val/rows
       - work/step-1/test/rows
       - work/step-1/val/features
       - work/step-1/test/features
-      - work/step-2/train/rows
+      - work/step-2/totals.json
       - work/step-2/val/rows
       - work/step-2/test/rows
       - work/step-2/val/features
@@ -363,17 +363,17 @@ stages:
       - work/inputs/code/evaluate.json
       - work/step-2/models
       - work/step-3/models
-      - work/step-1/train/rows
+      - work/step-1/totals.json
       - work/step-1/val/rows
       - work/step-1/test/rows
       - work/step-1/val/features
       - work/step-1/test/features
-      - work/step-2/train/rows
+      - work/step-2/totals.json
       - work/step-2/val/rows
       - work/step-2/test/rows
       - work/step-2/val/features
       - work/step-2/test/features
-      - work/step-3/train/rows
+      - work/step-3/totals.json
       - work/step-3/val/rows
       - work/step-3/test/rows
       - work/step-3/val/features

@@ -25,6 +25,7 @@ def released(tmp_path, monkeypatch):
     shutil.unpack_archive(archive, tmp_path / "released", filter="data")
     monkeypatch.chdir(tmp_path / "released")
     shell("git init --quiet")
+    assert run("write-dvc") == 0
     return tmp_path / "released"
 
 

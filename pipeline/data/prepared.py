@@ -36,7 +36,7 @@ class Prepared:
         splits = {name: in_split(task.rows, name) for name in SPLITS}
         floor = Floor.of(training)
         for name, rows in splits.items():
-            # Beside held-out rows, so that the floor can still guess once `train` is retired.
+            # Beside held-out rows, so that no later step needs the training rows for the floor.
             asked = sorted({row.question for row in rows if name != "train"} & {*floor.by_question})
             counts = {text: dict(sorted(floor.by_question[text].items())) for text in asked}
             _write_rows(self.rows_file(name), rows, training_answers=counts)
@@ -84,9 +84,7 @@ class Prepared:
         return self._read(self.totals_file).get("sizes") or sizes_of(self._rows_left())
 
     def floor_with(self, splits: Sequence[str]) -> Floor:
-        """From these splits' files. Without `train`, it knows only the held-out questions."""
-        if "train" in splits:
-            return Floor.of(self.rows("train"))
+        """It knows the questions that these held-out splits ask, and reads no training row."""
         floor = Floor(self.answer_counts())
         for split in splits:
             if (kept := self._read(self.rows_file(split)).get("training_answers")) is None:

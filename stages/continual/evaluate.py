@@ -24,7 +24,7 @@ class Evaluate(StepStage):
     def deps(self) -> list[Path]:
         deps = [step.models for step in self.step.so_far[-2:]]
         for step in self.step.so_far:
-            deps += map(step.rows_folder, step.splits)
+            deps += [step.prepared.totals_file, *map(step.rows_folder, step.held_out)]
             deps += [step.features(split).parent for split in step.held_out]
         return deps
 
@@ -39,11 +39,9 @@ class Evaluate(StepStage):
             for split in earlier.held_out
             if (rows := earlier.rows(split))
         }
-        floors = [own.prepared.floor_with(own.splits) for own in step.so_far]
-        floor, records = (
-            Floor.pooled(floors),
-            Records(floors=[], students=[], scores=[], forward=[]),
-        )
+        floors = [own.prepared.floor_with(own.held_out) for own in step.so_far]
+        floor = Floor.pooled(floors)
+        records = Records(floors=[], students=[], scores=[], forward=[])
         for (task, split), (rows, _) in held_out.items():
             # By this digest, the kept scores of a stopped method are known to be of these rows.
             where = {"task": task, "split": split, "of": self._digest_with(rows)}

@@ -60,7 +60,8 @@ def cache(teacher, bank, rows=ROWS, labels=LABELS, out=OUT):
     assert (store.keys, store.labels) == ([row.key for row in rows], list(labels))
     expected = true_scores(rows, labels, teacher.version)
     np.testing.assert_array_equal(store.read(store.keys, array="loss"), expected)
-    assert hits.scored == teacher.cells - before == expected.size - hits.reused
+    cells = len(set(store.keys)) * len(labels)
+    assert hits.scored == teacher.cells - before == cells - hits.reused
     return hits.scored
 
 

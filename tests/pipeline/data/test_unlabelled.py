@@ -55,7 +55,9 @@ def test_they_change_nothing_that_is_prepared_of_the_labelled_rows(task, capsys)
     assert (after.rows, after.listed_answers) == (before.rows, before.listed_answers)
     written = contents(Path("after"))
     assert b"secret" not in written.pop(Path("train/rows/unlabelled.json"))
-    assert written == contents(Path("before"))
+    earlier, totals = contents(Path("before")), Path("totals.json")
+    assert written | {totals: earlier[totals]} == earlier
+    assert prepared.answer_counts() == Prepared(Path("before")).answer_counts()
     assert origin_of([*after.split("train"), *after.unlabelled]) == origin(task, "train")
     assert run("check", task, "--json") == 0
     assert json.loads(capsys.readouterr().out)["splits"]["unlabelled"] == 2

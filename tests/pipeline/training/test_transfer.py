@@ -92,9 +92,14 @@ def knowing(rows):
 
 
 def test_the_student_becomes_as_good_or_as_bad_as_its_teacher(bank):
+    """With one head. A second one would take the sign of a wrong teacher upon itself."""
+
+    def with_one_head(run):
+        return replace(run, options=run.options.model_copy(update={"second_head": False}))
+
     unseen = made_up_task(0, count=200, seed=1)
     good, alone, bad = (
-        accuracy_on(unseen, taught_run(bank, *given).finished(bank))
+        accuracy_on(unseen, with_one_head(taught_run(bank, *given)).finished(bank))
         for given in (
             ("lmt-transfer", knowing),
             ("lmt-self",),

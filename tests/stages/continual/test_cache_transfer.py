@@ -106,8 +106,8 @@ def test_a_change_pays_only_for_what_it_touches(taught, capsys):
     assert "cache-transfer-2" in ran and "train-student-2" not in ran
     list_unlabelled("b", count=4, seed=1)
     ran, log = after()
-    new_image, cells = 1, 2 * 4 * len(read_task("b").answers())
-    assert (cells_scored(log), students_trained(log)) == (new_image + cells, [2])
+    new_image_and_view, cells = 2, 2 * 4 * len(read_task("b").answers())
+    assert (cells_scored(log), students_trained(log)) == (new_image_and_view + cells, [2])
 
 
 def test_gc_spares_all_that_a_run_needs_and_frees_a_teacher_that_is_gone(taught, model_folder):

@@ -114,7 +114,8 @@ def test_the_dvc_command_goes_on_after_ctrl_c_and_queues_an_experiment(two_steps
     assert run_dvc("checkout", "--force") == 0
 
     heads = shell("dvc exp show --csv").splitlines()[0].split(",")
-    assert all("val_" in head or "test_" in head for head in heads[5:13]), heads
+    first = heads.index("Executor") + 1 if "Executor" in heads else heads.index("State") + 1
+    assert all("val_" in head or "test_" in head for head in heads[first : first + 8]), heads
 
     # The queued run left its student of `lmt++` in the project's own bank.
     changes = "-S", "distill.alpha=0.5", "-S", "++options={ft:{rate_factor:0.5},lmt-self:{}}"

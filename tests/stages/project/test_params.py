@@ -57,9 +57,9 @@ def test_init_writes_every_setting_and_it_reads_back_the_same(preset):
     assert run("init", root, "--task", task, *(["--preset", preset] if preset else [])) == 0
     document = load_yaml(root / "params.yaml")
     if preset in LVLM_PRESETS:
-        project = lvlm.new_project(root, [task], None, [], preset)
+        project = lvlm.new_project(root, [task], None, [], preset, {})
     else:
-        project = continual.new_project(root, [task], None, [], [], preset)
+        project = continual.new_project(root, [task], None, [], [], preset, {})
         for method in project.methods:
             own, shared = (document["options"].get(n, {}) for n in (method.name, method.varies))
             assert {*own, *shared} == set(method.Options.model_fields), method.name
@@ -69,7 +69,7 @@ def test_init_writes_every_setting_and_it_reads_back_the_same(preset):
 
 def test_spellings_that_yaml_could_misread_stay_text():
     words = ["no", "yes", "on", "off", "y", "n", "true", "null", "~", "1", "1.0", "1:30"]
-    params = continual.new_project(Path(), [], None, [], [], None).params
+    params = continual.new_project(Path(), [], None, [], [], None, {}).params
     teacher = params.teacher.model_copy(update={"spellings": {word: word for word in words}})
     params = params.model_copy(update={"teacher": teacher})
     save_yaml(Path("params.yaml"), as_document(params))
