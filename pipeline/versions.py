@@ -19,7 +19,7 @@ VERSIONS = {
     "weights": 1,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
     "row-gradients": 1,  # the Fisher values of a student of the user's own
-    "evaluation": 3,
+    "evaluation": 4,
     "report": 4,
     # What each method adds to training.
     "ft": 1,
