@@ -45,7 +45,6 @@ class Features(Artifact):
     noun = "a features file"
 
     def __init__(self, path: Path | str) -> None:
-
         self.path = Path(path)
         if not self.path.is_file():
             raise DamageError(self.path, "is missing")

@@ -18,14 +18,14 @@ def accuracy(truth: Sequence[str], predicted: Sequence[str]) -> float:
 
 def macro_f1(truth: Sequence[str], predicted: Sequence[str]) -> float:
     """The mean F1 of the answers that occur in the truth or in the predictions."""
-    hits = Counter(true for true, guess in zip(truth, predicted, strict=True) if true == guess)
+    hits = _hits(truth, predicted)
     mentions = Counter(truth) + Counter(predicted)
     return fmean(2 * hits[answer] / count for answer, count in mentions.items())
 
 
 def balanced_accuracy(truth: Sequence[str], predicted: Sequence[str]) -> float:
     """The mean recall of the true answers, so that a rare one counts as much as a common one."""
-    hits = Counter(true for true, guess in zip(truth, predicted, strict=True) if true == guess)
+    hits = _hits(truth, predicted)
     return fmean(hits[answer] / count for answer, count in Counter(truth).items())
 
 
@@ -33,6 +33,10 @@ def token_f1(true: str, guess: str) -> float:
     """Of their words, as in SQuAD: without punctuation, and without articles."""
     ours, theirs = (Counter(_words(text)) for text in (guess, true))
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+
+
+def _hits(truth: Sequence[str], predicted: Sequence[str]) -> Counter[str]:
+    return Counter(true for true, guess in zip(truth, predicted, strict=True) if true == guess)
 
 
 def _words(text: str) -> list[str]:

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
+from logitbank.pipeline.data.marking import scores_on
 from logitbank.pipeline.data.rows import Row, grouped
 
 
@@ -37,6 +38,10 @@ class Floor:
         asked = {row.question for row in rows}
         best = {text: _commonest(self.by_question.get(text, {}), among) for text in asked}
         return [best[row.question] or otherwise for row in rows]
+
+    def scores(self, rows: Sequence[Row]) -> dict[str, Any] | None:
+        predicted = self.guesses(rows)
+        return {**scores_on(rows, predicted), "predictions": predicted} if rows else None
 
 
 def _commonest(counts: Mapping[str, int], among: Collection[str] | None) -> str:

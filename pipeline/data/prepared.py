@@ -9,7 +9,6 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.pipeline.data.floor import Floor
-from logitbank.pipeline.data.marking import scores_on
 from logitbank.pipeline.data.rows import SPLITS, UNLABELLED, Row, grouped, in_split
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.task import Task
@@ -32,9 +31,8 @@ class Prepared:
         return self.folder / split / "rows" / "rows.json"
 
     def write(self, task: Task) -> None:
-        training = task.split("train")
+        floor = Floor.of(task.split("train"))
         splits = {name: in_split(task.rows, name) for name in SPLITS}
-        floor = Floor.of(training)
         for name, rows in splits.items():
             # Beside held-out rows, so that no later step needs the training rows for the floor.
             asked = sorted({row.question for row in rows if name != "train"} & {*floor.by_question})
@@ -48,7 +46,7 @@ class Prepared:
         totals |= {"split": asdict(task.split_record), "sizes": sizes_of(task.with_unlabelled)}
         totals["declares_overlap"] = task.declares_overlap
         write_sealed(self.totals_file, totals, FORMAT_VERSION)
-        floors = {name: question_only_scores(training, splits[name]) for name in SPLITS[1:]}
+        floors = {name: floor.scores(splits[name]) for name in SPLITS[1:]}
         write_sealed(self.floors_file, floors, FORMAT_VERSION)
 
     def rows(self, split: str, images: Path = Path()) -> list[Row]:
@@ -130,5 +128,4 @@ def sizes_of(rows: Sequence[Row]) -> dict[str, dict[str, int]]:
 
 def question_only_scores(training: Sequence[Row], held_out: Sequence[Row]) -> dict[str, Any] | None:
     """The floor's scores, for one task by itself."""
-    predicted = Floor.of(training).guesses(held_out)
-    return {**scores_on(held_out, predicted), "predictions": predicted} if held_out else None
+    return Floor.of(training).scores(held_out)

@@ -28,9 +28,9 @@ TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
 # An optional second table, all of whose rows are unlabelled.
 UNLABELLED_TABLE = "unlabelled.csv"
 # In a task that `import` or `generate-qa` wrote.
+SOURCE_NOTE = "source.json"
 # In the source note: how a split that the table gives was once made.
 HOW_SPLIT = "how_split"
-SOURCE_NOTE = "source.json"
 # The rows that `import table` could not use.
 LEFT_OUT_TABLE = "left-out.csv"
 # A file of this name declares that the published split overlaps.

@@ -42,9 +42,11 @@ class Evaluate(StepStage):
         floors = [own.prepared.floor_with(own.held_out) for own in step.so_far]
         floor = Floor.pooled(floors)
         records = Records(floors=[], students=[], scores=[], forward=[])
+        trained_on = sorted(step.answer_counts().items())
         for (task, split), (rows, _) in held_out.items():
             # By this digest, the kept scores of a stopped method are known to be of these rows.
-            where = {"task": task, "split": split, "of": self._digest_with(rows)}
+            of = digest([trained_on, [[row.key, row.answer, *row.also_accepted] for row in rows]])
+            where = {"task": task, "split": split, "of": of}
             records["floors"].append(where | marked(rows, floor.guesses(rows)))
         for method, seed in self.project.runs:
             run, student = {"method": method.name, "seed": seed}, step.checkpoint(method.name, seed)
@@ -62,10 +64,6 @@ class Evaluate(StepStage):
                 before = scored(parent, *test)["accuracy"]
                 records["forward"].append({**run, "before": before, "blind": blind["accuracy"]})
         write_versioned(step.evaluation_file, records, FORMAT_VERSION)
-
-    def _digest_with(self, rows: Sequence[Row]) -> str:
-        trained_on = sorted(self.step.answer_counts().items())
-        return digest([trained_on, [[row.key, row.answer, *row.also_accepted] for row in rows]])
 
 
 def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> dict[str, Any]:

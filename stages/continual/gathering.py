@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import product, repeat
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from logitbank.pipeline.report.results import (
 from logitbank.stages.continual.overlap import split_records
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
-from logitbank.stages.continual.stopping import add_stopped_scores
+from logitbank.stages.continual.stopping import add_stopped_scores, place_of
 
 
 def gather_results(project: ContinualProject) -> Results:
@@ -52,7 +52,7 @@ def gather_results(project: ContinualProject) -> Results:
                 task = {"task": steps[record["task"] - 1].task.name}
                 measures += _measures(record, run | task)
                 if record["split"] == "test" and (rows := test_rows.get(record["task"])):
-                    floor = next(f for f in evaluation["floors"] if _place(f) == _place(record))
+                    floor = next(f for f in evaluation["floors"] if place_of(f) == place_of(record))
                     predictions += (
                         (*(run | task).values(), *p) for p in _said(record, floor, rows)
                     )
@@ -104,13 +104,9 @@ def _evaluation_of(step: Step) -> dict[str, Any]:
     if "floors" not in evaluation:
         evaluation["floors"] = [
             {"task": task, "split": split, **(step.so_far[task - 1].prepared.floor(split) or {})}
-            for task, split in dict.fromkeys(map(_place, evaluation["scores"]))
+            for task, split in dict.fromkeys((r["task"], r["split"]) for r in evaluation["scores"])
         ]
     return evaluation
-
-
-def _place(record: dict[str, Any]) -> tuple[int, str]:
-    return record["task"], record["split"]
 
 
 def _measures(record: dict[str, Any], where: dict[str, Any]) -> list[dict[str, Any]]:
@@ -122,8 +118,9 @@ def _measures(record: dict[str, Any], where: dict[str, Any]) -> list[dict[str, A
 def _said(
     record: dict[str, Any], floor: dict[str, Any], rows: Sequence[Row]
 ) -> Iterator[tuple[Any, ...]]:
-    chances = (record.get(name, repeat(None)) for name in ("probabilities", "answer_probabilities"))
-    lines = zip(rows, record["predictions"], floor["predictions"], *chances, strict=False)
+    unknown = [None] * len(rows)
+    chances = (record.get(name, unknown) for name in ("probabilities", "answer_probabilities"))
+    lines = zip(rows, record["predictions"], floor["predictions"], *chances, strict=True)
     for n, (row, own, guess, chance, of_answer) in enumerate(lines):
         said = row.image, row.question, row.truth_for(own), own
         beside = n, row.group, row.image_key, guess == row.truth_for(guess)

@@ -33,7 +33,8 @@ def results_in_orders(project: ContinualProject, count: int) -> list[Results]:
     ]
     with project.workers() as workers:
         found = {id(trial): results for trial, results in workers.map(_results, trials)}
-    return [replace(found[id(trial)], set_up=set_up(project)) for trial in trials]
+    settings = set_up(project)
+    return [replace(found[id(trial)], set_up=settings) for trial in trials]
 
 
 def _results(trial: Trial) -> Results:

@@ -56,9 +56,10 @@ def stopping(project: ContinualProject, methods: list[type[Method]]) -> Iterator
         yield
     except BaseException:
         save_yaml(PARAMS, document)
-        write_versioned(STOPPED, {"methods": earlier}, FORMAT_VERSION)
-        if not earlier:
-            STOPPED.unlink()
+        if earlier:
+            write_versioned(STOPPED, {"methods": earlier}, FORMAT_VERSION)
+        else:
+            STOPPED.unlink(missing_ok=True)
         print(f"{PARAMS} is as it was. Run `dvc repro`, which takes the students from the bank.")
         raise
 
@@ -75,7 +76,7 @@ def add_stopped_scores(
             places = _rows_of(evaluation)
             if kept["settings"] != _settings_of(step) or not places.items() <= kept["of"].items():
                 break
-            evaluation["scores"] += [own for own in kept["scores"] if _place(own) in places]
+            evaluation["scores"] += [own for own in kept["scores"] if place_of(own) in places]
             evaluation["forward"] += kept["forward"]
             stopped[name] = Stopped(record["keeps"], step.number)
     return stopped
@@ -107,9 +108,10 @@ def _read(project: ContinualProject) -> dict[str, Any]:
     return read_versioned(file, FORMAT_VERSION)["methods"] if file.exists() else {}
 
 
-def _place(record: dict[str, Any]) -> str:
+def place_of(record: dict[str, Any]) -> str:
+    """Which held-out rows a record of an evaluation is about."""
     return f"{record['task']} {record['split']}"
 
 
 def _rows_of(evaluation: Evaluation) -> dict[str, str | None]:
-    return {_place(own): own.get("of") for own in evaluation.get("floors", [])}
+    return {place_of(own): own.get("of") for own in evaluation.get("floors", [])}

@@ -32,12 +32,13 @@ def new_project(
     if len(seeds) > 1:
         raise LogitbankError("This preset takes one seed. Run others with `dvc exp run -S seed=1`.")
     entries: list[dict[str, str]] = []
+    read = []
     for folder in tasks:
         require_images(folder, "A VLM needs them.")
-        taken = [entry["name"] for entry in entries]
-        entries.append(scaffold.task_entry(root, read_task(folder), taken, "all"))
+        read.append(task := read_task(folder))
+        entries.append(scaffold.task_entry(root, task, [e["name"] for e in entries], "all"))
     if tasks:
-        main, *others = map(read_task, tasks)
+        main, *others = read
         require_boxes(main.split("train"))
         boxes_of(main.split("test") + main.split("train"))
         boxes_of([row for task in others for row in as_outside(task, main).rows])

@@ -17,6 +17,7 @@ from helpers import (
 from projects import run
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline import api
 from logitbank.pipeline.data.leaks import require_no_leaks
@@ -57,7 +58,9 @@ def test_they_change_nothing_that_is_prepared_of_the_labelled_rows(task, capsys)
     assert b"secret" not in written.pop(Path("train/rows/unlabelled.json"))
     earlier, totals = contents(Path("before")), Path("totals.json")
     assert written | {totals: earlier[totals]} == earlier
-    assert prepared.answer_counts() == Prepared(Path("before")).answer_counts()
+    old, new = (read_json(Path(name, totals)) for name in ("before", "after"))
+    assert new["sizes"].pop("unlabelled")["rows"] == 2
+    assert new | {"checksum": old["checksum"]} == old
     assert origin_of([*after.split("train"), *after.unlabelled]) == origin(task, "train")
     assert run("check", task, "--json") == 0
     assert json.loads(capsys.readouterr().out)["splits"]["unlabelled"] == 2
