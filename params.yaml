@@ -17,6 +17,8 @@ seeds: [0, 1, 2]
 teacher: # a change here scores the rows again
   model: "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3" # a hub name, a folder, a store, or a file in teachers/
   prompt: "Question: {question} Short answer:"
+  top: null # scores only each row's K best answers
+  candidates: "all" # all or question; question scores only the answers that go with a row's question
   precision: "float32" # float32, bfloat16 or int8; only float32 is exact
   image_tokens: null # the most for an image, with Qwen-VL
   fitted: null # true fits heads on its states, as an image encoder always needs
@@ -27,6 +29,8 @@ transfer: # for lmt-transfer and lmt-self, which do not use `teacher`
   teachers: # they share the weight by their accuracies
     - model: "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e" # a hub name, a folder, a store, or a file in teachers/
       prompt: "Question: {question} Short answer:"
+      top: null # scores only each row's K best answers
+      candidates: "all" # all or question; question scores only the answers that go with a row's question
       precision: "float32" # float32, bfloat16 or int8; only float32 is exact
       image_tokens: null # the most for an image, with Qwen-VL
       fitted: # true fits heads on its states, as an image encoder always needs
@@ -93,5 +97,5 @@ options: # a method not listed has its defaults
   ft:
     rate_factor: 0.1
 compute: # a change reruns nothing
-  workers: 1
+  workers: null # null trains students on every core
   scheduler: null

@@ -14,10 +14,10 @@ import numpy as np
 from scipy.special import log_softmax
 
 from logitbank.cache.store import Store
+from logitbank.pipeline.data.candidates import FEWEST_FRAMES, Candidates
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import Row, grouped, in_fixed_order
 from logitbank.pipeline.settings import DistillSettings
-from logitbank.pipeline.training.candidates import FEWEST_FRAMES, Candidates
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.stages.project.params import load_yaml
 

@@ -21,6 +21,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.scoring.jobs import has_gpu
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.teachers.base import CallSize
 
@@ -65,7 +66,9 @@ def measure(count: int, answers: int) -> str:
         memory, times = PeakMemory(), []
         for _ in ("first", "cached"):
             started = time.perf_counter()
-            cache_scores(FreeTeacher(), rows, labels, folder / "store", Bank(folder / "bank"))
+            cache_scores(
+                TeacherPass(FreeTeacher(), rows, labels), folder / "store", Bank(folder / "bank")
+            )
             times.append(time.perf_counter() - started)
 
         dvc = [sys.executable, "-m", "dvc"]

@@ -58,6 +58,7 @@ class Bank:
         self.lease = Lease(self.root / "locks")
         self._project: Path | None = None
         self._used: set[str] = set()
+        self._partitions: dict[str, Partition] = {}
         try:
             read_sealed(self.root / MARKER, FORMAT_VERSION)
         except DamageError:
@@ -94,6 +95,13 @@ class Bank:
         return [
             self._partition(folder.name) for folder in sorted(self.root.glob(f"cells/{KEY_GLOB}/"))
         ]
+
+    def compact(self, partition: Partition, since: int = 0) -> None:
+        """Merge its small shards from this place on, unless another process may be reading them."""
+        if self.writable and partition.is_scattered(since):
+            with self.lease.freeing() as leased:
+                if partition.folder.name not in leased:
+                    partition.compact(since)
 
     def run(self, key: str) -> Path:
         """Where the checkpoint of a finished training run is kept."""
@@ -140,8 +148,11 @@ class Bank:
             write_bytes(self.root / ".gitignore", b"*\n")
 
     def _partition(self, fingerprint: str) -> Partition:
-        lock = self.root / "locks" / fingerprint if self.writable else None
-        return Partition(self.root / "cells" / fingerprint, lock)
+        if fingerprint not in self._partitions:
+            folder = self.root / "cells" / fingerprint
+            lock = self.root / "locks" / fingerprint if self.writable else None
+            self._partitions[fingerprint] = Partition(folder, lock, self.memo(folder))
+        return self._partitions[fingerprint]
 
     def _in_use(self, key: str) -> str:
         checked_key(key, self.root)

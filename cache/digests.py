@@ -21,8 +21,9 @@ class FileDigests:
     Size and mtime can be restored after an edit. The ctime cannot, so it is part of the key.
     """
 
-    def __init__(self, memo: Path | None, saves: bool = True) -> None:
-        self._memo = memo if saves else None
+    def __init__(self, memo: Path | None, saves: bool = True, forgets: bool = False) -> None:
+        """`forgets` is for a caller that meets every file, so that any other has gone."""
+        self._memo, self._forgets = memo if saves else None, forgets
         self._known: dict[str, str] = {}
         self._met: dict[str, str] = {}
         if memo:
@@ -48,8 +49,9 @@ class FileDigests:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._memo and self._met.keys() - self._known.keys():
-            write_sealed(self._memo, {"digests": self._known | self._met}, FORMAT_VERSION)
+        digests = self._met if self._forgets else self._known | self._met
+        if self._memo and digests != self._known:
+            write_sealed(self._memo, {"digests": digests}, FORMAT_VERSION)
 
 
 class DigestMemo(Protocol):

@@ -12,10 +12,12 @@ import numpy as np
 
 from logitbank.cache.artifact import Artifact
 from logitbank.cache.bank import Bank
+from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.files import publishing
 from logitbank.cache.full_disk import ShieldedFile
 from logitbank.cache.keys import checked_key, file_digest, key_array
+from logitbank.cache.row_file import RowFile
 from logitbank.cache.selection import Cells
 from logitbank.cache.software import Software
 from logitbank.cache.values import Values
@@ -27,7 +29,8 @@ MAGIC = b"logitbank.features"
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 LABELS, QUESTION_LABELS = ("patches",), ("question",)
 CHUNK_IMAGES = 64
-IN_MEMORY_BYTES = 2**30
+# A stage opens one file for each of its runs, and checks it once.
+_checked = FileDigests(None)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class QuestionCells:
 
 
 class Features(Artifact):
-    """Patch features by image key. A small file is read whole, and a large one as needed."""
+    """Patch features by image key. They are read as they are needed."""
 
     noun = "a features file"
 
@@ -49,7 +52,7 @@ class Features(Artifact):
         if not self.path.is_file():
             raise DamageError(self.path, "is missing")
         block = _user_block(self.path)
-        if block != _expected_block(self.path):
+        if block != _block_with(_checked.remembered(self.path, _content_digest)):
             _require_version(self.path)
             raise DamageError(self.path)
         self.checksum = block.split()[2].decode()
@@ -60,7 +63,7 @@ class Features(Artifact):
             self.keys: list[str] = file["image"].asstr()[:].tolist()
             patches = file["patches"]
             self.patches, self.width = map(int, patches.shape[1:])
-            self._values = patches[:] if patches.nbytes <= IN_MEMORY_BYTES else None
+            self._values = RowFile(self.path, patches.shape[1:], patches.id.get_offset())
             # The text encoder's description, and its features by question key, if there is one.
             self.text: dict[str, Any] = json.loads(file.attrs.get("text", "{}"))
             self.questions: dict[str, Values] = {}
@@ -104,7 +107,7 @@ class Features(Artifact):
         return {"fingerprint": self.fingerprint, "encoder": self.encoder, "shape": shape, **text}
 
     def positions(self, image_keys: Sequence[str]) -> list[int]:
-        if absent := set(image_keys) - self._position.keys():
+        if absent := {key for key in image_keys if key not in self._position}:
             raise LogitbankError(
                 f"{self.path} was made for other images: it lacks {len(absent)} of these. "
                 "Run `logitbank cache-features` for this task."
@@ -113,13 +116,7 @@ class Features(Artifact):
 
     def read(self, image_keys: Sequence[str]) -> Values:
         """Images × patches × width."""
-        positions = self.positions(image_keys)
-        if self._values is not None:
-            return self._values[positions]
-
-        with open_hdf5(self.path) as file:
-            patches = file["patches"]
-            return np.stack([patches[n] for n in positions])
+        return self._values[self.positions(image_keys)]
 
     def chunks(self) -> Iterator[tuple[list[str], Values]]:
         """Image keys and their features, shaped as the bank keeps them."""
@@ -171,7 +168,7 @@ def write_features(
                 file["question"] = key_array(questions.cells.keys)
                 file["question_features"] = values
         raw.seek(0)
-        raw.write(_expected_block(draft))
+        raw.write(_block_with(_content_digest(draft)))
         raw.require_written()
 
 
@@ -180,9 +177,12 @@ def _user_block(path: Path) -> bytes:
         return file.read(USER_BLOCK)
 
 
-def _expected_block(path: Path) -> bytes:
-    line = b"%s %d %s\n" % (MAGIC, FORMAT_VERSION, file_digest(path, skip=USER_BLOCK).encode())
-    return line.ljust(USER_BLOCK, b"\0")
+def _content_digest(path: Path) -> str:
+    return file_digest(path, skip=USER_BLOCK)
+
+
+def _block_with(digest: str) -> bytes:
+    return (b"%s %d %s\n" % (MAGIC, FORMAT_VERSION, digest.encode())).ljust(USER_BLOCK, b"\0")
 
 
 def _require_version(path: Path) -> None:

@@ -156,8 +156,26 @@ def keep_only(folder: Path, members: Collection[Path]) -> None:
             remove(path)
 
 
+def share(source: Path, target: Path) -> None:
+    """Give a file a second name, and make it read-only. Another disk gets a copy."""
+    try:
+        source.chmod(source.stat().st_mode & ~0o222)
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def unshare(path: Path) -> None:
+    """Give each file here bytes of its own, so that damage to it spares its other names."""
+    for file in [path, *path.rglob("*")]:
+        if file.is_file() and file.stat().st_nlink > 1:
+            with publishing(file) as draft:
+                shutil.copyfile(file, draft)
+
+
 def size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+    files = path.rglob("*") if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def is_abandoned(scratch: Path) -> bool:

@@ -1,76 +1,101 @@
 """An index of where some rows × labels lie among a partition's shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from logitbank.cache.keys import key_array
 from logitbank.cache.shard import Shard
+from logitbank.cache.shortlist import Known, Shortlist
 from logitbank.cache.software import Software, software
-from logitbank.cache.values import Values
+from logitbank.cache.sparse import spans
+from logitbank.cache.values import Positions, Values, row_blocks
+
+Labels = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Misses:
-    """Rows, by their first position in the selection, that all lack the same labels."""
+    """Rows, by their first position in the selection, that lack cells among these labels."""
 
-    positions: NDArray[np.intp]
-    labels: tuple[str, ...]
+    positions: Positions
+    labels: Labels
+    cells: int  # to be scored
+    # Whether the rows may differ in what they lack, which `Selection.known` then tells.
+    is_ragged: bool = False
 
 
 class Selection:
-    """Takes memory for each row, but none for each cell."""
+    """Takes memory for each row, but none for each cell. A `shortlist` asks for only some cells."""
 
-    def __init__(self, shards: Sequence[Shard], keys: Sequence[str], labels: Sequence[str]):
-        self.keys, self.labels = keys, tuple(labels)
-        self._shards = shards
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        keys: Sequence[str],
+        labels: Sequence[str],
+        shortlist: Shortlist | None = None,
+    ) -> None:
+        self.keys, self.labels, self.shortlist = keys, tuple(labels), shortlist
+        self._shards, self._columns = shards, cache(_columns)
         # A slot stands for one distinct key, so duplicated rows are scored once.
         distinct, self._first, self._slot = np.unique(
             key_array(keys), return_index=True, return_inverse=True
         )
-        # Rows that lack the same labels share one entry of `_lacking`.
+        # Rows that lack the same labels, sparse shards aside, share one entry of `_lacking`.
         self._lacking = [frozenset(labels)]
         self._lack = np.zeros(len(distinct), np.intp)
+        self._in_sparse, self._settled = np.zeros((2, len(distinct)), bool)
+        left_by = cache(partial(_left_by, self._lacking))
         entries = [np.empty((3, 0), np.int32)]
         for number, shard in enumerate(shards if len(distinct) else []):
-            slots = np.searchsorted(distinct, shard.keys).clip(max=len(distinct) - 1)
-            offsets = np.flatnonzero(distinct[slots] == shard.keys)
-            self._note(slots[offsets], shard.labels)
-            entries.append(np.array([slots[offsets], [number] * len(offsets), offsets], np.int32))
+            slots = np.minimum(np.searchsorted(distinct, shard.keys), len(distinct) - 1)
+            if not len(offsets := np.flatnonzero(distinct[slots] == shard.keys)):
+                continue
+            slots, before = slots[offsets], self._lack[slots[offsets]]
+            if shard.is_sparse:
+                self._note_sparse(shard, slots, offsets)
+            else:
+                for n in set(before.tolist()):
+                    self._lack[slots[before == n]] = left_by(n, shard.labels)
+            entries.append(np.array([slots, np.full_like(slots, number), offsets], np.int32))
         merged = np.concatenate(entries, axis=1)
         self._entry_slot, self._entry_shard, self._entry_offset = merged[:, merged[0].argsort()]
 
     def misses(self) -> list[Misses]:
-        return [
-            Misses(
-                np.sort(self._first[self._lack == n]),
-                tuple(filter(lacking.__contains__, self.labels)),
-            )
-            for n in np.unique(self._lack)
-            if (lacking := self._lacking[n])
-        ]
+        return self._misses
+
+    def cell_count(self) -> int:
+        """Of those that are wanted. Rows that repeat each other have one cell between them."""
+        width, wanted = len(self.labels), self.shortlist or Shortlist()
+        counts = np.full(len(self._first), width)
+        if wanted.candidates:
+            for block in row_blocks(len(counts), width):
+                counts[block] = wanted.candidates(self._first[block]).sum(1)
+        return int(np.where(counts < width, counts, min(width, wanted.top or width)).sum())
 
     def seconds(self) -> float | None:
         """What these cells cost to score, if that is known for all of them."""
-        total, wanted = 0.0, set(self.labels)
+        total = 0.0
         for number, rows in zip(*np.unique(self._entry_shard, return_counts=True), strict=True):
             shard = self._shards[number]
-            share = (
-                rows * len(wanted.intersection(shard.labels)) / (shard.shape[0] * shard.shape[1])
-            )
+            columns = np.count_nonzero(self._columns(shard.labels, self.labels) >= 0)
+            share = rows * columns / (len(shard.keys) * len(shard.labels))
             if share and shard.seconds is None:
                 return None
             total += float(share) * (shard.seconds or 0)
         return total
 
-    def banked(self) -> tuple[NDArray[np.intp], tuple[str, ...]]:
+    def banked(self) -> tuple[Positions, Labels]:
         """The positions of some rows that have cells, and the labels that they all have."""
         for n in np.unique(self._lack):
             if labels := tuple(label for label in self.labels if label not in self._lacking[n]):
                 return self._first[self._lack == n], labels
-        return self._first[:0], ()
+        if not len(first := self._first[self._in_sparse][:1]):
+            return first, ()
+        scored = np.flatnonzero(~np.isnan(self.known(first).values[0]))
+        return first, tuple(self.labels[n] for n in scored)
 
     def software(self) -> list[Software]:
         """Each set of releases that scored some of these rows."""
@@ -78,35 +103,99 @@ class Selection:
         return [*{tuple(sorted(releases.items())): releases for releases in used}.values()]
 
     def read(self, start: int = 0, stop: int | None = None) -> Values:
-        """The cells of a range of rows, all of which must be present."""
-        slots = self._slot[start:stop].astype(np.int32)
-        if any(self._lacking[n] for n in np.unique(self._lack[slots])):
+        """A range of rows, all of whose cells must be present. Those off a shortlist are inf."""
+        positions = np.arange(*slice(start, stop).indices(len(self.keys)))
+        if self.shortlist:
+            return self.known(positions).shortlisted()[0]
+        values = self._values(positions, self.labels)
+        is_doubtful = any(self._lacking[n] for n in np.unique(self._lack[self._slot[positions]]))
+        if is_doubtful and np.isnan(values).any():
             raise LookupError("the bank lacks some of these cells")
-        first = np.searchsorted(self._entry_slot, slots, "left")
-        counts = np.searchsorted(self._entry_slot, slots, "right") - first
-        rows = np.repeat(np.arange(len(slots)), counts)
-        entries = np.arange(len(rows)) + np.repeat(first - (counts.cumsum() - counts), counts)
-        numbers = self._entry_shard[entries]
-
-        column = {label: n for n, label in enumerate(self.labels)}
-        cell_shape = self._shards[numbers[0]].shape[2:]
-        values = np.full((len(slots), len(column), *cell_shape), np.nan, np.float32)
-        # Newest first, so that the first value written is the one left standing.
-        for number in np.unique(numbers)[::-1]:
-            shard, here = self._shards[number], numbers == number
-            source = [n for n, label in enumerate(shard.labels) if label in column]
-            target = np.array([column[shard.labels[n]] for n in source], np.intp)
-            block = shard.rows(self._entry_offset[entries[here]])
-            values[np.ix_(rows[here], target)] = block[:, source]
         return values
 
-    def _note(self, slots: NDArray[np.intp], labels: Sequence[str]) -> None:
-        before = self._lack[slots]
-        for n in np.unique(before):
-            left = self._lacking[n].difference(labels)
-            if left not in self._lacking:
-                self._lacking.append(left)
-            self._lack[slots[before == n]] = self._lacking.index(left)
+    def known(self, positions: Positions, labels: Labels | None = None) -> Known:
+        labels = labels or self.labels
+        floors = np.full((len(positions), len(labels)), -np.inf, np.float32)
+        for shard, rows, offsets in self._entries(positions):
+            if shard.is_sparse:
+                own = np.full(len(positions), -np.inf, np.float32)
+                np.maximum.at(own, rows, shard.sparse.floors[offsets])
+                is_covered = self._columns(labels, shard.labels) >= 0
+                np.maximum(floors, own[:, None], where=is_covered, out=floors)
+        wanted = self.shortlist or Shortlist()
+        return Known.of(self._values(positions, labels), floors, wanted, positions)
+
+    @cached_property
+    def _misses(self) -> list[Misses]:
+        found = []
+        for n in np.unique(self._lack):
+            slots = (self._lack == n) & ~self._settled
+            if not (self._lacking[n] and slots.any()):
+                continue
+            positions = np.sort(self._first[slots])
+            labels = tuple(filter(self._lacking[n].__contains__, self.labels))
+            if self.shortlist or self._in_sparse[slots].any():
+                found.append(self._ragged(positions, self.labels if self.shortlist else labels))
+            else:
+                found.append(Misses(positions, labels, len(positions) * len(labels)))
+        return [miss for miss in found if miss.cells]
+
+    def _ragged(self, positions: Positions, labels: Labels) -> Misses:
+        blocks = (positions[block] for block in row_blocks(len(positions), len(labels)))
+        counts = np.concatenate([self.known(some, labels).counts_to_score() for some in blocks])
+        return Misses(positions[counts > 0], labels, int(counts.sum()), is_ragged=True)
+
+    def _note_sparse(self, shard: Shard, slots: Positions, offsets: Positions) -> None:
+        """Rows that were searched for just this need not be looked at cell by cell."""
+        self._in_sparse[slots], wanted = True, self.shortlist
+        if wanted and wanted.top and not wanted.candidates and shard.labels == self.labels:
+            cells = shard.sparse[offsets]
+            certain = cells.rows[cells.values <= cells.floors[cells.rows]]
+            self._settled[slots[np.bincount(certain, minlength=len(slots)) >= wanted.top]] = True
+
+    def _values(self, positions: Positions, labels: Labels) -> Values:
+        """NaN where the bank has none."""
+        entries = list(self._entries(positions))
+        cell_shape = entries[0][0].shape[2:] if entries else ()
+        values = np.full((len(positions), len(labels), *cell_shape), np.nan, np.float32)
+        # Newest first, so that the first value written is the one left standing.
+        for shard, rows, offsets in reversed(entries):
+            columns = self._columns(shard.labels, labels)
+            if shard.is_sparse:
+                cells = shard.sparse[offsets]
+                wanted = np.flatnonzero(columns[cells.columns] >= 0)[::-1]
+                places = rows[cells.rows[wanted]], columns[cells.columns[wanted]]
+                values[places] = cells.values[wanted]
+            elif shard.labels == labels:
+                values[rows] = shard.rows(offsets)
+            elif len(source := np.flatnonzero(columns >= 0)):
+                values[np.ix_(rows, columns[source])] = shard.rows(offsets)[:, source]
+        return values
+
+    def _entries(self, positions: Positions) -> Iterator[tuple[Shard, Positions, Positions]]:
+        """Each shard that has some of the rows, with their places in `positions` and in it."""
+        slots = self._slot[positions].astype(np.int32)
+        first = np.searchsorted(self._entry_slot, slots, "left")
+        counts = np.searchsorted(self._entry_slot, slots, "right") - first
+        rows, entries = np.repeat(np.arange(len(slots)), counts), spans(first, counts)
+        numbers, offsets = self._entry_shard[entries], self._entry_offset[entries].astype(np.intp)
+        order = np.lexsort([offsets, numbers])
+        distinct, starts = np.unique(numbers[order], return_index=True)
+        for number, own in zip(distinct, np.split(order, starts[1:]), strict=False):
+            yield self._shards[number], rows[own], offsets[own]
+
+
+def _columns(labels: Labels, among: Labels) -> Positions:
+    """The column of each label, or -1."""
+    column = {label: n for n, label in enumerate(among)}
+    return np.array([column.get(label, -1) for label in labels], np.intp)
+
+
+def _left_by(lacking: list[frozenset[str]], entry: int, labels: Labels) -> int:
+    """The entry for what is still lacking once these labels are there. It is added if new."""
+    if (left := lacking[entry].difference(labels)) not in lacking:
+        lacking.append(left)
+    return lacking.index(left)
 
 
 @dataclass(frozen=True)
@@ -116,6 +205,7 @@ class LooseCells:
     keys: Sequence[str]
     labels: Sequence[str]
     rows: Callable[[slice], Values]
+    shortlist = None
 
     def read(self, start: int = 0, stop: int | None = None) -> Values:
         return self.rows(slice(start, stop))

@@ -23,16 +23,19 @@ from logitbank.cache.files import (
 )
 from logitbank.cache.keys import checked_key, digest, key_array
 from logitbank.cache.partition import Partition
-from logitbank.cache.selection import Cells
+from logitbank.cache.selection import Cells, Selection
+from logitbank.cache.shortlist import Shortlist
 from logitbank.cache.software import Software
-from logitbank.cache.values import Values, inverse
+from logitbank.cache.sparse import SparseCells
+from logitbank.cache.values import Mask, Positions, Values, inverse
 
 if TYPE_CHECKING:
     # Imported late: it takes longer than all else in a run that finds its store up to date.
     import zarr
 
 FORMAT = "logitbank.store"
-FORMAT_VERSION = 1
+# A store is of version 1 unless it has a shortlist, whose infinities 0.1.0 would train on.
+FORMAT_VERSION = 2
 ROOT = "zarr.json"
 CHUNK_CELLS = 2**20
 # In a VLM's partition, the key of the row that has the number of tokens in each answer.
@@ -43,7 +46,7 @@ ATTRIBUTES = {"format_version", "fingerprint", "quantity", "files", "checksum"}
 class Store(Artifact):
     """A published store. Each file is checked against its checksum before it is read."""
 
-    noun, members = "a store", frozenset({ROOT, "row", "label", "logits", "loss"})
+    noun, members = "a store", frozenset({ROOT, "row", "label", "logits", "loss", "floor"})
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -65,6 +68,8 @@ class Store(Artifact):
         self.quantity: str = attributes["quantity"]
         self.accuracy: float = attributes["accuracy"]
         self.tokens: dict[str, int] = attributes["tokens"]
+        # `top` and `candidates`, if only some answers were scored. The others have an infinite V.
+        self.shortlist: dict[str, Any] = attributes.get("shortlist", {})
 
     @cached_property
     def keys(self) -> list[str]:
@@ -92,7 +97,30 @@ class Store(Artifact):
     def add_to(self, bank: Bank, origin: str) -> None:
         partition = bank.partition(self.fingerprint)
         keep_token_counts(self.tokens, partition)
-        partition.adopt(self.keys, self.labels, self.whole_chunks(), origin, self.software)
+        if not self.shortlist:
+            partition.adopt(self.keys, self.labels, self.whole_chunks(), origin, self.software)
+            return
+        cells, width = self.sparse(), len(self.labels)
+
+        def candidates(rows: Positions) -> Mask:
+            own = cells[rows]
+            return np.isfinite(own.spread(width, np.inf)) | np.isfinite(own.floors)[:, None]
+
+        has_candidates = "candidates" in self.shortlist
+        wanted = Shortlist(self.shortlist.get("top"), candidates if has_candidates else None)
+        partition.adopt(self.keys, self.labels, [(self.keys, cells)], origin, self.software, wanted)
+
+    def cell_count(self) -> int:
+        return self.sparse().size if self.shortlist else len(self.keys) * len(self.labels)
+
+    def sparse(self) -> SparseCells:
+        """Of a store with a shortlist, the V that it has."""
+        self.verify()
+        floors, parts, start = self._whole("floor"), [], 0
+        for _, values in self.whole_chunks():
+            own = floors[start : (start := start + len(values))]
+            parts.append(SparseCells.of(values, np.isfinite(values), own))
+        return SparseCells.joined(parts)
 
     def read(
         self, keys: Sequence[str], labels: Sequence[str] | None = None, array: str = "logits"
@@ -119,7 +147,7 @@ class Store(Artifact):
         self, rows: NDArray[np.intp], labels: Sequence[str], array: str
     ) -> Iterator[tuple[NDArray[np.intp], Values]]:
         """For each chunk in turn: the places in `rows` of those that it has, and their values."""
-        columns, height = self._columns(labels), self._array(array).chunks[0]
+        columns, height = self.columns(labels), self._array(array).chunks[0]
         order = np.argsort(rows // height, kind="stable")
         numbers, starts = np.unique(rows[order] // height, return_index=True)
         for number, places in zip(numbers, np.split(order, starts[1:]), strict=False):
@@ -135,7 +163,7 @@ class Store(Artifact):
                 continue
             yield self.keys[start : start + height], values
 
-    def _columns(self, labels: Sequence[str]) -> list[int]:
+    def columns(self, labels: Sequence[str]) -> list[int]:
         column = {label: n for n, label in enumerate(self.labels)}
         if absent := [label for label in labels if label not in column]:
             raise LogitbankError(
@@ -209,11 +237,20 @@ def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
             name: create(name, ["row", "label"], shape=(rows, columns), **layout)
             for name in sorted({quantity, "logits"})
         }
+        floors = np.empty(rows, np.float32)
         for start in range(0, rows, height):
-            values = cells.read(start, start + height)
+            block = slice(start, min(start + height, rows))
+            if isinstance(cells, Selection) and cells.shortlist:
+                values, floors[block] = cells.known(np.r_[block]).shortlisted()
+            else:
+                values = cells.read(block.start, block.stop)
             for name, array in arrays.items():
-                array[start : start + height] = values if name == quantity else inverse(values)
-        _seal(draft, {**about, "software": cells.software()})
+                array[block] = values if name == quantity else inverse(values)
+        more: dict[str, Any] = {"format_version": 1, "software": cells.software()}
+        if cells.shortlist:
+            create("floor", ["row"], shape=rows, **layout | {"chunks": (rows,)})[:] = floors
+            more |= {"format_version": FORMAT_VERSION, "shortlist": cells.shortlist.settings}
+        _seal(draft, {**about, **more})
 
 
 def _seal(draft: Path, attributes: Mapping[str, Any]) -> None:
@@ -225,11 +262,6 @@ def _seal(draft: Path, attributes: Mapping[str, Any]) -> None:
     root = read_json(draft / ROOT)
     files = checksums(draft)
     del files[ROOT]
-    root["attributes"] = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        **attributes,
-        "files": files,
-    }
+    root["attributes"] = {"format": FORMAT, **attributes, "files": files}
     root["attributes"]["checksum"] = digest(root)
     (draft / ROOT).write_text(json.dumps(root, indent=1, sort_keys=True))

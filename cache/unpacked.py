@@ -1,51 +1,58 @@
-"""A store's rows, unpacked onto disk so that each can be read by itself, in any order."""
+"""A store's rows, unpacked so that each can be read by itself, in any order."""
 
-import os
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from logitbank.cache.files import scratch_in
 from logitbank.cache.full_disk import room_for
+from logitbank.cache.row_file import RowFile
 from logitbank.cache.store import Store
-from logitbank.cache.values import Values
+from logitbank.cache.values import Positions, Values, inverse
 
 
 class UnpackedRows:
-    """It holds one number for each row in memory. Its file goes when it does.
+    """In a file under `folder`, which goes when this does.
 
     A copy in another process, forked or pickled, reads the same file.
     """
 
     def __init__(
-        self, store: Store, keys: Sequence[str], labels: Sequence[str], array: str, folder: Path
+        self, store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path
     ) -> None:
-        rows = store.positions(keys)
         wanted, self._places = np.unique(rows, return_inverse=True)
-        self._width, self._descriptor = len(labels), -1
         cleanup = ExitStack()
         weakref.finalize(self, cleanup.close)
         with room_for(folder):
-            self._path = cleanup.enter_context(scratch_in(folder, "rows")) / "values"
-            with self._path.open("wb") as file:
+            path = cleanup.enter_context(scratch_in(folder, "rows")) / "values"
+            with path.open("wb") as file:
                 for _, values in store.read_by_chunk(wanted, labels, array):
                     file.write(np.ascontiguousarray(values).data)
+        self._file = RowFile(path, [len(labels)])
 
-    def __len__(self) -> int:
-        return len(self._places)
+    def __getitem__(self, rows: Positions) -> Values:
+        return self._file[self._places[rows]]
 
-    def __getitem__(self, index: int) -> Values:
-        # Not by a memory map, whose pages would count against each worker.
-        if self._descriptor < 0:
-            self._descriptor = os.open(self._path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-        size = 4 * self._width
-        content = os.pread(self._descriptor, size, size * int(self._places[index]))
-        return np.frombuffer(bytearray(content), np.float32, self._width)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_descriptor": -1}
+class ShortlistedRows:
+    """A store with a shortlist has so few cells that they stay in memory."""
+
+    def __init__(self, store: Store, rows: Positions, labels: Sequence[str], array: str) -> None:
+        self._cells, self._width = store.sparse()[rows], len(store.labels)
+        self._columns, self._is_loss = np.array(store.columns(labels)), array == "loss"
+
+    def __getitem__(self, rows: Positions) -> Values:
+        loss = self._cells[rows].spread(self._width, np.inf).take(self._columns, axis=1)
+        return loss if self._is_loss else inverse(loss)
+
+
+def unpacked(
+    store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path
+) -> UnpackedRows | ShortlistedRows:
+    """These rows of the store, by their place in `rows`."""
+    if "top" in store.shortlist:
+        return ShortlistedRows(store, rows, labels, array)
+    return UnpackedRows(store, rows, labels, array, folder)

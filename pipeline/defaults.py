@@ -3,6 +3,7 @@
 from typing import Literal
 
 Precision = Literal["float32", "bfloat16", "int8"]
+CandidateChoice = Literal["all", "question"]
 TuningPrecision = Literal["float32", "bfloat16"]
 AdapterKind = Literal["none", "lora", "vp-lora"]
 # Of a grounding model. The first two read a VLM's replies, and the baselines the question alone.
@@ -12,7 +13,17 @@ Design = Literal[ReplyDesign, BaselineDesign]
 ConversationKind = Literal["conversation", "detailed description", "complex reasoning"]
 ConversationLayout = Literal["qwen-vl", "llava"]
 Split = Literal["train", "val", "test"]
-Benchmark = Literal["instructblip", "decoder", "epochs", "commands", "precisions", "compiled"]
+Benchmark = Literal[
+    "instructblip",
+    "decoder",
+    "top",
+    "second-prompt",
+    "epochs",
+    "commands",
+    "precisions",
+    "compiled",
+    "llama-cpp",
+]
 BenchmarkSize = Literal["tiny", "mid", "true"]
 DataSet = Literal[
     "endovis18",

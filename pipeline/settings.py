@@ -165,7 +165,21 @@ class FittedSettings(Settings):
     epochs: Count | None = Field(default=None, description="null is 24, or more for a small task")
 
 
-class TeacherChoice(Settings):
+class ShortlistSettings(Settings):
+    """Which of each row's answers a VLM scores."""
+
+    top: Count | None = Field(default=None, description="scores only each row's K best answers")
+    candidates: defaults.CandidateChoice = Field(
+        default="all", description="question scores only the answers that go with a row's question"
+    )
+
+    @property
+    def shortlist(self) -> dict[str, Any]:
+        """As a store records it."""
+        return self.model_dump(include={"top", "candidates"}, exclude_defaults=True)
+
+
+class TeacherChoice(ShortlistSettings):
     model: Text = Field(description="a hub name, a folder, a store, or a file in teachers/")
     prompt: Annotated[str, Field(pattern=r"\{(question|answer)\}")] = defaults.PROMPT
     precision: defaults.Precision = Field(default="float32", description="only float32 is exact")
@@ -210,7 +224,7 @@ class DistillSettings(Settings):
     transform: Literal["inverse", "negative", "normalised", "centred", "centred-by-question"] = (
         Field(default="inverse", description="from the VLM's loss V to logits")
     )
-    candidates: Literal["all", "question"] = Field(
+    candidates: defaults.CandidateChoice = Field(
         default="all", description="question keeps only the answers that go with a row's question"
     )
     calibrate: bool = Field(

@@ -41,6 +41,13 @@ ImageTokens = Annotated[
     int | None,
     Option(min=defaults.FEWEST_IMAGE_TOKENS, help="For Qwen-VL: the most tokens for an image."),
 ]
+Top = Annotated[
+    int | None, Option(min=1, metavar="K", help="Score only each row's K best answers, with a VLM.")
+]
+Candidates = Annotated[
+    defaults.CandidateChoice,
+    Option(help="question: score only the answers that training rows give to a row's question."),
+]
 Seed = Annotated[int, Option(min=0)]
 Epochs = Annotated[int | None, Option(min=1, show_default=False)]
 SettingList = Annotated[

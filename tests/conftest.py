@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import huggingface_hub.constants
 import pytest
 import tiny_models
+import torch
 from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, list_unlabelled, make_task
 from projects import (
     RECALLING,
@@ -91,6 +92,9 @@ def environment(tmp_path_factory):
             patch.setattr(f"{module}.parse_yaml", parse_yaml_once)
         # Rendering is most of a report's time. The figures are still put together.
         patch.setattr(figures, "_drawn", lambda *_: figures.Drawing(b"", b""))
+        # So that int8 is tested on any processor. It is slow on some, but the models are tiny.
+        capabilities = {**torch.cpu.get_capabilities(), "avx512_vnni": True}
+        patch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
         # Or each collection walks through all of torch and transformers.
         gc.freeze()
         yield

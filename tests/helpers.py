@@ -135,6 +135,7 @@ class KnownTeacher:
 def rewrite_keeping_size_and_date(path, content):
     before = path.stat()
     assert len(content) == before.st_size and content != path.read_bytes()
+    path.chmod(0o644)
     path.write_bytes(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
@@ -146,6 +147,7 @@ def flip_bit(path, where=0.5):
 
 
 def cut(path):
+    path.chmod(0o644)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 

@@ -16,6 +16,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.store import Store
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.loading import load_student
@@ -44,7 +45,7 @@ def test_a_store_of_version_1_reads(old):
 
 def test_a_bank_of_version_1_is_reused(old):
     teacher, out = KnownTeacher(Path("log")), Path("out.zarr")
-    assert cache_scores(teacher, ROWS, LABELS, out, Bank(old / "bank")).scored == 0
+    assert cache_scores(TeacherPass(teacher, ROWS, LABELS), out, Bank(old / "bank")).scored == 0
     loss = Store(out).read([row.key for row in ROWS], LABELS, "loss")
     np.testing.assert_array_equal(loss, true_scores(ROWS, LABELS))
 
@@ -71,7 +72,9 @@ def test_a_student_of_version_1_gives_its_logits_on_its_features(old):
         ("features.h5", Features.require_room),
         (
             "store.zarr/zarr.json",
-            lambda out: cache_scores(KnownTeacher(Path("log")), ROWS, LABELS, out, Bank("b")),
+            lambda out: cache_scores(
+                TeacherPass(KnownTeacher(Path("log")), ROWS, LABELS), out, Bank("b")
+            ),
         ),
     ],
 )

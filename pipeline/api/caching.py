@@ -19,10 +19,9 @@ from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.choosing import find_teacher, for_task, labels_for
-from logitbank.pipeline.scoring.filling import TeacherPass
+from logitbank.pipeline.scoring.choosing import find_teacher, for_task, labels_for, scoring_pass
 from logitbank.pipeline.scoring.tables import write_logits
-from logitbank.pipeline.settings import FittedSettings, checked
+from logitbank.pipeline.settings import FittedSettings, ShortlistSettings, checked
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.own import Function, OwnSpec
 from logitbank.pipeline.training.frozen_teachers import cache_pass
@@ -39,6 +38,8 @@ def cache_llm(
     precision: str = "float32",
     image_tokens: int | None = None,
     fitted: bool | Mapping[str, Any] = False,
+    top: int | None = None,
+    candidates: str = "all",
     bank: str | Path | None = None,
     workers: int = 1,
     scheduler: str | None = None,
@@ -48,13 +49,16 @@ def cache_llm(
     answers = list(map(str, answers))
     if not answers or len(set(answers)) < len(answers):
         raise LogitbankError("Give at least one answer, and no answer twice.")
+    wanted = checked(ShortlistSettings, {"top": top, "candidates": candidates}, source="the call")
     opened = Bank(bank)
     given = {} if fitted is True else fitted
     heads = None if given is False else checked(FittedSettings, given, source="`fitted`")
     found = find_teacher(model, prompt, precision, opened, fitted=heads, image_tokens=image_tokens)
-    found = for_task(found, [row for row in rows if row.split == "train" and row.answer])
+    train = [row for row in rows if row.split == "train" and row.answer]
+    found = for_task(found, train)
     with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
-        cache_pass(TeacherPass(spec, rows, labels_for(spec, answers)), Path(out), opened, pool)
+        cells = scoring_pass(spec, rows, labels_for(spec, answers), wanted, train)
+        cache_pass(cells, Path(out), opened, pool)
     return Store(out)
 
 

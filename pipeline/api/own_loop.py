@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
-from logitbank.cache.unpacked import UnpackedRows
+from logitbank.cache.unpacked import unpacked
 from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.settings import DistillSettings
 
@@ -41,7 +43,7 @@ class WithLogits:
         opened.require_writable()
         self.dataset = dataset
         self._teachers = [
-            UnpackedRows(store, keys, _labels(store, answers), array, opened.root)
+            unpacked(store, store.positions(keys), _labels(store, answers), array, opened.root)
             for store in (own if isinstance(own, Store) else Store(own) for own in stores)
         ]
 
@@ -59,7 +61,7 @@ class WithLogits:
             items = batched(indices)
         else:
             items = [self.dataset[index] for index in indices]
-        logits = ([from_numpy(teacher[index]) for index in indices] for teacher in self._teachers)
+        logits = (map(from_numpy, teacher[np.array(indices)]) for teacher in self._teachers)
         return list(zip(items, *logits, strict=True))
 
 

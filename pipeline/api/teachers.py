@@ -16,8 +16,8 @@ from logitbank.pipeline.scoring.choosing import (
     spelled_for,
     step_passes,
 )
-from logitbank.pipeline.scoring.filling import TeacherPass
-from logitbank.pipeline.settings import DistillSettings, TeacherChoice, checked
+from logitbank.pipeline.scoring.passes import TeacherPass
+from logitbank.pipeline.settings import DistillSettings, ShortlistSettings, TeacherChoice, checked
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.own import Function
 from logitbank.pipeline.training.frozen_teachers import cache_pass
@@ -38,15 +38,17 @@ class StepTeachers:
         self, teacher: AnyTeacher, answers: Iterable[str], reading: DistillSettings
     ) -> CachedTeacher:
         """Its scores for the training rows."""
-        return self._cached(self._found(teacher), sorted(answers), reading)
+        return self._cached(*self._found(teacher), sorted(answers), reading)[0]
 
     def on(self, teacher: AnyTeacher, rows: Sequence[Row]) -> tuple[CachedTeacher, Store]:
         """The same of a transfer teacher, and its scores for the transfer rows."""
-        spec, answers = self._found(teacher), self._tasks[-1].answers()
-        cached = self._cached(spec, answers, transfer_reading(spec.recipe["kind"]))
-        return cached, self._store(spec, rows, cached.store.labels, answers)
+        (spec, shortlist), answers = self._found(teacher), self._tasks[-1].answers()
+        cached, wanted = self._cached(
+            spec, shortlist, answers, transfer_reading(spec.recipe["kind"])
+        )
+        return cached, self._store(spec, wanted.on(rows), answers)
 
-    def _found(self, teacher: AnyTeacher) -> FrozenTeacher:
+    def _found(self, teacher: AnyTeacher) -> tuple[FrozenTeacher, ShortlistSettings]:
         if isinstance(teacher, Mapping):
             teacher = checked(TeacherChoice, teacher, source="a teacher's entry")
         if isinstance(teacher, TeacherChoice):
@@ -60,27 +62,28 @@ class StepTeachers:
             adapter.require_unseen(in_split(rows, "test"), trained, "test rows")
             if adapter.tuned_on(self._train):
                 adapter.require_unseen(self._val, trained, "val rows")
-        return for_task(spec, self._train)
+        shortlist = teacher if isinstance(teacher, TeacherChoice) else ShortlistSettings()
+        return for_task(spec, self._train), shortlist
 
     def _cached(
-        self, spec: FrozenTeacher, answers: Sequence[str], reading: DistillSettings
-    ) -> CachedTeacher:
-        spelled = {answer: answer for answer in answers}
-        passes = step_passes(spec, self._train, self._val, spelled)
-        store, *others = (self._store(spec, own.rows, own.labels, answers) for own in passes)
-        validation = (others[0], self._val) if others else None
-        return CachedTeacher(store, self._train, spelled, reading, validation)
-
-    def _store(
         self,
         spec: FrozenTeacher,
-        rows: Sequence[Row],
-        labels: Sequence[str],
+        shortlist: ShortlistSettings,
         answers: Sequence[str],
-    ) -> Store:
-        wanted, path = TeacherPass(spec, rows, labels), next(self._paths)
+        reading: DistillSettings,
+    ) -> tuple[CachedTeacher, TeacherPass]:
+        spelled = {answer: answer for answer in answers}
+        passes = step_passes(spec, self._train, self._val, spelled, shortlist)
+        store, *others = (self._store(spec, own, answers) for own in passes)
+        validation = (others[0], self._val) if others else None
+        return CachedTeacher(store, self._train, spelled, reading, validation), passes[0]
+
+    def _store(self, spec: FrozenTeacher, wanted: TeacherPass, answers: Sequence[str]) -> Store:
         if wanted.banked(self._bank).misses():
-            spec.check(rows, labels)
-        spelled = spelled_for(spec.answers, {answer: answer for answer in answers})
+            spec.check(wanted.rows, wanted.labels)
+        spelled, path = (
+            spelled_for(spec.answers, {name: name for name in answers}),
+            next(self._paths),
+        )
         cache_pass(wanted, path, self._bank, spellings=spelled)
         return Store(path)

@@ -8,22 +8,23 @@ import torch
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row, pieces
+from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.teachers.copied_cache_scorer import CopiedCacheScorer
-from logitbank.pipeline.vlm.answer_spans import Vocabulary
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.padding import PADDING, padded, summed
+from logitbank.pipeline.vlm.t5 import t5_vocabulary
 
 
 class LavisScorer:
     """InstructBLIP as LAVIS's `predict_class` runs it.
 
     The vision tower, Q-Former and encoder run once a question. The decoder then runs once for each
-    of the answers, which are padded to one length, on a copy of the encoder's output.
+    of the answers, on a copy of the encoder's output. Answers of one length go together, so that
+    nothing is padded, which is quicker than LAVIS itself.
     """
 
     def __init__(self, vlm: LoadedVlm, rows_at_once: int, pairs_at_once: int) -> None:
         self.vlm, self.rows_at_once, self.pairs_at_once = vlm, rows_at_once, pairs_at_once
-        self._vocabulary = Vocabulary(vlm.model.language_model.lm_head)
+        self._vocabulary = t5_vocabulary(vlm.model.language_model)
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         return np.concatenate(
@@ -46,21 +47,26 @@ class LavisScorer:
         embedded[:, : image.shape[1]] = image
         encoded = t5.encoder(inputs_embeds=embedded, attention_mask=inputs.attention_mask)[0]
 
-        targets = padded([self.vlm.tokenization.answer_tokens(a) for a in answers], model.device)
-        scale = t5.config.d_model**-0.5 if t5.config.scale_decoder_outputs else 1
-        losses = []
-        for pairs in torch.arange(len(rows) * len(answers)).split(self.pairs_at_once):
-            row, labels = pairs // len(answers), targets[pairs % len(answers)]
-            states = t5.decoder(
-                input_ids=t5.prepare_decoder_input_ids_from_labels(labels),
-                encoder_hidden_states=encoded[row],
-                encoder_attention_mask=inputs.attention_mask[row],
-                use_cache=False,
-            )[0]
-            # Padding is not projected onto the vocabulary.
-            real = labels != PADDING
-            losses.append(summed(self._vocabulary.losses(states[real] * scale, labels[real]), real))
-        return np.asarray(torch.cat(losses).view(len(rows), -1).cpu())
+        tokens = [self.vlm.tokenization.answer_tokens(answer) for answer in answers]
+        losses = encoded.new_zeros(len(rows), len(answers), dtype=torch.float32)
+        for length in set(map(len, tokens)):
+            alike = [n for n, own in enumerate(tokens) if len(own) == length]
+            columns, targets = (
+                send(own, model.device) for own in (alike, [tokens[n] for n in alike])
+            )
+            every = torch.arange(len(rows) * len(alike), device=model.device)
+            for pairs in every.split(self.pairs_at_once):
+                row, answer = pairs // len(alike), pairs % len(alike)
+                states = t5.decoder(
+                    input_ids=t5.prepare_decoder_input_ids_from_labels(targets[answer]),
+                    encoder_hidden_states=encoded[row],
+                    encoder_attention_mask=inputs.attention_mask[row],
+                    use_cache=False,
+                )[0]
+                losses[row, columns[answer]] = self._vocabulary.losses(states, targets[answer]).sum(
+                    1
+                )
+        return np.asarray(losses.cpu())
 
 
 def copied_caches(vlm: LoadedVlm, answers: int) -> dict[str, CopiedCacheScorer]:

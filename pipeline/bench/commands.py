@@ -24,6 +24,7 @@ from logitbank.pipeline.bench.workload import Workload, made_up_answers
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import PAPER_ANSWERS
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -116,7 +117,9 @@ def _cache_llm(model: Path, task: Path, answers: Sequence[str], root: Path) -> M
     with ThreadPoolExecutor(1) as pool:
         peak, started = pool.submit(watch), time.perf_counter()
         try:
-            cache_scores(spec, read_task(task, bank).rows, answers, task / "scores.zarr", bank)
+            cache_scores(
+                TeacherPass(spec, read_task(task, bank).rows, answers), task / "scores.zarr", bank
+            )
         finally:
             done.set()
         spent = time.perf_counter() - started

@@ -9,6 +9,7 @@ from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.runtime.device import seconds
+from logitbank.pipeline.runtime.int8 import has_quick_int8
 from logitbank.pipeline.runtime.onednn import pack_weights
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
@@ -17,11 +18,12 @@ from logitbank.pipeline.teachers.vlm import PRECISIONS, VlmSpec
 
 
 def precisions(work: Workload) -> Iterator[Figure]:
-    specs = [VlmSpec.find(work.decoder, precision=precision) for precision in PRECISIONS]
+    offered = [precision for precision in PRECISIONS if precision != "int8" or has_quick_int8()]
+    specs = [VlmSpec.find(work.decoder, precision=precision) for precision in offered]
     yield from _against_first(work, specs[0].name, {spec.precision: spec.load() for spec in specs})
     # Three copies at the true size would need 30 GB.
     size = "mid" if work.size == "true" else work.size
-    models = {p: InstructBlipScorer(loaded_instructblip(size, work.offline, p)) for p in PRECISIONS}
+    models = {p: InstructBlipScorer(loaded_instructblip(size, work.offline, p)) for p in offered}
     yield from _against_first(work, f"InstructBLIP ({size})", models)
 
 

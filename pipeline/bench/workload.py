@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, product
 from pathlib import Path
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.demo import DOMAINS, draw_task
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import read_task
@@ -44,10 +45,29 @@ class Workload:
     folder: Path
     size: str  # of InstructBLIP
     rounds: int
-    answers: Sequence[str]  # the longer list
+    labels: Sequence[str]  # the user's answers, if any
     decoder: str
     offline: bool  # a random T5 in place of flan-t5-base
     scale: int = 1  # multiplies the rows, which a GPU needs more of
+    task: Path | None = None  # whose rows and answers are searched, in place of made-up ones
+    gguf: Path | None = None  # the folder with the decoder-only model as llama.cpp reads it
+
+    @property
+    def answers(self) -> Sequence[str]:
+        """The longer list."""
+        return self.labels or made_up_answers(76)
+
+    def ggufs(self) -> tuple[Path, Path]:
+        """The language model's file, and the vision tower's."""
+        files = sorted(
+            self.gguf.glob("*.gguf") if self.gguf else [], key=lambda f: "mmproj" in f.name
+        )
+        if ["mmproj" in file.name for file in files] != [False, True]:
+            raise LogitbankError(
+                "Give --gguf a folder with two .gguf files, of which the vision tower's has "
+                "`mmproj` in its name. docs/speed.md says how to make them."
+            )
+        return files[0], files[1]
 
     def rows(self, frames: int, questions: int) -> list[Row]:
         """The rows of a task of its own, in `folder`."""

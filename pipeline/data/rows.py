@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -68,6 +68,12 @@ def tidy(text: str) -> str:
 def answer_name(text: str) -> str:
     """What an answer is known by, across tasks and spellings."""
     return tidy(text.lower().replace("_", " "))
+
+
+def answers_named(labels: Iterable[str], spellings: Mapping[str, str] | None = None) -> list[str]:
+    """The answer that each label stands for. `spellings` has some answers' labels."""
+    answers = {label: answer for answer, label in (spellings or {}).items()}
+    return [answers.get(label) or answer_name(label) for label in labels]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:

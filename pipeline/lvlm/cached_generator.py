@@ -17,9 +17,10 @@ from logitbank.pipeline.data.rows import Row, answer_name, pieces
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import TeacherPass, fill, note_origins
+from logitbank.pipeline.scoring.filling import fill, note_origins
 from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
 from logitbank.pipeline.scoring.jobs import loaded, unload
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter

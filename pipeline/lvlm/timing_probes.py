@@ -60,7 +60,7 @@ def seconds_to_ground(settings: GroundingSettings, grid: int, rows: Sequence[Row
 
 def _knowing(vlm: LoadedVlm, frames: Frames) -> ImageEncoder:
     images = ImageEncoder(vlm).of(frame[0] for frame in frames)
-    return ImageEncoder(vlm, {k: v.embeddings.float().cpu().numpy() for k, v in images.items()})
+    return ImageEncoder(vlm, {k: v.values for k, v in images.items()})
 
 
 def _warm(work: Callable[[], object]) -> float:

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.gpu import has_usable_gpu
+
 # cuBLAS multiplies no fewer rows, and only widths that divide by 8.
 FEWEST_ROWS = 32
 
@@ -17,7 +20,7 @@ class Int8Linear(nn.Linear):
         rounded, scales = _rounded(inputs.flatten(0, -2))
         if len(rounded) < FEWEST_ROWS:
             rounded = pad(rounded, (0, 0, 0, FEWEST_ROWS - len(rounded)))
-        result = (_product(rounded, self.weight.T)[: len(scales)] * scales).mul_(self.scales)
+        result = (torch._int_mm(rounded, self.weight.T)[: len(scales)] * scales).mul_(self.scales)
         result = result if self.bias is None else result.add_(self.bias)
         return result.unflatten(0, inputs.shape[:-1])
 
@@ -35,11 +38,19 @@ def use_int8(model: Any) -> None:
             layer.__class__ = Int8Linear
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """PyTorch's integer product is private. Without it, the stock one gives the same sums."""
-    if hasattr(torch, "_int_mm"):
-        return torch._int_mm(left, right)
-    return (left.double() @ right.double()).int()
+def has_quick_int8() -> bool:
+    """Without these instructions, PyTorch multiplies integers in a plain loop."""
+    has_kernel = has_usable_gpu() or torch.cpu.get_capabilities().get("avx512_vnni", False)
+    # The operator is private, and may be withdrawn.
+    return has_kernel and hasattr(torch, "_int_mm")
+
+
+def require_int8() -> None:
+    if not has_quick_int8():
+        raise LogitbankError(
+            "int8 would be many times slower than float32 here, as it needs a GPU or a processor "
+            "with AVX-512 VNNI. Use float32. Scores that were made in int8 elsewhere still serve."
+        )
 
 
 def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:

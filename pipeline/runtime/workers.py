@@ -2,16 +2,17 @@
 
 import itertools
 import logging
+import multiprocessing
 import os
-import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.cores import packed, unpack_and_run, usable_cores
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -24,13 +25,22 @@ log = logging.getLogger(__name__)
 class Workers:
     """A cluster starts on first use, so a run with nothing to do starts none."""
 
-    def __init__(self, count: int = 1, scheduler: str | None = None) -> None:
-        self.count, self.scheduler = count, scheduler
+    def __init__(self, count: int | None = 1, scheduler: str | None = None) -> None:
+        """With a `count` of None, jobs run in this process, but training may use every core."""
+        self.count, self.scheduler, self._is_free = count or 1, scheduler, not (count or scheduler)
         self._open = ExitStack()
 
     @property
     def in_process(self) -> bool:
         return self.count <= 1 and not self.scheduler
+
+    def cores_for(self, jobs: int) -> int:
+        """How many jobs of one thread each to run side by side, in place of `map`."""
+        if not self._is_free or jobs < 2 or multiprocessing.parent_process():
+            return 1
+        from logitbank.pipeline.runtime.gpu import has_usable_gpu
+
+        return 1 if has_usable_gpu() else min(jobs, usable_cores())
 
     def map(
         self, function: Callable[[Job], Result], jobs: Iterable[Job]
@@ -39,7 +49,6 @@ class Workers:
         if self.in_process:
             yield from ((job, function(job)) for job in jobs)
             return
-        import cloudpickle
         from distributed import KilledWorker, as_completed
 
         waiting, running = iter(jobs), dict[Any, Job]()
@@ -47,8 +56,7 @@ class Workers:
         while True:
             room = JOBS_IN_FLIGHT_PER_WORKER * max(1, len(self._client.nthreads()))
             for job in itertools.islice(waiting, max(0, room - len(running))):
-                packed = cloudpickle.dumps(partial(function, job))
-                future = self._client.submit(_unpack_and_run, packed, pure=False)
+                future = self._client.submit(unpack_and_run, packed(function, job), pure=False)
                 running[future] = job
                 finishing.add(future)
             if not running:
@@ -109,11 +117,6 @@ class Workers:
             log.info("Waiting for a worker to join the scheduler")
         client.wait_for_workers(1 if self.scheduler else len(target.worker_spec))
         return client
-
-
-def _unpack_and_run(packed: bytes) -> Any:
-    """Left to Dask, a job that cannot be unpickled stops the worker, and does not just fail."""
-    return pickle.loads(packed)()
 
 
 def worker_environments(count: int, gpus: list[str], cores: int) -> list[dict[str, str]]:

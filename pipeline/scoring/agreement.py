@@ -4,6 +4,7 @@ A fingerprint cannot see a new release of torch or transformers that moves the s
 """
 
 import io
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from logitbank.cache.bank import PROBE, Bank
 from logitbank.cache.errors import LogitbankError, OwnCodeError
+from logitbank.cache.features import LABELS
 from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest, key_array
 from logitbank.cache.partition import Partition
@@ -21,7 +23,7 @@ from logitbank.pipeline.data.images import drawn_image
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.teachers.base import TeacherSpec
 
-ROWS, LABELS = 2, 4
+PROBED_ROWS, PROBED_LABELS = 2, 4
 # The cells of a drawn image, which are there to compare with when old tasks' images are not.
 PROBE_KEY = digest("probe")
 Scorer = Callable[[Sequence[Row], Sequence[str]], Values]
@@ -33,16 +35,21 @@ class Agreement:
     bank: Bank
     partition: Partition
     score: Scorer
+    name: str
+    # Of a VLM's vision tower, whose banked output may come from another teacher's pass.
+    tower: "Agreement | None" = None
 
     def require(self, cells: Selection, rows: Sequence[Row]) -> None:
         """`cells` has what the bank holds of `rows`."""
+        if self.tower:
+            self.tower.probe(LABELS)
         positions, labels = cells.banked()
-        if labels:
-            keys = {rows[n]: cells.keys[n] for n in positions[: ROWS * 16]}
-            sample = by_frame(keys)[0][:ROWS]
-            self._compare(sample, [keys[row] for row in sample], labels[:LABELS])
+        if labels and math.isfinite(self.spec.tolerance):
+            keys = {rows[n]: cells.keys[n] for n in positions[: PROBED_ROWS * 16]}
+            sample = by_frame(keys)[0][:PROBED_ROWS]
+            self._compare(sample, [keys[row] for row in sample], labels[:PROBED_LABELS])
         if self.spec.reads_images:
-            self.probe(cells.labels[:LABELS])
+            self.probe(cells.labels[:PROBED_LABELS])
 
     def probe(self, labels: Sequence[str]) -> None:
         """Compare the drawn image's cells, or bank them if this is the first time."""
@@ -63,7 +70,7 @@ class Agreement:
         if difference > self.spec.tolerance:
             then = "; ".join(map(in_words, banked.software())) or "releases that are not recorded"
             raise LogitbankError(
-                f"{self.spec.name} no longer gives the values that are in the bank: a few that "
+                f"{self.name} no longer gives the values that are in the bank: a few that "
                 f"were made again differ by {difference:.3g} on average, so old and new cannot be "
                 f"mixed. They were made with {then}, and this is {in_words(software())}. Install "
                 f"the earlier releases. To make all of them again instead, delete "

@@ -10,12 +10,13 @@ from logitbank.cache.digests import DigestMemo
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.rows import Row, answer_name
+from logitbank.pipeline.data.candidates import Candidates
+from logitbank.pipeline.data.rows import Row, answer_name, answers_named
 from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.runtime.model_files import Location, ModelFiles
-from logitbank.pipeline.scoring.filling import TeacherPass
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.tables import StoreSpec
-from logitbank.pipeline.settings import FittedSettings
+from logitbank.pipeline.settings import FittedSettings, ShortlistSettings
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.contrastive import CONTRASTIVE, ContrastiveSpec
 from logitbank.pipeline.teachers.encoder import ENCODERS, EncoderSpec
@@ -138,13 +139,37 @@ def labels_for(teacher: FrozenTeacher, answers: Sequence[str]) -> list[str]:
     return labels
 
 
+def scoring_pass(
+    teacher: FrozenTeacher,
+    rows: Sequence[Row],
+    labels: Sequence[str],
+    wanted: ShortlistSettings,
+    train: Sequence[Row],
+    spellings: Mapping[str, str] | None = None,
+) -> TeacherPass:
+    """With the shortlist that is `wanted`, which draws a question's candidates from `train`."""
+    # Logits come for all answers at once, so a shortlist would save nothing.
+    if teacher.quantity != "loss":
+        return TeacherPass(teacher, rows, labels)
+    if isinstance(teacher, StoreSpec) and not wanted.shortlist:
+        wanted = ShortlistSettings(**teacher.shortlist)
+    by_question = wanted.candidates == "question"
+    candidates = Candidates(train, answers_named(labels, spellings)) if by_question else None
+    return TeacherPass(teacher, rows, labels, top=wanted.top, candidates=candidates)
+
+
 def step_passes(
-    teacher: FrozenTeacher, train: Sequence[Row], val: Sequence[Row], spelled: Mapping[str, str]
+    teacher: FrozenTeacher,
+    train: Sequence[Row],
+    val: Sequence[Row],
+    spelled: Mapping[str, str],
+    wanted: ShortlistSettings,
 ) -> list[TeacherPass]:
     """The training rows, and then any others on which the teacher's accuracy must be taken."""
     answers = spelled.values() if teacher.answers is None else spelled.keys()
     labels = labels_for(teacher, list(dict.fromkeys(answers)))
-    passes, adapter = [TeacherPass(teacher, train, labels)], adapter_of(teacher)
+    passes = [scoring_pass(teacher, train, labels, wanted, train, spelled)]
+    adapter = adapter_of(teacher)
     if not (adapter and adapter.tuned_on(train)):
         return passes
     if not val:
@@ -152,4 +177,4 @@ def step_passes(
             f"{adapter.folder} was tuned on {train[0].folder.name}, so its accuracy must be taken "
             "on validation rows, and that task has none. Mark some as `val`, and tune it again."
         )
-    return [*passes, TeacherPass(teacher, val, labels)]
+    return [*passes, passes[0].on(val)]

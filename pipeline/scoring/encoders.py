@@ -12,8 +12,8 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import TeacherPass
 from logitbank.pipeline.scoring.imported import copy_features, imported_features
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_features, encode_questions
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoder import EncoderSpec

@@ -1,15 +1,14 @@
 """What a teacher pass would score, and about how long it would take. Nothing is kept."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.rows import Row, in_fixed_order
-from logitbank.pipeline.scoring.filling import TeacherPass
-from logitbank.pipeline.scoring.jobs import HalvingTeacher, has_gpu, whole_frames
-from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.scoring.jobs import HalvingTeacher, ScoringJob, has_gpu, whole_frames
+from logitbank.pipeline.scoring.passes import TeacherPass, jobs_for
+from logitbank.pipeline.scoring.tower_reuse import with_banked_tower
 
 # A timing probe takes whole frames, and doubles them until it fills a call or runs this long.
 PROBE_SECONDS = 4.0
@@ -43,33 +42,32 @@ class Planner:
         return Estimate(stage, unit, total - to_do, to_do, seconds() if self._probes else None)
 
     def teacher_pass(self, stage: str, wanted: TeacherPass) -> Estimate:
-        misses = wanted.banked(self.bank).misses()
-        hits = wanted.hits(misses)
+        hits = wanted.hits(cells := wanted.banked(self.bank))
 
         def seconds() -> float:
-            total = 0.0
-            for miss in misses:
-                rows = in_fixed_order(wanted.rows[n] for n in miss.positions)
-                total += self._seconds(wanted.spec, rows, miss.labels)
+            blank = ScoringJob("", with_banked_tower(wanted.spec, self.bank), (), ())
+            jobs = (next(jobs_for(blank, wanted, cells, m, has_gpu())) for m in cells.misses())
+            paces = [self._seconds_a_cell(job) for job in jobs]
+            total = sum(pace * miss.cells for pace, miss in zip(paces, cells.misses(), strict=True))
             return total + self._loading[wanted.fingerprint]
 
         return self.estimate(stage, wanted.unit, hits.scored + hits.reused, hits.scored, seconds)
 
-    def _seconds(self, spec: TeacherSpec, rows: Sequence[Row], labels: Sequence[str]) -> float:
+    def _seconds_a_cell(self, job: ScoringJob) -> float:
         from logitbank.pipeline.runtime.device import seconds
 
-        if (key := digest(spec.recipe)) not in self._loaded:
+        if (key := digest(job.spec.recipe)) not in self._loaded:
             # One model at a time, as in the run itself. The first call is always slow.
             self._loaded.clear()
             self._loading[key] = seconds(
-                lambda: self._loaded.update({key: HalvingTeacher(spec.load())})
+                lambda: self._loaded.update({key: HalvingTeacher(job.spec.load())})
             )
-            self._loaded[key].score(rows[:1], labels[:1])
-        size, most = 1, spec.call_size.rows_for(len(labels), has_gpu())
-        some_labels = labels[: spec.call_size.answers]
+            self._loaded[key].score(job.rows[:1], job.answers[:1])
+        size = 1
         while True:
-            sample = next(whole_frames(rows, size, spec.call_size.frame_rows))
-            spent = seconds(partial(self._loaded[key].score, sample, some_labels))
-            if len(sample) >= min(most, len(rows)) or spent >= PROBE_SECONDS:
-                return spent * len(rows) / len(sample) * len(labels) / len(some_labels)
-            size = min(most, 2 * len(sample))
+            count = len(next(whole_frames(job.rows, size, job.spec.call_size.frame_rows)))
+            sample = replace(job, rows=job.rows[:count], known=job.known and job.known[:count])
+            spent = seconds(partial(self._loaded[key].run, sample))
+            if sample.cell_count and (count == len(job.rows) or spent >= PROBE_SECONDS):
+                return spent / sample.cell_count
+            size = 2 * count

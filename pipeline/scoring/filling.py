@@ -3,170 +3,111 @@
 import itertools
 import logging
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, cast
+from typing import cast
 
 import numpy as np
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.features import LABELS, QUESTION_LABELS
 from logitbank.cache.keys import bytes_digest, digest, key_array
-from logitbank.cache.partition import Partition
-from logitbank.cache.selection import Misses, Selection
+from logitbank.cache.selection import Selection
+from logitbank.cache.sparse import SparseCells
 from logitbank.cache.values import Values
-from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, pieces
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import origin, origin_of
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.agreement import Agreement
-from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.scoring.agreement import PROBED_LABELS, Agreement
 from logitbank.pipeline.scoring.jobs import (
-    HalvingTeacher,
+    Scored,
     ScoringJob,
     has_gpu,
-    loaded,
     score_job,
     unload,
-    whole_frames,
 )
+from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass, jobs_for
 from logitbank.pipeline.scoring.shard_writer import ShardWriter
-from logitbank.pipeline.teachers.base import TeacherSpec
-from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.teachers.vlm_states import StatesSpec, WholeTowerSpec
-
-if TYPE_CHECKING:
-    from logitbank.pipeline.teachers.state_readers import StateCells
+from logitbank.pipeline.scoring.tower_reuse import TowerKeeper, fast_vlm_of, with_banked_tower
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class HitCounts:
-    rows: int
-    labels: int
-    scored: int
-    reused: int
-
-    def __str__(self) -> str:
-        return (
-            f"{self.rows:,} rows × {self.labels:,}: {self.scored:,} scored, {self.reused:,} reused"
-        )
-
-
-@dataclass(frozen=True)
-class TeacherPass:
-    """The cells that are wanted of one teacher: its scores for these rows × labels."""
-
-    spec: TeacherSpec
-    rows: Sequence[Row]
-    labels: Sequence[str]
-    key_of: Callable[[Row], str] = attrgetter("key")
-    unit: str = "cells"
-
-    @classmethod
-    def of_images(cls, encoder: TeacherSpec, rows: Sequence[Row]) -> Self:
-        """An encoder's features of the rows' images, each image once."""
-        images = [frame[0] for frame in by_frame(rows)]
-        return cls(encoder, images, LABELS, attrgetter("image_key"), "images")
-
-    @classmethod
-    def of_questions(cls, encoder: TeacherSpec, rows: Sequence[Row]) -> Self:
-        """A text encoder's features of the rows' questions, each question once."""
-        asked = list({row.question: row for row in in_fixed_order(rows)}.values())
-        return cls(encoder, asked, QUESTION_LABELS, attrgetter("question_key"), "questions")
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return digest(self.spec.recipe)
-
-    @cached_property
-    def keys(self) -> list[str]:
-        return list(map(self.key_of, self.rows))
-
-    def banked(self, bank: Bank) -> Selection:
-        return bank.partition(self.fingerprint).select(self.keys, self.labels)
-
-    def hits(self, misses: Sequence[Misses] = ()) -> HitCounts:
-        missing = sum(len(miss.positions) * len(miss.labels) for miss in misses)
-        # Rows that repeat each other have one cell between them, which is no sign of a cache.
-        cells = len(set(self.keys)) * len(self.labels)
-        return HitCounts(len(self.rows), len(self.labels), missing, cells - missing)
 
 
 def fill(
     wanted: TeacherPass, bank: Bank, workers: Workers | None = None
 ) -> tuple[Selection, HitCounts]:
     """The wanted cells. The teacher is loaded only if the bank lacks some."""
-    partition = bank.partition(wanted.fingerprint)
     note_origins(bank, wanted.rows)
     rows_digest = bytes_digest(np.unique(key_array(wanted.keys)).tobytes())
     with bank.claim(digest([wanted.fingerprint, rows_digest])):
-        cells = partition.select(wanted.keys, wanted.labels)
-        if misses := cells.misses():
+        bank.compact(bank.partition(wanted.fingerprint))
+        hits = wanted.hits(cells := wanted.banked(bank))
+        if hits.scored:
             bank.require_writable()
-            _score_misses(wanted, cells, bank, partition, workers or Workers())
-            cells = partition.select(wanted.keys, wanted.labels)
-    return cells, wanted.hits(misses)
+            _score_misses(wanted, cells, bank, workers or Workers())
+            cells = wanted.banked(bank)
+    return cells, hits
 
 
-def _score_misses(
-    wanted: TeacherPass, cells: Selection, bank: Bank, partition: Partition, workers: Workers
-) -> None:
-    spec, misses, load_id = wanted.spec, cells.misses(), uuid.uuid4().hex
-    if isinstance(spec, VlmSpec):
-        spec = replace(spec, embeddings=BankedEmbeddings(spec, bank))
-    elif isinstance(spec, StatesSpec):
-        lacking = in_fixed_order(wanted.rows[n] for miss in misses for n in miss.positions)
-        _bank_tower(spec.vlm, lacking, bank, workers)
-        spec = replace(spec, vlm=replace(spec.vlm, embeddings=BankedEmbeddings(spec.vlm, bank)))
-    jobs = _jobs(load_id, spec, wanted.rows, misses, on_gpu=all(workers.everywhere(has_gpu)))
-    # On a cluster, the next job may go to another worker.
-    if workers.in_process:
-        jobs = _looking_ahead(jobs)
-    else:
-        log.info("Loading %s on %s", spec.name, workers.devices())
-    try:
-        agreement = Agreement(spec, bank, partition, partial(_score, workers, load_id, spec))
-        agreement.require(cells, wanted.rows)
-        with (
-            ShardWriter(partition, origin_of(wanted.rows)) as writer,
-            progress(spec.name, wanted.hits(misses).scored, "cells") as done,
+def _score_misses(wanted: TeacherPass, cells: Selection, bank: Bank, workers: Workers) -> None:
+    blank = ScoringJob(uuid.uuid4().hex, with_banked_tower(wanted.spec, bank), (), ())
+    vlm, source, name = fast_vlm_of(wanted.spec), origin_of(wanted.rows), wanted.spec.name
+    on_gpu = all(workers.everywhere(has_gpu))
+    if not workers.in_process:
+        log.info("Loading %s on %s", name, workers.devices())
+    with ExitStack() as stack:
+        stack.callback(workers.everywhere, unload, blank.load_id)
+        tower = stack.enter_context(TowerKeeper(vlm, bank, source)) if vlm else None
+        _agreement(wanted, bank, workers, blank).require(cells, wanted.rows)
+        writer = stack.enter_context(ShardWriter(bank, wanted.fingerprint, source))
+        done = stack.enter_context(progress(name, wanted.hits(cells).scored, "cells"))
+        jobs = (
+            replace(job, gives_images=bool(tower and tower.has_room))
+            for miss in cells.misses()
+            for job in jobs_for(blank, wanted, cells, miss, on_gpu)
+        )
+        # On a cluster, the next job may go to another worker.
+        for job, found in workers.map(
+            score_job, _looking_ahead(jobs) if workers.in_process else jobs
         ):
-            for job, values in workers.map(score_job, jobs):
-                writer.add(list(map(wanted.key_of, job.rows)), job.answers, values)
-                done(len(job.rows) * len(job.answers))
-    finally:
-        workers.everywhere(unload, load_id)
+            writer.add(
+                list(map(wanted.key_of, job.rows)), job.answers, _to_keep(job, found, wanted)
+            )
+            if tower:
+                tower.keep(found.images)
+            done(job.cell_count)
 
 
-def _bank_tower(vlm: VlmSpec, rows: Sequence[Row], bank: Bank, workers: Workers) -> None:
-    """So that the tower runs once for an image, however many passes of the VLM follow."""
-    embeddings, spec, load_id = BankedEmbeddings(vlm, bank), WholeTowerSpec(vlm), uuid.uuid4().hex
-    if not (lacking := embeddings.lacking(rows)):
-        return
+def _agreement(wanted: TeacherPass, bank: Bank, workers: Workers, blank: ScoringJob) -> Agreement:
+    spec, vlm, tower = wanted.spec, fast_vlm_of(wanted.spec), None
 
-    def embed(frames: Sequence[Row]) -> Iterator[tuple[Row, Values]]:
-        size = spec.call_size.rows_for(1, on_gpu=all(workers.everywhere(has_gpu)))
-        jobs = (ScoringJob(load_id, spec, some, LABELS) for some in pieces(frames, size))
-        for job, levels in workers.map(_tower_output, jobs):
-            yield from zip(job.rows, levels, strict=True)
+    @cache
+    def scored(rows: tuple[Row, ...], labels: tuple[str, ...]) -> Scored:
+        job = replace(blank, rows=rows, answers=labels, gives_images=bool(vlm))
+        ((_, found),) = workers.map(score_job, [job])
+        return found
 
-    partition = bank.partition(vlm.vision_fingerprint)
-    try:
-        Agreement(spec, bank, partition, partial(_score, workers, load_id, spec)).probe(LABELS)
-        embeddings.add(lacking, embed)
-    finally:
-        workers.everywhere(unload, load_id)
+    def cells(rows: Sequence[Row], labels: Sequence[str]) -> Values:
+        return cast(Values, scored(tuple(rows), tuple(labels)).cells)
+
+    def image(rows: Sequence[Row], _: Sequence[str]) -> Values:
+        found = scored(tuple(rows), tuple(wanted.labels[:PROBED_LABELS]))
+        return found.images[rows[0].image_key][None, None]
+
+    if vlm:
+        partition = bank.partition(vlm.vision_fingerprint)
+        tower = Agreement(vlm, bank, partition, image, f"{vlm.name} (vision tower)")
+    return Agreement(spec, bank, bank.partition(wanted.fingerprint), cells, spec.name, tower)
 
 
-def _tower_output(job: ScoringJob) -> list[Values]:
-    """Not as one array of cells, since each image may have a shape of its own."""
-    with loaded(job.load_id, lambda: HalvingTeacher(job.spec.load())) as halving:
-        return cast("StateCells", halving.teacher).each(job.rows)
+def _to_keep(job: ScoringJob, found: Scored, wanted: TeacherPass) -> Values | SparseCells:
+    """Rows that are now whole are kept whole, which is quicker to look up."""
+    if not (job.known and isinstance(found.cells, SparseCells)) or wanted.shortlist:
+        return found.cells
+    return np.where(job.known.lacking, found.cells.spread(len(job.answers), 0), job.known.values)
 
 
 def note_origins(bank: Bank, rows: Iterable[Row]) -> None:
@@ -176,26 +117,6 @@ def note_origins(bank: Bank, rows: Iterable[Row]) -> None:
         images.setdefault((row.folder, row.split), set()).add(row.image_key)
     for source, keys in images.items():
         bank.note_origin(origin(*source), keys)
-
-
-def _score(
-    workers: Workers, load_id: str, spec: TeacherSpec, rows: Sequence[Row], labels: Sequence[str]
-) -> Values:
-    ((_, values),) = workers.map(score_job, [ScoringJob(load_id, spec, rows, labels)])
-    return values
-
-
-def _jobs(
-    load_id: str, spec: TeacherSpec, rows: Sequence[Row], misses: Sequence[Misses], on_gpu: bool
-) -> Iterator[ScoringJob]:
-    size = spec.call_size
-    for miss in misses:
-        # The last bits of a score depend on its batch, so batches must not depend on row order.
-        lacking = in_fixed_order(rows[n] for n in miss.positions)
-        for answers in pieces(miss.labels, size.answers):
-            at_once = size.rows_for(len(answers), on_gpu)
-            for group in whole_frames(lacking, at_once, size.frame_rows):
-                yield ScoringJob(load_id, spec, group, answers)
 
 
 def _looking_ahead(jobs: Iterator[ScoringJob]) -> Iterator[ScoringJob]:

@@ -1,4 +1,4 @@
-"""The frozen vision tower's output in the bank. Tuning, replying and the states all read it."""
+"""The frozen vision tower's output in the bank. Any prompt or adapter can start from it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -36,6 +36,9 @@ class BankedEmbeddings(Mapping[str, Values]):
     def __init__(self, spec: VlmSpec, bank: Bank) -> None:
         self._spec, self._fingerprint, self._bank = spec, spec.vision_fingerprint, bank
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_index"}
+
     def __getitem__(self, image_key: str) -> Values:
         shard, offset = self._index[image_key]
         return shard.rows(np.array([offset]))[0, 0]
@@ -60,7 +63,7 @@ class BankedEmbeddings(Mapping[str, Values]):
             for some in pieces(frames, IMAGES_AT_ONCE[vlm.model.device.type]):
                 yield from zip(some, _levels_of(encoder, some), strict=True)
 
-        self.add(self.lacking(rows), embed)
+        self._add(self._lacking(rows), embed)
         return encoder
 
     def fill(self, rows: Iterable[Row], workers: Workers, load_id: str) -> None:
@@ -72,34 +75,29 @@ class BankedEmbeddings(Mapping[str, Values]):
             for some, levels in workers.map(job, pieces(frames, size)):
                 yield from zip(some, levels, strict=True)
 
-        self.add(self.lacking(rows), embed)
+        self._add(self._lacking(rows), embed)
 
-    def lacking(self, rows: Iterable[Row]) -> list[Row]:
+    def _lacking(self, rows: Iterable[Row]) -> list[Row]:
         """One row for each of the images that the bank lacks."""
         return list({row.image_key: row for row in rows if row.image_key not in self}.values())
 
-    def add(self, frames: Sequence[Row], embed: Embed) -> None:
+    def _add(self, frames: Sequence[Row], embed: Embed) -> None:
         """Bank what `embed` gives for these rows' images."""
         if not frames:
             return
         from logitbank.pipeline.runtime.device import within_memory
 
-        partition, source_of = (
-            self._bank.partition(self._fingerprint),
-            attrgetter("folder", "split"),
-        )
+        source_of = attrgetter("folder", "split")
         with within_memory(REMEDY), progress("vision tower", len(frames), "images") as done:
             for source, own in groupby(sorted(frames, key=source_of), source_of):
-                with ShardWriter(partition, origin(*source)) as writer:
+                with ShardWriter(self._bank, self._fingerprint, origin(*source)) as writer:
                     for row, levels in embed(list(own)):
                         if not np.isfinite(levels).all():
                             raise LogitbankError(
                                 f"The vision tower's output for {row.image} is not finite. "
                                 "Check the model's weights and precision."
                             )
-                        # Its label is its grid, as the cells of one label must have one shape.
-                        grid = "{}x{}".format(*levels.shape[1:3])
-                        writer.add([row.image_key], [grid], levels[None, None])
+                        write_embeddings(writer, row.image_key, levels)
                         done(1)
         self._index = self._read_index()
 
@@ -115,6 +113,11 @@ class BankedEmbeddings(Mapping[str, Values]):
         return index
 
 
+def write_embeddings(writer: ShardWriter, image_key: str, levels: Values) -> None:
+    # Its label is its grid, as the cells of one label must have one shape.
+    writer.add([image_key], ["{}x{}".format(*levels.shape[1:3])], levels[None, None])
+
+
 def _tower_job(load_id: str, spec: VlmSpec, rows: Sequence[Row]) -> list[Values]:
     from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 
@@ -124,4 +127,4 @@ def _tower_job(load_id: str, spec: VlmSpec, rows: Sequence[Row]) -> list[Values]
 
 def _levels_of(encoder: "ImageEncoder", rows: Sequence[Row]) -> list[Values]:
     images = encoder.of(rows)
-    return [images[row.image_key].embeddings.float().cpu().numpy() for row in rows]
+    return [images[row.image_key].values for row in rows]

@@ -1,6 +1,7 @@
 """How good a teacher a store is."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,42 +15,41 @@ FAVOURITES = 5
 SAME_LOSS = 1e-3
 
 
-def teacher_fault(loss: Values) -> str | None:
-    """Why these losses or logits, as rows × answers, tell a student nothing, if they do not."""
-    # A softmax is blind to what is added to a whole row.
-    relative = loss - loss.min(axis=1, keepdims=True)
-    if loss.shape[1] < 2 or np.ptp(relative, axis=0).max() > SAME_LOSS:
-        return None
-    if relative.max() <= SAME_LOSS:
+def teacher_fault(blocks: Iterable[Values]) -> str | None:
+    """Why these rows of losses or logits tell a student nothing, if they do not."""
+    lowest, highest, rows = np.array(np.inf), np.array(0.0), 0
+    for loss in blocks:
+        # A softmax is blind to what is added to a whole row.
+        relative = np.nan_to_num(loss - loss.min(axis=1, keepdims=True))
+        lowest, highest = np.minimum(lowest, relative.min(0)), np.maximum(highest, relative.max(0))
+        rows += len(loss)
+        if loss.shape[1] < 2 or (highest - lowest).max() > SAME_LOSS:
+            return None
+    if highest.max() <= SAME_LOSS:
         return "scores all answers equally, in every row"
-    if len(loss) > 1:
-        return "gives every row the same scores, whatever its image and question"
-    return None
+    return "gives every row the same scores, whatever its image and question" if rows > 1 else None
 
 
 def describe_store(store: Store) -> dict[str, Any]:
     """Entropy is the median over rows, at temperature 1, as a share of a uniform guess's."""
+    from scipy.special import entr, softmax
+
     store.verify()
     favourites: Counter[str] = Counter()
     entropies: dict[str, list[Any]] = {}
-    extremes = []
     for _, values in store.whole_chunks():
         is_vlm = store.quantity == "loss"
         forms = {"negative": -values, "inverse": inverse(values)} if is_vlm else {"logits": values}
         favourites.update(store.labels[n] for n in next(iter(forms.values())).argmax(axis=1))
         for name, logits in forms.items():
-            logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-            entropies.setdefault(name, []).append(-(np.exp(logs) * logs).sum(axis=1))
-        # The first rows, and those with an answer's extremes, stand for a chunk.
-        relative = values - values.min(axis=1, keepdims=True)
-        telling = {*relative.argmin(0), *relative.argmax(0), *range(min(2, len(values)))}
-        extremes.append(relative[sorted(telling)])
+            entropies.setdefault(name, []).append(entr(softmax(logits, axis=1)).sum(axis=1))
     most = np.log(max(2, len(store.labels)))
     return {
         "teacher": store.teacher,
         "fingerprint": store.fingerprint,
         "software": store.software,
-        "fault": teacher_fault(np.concatenate(extremes)),
+        "fault": teacher_fault(values for _, values in store.whole_chunks()),
+        "shortlist": store.shortlist,
         "rows": len(store.keys),
         "labels": len(store.labels),
         "bytes": size_of(store.path),

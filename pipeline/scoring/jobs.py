@@ -4,16 +4,22 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.values import Values
-from logitbank.pipeline.data.rows import Row, by_frame, pieces
+from logitbank.cache.shortlist import Known
+from logitbank.cache.sparse import SparseCells
+from logitbank.cache.values import Mask, Values
+from logitbank.pipeline.data.rows import Row, by_frame, grouped, pieces
 from logitbank.pipeline.teachers.base import Teacher, TeacherSpec
 
+if TYPE_CHECKING:
+    from logitbank.pipeline.teachers.trie_scorer import TrieScorer
+
 Model = TypeVar("Model")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,21 @@ class ScoringJob:
     spec: TeacherSpec
     rows: Sequence[Row]
     answers: Sequence[str]
+    known: Known | None = None  # with this, only the cells that it lacks are scored
+    gives_images: bool = False  # the vision tower's output, for the bank to keep
     upcoming: Sequence[Row] = ()
+
+    @property
+    def cell_count(self) -> int:
+        if self.known:
+            return int(self.known.counts_to_score().sum())
+        return len(self.rows) * len(self.answers)
+
+
+@dataclass(frozen=True)
+class Scored:
+    cells: Values | SparseCells  # for a job with `known`, those that are news
+    images: dict[str, Values]
 
 
 class HalvingTeacher:
@@ -36,18 +56,48 @@ class HalvingTeacher:
         if expect := getattr(self.teacher, "expect", None):
             expect(rows)
 
+    def run(self, job: ScoringJob) -> Values | SparseCells:
+        if not (known := job.known):
+            values = self.score(job.rows, job.answers).astype(np.float32, copy=False)
+            _require_finite(job, ~np.isfinite(values))
+            return values
+        parts = self._in_parts(job.rows, 1, lambda part: self._lacking(job, part, known[part]))
+        found, floors = map(np.concatenate, zip(*parts, strict=True))
+        after = known.with_found(found, floors)
+        _require_finite(job, np.isnan(found) | after.lacking)
+        return after.news_since(known)
+
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        parts = self._in_parts(rows, len(answers), lambda part: self._across(rows[part], answers))
+        return np.concatenate(parts)
+
+    def _in_parts(
+        self, rows: Sequence[Row], answers: int, work: Callable[[slice], Result]
+    ) -> list[Result]:
         import torch
 
         while True:
             try:
-                return np.concatenate(
-                    [self._across(some, answers) for some in pieces(rows, self._most_rows)]
-                )
+                size = self._most_rows
+                return [work(slice(start, start + size)) for start in range(0, len(rows), size)]
             except torch.OutOfMemoryError:
-                self._halve(len(rows), len(answers))
+                self._halve(len(rows), answers)
             # Outside the handler, whose traceback holds on to the failed call's tensors.
             torch.cuda.empty_cache()
+
+    def _lacking(self, job: ScoringJob, part: slice, known: Known) -> tuple[Values, Values]:
+        rows = job.rows[part]
+        if score_lacking := getattr(self.teacher, "score_lacking", None):
+            return score_lacking(rows, job.answers, known)
+        # Any other teacher can rule nothing out.
+        found = np.full(known.values.shape, np.inf, np.float32)
+        for places in grouped(
+            range(len(rows)), lambda n: known.lacking[n].tobytes().hex()
+        ).values():
+            if len(columns := np.flatnonzero(known.lacking[places[0]]).tolist()):
+                cells = [rows[n] for n in places], [job.answers[n] for n in columns]
+                found[np.ix_(places, columns)] = self._across(*cells)
+        return found, np.full(len(rows), -np.inf, np.float32)
 
     def _across(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         parts = [self.teacher.score(rows, some) for some in pieces(answers, self._most_answers)]
@@ -80,17 +130,25 @@ def loaded(load_id: str, load: Callable[[], Model]) -> Iterator[Model]:
         yield _loaded[load_id]
 
 
-def score_job(job: ScoringJob) -> Values:
-    with loaded(job.load_id, lambda: HalvingTeacher(job.spec.load())) as teacher:
-        teacher.expect([*job.rows, *job.upcoming])
-        values = teacher.score(job.rows, job.answers).astype(np.float32, copy=False)
-    if not np.isfinite(values).all():
-        row, answer = np.argwhere(~np.isfinite(values))[0][:2]
+def score_job(job: ScoringJob) -> Scored:
+    with loaded(job.load_id, lambda: HalvingTeacher(job.spec.load())) as halving:
+        halving.expect([*job.rows, *job.upcoming])
+        if not job.gives_images:
+            return Scored(halving.run(job), {})
+        encoder = cast("TrieScorer", halving.teacher).encoder
+        encoder.encoded = {}
+        cells = halving.run(job)
+        images, encoder.encoded = encoder.encoded, None
+        return Scored(cells, {key: image.values for key, image in images.items()})
+
+
+def _require_finite(job: ScoringJob, faulty: Mask) -> None:
+    if faulty.any():
+        row, answer = np.argwhere(faulty)[0][:2]
         raise LogitbankError(
             f"{job.spec.name} gave a score that is not finite for {job.rows[row].image}, "
             f"{job.rows[row].question!r}, {job.answers[answer]!r}. Check its weights and precision."
         )
-    return values
 
 
 def unload(load_id: str) -> None:

@@ -12,17 +12,17 @@ from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest
 from logitbank.cache.selection import Cells
 from logitbank.cache.store import (
-    CHUNK_CELLS,
     TOKEN_COUNTS,
     Store,
     keep_token_counts,
     write_store,
 )
-from logitbank.pipeline.data.rows import Row, answer_name
+from logitbank.cache.values import row_blocks
+from logitbank.pipeline.data.rows import Row, answers_named
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import HitCounts, TeacherPass, fill
-from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.own import OwnSpec
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
@@ -34,9 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def cache_scores(
-    spec: TeacherSpec,
-    rows: Sequence[Row],
-    labels: Sequence[str],
+    wanted: TeacherPass,
     out: Path,
     bank: Bank,
     workers: Workers | None = None,
@@ -44,11 +42,13 @@ def cache_scores(
 ) -> HitCounts:
     """Write the teacher's scores to the store `out`. `spellings` has some answers' labels."""
     Store.require_room(out)
-    wanted, note = TeacherPass(spec, rows, labels), bank.memo(out)
+    spec, rows, labels, note = wanted.spec, wanted.rows, wanted.labels, bank.memo(out)
     said = [wanted.keys, [[row.answer, *row.also_accepted] for row in rows]]
-    request = digest([spec.name, spec.recipe, said, list(labels), dict(spellings or {})])
-    if _is_current(out, note, request) and not wanted.banked(bank).misses():
-        return wanted.hits()
+    shortlist = [wanted.top, wanted.candidates and wanted.candidates.key]
+    request = digest([spec.name, spec.recipe, said, list(labels), dict(spellings or {}), shortlist])
+    bank.compact(bank.partition(wanted.fingerprint))
+    if _is_current(out, note, request) and not (cells := wanted.banked(bank)).misses():
+        return wanted.hits(cells)
     Store.adopt(out, bank, origin_of(rows))
     if isinstance(spec, OwnSpec) and wanted.banked(bank).misses():
         spec.check(rows, labels)
@@ -98,13 +98,11 @@ def teacher_accuracy(
     cells: Cells, rows: Sequence[Row], quantity: str, spellings: Mapping[str, str] | None = None
 ) -> float:
     """Taken now, because a store keeps no row's true answer."""
-    answers = {label: answer for answer, label in (spellings or {}).items()}
-    names = [answers.get(label, answer_name(label)) for label in cells.labels]
-    height, right = max(1, CHUNK_CELLS // len(names)), 0
-    for start in range(0, len(rows), height):
-        values = cells.read(start, start + height)
+    names, right = answers_named(cells.labels, spellings), 0
+    for block in row_blocks(len(rows), len(names)):
+        values = cells.read(block.start, block.stop)
         best = values.argmin(1) if quantity == "loss" else values.argmax(1)
-        guesses = [(rows[start + n], names[column]) for n, column in enumerate(best)]
+        guesses = zip(rows[block], (names[column] for column in best), strict=True)
         right += sum(row.truth_for(guess) == guess for row, guess in guesses)
     return right / len(rows)
 

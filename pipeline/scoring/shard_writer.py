@@ -4,38 +4,44 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
-
-from logitbank.cache.partition import Partition
+from logitbank.cache.bank import Bank
+from logitbank.cache.sparse import SparseCells, joined
 from logitbank.cache.values import Values
 
 # What a crash can lose, beyond the jobs that are running.
 SAVE_EVERY_SECONDS = 10.0
 SHARD_VALUES = 2**20
+Cells = Values | SparseCells
 
 
 class ShardWriter:
     """Gathers finished jobs into shards, and saves what it holds however the run ends."""
 
-    def __init__(self, partition: Partition, origin: str) -> None:
-        self._partition, self._origin = partition, origin
-        self._held: dict[tuple[str, ...], tuple[list[str], list[Values]]] = {}
-        self._size, self._saved = 0, time.monotonic()
+    def __init__(self, bank: Bank, fingerprint: str, origin: str, is_timed: bool = True) -> None:
+        """What is made on the way to other cells is not timed, as their time includes it."""
+        self._bank, self._partition = bank, bank.partition(fingerprint)
+        self._origin, self._is_timed = origin, is_timed
+        self._held: dict[tuple[tuple[str, ...], type], tuple[list[str], list[Cells]]] = {}
+        self._size, self._saved, self._first_place = 0, time.monotonic(), 0
 
-    def add(self, keys: list[str], labels: Sequence[str], values: Values) -> None:
-        held_keys, held_values = self._held.get(tuple(labels), ([], []))
+    def add(self, keys: list[str], labels: Sequence[str], cells: Cells) -> None:
+        kind = tuple(labels), type(cells)
+        held_keys, held_cells = self._held.get(kind, ([], []))
         # One assignment, so that Ctrl-C cannot leave keys without their values.
-        self._held[tuple(labels)] = held_keys + keys, [*held_values, values]
-        self._size += values.size
+        self._held[kind] = held_keys + keys, [*held_cells, cells]
+        self._size += cells.size
         if self._size >= SHARD_VALUES or time.monotonic() - self._saved >= SAVE_EVERY_SECONDS:
             self._save()
+            # Only its own, as its caller may still be reading the earlier ones.
+            self._bank.compact(self._partition, since=self._first_place)
 
     def _save(self) -> None:
-        seconds_a_value = (time.monotonic() - self._saved) / max(1, self._size)
-        for labels, (keys, parts) in list(self._held.items()):
-            values = np.concatenate(parts)
-            self._partition.add(keys, labels, values, self._origin, seconds_a_value * values.size)
-            del self._held[labels]
+        seconds_a_value = self._is_timed * (time.monotonic() - self._saved) / max(1, self._size)
+        for kind, (keys, parts) in list(self._held.items()):
+            seconds = seconds_a_value * (cells := joined(parts)).size
+            place = self._partition.add(keys, kind[0], cells, self._origin, seconds)
+            self._first_place = self._first_place or place
+            del self._held[kind]
         self._size, self._saved = 0, time.monotonic()
 
     def __enter__(self) -> Self:

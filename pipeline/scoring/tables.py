@@ -112,6 +112,7 @@ class StoreSpec:
     name: str
     recipe: dict[str, Any]
     quantity: str
+    shortlist: dict[str, Any]
     reads_images = False
     tolerance = math.inf  # nothing is computed
     call_size = CallSize(rows=2**16, gpu_rows=2**16, answers=2**31, usual_answers=128)
@@ -120,7 +121,7 @@ class StoreSpec:
     def at(cls, path: Path) -> "StoreSpec":
         store = Store(path)
         recipe = {key: value for key, value in store.teacher.items() if key != "name"}
-        return cls(path.resolve(), store.teacher["name"], recipe, store.quantity)
+        return cls(path.resolve(), store.teacher["name"], recipe, store.quantity, store.shortlist)
 
     @property
     def answers(self) -> Sequence[str] | None:
@@ -141,7 +142,13 @@ class StoreSpec:
         return self
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        return Store(self.path).read([row.key for row in rows], answers, self.quantity)
+        values = Store(self.path).read([row.key for row in rows], answers, self.quantity)
+        if self.shortlist and np.isinf(values).any():
+            raise LogitbankError(
+                f"{self.path} has only some answers of each row, and not those that are needed "
+                "here. Name the model that made it as the teacher: the store's cells are reused."
+            )
+        return values
 
 
 def _logit(record: Record, answer: str, file: Path) -> float:

@@ -9,7 +9,10 @@ from logitbank.pipeline.data.rows import Row
 
 
 class Teacher(Protocol):
-    """One that reads images may also have `expect(rows)`, to be told of the rows to come."""
+    """One that reads images may also have `expect(rows)`, to be told of the rows to come.
+
+    One that can rule answers out unscored has `score_lacking` too, as the fast scorers do.
+    """
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         """Rows × answers. A cell does not depend on the other rows and answers of the call."""

@@ -121,9 +121,20 @@ class VlmSpec:
 
     @property
     def vision_fingerprint(self) -> str:
-        """Our own adapters leave the vision tower alone, and share its output. peft's may not."""
-        more = filter(None, [self.peft and self.peft.recipe, self.image_tokens])
-        return digest(["vision", self.files.digests, self.precision, VERSIONS["scoring"], *more])
+        """Our own adapters leave the tower alone, and share its output. peft's are looked at."""
+        return self.vision_fingerprints[-1 if self.peft and self.peft.may_change_tower else 0]
+
+    @property
+    def vision_fingerprints(self) -> list[str]:
+        """Those that it may have, without fetching an adapter's weights."""
+        tower = ["vision", self.files.digests, self.precision, VERSIONS["scoring"]]
+        cap = [self.image_tokens] if self.image_tokens else []
+        tuned = [digest([*tower, self.peft.recipe, *cap])] if self.peft else []
+        return [digest([*tower, *cap]), *tuned]
+
+    @property
+    def is_fast(self) -> bool:
+        return self.scorer in ("decoder", "instructblip")
 
     @property
     def scorer(self) -> str:
@@ -153,6 +164,7 @@ class VlmSpec:
         from logitbank.pipeline.vlm.model import LoadedVlm
         from logitbank.pipeline.vlm.peft_merging import require_fit
 
+        self._require_quick_precision()
         vlm = LoadedVlm.outline(self.files.fetch(weights=False), self.prompt)
         vlm.inputs(load_image(rows[0]), rows[0].question)
         for answer in answers:
@@ -176,6 +188,7 @@ class VlmSpec:
         from logitbank.pipeline.runtime.pretrained import move_to_best_device
         from logitbank.pipeline.vlm.model import LoadedVlm
 
+        self._require_quick_precision()
         vlm = LoadedVlm.on_cpu(self.files.fetch(), self.prompt, self.precision)
         if self.image_tokens:
             vlm.cap_image_tokens(self.image_tokens)
@@ -200,10 +213,10 @@ class VlmSpec:
 
         vlm = self.stock()
         # A model that we do not know may read a layer's weight itself, which packing rules out.
-        if self.scorer in ("plain", "copied-cache"):
-            use_onednn(vlm.model)
-        else:
+        if self.is_fast:
             pack_weights(vlm.model)
+        else:
+            use_onednn(vlm.model)
         return vlm
 
     def load(self) -> Teacher:
@@ -220,6 +233,12 @@ class VlmSpec:
         if self.scorer == "copied-cache":
             return copied_cache_or_plain(vlm, self.name, self.tolerance)
         return PlainScorer(vlm)
+
+    def _require_quick_precision(self) -> None:
+        from logitbank.pipeline.runtime.int8 import require_int8
+
+        if self.precision == "int8":
+            require_int8()
 
 
 def _require_processor(files: ModelFiles, model: str) -> None:

@@ -30,7 +30,7 @@ class StatesSpec(ABC):
     reads_images = True
 
     def __post_init__(self) -> None:
-        if self.vlm.scorer not in ("decoder", "instructblip"):
+        if not self.vlm.is_fast:
             raise LogitbankError(
                 f"The states of {self.vlm.name} cannot be read, as it has no fast scorer. Choose "
                 "SmolVLM, Idefics3, LLaVA on Llama, Gemma 3, Qwen-VL or InstructBLIP on Flan-T5."
@@ -57,13 +57,16 @@ class StatesSpec(ABC):
     def load(self) -> Teacher: ...
 
     def _reader(self) -> "StateReader":
+        from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
+        from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
         from logitbank.pipeline.teachers.state_readers import DecoderReader, InstructBlipReader
 
         spec = self.vlm
         if "prompt" in self.unaffected_by:
             spec = replace(spec, prompt="{question}")
-        kind = InstructBlipReader if spec.scorer == "instructblip" else DecoderReader
-        return kind(spec.loaded(), spec.embeddings)
+        if spec.scorer == "instructblip":
+            return InstructBlipReader(InstructBlipScorer(spec.loaded(), embeddings=spec.embeddings))
+        return DecoderReader(DecoderScorer(spec.loaded(), embeddings=spec.embeddings))
 
 
 @dataclass(frozen=True)
@@ -115,20 +118,3 @@ class PromptStateSpec(StatesSpec):
 
         reader = self._reader()
         return StateCells(reader, reader.after_prompt)
-
-
-class WholeTowerSpec(StatesSpec):
-    """The vision tower's output as the bank keeps it, from which the other states are made.
-
-    Its shape may differ between images, so `score` takes one, and `each` takes many.
-    """
-
-    kind, part = "vlm-tower", "vision tower"
-    unaffected_by = ("prompt", "adapter")
-    call_size = CallSize(rows=8, gpu_rows=32)
-
-    def load(self) -> Teacher:
-        from logitbank.pipeline.teachers.state_readers import StateCells
-
-        reader = self._reader()
-        return StateCells(reader, reader.tower_output)

@@ -13,10 +13,11 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features, view_files
 from logitbank.cache.keys import digest
+from logitbank.cache.matrix import Matrix, changed, matrix_of, whole
 from logitbank.cache.store import Store
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, in_fixed_order
-from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -72,12 +73,16 @@ class RunBuilder:
     has_own_rate: bool = False  # which a method's `rate_factor` then leaves alone
     views: int = 0  # of each image, which lie beside each features file
     validation: Sequence[Validation] = ()  # of each task so far that has such rows
+    _read: dict[Path, Targets] = field(default_factory=dict, init=False)  # past students' stores
 
     def cache_past_students(self, learner: Learner, bank: Bank) -> dict[Path, HitCounts]:
         hits = {}
         for past in [*self._past(learner, self.rows), *self._rehearsed(learner)]:
             spec = StudentSpec.on(past.student, self.features)
-            hits[past.path] = cache_scores(spec, past.rows, past.student.answers, past.path, bank)
+            self._read.pop(past.path, None)
+            hits[past.path] = cache_scores(
+                TeacherPass(spec, past.rows, past.student.answers), past.path, bank
+            )
         return hits
 
     def weights(self, learner: Learner, frozen: Sequence[CachedTeacher] = ()) -> dict[str, Any]:
@@ -96,7 +101,7 @@ class RunBuilder:
         weights = self._weights(learner, past, frozen)
         teachers = [(self._by_row(weights, "beta_i"), targets) for targets in past]
         for n, teacher in enumerate(frozen, 1):
-            targets = replace(teacher.targets, logits=method.vlm_logits(teacher.targets.logits))
+            targets = replace(teacher.targets, logits=_as_taken(method, teacher.targets.logits))
             share = "chi" if len(frozen) == 1 else f"chi_{n}"
             teachers.append((self._by_row(weights, share), targets))
         training = method.training(self.training, learner.options)
@@ -226,6 +231,8 @@ class RunBuilder:
         return [self._targets(past, learner) for past in self._past(learner, self._ordered)]
 
     def _targets(self, past: PastStore, learner: Learner) -> Targets:
+        if past.path in self._read:
+            return self._read[past.path]
         store = Store(past.path)
         store.verify()
         if store.fingerprint != digest(StudentSpec.on(past.student, self.features).recipe):
@@ -233,7 +240,8 @@ class RunBuilder:
                 f"{past.path} was made by another student. "
                 f"Run `logitbank cache-teacher --step {learner.step}`."
             )
-        return Targets(store.labels, store.read([row.key for row in past.rows]))
+        logits = matrix_of(store, [row.key for row in past.rows], store.labels, "logits")
+        return self._read.setdefault(past.path, Targets(store.labels, logits))
 
     def _parent(self, learner: Learner) -> Checkpoint | None:
         if not learner.students:
@@ -245,3 +253,10 @@ class RunBuilder:
                 f"{parent.folder} has other student settings or code. Run `dvc repro`."
             )
         return parent
+
+
+def _as_taken(method: type[Method], logits: Matrix) -> Matrix:
+    """The user's own hook may compare rows with each other, and so is given them all at once."""
+    if method.vlm_logits.__module__.startswith("logitbank."):
+        return changed(logits, lambda _, some: method.vlm_logits(some))
+    return method.vlm_logits(whole(logits))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from logitbank.cache.features import Features
+from logitbank.cache.matrix import reader
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import send
@@ -56,6 +57,7 @@ class StepDataset:
             self._taught = self._loss_of(
                 student, self._labels, run.alpha, run.teachers, run.distill
             )
+        self._rehearsed = reader(run.rehearsal[1].logits) if run.rehearsal else None
         self._transfer = self._transfer_batches(student, run.transfer) if run.transfer else None
 
     def tensor(self, values: Values) -> Tensor:
@@ -95,13 +97,13 @@ class StepDataset:
 
     def rehearsal_loss(self, student: Student, count: int) -> Tensor | int:
         """Distillation on `count` rows drawn from the method's own, if it has any."""
-        if not self.run.rehearsal:
+        if not self.run.rehearsal or self._rehearsed is None:
             return 0
         pairs, targets = self.run.rehearsal
-        drawn = torch.randint(len(pairs), (count,)).tolist()
+        drawn = torch.randint(len(pairs), (count,)).numpy()
         patches = self.patches([pairs[n].image_key for n in drawn])
         logits = student(patches, self.questions([pairs[n].question for n in drawn]))
-        known, cached = student.columns(targets.answers), self.tensor(targets.logits[drawn])
+        known, cached = student.columns(targets.answers), self.tensor(self._rehearsed[drawn])
         return distillation_loss(logits[:, known], cached, self.run.distill).mean()
 
     def transfer_loss(self, student: Student) -> Tensor | int:
@@ -138,7 +140,7 @@ class StepDataset:
         settings: DistillSettings,
     ) -> MultiTeacherLoss:
         sent = [
-            (self.tensor(weights), student.columns(targets.answers), self.tensor(targets.logits))
+            (self.tensor(weights), student.columns(targets.answers), reader(targets.logits))
             for weights, targets in teachers
         ]
         return MultiTeacherLoss(labels, len(student.answers), alpha, sent, settings)

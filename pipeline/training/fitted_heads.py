@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import methodcaller
 from pathlib import Path
 
 from logitbank.cache.bank import Bank
@@ -12,12 +11,13 @@ from logitbank.cache.files import scratch_in
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import TeacherPass, fill
+from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_features
 from logitbank.pipeline.settings import POOLING, DistillSettings
 from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.method import Method
-from logitbank.pipeline.training.run import Run
+from logitbank.pipeline.training.run import Run, train_all
 
 
 class HeadTraining(Method):
@@ -75,7 +75,7 @@ def ready(
                 replace(run, features=[states.path], encoder=states.description)
                 for run in untrained
             ]
-            list(workers.map(methodcaller("finished", bank), trainable))
+            train_all(trainable, bank, workers)
         states = _states(spec, rows, scratch / "asked.h5", bank, workers)
         yield replace(spec, heads=[run.finished(bank) for run in runs], states=states.path)
 

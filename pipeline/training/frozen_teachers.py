@@ -1,6 +1,7 @@
 """Caching, planning and testing any frozen teacher, including one that must be fitted first."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from logitbank.cache.bank import Bank
@@ -8,8 +9,9 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.pipeline.scoring.filling import HitCounts, TeacherPass
+from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.fitted_heads import head_runs, ready, state_passes
 
@@ -23,14 +25,16 @@ def cache_pass(
 ) -> HitCounts:
     """Write the wanted cells to the store `out`. No head is fitted if the bank has them all."""
     spec, workers = wanted.spec, workers or Workers()
-    cells = wanted.rows, wanted.labels, out, bank, workers, spellings
+    if isinstance(spec, StoreSpec) and spec.shortlist:
+        # Its `score` could not say which answers were ruled out.
+        Store.adopt(spec.path, bank, origin_of(wanted.rows))
     if isinstance(spec, FittedSpec):
         Store.require_room(out)
         Store.adopt(out, bank, origin_of(wanted.rows))
         if wanted.banked(bank).misses():
             with ready(spec, wanted.rows, bank, workers) as able:
-                return cache_scores(able, *cells)
-    return cache_scores(spec, *cells)
+                return cache_scores(replace(wanted, spec=able), out, bank, workers, spellings)
+    return cache_scores(wanted, out, bank, workers, spellings)
 
 
 def estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iterator[Estimate]:

@@ -11,7 +11,7 @@ from logitbank.pipeline.runtime.device import fits, send
 
 
 class PatchTable:
-    """Features too large for the device stay in their files, and are sent a batch at a time."""
+    """A GPU holds them if it can. A CPU reads each batch from the files, which runs can share."""
 
     def __init__(self, files: Sequence[Features], views: int, device: torch.device) -> None:
         by_view = [[file, *map(Features, view_files(file.path, views))] for file in files]
@@ -20,7 +20,8 @@ class PatchTable:
         self._places = {key: n for n, key in enumerate(self._keys)}
         # Every image as it is, and then every image in each view.
         count, self._held = (1 + views) * len(self._keys), None
-        if fits(4 * count * int(np.prod(files[0].description["shape"])), device):
+        size = 4 * count * files[0].patches * files[0].width
+        if device.type != "cpu" and fits(size, device):
             self._held = self._read(torch.arange(count))
 
     def places(self, image_keys: Sequence[str]) -> Tensor:
@@ -38,6 +39,10 @@ class PatchTable:
         return self.at(places)
 
     def _read(self, places: Tensor) -> Tensor:
-        wanted = (divmod(place, len(self._keys)) for place in places.tolist())
-        values = [self._files_of[self._keys[n]][view].read([self._keys[n]]) for view, n in wanted]
+        views, numbers = np.divmod(places.numpy(), len(self._keys))
+        keys = [self._keys[n] for n in numbers]
+        files = [self._files_of[key][view] for key, view in zip(keys, views, strict=True)]
+        if len(set(files)) == 1:
+            return send(files[0].read(keys), self._device)
+        values = [file.read([key]) for file, key in zip(files, keys, strict=True)]
         return send(np.concatenate(values), self._device)

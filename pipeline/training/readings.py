@@ -1,17 +1,18 @@
 """How a teacher's scores become logits. A reading is fitted once, and applies to any rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from logitbank.cache.values import Values, inverse
+from logitbank.cache.matrix import Matrix, blocks, changed, reader
+from logitbank.cache.values import Mask, Positions, Values, inverse, row_blocks
+from logitbank.pipeline.data.candidates import FEWEST_FRAMES, Candidates
 from logitbank.pipeline.data.rows import Row, grouped
 from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.training.calibration import fitted_temperature
-from logitbank.pipeline.training.candidates import FEWEST_FRAMES, Candidates
 
 # How far a ruled-out answer lies below the worst candidate, in nats, once δ has softened both.
 # It is finite, so that logits can still be subtracted, averaged and drawn.
@@ -25,7 +26,8 @@ class Reading:
     answers: Sequence[str]
     settings: DistillSettings
     tokens: Values | None  # in each answer. None if the scores are logits, and not V
-    mean: Values  # each answer's score, over the training rows
+    # Each answer's score over the training rows, for a transform that centres it.
+    mean: Values = field(default_factory=lambda: np.zeros((), np.float32))
     question_means: Mapping[str, Values] = field(default_factory=dict)
     candidates: Candidates | None = None
     temperature: float = 1.0
@@ -34,17 +36,19 @@ class Reading:
     def fit(
         cls,
         rows: Sequence[Row],
-        scores: Values,
+        scores: Matrix,
         answers: Sequence[str],
         settings: DistillSettings,
         tokens: Values | None = None,
-        held_out: tuple[Sequence[Row], Values] | None = None,
+        held_out: tuple[Sequence[Row], Matrix] | None = None,
     ) -> Self:
         """`scores` are the training rows × `answers`: V if `tokens` is given, and else logits.
 
         A teacher that was tuned on `rows` is too sure of them, so `held_out` sets its temperature.
         """
-        reading = cls(answers, settings, tokens, _mean(scores))
+        reading = cls(answers, settings, tokens)
+        if settings.transform.startswith("centred"):
+            reading = reading.centred_on(scores)
         if settings.transform == "centred-by-question":
             reading = replace(reading, question_means=_question_means(rows, scores))
         if settings.candidates == "question":
@@ -54,26 +58,31 @@ class Reading:
             reading = replace(reading, temperature=temperature)
         return reading
 
-    def centred_on(self, scores: Values) -> Self:
+    def centred_on(self, scores: Matrix) -> Self:
         """The same, with each answer's mean taken from these scores."""
-        return replace(self, mean=_mean(scores))
+        return replace(self, mean=_mean(values for _, values in blocks(scores)))
 
-    def logits(self, rows: Sequence[Row], scores: Values) -> Values:
+    def logits(self, rows: Sequence[Row], scores: Matrix) -> Matrix:
         """It reads the rows' images and questions, and never their answers."""
-        logits = self._transformed(rows, scores) / np.float32(self.temperature)
-        if not self.candidates:
+        return changed(scores, partial(self._logits, rows))
+
+    def _logits(self, rows: Sequence[Row], places: Positions, scores: Values) -> Values:
+        some = [rows[n] for n in places]
+        logits = self._transformed(some, scores) / np.float32(self.temperature)
+        if (allowed := self._allowed(some, logits)).all():
             return logits
-        allowed = self.allowed(rows)
         worst = logits.min(1, where=allowed, initial=np.inf, keepdims=True)
         # The second term keeps the gap where float32 is too coarse to hold the first.
         gap = RULED_OUT_GAP * max(1, self.settings.temperature) + np.abs(np.spacing(worst))
         return np.where(allowed, logits, worst - gap)
 
-    def allowed(self, rows: Sequence[Row]) -> NDArray[np.bool_]:
-        """Rows × answers: each row's candidates."""
-        if self.candidates:
-            return self.candidates.of(rows)
-        return np.ones((len(rows), len(self.answers)), bool)
+    def _allowed(self, rows: Sequence[Row], logits: Values) -> Mask:
+        """Each row's candidates, of those that were scored. If none was, all that were."""
+        scored = np.isfinite(logits)
+        if not self.candidates:
+            return scored
+        allowed = scored & self.candidates.of(rows)
+        return np.where(allowed.any(1, keepdims=True), allowed, scored)
 
     def _transformed(self, rows: Sequence[Row], scores: Values) -> Values:
         if self.tokens is None:
@@ -92,23 +101,35 @@ class Reading:
                 means = [self.question_means.get(row.question, self.mean) for row in rows]
                 return np.array(means, np.float32).reshape(scores.shape) - scores
 
-    def _best_temperature(self, rows: Sequence[Row], scores: Values) -> float:
+    def _best_temperature(self, rows: Sequence[Row], scores: Matrix) -> float:
         """From the rows whose true answer is a candidate: no temperature helps the others."""
-        column, allowed = {answer: n for n, answer in enumerate(self.answers)}, self.allowed(rows)
-        truth = np.array([column.get(row.answer, -1) for row in rows], np.intp)
-        usable = (truth >= 0) & allowed[np.arange(len(rows)), truth]
-        logits = self._transformed(rows, scores)
+        places = np.arange(0, len(rows), len(row_blocks(*scores.shape)))
+        some, column = (
+            [rows[n] for n in places.tolist()],
+            {name: n for n, name in enumerate(self.answers)},
+        )
+        logits = self._transformed(some, reader(scores)[places])
+        allowed = self._allowed(some, logits)
+        truth = np.array([column.get(row.answer, -1) for row in some], np.intp)
+        usable = (truth >= 0) & allowed[np.arange(len(some)), truth]
         return fitted_temperature(logits[usable], allowed[usable], truth[usable])
 
 
-def _mean(scores: Values) -> Values:
-    return scores.mean(axis=0, dtype=np.float64).astype(np.float32)
+def _mean(parts: Iterable[Values]) -> Values:
+    """Of each answer, over the rows that have scored it."""
+    sums = counts = np.zeros(())
+    for scores in parts:
+        scored = np.isfinite(scores)
+        sums = sums + np.where(scored, scores, 0).sum(0, np.float64)
+        counts = counts + scored.sum(0)
+    return (sums / counts.clip(min=1)).astype(np.float32)
 
 
-def _question_means(rows: Sequence[Row], scores: Values) -> dict[str, Values]:
+def _question_means(rows: Sequence[Row], scores: Matrix) -> dict[str, Values]:
     """Not of a rare question, whose mean would cancel much of each row's own score."""
+    by_row, width = reader(scores), scores.shape[1]
     return {
-        question: _mean(scores[places])
+        question: _mean(by_row[np.array(places[some])] for some in row_blocks(len(places), width))
         for question, places in grouped(range(len(rows)), lambda n: rows[n].question).items()
         if len({rows[n].image_key for n in places}) >= FEWEST_FRAMES
     }

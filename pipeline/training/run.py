@@ -1,19 +1,30 @@
 """A run: one method and seed at one step. Finished runs are kept in the bank, by content."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import Features
-from logitbank.cache.keys import bytes_digest, digest
-from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.cache.files import share
+from logitbank.cache.keys import digest, file_digest
+from logitbank.cache.matrix import matrix_digest
+from logitbank.pipeline.runtime.cores import side_by_side
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.once import TrainedOnce
 from logitbank.pipeline.versions import raised
+
+# In rows of training. With fewer, a process takes longer to start than it saves.
+WORTH_PROCESSES = 30_000
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +35,12 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
     @cached_property
     def key(self) -> str:
         teachers = [
-            [list(targets.answers), bytes_digest(weights.tobytes() + targets.logits.tobytes())]
+            [list(targets.answers), matrix_digest(targets.logits, weights.tobytes())]
             for weights, targets in self.teachers
         ]
         if self.rehearsal:
             pairs, targets = self.rehearsal
-            teachers.append([[row.key for row in pairs], bytes_digest(targets.logits.tobytes())])
+            teachers.append([[row.key for row in pairs], matrix_digest(targets.logits)])
         # The factor is in `training.rate` already, at the steps where it counts.
         options = self.options.model_dump(exclude={"rate_factor"})
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
@@ -58,6 +69,11 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             return None
         return replace(self, method=Method, options=Method.Options())
 
+    @property
+    def row_passes(self) -> int:
+        """About how much work it is, in rows of plain training."""
+        return len(self.rows) * self.training.epochs
+
     def train(self, out: Path, bank: Bank) -> dict[str, Any]:
         from logitbank.pipeline.runtime.device import device_name
         from logitbank.pipeline.training.trainer import train_student
@@ -65,6 +81,12 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         shared = self.shared_start
         start = Checkpoint(shared.finished(bank).folder, self.student) if shared else None
         first = shared or self._untaught
+        about = train_student(
+            self.method, self._taught(bank), out, bank.unfinished(self.key), start
+        )
+        if start and file_digest(out / WEIGHTS) == start.files[WEIGHTS]:
+            (out / WEIGHTS).unlink()
+            share(start.file(WEIGHTS), out / WEIGHTS)
         return {
             "start": first.key if first else None,
             "method": self.method.name,
@@ -73,7 +95,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             "student": self.student.model_dump(),
             "features": self.encoder,
             "device": device_name(),
-            **train_student(self.method, self._taught(bank), out, bank.unfinished(self.key), start),
+            **about,
         }
 
     @property
@@ -91,3 +113,16 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         answers = sorted({row.answer for row in self.rows})
         labels = own_labels(alone, self.transfer.rows, Features(self.transfer.features), answers)
         return replace(self, transfer=replace(self.transfer, teachers=[(1.0, labels)]))
+
+
+def train_all(runs: Sequence[Run], bank: Bank, workers: Workers) -> None:
+    """Into the bank. The longest go first, so that no core is left to finish one alone."""
+    longest_first = sorted(runs, key=lambda run: -run.row_passes)
+    work = sum({(run.shared_start or run).key: run.row_passes for run in runs}.values())
+    cores = workers.cores_for(len(runs)) if work >= WORTH_PROCESSES else 1
+    if cores > 1:
+        log.info("Training on %d cores of the CPU", cores)
+        side_by_side(methodcaller("finished", bank), longest_first, cores)
+    else:
+        log.info("Training on %s", workers.devices())
+        list(workers.map(methodcaller("finished", bank), longest_first))

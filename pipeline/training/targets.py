@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.matrix import Matrix, blocks, matrix_of, whole
 from logitbank.cache.store import Store
-from logitbank.cache.values import Values
+from logitbank.cache.values import Positions, Values
 from logitbank.pipeline.data.rows import Row, in_fixed_order
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.choosing import spelled_for
@@ -23,13 +24,17 @@ class Targets:
     """Rows × the answers that this teacher knows."""
 
     answers: Sequence[str]
-    logits: Values
+    logits: Matrix
 
     def best(self) -> list[str]:
-        return [self.answers[n] for n in self.logits.argmax(axis=1)]
+        return [self.answers[n] for n in self._best]
 
     def is_right(self, rows: Sequence[Row]) -> NDArray[np.bool_]:
         return np.array([own == row.answer for own, row in zip(self.best(), rows, strict=True)])
+
+    @cached_property
+    def _best(self) -> Positions:
+        return np.concatenate([logits.argmax(axis=1) for _, logits in blocks(self.logits)])
 
 
 def mixture(teachers: Sequence[Targets], shares: Sequence[float]) -> Targets:
@@ -39,7 +44,8 @@ def mixture(teachers: Sequence[Targets], shares: Sequence[float]) -> Targets:
     answers = sorted({answer for teacher in teachers for answer in teacher.answers})
     chances = np.zeros((len(teachers[0].logits), len(answers)), np.float32)
     for teacher, share in zip(teachers, shares, strict=True):
-        chances[:, np.searchsorted(answers, teacher.answers)] += share * softmax(teacher.logits, 1)
+        own = share * softmax(whole(teacher.logits), 1)
+        chances[:, np.searchsorted(answers, teacher.answers)] += own
     return Targets(answers, chances)
 
 
@@ -89,7 +95,8 @@ class CachedTeacher:
             return None
         keys = list(dict.fromkeys(row.key for row in self.rows))
         labels = list(dict.fromkeys(self._spelled.values()))
-        return teacher_fault(self.store.read(keys, labels, self.store.quantity))
+        chunks = self.store.read_by_chunk(self.store.positions(keys), labels, self.store.quantity)
+        return teacher_fault(values for _, values in chunks)
 
     def targets_for(self, store: Store, rows: Sequence[Row]) -> Targets:
         """Other rows of this teacher's, in their order, read as the training rows are.
@@ -98,8 +105,9 @@ class CachedTeacher:
         """
         return Targets(self.reading.answers, self.reading.logits(rows, self._scores(store, rows)))
 
-    def _scores(self, store: Store, rows: Sequence[Row]) -> Values:
-        return store.read([row.key for row in rows], list(self._spelled.values()), store.quantity)
+    def _scores(self, store: Store, rows: Sequence[Row]) -> Matrix:
+        keys = [row.key for row in rows]
+        return matrix_of(store, keys, list(self._spelled.values()), store.quantity)
 
     def _tokens(self, settings: DistillSettings) -> Values | None:
         store = self.store

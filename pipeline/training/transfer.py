@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.keys import bytes_digest, digest, question_key
+from logitbank.cache.keys import digest, question_key
+from logitbank.cache.matrix import matrix_digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import UNLABELLED, Row, by_frame, in_fixed_order, in_split
 from logitbank.pipeline.settings import DistillSettings
@@ -32,10 +33,10 @@ class Transfer:
     # With none, the student is to label the rows for itself.
     teachers: Sequence[tuple[float, Targets]] = ()
 
-    @property
+    @cached_property
     def key(self) -> str:
         teachers = [
-            [share, list(targets.answers), bytes_digest(targets.logits.tobytes())]
+            [share, list(targets.answers), matrix_digest(targets.logits)]
             for share, targets in self.teachers
         ]
         return digest([[row.key for row in self.rows], self.temperature, teachers])

@@ -1,5 +1,6 @@
 """V of answers that lie in a trie. The vocabulary is projected only where a token is scored."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,15 +14,33 @@ from logitbank.pipeline.vlm.trie import Tokens, Trie
 
 # On a CPU, few enough that their logits stay in its cache.
 TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
+# Each takes a copy of its state, and of its token's weights.
+EDGES_AT_ONCE = 8192
 
 
 class Vocabulary:
     """The loss of a token is the log of a sum over the vocabulary, less the token's own logit."""
 
-    def __init__(self, head: nn.Linear) -> None:
-        self._head = head
+    def __init__(self, head: nn.Linear, scale: float = 1) -> None:
+        """The states are multiplied by `scale` before the head takes them."""
+        self._head, self._scale = head, scale
 
-    def log_totals(self, states: Tensor) -> Tensor:
+    def losses(self, states: Tensor, tokens: Tensor) -> Tensor:
+        """Of each token, after the state beside it."""
+        states = states * self._scale
+        return self._log_totals(states) - self._logits(states, tokens)
+
+    def after_nodes(self, states: Tensor, edges: Sequence[tuple[int, int]]) -> Tensor:
+        """The loss of each edge: a node among the `states`, and a token that follows it."""
+        nodes, tokens = np.array(edges).T.copy()
+        parts = (*np.unique(nodes, return_inverse=True), tokens)
+        scored, place, following = (send(part, states.device) for part in parts)
+        states = states.index_select(0, scored) * self._scale
+        some = zip(place.split(EDGES_AT_ONCE), following.split(EDGES_AT_ONCE), strict=True)
+        own = torch.cat([self._logits(states.index_select(0, n), token) for n, token in some])
+        return (self._log_totals(states).index_select(0, place) - own).clamp(min=0)
+
+    def _log_totals(self, states: Tensor) -> Tensor:
         if states.requires_grad:
             return self._head(states).float().logsumexp(-1)
         multiply = product if suits_onednn(states) else linear
@@ -32,15 +51,12 @@ class Vocabulary:
             totals.append(logits.sub_(top).exp_().sum(-1).log_() + top[..., 0])
         return torch.stack(totals).logsumexp(0)
 
-    def logits(self, states: Tensor, tokens: Tensor) -> Tensor:
+    def _logits(self, states: Tensor, tokens: Tensor) -> Tensor:
         own = (states.float() * self._head.weight[tokens].float()).sum(-1)
         if self._head.bias is not None:
             own = own + self._head.bias[tokens].float()
         # Rounded as it is in the total, or a certain token would not have a loss of zero.
         return own.to(states.dtype).float()
-
-    def losses(self, states: Tensor, tokens: Tensor) -> Tensor:
-        return self.log_totals(states) - self.logits(states, tokens)
 
     @cached_property
     def _pieces(self) -> list[tuple[Tensor, Tensor | None]]:
@@ -71,13 +87,8 @@ class AnswerSpans:
         self._spans.append([self._edges.setdefault(edge, len(self._edges)) for edge in edges])
 
     def losses(self, states: Tensor, vocabulary: Vocabulary) -> Tensor:
-        """Each answer's V, from the decoder's output: nodes × width, or a batch of those."""
-        edges = np.array(list(self._edges)).T.copy()
+        """Each answer's V, from the last hidden state of each node."""
         longest, nothing = max(map(len, self._spans)), len(self._edges)
         padded = [span + [nothing] * (longest - len(span)) for span in self._spans]
-        parts = (*edges, *np.unique(edges[0], return_inverse=True), padded)
-        nodes, tokens, scored, place, spans = (send(part, states.device) for part in parts)
-        totals = vocabulary.log_totals(states.index_select(-2, scored))
-        own = vocabulary.logits(states.index_select(-2, nodes), tokens)
-        by_edge = (totals.index_select(-1, place) - own).clamp(min=0)
-        return pad(by_edge, (0, 1))[..., spans].sum(-1)
+        by_edge = vocabulary.after_nodes(states, list(self._edges))
+        return pad(by_edge, (0, 1))[send(padded, states.device)].sum(-1)

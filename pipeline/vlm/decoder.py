@@ -1,4 +1,4 @@
-"""Running a decoder-only VLM over a trie. Scoring, tuning and replying all go through here."""
+"""The language side of a decoder-only VLM, as it runs over a trie."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,14 +14,12 @@ from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm import attention
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.tree_attention import Memory, TreeAttention
+from logitbank.pipeline.vlm.tree_attention import TreeAttention
 from logitbank.pipeline.vlm.trie import Prompt, Trie
 from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
 
 
 class Decoder:
-    """The language side of the model."""
-
     def __init__(self, vlm: LoadedVlm) -> None:
         self.vlm, self.model = vlm, vlm.model
         self.model.set_attn_implementation(attention.NAME)
@@ -41,6 +39,30 @@ class Decoder:
             else:
                 pieces.append(token)
         return pieces
+
+    @property
+    def no_states(self) -> Tensor:
+        return self.model.get_input_embeddings().weight[:0]
+
+    def new_trie(self) -> Trie:
+        return Trie(self.spatial, self.whole_images)
+
+    def run(self, trie: Trie, start: int, tree: TreeAttention) -> Tensor:
+        words = self.model.get_input_embeddings()
+        device = words.weight.device
+        images = {node - start: image for node, image in trie.images.items() if node >= start}
+        embedded = words(send(trie.tokens[start:], device))
+        deeper = _place_images(embedded, images)
+        self.vlm.image_positions.set([(n, image.grid) for n, image in images.items()], device)
+        return self.model.get_decoder()(
+            inputs_embeds=embedded[None],
+            position_ids=send(_positions(trie, start, images), device),
+            # transformers takes a mask of four dimensions as it is, and builds none of its own.
+            attention_mask=words.weight.new_zeros(1, 1, 1, 1),
+            use_cache=False,
+            tree=tree,
+            **deeper,
+        ).last_hidden_state[0]
 
     def _tokens(self, text: str) -> list[int]:
         """With one placeholder for each image."""
@@ -63,46 +85,6 @@ class Decoder:
             if [*full[:place], placeholder, *full[rest:]] == short:
                 return full[place:first], full[stop:rest]
         raise LogitbankError("The model's chat template must give an image one place in the text.")
-
-
-class Decoding:
-    """A trie, and what the model has computed of it so far."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self.trie = decoder, Trie(decoder.spatial, decoder.whole_images)
-        self._memory: Memory = {}
-        self._words = decoder.model.get_input_embeddings()
-        self._states = self._words.weight[:0]
-
-    def advance(self) -> Tensor:
-        """Every node's last hidden state. Only new nodes are run, and they are remembered."""
-        self._states = self._run(self.trie, self._memory)
-        return self._states
-
-    def peek(self, larger: Trie) -> Tensor:
-        """The same for a copy of the trie that has grown, of which nothing is remembered."""
-        return self._run(larger, None)
-
-    def _run(self, trie: Trie, kept: Memory | None) -> Tensor:
-        start, vlm, like = len(self._states), self._decoder.vlm, self._states
-        if start == len(trie):
-            return self._states
-        images = {node - start: image for node, image in trie.images.items() if node >= start}
-        embedded = self._words(send(trie.tokens[start:], like.device))
-        deeper = _place_images(embedded, images)
-        vlm.image_positions.set(
-            [(first, image.grid) for first, image in images.items()], like.device
-        )
-        states = vlm.model.get_decoder()(
-            inputs_embeds=embedded[None],
-            position_ids=send(_positions(trie, start, images), like.device),
-            # transformers takes a mask of four dimensions as it is, and builds none of its own.
-            attention_mask=like.new_zeros(1, 1, 1, 1),
-            use_cache=False,
-            tree=TreeAttention(trie, start, like, self._memory, kept),
-            **deeper,
-        ).last_hidden_state[0]
-        return torch.cat([self._states, states])
 
 
 def _place_images(embedded: Tensor, images: Mapping[int, ImageEmbeddings]) -> dict[str, Any]:

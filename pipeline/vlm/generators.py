@@ -10,7 +10,8 @@ from logitbank.cache.values import Reply
 from logitbank.pipeline.data.conversations import Turn, images_in
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.runtime.device import send, within_memory
-from logitbank.pipeline.vlm.decoder import Decoder, Decoding
+from logitbank.pipeline.vlm.decoder import Decoder
+from logitbank.pipeline.vlm.decoding import Decoding
 from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.trie import Prompt, Trie, within_budget

@@ -16,8 +16,8 @@ from logitbank.pipeline.vlm.vision_tower import (
     pixels_of,
 )
 
-# Of pixels, in one pass of the tower. On a CPU, one image already outgrows the cache.
-BATCH_BYTES = {"cpu": 0, "cuda": 2**26}
+# Of pixels, in one pass of the tower. On a CPU, more than 512 × 512 would outgrow the cache.
+BATCH_BYTES = {"cpu": 3 * 2**20, "cuda": 2**26}
 
 
 class ImageEncoder:
@@ -26,6 +26,8 @@ class ImageEncoder:
         self._vlm, self._known = vlm, {} if known is None else known
         self._prefetcher = Prefetcher(partial(pixels_of, vlm), vlm.model.device.type)
         self._batch_bytes = BATCH_BYTES[vlm.model.device.type]
+        # While this is a dict, it is given whatever the tower encodes, for the bank to keep.
+        self.encoded: dict[str, ImageEmbeddings] | None = None
 
     def expect(self, rows: Iterable[Row]) -> None:
         self._prefetcher.expect(row for row in rows if row.image_key not in self._known)
@@ -36,7 +38,10 @@ class ImageEncoder:
         self.expect(frames.values())
         found = {key: self._banked(key) for key in frames if key in self._known}
         for batch in self._batches(row for key, row in frames.items() if key not in found):
-            found.update(zip(batch, self._encoded(list(batch.values())), strict=True))
+            new = dict(zip(batch, self._encoded(list(batch.values())), strict=True))
+            found.update(new)
+            if self.encoded is not None:
+                self.encoded.update(new)
         return {key: found[key] for key in frames}
 
     def _encoded(self, batch: list[Pixels]) -> list[ImageEmbeddings]:

@@ -1,8 +1,13 @@
 """An adapter as peft saves it: what identifies it, and which base it names. Read without torch."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.model_files import ModelFiles
@@ -19,6 +24,8 @@ PROMPT_LEARNING = {
 }
 # With these, no change to the base's weights does what the adapter does.
 BEYOND_WEIGHTS = ("alora_invocation_tokens", "layer_replication", "arrow_config")
+# In the names of the layers that come after the vision tower and its connector.
+PAST_THE_TOWER = re.compile(r"\.(language_model|text_model|qformer|lm_head|model\.layers)\.")
 
 
 class PeftAdapter(ModelFiles):
@@ -53,6 +60,14 @@ class PeftAdapter(ModelFiles):
     @property
     def recipe(self) -> dict[str, Any]:
         return {"weights": self.digests[ADAPTER_WEIGHTS], "settings": self.settings}
+
+    @cached_property
+    def may_change_tower(self) -> bool:
+        """Going by the layers that it has weights for, which are fetched."""
+        with suppress(SafetensorError), safe_open(self.fetch() / ADAPTER_WEIGHTS, "numpy") as saved:
+            names = saved.keys()
+            return any("vis" in name or not PAST_THE_TOWER.search(name) for name in names)
+        return True
 
     @property
     def base_name(self) -> str:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from logitbank.cache.values import Positions
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.vlm.answer_spans import AnswerSpans
-from logitbank.pipeline.vlm.tree_attention import AttentionBlock, in_blocks
-from logitbank.pipeline.vlm.trie import Tokens, Trie
+from logitbank.pipeline.vlm.answer_spans import Vocabulary
+from logitbank.pipeline.vlm.tree_attention import TreeAttention, in_blocks
+from logitbank.pipeline.vlm.trie import Trie
 
 
 class Encoded:
@@ -47,42 +48,51 @@ class Encoded:
         return [in_blocks(_heads(attention, name, states), self._index) for name in layers]
 
 
-class AnswerTrie:
-    def __init__(self, t5: Any, answers: Sequence[Tokens]) -> None:
-        trie, block, device = Trie(), AttentionBlock(), t5.device
-        self._t5, self.spans = t5, AnswerSpans(trie)
-        start = trie.add([t5.config.decoder_start_token_id])
-        for answer in answers:
-            self.spans.add(start, answer)
-        for node in range(len(trie)):
-            block.add(node, node, trie.parents)
-        self._tokens, depth = send(trie.tokens, device), send(trie.positions, device)
+class T5Decoder:
+    """Over a trie whose root number n starts the answers to row n of `encoded`."""
+
+    def __init__(self, t5: Any, encoded: Encoded) -> None:
+        self._t5, self._encoded = t5, encoded
+        self.no_states = t5.decoder.embed_tokens.weight[:0]
+
+    def new_trie(self) -> Trie:
+        trie = Trie()
+        for _ in range(len(self._encoded.mask)):
+            trie.plant(self._t5.config.decoder_start_token_id)
+        return trie
+
+    def run(self, trie: Trie, start: int, tree: TreeAttention) -> Tensor:
+        decoder, device = self._t5.decoder, self.no_states.device
         longest = max(trie.positions) + 1
-        by_distance = t5.decoder.block[0].layer[0].SelfAttention.compute_bias(longest, longest)
-        unseen = send(~block.visible(len(trie), len(trie)), device)
-        bias = by_distance[:, :, depth[:, None], depth].masked_fill(unseen, -torch.inf)
-        self._bias = bias.contiguous()
-
-    def decode(self, rows: Encoded) -> Tensor:
-        """Rows × nodes × width, as the vocabulary's head takes them."""
-        states, config = self.last_states(rows), self._t5.config
-        return states * config.d_model**-0.5 if config.scale_decoder_outputs else states
-
-    def last_states(self, rows: Encoded) -> Tensor:
-        """Rows × nodes × width: the decoder's last hidden states."""
-        decoder = self._t5.decoder
-        # One row until the first cross-attention, as nothing before it depends on the question.
-        states = decoder.embed_tokens(self._tokens)[None]
-        for block, memory in zip(decoder.block, rows.memory, strict=True):
+        bias = decoder.block[0].layer[0].SelfAttention.compute_bias(longest, longest)
+        tree.add_bias(bias[0, :, :, 0])
+        rows, by_row, by_node = _side_by_side(trie.roots(start))
+        asking, real = send(by_row, device), send(by_node, device)
+        states = decoder.embed_tokens(send(trie.tokens[start:], device))
+        for n, (block, memory) in enumerate(zip(decoder.block, self._encoded.memory, strict=True)):
             own, cross, feed_forward = block.layer
             normed, attention = own.layer_norm(states), own.SelfAttention
-            queries, keys, values = (_heads(attention, n, normed).transpose(1, 2) for n in "qkv")
-            states = states + attention.o(_mixed(queries, keys, values, self._bias))
+            query, key, value = (_heads(attention, part, normed).transpose(0, 1) for part in "qkv")
+            states = states + attention.o(tree.attend(n, query, key, value, 1.0).flatten(1))
             normed, attention = cross.layer_norm(states), cross.EncDecAttention
-            keys, values = memory
-            queries = _heads(attention, "q", normed).transpose(1, 2).expand(len(keys), -1, -1, -1)
-            states = feed_forward(states + attention.o(_mixed(queries, keys, values, rows.mask)))
+            queries = in_blocks(_heads(attention, "q", normed), asking)
+            mixed = _mixed(queries, memory[0][rows], memory[1][rows], self._encoded.mask[rows])
+            states = feed_forward(states + attention.o(mixed.flatten(0, 1).index_select(0, real)))
         return decoder.final_layer_norm(states)
+
+
+def t5_vocabulary(t5: Any) -> Vocabulary:
+    return Vocabulary(t5.lm_head, t5.config.d_model**-0.5 if t5.config.scale_decoder_outputs else 1)
+
+
+def _side_by_side(rows: Positions) -> tuple[slice, Positions, Positions]:
+    """From each node's row: the range of rows, their nodes padded, and each node's place there."""
+    first = rows.min()
+    counts = np.bincount(rows - first)
+    present = np.arange(counts.max()) < counts[:, None]
+    order, by_row = np.argsort(rows, kind="stable"), np.zeros(present.shape, np.intp)
+    by_row[present] = order
+    return slice(first, first + len(counts)), by_row, np.flatnonzero(present)[order.argsort()]
 
 
 def _heads(attention: Any, layer: str, states: Tensor) -> Tensor:

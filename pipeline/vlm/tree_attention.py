@@ -110,16 +110,24 @@ class TreeAttention:
         by_node = mixed.unflatten(2, (rows, group)).transpose(1, 2).reshape_as(asking)
         return by_node.index_select(0, self._real)
 
+    def add_bias(self, by_distance: Tensor) -> None:
+        """For every layer: heads × distances, as T5 adds to the score of a key so far behind."""
+        bias = by_distance[:, self._behind().clamp(min=0)].transpose(0, 1)
+        self._mask = (self._mask + bias).contiguous()
+
     def _within(self, window: int | None) -> Tensor:
         """The mask of a layer that sees only the last `window` positions, if it has a window."""
         if window is None:
             return self._mask
+        return self._mask.masked_fill(self._behind()[:, None] >= window, -torch.inf)
+
+    def _behind(self) -> Tensor:
+        """Blocks × rows × keys: by how many positions each key comes before each row."""
         positions = send(self._positions, self._mask.device)
         # Rows of padding stay at position 0, and so keep the key that they see.
         asking = positions.new_zeros(self._asking.numel())
         asking.index_copy_(0, self._real, positions[self._start :])
-        behind = asking.view_as(self._asking)[:, :, None] - positions[self._asked][:, None]
-        return self._mask.masked_fill(behind[:, None] >= window, -torch.inf)
+        return asking.view_as(self._asking)[:, :, None] - positions[self._asked][:, None]
 
 
 def in_blocks(by_token: Tensor, index: Tensor) -> Tensor:

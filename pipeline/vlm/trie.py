@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
 
 Tokens = Sequence[int]
@@ -36,6 +39,18 @@ class Trie:
                 self._ends[after, piece] = len(self) - 1
             after = self._ends[after, piece]
         return after
+
+    def plant(self, token: int) -> int:
+        """A root of its own, even if another has the same token."""
+        self._grow(ROOT, token)
+        return len(self) - 1
+
+    def roots(self, start: int) -> NDArray[np.intp]:
+        """Of the nodes from `start` on."""
+        parents, nodes = np.array(self.parents), np.arange(start, len(self))
+        while (is_below := parents[nodes] != ROOT).any():
+            nodes = np.where(is_below, parents[nodes], nodes)
+        return nodes
 
     def copy(self) -> Self:
         return replace(self, **{k: v.copy() for k, v in vars(self).items() if hasattr(v, "copy")})

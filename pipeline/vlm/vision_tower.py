@@ -1,4 +1,4 @@
-"""An image as a decoder-only VLM's language model takes it: the vision tower's output."""
+"""An image as the rest of a VLM takes it: the vision tower's output."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from logitbank.cache.values import Values
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm.model import LoadedVlm
 
@@ -16,12 +17,16 @@ from logitbank.pipeline.vlm.model import LoadedVlm
 @dataclass(frozen=True, eq=False)
 class ImageEmbeddings:
     # Levels × height × width × features. Level 0 is the input embedding of the image's tokens.
-    # Qwen3-VL has more, which it adds after its first layers.
+    # Qwen3-VL has more, which it adds after its first layers. InstructBLIP's patches are one row.
     embeddings: Tensor
 
     @property
     def grid(self) -> tuple[int, int]:
         return self.embeddings.shape[1], self.embeddings.shape[2]
+
+    @property
+    def values(self) -> Values:
+        return self.embeddings.float().cpu().numpy()
 
 
 def pixels_of(vlm: LoadedVlm, image: Image) -> dict[str, Tensor]:
@@ -38,6 +43,9 @@ def encode_images(vlm: LoadedVlm, images: Sequence[dict[str, Tensor]]) -> list[I
     pixels = {name: torch.cat([image[name] for image in images]) for name in images[0]}
     inputs = {name: send(value, model.device) for name, value in pixels.items()}
     inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
+    if model.config.model_type == "instructblip":
+        patches = model.vision_model(**inputs).last_hidden_state
+        return [ImageEmbeddings(own[None, None]) for own in patches]
     seen = model.get_image_features(**inputs, return_dict=True)
     tokens = [len(own) for own in seen.pooler_output]
     deeper = getattr(seen, "deepstack_features", None) or []

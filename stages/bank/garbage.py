@@ -55,12 +55,14 @@ class Garbage:
         """The seconds that the shards took to score, and the cells whose time is not known."""
         shards = [shard for shard in self._shards.values() if shard.origin]
         untimed = [shard for shard in shards if shard.seconds is None]
-        cells = sum(len(shard.keys) * len(shard.labels) for shard in untimed)
+        cells = sum(shard.cell_count for shard in untimed)
         return sum(shard.seconds or 0 for shard in shards), cells
 
     def free(self) -> None:
         for partition in self._partitions:
             partition.discard(self._unwanted)
+            if partition.is_scattered():
+                partition.compact()
         for path in [*self.runs, *self.leftovers]:
             remove(path)
 

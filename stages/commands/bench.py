@@ -11,7 +11,7 @@ from logitbank.stages.options import AsJson
 
 def bench(
     parts: Annotated[
-        list[defaults.Benchmark] | None, Argument(show_default="all but compiled")
+        list[defaults.Benchmark] | None, Argument(show_default="all but compiled and llama-cpp")
     ] = None,
     size: Annotated[
         defaults.BenchmarkSize, Option(help="Of InstructBLIP. true needs 20 GB of memory.")
@@ -24,6 +24,12 @@ def bench(
     offline: Annotated[
         bool, Option("--offline", help="Give the mid size a random T5, not flan-t5-base.")
     ] = False,
+    task: Annotated[
+        Path | None, Option(help="For top: search this task's rows and answers.", exists=True)
+    ] = None,
+    gguf: Annotated[
+        Path | None, Option(help="For llama-cpp: the folder with the model's two .gguf files.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure the scorers, the training and the commands against their rivals, on this machine."""
@@ -31,9 +37,9 @@ def bench(
     from logitbank.pipeline.bench.timing import hardware
     from logitbank.pipeline.data.text import read_labels
 
-    chosen = parts or [part for part in suite.PARTS if part != "compiled"]
+    chosen = parts or [part for part in suite.PARTS if part not in suite.OPTIONAL]
     answers = read_labels(labels) if labels else []
-    found = suite.figures(chosen, size, rounds, answers, model, offline)
+    found = suite.figures(chosen, size, rounds, answers, model, offline, task, gguf)
     if as_json:
         records = [asdict(figure) | {"median": figure.median} for figure in found]
         print(json.dumps({"hardware": hardware(), "figures": records}))

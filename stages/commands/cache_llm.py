@@ -12,7 +12,7 @@ from logitbank.stages.commands.stages import run_stage
 
 if TYPE_CHECKING:
     from logitbank.cache.bank import Bank
-    from logitbank.pipeline.scoring.filling import TeacherPass
+    from logitbank.pipeline.scoring.passes import TeacherPass
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ def cache_llm(
     precision: options.Precision = "float32",
     image_tokens: options.ImageTokens = None,
     fitted: options.Fitted = False,
+    top: options.Top = None,
+    candidates: options.Candidates = "all",
     step: options.StepInstead = None,
     workers: options.WorkerCount = None,
     scheduler: options.Scheduler = None,
@@ -45,9 +47,9 @@ def cache_llm(
 
     opened = Bank(bank)
     wanted = teacher_pass(
-        task, model, labels, split, prompt, precision, opened, fitted, image_tokens
+        task, model, labels, split, prompt, precision, opened, fitted, image_tokens, top, candidates
     )
-    with Workers(workers or 1, scheduler) as pool:
+    with Workers(workers, scheduler) as pool:
         hits = cache_pass(wanted, out, opened, pool)
     log.info("%s", hits)
     if as_json:
@@ -64,22 +66,30 @@ def teacher_pass(
     bank: "Bank",
     fitted: bool,
     image_tokens: int | None,
+    top: int | None,
+    candidates: defaults.CandidateChoice,
 ) -> "TeacherPass":
     """What `cache-llm` scores by hand, and so what `plan` estimates."""
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.scoring.choosing import adapter_of, find_teacher, for_task, labels_for
-    from logitbank.pipeline.scoring.filling import TeacherPass
-    from logitbank.pipeline.settings import FittedSettings
+    from logitbank.pipeline.scoring.choosing import (
+        adapter_of,
+        find_teacher,
+        for_task,
+        labels_for,
+        scoring_pass,
+    )
+    from logitbank.pipeline.settings import FittedSettings, ShortlistSettings
 
     heads = FittedSettings() if fitted else None
     spec = find_teacher(model, prompt, precision, bank, fitted=heads, image_tokens=image_tokens)
     if spec.reads_images:
         require_images(task, "Its scores, if any, are in its teacher.zarr.")
     found = read_task(task, bank)
-    spec = for_task(spec, [row for row in found.rows if row.split == "train"])
+    tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
+    spec = for_task(spec, trained)
     if adapter := adapter_of(spec):
-        tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
         adapter.require_unseen(tested, trained, f"test rows of {task}")
     answers = read_labels(labels) if labels else found.answers()
-    return TeacherPass(spec, found.split(split), labels_for(spec, answers))
+    wanted = ShortlistSettings(top=top, candidates=candidates)
+    return scoring_pass(spec, found.split(split), labels_for(spec, answers), wanted, trained)

@@ -32,6 +32,7 @@ def cache_teacher(
     from logitbank.cache.bank import Bank
     from logitbank.cache.features import Features
     from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.scoring.passes import TeacherPass
     from logitbank.pipeline.scoring.publishing import cache_scores
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.teachers.past_student import StudentSpec
@@ -41,7 +42,7 @@ def cache_teacher(
         StudentSpec.on(Checkpoint.with_code(student, code), Features(features)),
     )
     rows = read_task(task, opened).split(split)
-    hits = cache_scores(spec, rows, spec.checkpoint.answers, out, opened)
+    hits = cache_scores(TeacherPass(spec, rows, spec.checkpoint.answers), out, opened)
     log.info("%s: %s", out, hits)
     if as_json:
         print(json.dumps(asdict(hits)))

@@ -29,6 +29,7 @@ def inspect(
             for name in ("prompt", "precision", "image_tokens")
             if name in teacher
         },
+        **about["shortlist"],
         "fingerprint": about["fingerprint"],
         "scored with": "; ".join(map(in_words, about["software"])) or "not recorded",
         "size": f"{about['rows']:,} rows × {about['labels']:,} answers, {decimal(about['bytes'])}",

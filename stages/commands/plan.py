@@ -24,6 +24,8 @@ def plan(
     precision: options.Precision = "float32",
     image_tokens: options.ImageTokens = None,
     fitted: options.Fitted = False,
+    top: options.Top = None,
+    candidates: options.Candidates = "all",
     trial: Annotated[bool, Option(help="Load each model and time a few rows.")] = True,
     bank: options.BankFolder = None,
     as_json: options.AsJson = False,
@@ -38,7 +40,17 @@ def plan(
     if task and model:
         opened = Bank(bank)
         wanted = teacher_pass(
-            task, model, labels, split, prompt, precision, opened, fitted, image_tokens
+            task,
+            model,
+            labels,
+            split,
+            prompt,
+            precision,
+            opened,
+            fitted,
+            image_tokens,
+            top,
+            candidates,
         )
         items = list(estimates(Planner(opened, trial), "cache-llm", wanted))
     elif task:

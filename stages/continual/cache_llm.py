@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.scoring.passes import HitCounts
 from logitbank.stages.continual.step import Step, images_of
 from logitbank.stages.continual.teacher_stage import TEACHING, TeacherStage
 from logitbank.stages.continual.teachers import StepTeacher, teachers_of

@@ -10,7 +10,7 @@ from logitbank.cache.files import remove
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.scoring.passes import HitCounts
 from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.step import StepStage, images_of
 from logitbank.stages.project.stage import BankingStage

@@ -15,8 +15,8 @@ from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.runtime import hub
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.pipeline.scoring.filling import HitCounts
 from logitbank.pipeline.scoring.imported import imported_features
+from logitbank.pipeline.scoring.passes import HitCounts
 from logitbank.pipeline.settings import TransferSettings
 from logitbank.pipeline.training.targets import mixture
 from logitbank.pipeline.weights import shares_by_accuracy

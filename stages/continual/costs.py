@@ -6,7 +6,8 @@ from statistics import fmean
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.pipeline.scoring.encoders import Encoders
-from logitbank.pipeline.scoring.filling import TeacherPass, fill
+from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.frozen_teachers import seconds_spent
 from logitbank.stages.continual.project import ContinualProject

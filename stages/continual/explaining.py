@@ -1,9 +1,11 @@
 """What a run's teachers, and the student that they taught, make of one row."""
 
+import numpy as np
 import pandas as pd
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
+from logitbank.cache.matrix import reader
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import LmtPlusPlus
@@ -37,7 +39,7 @@ def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.Da
         TeacherLogits(
             name,
             float(weights[place]),
-            pd.Series(targets.logits[place], list(targets.answers), float),
+            pd.Series(reader(targets.logits)[np.array([place])][0], list(targets.answers), float),
         )
         for name, (weights, targets) in zip(names, run.teachers, strict=False)
     ]

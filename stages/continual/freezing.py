@@ -1,10 +1,12 @@
 """Freezing the steps up to a task, and keeping them as they were."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from logitbank.cache.bank import project_home
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import unshare
 from logitbank.pipeline.settings import checked
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture, OwnStudent
@@ -110,6 +112,12 @@ def freeze(step: Step, extent: str) -> None:
     document["tasks"][step.number - 1]["retired"] = extent
     save_yaml(PARAMS, document)
     write_graph(project.with_params(checked(ContinualParams, document)))
+
+
+def keep_second_copies(stages: Iterable[Stage]) -> None:
+    """What a frozen stage made cannot be made again, so it shares no bytes with DVC's cache."""
+    for out in (out for stage in stages for out in stage.outs()):
+        unshare(out)
 
 
 def _has_edited_student(step: Step) -> bool:

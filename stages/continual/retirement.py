@@ -133,6 +133,7 @@ class Retirement:
             self._cleaned += [bank.identity() for bank in writable]
             write_sealed(RETIRING, begun | {"cleaned": self._cleaned}, FORMAT_VERSION)
             self._require_nothing_left()
+        freezing.keep_second_copies(freezing.frozen_with(self.step))
         with Provenance.editing(Path()) as provenance:
             provenance.retired[self.step.task.name] = self._extent
             for path in self._left:

@@ -14,7 +14,11 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.imported import imported_features
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
-from logitbank.stages.continual.freezing import require_frozen_steps, require_retired_tasks_gone
+from logitbank.stages.continual.freezing import (
+    keep_second_copies,
+    require_frozen_steps,
+    require_retired_tasks_gone,
+)
 from logitbank.stages.continual.overlap import every_task
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import Step, steps_of
@@ -43,6 +47,8 @@ class ContinualSurvey(Survey):
     def require_runnable(self) -> None:
         require_retired_tasks_gone(self.project)
         require_frozen_steps(self.project)
+        # `dvc checkout` and `dvc pull` link them again.
+        keep_second_copies(stage for stage in self.project.stages if stage.frozen)
 
     def require_sound_tasks(self) -> None:
         project = self.project

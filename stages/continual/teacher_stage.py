@@ -13,8 +13,8 @@ from logitbank.pipeline.data.marking import scores_on
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import is_own_file
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.pipeline.scoring.filling import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.imported import copy_scores, imported_scores
+from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.teachers.fitted import FITTED, FittedSpec
 from logitbank.pipeline.training.fitted_heads import head_runs, state_passes
@@ -56,7 +56,8 @@ class TeacherStage(StepStage, BankingStage):
             if wanted.banked(self.project.bank).misses():
                 spec.check(wanted.rows, wanted.labels)
         rows = [row for wanted in passes for row in wanted.rows if row.split in step.held_out]
-        return [spec.name, spec.recipe, [[row.key, row.answer, *row.also_accepted] for row in rows]]
+        said = [[row.key, row.answer, *row.also_accepted] for row in rows]
+        return [spec.name, spec.recipe, said, teacher.choice.shortlist]
 
     def publish(self, teacher: StepTeacher, workers: Workers) -> dict[Path, HitCounts]:
         """Write its stores."""
@@ -95,7 +96,7 @@ class TeacherStage(StepStage, BankingStage):
     def _about(self, teacher: StepTeacher, tested: Targets | None, file: Path) -> dict[str, Any]:
         bank, store = self.project.bank, Store(teacher.store)
         stores = [Store(path) for path in teacher.taught_stores if path.exists()]
-        cells = sum(len(own.keys) * len(own.labels) for own in stores)
+        cells = sum(own.cell_count() for own in stores)
         about: dict[str, Any] = {"fingerprint": store.fingerprint, "cells": cells}
         passes = [] if teacher.is_imported else list(teacher.passes().values())
         seconds = seconds_spent(passes, bank)
@@ -127,7 +128,7 @@ class TeacherStage(StepStage, BankingStage):
                 first, *others = self._all_passes(teacher)
                 rows = [row for wanted in (first, *others) for row in wanted.rows]
                 name = self.name if teacher.number == 1 else f"{self.name}: {first.spec.name}"
-                yield from estimates(planner, name, TeacherPass(first.spec, rows, first.labels))
+                yield from estimates(planner, name, first.on(rows))
 
     def keep(self, usage: Usage) -> None:
         """Also while no method uses the scores, as they are the costliest thing in the bank."""

@@ -17,7 +17,7 @@ from logitbank.pipeline.scoring.choosing import (
     spelled_for,
     step_passes,
 )
-from logitbank.pipeline.scoring.filling import TeacherPass
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.settings import (
     DistillSettings,
     FittedSettings,
@@ -101,15 +101,16 @@ class StepTeacher:
         step, spec = self.step, self.spec()
         if adapter := adapter_of(spec):
             require_fair(adapter, step)
-        passes = step_passes(spec, step.rows("train"), step.rows("val"), self.answers())
+        passes = step_passes(
+            spec, step.rows("train"), step.rows("val"), self.answers(), self.choice
+        )
         return dict(zip((self.store, self.validation_store), passes, strict=False))
 
     def test_pass(self) -> TeacherPass | None:
         """None if it is not to be tested, or cannot be, as a store without those rows."""
         if not (self.is_tested and (rows := self.step.rows("test"))):
             return None
-        scores = self.passes()[self.store]
-        wanted = TeacherPass(scores.spec, rows, scores.labels)
+        wanted = self.passes()[self.store].on(rows)
         if is_store(self.model) and not {*wanted.keys} <= {*Store(self.model).keys}:
             return None
         return wanted
@@ -132,9 +133,11 @@ class StepTeacher:
         wanted = self._recipe_for(store.teacher["kind"])
         if self.choice.image_tokens and "image_tokens" in store.teacher:
             wanted["image_tokens"] = self.choice.image_tokens
-        if any(store.teacher.get(setting) != value for setting, value in wanted.items()):
+        is_cut_alike = store.teacher["kind"] != "vlm" or is_store(self.model)
+        is_cut_alike |= store.shortlist == self.choice.shortlist
+        if not is_cut_alike or any(store.teacher.get(k) != v for k, v in wanted.items()):
             raise LogitbankError(
-                f"{path} was made with another prompt, model or precision. "
+                f"{path} was made with another prompt, model, precision or shortlist. "
                 f"Run `logitbank {self.command} --step {self.step.number}`."
             )
         return store
@@ -193,8 +196,7 @@ class TransferTeacher(StepTeacher):
     def passes(self) -> dict[Path, TeacherPass]:
         passes = super().passes()
         if rows := self.step.transfer_rows:
-            scores = passes[self.store]
-            passes[self.transfer_store] = TeacherPass(scores.spec, rows, scores.labels)
+            passes[self.transfer_store] = passes[self.store].on(rows)
         return passes
 
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoder import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.builder import NO_VALIDATION
+from logitbank.pipeline.training.run import train_all
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
 from logitbank.stages.continual.step import Step, StepStage
 from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
@@ -70,12 +70,11 @@ class TrainStudent(StepStage, BankingStage):
             Checkpoint.adopt(folder, bank)
         if new := [run for run in runs.values() if not run.kept(bank.run(run.key))]:
             with project.workers() as workers:
-                log.info("Training on %s", workers.devices())
-                list(workers.map(methodcaller("finished", bank), new))
+                train_all(new, bank, workers)
         trained_images, encoder = [], project.locate(project.params.features.encoder)
         for folder, run in runs.items():
             checkpoint = run.finished(bank)
-            checkpoint.copy_to(folder)
+            checkpoint.share_with(folder)
             include_encoder(folder, run.encoder["encoder"], encoder)
             if text := project.text_encoder():
                 include_encoder(folder, text.description, text.files.name, TEXT_ENCODER_FOLDER)
@@ -95,10 +94,10 @@ class TrainStudent(StepStage, BankingStage):
             passes = sum(m.passes(training, self.project.options[m.name]) for m in methods)
             rows = passes * len(self.step.read_task().split("train"))
             sizes = params.features.grid**2, training.batch_size
-            student = self.project.student
+            student, workers = self.project.student, self.project.workers()
             with blaming(f"The student {student.kind}"):
                 a_row = seconds_a_row(student, *sizes, bool(params.features.text_encoder))
-            return rows * a_row / min(to_train, params.compute.workers)
+            return rows * a_row / min(to_train, max(workers.count, workers.cores_for(to_train)))
 
         yield planner.estimate(self.name, "students", total, to_train, seconds)
 

@@ -67,4 +67,4 @@ class Trial:
             yield project
 
     def _project(self) -> ContinualProject:
-        return self.kind(self.params, graph.stages, self.root, self.bank, Workers())
+        return self.kind(self.params, graph.stages, self.root, self.bank, Workers(None))

@@ -37,7 +37,7 @@ class TaskEntry(Settings):
 
 
 class ComputeParams(Settings):
-    workers: Count = 1
+    workers: Count | None = Field(default=None, description="null trains students on every core")
     scheduler: str | None = None
 
 
@@ -105,8 +105,9 @@ def as_document(value: Any) -> Any:
     """Settings as YAML, each with its choices and its description as a comment."""
     if isinstance(value, Settings):
         document = CommentedMap()
-        # `kind` first, as it says what the rest is about, and last what decides no result.
-        fields, places = type(value).model_fields, {"kind": -1, "compute": 1}
+        # First what the rest is about, and last what decides no result.
+        places = {"kind": -3, "model": -2, "prompt": -1, "compute": 1}
+        fields = type(value).model_fields
         for name, field in sorted(fields.items(), key=lambda pair: places.get(pair[0], 0)):
             # An entry of a list shows only what it sets.
             if getattr(value, name) is not None or not isinstance(value, TaskEntry):

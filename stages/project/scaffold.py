@@ -74,6 +74,8 @@ def write_project(project: Project[Any]) -> None:
 def _start_repository(root: Path) -> None:
     from dvc.repo import Repo
 
+    from logitbank.stages.project.dvc_cache import link_outputs_to_cache
+
     root.mkdir(parents=True, exist_ok=True)
     if not (root / ".git").exists():
         subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
@@ -81,6 +83,7 @@ def _start_repository(root: Path) -> None:
     opened = Repo if (root / ".dvc" / "config").exists() else Repo.init
     with opened(str(root)) as repo, repo.config.edit() as config:
         config["core"].update(analytics=False, check_update=False)
+    link_outputs_to_cache(root)
     if os.environ.get("LOGITBANK_BANK"):
         # Before its first stage, another project's `gc` must already spare what it asks for.
         with Provenance.editing(root) as provenance:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.pipeline.scoring.filling import HitCounts
+from logitbank.pipeline.scoring.passes import HitCounts
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.stages.project.layout import INPUTS
 from logitbank.stages.project.usage import Usage

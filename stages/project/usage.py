@@ -42,7 +42,7 @@ class Usage:
         if isinstance(spec, StatesSpec):
             self.add_teacher(spec.vlm)
         if isinstance(spec, VlmSpec):
-            self.teachers.add(spec.vision_fingerprint)
+            self.teachers.update(spec.vision_fingerprints)
             if spec.adapter:
                 self.whole.add(spec.adapter.run)
                 self.rows.update(spec.adapter.trained_images)

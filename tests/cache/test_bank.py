@@ -29,6 +29,7 @@ from logitbank.cache.files import remove
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.scoring import shard_writer
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.stages.bank.verification import problems
 
@@ -38,11 +39,13 @@ import sys
 from helpers import *
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.scoring import agreement, publishing, shard_writer
+from logitbank.pipeline.scoring.passes import TeacherPass
 shard_writer.SAVE_EVERY_SECONDS = 0
 agreement.Agreement.require = lambda *_: None
 teacher = KnownTeacher(Path("teacher.log"), seconds=0.05)
 rows = made_up_rows(range(int(sys.argv[1]), int(sys.argv[2])))
-publishing.cache_scores(teacher, rows, ["a", "b", "c"], Path(sys.argv[3]), Bank("bank"))
+wanted = TeacherPass(teacher, rows, ["a", "b", "c"])
+publishing.cache_scores(wanted, Path(sys.argv[3]), Bank("bank"))
 """
 
 
@@ -55,7 +58,7 @@ def small_shards(monkeypatch, teacher):
 def cache(teacher, bank, rows=ROWS, labels=LABELS, out=OUT):
     """The number of cells scored, once the store has been found right."""
     before = teacher.cells
-    hits = cache_scores(teacher, rows, labels, out, bank)
+    hits = cache_scores(TeacherPass(teacher, rows, labels), out, bank)
     store = Store(out)
     assert (store.keys, store.labels) == ([row.key for row in rows], list(labels))
     expected = true_scores(rows, labels, teacher.version)
@@ -185,7 +188,7 @@ def test_damage_to_any_file_of_a_store_is_named_and_mended(teacher, bank, damage
     for file in files_in(OUT):
         damage(file)
         assert str(file) in str(next(problems(OUT)))
-        assert cache_scores(teacher, ROWS, LABELS, OUT, bank).scored == 0
+        assert cache_scores(TeacherPass(teacher, ROWS, LABELS), OUT, bank).scored == 0
         assert contents(OUT) == whole
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from helpers import DAMAGE, flip_bit
 
-from logitbank.cache import features as features_module
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features
@@ -42,12 +41,12 @@ def test_features_open_where_a_file_cannot_be_locked(cache):
         assert len(Features(OUT).read(Features(OUT).keys)) == 7
 
 
-def test_a_large_file_is_streamed_to_the_same_values(cache, monkeypatch):
+def test_single_images_are_read_as_hdf5_reads_them(cache):
     cache()
-    whole = Features(OUT)
-    monkeypatch.setattr(features_module, "IN_MEMORY_BYTES", 0)
-    keys = [whole.keys[n] for n in (5, 0, 5)]
-    np.testing.assert_array_equal(Features(OUT).read(keys), whole.read(keys))
+    features = Features(OUT)
+    with h5py.File(OUT) as file:
+        expected = file["patches"][:][[5, 0, 5]]
+    np.testing.assert_array_equal(features.read([features.keys[n] for n in (5, 0, 5)]), expected)
 
 
 def test_damage_anywhere_is_found_and_mended(cache):

@@ -10,6 +10,7 @@ from projects import run
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest, file_digest
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 
 ROWS, OUT = made_up_rows(range(4)), Path("out.zarr")
@@ -29,11 +30,11 @@ def test_a_pulled_checkpoint_names_no_path(project, change):
 
 
 def test_a_pulled_store_names_no_path(tmp_path, bank, teacher):
-    cache_scores(teacher, ROWS, ["a"], OUT, bank)
+    cache_scores(TeacherPass(teacher, ROWS, ["a"]), OUT, bank)
     root = json.loads((OUT / "zarr.json").read_text())
     root["attributes"]["fingerprint"] = "../../escaped"
     del root["attributes"]["checksum"]
     root["attributes"]["checksum"] = digest(root)
     (OUT / "zarr.json").write_text(json.dumps(root))
-    cache_scores(teacher, ROWS, ["a"], OUT, Bank("empty"))
+    cache_scores(TeacherPass(teacher, ROWS, ["a"]), OUT, Bank("empty"))
     assert not list(tmp_path.rglob("escaped"))

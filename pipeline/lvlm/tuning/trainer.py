@@ -16,7 +16,8 @@ from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapter import AdapterShape
 from logitbank.pipeline.vlm.answer_spans import AnswerSpans
-from logitbank.pipeline.vlm.decoder import Decoder, Decoding
+from logitbank.pipeline.vlm.decoder import Decoder
+from logitbank.pipeline.vlm.decoding import Decoding
 from logitbank.pipeline.vlm.image_encoder import ImageEncoder
 from logitbank.pipeline.vlm.lora import add_adapter, save_adapter
 from logitbank.pipeline.vlm.model import LoadedVlm

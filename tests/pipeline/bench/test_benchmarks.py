@@ -24,7 +24,7 @@ def test_bench_measures_every_part(capsys, model_folder):
     tiny = "--size", "tiny", "--model", model_folder("idefics3")
     assert run("bench", *tiny, "--rounds", 1, "--json") == 0
     printed = json.loads(capsys.readouterr().out)
-    assert "PyTorch" in printed["hardware"] and len(printed["figures"]) == 21
+    assert "PyTorch" in printed["hardware"] and len(printed["figures"]) == 24
     assert all(figure["median"] > 0 for figure in printed["figures"])
 
 

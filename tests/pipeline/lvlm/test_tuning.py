@@ -98,7 +98,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
         tuning.finished(bank)
     assert tuning.finished(bank).files[WEIGHTS] == expected
     assert len(calls) == 5 and not bank.kept("unfinished")
-    assert encoding.call_count == len(tuning.frames)
+    assert sum(len(call.args[1]) for call in encoding.call_args_list) == len(tuning.frames)
 
 
 @pytest.mark.parametrize("placement", ["input", "low-rank"])

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from projects import run
 
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.runtime import int8
 from logitbank.pipeline.runtime.int8 import use_int8
 from logitbank.pipeline.runtime.onednn import has_onednn, use_onednn
 from logitbank.pipeline.settings import StudentSettings
@@ -46,7 +48,6 @@ def test_int8_is_near_and_a_row_does_not_depend_on_its_batch():
 def without_private_operators():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.ops, "mkldnn", SimpleNamespace())
-        patch.delattr(torch, "_int_mm", raising=False)
         has_onednn.cache_clear()
         try:
             yield
@@ -54,22 +55,25 @@ def without_private_operators():
             has_onednn.cache_clear()
 
 
-@pytest.mark.parametrize("precision", ["float32", "int8"])
 @pytest.mark.parametrize("name", ["idefics3", "instructblip"])
-def test_scores_are_the_same_without_torchs_private_operators(task, model_folder, name, precision):
-    spec = VlmSpec.find(str(model_folder(name)), precision=precision)
+def test_scores_are_the_same_without_torchs_private_operators(task, model_folder, name):
+    spec = VlmSpec.find(str(model_folder(name)))
     cells = read_task(task).rows[:2], ["yes", "left-top"]
     expected = spec.load().score(*cells)
     with without_private_operators():
         np.testing.assert_allclose(spec.load().score(*cells), expected, rtol=0, atol=spec.tolerance)
 
 
-def test_int8_gives_the_very_same_sums_without_them():
-    layer, inputs = torch.nn.Linear(64, 16), torch.randn(40, 64)
-    use_int8(SimpleNamespace(modules=layer.modules, get_output_embeddings=lambda: None))
-    expected = layer(inputs)
-    with without_private_operators():
-        assert torch.equal(layer(inputs), expected)
+def test_int8_is_refused_where_it_would_be_slow_and_its_banked_scores_still_serve(
+    task, model_folder, monkeypatch, capsys
+):
+    command = "cache-llm", task, "--model", model_folder("idefics3"), "--precision", "int8"
+    assert run(*command, "--out", "there.zarr") == 0
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    monkeypatch.setattr(int8, "has_usable_gpu", lambda: False)
+    assert run(*command, "--out", "here.zarr") == 0
+    assert run(*command, "--out", "test.zarr", "--split", "test") == 1
+    assert "slower than float32" in capsys.readouterr().err
 
 
 def test_a_students_gradients_are_the_same_without_them():

@@ -20,6 +20,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
 from logitbank.pipeline.runtime.workers import Workers, worker_environments
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 
 pytestmark = pytest.mark.usefixtures("importable_helpers")
@@ -56,7 +57,7 @@ def assert_scores_are_right():
 
 def test_a_local_cluster_loads_once_a_worker_and_listens_on_loopback_only(teacher, bank):
     with Workers(2) as workers:
-        cache_scores(replace(teacher, seconds=0.05), ROWS, LABELS, OUT, bank, workers)
+        cache_scores(TeacherPass(replace(teacher, seconds=0.05), ROWS, LABELS), OUT, bank, workers)
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         listening = [c for p in family for c in p.net_connections() if c.status == "LISTEN"]
     assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
@@ -74,7 +75,7 @@ def test_a_killed_worker_loses_nothing(teacher, bank, scheduler):
     killer = threading.Thread(target=kill_a_worker)
     killer.start()
     with Workers(scheduler=scheduler) as workers:
-        cache_scores(replace(teacher, seconds=0.05), ROWS, LABELS, OUT, bank, workers)
+        cache_scores(TeacherPass(replace(teacher, seconds=0.05), ROWS, LABELS), OUT, bank, workers)
         assert len(workers.everywhere(os.getpid)) == 1
     killer.join()
     assert_scores_are_right()

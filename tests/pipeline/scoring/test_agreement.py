@@ -9,6 +9,7 @@ from projects import run
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
 
@@ -26,13 +27,16 @@ class Drifted(KnownTeacher):
     "more", [(ROWS[:4], ["a"]), (ROWS[:2], ["a", "b"])], ids=["rows", "answers"]
 )
 def test_a_teacher_that_disagrees_with_its_cells_adds_none(bank, more):
-    cache_scores(KnownTeacher(Path("log")), ROWS[:2], ["a"], OUT, bank)
+    cache_scores(TeacherPass(KnownTeacher(Path("log")), ROWS[:2], ["a"]), OUT, bank)
     before = contents(bank.root / "cells")
     with pytest.raises(LogitbankError, match=r"differ by 0\.5 .*made with logitbank .*, torch"):
-        cache_scores(Drifted(Path("log")), *more, OUT, bank)
+        cache_scores(TeacherPass(Drifted(Path("log")), *more), OUT, bank)
     assert contents(bank.root / "cells") == before
-    assert cache_scores(KnownTeacher(Path("log")), *more, OUT, bank).scored == 2
-    assert cache_scores(replace(Drifted(Path("log")), version=2), *more, OUT, bank).reused == 0
+    assert cache_scores(TeacherPass(KnownTeacher(Path("log")), *more), OUT, bank).scored == 2
+    assert (
+        cache_scores(TeacherPass(replace(Drifted(Path("log")), version=2), *more), OUT, bank).reused
+        == 0
+    )
 
 
 def test_it_is_found_out_on_a_new_task_too(tmp_path, model_folder, monkeypatch, capsys):

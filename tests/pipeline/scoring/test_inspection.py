@@ -16,10 +16,13 @@ from logitbank.pipeline.scoring.inspection import teacher_fault
         ([[1, 1, 1], [4, 4, 4]], "all answers equally"),
         ([[1, 2, 3], [1, 2, 3], [1, 2, 3.01]], None),
         ([[1, 1, 1], [1, 2, 3]], None),
+        ([[1, 2, np.inf], [1, 2, np.inf]], "every row the same"),
+        ([[1, 2, np.inf], [1, np.inf, 2]], None),
         ([[1, 2, 3]], None),
         ([[1], [1]], None),
     ],
 )
 def test_which_scores_teach_nothing(loss, fault):
-    found = teacher_fault(np.float32(loss))
+    found = teacher_fault([np.float32(loss)])
+    assert found == teacher_fault(np.float32([row]) for row in loss)
     assert fault in found if fault else found is None

@@ -15,6 +15,7 @@ from helpers import REPOSITORY, alternating_rows, true_scores
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.api import Store, import_scores
 from logitbank.pipeline.scoring.choosing import find_teacher
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 
 TOLERANCE = 2e-3
@@ -97,7 +98,7 @@ def test_it_sees_the_image_the_question_and_the_answer(scored, name):
 def test_its_scores_are_banked_so_that_only_new_cells_cost(scored, named, rows, name):
     def new_cells(rows):
         spec = find_teacher(named(name))
-        return cache_scores(spec, rows, ANSWERS, Path("s.zarr"), Bank()).scored
+        return cache_scores(TeacherPass(spec, rows, ANSWERS), Path("s.zarr"), Bank()).scored
 
     assert [new_cells(some) for some in (rows[:1], rows, rows[::-1])] == [4, 12, 0]
     quantity = find_teacher(named(name)).quantity

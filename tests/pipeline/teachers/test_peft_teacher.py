@@ -137,10 +137,16 @@ def test_the_layers_may_have_the_names_of_an_older_transformers(tuned, rows):
     np.testing.assert_array_equal(VlmSpec.find(tuned).load().score(rows, ANSWERS), expected)
 
 
+def test_it_shares_its_bases_vision_tower_only_if_it_has_no_weights_for_that(tuned):
+    base = VlmSpec.find(peft_base(tuned)).vision_fingerprint
+    assert VlmSpec.find(tuned).vision_fingerprint != base
+    edit_weights(lambda saved: {k: v for k, v in saved.items() if "language_model" in k})
+    assert VlmSpec.find(tuned).vision_fingerprint == base
+
+
 def test_the_fingerprint_is_of_the_base_and_the_adapter_and_not_of_their_places(tuned):
     first, base = fingerprint(), peft_base(tuned)
     assert first != fingerprint(base) and peft_base(base) is None
-    assert VlmSpec.find(tuned).vision_fingerprint != VlmSpec.find(base).vision_fingerprint
 
     shutil.copytree(base, "base")
     settings = json.loads(CONFIG.read_text())

@@ -15,9 +15,10 @@ from logitbank.cache.features import QUESTION_LABELS, Features
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.scoring.filling import TeacherPass, fill
+from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_features
-from logitbank.pipeline.teachers.state_readers import StateCells, pooled
+from logitbank.pipeline.teachers.state_readers import pooled
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import (
     FIXED_TEXT,
@@ -25,6 +26,7 @@ from logitbank.pipeline.teachers.vlm_states import (
     PromptStateSpec,
     TowerStatesSpec,
 )
+from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
 from logitbank.stages.project.usage import Usage
 
 
@@ -64,7 +66,7 @@ def test_the_states_are_transformers_own_whatever_the_batch(find, rows, name):
     expected = zip(*(from_transformers(stock, row) for row in rows), strict=True)
     reads = reader.given_to_language_model, reader.at_image, reader.after_prompt
     for read, wanted in zip(reads, expected, strict=True):
-        for reader.node_budget in (4096, 1):
+        for reader.scorer.node_budget in (4096, 1):
             with torch.inference_mode():
                 found = [states.flatten() for states in read(rows)]
             torch.testing.assert_close(found, [w.flatten() for w in wanted], rtol=0, atol=1e-3)
@@ -111,11 +113,12 @@ def test_the_tower_runs_once_an_image_for_all_passes(find, rows, bank, monkeypat
 
 
 def test_a_tower_that_has_moved_adds_nothing_to_the_bank(find, rows, bank, monkeypatch):
-    spec, score = TowerStatesSpec(find("idefics3"), 2), StateCells.score
-    fill(TeacherPass.of_images(spec, rows[:1]), bank)
-    monkeypatch.setattr(StateCells, "score", lambda *given: score(*given) + 1)
+    spec, values = TowerStatesSpec(find("idefics3"), 2), ImageEmbeddings.values.fget
+    fill(TeacherPass(find("idefics3"), rows[:1], ["no"]), bank)
+    monkeypatch.setattr(ImageEmbeddings, "values", property(lambda own: values(own) + 1))
     with pytest.raises(LogitbankError, match=r"\(vision tower\) no longer gives the values"):
         fill(TeacherPass.of_images(spec, rows), bank)
+    assert not bank.partition(digest(spec.recipe)).shards()
 
 
 def test_a_recipe_has_what_decides_the_states_and_no_more(find):

@@ -65,7 +65,7 @@ def test_the_candidates_come_from_other_frames_or_are_all_answers():
     reading = fitted(rows, np.zeros((len(rows), 4)), candidates="question")
 
     def candidates(rows):
-        return ["".join(np.array(ANSWERS)[own]) for own in reading.allowed(rows)]
+        return ["".join(np.array(ANSWERS)[own]) for own in reading.candidates.of(rows)]
 
     assert candidates(rows) == 5 * ["abc"] + ["ab"] + 11 * ["abcd"]
     unlabelled = [row for text in ("Common?", "Rare?", "New?") for row in asked(text, [""], 9)]
@@ -132,3 +132,17 @@ def test_a_cached_teacher_is_measured_and_applied_under_its_reading(store_of):
     validation = store_of("val", val, 2 * [[2, 3, 3, 1]]), val
     tuned = CachedTeacher(store, rows, spelled, settings, validation)
     assert tuned.accuracy == 0.5 and tuned.reading.temperature > 100 * teacher.reading.temperature
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        ("inverse", [[0.5, 0], [0.25, 0.125]]),
+        ("negative", [[-2, -32], [-4, -8]]),
+        ("centred", [[1, -29], [-1, 0]]),
+    ],
+)
+def test_an_answer_that_was_not_scored_has_an_infinite_loss(transform, expected):
+    rows, loss = asked("Which?", "ab"), np.float32([[2, np.inf], [4, 8]])
+    reading = fitted(rows, loss, np.float32([1, 1]), transform=transform)
+    np.testing.assert_allclose(reading.logits(rows, loss), expected, atol=1e-4)

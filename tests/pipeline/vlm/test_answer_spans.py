@@ -19,7 +19,7 @@ def test_the_vocabulary_in_pieces_is_a_log_softmax(monkeypatch):
         torch.tensor([0, 29, 7]),
     )
     vocabulary = answer_spans.Vocabulary(head.requires_grad_(False))
-    found = vocabulary.logits(states, tokens) - vocabulary.log_totals(states)
+    found = -vocabulary.losses(states, tokens)
     torch.testing.assert_close(
         found, head(states).log_softmax(-1)[:, range(3), tokens], atol=1e-4, rtol=0
     )

@@ -11,7 +11,8 @@ from helpers import wait_until
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.scoring.filling import TeacherPass, fill
+from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm import prefetcher
 

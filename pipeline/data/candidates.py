@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import Row, grouped
 
 # Fewer frames say too little about a question, which is then treated as any other.
@@ -25,6 +26,20 @@ class Candidates:
             for row in rows:
                 if row.answer in column and len(givers.setdefault(column[row.answer], set())) < 2:
                     givers[column[row.answer]].add(row.image_key)
+
+    @property
+    def key(self) -> str:
+        """A digest of all that decides any row's candidates."""
+        return digest(
+            [
+                [
+                    question,
+                    sorted(frames),
+                    {n: sorted(f) for n, f in self._givers[question].items()},
+                ]
+                for question, frames in sorted(self._frames.items())
+            ]
+        )
 
     def of(self, rows: Sequence[Row]) -> NDArray[np.bool_]:
         """Rows × answers. Every answer is a candidate where too little is known of the question."""

@@ -1,0 +1,86 @@
+"""Which of a row's answers can matter, and which of those are still to be scored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from logitbank.cache.sparse import SparseCells
+from logitbank.cache.values import Mask, Positions, Values
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """A row has its candidates. One for which every answer is a candidate has its `top` best."""
+
+    top: int | None = None
+    candidates: Callable[[Positions], Mask] | None = None  # of the rows at these positions
+
+    @property
+    def settings(self) -> dict[str, int | str]:
+        top: dict[str, int | str] = {"top": self.top} if self.top else {}
+        return top | {"candidates": "question"} if self.candidates else top
+
+
+@dataclass(frozen=True)
+class Known:
+    """What is known of the V of some rows × labels."""
+
+    values: Values  # NaN where a cell has not been scored
+    floors: Values  # V is at least this
+    allowed: Mask
+    searched: Mask  # the rows that need only their `top` best cells
+    top: int
+
+    @classmethod
+    def of(cls, values: Values, floors: Values, wanted: Shortlist, positions: Positions) -> Self:
+        allowed = wanted.candidates(positions) if wanted.candidates else np.ones(values.shape, bool)
+        is_cut = wanted.top is not None and wanted.top < values.shape[1]
+        return cls(values, floors, allowed, np.logical_and(allowed.all(1), is_cut), wanted.top or 1)
+
+    def __getitem__(self, rows: slice) -> Self:
+        cells = self.values[rows], self.floors[rows], self.allowed[rows]
+        return type(self)(*cells, self.searched[rows], self.top)
+
+    @cached_property
+    def best(self) -> Values:
+        """The lowest values of each row that is searched, in order. The rest is infinite."""
+        best = np.full((len(self.values), self.top if self.searched.any() else 1), np.inf, "f4")
+        if self.searched.any():
+            # NaN is sorted last.
+            lowest = np.partition(self.values[self.searched], self.top - 1)[:, : self.top]
+            best[self.searched] = np.fmin(np.sort(lowest), np.inf)
+        return best
+
+    @cached_property
+    def lacking(self) -> Mask:
+        """The cells that are neither scored nor ruled out."""
+        return self.allowed & np.isnan(self.values) & (self.floors < self.best[:, -1:])
+
+    def counts_to_score(self) -> Positions:
+        """For each row, how many of the cells on its shortlist are not yet certain."""
+        counts = np.count_nonzero(self.lacking, axis=1)
+        lowest = self.floors.min(1, where=self.lacking, initial=np.inf, keepdims=True)
+        doubtful = np.count_nonzero((self.best > lowest) | np.isinf(self.best), axis=1)
+        return np.where(self.searched, np.minimum(counts, doubtful), counts)
+
+    def with_found(self, found: Values, floors: Values) -> Self:
+        """`found` is infinite where a cell was ruled out, by its row's entry in `floors`."""
+        is_new = self.lacking & np.isfinite(found)
+        raised = np.fmax(self.floors, floors[:, None], where=self.lacking, out=self.floors.copy())
+        return replace(self, values=np.where(is_new, found, self.values), floors=raised)
+
+    def news_since(self, before: "Known") -> SparseCells:
+        """The new cells, and with them any that the floor would not be true of."""
+        floors = self.floors.min(1, where=np.isnan(self.values), initial=np.inf)
+        floors[~self.searched] = -np.inf
+        is_new = np.isnan(before.values) & ~np.isnan(self.values)
+        return SparseCells.of(self.values, is_new | (self.values <= floors[:, None]), floors)
+
+    def shortlisted(self) -> tuple[Values, Values]:
+        """The values, infinite off the shortlist, and each row's floor."""
+        bars = self.best[:, -1]
+        kept = self.allowed & (self.values <= bars[:, None])
+        return np.where(kept, self.values, np.inf), np.where(self.searched, bars, -np.inf)

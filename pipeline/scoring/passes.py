@@ -1,0 +1,109 @@
+"""A teacher pass: the cells that are wanted of one teacher, and the jobs that score them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import attrgetter
+from typing import Self
+
+import numpy as np
+
+from logitbank.cache.bank import Bank
+from logitbank.cache.features import LABELS, QUESTION_LABELS
+from logitbank.cache.keys import digest
+from logitbank.cache.selection import Misses, Selection
+from logitbank.cache.shortlist import Shortlist
+from logitbank.pipeline.data.candidates import Candidates
+from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, pieces
+from logitbank.pipeline.scoring.jobs import (
+    ScoringJob,
+    whole_frames,
+)
+from logitbank.pipeline.teachers.base import TeacherSpec
+
+# A search's rounds have few nodes for each row, so a call has this many times the rows.
+SEARCH_ROWS = 2
+
+
+@dataclass(frozen=True)
+class HitCounts:
+    rows: int
+    labels: int
+    scored: int
+    reused: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.rows:,} rows × {self.labels:,}: {self.scored:,} scored, {self.reused:,} reused"
+        )
+
+
+@dataclass(frozen=True)
+class TeacherPass:
+    """The cells that are wanted of one teacher: its scores for these rows × labels."""
+
+    spec: TeacherSpec
+    rows: Sequence[Row]
+    labels: Sequence[str]
+    key_of: Callable[[Row], str] = attrgetter("key")
+    unit: str = "cells"
+    # For a teacher that gives V: each row's best answers, or its candidates, and not them all.
+    top: int | None = None
+    candidates: Candidates | None = None
+
+    @classmethod
+    def of_images(cls, encoder: TeacherSpec, rows: Sequence[Row]) -> Self:
+        """An encoder's features of the rows' images, each image once."""
+        images = [frame[0] for frame in by_frame(rows)]
+        return cls(encoder, images, LABELS, attrgetter("image_key"), "images")
+
+    @classmethod
+    def of_questions(cls, encoder: TeacherSpec, rows: Sequence[Row]) -> Self:
+        """A text encoder's features of the rows' questions, each question once."""
+        asked = list({row.question: row for row in in_fixed_order(rows)}.values())
+        return cls(encoder, asked, QUESTION_LABELS, attrgetter("question_key"), "questions")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.spec.recipe)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(map(self.key_of, self.rows))
+
+    @property
+    def shortlist(self) -> Shortlist | None:
+        if not (candidates := self.candidates):
+            return Shortlist(self.top) if self.top else None
+        return Shortlist(self.top, lambda places: candidates.of([self.rows[n] for n in places]))
+
+    def on(self, rows: Sequence[Row]) -> Self:
+        return replace(self, rows=rows)
+
+    def banked(self, bank: Bank) -> Selection:
+        return bank.partition(self.fingerprint).select(self.keys, self.labels, self.shortlist)
+
+    def hits(self, cells: Selection) -> HitCounts:
+        """Of filling the bank from the state that `cells` shows."""
+        missing = sum(miss.cells for miss in cells.misses())
+        return HitCounts(len(self.rows), len(self.labels), missing, cells.cell_count() - missing)
+
+
+def jobs_for(
+    blank: ScoringJob, wanted: TeacherPass, cells: Selection, miss: Misses, on_gpu: bool
+) -> Iterator[ScoringJob]:
+    size, position = wanted.spec.call_size, {wanted.rows[n]: n for n in miss.positions}
+    # The last bits of a score depend on its batch, so batches must not depend on row order.
+    lacking = in_fixed_order(position)
+    # A search must have all the answers before it.
+    for answers in [miss.labels] if wanted.shortlist else pieces(miss.labels, size.answers):
+        at_once = size.rows_for(min(len(answers), -(-miss.cells // len(lacking))), on_gpu)
+        for rows in whole_frames(
+            lacking, at_once * (SEARCH_ROWS if wanted.top else 1), size.frame_rows
+        ):
+            job = replace(blank, rows=rows, answers=answers)
+            if miss.is_ragged:
+                known = cells.known(np.array([position[row] for row in rows]), tuple(answers))
+                job = replace(job, known=known)
+            if job.cell_count:
+                yield job
