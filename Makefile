@@ -11,7 +11,8 @@ run: setup .git
 	@"$(BIN)/logitbank" results
 
 # Threads that spin while they wait would starve the other test process.
-PYTEST := OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" --numprocesses 2 --dist worksteal
+# Without bytecode, each command that a test starts would compile logitbank again.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= "$(BIN)/pytest" --numprocesses 2 --dist worksteal
 
 test: setup
 	$(PYTEST)

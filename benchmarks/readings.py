@@ -11,18 +11,20 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
+from logitbank.cache.matrix import whole
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.candidates import FEWEST_FRAMES, Candidates
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import Row, grouped, in_fixed_order
 from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.training.readings import Reading
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.stages.project.params import load_yaml
 
 TRANSFORMS = get_args(DistillSettings.model_fields["transform"].annotation)
-UNSEEN_COUNT = 0.01
+UNSEEN_COUNT, TOPS = 0.01, (3, 10, 20)
 
 
 def question_only(rows: Sequence[Row], answers: Sequence[str]) -> Targets:
@@ -44,7 +46,7 @@ def print_table(store: Store, rows: list[Row], spelled: dict[str, str]) -> None:
     kept = np.flatnonzero((truth >= 0) & allowed[np.arange(len(rows)), truth])
 
     def line(name: str, targets: Targets, *more: str) -> None:
-        loss = -log_softmax(targets.logits, axis=1)[kept, truth[kept]].mean()
+        loss = -log_softmax(whole(targets.logits), axis=1)[kept, truth[kept]].mean()
         print("", name, f"{targets.is_right(rows).mean():.3f}", f"{loss:.3f}", *more, "", sep=" | ")
 
     print(f"\n{store.path}: {len(rows):,} rows × {len(answers)} answers, NLL on {len(kept):,} rows")
@@ -63,6 +65,31 @@ def print_table(store: Store, rows: list[Row], spelled: dict[str, str]) -> None:
         line(name, teacher.targets, f"{teacher.reading.temperature:g}" if calibrate else "")
 
 
+def print_shortlists(store: Store, rows: list[Row], spelled: dict[str, str]) -> None:
+    """What `top` does to each transform, from a store that has every cell."""
+    labels, tokens = list(spelled.values()), np.float32([store.tokens[s] for s in spelled.values()])
+    loss = store.read([row.key for row in rows], labels, "loss")
+
+    def taught(transform: str, top: int) -> Targets:
+        kept = np.where(loss <= np.sort(loss)[:, top - 1 : top], loss, np.inf)
+        reading = Reading.fit(
+            rows, kept, list(spelled), DistillSettings(transform=transform), tokens
+        )
+        return Targets(list(spelled), reading.logits(rows, kept))
+
+    tops = [top for top in TOPS if top < len(labels)] + [len(labels)]
+    print("\nAccuracy, and in brackets the share of the target's probability that has moved\n")
+    print("| Transform", *(f"Top {top}" for top in tops), "", sep=" | ")
+    for transform in TRANSFORMS:
+        found = [taught(transform, top) for top in tops]
+        chances = [softmax(own.logits / DistillSettings().temperature, 1) for own in found]
+        moved = [np.abs(own - chances[-1]).sum(1).mean() / 2 for own in chances]
+        cells = (
+            f"{t.is_right(rows).mean():.3f} ({m:.0%})" for t, m in zip(found, moved, strict=True)
+        )
+        print(f"| `{transform}`", *cells, "", sep=" | ")
+
+
 def main() -> None:
     spellings = load_yaml(Path("params.yaml"))["teacher"].get("spellings") or {}
     answers: set[str] = set()
@@ -70,7 +97,10 @@ def main() -> None:
         answers |= set(Prepared(step).answer_counts())
         spelled = {answer: spellings.get(answer, answer) for answer in sorted(answers)}
         for path in sorted(step.glob("train/vlm/scores*.zarr")):
-            print_table(Store(path), in_fixed_order(Prepared(step).rows("train")), spelled)
+            store, rows = Store(path), in_fixed_order(Prepared(step).rows("train"))
+            print_table(store, rows, spelled)
+            if store.tokens and not store.shortlist:
+                print_shortlists(store, rows, spelled)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ def checked_key(key: object, source: Path) -> str:
 
 
 def row_key(image_key: str, question: str) -> str:
-    return digest([image_key, question])
+    """As `digest` of the pair, but quicker: JSON is slow to start on a list."""
+    return bytes_digest(f"[{json.dumps(image_key)}, {json.dumps(question)}]".encode())[:KEY_LENGTH]
 
 
 def question_key(question: str) -> str:

@@ -51,6 +51,7 @@ def _quickest(
     """The tower and the language model each take the kernels and attention that suit them."""
     model, projector = work.ggufs()
     towers, languages = {}, {}
+    # BLAS goes first, as it cannot be taken up again.
     for kernels in ("BLAS", "its own kernels") if library.blas else ("its own kernels",):
         for flash in (True, False):
             name = f"{kernels} {'with' if flash else 'without'} flash attention"

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
+from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.floor import Floor
 from logitbank.pipeline.data.rows import SPLITS, UNLABELLED, Row, grouped, in_split
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
@@ -58,15 +60,7 @@ class Prepared:
         return self._rows_in(file, UNLABELLED, images) if file.exists() else []
 
     def _rows_in(self, file: Path, split: str, images: Path) -> list[Row]:
-        columns = self._read(file)
-        count = len(columns["image"])
-        columns = {name: [value] * count for name, value in LATER_COLUMNS.items()} | columns
-        columns["also_accepted"] = map(tuple, columns["also_accepted"])
-        names = [*COLUMNS, *LATER_COLUMNS]
-        return [
-            Row(images, split=split, **dict(zip(names, cells, strict=True)))
-            for cells in zip(*(columns[name] for name in names), strict=True)
-        ]
+        return list(_parsed_rows(file, file_digest(_required(file)), split, images))
 
     def answer_counts(self) -> Counter[str]:
         return Counter(self._read(self.totals_file)["answers"])
@@ -103,9 +97,27 @@ class Prepared:
         return self._read(self.floors_file)[split]
 
     def _read(self, file: Path) -> dict[str, Any]:
-        if not file.exists():
-            raise LogitbankError(f"{file} is missing. Run `logitbank prepare` or `dvc repro`.")
-        return read_sealed(file, FORMAT_VERSION)
+        return read_sealed(_required(file), FORMAT_VERSION)
+
+
+def _required(file: Path) -> Path:
+    if not file.exists():
+        raise LogitbankError(f"{file} is missing. Run `logitbank prepare` or `dvc repro`.")
+    return file
+
+
+@lru_cache(maxsize=8)
+def _parsed_rows(file: Path, _digest: str, split: str, images: Path) -> tuple[Row, ...]:
+    """A stage asks for the same rows many times."""
+    columns = read_sealed(file, FORMAT_VERSION)
+    count = len(columns["image"])
+    columns = {name: [value] * count for name, value in LATER_COLUMNS.items()} | columns
+    columns["also_accepted"] = map(tuple, columns["also_accepted"])
+    names = [*COLUMNS, *LATER_COLUMNS]
+    return tuple(
+        Row(images, split=split, **dict(zip(names, cells, strict=True)))
+        for cells in zip(*(columns[name] for name in names), strict=True)
+    )
 
 
 def _write_rows(file: Path, rows: Sequence[Row], **more: object) -> None:

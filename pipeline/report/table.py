@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Self
 
 import pandas as pd
@@ -38,9 +39,12 @@ def shown(cell: Cell) -> str:
 
 
 def csv_text(frame: pd.DataFrame) -> str:
-    # The writer leaves a lone carriage return unquoted, and readers end the row there.
-    frame = frame.map(lambda cell: re.sub("\r\n?", "\n", cell) if isinstance(cell, str) else cell)
-    return frame.map(guarded).rename(columns=guarded).to_csv(index=False, lineterminator="\n")
+    @lru_cache(maxsize=None, typed=True)
+    def written(cell: object) -> object:
+        # The writer leaves a lone carriage return unquoted, and readers end the row there.
+        return guarded(re.sub("\r\n?", "\n", cell)) if isinstance(cell, str) else cell
+
+    return frame.map(written).rename(columns=guarded).to_csv(index=False, lineterminator="\n")
 
 
 @dataclass(frozen=True)

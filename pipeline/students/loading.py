@@ -14,6 +14,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.runtime.device import best_device
+from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.settings import StudentKind, StudentSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
@@ -67,6 +68,13 @@ def load_student(checkpoint: Checkpoint) -> Student:
         student.add_module(NAME, heads.to(best_device()))
     student.load_state_dict(weights)
     return student.eval()
+
+
+def speed_up(student: Student) -> Student:
+    """oneDNN's products have only the plainest backward pass, which `vmap` cannot follow."""
+    if student.has_plain_layers:
+        use_onednn(student)
+    return student
 
 
 @torch.no_grad()

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize, pad
+from torch.nn.functional import embedding_bag, linear, normalize, pad
 
+from logitbank.pipeline.runtime.onednn import product, suits_onednn
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
 QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
@@ -55,7 +56,8 @@ def random_features(patches: Tensor, questions: Sequence[str], size: int) -> Ten
     layout = layout.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
     parts = zip(SCALES, (asked, patches.mean(1), layout), strict=True)
     point = torch.cat([scale * normalize(part) for scale, part in parts], dim=1)
-    return (point @ fixed.directions + fixed.phases).cos() * math.sqrt(2 / size)
+    multiply = product if suits_onednn(point) and not point.requires_grad else linear
+    return multiply(point, fixed.directions.T, fixed.phases).cos() * math.sqrt(2 / size)
 
 
 def routing_features(features: Tensor) -> Tensor:

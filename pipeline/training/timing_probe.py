@@ -8,11 +8,11 @@ import torch
 
 from logitbank.cache.keys import question_key
 from logitbank.pipeline.runtime.device import seconds
-from logitbank.pipeline.students.loading import new_student
+from logitbank.pipeline.students.loading import new_student, speed_up
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.training.loop import train_step
-from logitbank.pipeline.training.trainer import optimiser_for, repeatable, speed_up
+from logitbank.pipeline.training.trainer import optimiser_for, repeatable
 
 QUESTION = "What is the state of the grasper?"
 

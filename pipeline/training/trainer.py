@@ -16,11 +16,10 @@ from logitbank.cache.features import Features
 from logitbank.cache.keys import question_key
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import seed_for
-from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.runtime.tensor_files import save_tensors
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import HELD_QUESTIONS, METHOD_STATE, WEIGHTS, Checkpoint
-from logitbank.pipeline.students.loading import load_student, logits_of, student_for
+from logitbank.pipeline.students.loading import load_student, logits_of, speed_up, student_for
 from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.training.curves import Curves
 from logitbank.pipeline.training.dataset import StepDataset
@@ -74,12 +73,6 @@ def own_labels(
     with _one_at_a_time, repeatable():
         logits = logits_of(load_student(student), rows, features)
     return Targets(answers, logits[:, [student.answers.index(answer) for answer in answers]])
-
-
-def speed_up(student: Student) -> None:
-    """oneDNN's products have only the plainest backward pass, which `vmap` cannot follow."""
-    if student.has_plain_layers:
-        use_onednn(student)
 
 
 def _starting_student(run: RunInputs) -> Student:

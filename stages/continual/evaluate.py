@@ -48,6 +48,14 @@ class Evaluate(StepStage):
             of = digest([trained_on, [[row.key, row.answer, *row.also_accepted] for row in rows]])
             where = {"task": task, "split": split, "of": of}
             records["floors"].append(where | marked(rows, floor.guesses(rows)))
+        found: dict[tuple[str, int, str], dict[str, Any]] = {}
+
+        def scores(student: Checkpoint, task: int, split: str) -> dict[str, Any]:
+            """Most methods have the very same student at step 1."""
+            if (key := (digest(student.recipe), task, split)) not in found:
+                found[key] = scored(student, *held_out[task, split])
+            return found[key]
+
         for method, seed in self.project.runs:
             run, student = {"method": method.name, "seed": seed}, step.checkpoint(method.name, seed)
             # With its key, so that the report, which times the students, runs when one has changed.
@@ -55,13 +63,13 @@ class Evaluate(StepStage):
             records["students"].append(run | told)
             if notes := student.about.get("notes"):
                 records.setdefault("notes", []).append(run | notes)
-            for (task, split), (rows, features) in held_out.items():
-                found = scored(student, rows, features)
-                records["scores"].append({**run, "task": task, "split": split, **found})
+            for task, split in held_out:
+                where = {"task": task, "split": split}
+                records["scores"].append(run | where | scores(student, task, split))
             if step.earlier and (test := held_out.get((step.number, "test"))):
                 parent = step.earlier[-1].checkpoint(method.name, seed)
                 blind = scores_on(test[0], floors[-1].guesses(test[0], set(parent.answers)))
-                before = scored(parent, *test)["accuracy"]
+                before = scores(parent, step.number, "test")["accuracy"]
                 records["forward"].append({**run, "before": before, "blind": blind["accuracy"]})
         write_versioned(step.evaluation_file, records, FORMAT_VERSION)
 
@@ -69,10 +77,10 @@ class Evaluate(StepStage):
 def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> dict[str, Any]:
     from scipy.special import softmax
 
-    from logitbank.pipeline.students.loading import load_student, logits_of
+    from logitbank.pipeline.students.loading import load_student, logits_of, speed_up
 
     checkpoint.require_encoder(features)
-    logits = logits_of(load_student(checkpoint), rows, features)
+    logits = logits_of(speed_up(load_student(checkpoint)), rows, features)
     chances, answers = softmax(logits.astype(float), axis=1), checkpoint.answers
     column = {answer: n for n, answer in enumerate(answers)}
     of_truth = [

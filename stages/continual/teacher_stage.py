@@ -8,6 +8,7 @@ from typing import Any
 
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_json, scratch_in, write_versioned
+from logitbank.cache.matrix import whole
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.marking import scores_on
 from logitbank.pipeline.runtime.workers import Workers
@@ -79,7 +80,8 @@ class TeacherStage(StepStage, BankingStage):
         with scratch_in(teacher.folder.parent, "test") as scratch:
             cache_pass(wanted, scratch / "test.zarr", bank, workers, teacher.spellings())
             bank.memo(scratch / "test.zarr").unlink(missing_ok=True)
-            return teacher.cached(PLAIN).targets_for(Store(scratch / "test.zarr"), wanted.rows)
+            found = teacher.cached(PLAIN).targets_for(Store(scratch / "test.zarr"), wanted.rows)
+            return Targets(found.answers, whole(found.logits))
 
     def record(
         self,

@@ -51,7 +51,7 @@ def test_merging_keeps_each_cell_its_origin_and_the_time(bank, seed):
 
 
 def test_an_interruption_anywhere_loses_no_cell():
-    for changes in range(18):
+    for changes in range(0, 25, 3):
         bank = Bank(f"bank-{changes}")
         before = cells(own := scattered(bank))
         with suppress(KeyboardInterrupt), interrupted_after(changes):

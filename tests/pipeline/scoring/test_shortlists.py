@@ -178,7 +178,8 @@ def test_by_command_and_from_python(model_folder, capsys):
 
     # As a teacher, the store gives what it has, and says so of what it lacks.
     shutil.rmtree(".logitbank")
-    assert api.cache_llm(rows, answers, short, "copy.zarr").checksum == short.checksum
+    assert api.cache_llm(rows, answers, short, "copy.zarr").shortlist == short.shortlist
+    np.testing.assert_array_equal(loss_in("copy.zarr"), expected)
     with pytest.raises(LogitbankError, match="only some answers of each row"):
         api.cache_llm(rows, answers, short, "copy.zarr", top=5)
     with pytest.raises(LogitbankError, match="top"):
