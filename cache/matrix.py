@@ -38,7 +38,7 @@ def matrix_of(store: Store, keys: Sequence[str], labels: Sequence[str], array: s
     if len(row_blocks(len(keys), len(labels))) <= 1:
         return store.read(keys, labels, array)
     store.columns(labels)
-    rows = partial(unpacked, store, store.positions(keys), labels, array, store.path.parent)
+    rows = partial(unpacked, store, store.positions(keys), labels, array)
     return Streamed((len(keys), len(labels)), rows)
 
 

@@ -15,23 +15,26 @@ from logitbank.cache.values import Positions, Values, inverse
 
 
 class UnpackedRows:
-    """In a file under `folder`, which goes when this does.
+    """In a file that goes when this does.
 
-    A copy in another process, forked or pickled, reads the same file.
+    Under a `folder`, a copy in another process, forked or pickled, reads the same file. Without
+    one the file is beside the store, and has no name, so that even a killed process leaves none.
     """
 
     def __init__(
-        self, store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path
+        self, store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path | None
     ) -> None:
         wanted, self._places = np.unique(rows, return_inverse=True)
-        cleanup = ExitStack()
+        cleanup, parent = ExitStack(), folder or store.path.parent
         weakref.finalize(self, cleanup.close)
-        with room_for(folder):
-            path = cleanup.enter_context(scratch_in(folder, "rows")) / "values"
+        with room_for(parent):
+            path = cleanup.enter_context(scratch_in(parent, "rows")) / "values"
             with path.open("wb") as file:
+                self._file = RowFile(path, [len(labels)])
+                if not folder:
+                    cleanup.close()
                 for _, values in store.read_by_chunk(wanted, labels, array):
                     file.write(np.ascontiguousarray(values).data)
-        self._file = RowFile(path, [len(labels)])
 
     def __getitem__(self, rows: Positions) -> Values:
         return self._file[self._places[rows]]
@@ -50,7 +53,7 @@ class ShortlistedRows:
 
 
 def unpacked(
-    store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path
+    store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path | None = None
 ) -> UnpackedRows | ShortlistedRows:
     """These rows of the store, by their place in `rows`."""
     if "top" in store.shortlist:

@@ -20,7 +20,7 @@ VERSIONS = {
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
     "row-gradients": 1,  # the Fisher values of a student of the user's own
     "evaluation": 4,
-    "report": 4,
+    "report": 5,
     # What each method adds to training.
     "ft": 1,
     "er": 1,

@@ -29,7 +29,7 @@ def llama_cpp(work: Workload) -> Iterator[Figure]:
         raise LogitbankError('llama.cpp is timed on the CPU. Set CUDA_VISIBLE_DEVICES="".')
     work.ggufs()
     library, ours = Library(), DecoderScorer(spec.loaded())
-    rows, answers = work.rows(8, 4), work.answers
+    rows, answers = work.rows(4, 4), work.answers
     set_up, peer = _quickest(library, work, ours.decoder, rows[:4])
     difference = np.abs(peer.score(rows, answers) - ours.score(rows, answers)).max()
     if not difference <= TOLERANCE:

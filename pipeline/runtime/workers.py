@@ -27,7 +27,7 @@ class Workers:
 
     def __init__(self, count: int | None = 1, scheduler: str | None = None) -> None:
         """With a `count` of None, jobs run in this process, but training may use every core."""
-        self.count, self.scheduler, self._is_free = count or 1, scheduler, not (count or scheduler)
+        self.count, self.scheduler, self.is_free = count or 1, scheduler, not (count or scheduler)
         self._open = ExitStack()
 
     @property
@@ -36,7 +36,7 @@ class Workers:
 
     def cores_for(self, jobs: int) -> int:
         """How many jobs of one thread each to run side by side, in place of `map`."""
-        if not self._is_free or jobs < 2 or multiprocessing.parent_process():
+        if not self.is_free or jobs < 2 or multiprocessing.parent_process():
             return 1
         from logitbank.pipeline.runtime.gpu import has_usable_gpu
 

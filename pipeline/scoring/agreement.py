@@ -55,7 +55,7 @@ class Agreement:
         """Compare the drawn image's cells, or bank them if this is the first time."""
         row, key = _probe_row(self.bank), key_array([PROBE_KEY])
         for shard in self.partition.shards():
-            if shard.keys[0] == key:
+            if (shard.keys == key).any():
                 return self._compare([row], [PROBE_KEY], shard.labels)
         # A teacher of the user's own may not take a question that is not its task's.
         try:

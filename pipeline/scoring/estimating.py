@@ -8,6 +8,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
 from logitbank.pipeline.scoring.jobs import HalvingTeacher, ScoringJob, has_gpu, whole_frames
 from logitbank.pipeline.scoring.passes import TeacherPass, jobs_for
+from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.scoring.tower_reuse import with_banked_tower
 
 # A timing probe takes whole frames, and doubles them until it fills a call or runs this long.
@@ -45,6 +46,8 @@ class Planner:
         hits = wanted.hits(cells := wanted.banked(self.bank))
 
         def seconds() -> float:
+            if isinstance(wanted.spec, StoreSpec):
+                return 0.0
             blank = ScoringJob("", with_banked_tower(wanted.spec, self.bank), (), ())
             jobs = (next(jobs_for(blank, wanted, cells, m, has_gpu())) for m in cells.misses())
             paces = [self._seconds_a_cell(job) for job in jobs]

@@ -61,7 +61,13 @@ class HalvingTeacher:
             values = self.score(job.rows, job.answers).astype(np.float32, copy=False)
             _require_finite(job, ~np.isfinite(values))
             return values
-        parts = self._in_parts(job.rows, 1, lambda part: self._lacking(job, part, known[part]))
+        # A search takes all the answers, and keeps to its own budget of nodes.
+        answers = 1 if hasattr(self.teacher, "score_lacking") else job.spec.call_size.answers
+        parts = self._in_parts(
+            job.rows,
+            min(answers, len(job.answers)),
+            lambda part: self._lacking(job, part, known[part]),
+        )
         found, floors = map(np.concatenate, zip(*parts, strict=True))
         after = known.with_found(found, floors)
         _require_finite(job, np.isnan(found) | after.lacking)
@@ -94,7 +100,8 @@ class HalvingTeacher:
         for places in grouped(
             range(len(rows)), lambda n: known.lacking[n].tobytes().hex()
         ).values():
-            if len(columns := np.flatnonzero(known.lacking[places[0]]).tolist()):
+            lacking = np.flatnonzero(known.lacking[places[0]]).tolist()
+            for columns in pieces(lacking, job.spec.call_size.answers):
                 cells = [rows[n] for n in places], [job.answers[n] for n in columns]
                 found[np.ix_(places, columns)] = self._across(*cells)
         return found, np.full(len(rows), -np.inf, np.float32)

@@ -103,16 +103,15 @@ class Reading:
 
     def _best_temperature(self, rows: Sequence[Row], scores: Matrix) -> float:
         """From the rows whose true answer is a candidate: no temperature helps the others."""
-        places = np.arange(0, len(rows), len(row_blocks(*scores.shape)))
-        some, column = (
-            [rows[n] for n in places.tolist()],
-            {name: n for n, name in enumerate(self.answers)},
-        )
-        logits = self._transformed(some, reader(scores)[places])
-        allowed = self._allowed(some, logits)
-        truth = np.array([column.get(row.answer, -1) for row in some], np.intp)
-        usable = (truth >= 0) & allowed[np.arange(len(some)), truth]
-        return fitted_temperature(logits[usable], allowed[usable], truth[usable])
+        column, by_row = {name: n for n, name in enumerate(self.answers)}, reader(scores)
+        truth = np.array([column.get(row.answer, -1) for row in rows], np.intp)
+
+        def read(places: Positions) -> tuple[Values, Mask, Positions]:
+            some = [rows[n] for n in places.tolist()]
+            logits = self._transformed(some, by_row[places])
+            return logits, self._allowed(some, logits), truth[places]
+
+        return fitted_temperature(read, *scores.shape)
 
 
 def _mean(parts: Iterable[Values]) -> Values:

@@ -1,8 +1,8 @@
 def write_dvc() -> None:
     """Bring dvc.yaml up to date with the tasks in params.yaml."""
     from logitbank.stages.kinds import open_project
-    from logitbank.stages.project.dvc_cache import link_outputs_to_cache
     from logitbank.stages.project.dvc_yaml import write_graph
+    from logitbank.stages.project.links import link_outputs_to_cache
 
     project = open_project()
     project.keep_inputs_out_of_git()

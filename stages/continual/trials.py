@@ -36,6 +36,7 @@ class Trial:
     bank: Bank
     params: ContinualParams
     kind: type[ContinualProject] = ContinualProject
+    takes_every_core: bool = False
 
     @classmethod
     def of(
@@ -45,7 +46,8 @@ class Trial:
         kind: type[ContinualProject] = ContinualProject,
     ) -> "Trial":
         """`document` takes the place of params.yaml. What is wrong with it is refused now."""
-        trial = cls(project.root.resolve(), project.bank, checked(ContinualParams, document), kind)
+        params, is_free = checked(ContinualParams, document), project.workers().is_free
+        trial = cls(project.root.resolve(), project.bank, params, kind, is_free)
         tried = trial._project()
         tried.require_known_names()
         require_frozen_settings(tried.params, tried.options, tried.frozen)
@@ -67,4 +69,5 @@ class Trial:
             yield project
 
     def _project(self) -> ContinualProject:
-        return self.kind(self.params, graph.stages, self.root, self.bank, Workers(None))
+        workers = Workers(None if self.takes_every_core else 1)
+        return self.kind(self.params, graph.stages, self.root, self.bank, workers)

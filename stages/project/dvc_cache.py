@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from dvc.config import Config
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
 
@@ -29,14 +28,6 @@ def _repository() -> Iterator[Any]:
             yield repo
     except DvcException as error:
         raise LogitbankError(f"DVC cannot read this project: {error}") from None
-
-
-def link_outputs_to_cache(root: Path = Path()) -> None:
-    """So that an output takes its room once. The user's own choice of `cache.type` stands."""
-    config = Config(str(root / ".dvc"))
-    if (root / ".dvc").is_dir() and "type" not in config["cache"]:
-        with config.edit() as own:
-            own["cache"]["type"] = "hardlink,copy"
 
 
 def out_of_date(stages: Sequence[str]) -> list[str]:

@@ -17,6 +17,7 @@ from logitbank.pipeline.settings import Settings
 from logitbank.stages.project.dvc_yaml import write_graph
 from logitbank.stages.project.git import ignore
 from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS, RESULTS, WORK
+from logitbank.stages.project.links import link_outputs_to_cache
 from logitbank.stages.project.params import as_document, save_yaml
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.project import Project
@@ -73,8 +74,6 @@ def write_project(project: Project[Any]) -> None:
 
 def _start_repository(root: Path) -> None:
     from dvc.repo import Repo
-
-    from logitbank.stages.project.dvc_cache import link_outputs_to_cache
 
     root.mkdir(parents=True, exist_ok=True)
     if not (root / ".git").exists():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import KnownTeacher, edit_rows, made_up_rows, make_task, true_scores
 from projects import cells_scored, rerun, run, set_params
 
@@ -23,6 +24,7 @@ from logitbank.pipeline.scoring import shard_writer
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.teachers import trie_scorer
+from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.teachers.plain_scorer import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.bank.verification import problems
@@ -117,6 +119,21 @@ def test_the_store_and_the_bank_stay_small_with_many_answers(teacher, bank):
     assert size_of(OUT) + size_of(bank.root) < 0.02 * 4 * len(rows) * len(labels)
 
 
+def test_a_teacher_that_cannot_search_keeps_its_call_size_and_can_be_halved(teacher, bank):
+    class Cramped(KnownTeacher):
+        call_size = CallSize(rows=1, gpu_rows=1, answers=8)
+
+        def score(self, rows, answers):
+            assert len(answers) <= 8
+            if len(rows) * len(answers) > 3:
+                raise torch.OutOfMemoryError
+            return true_scores(rows, answers)
+
+    rows, labels = made_up_rows([0]), [str(n) for n in range(20)]
+    cache_scores(TeacherPass(Cramped(teacher.log), rows, labels, top=2), OUT, bank)
+    np.testing.assert_array_equal(loss_in(OUT), best_of(true_scores(rows, labels), 2))
+
+
 def test_only_what_the_first_release_would_misread_has_a_later_version(teacher, bank):
     def versions(**shortlist):
         cache_scores(
@@ -178,6 +195,7 @@ def test_by_command_and_from_python(model_folder, capsys):
 
     # As a teacher, the store gives what it has, and says so of what it lacks.
     shutil.rmtree(".logitbank")
+    assert run("plan", task, "--model", short.path) == 0
     assert api.cache_llm(rows, answers, short, "copy.zarr").shortlist == short.shortlist
     np.testing.assert_array_equal(loss_in("copy.zarr"), expected)
     with pytest.raises(LogitbankError, match="only some answers of each row"):

@@ -8,7 +8,7 @@ from helpers import contents
 from projects import run_of, run_stages, set_params
 
 from logitbank.cache import values
-from logitbank.cache.matrix import Streamed, whole
+from logitbank.cache.matrix import Streamed
 from logitbank.pipeline.training import losses
 
 
@@ -19,7 +19,10 @@ from logitbank.pipeline.training import losses
             "methods": ["uniform-llm", "lmt-recall"],
             "options": {"lmt-recall": {"features": 16, "min_images": 1, "rehearsal": 0.3}},
         },
-        {"teacher": {"top": 4}, "distill": {"transform": "centred", "candidates": "question"}},
+        {
+            "teacher": {"top": 4},
+            "distill": {"transform": "centred", "candidates": "question", "calibrate": True},
+        },
     ],
 )
 def test_streamed_logits_train_the_same_bytes_under_the_same_key(project, monkeypatch, changes):
@@ -40,4 +43,6 @@ def test_streamed_logits_train_the_same_bytes_under_the_same_key(project, monkey
         run_of(held.method.name).teachers, held.teachers, strict=True
     ):
         assert isinstance(streamed.logits, Streamed)
-        np.testing.assert_array_equal(whole(streamed.logits), own.logits)
+        rows = streamed.logits.open()
+        assert not list(project.work.rglob("*.partial"))
+        np.testing.assert_array_equal(rows[np.arange(len(own.logits))], own.logits)

@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from helpers import contents, flip_bit
+import pytest
+from helpers import contents, cut, flip_bit
 from projects import repro, run, run_dvc, set_params
 
 STUDENT = "work/step-{}/models/ft/seed-0/model.safetensors"
@@ -33,3 +34,17 @@ def test_write_dvc_links_an_older_project_and_leaves_the_users_choice(project):
     for before, after in (("[core]\n", "hardlink"), ("[cache]\ntype = copy\n", "type = copy")):
         config.write_text(before)
         assert run("write-dvc") == 0 and after in config.read_text()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_damage_to_a_linked_output_does_not_stay_in_dvcs_cache(tracked, by_hand):
+    assert run_dvc("checkout", "--relink") == 0
+    file = Path("work/step-3/test/features/features.h5")
+    whole = file.read_bytes()
+    assert file.stat().st_nlink == 2
+    cut(file)
+    if by_hand:
+        assert run("cache-features", "--step", 3) == 0
+    repro()
+    file.unlink()
+    assert run_dvc("checkout", "--force") == 0 and file.read_bytes() == whole
