@@ -73,7 +73,8 @@ class PoolingStudent(Student):
         kept = torch.rand_like(patches[..., 0]).argsort(1)[:, :count]
         rows = torch.arange(len(patches), device=patches.device)[:, None]
         features = dropout(torch.ones_like(patches[:, :1]), self.dropout)
-        seen = self.patch_projection(_normalised(patches[rows, kept]) * features)
+        chosen = patches.flatten(0, 1).index_select(0, (rows * patches.shape[1] + kept).flatten())
+        seen = self.patch_projection(_normalised(chosen).unflatten(0, kept.shape).mul_(features))
         return seen + self.place_projection(places[rows, kept])
 
     def _pooled(self, seen: Tensor, questions: Sequence[str]) -> Tensor:

@@ -71,8 +71,8 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
 
     @property
     def row_passes(self) -> int:
-        """About how much work it is, in rows of plain training."""
-        return len(self.rows) * self.training.epochs
+        """About how much work it is, in rows of plain training, once any shared start is done."""
+        return 0 if self.shared_start else len(self.rows) * self.training.epochs
 
     def train(self, out: Path, bank: Bank) -> dict[str, Any]:
         from logitbank.pipeline.runtime.device import device_name
@@ -117,9 +117,10 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
 
 def train_all(runs: Sequence[Run], bank: Bank, workers: Workers) -> None:
     """Into the bank. The longest go first, so that no core is left to finish one alone."""
-    longest_first = sorted(runs, key=lambda run: -run.row_passes)
-    work = sum({(run.shared_start or run).key: run.row_passes for run in runs}.values())
-    cores = workers.cores_for(len(runs)) if work >= WORTH_PROCESSES else 1
+    starts = {start.key: start for run in runs if (start := run.shared_start)}
+    longest_first = sorted([*starts.values(), *runs], key=lambda run: -run.row_passes)
+    long = [run.row_passes for run in longest_first if run.row_passes]
+    cores = workers.cores_for(len(long)) if sum(long) >= WORTH_PROCESSES else 1
     if cores > 1:
         log.info("Training on %d cores of the CPU", cores)
         side_by_side(methodcaller("finished", bank), longest_first, cores)
