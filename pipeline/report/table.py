@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
 from logitbank.pipeline.data.spreadsheet import guarded
 
@@ -44,7 +45,8 @@ def csv_text(frame: pd.DataFrame) -> str:
         # The writer leaves a lone carriage return unquoted, and readers end the row there.
         return guarded(re.sub("\r\n?", "\n", cell)) if isinstance(cell, str) else cell
 
-    return frame.map(written).rename(columns=guarded).to_csv(index=False, lineterminator="\n")
+    frame = frame.apply(lambda column: column if is_numeric_dtype(column) else column.map(written))
+    return frame.rename(columns=guarded).to_csv(index=False, lineterminator="\n")
 
 
 @dataclass(frozen=True)
