@@ -8,6 +8,7 @@ that begin with it.
 import ctypes
 import importlib
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -179,7 +180,7 @@ class LlamaScorer:
             )
             self._language.see(prompts[0][:place], self._tower.encode(self.pixels(frame[0])), count)
             pairs = [(prompt[place + 1 :], answer) for prompt in prompts for answer in tokens]
-            size = -(-len(pairs) // -(-len(pairs) // SEQUENCES))
+            size = math.ceil(len(pairs) / math.ceil(len(pairs) / SEQUENCES))
             losses = [loss for some in pieces(pairs, size) for loss in self._language.losses(some)]
             found.update(zip(frame, np.reshape(losses, (len(frame), -1)), strict=True))
         return np.array([found[row] for row in rows], np.float32)

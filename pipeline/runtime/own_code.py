@@ -23,14 +23,13 @@ def load_own_file(file: Path, project: Path) -> tuple[types.ModuleType, str]:
 
     file, project = file.resolve(), project.resolve()
     _start_afresh([file.parent, project])
-    for source in _with_imports({file}, project):
-        # A cached .pyc goes by size and date, and could be stale.
-        Path(importlib.util.cache_from_source(str(source))).unlink(missing_ok=True)
+    _drop_bytecode(_with_imports({file}, project))
     before = set(sys.modules)
     name = f"logitbank_own_{file.stem}"
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(file)
-    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    with _no_new_bytecode():
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
 
     files = {file}
     for new, path in _module_files().items():
@@ -40,6 +39,9 @@ def load_own_file(file: Path, project: Path) -> tuple[types.ModuleType, str]:
             cloudpickle.register_pickle_by_value(sys.modules[new])
     files = _with_imports(files, project)
     _sources.update(map(str, files))
+    # A file that is imported by a computed name is known only now.
+    if _drop_bytecode(files):
+        return load_own_file(file, project)
     return module, digest(sorted(map(file_digest, files)))
 
 
@@ -56,6 +58,24 @@ def blaming(who: str) -> Iterator[None]:
         shown = [] if isinstance(error, SyntaxError) else own[-3:]
         lines = [*traceback.format_list(shown), *traceback.format_exception_only(error)]
         raise OwnCodeError(f"{who} failed:\n{''.join(lines).rstrip()}") from error
+
+
+def _drop_bytecode(sources: set[Path]) -> bool:
+    """Whether any had a .pyc, which goes by size and date, and so could be stale."""
+    cached = (Path(importlib.util.cache_from_source(str(source))) for source in sources)
+    found = [file for file in cached if file.exists()]
+    for file in found:
+        file.unlink(missing_ok=True)
+    return bool(found)
+
+
+@contextmanager
+def _no_new_bytecode() -> Iterator[None]:
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
 
 
 def _module_files() -> dict[str, str]:

@@ -22,13 +22,7 @@ from logitbank.pipeline.data.task import origin, origin_of
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.agreement import PROBED_LABELS, Agreement
-from logitbank.pipeline.scoring.jobs import (
-    Scored,
-    ScoringJob,
-    has_gpu,
-    score_job,
-    unload,
-)
+from logitbank.pipeline.scoring.jobs import Scored, ScoringJob, has_gpu, score_job, unload
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass, jobs_for
 from logitbank.pipeline.scoring.shard_writer import ShardWriter
 from logitbank.pipeline.scoring.tower_reuse import TowerKeeper, fast_vlm_of, with_banked_tower
@@ -53,6 +47,7 @@ def fill(
 
 
 def _score_misses(wanted: TeacherPass, cells: Selection, bank: Bank, workers: Workers) -> None:
+    # What the jobs of this pass have in common.
     blank = ScoringJob(uuid.uuid4().hex, with_banked_tower(wanted.spec, bank), (), ())
     vlm, source, name = fast_vlm_of(wanted.spec), origin_of(wanted.rows), wanted.spec.name
     on_gpu = all(workers.everywhere(has_gpu))
@@ -64,18 +59,17 @@ def _score_misses(wanted: TeacherPass, cells: Selection, bank: Bank, workers: Wo
         _agreement(wanted, bank, workers, blank).require(cells, wanted.rows)
         writer = stack.enter_context(ShardWriter(bank, wanted.fingerprint, source))
         done = stack.enter_context(progress(name, wanted.hits(cells).scored, "cells"))
-        jobs = (
+        jobs: Iterator[ScoringJob] = (
             replace(job, gives_images=bool(tower and tower.has_room))
             for miss in cells.misses()
             for job in jobs_for(blank, wanted, cells, miss, on_gpu)
         )
         # On a cluster, the next job may go to another worker.
-        for job, found in workers.map(
-            score_job, _looking_ahead(jobs) if workers.in_process else jobs
-        ):
-            writer.add(
-                list(map(wanted.key_of, job.rows)), job.answers, _to_keep(job, found, wanted)
-            )
+        if workers.in_process:
+            jobs = _looking_ahead(jobs)
+        for job, found in workers.map(score_job, jobs):
+            keys = list(map(wanted.key_of, job.rows))
+            writer.add(keys, job.answers, _to_keep(job, found, wanted))
             if tower:
                 tower.keep(found.images)
             done(job.cell_count)

@@ -1,5 +1,6 @@
 """A teacher pass: the cells that are wanted of one teacher, and the jobs that score them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,10 +16,7 @@ from logitbank.cache.selection import Misses, Selection
 from logitbank.cache.shortlist import Shortlist
 from logitbank.pipeline.data.candidates import Candidates
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, pieces
-from logitbank.pipeline.scoring.jobs import (
-    ScoringJob,
-    whole_frames,
-)
+from logitbank.pipeline.scoring.jobs import ScoringJob, whole_frames
 from logitbank.pipeline.teachers.base import TeacherSpec
 
 # A search's rounds have few nodes for each row, so a call has this many times the rows.
@@ -92,15 +90,15 @@ class TeacherPass:
 def jobs_for(
     blank: ScoringJob, wanted: TeacherPass, cells: Selection, miss: Misses, on_gpu: bool
 ) -> Iterator[ScoringJob]:
+    """Copies of `blank`, with the rows and answers that between them make up `miss`."""
     size, position = wanted.spec.call_size, {wanted.rows[n]: n for n in miss.positions}
     # The last bits of a score depend on its batch, so batches must not depend on row order.
     lacking = in_fixed_order(position)
+    cells_a_row, factor = math.ceil(miss.cells / len(lacking)), SEARCH_ROWS if wanted.top else 1
     # A search must have all the answers before it.
     for answers in [miss.labels] if wanted.shortlist else pieces(miss.labels, size.answers):
-        at_once = size.rows_for(min(len(answers), -(-miss.cells // len(lacking))), on_gpu)
-        for rows in whole_frames(
-            lacking, at_once * (SEARCH_ROWS if wanted.top else 1), size.frame_rows
-        ):
+        at_once = factor * size.rows_for(min(len(answers), cells_a_row), on_gpu)
+        for rows in whole_frames(lacking, at_once, size.frame_rows):
             job = replace(blank, rows=rows, answers=answers)
             if miss.is_ragged:
                 known = cells.known(np.array([position[row] for row in rows]), tuple(answers))

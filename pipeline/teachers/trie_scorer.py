@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from logitbank.cache.shortlist import Known
-from logitbank.cache.values import Mask, Values
+from logitbank.cache.values import Mask, Positions, Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.vlm.answer_spans import AnswerSpans, Vocabulary
 from logitbank.pipeline.vlm.decoding import Decoding
@@ -21,6 +21,10 @@ from logitbank.pipeline.vlm.trie import Tokens, split_trie, within_budget
 
 # A search remembers the nodes of up to this many passes. It runs an older one again if it must.
 PASSES_KEPT = 3
+# The row and column of some cells, and their V, for which a GPU has not yet been waited.
+Part = tuple[Positions, Tensor]
+# A teacher's calls all have the same answers.
+_tree_of, _groups_of = lru_cache(1)(AnswerTree), lru_cache(1)(split_trie)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class TrieScorer(ABC):
             row: Search(_tree_of(tokens), known.lacking[row], known.best[row])
             for row in np.flatnonzero(known.searched & known.lacking.any(1)).tolist()
         }
-        parts: list[Scored] = []
+        parts: list[Part] = []
         for some in self.prompted(rows):
             parts += self._whole(some, tokens, whole)
             own = {row: searches[row] for row in some.ends if row in searches}
@@ -79,7 +83,7 @@ class TrieScorer(ABC):
     def _tokens(self, answers: Sequence[str]) -> tuple[Tokens, ...]:
         return tuple(tuple(self.vlm.tokenization.answer_tokens(answer)) for answer in answers)
 
-    def _whole(self, some: Prompted, answers: tuple[Tokens, ...], wanted: Mask) -> "list[Scored]":
+    def _whole(self, some: Prompted, answers: tuple[Tokens, ...], wanted: Mask) -> list[Part]:
         """Every cell of these rows that is wanted."""
         tries = [
             (row, own.tolist(), min(nodes, sum(len(answers[n]) for n in own)))
@@ -98,13 +102,7 @@ class TrieScorer(ABC):
         return scored
 
 
-# The row and column of some cells, and their V, which a GPU is not yet waited for.
-Scored = tuple[np.ndarray, Tensor]
-# A teacher's calls all have the same answers.
-_tree_of, _groups_of = lru_cache(1)(AnswerTree), lru_cache(1)(split_trie)
-
-
-def _placed(parts: Sequence[Scored], shape: tuple[int, ...]) -> Values:
+def _placed(parts: Sequence[Part], shape: tuple[int, ...]) -> Values:
     values = np.full(shape, np.inf, np.float32)
     for cells, losses in parts:
         values[tuple(cells.T)] = losses.cpu().numpy()

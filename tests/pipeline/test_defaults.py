@@ -31,7 +31,8 @@ def test_every_choice_has_an_entry_and_every_entry_can_be_chosen(choices, table)
 
 def test_every_benchmark_is_a_function_of_its_module():
     for part, module in suite.PARTS.items():
-        assert callable(vars(importlib.import_module(f"{suite.__package__}.{module}"))[part])
+        functions = vars(importlib.import_module(f"{suite.__package__}.{module}"))
+        assert callable(functions[part.replace("-", "_")])
 
 
 def test_a_model_can_score_at_any_precision_that_it_can_be_tuned_at():

@@ -28,6 +28,15 @@ def test_bench_measures_every_part(capsys, model_folder):
     assert all(figure["median"] > 0 for figure in printed["figures"])
 
 
+def test_the_peer_says_what_it_lacks(capsys, model_folder, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    command = "bench", "llama-cpp", "--model", model_folder("idefics3"), "--gguf", tmp_path
+    assert run(*command) == 1 and "two .gguf files" in capsys.readouterr().err
+    for name in ("model.gguf", "mmproj.gguf"):
+        (tmp_path / name).touch()
+    assert run(*command) == 1 and "needs llama-cpp-python" in capsys.readouterr().err
+
+
 def test_a_baseline_with_other_scores_stops_the_benchmark(teacher):
     baselines = {"": KnownTeacher(teacher.log, version=2)}
     with pytest.raises(LogitbankError, match="the scores differ"):

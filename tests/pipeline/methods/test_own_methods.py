@@ -1,6 +1,7 @@
 """The user's own methods are keyed by their source, and by that of what they import."""
 
 import os
+import py_compile
 import shutil
 from pathlib import Path
 
@@ -53,6 +54,7 @@ def test_an_edited_helper_is_a_new_method_and_other_files_are_not(helper, top, i
     first = loaded()
     write("analysis.py", "print('imported by nothing')")
     assert loaded() == first and first[1] == 1
+    py_compile.compile(helper, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
     write(helper, "FACTOR = 2")
     code, factor = loaded()
     assert code != first[0] and factor == 2
