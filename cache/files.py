@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -165,12 +165,17 @@ def share(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def linked_files(paths: Iterable[Path]) -> list[Path]:
+    """The files at or below these paths that have another name too."""
+    files = (file for path in paths for file in (path, *path.rglob("*")))
+    return [file for file in files if file.is_file() and file.stat().st_nlink > 1]
+
+
 def unshare(path: Path) -> None:
     """Give each file here bytes of its own, so that damage to it spares its other names."""
-    for file in [path, *path.rglob("*")]:
-        if file.is_file() and file.stat().st_nlink > 1:
-            with publishing(file) as draft:
-                shutil.copyfile(file, draft)
+    for file in linked_files([path]):
+        with publishing(file) as draft:
+            shutil.copyfile(file, draft)
 
 
 def size_of(path: Path) -> int:

@@ -47,11 +47,11 @@ def reader(matrix: Matrix) -> Reader:
     return matrix.open() if isinstance(matrix, Streamed) else matrix
 
 
-def blocks(matrix: Matrix) -> Iterator[tuple[Positions, Values]]:
-    """All the rows in order, some at a time, with their positions."""
+def blocks(matrix: Matrix) -> Iterator[Values]:
+    """All the rows in order, some at a time."""
     rows = reader(matrix)
     for block in row_blocks(*matrix.shape):
-        yield np.r_[block], rows[np.r_[block]]
+        yield rows[np.r_[block]]
 
 
 def whole(matrix: Matrix) -> Values:
@@ -68,7 +68,7 @@ def changed(matrix: Matrix, change: Change) -> Matrix:
 def matrix_digest(matrix: Matrix, before: bytes = b"") -> str:
     """The SHA-256 of `before` and the values."""
     digest = hashlib.sha256(before)
-    for _, values in blocks(matrix):
+    for values in blocks(matrix):
         digest.update(np.ascontiguousarray(values).data)
     return digest.hexdigest()
 

@@ -60,7 +60,7 @@ class Reading:
 
     def centred_on(self, scores: Matrix) -> Self:
         """The same, with each answer's mean taken from these scores."""
-        return replace(self, mean=_mean(values for _, values in blocks(scores)))
+        return replace(self, mean=_mean(blocks(scores)))
 
     def logits(self, rows: Sequence[Row], scores: Matrix) -> Matrix:
         """It reads the rows' images and questions, and never their answers."""

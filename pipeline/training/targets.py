@@ -34,7 +34,7 @@ class Targets:
 
     @cached_property
     def _best(self) -> Positions:
-        return np.concatenate([logits.argmax(axis=1) for _, logits in blocks(self.logits)])
+        return np.concatenate([logits.argmax(axis=1) for logits in blocks(self.logits)])
 
 
 def mixture(teachers: Sequence[Targets], shares: Sequence[float]) -> Targets:

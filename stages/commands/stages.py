@@ -18,8 +18,9 @@ STAGE_OPTIONS = ("step", "bank", "workers", "scheduler")
 
 def run_stage(context: Context, *also: str) -> None:
     """Run the stage that has this command's name. It may take the options in `also` too."""
+    from logitbank.cache.files import linked_files
     from logitbank.stages.kinds import open_project
-    from logitbank.stages.project.links import drop_damaged_from_cache, linked_files
+    from logitbank.stages.project.links import drop_damaged_from_cache
 
     refuse_options(context, *STAGE_OPTIONS, *also)
     step, bank, count, scheduler = map(context.params.get, STAGE_OPTIONS)

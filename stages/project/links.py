@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable
 from pathlib import Path
 
 from logitbank.cache.digests import DigestMemo
@@ -18,11 +17,6 @@ def link_outputs_to_cache(root: Path = Path()) -> None:
     if (root / ".dvc").is_dir() and "type" not in config["cache"]:
         with config.edit() as own:
             own["cache"]["type"] = "hardlink,copy"
-
-
-def linked_files(outputs: Iterable[Path]) -> list[Path]:
-    files = (file for output in outputs for file in (output, *output.rglob("*")))
-    return [file for file in files if file.is_file() and file.stat().st_nlink > 1]
 
 
 def drop_damaged_from_cache(files: list[Path], memo: DigestMemo) -> None:
