@@ -33,6 +33,8 @@ class Row:
     also_accepted: tuple[str, ...] = ()
     id: str = ""  # that its table gives it
     unit: str = "line"  # what `line` counts
+    # What the image looks like, in a few bytes: see likeness.py. Empty if it is not known.
+    signature: str = field(default="", repr=False)
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
