@@ -49,9 +49,9 @@ class Bank:
     A partition or run that is asked for is leased for as long as this object lives.
     """
 
-    def __init__(self, root: Path | str | None = None) -> None:
+    def __init__(self, root: Path | str | None = None, read_only: bool = False) -> None:
         self.root = Path(root or default_bank()).expanduser().resolve()
-        self.writable = os.access(self.root, os.W_OK) or not is_bank(self.root)
+        self.writable = not read_only and (os.access(self.root, os.W_OK) or not is_bank(self.root))
         self.replies = Replies(self.root / "replies", self.writable)
         self.origins = Origins(self.root / "origins", self.root / "locks" / "origins")
         self.register = Register(self.root / "projects")
@@ -124,8 +124,10 @@ class Bank:
             self.lease.take(origin)
             self.origins.note(origin, images)
 
-    def memo(self, folder: Path) -> Path:
-        return self.root / "digests" / f"{digest(str(folder.resolve()))}.json"
+    def memo(self, folder: Path, kind: str = "") -> Path:
+        """A file for what is remembered of a folder. `retire` finds it by the start of its name."""
+        ending = f"-{kind}.json" if kind else ".json"
+        return self.root / "digests" / f"{digest(str(folder.resolve()))}{ending}"
 
     def digests(self, folder: Path) -> FileDigests:
         return FileDigests(self.memo(folder), saves=self.writable)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from logitbank.cache.bank import FOLDERS, Bank
 from logitbank.cache.files import abandoned_in
-from logitbank.cache.keys import KEY, key_array
+from logitbank.cache.keys import KEY, KEY_LENGTH, key_array
 from logitbank.cache.shard import Shard
 
 KEY_OR_ORIGIN = re.compile(rf"{KEY.pattern}(?:/[a-z]+)?".encode())
@@ -85,7 +85,7 @@ class Trace:
 
     def _memos(self, bank: Bank) -> list[Path]:
         folders = {origin.partition("/")[0] for origin in self.origins}
-        return [memo for memo in bank.kept("digests") if memo.stem in folders]
+        return [memo for memo in bank.kept("digests") if memo.name[:KEY_LENGTH] in folders]
 
 
 def _shards_in(bank: Bank) -> Iterator[Shard]:

@@ -10,6 +10,7 @@ OWN_METHODS = Path("methods")
 OWN_TEACHERS = Path("teachers")
 FROZEN = Path("frozen.json")
 STOPPED = Path("stopped.json")
+RETIREMENTS = Path("retirements.json")
 # Out of Git, as it is about this machine, and out of work/, which may be deleted.
 PROVENANCE = Path(".provenance")
 RETIRING = PROVENANCE / "retiring.json"
