@@ -34,7 +34,7 @@ from projects import (
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.generation import endpoint_client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
-from logitbank.pipeline.methods import METHODS, TRANSFER
+from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.report import figures
 from logitbank.pipeline.scoring.agreement import Agreement
 
@@ -159,7 +159,9 @@ def finished_project(tmp_path_factory, model_folder):
 def every_method_project(tmp_path_factory, finished_project, model_folder):
     root = shutil.copytree(finished_project, tmp_path_factory.mktemp("every-method") / "project")
     with contextlib.chdir(root):
-        set_params(methods=list(METHODS), options={method.name: RECALLING for method in TRANSFER})
+        set_params(
+            methods=list(METHODS), options={"lmt-transfer": RECALLING, "lmt-recall": RECALLING}
+        )
         shrink(Path(), model_folder("resnet"))
         assert run("write-dvc") == 0
         run_stages()
@@ -290,7 +292,9 @@ def transfer_project(tmp_path_factory, model_folder):
                 "teachers": [fitted, str(model_folder("idefics3"))],
                 "questions_per_frame": 4,
             },
-            options={method.name: {"features": 64, "min_images": 2} for method in TRANSFER},
+            options={
+                name: {"features": 64, "min_images": 2} for name in ("lmt-transfer", "lmt-recall")
+            },
         )
         repro()
     return root

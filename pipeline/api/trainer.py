@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
@@ -18,7 +19,7 @@ from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import Task, read_task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.methods import METHODS, Method
+from logitbank.pipeline.methods import METHODS, Method, require_control
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import (
@@ -65,7 +66,8 @@ class Trainer:
         bank: Path | str | None = None,
     ) -> None:
         """For a student of your own, `code` is its file, or a folder of such files."""
-        self._method, self._seed = _method(method), seed
+        self._given_method = _named(method)
+        self._method, self._seed = _keyed(self._given_method), seed
         self._code, self._bank = Path(code).expanduser().absolute(), Bank(bank)
         self._student = _student(student or {}, self._code)
         options = self._method.defaults_for(self._student.kind) | dict(options or {})
@@ -77,6 +79,17 @@ class Trainer:
         self._training = checked(TrainSettings, train, "train", source=SOURCE)
         self._transfer = checked(TransferSettings, transfer or {}, "transfer", source=SOURCE)
         self._distill = checked(DistillSettings, distill or {}, "distill", source=SOURCE)
+
+    @borrowed_process()
+    def control(self, control: str | type[Method]) -> Self:
+        """A trainer for one of this method's controls, with this one's seed and every setting."""
+        method, found = self._given_method, _named(control)
+        if found.name not in (names := vars(method).get("controls", ())):
+            raise LogitbankError(f"{method.name}: {unknown('control', found.name, list(names))}")
+        require_control(found, found.name, method)
+        trainer = copy(self)
+        trainer._given_method, trainer._method = found, _keyed(found)
+        return trainer
 
     @borrowed_process()
     def train_step(
@@ -180,16 +193,20 @@ class Trainer:
             history.save(draft)
 
 
-def _method(method: str | type[Method]) -> type[Method]:
-    """A class of the user's may have no file, so all that it holds and uses keys its runs."""
-    from logitbank.pipeline.runtime.object_state import StateReader
-
+def _named(method: str | type[Method]) -> type[Method]:
     if isinstance(method, str):
         if method not in METHODS:
             raise LogitbankError(f"Mend {SOURCE}: {unknown('method', method, list(METHODS))}")
         return METHODS[method]
     if not (isinstance(method, type) and issubclass(method, Method)):
         raise LogitbankError(f"Mend {SOURCE}: `method` is a name, or a subclass of `Method`.")
+    return method
+
+
+def _keyed(method: type[Method]) -> type[Method]:
+    """The method with its `source`. A user's class may have no file, so its contents stand in."""
+    from logitbank.pipeline.runtime.object_state import StateReader
+
     if method in METHODS.values():
         return method
     source = digest(StateReader(FileDigests(None), Path()).of(method))

@@ -1,6 +1,8 @@
 """Ways of learning continually, one to a file. Listing them does not import torch."""
 
 import re
+from collections.abc import Mapping
+from inspect import getattr_static
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
@@ -18,6 +20,7 @@ from logitbank.pipeline.methods.lmt_self import LmtSelf
 from logitbank.pipeline.methods.lmt_transfer import LmtTransfer
 from logitbank.pipeline.methods.lwf import LearningWithoutForgetting
 from logitbank.pipeline.methods.no_llm import NoLlm
+from logitbank.pipeline.methods.no_transfer import NoTransfer
 from logitbank.pipeline.methods.online_ewc import OnlineEwc
 from logitbank.pipeline.methods.uniform_llm import UniformLlm
 from logitbank.pipeline.runtime.own_code import load_own_file
@@ -25,11 +28,14 @@ from logitbank.pipeline.training.method import Method
 
 BASELINES = (FineTuning, ExperienceReplay, LearningWithoutForgetting, OnlineEwc, EwcPlusPlus, Lmt)
 ABLATIONS = (DomainShiftOnly, ImbalanceOnly, FixedWeights, NoLlm, UniformLlm)
-# The method, and its two controls.
-TRANSFER = (LmtTransfer, LmtSelf, LmtRecall)
+# The method, its two controls, and the baseline that it is built on.
+TRANSFER = (LmtTransfer, LmtSelf, NoTransfer, LmtRecall)
 METHODS: dict[str, type[Method]] = {
     method.name: method for method in (*BASELINES, LmtPlusPlus, *TRANSFER, *ABLATIONS, Joint)
 }
+# All that a control may have otherwise than its method: how it is described, and who teaches it.
+DESCRIPTION = ("name", "keeps", "controls", "source")
+TEACHING = ("uses_vlm", "vlm_logits", "takes_flat_vlm", "weights", "transfer_source")
 
 
 def with_own_methods(folder: Path) -> dict[str, type[Method]]:
@@ -44,6 +50,36 @@ def with_own_methods(folder: Path) -> dict[str, type[Method]]:
                 )
             methods[method.name] = method
     return methods
+
+
+def controlled_methods(methods: Mapping[str, type[Method]]) -> dict[str, type[Method]]:
+    """The method that each control among these is a control of, by the control's name."""
+    controlled = {}
+    for method in methods.values():
+        for name in vars(method).get("controls", ()):
+            require_control(methods.get(name), name, method)
+            controlled[name] = method
+    return controlled
+
+
+def require_control(control: type[Method] | None, name: str, method: type[Method]) -> None:
+    """Refuse a control that could differ from its method in more than who teaches it."""
+    if not control or method not in control.__mro__[1:]:
+        fault = "it is not a subclass of it"
+    else:
+        compared = {"__init__", *(member for member in dir(method) if not member.startswith("__"))}
+        differing = [
+            member
+            for member in sorted(compared - {*DESCRIPTION, *TEACHING})
+            if getattr_static(control, member) != getattr_static(method, member)
+        ]
+        if not differing:
+            return
+        fault = f"it also changes `{differing[0]}`"
+    raise LogitbankError(
+        f"{name} is no control of {method.name}, as {fault}. A control is a subclass that "
+        f"overrides nothing but these: {', '.join(TEACHING)}."
+    )
 
 
 def _defined_in(file: Path) -> list[type[Method]]:

@@ -1,4 +1,4 @@
-"""The control for `lmt-transfer`: the same rows and loss, with the student as its own teacher."""
+"""A control for `lmt-transfer`: the same rows and loss, with the student as its own teacher."""
 
 from logitbank.pipeline.methods.lmt_transfer import LmtTransfer
 

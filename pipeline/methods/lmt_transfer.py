@@ -32,7 +32,7 @@ class TransferOptions(RecallOptions):
 class LmtTransfer(LmtRecall):
     name = varies = "lmt-transfer"
     Options: ClassVar[type[TransferOptions]] = TransferOptions
-    controls = ("lmt-self", "lmt-recall")
+    controls = ("lmt-self", "no-transfer")
     transfer_source: ClassVar[TransferSource] = "teachers"
 
     @classmethod

@@ -39,7 +39,7 @@ def differences(results: Results) -> Iterator[Table]:
     yield Table("differences", f"Differences from {reference}", note, HEADER, against)
     controlled = [(name, c) for name, own in results.controls.items() for c in own if c in names]
     gains = [compared(*pair) for pair in controlled]
-    about = "Each taught method against a control, which differs only in lacking the teacher."
+    about = "Each taught method against a control, which has its settings but not its teachers."
     header = ["method", "control", "gain", *HEADER[3:]]
     yield Table("teacher-gain", "Did the teacher help?", f"{about} {note}", header, gains)
     pairs = [compared(*pair) for pair in itertools.combinations(names, 2)]

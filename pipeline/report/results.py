@@ -42,6 +42,8 @@ class Results:
     teacher_tests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=TEACHER_TESTS))
     has_untested_teacher: bool = False
     controls: dict[str, list[str]] = field(default_factory=dict)  # of each method that is taught
+    # Controls that were frozen with other options than their method's, each with that method.
+    unmatched_controls: dict[str, str] = field(default_factory=dict)
     # By method, the seconds that a question takes its student, the encoders included.
     costs: dict[str, float] = field(default_factory=dict)
     # By task, for methods with analytic heads: its training `rows`, and the `rare_answer_rows`.
@@ -89,6 +91,10 @@ class Results:
         for method, step in self.stopped.items():
             if method not in self.methods:
                 notices.append(f"{method} needs retired rows, and has no scores after step {step}.")
+        notices += [
+            f"{control} was frozen with other options than {method}, so it is no control here."
+            for control, method in self.unmatched_controls.items()
+        ]
         if self.last_step < len(self.splits):
             notices.append(
                 f"No test rows are left after step {self.last_step} of {len(self.splits)}, "

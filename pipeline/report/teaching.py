@@ -55,5 +55,5 @@ def _caption(results: Results) -> Iterator[str]:
     if results.has_untested_teacher:
         yield "To have `teacher` scored on test rows, set `teacher.tested` to true."
     for method, controls in results.controls.items():
-        if not set(controls) & set(results.methods):
+        if controls and not set(controls) & set(results.methods):
             yield f"To measure what {method} gains from it, add {controls[0]} to `methods`."

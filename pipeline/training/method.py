@@ -50,7 +50,8 @@ class Method:
     starts_plainly: ClassVar[bool] = True
     # The method whose options are its defaults, so that an ablation differs in one thing only.
     varies: ClassVar[str | None] = None
-    # The methods that differ from it only in lacking its frozen teachers. The report compares them.
+    # Its subclasses that lack only its frozen teachers. They run with its options, and the report
+    # compares it with them.
     controls: ClassVar[Sequence[str]] = ()
     # For a method of the user's own, a digest of its file and of those that it imports.
     source: ClassVar[str | None] = None

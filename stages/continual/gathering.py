@@ -80,7 +80,8 @@ def gather_results(project: ContinualProject) -> Results:
         teacher=pd.DataFrame(teachers),
         teacher_tests=pd.DataFrame(list(_tests(teachers)), columns=TEACHER_TESTS),
         has_untested_teacher=project.uses_vlm and not project.params.teacher.tested,
-        controls={m.name: list(m.controls) for m in project.methods if "controls" in vars(m)},
+        controls=project.controls,
+        unmatched_controls=project.unmatched_controls,
         rare_answers={
             step.task.name: notes
             for step in steps

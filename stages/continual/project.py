@@ -10,7 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.methods import METHODS, Method, with_own_methods
+from logitbank.pipeline.methods import METHODS, Method, controlled_methods, with_own_methods
 from logitbank.pipeline.scoring.choosing import is_own_file
 from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import StudentSettings, checked, unknown
@@ -62,11 +62,18 @@ class ContinualProject(Project[ContinualParams]):
         named = (*self.params.methods, *self.params.options)
         if typos := [name for name in named if name not in known]:
             raise LogitbankError(f"Mend params.yaml: {unknown('method', typos[0], known)}")
-        own = [m.name for m in self.methods if m.transfer_source and m.name not in METHODS]
-        if own and not self.params.transfer:
+        for control, method in self.unmatched_controls.items():
+            # One that was frozen with other options has to keep them, and is then no control.
+            if f"options.{control}" not in self.frozen:
+                raise LogitbankError(
+                    f"{control} is a control of {method}, so it runs with that method's options "
+                    f"and can have no others. Set `options.{method}`, and not `options.{control}`."
+                )
+        users = [m.name for m in self.methods if m.transfer_source and m.name not in METHODS]
+        if users and not self.params.transfer:
             raise LogitbankError(
-                f"The method {own[0]} learns from transfer rows. Add the section `transfer: {{}}` "
-                "to params.yaml, and run `logitbank write-dvc`."
+                f"The method {users[0]} learns from transfer rows. Add the section "
+                "`transfer: {}` to params.yaml, and run `logitbank write-dvc`."
             )
 
     def text_encoder(self) -> TextEncoderSpec | None:
@@ -91,17 +98,36 @@ class ContinualProject(Project[ContinualParams]):
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        given, options = self.params.options, {}
+        options = {}
         for name, method in self._known_methods.items():
-            frozen = still_known(self.frozen.get(f"options.{name}", {}), method.Options)
-            own = (
-                method.defaults_for(self.params.student.kind)
-                | frozen
-                | given.get(method.varies or name, {})
-                | given.get(name, {})
-            )
-            options[name] = checked(method.Options, own, "options", name)
+            values = method.defaults_for(self.params.student.kind)
+            taught = self.taught_method(method).name
+            for section in (taught, name):
+                values |= still_known(self.frozen.get(f"options.{section}", {}), method.Options)
+            for section in (method.varies or taught, taught, name):
+                values |= self.params.options.get(section, {})
+            options[name] = checked(method.Options, values, "options", name)
         return options
+
+    def taught_method(self, method: type[Method]) -> type[Method]:
+        """The method that this one is a control of, or itself if it is no control."""
+        return self._controlled.get(method.name, method)
+
+    @property
+    def unmatched_controls(self) -> dict[str, str]:
+        """The listed controls whose options are not their method's, each with that method."""
+        options = {name: values.model_dump() for name, values in self.options.items()}
+        taught = {method.name: self.taught_method(method).name for method in self.methods}
+        return {name: other for name, other in taught.items() if options[name] != options[other]}
+
+    @property
+    def controls(self) -> dict[str, list[str]]:
+        """Each listed method that has controls, with their names, listed or not."""
+        return {
+            method.name: [name for name in method.controls if name not in self.unmatched_controls]
+            for method in self.methods
+            if method in self._controlled.values()
+        }
 
     @property
     def code_of_methods(self) -> dict[str, object]:
@@ -140,3 +166,7 @@ class ContinualProject(Project[ContinualParams]):
     @cached_property
     def _known_methods(self) -> dict[str, type[Method]]:
         return with_own_methods(self.root / OWN_METHODS)
+
+    @cached_property
+    def _controlled(self) -> dict[str, type[Method]]:
+        return controlled_methods(self._known_methods)

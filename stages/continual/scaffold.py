@@ -85,12 +85,13 @@ def new_project(
     project = ContinualProject(checked(ContinualParams, changed(params, changes)), stages, root)
     project.require_known_names()
     # Written out, so that they can be edited, and swept with `dvc exp run -S`.
-    names = dict.fromkeys(method.varies or method.name for method in project.methods)
+    with_options = [project.taught_method(method) for method in project.methods]
+    names = dict.fromkeys(method.varies or method.name for method in with_options)
     options = {name: project.options[name].model_dump() for name in names}
-    for method in project.methods:
+    for method in with_options:
         shared = set(options[method.varies or method.name])
-        if own := project.options[method.name].model_dump(exclude=shared):
-            options[method.name] = own
+        if extra := project.options[method.name].model_dump(exclude=shared):
+            options[method.name] = extra
     return project.with_params(project.params.model_copy(update={"options": options}))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
-from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, FineTuning, LmtPlusPlus
+from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, LmtPlusPlus
 from logitbank.pipeline.settings import NEW_PROJECT
 
 # EndoVis17, EndoVis18, DAISI-VQA and LRSP-VQA. Any later task takes the last one's.
@@ -30,22 +30,22 @@ def paper(tasks: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    """`lmt-transfer` beside its two controls, on an encoder that is cheaper than its teachers'."""
+    """`lmt-transfer`, its controls and a baseline, on a cheaper encoder than its teachers'."""
     return {
         "methods": [method.name for method in TRANSFER],
         "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID, "views": 2},
         "teacher": {"model": defaults.DINOV2},
-        # The best of this control's candidates, on this encoder.
+        # The best of this baseline's candidates, on this encoder.
         "options": {"lmt-recall": {"strength": 300, "rehearsal": 0.3}},
     }
 
 
 def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    """The same beside LMT++, in minutes: one encoder serves both, at two sizes of image."""
+    """With one control and LMT++, in minutes: one encoder serves at two sizes of image."""
     teacher = {"model": defaults.ENCODER, "fitted": {"grid": 4, "size": 128, "folds": 2}}
     small = {"features": 1024, "analytic_share": 0.2}
     return transfer(tasks) | {
-        "methods": [*(method.name for method in TRANSFER), LmtPlusPlus.name, FineTuning.name],
+        "methods": ["lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft"],
         "seeds": [0, 1, 2],
         "features": {"encoder": defaults.ENCODER, "grid": 2, "size": 64},
         "teacher": {"model": defaults.SMOLVLM},

@@ -113,6 +113,16 @@ def test_a_method_from_a_notebook_is_trained_again_only_when_it_changes(trainer,
     assert first.run == same.run != other.run and first.files != other.files
 
 
+def test_a_control_is_trained_with_all_that_its_method_was_given(trainer, tasks):
+    options = {"epoch_factor": 3, "features": 32, "analytic_share": 0.9}
+    taught = trainer("lmt-transfer", options=options, seed=4)
+    control = Checkpoint(taught.control("no-transfer").train_step(tasks[0], "1").folder)
+    by_hand = trainer("no-transfer", options=options, seed=4).train_step(tasks[0], "2")
+    assert control.run == Checkpoint(by_hand.folder).run and len(control.about["losses"]) == 6
+    with pytest.raises(LogitbankError, match="unknown control 'lmt-recall'"):
+        taught.control("lmt-recall")
+
+
 def test_an_own_student_with_a_text_encoder_learns_by_lmt_recall(trainer, tasks):
     code, text = REPOSITORY / "examples/student.py", tiny_encoders.save("bert", Path("bert"))
     own = trainer(

@@ -75,7 +75,7 @@ def test_a_batch_has_its_own_images_in_any_view_and_held_out_rows_have_none(taug
 def test_the_report_says_whether_the_teacher_helped_and_what_each_costs(taught):
     final = {row["method"]: float(row["mean"]) for row in table("final")}
     gains = {row["control"]: float(row["gain"]) for row in table("teacher-gain")}
-    wanted = {own: final["lmt-transfer"] - final[own] for own in ("lmt-self", "lmt-recall")}
+    wanted = {own: final["lmt-transfer"] - final[own] for own in ("lmt-self", "no-transfer")}
     assert gains == pytest.approx(wanted)
     rows = {row["model"]: row for row in table("teachers-and-students")}
     assert list(rows) == ["dinov2, fitted", "idefics3", "all together", "lmt-transfer", *wanted]
@@ -155,7 +155,14 @@ def test_a_fitted_teacher_earns_its_share_of_chi_out_of_fold(project, model_fold
     assert names == ["dinov2, fitted (1)", "dinov2, fitted (2)", "lmt++"]
 
 
-def test_the_control_follows_the_options_of_lmt_transfer(taught):
-    set_params(options={"lmt-transfer": {"epoch_factor": 5}, "lmt-self": {}})
-    assert run_of("lmt-self", 1).training == run_of("lmt-transfer", 1).training
-    assert run_of("lmt-self", 1).training.epochs == 5 * run_of("lmt-recall", 1).training.epochs
+def test_the_controls_follow_the_options_of_lmt_transfer(taught):
+    set_params(options={"lmt-transfer": {"epoch_factor": 5, "rehearsal": 0.1}, "lmt-self": {}})
+    method = run_of("lmt-transfer", 1)
+    for control in (run_of("lmt-self", 1), run_of("no-transfer", 1)):
+        assert (control.training, control.options) == (method.training, method.options)
+    assert method.training.epochs == 5 * run_of("lmt-recall", 1).training.epochs
+
+
+def test_no_transfer_is_lmt_transfer_without_the_transfer_rows(taught):
+    untaught = replace(run_of("lmt-transfer", 1), transfer=None).finished(open_continual().bank)
+    assert model("no-transfer", 1).files == untaught.files != model("lmt-transfer", 1).files

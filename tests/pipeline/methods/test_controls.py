@@ -1,0 +1,106 @@
+"""A control has its method's options and code, and nothing else is called a control."""
+
+from pathlib import Path
+
+import pytest
+from helpers import make_task
+from projects import mark_as_retired, run, set_params
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_versioned, write_versioned
+from logitbank.pipeline.methods import METHODS, controlled_methods
+from logitbank.stages.continual.freezing import require_frozen_steps
+from logitbank.stages.continual.gathering import gather_results
+from logitbank.stages.continual.searching import grid
+from logitbank.stages.continual.trials import Trial
+from logitbank.stages.kinds import open_continual
+from logitbank.stages.project.params import changed, load_yaml
+
+PAIRS = {
+    "lmt-self": "lmt-transfer",
+    "no-transfer": "lmt-transfer",
+    "uniform-llm": "lmt++",
+    "no-llm": "lmt++",
+}
+USERS_METHODS = """
+from logitbank.pipeline.methods import LmtPlusPlus
+
+class Mine(LmtPlusPlus):
+    name = "mine"
+    controls = ("{control}",)
+
+class Flat(Mine):
+    name = "flat"
+    takes_flat_vlm = True
+    {more}
+
+    @classmethod
+    def vlm_logits(cls, logits):
+        return 0 * logits
+"""
+
+
+@pytest.fixture
+def unrun():
+    assert run("init", ".", "--task", make_task(Path("a")), "--preset", "transfer") == 0
+
+
+def write_methods(control="flat", more=""):
+    Path("methods").mkdir()
+    Path("methods/mine.py").write_text(USERS_METHODS.format(control=control, more=more))
+    set_params(methods=["mine", "flat"])
+
+
+def test_these_are_all_the_controls():
+    assert {name: method.name for name, method in controlled_methods(METHODS).items()} == PAIRS
+
+
+def test_the_preset_has_both_controls_and_no_options_for_them(unrun):
+    project = open_continual()
+    assert project.params.methods == ["lmt-transfer", "lmt-self", "no-transfer", "lmt-recall"]
+    assert project.controls == {"lmt-transfer": ["lmt-self", "no-transfer"]}
+    assert list(project.params.options) == ["lmt-transfer", "lmt-recall"]
+
+
+@pytest.mark.parametrize(("control", "method"), [*PAIRS.items(), ("flat", "mine")])
+def test_a_control_has_its_methods_options_and_can_be_given_no_others(unrun, control, method):
+    write_methods()
+    set_params(methods=[method, control], options={method: {"rate_factor": 0.37}})
+    project, refusal = open_continual(), f"Set `options.{method}`, and not `options.{control}`"
+    assert project.options[control].rate_factor == 0.37 and control in project.controls[method]
+    (candidate,) = grid([f"options.{control}.rate_factor=0.5"], [], project.params.methods)
+    with pytest.raises(LogitbankError) as searched:
+        Trial.of(project, changed(load_yaml(Path("params.yaml")), candidate.changes))
+    set_params(options={control: {"rate_factor": 0.5}})
+    with pytest.raises(LogitbankError) as opened:
+        open_continual()
+    assert refusal in str(searched.value) and refusal in str(opened.value)
+
+
+@pytest.mark.parametrize(
+    ("control", "more", "fault"),
+    [
+        ("ft", "", "ft is no control of mine, as it is not a subclass"),
+        ("uniform-llm", "", "not a subclass"),
+        ("flat", "past_steps = classmethod(lambda cls, step: [])", "also changes `past_steps`"),
+        ("flat", "with_pooling = {'rate_factor': 9}", "also changes `with_pooling`"),
+        ("flat", "loss = lambda self, student, batch: 0", "also changes `loss`"),
+    ],
+)
+def test_a_users_control_that_could_differ_in_more_is_refused(unrun, control, more, fault):
+    write_methods(control, more)
+    with pytest.raises(LogitbankError, match=fault):
+        open_continual()
+
+
+def test_a_control_that_was_frozen_with_other_options_goes_on_as_a_baseline(taught):
+    mark_as_retired(1)
+    frozen = read_versioned(Path("frozen.json"), 1)
+    frozen["options.lmt-self"]["epoch_factor"] = 1
+    write_versioned(Path("frozen.json"), frozen, 1)
+    set_params(options={"lmt-self": {"epoch_factor": 1}})
+    project = open_continual()
+    require_frozen_steps(project)
+    results = gather_results(project)
+    assert results.controls == {"lmt-transfer": ["no-transfer"]} and "lmt-self" in results.methods
+    assert "lmt-self was frozen with other options than lmt-transfer" in " ".join(results.notices)
