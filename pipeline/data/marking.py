@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from logitbank.pipeline.data.rows import Row, grouped
+from logitbank.pipeline.data.rows import Row, answer_name, grouped
 from logitbank.pipeline.metrics import balanced_accuracy, scores, token_f1
 
 
 def scores_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, float]:
-    return scores(_truth(rows, predicted), predicted)
+    names = list(map(answer_name, predicted))
+    return scores(_truth(rows, names), names)
 
 
 def measures_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, float]:
     """The scores, and those that only some papers give."""
+    predicted = list(map(answer_name, predicted))
     overlaps = (
         max(token_f1(answer, guess) for answer in (row.answer, *row.also_accepted))
         for row, guess in zip(rows, predicted, strict=True)
@@ -33,7 +35,7 @@ def marked(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, Any]:
         if kind:
             by_type[kind] = {"rows": len(own), **measures_on(own, guesses)}
     whole = {"rows": len(rows), **measures_on(rows, predicted)}
-    return {**whole, "by_type": by_type, "predictions": list(predicted)}
+    return {**whole, "by_type": by_type, "predictions": list(map(answer_name, predicted))}
 
 
 def _truth(rows: Sequence[Row], predicted: Sequence[str]) -> list[str]:

@@ -1,8 +1,10 @@
 """A row: one question about one image."""
 
 import itertools
+import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -15,6 +17,10 @@ SPLITS: tuple[str, ...] = get_args(Split)
 UNLABELLED = "unlabelled"
 Box = tuple[float, float, float, float]
 Item = TypeVar("Item")
+# Full stops and exclamation marks, also as Chinese, Hindi and Urdu write them.
+STOPS = ".!\u2026\u3002\uff01\uff0e\uff61\u0964\u06d4"
+# Its last dot is part of it, as in `e.g.` and `b.i.d.`.
+ABBREVIATION = re.compile(r"\b[a-z]\.[a-z]\.$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +56,8 @@ class Row:
 
     def truth_for(self, prediction: str) -> str:
         """The answer that a prediction is marked against: itself, if the row accepts it."""
-        return prediction if prediction in self.also_accepted else self.answer
+        is_accepted = answer_name(prediction) in (self.answer, *self.also_accepted)
+        return prediction if is_accepted else self.answer
 
     @property
     def question_key(self) -> str:
@@ -69,7 +76,28 @@ def tidy(text: str) -> str:
 
 def answer_name(text: str) -> str:
     """What an answer is known by, across tasks and spellings."""
-    return tidy(text.lower().replace("_", " "))
+    return without_stop(tidy(text.lower().replace("_", " ")))
+
+
+def without_stop(text: str) -> str:
+    """The text without the marks that end it as a sentence, unless it has nothing else."""
+    bare = text.rstrip(f" {STOPS}")
+    with_dot = text[: len(bare) + 1]
+    return with_dot if ABBREVIATION.search(with_dot) else bare or text
+
+
+def counts_by_name(counts: Mapping[str, int]) -> Counter[str]:
+    """Stored counts under their answers' names. Earlier releases kept `yes.` apart from `yes`."""
+    merged = Counter[str]()
+    for answer, count in counts.items():
+        merged[answer_name(answer)] += count
+    return merged
+
+
+def as_stored(labels: Iterable[str], stored: Sequence[str]) -> list[str]:
+    """Each label as a store or a student has it: the same text, or else with a full stop."""
+    found = {without_stop(label): label for label in stored} | {label: label for label in stored}
+    return [found.get(label, label) for label in labels]
 
 
 def answers_named(labels: Iterable[str], spellings: Mapping[str, str] | None = None) -> list[str]:

@@ -97,7 +97,7 @@ def candidates(
 
 def _spelled(answer: str, labels: Sequence[str]) -> str:
     """Without the model's punctuation, and as the user spells it."""
-    names = [answer_name(answer), answer_name(answer).strip("*\"' ").rstrip("*\"'. ")]
+    names = [answer_name(answer), answer_name(answer_name(answer).strip("*\"' "))]
     return next((label for label in labels if answer_name(label) in names), names[1])
 
 

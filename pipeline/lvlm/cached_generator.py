@@ -13,7 +13,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.replies import Address
 from logitbank.cache.values import Reply, Values
 from logitbank.pipeline.data.conversations import Turn, asking, content_of, images_in, subject_of
-from logitbank.pipeline.data.rows import Row, answer_name, pieces
+from logitbank.pipeline.data.rows import Row, answer_name, as_stored, pieces
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
@@ -59,8 +59,8 @@ def as_tuned(model: str, bank: Bank | None) -> VlmSpec:
 
 
 def named_answer(reply: str, known: Sequence[str]) -> str | None:
-    name = answer_name(reply)
-    return next((form for form in (name, name.rstrip(".! ")) if form in known), None)
+    (label,) = as_stored([answer_name(reply)], known)
+    return label if label in known else None
 
 
 @dataclass(frozen=True)

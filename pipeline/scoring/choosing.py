@@ -11,7 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.candidates import Candidates
-from logitbank.pipeline.data.rows import Row, answer_name, answers_named
+from logitbank.pipeline.data.rows import Row, answer_name, answers_named, as_stored
 from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.runtime.model_files import Location, ModelFiles
 from logitbank.pipeline.scoring.passes import TeacherPass
@@ -122,13 +122,16 @@ def spelled_for(known: Sequence[str] | None, spelled: Mapping[str, str]) -> dict
     """Each answer and its label. A teacher that has `known` answers spells them its own way."""
     if known is None:
         return dict(spelled)
-    return {answer_name(label): label for label in known if answer_name(label) in spelled}
+    labels = {answer_name(label): label for label in known if answer_name(label) in spelled}
+    # Of `yes` and `yes.`, the plain one.
+    return labels | {label: label for label in known if label in labels}
 
 
 def labels_for(teacher: FrozenTeacher, answers: Sequence[str]) -> list[str]:
     """The answers, or for a teacher that knows only some, its own spellings of those."""
     if teacher.answers is None:
-        return list(answers)
+        stored = Store(teacher.path).labels if isinstance(teacher, StoreSpec) else []
+        return list(dict.fromkeys(as_stored(answers, stored)))
     wanted = set(map(answer_name, answers))
     labels = [label for label in teacher.answers if answer_name(label) in wanted]
     if len(labels) < min(2, len(wanted)):

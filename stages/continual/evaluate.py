@@ -9,7 +9,7 @@ from logitbank.cache.files import write_versioned
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.floor import Floor
 from logitbank.pipeline.data.marking import marked, scores_on
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, answer_name, grouped
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
 
@@ -68,7 +68,8 @@ class Evaluate(StepStage):
                 records["scores"].append(run | where | scores(student, task, split))
             if step.earlier and (test := held_out.get((step.number, "test"))):
                 parent = step.earlier[-1].checkpoint(method.name, seed)
-                blind = scores_on(test[0], floors[-1].guesses(test[0], set(parent.answers)))
+                known = set(map(answer_name, parent.answers))
+                blind = scores_on(test[0], floors[-1].guesses(test[0], known))
                 before = scores(parent, step.number, "test")["accuracy"]
                 records["forward"].append({**run, "before": before, "blind": blind["accuracy"]})
         write_versioned(step.evaluation_file, records, FORMAT_VERSION)
@@ -82,10 +83,10 @@ def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> d
     checkpoint.require_encoder(features)
     logits = logits_of(speed_up(load_student(checkpoint)), rows, features)
     chances, answers = softmax(logits.astype(float), axis=1), checkpoint.answers
-    column = {answer: n for n, answer in enumerate(answers)}
+    columns = grouped(range(len(answers)), lambda n: answer_name(answers[n]))
     of_truth = [
-        sum(own[column[answer]] for answer in (row.answer, *row.also_accepted) if answer in column)
-        for row, own in zip(rows, chances, strict=True)
+        sum(of_row[n] for name in (row.answer, *row.also_accepted) for n in columns.get(name, ()))
+        for row, of_row in zip(rows, chances, strict=True)
     ]
     return marked(rows, [answers[n] for n in logits.argmax(1)]) | {
         "probabilities": chances.max(1).round(DECIMALS).tolist(),
