@@ -11,7 +11,15 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.floor import Floor
-from logitbank.pipeline.data.rows import SPLITS, UNLABELLED, Row, grouped, in_split
+from logitbank.pipeline.data.rows import (
+    SPLITS,
+    UNLABELLED,
+    Row,
+    answer_name,
+    counts_by_name,
+    grouped,
+    in_split,
+)
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.task import Task
 
@@ -63,7 +71,7 @@ class Prepared:
         return list(_parsed_rows(file, file_digest(_required(file)), split, images))
 
     def answer_counts(self) -> Counter[str]:
-        return Counter(self._read(self.totals_file)["answers"])
+        return counts_by_name(self._read(self.totals_file)["answers"])
 
     def split_record(self) -> SplitRecord:
         """Where none was written, the overlap is that of the rows that have not been retired."""
@@ -84,7 +92,7 @@ class Prepared:
                 guesses = (self.floor(split) or {}).get("predictions", [])
                 pairs = zip(self.rows(split), guesses, strict=True)
                 kept = {row.question: {guess: 1} for row, guess in pairs}
-            floor.by_question |= {text: Counter(counts) for text, counts in kept.items()}
+            floor.by_question |= {text: counts_by_name(counts) for text, counts in kept.items()}
         return floor
 
     def _rows_left(self) -> list[Row]:
@@ -112,7 +120,12 @@ def _parsed_rows(file: Path, _digest: str, split: str, images: Path) -> tuple[Ro
     columns = read_sealed(file, FORMAT_VERSION)
     count = len(columns["image"])
     columns = {name: [value] * count for name, value in LATER_COLUMNS.items()} | columns
-    columns["also_accepted"] = map(tuple, columns["also_accepted"])
+    # A frozen step may have been prepared when `yes.` was an answer apart from `yes`.
+    columns["answer"] = list(map(answer_name, columns["answer"]))
+    columns["also_accepted"] = [
+        tuple(sorted({*map(answer_name, others)} - {answer}))
+        for answer, others in zip(columns["answer"], columns["also_accepted"], strict=True)
+    ]
     names = [*COLUMNS, *LATER_COLUMNS]
     return tuple(
         Row(images, split=split, **dict(zip(names, cells, strict=True)))
