@@ -13,7 +13,9 @@ from safetensors.torch import load_file
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
+from logitbank.cache.replies import Address, Replies
 from logitbank.cache.store import Store
+from logitbank.cache.values import Reply
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
 from logitbank.pipeline.scoring.passes import TeacherPass
@@ -21,6 +23,7 @@ from logitbank.pipeline.scoring.publishing import cache_scores
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.loading import load_student
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.training.resuming import Snapshot
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.pipeline.vlm.lora import load_adapter
 from logitbank.stages.bank.verification import problems
@@ -59,6 +62,25 @@ def test_a_student_of_version_1_gives_its_logits_on_its_features(old):
     assert dict(zip(checkpoint.answers, logits.tolist(), strict=True)) == pytest.approx(
         expected, abs=1e-4
     )
+
+
+def test_replies_of_version_2_are_reused():
+    replies = Replies(REPOSITORY / "tests/fixtures/v2/replies", writable=False)
+    found = replies.find([Address("a" * 32, question) for question in ("Where?", "Why?", "Who?")])
+    assert found == [Reply("left", True), Reply("because the", False), None]
+
+
+def test_an_unfinished_run_of_version_2_goes_on_from_within_its_epoch():
+    """It has taken one step of Adam, at a rate of 0.25, from weights of 1."""
+    model, state = torch.nn.ModuleDict({"head": torch.nn.Linear(2, 1, bias=False)}), {}
+    optimiser = torch.optim.Adam(model.parameters())
+    snapshot = Snapshot(REPOSITORY / "tests/fixtures/v2/unfinished", model, optimiser, state)
+    assert snapshot.restore(epoch_steps=3) == [0.5] and state["fisher"].tolist() == [3]
+    weight = model["head"].weight
+    assert weight[0].tolist() == pytest.approx([0.75, 1.25])
+    assert optimiser.state[weight]["exp_avg"][0].tolist() == pytest.approx([0.1, -0.1])
+    snapshot.restore_generators()
+    assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(7))
 
 
 @pytest.mark.parametrize(

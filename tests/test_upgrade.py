@@ -2,14 +2,30 @@
 
 fixtures/v1/project.tar.xz was finished by release 0.1.0, with the real SmolVLM and ResNet-18, on
 three drawn tasks, of which the second is retired and deleted.
+
+fixtures/v2/project.tar.xz is the same from commit 6b8acb7, with unlabelled frames. It has the
+preset `transfer` on a small `pooling` student, with heads fitted on ResNet-18 as its teacher, and
+`lmt++` with a shortlist of SmolVLM's. Its outputs are hard links, as that release made them. To
+keep it small, it lacks the figures, the fitted heads and the vision tower's output.
 """
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import REPOSITORY, holding, read_csv, training_keys
+import zarr
+from helpers import (
+    REPOSITORY,
+    contents,
+    holding,
+    list_unlabelled,
+    make_task,
+    read_csv,
+    training_keys,
+)
 from projects import cells_scored, run, run_dvc, set_params, shell, students_trained
 
 from logitbank.cache.files import remove
@@ -20,8 +36,8 @@ from logitbank.stages.project.params import load_yaml, save_yaml
 
 
 @pytest.fixture
-def released(tmp_path, monkeypatch):
-    archive = REPOSITORY / "tests/fixtures/v1/project.tar.xz"
+def released(request, tmp_path, monkeypatch):
+    archive = REPOSITORY / "tests/fixtures" / getattr(request, "param", "v1") / "project.tar.xz"
     shutil.unpack_archive(archive, tmp_path / "released", filter="data")
     monkeypatch.chdir(tmp_path / "released")
     shell("git init --quiet")
@@ -48,6 +64,38 @@ def test_a_released_project_goes_on_and_scores_nothing_again(released, capsys, m
         table.write("images/train-000.png,What organ is this?,bowel,train,,,,\n")
     assert run("add-task", "tasks/d") == 0 and run_dvc("repro") == 0
     assert read_csv(Path("results/summary.csv"))[-1]["task"] == "d"
+    traces = training_keys("tasks/a")
+    assert run("retire", "a", "--yes") == 0 and holding(traces, ".") == []
+
+
+@pytest.mark.parametrize("released", ["v2"], indirect=True)
+def test_a_project_with_transfer_and_a_shortlist_goes_on_and_scores_nothing_again(
+    released, capsys, monkeypatch, model_folder
+):
+    shortlisted = Path("work/step-3/train/vlm/scores.zarr")
+    stores = [shortlisted, *Path("work/step-3/train/transfer").glob("*.zarr")]
+    logits = [zarr.open_group(store)["logits"][:] for store in stores]
+    assert len(stores) > 1 and zarr.open_group(shortlisted).attrs["shortlist"]["top"] == 2
+    frozen = {step: contents(Path("work", step)) for step in ("step-1", "step-2")}
+    assert run("verify", ".logitbank") == 0
+    # So that the bank alone has the last step's cells and features.
+    remove(Path("work/step-3"))
+    assert run("gc", "--yes") == 0
+    with monkeypatch.context() as no_model:
+        no_model.setattr("logitbank.pipeline.scoring.filling.score_job", None)
+        assert run_dvc("repro", "--no-run-cache") == 0
+    assert cells_scored(capsys.readouterr().err) == 0
+    for store, before in zip(stores, logits, strict=True):
+        np.testing.assert_array_equal(zarr.open_group(store)["logits"][:], before)
+
+    list_unlabelled(make_task(Path("tasks/d"), 1, train=3, test=1), seed=3)
+    assert run("add-task", "tasks/d") == 0
+    *tasks, last = load_yaml(Path("params.yaml"))["tasks"]
+    set_params(tasks=[*tasks, {**last, "teacher": str(model_folder("idefics3"))}])
+    assert run_dvc("repro") == 0
+    scored = {(row["method"], row["task"]) for row in read_csv(Path("results/summary.csv"))}
+    assert scored >= set(product(["lmt-transfer", "lmt-self", "lmt-recall", "lmt++"], "abcd"))
+    assert frozen == {step: contents(Path("work", step)) for step in frozen}
     traces = training_keys("tasks/a")
     assert run("retire", "a", "--yes") == 0 and holding(traces, ".") == []
 
