@@ -204,7 +204,10 @@ def every_method(every_method_project, tmp_path, monkeypatch):
 
 @pytest.fixture
 def server(monkeypatch):
-    """Answers with each of `script`'s statuses, and then with `reply`, which may be a function."""
+    """Answers with each of `script`'s statuses, and then with `reply`, which may be a function.
+
+    A reply that is a pair is a status and the whole body.
+    """
     state = SimpleNamespace(script=[], requests=[], reply="Q: Is the grasper there?\nA: Yes.")
 
     class Handler(BaseHTTPRequestHandler):
@@ -214,12 +217,12 @@ def server(monkeypatch):
             status = state.script.pop(0) if state.script else 200
             reply = state.reply(body) if callable(state.reply) else state.reply
             choice = {"message": {"content": reply}, "finish_reason": "stop"}
+            answer = {"choices": [choice], "echo": KEY}
+            status, answer = reply if isinstance(reply, tuple) else (status, answer)
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
             self.end_headers()
-            self.wfile.write(
-                json.dumps({"choices": [choice], "echo": KEY}).replace("/", "\\/").encode()
-            )
+            self.wfile.write(json.dumps(answer).replace("/", "\\/").encode())
 
         def log_message(self, *_):
             pass

@@ -19,6 +19,10 @@ class Request:
     suffices: Callable[[str], object] | None = None
 
 
+class Refusal(Reply):
+    """The empty reply to a request that a server turned down for what it holds."""
+
+
 class Client(Protocol):
     @property
     def name(self) -> str: ...

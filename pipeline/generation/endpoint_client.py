@@ -14,20 +14,31 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Reply
 from logitbank.pipeline.data.images import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.generation.client import Messages, Request
+from logitbank.pipeline.generation.client import Messages, Refusal, Request
 
 KEY_VARIABLE = "LOGITBANK_API_KEY"
 RETRIES = Retry(
     total=5,
     backoff_factor=1,
     retry_after_max=120,
-    status_forcelist=(408, 429, 500, 502, 503, 504),
+    status_forcelist=(408, 409, 429, *range(500, 600)),
     allowed_methods=["POST"],
     raise_on_status=False,
 )
 CONNECT_AND_READ_SECONDS = (10, 300)
 # The values of `finish_reason` that servers give to a reply that did not end by itself.
-UNFINISHED = ("length", "max_tokens", "model_length", "content_filter", "abort", "error")
+FILTERED = ("content_filter", "refusal", "sensitive")
+UNFINISHED = ("length", "max_tokens", "model_length", "abort", "error", *FILTERED)
+# How servers say that a request is filtered or too long. Any other error would befall every request
+# alike, as an unknown model or an unpaid bill does, and so it stops the run.
+ABOUT_THE_REQUEST = re.compile(
+    r"content.?(filter|policy|management|exists risk)|ResponsibleAI|moderation|invalid_prompt"
+    r"|data.?inspection|context.?(length|size|window)|(prompt|input) is too long",
+    re.IGNORECASE,
+)
+# OpenRouter gives some errors the status 200, and those of moderation 403.
+REFUSING_STATUSES = (200, 400, 403, 422, 451)
+TOO_LARGE = 413
 # Where servers put a model's thinking, if not in the reply itself.
 THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
@@ -55,6 +66,7 @@ class EndpointClient:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise LogitbankError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
+        self._refusals: set[str] = set()
         self._session = requests.Session()
         self._session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=RETRIES))
         # Text meant for this machine must not go out to a proxy.
@@ -62,8 +74,10 @@ class EndpointClient:
 
     def reply(self, messages: Messages, request: Request) -> Reply:
         response = self._post(messages, request)
-        while response.status_code == 400 and self._adapts_to(response.text):
+        while not _is_refusal(response) and self._adapts_to(response):
             response = self._post(messages, request)
+        if _is_refusal(response):
+            return self._refusal(f"answered {response.status_code}: {response.text}")
         if response.status_code in (401, 403):
             # Such answers often quote part of the key.
             raise self._failure(f"refused access ({response.status_code}); check {KEY_VARIABLE}")
@@ -71,10 +85,14 @@ class EndpointClient:
             raise self._failure(f"answered {response.status_code}: {response.text}")
         try:
             choice = response.json()["choices"][0]
+            # Gemini adds its reason after a colon, and sends no message.
+            ending = str(choice.get("finish_reason")).partition(":")[0]
+            if ending in FILTERED and not (choice.get("message") or {}).get("content"):
+                return self._refusal(f"ended its reply with {ending}")
             self.thinks |= _shows_thinking(choice["message"], response.json().get("usage") or {})
             if not isinstance(text := choice["message"].get("content") or "", str):
                 raise TypeError
-            return Reply(self._redacted(text), choice.get("finish_reason") not in UNFINISHED)
+            return Reply(self._redacted(text), ending not in UNFINISHED)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._failure(f"gave no chat completion: {response.text}") from None
 
@@ -97,11 +115,12 @@ class EndpointClient:
         except requests.RequestException as error:
             raise self._failure(f"does not answer ({error})") from None
 
-    def _adapts_to(self, refusal: str) -> bool:
+    def _adapts_to(self, response: requests.Response) -> bool:
         """OpenAI's reasoning models have another name for the limit, and only one temperature."""
-        if self._limit_name == "max_tokens" and "max_completion_tokens" in refusal:
+        complaint = response.text if response.status_code == 400 else ""
+        if self._limit_name == "max_tokens" and "max_completion_tokens" in complaint:
             self._limit_name = "max_completion_tokens"
-        elif self._takes_temperature and "temperature" in refusal:
+        elif self._takes_temperature and "temperature" in complaint:
             log.warning("%s takes no temperature, so it replies at its own.", self.name)
             self._takes_temperature = False
         else:
@@ -120,11 +139,32 @@ class EndpointClient:
         forms = self._key, self._key.replace("/", "\\/"), quote(self._key, safe="")
         return re.sub("|".join(map(re.escape, forms)), "[key]", text)
 
+    def _told(self, what: str) -> str:
+        return f"{self._url} {' '.join(self._redacted(what).split())[:400]}"
+
+    def _refusal(self, what: str) -> Refusal:
+        """Each reason is shown once."""
+        if (told := self._told(what)) not in self._refusals:
+            self._refusals.add(told)
+            log.warning("%s. That request is left out, and the others go on.", told)
+        return Refusal("", ended=False)
+
     def _failure(self, what: str) -> LogitbankError:
-        shown = " ".join(self._redacted(what).split())[:400]
         return LogitbankError(
-            f"{self._url} {shown}. The replies so far are kept: run again to go on."
+            f"{self._told(what)}. The replies so far are kept: run again to go on."
         )
+
+
+def _is_refusal(response: requests.Response) -> bool:
+    """Whether the server turned down this request alone, and may well answer the next."""
+    if response.status_code not in REFUSING_STATUSES:
+        return response.status_code == TOO_LARGE
+    if response.status_code != 200:
+        return bool(ABOUT_THE_REQUEST.search(response.text))
+    try:
+        return bool(ABOUT_THE_REQUEST.search(str(response.json()["error"])))
+    except (ValueError, LookupError, TypeError):
+        return False
 
 
 def _shows_thinking(message: dict[str, Any], usage: dict[str, Any]) -> bool:

@@ -16,7 +16,7 @@ from logitbank.pipeline.data.images import copy_of
 from logitbank.pipeline.data.splitting import splits_by_group
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.data.writing import new_task, write_rows
-from logitbank.pipeline.generation.client import Client
+from logitbank.pipeline.generation.client import Client, Refusal
 from logitbank.pipeline.generation.pairs import (
     REQUEST,
     Candidate,
@@ -25,7 +25,7 @@ from logitbank.pipeline.generation.pairs import (
     conversation,
 )
 from logitbank.pipeline.generation.passages import Passage
-from logitbank.pipeline.generation.replies import REMEDY, cached_reply, has_failed
+from logitbank.pipeline.generation.replies import REFUSED, REMEDY, cached_reply, has_failed
 from logitbank.pipeline.runtime.progress import progress
 
 REJECTED = "rejected.jsonl"
@@ -51,13 +51,15 @@ def generate_task(
             if good := [pair for pair in found if not pair.fault]:
                 accepted.append((passage, good))
             context = {"source_text": passage.text, "reply": reply.text}
-            for pair in found or [Candidate("", "", "no pair in the reply")]:
+            fault = REFUSED if isinstance(reply, Refusal) else "no pair in the reply"
+            for pair in found or [Candidate("", "", fault)]:
                 if pair.fault:
                     rejected.append(asdict(pair) | context)
             done(1)
     if failed:
         log.warning(
-            "%d replies were empty or cut off. Running this command again asks only for those.",
+            "%d replies were refused, empty or cut off. "
+            "Running this command again asks only for those.",
             failed,
         )
 

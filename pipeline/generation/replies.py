@@ -7,14 +7,15 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
 from logitbank.cache.replies import Address
 from logitbank.cache.values import Reply
-from logitbank.pipeline.generation.client import Client, Messages, Request
+from logitbank.pipeline.generation.client import Client, Messages, Refusal, Request
 from logitbank.pipeline.generation.endpoint_client import EndpointClient
 from logitbank.pipeline.generation.local_client import LocalClient
 
 REMEDY = (
-    "Try a larger model. If an endpoint's replies were empty or cut off, mend the server and run "
-    "again: those are asked for again."
+    "Try a larger model. If an endpoint's replies were refused, empty or cut off, mend the server "
+    "and run again: those are asked for again."
 )
+REFUSED = "refused by the server"
 THINKING = re.compile(r"^.*</think>|<think>.*$", re.DOTALL)
 # For a server's model that thinks before it replies, which uses up its tokens.
 THINKING_TOKENS = 4096
@@ -51,7 +52,7 @@ def cached_reply(
         if not client.thinks:
             reply = client.reply(messages, request)
             may_have_thought = client.thinks or not reply.text.strip()
-            if reply.ended or not may_have_thought:
+            if reply.ended or isinstance(reply, Refusal) or not may_have_thought:
                 return [reply]
         return [client.reply(messages, replace(request, tokens=THINKING_TOKENS))]
 

@@ -95,7 +95,9 @@ def judge_scores(
                 marks.setdefault(kind, []).append(found)
             done(1)
     if failed:
-        finding = f"{failed} of {len(exchanges)} verdicts of {judge.name} were empty or cut off"
+        finding = (
+            f"{failed} of {len(exchanges)} verdicts of {judge.name} were refused, empty or cut off"
+        )
         if failed == len(exchanges):
             raise LogitbankError(f"{finding}. Mend the server or choose another, and run again.")
         log.warning("%s. Running this command again asks only for those.", finding)

@@ -9,13 +9,14 @@ from typing import Final
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.values import Reply
 from logitbank.pipeline.data.chat_records import IMAGE_MARK
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Conversation, Turn
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.defaults import ConversationKind
-from logitbank.pipeline.generation.client import Client, Messages, Request
-from logitbank.pipeline.generation.replies import REMEDY, THINKING, cached_reply
+from logitbank.pipeline.generation.client import Client, Messages, Refusal, Request
+from logitbank.pipeline.generation.replies import REFUSED, REMEDY, THINKING, cached_reply
 from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.runtime.progress import progress
 
@@ -83,9 +84,9 @@ def write_about(
             row = frame[0]
             request = Request(REPLY_TOKENS, image=row if client.takes_images else None)
             asked = _messages(kind, facts)
-            reply, ended = cached_reply(client, asked, bank, origin(row.folder, "all"), request)
-            pairs = _pairs(kind, THINKING.sub("", reply).strip(), row)
-            if fault := _fault(kind, reply, ended, pairs):
+            reply = cached_reply(client, asked, bank, origin(row.folder, "all"), request)
+            pairs = _pairs(kind, THINKING.sub("", reply.text).strip(), row)
+            if fault := _fault(kind, reply, pairs):
                 rejected[fault] += 1
             else:
                 name = f"{row.image_key[:12]}-{row.split}-{kind.replace(' ', '-')}"
@@ -125,13 +126,12 @@ def _pairs(kind: str, reply: str, row: Row) -> list[tuple[str, str]]:
     return list(pairs.items())[: None if kind == "conversation" else 1]
 
 
-def _fault(
-    kind: ConversationKind, reply: str, ended: bool, pairs: list[tuple[str, str]]
-) -> str | None:
+def _fault(kind: ConversationKind, reply: Reply, pairs: list[tuple[str, str]]) -> str | None:
     faults = {
-        "cut off": not ended,
+        REFUSED: isinstance(reply, Refusal),
+        "cut off": not reply.ended,
         "not in the form asked for": not pairs,
-        "holds an image mark": IMAGE_MARK.search(reply),
+        "holds an image mark": IMAGE_MARK.search(reply.text),
         "copied from the example": any(len(a) > 40 and a in KINDS[kind][1] for _, a in pairs),
     }
     return next((name for name, holds in faults.items() if holds), None)

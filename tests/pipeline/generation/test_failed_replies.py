@@ -1,10 +1,13 @@
 """An endpoint's empty or cut-off reply is asked for again, and no other is."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import requests
+from helpers import noise_image, read_csv
+from projects import run
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json, write_sealed
@@ -139,3 +142,67 @@ def test_openais_reasoning_models_get_the_settings_that_they_take(monkeypatch, b
         asked = [{"role": "user", "content": text}]
         assert cached_reply(client, asked, bank, "here", Request()) == (GOOD, True)
     assert [body.get("max_completion_tokens") for body in sent] == [None, 256, 256, 4096, 4096]
+
+
+AZURE = 400, {"error": {"message": "The response was filtered", "code": "content_filter"}}
+REFUSALS = [
+    AZURE,
+    (400, {"error": {"message": "Invalid prompt", "code": "invalid_prompt"}}),
+    (400, {"error": {"message": "Too many tokens", "code": "context_length_exceeded"}}),
+    (403, {"error": {"message": "This model requires moderation, and your input was flagged"}}),
+    (413, {}),
+    (200, {"error": {"message": "Blocked by the content policy", "code": 400}}),
+    (200, {"choices": [{"message": {"role": "assistant"}, "finish_reason": "content_filter"}]}),
+    (200, {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}),
+]
+
+
+@pytest.fixture
+def generate(server):
+    for n, text in enumerate(["Blood pools.", "The hook rests.", "The hook lifts."]):
+        noise_image(Path(f"in/{'abc'[n]}.png"), n)
+        Path(f"in/{'abc'[n]}.txt").write_text(text)
+    return lambda: run("generate-qa", "in", "--out", "made", *server.options)
+
+
+@pytest.mark.parametrize("refusal", REFUSALS)
+def test_a_refused_passage_is_listed_and_the_others_go_on(server, generate, refusal, capsys):
+    server.reply = lambda sent: refusal if "Blood" in str(sent) else GOOD
+    assert generate() == 0 and len(server.requests) == 3
+    assert "1 × refused by the server" in capsys.readouterr().out
+    texts = [row["source_text"] for row in read_csv(Path("made/qa.csv"))]
+    assert texts == ["The hook rests.", "The hook lifts."]
+    assert json.loads(Path("made/rejected.jsonl").read_text())["source_text"] == "Blood pools."
+    server.reply = GOOD
+    assert generate() == 0 and len(server.requests) == 4 and len(read_task("made").rows) == 3
+
+
+def test_an_error_that_is_not_about_the_passage_stops_the_run(server, generate, capsys):
+    server.reply = 400, {"error": {"message": "Your credit balance is too low"}}
+    assert generate() == 1 and len(server.requests) == 1
+    assert "credit balance" in capsys.readouterr().err
+    server.reply = AZURE
+    assert generate() == 1
+    shown = capsys.readouterr().err
+    assert shown.count("The response was filtered") == 1 and "No reply was usable" in shown
+
+
+def test_a_reply_that_only_speaks_of_filters_is_used(server, generate):
+    choice = {"message": {"content": GOOD}, "finish_reason": "stop", "content_filter_results": {}}
+    server.reply = 200, {"choices": [choice]}
+    assert generate() == 0 and len(read_task("made").rows) == 3
+
+
+def test_every_passing_error_is_retried(server, generate):
+    server.script = [529, 520, 524, 409]
+    assert generate() == 0 and len(server.requests) == 4 + 3
+
+
+def test_the_writer_and_the_judge_go_on_past_a_refusal(server, bank, task, caplog):
+    client = EndpointClient("writer", server.options[-1], send_images=False)
+    rows, replies = read_task(task).rows[:2], [AZURE, GOOD, AZURE, "8 4"]
+    server.reply = lambda _: replies.pop(0)
+    (written,) = write_about(rows[:1], ["complex reasoning", "conversation"], client, bank)
+    assert written.kind == "conversation" and "1 of 2 replies: refused by the server" in caplog.text
+    scores = judging.judge_scores(client, rows, judging.to_judge(rows, [], ""), ["a", "b"], bank)
+    assert scores["all"] == {"score": 50, "judged": 1, "unreadable": 1}
