@@ -4,6 +4,7 @@ from typing import Literal
 
 Precision = Literal["float32", "bfloat16", "int8"]
 CandidateChoice = Literal["all", "question"]
+ScoreKind = Literal["logits", "probabilities"]
 TuningPrecision = Literal["float32", "bfloat16"]
 AdapterKind = Literal["none", "lora", "vp-lora"]
 # Of a grounding model. The first two read a VLM's replies, and the baselines the question alone.

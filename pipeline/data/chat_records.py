@@ -8,11 +8,16 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import ASSISTANT, SYSTEM, USER
+from logitbank.pipeline.data.images import IMAGE_SUFFIXES
 from logitbank.pipeline.data.rows import tidy
 
 # The misspelling is in files of LLaVA-Med.
 TURN_FIELDS = ("conversations", "messages", "conversatons")
 IMAGE_FIELDS = ("image", "images", "img", "image_path", "img_path", "image_file", "image_name")
+# As a folder of images for Hugging Face's `datasets` has them.
+FILE_FIELDS = ("file_name", "file_names")
+# The end of an image's name, within a value as Python prints it.
+IMAGE_NAME = re.compile(f"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})['\"?]", re.IGNORECASE)
 OTHER_MEDIA = {"video": "a video", "audio": "sound"}
 ROLES = {"user": USER, "human": USER, "assistant": ASSISTANT, "gpt": ASSISTANT, "system": SYSTEM}
 LLAVA_MARK = "<image>"
@@ -42,11 +47,13 @@ def turns_of(record: Any) -> list[RecordedTurn]:
             "it needs `conversations`, a list of turns with `from` and `value`, or `messages` "
             "with `role` and `content`"
         )
-    listed = _first(record, *IMAGE_FIELDS) or []
+    is_in_turns = re.search("<img>|'image(_url)?':", str(said))
+    listed = _first(record, *IMAGE_FIELDS, *(() if is_in_turns else FILE_FIELDS)) or []
     waiting = [_shown(image) for image in (listed if isinstance(listed, list) else [listed])]
     # Beside an image, a `video` says only where the frame is from.
-    if not (waiting or re.search("<img>|'image(_url)?':", str(said))):
+    if not (waiting or is_in_turns):
         _require_no_other_medium(name for name, value in record.items() if value)
+        _require_no_other_image_key(record)
     turns = [_turn(turn, waiting) for turn in said]
     is_placed = any(isinstance(part, Shown) for turn in turns for part in turn.parts)
     if turns and turns[0].role == ASSISTANT:
@@ -83,6 +90,13 @@ def _require_no_other_medium(names: Iterable[str]) -> None:
             )
 
 
+def _require_no_other_image_key(record: Mapping[str, Any]) -> None:
+    """The record would otherwise be tuned on as text, without the image that it is about."""
+    for name, value in record.items():
+        if name not in (*TURN_FIELDS, SYSTEM) and IMAGE_NAME.search(repr(value)):
+            raise LogitbankError(f"it names an image only in `{name}`; put that in the key `image`")
+
+
 def _turn(turn: dict[str, Any], waiting: list[Shown]) -> RecordedTurn:
     speaker, content = _first(turn, "from", "role"), _first(turn, "value", "content")
     if (role := ROLES.get(str(speaker).strip().lower())) is None:
@@ -116,5 +130,7 @@ def _parts(piece: Any, waiting: list[Shown]) -> list[str | Shown]:
         elif waiting:
             parts.append(waiting.pop(0))
         else:
-            raise LogitbankError(f"it has more {LLAVA_MARK} marks than it lists images")
+            raise LogitbankError(
+                f"it has more {LLAVA_MARK} marks than it lists images; list them in the key `image`"
+            )
     return parts

@@ -1,15 +1,23 @@
 """Users' text files, and the wording of counts in messages."""
 
+import csv
 import json
+import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.rows import answer_name
 
 NOT_SPACE = re.compile(r"\S")
+# A label such as `[unk]` is no JSON.
+JSON_START = re.compile(r"""[\[{]\s*(["'{]|$)""")
+LABELS_FORM = "Write one answer on each line and nothing else, or give a JSON list of them."
+LABELS_HEADERS = ("answer", "answers", "label", "labels", "class", "classes", "name")
+log = logging.getLogger(__name__)
 
 
 def counted(count: int, noun: str) -> str:
@@ -39,14 +47,45 @@ def read_fields(path: Path, count: int, may_be_empty: bool = False) -> Iterator[
         yield parts
 
 
-def read_labels(path: Path) -> list[str]:
-    """One answer a line, in the user's own spelling."""
-    labels = [line for _, line in read_lines(path)]
+def read_labels(path: Path, task_answers: Collection[str] | None = None) -> list[str]:
+    """Answers in the user's own spelling, of which at least one must be in `task_answers`."""
+    labels = _listed_labels(path)
     if not labels:
-        raise LogitbankError(f"{path} lists no answers. Write one on each line.")
+        raise LogitbankError(f"{path} lists no answers. {LABELS_FORM}")
     if repeated := [label for label, count in Counter(labels).items() if count > 1]:
         raise LogitbankError(f"{path} lists {repeated[0]!r} twice. Keep one.")
+    names = list(map(answer_name, labels))
+    if names[0] in LABELS_HEADERS and names[0] not in (task_answers or ()):
+        raise LogitbankError(f"{path} starts with the header {labels[0]!r}. {LABELS_FORM}")
+    if task_answers is None:
+        return labels
+    others = [label for label, name in zip(labels, names, strict=True) if name not in task_answers]
+    if others == labels:
+        raise LogitbankError(
+            f"{path} lists {labels[:4]}, and none of its labels is an answer of the task, such as "
+            f"{min(task_answers, default='')!r}. {LABELS_FORM}"
+        )
+    if others:
+        count = counted(len(others), "label")
+        log.warning("%s has %s that no row has as its answer: %s", path, count, others[:8])
     return labels
+
+
+def _listed_labels(path: Path) -> list[str]:
+    lines, suffix = [line for _, line in read_lines(path)], path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        records = csv.reader(lines, delimiter="," if suffix == ".csv" else "\t")
+        filled = [[cell.strip() for cell in cells if cell.strip()] for cells in records]
+        if wide := next((cells for cells in filled if len(cells) > 1), None):
+            raise LogitbankError(f"{path} has several cells in a line: {wide[:4]}. {LABELS_FORM}")
+        return [cells[0] for cells in filled if cells]
+    if suffix in (".json", ".jsonl") or (lines and JSON_START.match(lines[0])):
+        values = [value for _, value in json_values(path)]
+        listed = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+        if not all(type(value) in (str, int) and str(value).strip() for value in listed):
+            raise LogitbankError(f"{path} is JSON, but not a list of answers. {LABELS_FORM}")
+        return [str(value).strip() for value in listed]
+    return lines
 
 
 def json_values(path: Path) -> list[tuple[int, Any]]:

@@ -20,14 +20,23 @@ from logitbank.pipeline.data import cells
 from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.data.table import Record, sound_records
 from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.defaults import ScoreKind
 from logitbank.pipeline.scoring.publishing import teacher_accuracy
 from logitbank.pipeline.teachers.base import CallSize
 
+# The logit of an answer whose probability is 0.
+RULED_OUT = -100
+
 
 def write_logits(
-    rows: Sequence[Row], answers: Sequence[str], logits: ArrayLike, out: Path, name: str
+    rows: Sequence[Row],
+    answers: Sequence[str],
+    logits: ArrayLike,
+    out: Path,
+    name: str,
+    kind: ScoreKind | None = None,
 ) -> None:
-    """`logits` is rows × answers. Neither's order changes the store."""
+    """`logits` is rows × answers, or what `kind` says. Neither's order changes the store."""
     values = np.asarray(logits, np.float32)
     if values.shape != (len(rows), len(answers)) or not values.size:
         raise LogitbankError(
@@ -35,21 +44,22 @@ def write_logits(
             f"{len(answers):,} answers. Give one logit for each pair."
         )
     names = [answer_name(answer) for answer in answers]
-    if repeated := [own for own, count in Counter(names).items() if count > 1]:
+    if repeated := [answer for answer, count in Counter(names).items() if count > 1]:
         raise LogitbankError(f"The answer {repeated[0]!r} has two columns of logits. Keep one.")
     if not np.isfinite(values).all():
         n, column = np.argwhere(~np.isfinite(values))[0]
         raise LogitbankError(
             f"The logit of {answers[column]!r} for {_named(rows[n])} is {values[n, column]}. "
-            "Give a finite one, such as -100 for an answer that is ruled out."
+            f"Give a finite one, such as {RULED_OUT} for an answer that is ruled out."
         )
-    are_shares = values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=0.02)
-    # A table of zeros and ones has no finite logarithms, and is taken as it is.
-    if are_shares and not np.isin(values, (0, 1)).all():
-        raise LogitbankError(
-            "Each row adds up to 1, so these are probabilities. Taken as logits, they would teach "
-            "next to nothing. Give their logarithms, with a floor such as -100."
-        )
+    if kind == "probabilities":
+        values = _logarithms(values)
+    elif not kind:
+        # A further column, such as a time, must not hide what the answers' columns hold.
+        of_task = np.isin(names, list({row.answer for row in rows}))
+        _require_plainly_logits(values[:, of_task] if of_task.sum() > 1 else values)
+    elif kind != "logits":
+        raise LogitbankError(f"The values are `logits` or `probabilities`, and not {kind!r}.")
     keys, first, place = np.unique(
         key_array([row.key for row in rows]), return_index=True, return_inverse=True
     )
@@ -68,6 +78,36 @@ def write_logits(
         "tokens": {},
     }
     write_store(out, table, about)
+
+
+def _require_plainly_logits(values: Values) -> None:
+    """Refuse what may be a softmax's or a sigmoid's output, one-hot rows, or percentages."""
+    # Level rows teach the same whichever they are.
+    if values.min() < 0 or not np.ptp(values, axis=1).any():
+        return
+    # With room for rounding.
+    if values.max() <= 1.001:
+        evidence = "Every value is between 0 and 1"
+    elif np.allclose(values.sum(axis=1), 100, atol=2):
+        evidence = "Each row adds up to 100"
+    else:
+        return
+    raise LogitbankError(
+        f"{evidence}, so it seems that these are probabilities. Taken as logits, they would teach "
+        "something else. Say which they are, with `--values probabilities` or `--values logits` "
+        "(`values=` in Python)."
+    )
+
+
+def _logarithms(probabilities: Values) -> Values:
+    """Logits whose softmax gives each answer its share of the row, whatever the row adds up to."""
+    if (least := probabilities.min()) < 0:
+        raise LogitbankError(
+            f"The values include {least:g}, and no probability is negative. "
+            "The logarithms of probabilities are `logits`."
+        )
+    with np.errstate(divide="ignore"):
+        return np.log(probabilities).clip(min=RULED_OUT)
 
 
 def read_logits(task: Task, file: Path) -> tuple[list[Row], list[str], Values]:

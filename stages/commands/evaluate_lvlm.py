@@ -45,8 +45,10 @@ def evaluate_lvlm(
     opened = Bank(bank)
     judge_client = find_client(judge, endpoint, opened) if judge else None
     given = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
-    known = sorted(set(map(answer_name, read_labels(labels)))) if labels else []
-    examination = Examination(model, read_task(task, opened), split, opened)
+    found = read_task(task, opened)
+    listed = read_labels(labels, {row.answer for row in found.rows}) if labels else []
+    known = sorted(set(map(answer_name, listed)))
+    examination = Examination(model, found, split, opened)
     scores = examination.scores(known) | (
         examination.judged(judge_client, given) if judge_client else {}
     )

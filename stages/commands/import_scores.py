@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from logitbank.pipeline.defaults import ScoreKind
 from logitbank.stages.options import BankFolder
 
 
@@ -15,6 +16,10 @@ def import_scores(
         ),
     ],
     out: Annotated[Path, Option(help="The Zarr store to write.")],
+    values: Annotated[
+        ScoreKind | None,
+        Option(help="What the numbers are.", show_default="logits, if they cannot be the other"),
+    ] = None,
     bank: BankFolder = None,
 ) -> None:
     """Make a store from logits that were computed elsewhere. It can then be a task's teacher."""
@@ -27,7 +32,7 @@ def import_scores(
     keep_table_out_of_git(file)
     Store.require_room(out)
     found = read_task(task, Bank(bank))
-    write_logits(*read_logits(found, file), out, name=file.stem)
+    write_logits(*read_logits(found, file), out, name=file.stem, kind=values)
     store, training = Store(out), [row for row in found.rows if row.split == "train"]
     print(f"Wrote {out}: {len(store.keys):,} rows × {len(store.labels):,} answers.")
     if answers := sorted({row.answer for row in training}.difference(store.labels)):

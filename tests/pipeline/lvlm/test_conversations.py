@@ -245,3 +245,14 @@ def test_messages_with_roles_say_the_same_as_llava(read):
 def test_a_record_about_a_video_is_refused(read, about_video):
     with pytest.raises(LogitbankError, match="record 1: it is about a video"):
         read(about_video)
+
+
+@pytest.mark.parametrize("question", ["<image>\nIs there smoke?", "Is there smoke?"])
+def test_an_image_under_another_key_is_read_or_refused_and_never_dropped(read, question):
+    wanted = read(record(question, "No.", image="f/a.png"))
+    for named in ({"file_name": "f/a.png"}, {"file_names": ["f/a.png"]}):
+        assert read(record(question, "No.", **named)) == wanted
+    assert read(record("<img>f/a.png</img>Is there smoke?", "No.", file_name="f/a.png")) == wanted
+    for key, value in (("frame", "f/a.PNG"), ("Image", "f/a.png"), ("meta", {"at": ["f/a.jpg"]})):
+        with pytest.raises(LogitbankError, match=f"only in `{key}`; put that in the key `image`"):
+            read(record(question, "No.", **{key: value}))

@@ -100,3 +100,32 @@ def test_probabilities_are_refused_and_their_logarithms_are_not(task):
         import_scores(rows, ["no", "yes"], chances, "s.zarr")
     store = import_scores(rows, ["no", "yes"], np.log(chances), "s.zarr")
     assert np.exp(store.read([row.key for row in rows])) == pytest.approx(chances)
+
+
+@pytest.mark.parametrize(
+    "chances",
+    [[[0.31, 0.002], [0.004, 0.27]], [[1, 0], [0, 1]], [[70, 30], [0.5, 99.5]], [[1, 0.9]] * 2],
+    ids=["sigmoid", "one-hot", "percent", "several right"],
+)
+def test_what_may_be_probabilities_is_read_only_as_the_user_says(task, capsys, chances):
+    rows = read_task(task).split("train")
+    rows = [next(row for row in rows if row.answer == answer) for answer in ("no", "yes")]
+    keys, chances = [row.key for row in rows], np.array(chances, np.float32)
+    records = [
+        {"image": row.image, "question": row.question, "no": no, "yes": yes, "seconds": 12.5}
+        for row, (no, yes) in zip(rows, chances.tolist(), strict=True)
+    ]
+    assert imported(task, records) == 1 and not Path("s.zarr").exists()
+    assert "`--values probabilities` or `--values logits`" in capsys.readouterr().err
+    command = "import-scores", task, "logits.csv", "--out", "s.zarr", "--values"
+    assert run(*command, "logits") == 0
+    assert np.array_equal(Store("s.zarr").read(keys, ["no", "yes"]), chances)
+    assert run(*command, "probabilities") == 0
+    taught = torch.from_numpy(Store("s.zarr").read(keys, ["no", "yes"])).softmax(1).numpy()
+    assert taught == pytest.approx(chances / chances.sum(1, keepdims=True), abs=1e-6)
+
+
+def test_logarithms_are_not_taken_twice(task, table, capsys):
+    write_csv(Path("l.csv"), table[-1])
+    assert run("import-scores", task, "l.csv", "--out", "s.zarr", "--values", "probabilities") == 1
+    assert "no probability is negative" in capsys.readouterr().err
