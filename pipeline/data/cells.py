@@ -29,6 +29,12 @@ NO_VALUE = ("", "na", "n/a", "nan", "null", "none")
 NO_GROUP = (*NO_VALUE, "-", "?", "unknown")
 # A thousand and more pixels, or a few with three decimals?
 THOUSANDS_OR_DECIMALS = re.compile(r"[1-9],\d{3}")
+# Where a model's prompt has its image, as LLaVA, Qwen-VL, Phi, Gemma, Pixtral and others write it.
+IMAGE_MARK = re.compile(
+    r"(?:Picture \d+: *)?<img>[^<>]*</img>|\[/?(?:img|image)\]|<\|vision_(?:start|end)\|>"
+    r"|<[|/]?(?:start_of_|end_of_)?(?:image|img)[ _-]?(?:pad|placeholder|here|(\d+))?[|/]?>",
+    re.IGNORECASE,
+)
 
 
 def squashed(name: str) -> str:
@@ -41,7 +47,10 @@ def image_of(cells: dict[str, str]) -> str:
 
 
 def question_of(cells: dict[str, str]) -> str:
-    return _limited("question", tidy(cells["question"]), limits.QUESTION_CHARACTERS)
+    if len(numbers := set(IMAGE_MARK.findall(cells["question"])) - {""}) > 1:
+        raise LogitbankError(f"the question is about {len(numbers)} images, and a row has only one")
+    question = tidy(IMAGE_MARK.sub(" ", cells["question"]))
+    return _limited("question", question, limits.QUESTION_CHARACTERS)
 
 
 def answer_of(cells: dict[str, str]) -> str:

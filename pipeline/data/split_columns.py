@@ -2,11 +2,18 @@
 
 import posixpath
 import re
+import shlex
 from collections.abc import Sequence
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.cells import BOOLEANS, SPLIT_NAMES, squashed
-from logitbank.pipeline.data.split_names import HELD_OUT, SHORT_NAMES, split_of_folder
+from logitbank.pipeline.data.split_names import (
+    HELD_OUT,
+    SHORT_NAMES,
+    WORD,
+    split_of_folder,
+    splits_in,
+)
 from logitbank.pipeline.data.table import Record, other_columns
 
 SPLIT_COLUMN = re.compile(
@@ -19,6 +26,14 @@ FLAG_COLUMN = re.compile(
     r"|(?:is)?(?:hold|held)out"
 )
 MOST_FOLDS = 20
+# A value of more words is prose, in which `test` is a word like any other.
+LONGEST_MARK = 4
+# Words that mark held-out rows with no more evidence, as `testing` and `leak test` do not.
+HELD_OUT_CODE = re.compile(r"test(?!ing).*|val|validation|(hold|held)out")
+HELD_OUT_PHRASE = re.compile(
+    r"(hold|held) ?out|(internal|external|independent|final|unseen) (test|val)"
+    r"|(test|val)\w* (set|cohort|split|data|fold)"
+)
 RENAME = "If it is not the split, take the column out, or add one named `split`."
 
 
@@ -26,10 +41,11 @@ def given_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     """Where the split is from, in words, and each record's."""
     if given := column_splits(records):
         return given
-    if splits := _folder_splits(records):
-        return "the names of the images' folders", splits
-    if splits := _file_splits(records):
-        return "the names of the images", splits
+    for source, read in (("the images' folders", _folder_splits), ("the images", _file_splits)):
+        if splits := read(records):
+            require_none_held_out(records, [split == "train" for split in splits])
+            return f"the names of {source}", splits
+    require_none_held_out(records, [True] * len(records))
     for name, values in other_columns(records).items():
         if _may_be_split(name, set(values) - {""}):
             raise LogitbankError(
@@ -52,6 +68,48 @@ def column_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     dividing = {source: splits for source, splits in found.items() if len(set(splits)) > 1}
     found = dividing or {source: splits for source, splits in found.items() if splits[0] != "train"}
     return _agreed(found, records) if found else None
+
+
+def require_none_held_out(records: Sequence[Record], may_train: Sequence[bool]) -> None:
+    """Refuse to train on a row that another column holds out, as with `test_reworded`."""
+    for name, values in other_columns(records).items():
+        marks = _held_out_marks(set(values))
+        for record, value, trains in zip(records, values, may_train, strict=True):
+            if trains and value in marks:
+                raise LogitbankError(
+                    f"The column `{name}` seems to hold rows out, as {record.where} has "
+                    f"{value!r}, but it does not plainly give each row's split. If it is the "
+                    f"split, use `logitbank import table` with {_options(name, values)}. {RENAME}"
+                )
+
+
+def _held_out_marks(values: set[str]) -> set[str]:
+    """The values of a column that speak of validating or testing, if they mark a split."""
+    is_few = len(values) <= MOST_FOLDS
+    longest = LONGEST_MARK if is_few else 1
+    named = {value: splits_in(value) for value in values if len(value.split()) <= longest}
+    if not (marks := {value for value, splits in named.items() if splits & {"val", "test"}}):
+        return marks
+    if any(splits == {"train"} for splits in named.values()):
+        return marks
+    words = {value: [word.lower() for word in WORD.findall(value)] for value in values}
+    plain = {tuple(words[value]) for value in values - marks if words[value]}
+    is_split = is_few and any(
+        tuple(word for word in words[mark] if not splits_in(word)) in plain
+        or HELD_OUT_PHRASE.search(" ".join(words[mark]))
+        or (" " not in mark and any(map(HELD_OUT_CODE.fullmatch, words[mark])))
+        for mark in marks
+    )
+    return marks if is_split else set()
+
+
+def _options(name: str, values: list[str]) -> str:
+    """Those that make the column the split."""
+    options = ["--column", f"split={name}"]
+    for value in (distinct := list(dict.fromkeys(values)))[:MOST_FOLDS]:
+        splits = splits_in(value) or {"train"}
+        options += ["--value", f"split:{value}={min(splits) if len(splits) == 1 else 'SPLIT'}"]
+    return shlex.join(options) + (" and so on" if len(distinct) > MOST_FOLDS else "")
 
 
 def below_common_folder(images: Sequence[str]) -> list[list[str]]:

@@ -19,6 +19,7 @@ SHORT_NAMES = {
 }
 # Held out, but to validate on or to test on?
 HELD_OUT = ("holdout", "heldout", "eval", "evaluation")
+SPACED_HOLDOUT = re.compile(r"h[eo]ld[ _-]?out", re.IGNORECASE)
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 WORDS = {
     **{word: {split} for word, split in SPLIT_NAMES.items()},
@@ -36,6 +37,6 @@ def split_of_folder(name: str) -> str | None:
 
 def splits_in(name: str) -> set[str]:
     """Those that its words may stand for. `vqa_test_v2` has one, and `holdout` has two."""
-    words = [word.lower() for word in WORD.findall(name)]
+    words = [word.lower() for word in WORD.findall(SPACED_HOLDOUT.sub("holdout", name))]
     found = {s for word in words for s in WORDS.get(word) or filter(None, [split_of_folder(word)])}
     return {UNLABELLED} if UNLABELLED in found else found

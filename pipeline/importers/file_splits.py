@@ -11,6 +11,7 @@ from logitbank.pipeline.data.rows import UNLABELLED
 from logitbank.pipeline.data.split_columns import (
     below_common_folder,
     column_splits,
+    require_none_held_out,
 )
 from logitbank.pipeline.data.split_names import split_of_folder, splits_in
 from logitbank.pipeline.data.table import Record
@@ -80,6 +81,7 @@ def _marked(file: Path, records: list[Record], named: set[str]) -> list[Record]:
         return records
     if not any(record.cells.get("split") for record in labelled):
         if not (given := column_splits(labelled)):
+            require_none_held_out(labelled, [named == {"train"}] * len(labelled))
             return []
         splits = iter(given[1])
         records = [r if is_unlabelled(r.cells) else _with_split(r, next(splits)) for r in records]

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import scratch_in
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data import cells
+from logitbank.pipeline.data.choices import with_chosen_answers
 from logitbank.pipeline.data.images import copy_of
 from logitbank.pipeline.data.problems import MALFORMED, Problem, faulty
 from logitbank.pipeline.data.rows import grouped, tidy
@@ -51,7 +53,10 @@ def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> li
         with scratch_in(draft, "embedded") as scratch:
             embedded = EmbeddedImages(scratch.resolve())
             listed = read_tables(files, options, embedded.path_of)
-            tables = rewritten(listed, options)
+            tables = {
+                file: with_chosen_answers(records)
+                for file, records in rewritten(listed, options).items()
+            }
             records, notes = with_file_splits(tables, options.splits)
             records, marks = marked(records)
             entries = list(map(Entry, records, _bases(tables, options.images)))
@@ -171,6 +176,9 @@ def _row(entry: Entry) -> dict[str, str]:
     record = entry.record
     ours = {name: record.cells.get(name, "") for name in COLUMNS}
     ours |= {name: tidy(ours[name]) for name in ("question", "answer")}
+    # A question at fault is written as it is, for the task's reader to report.
+    with suppress(LogitbankError):
+        ours["question"] = cells.question_of(ours)
     return ours | record.others | {"image": entry.image}
 
 
