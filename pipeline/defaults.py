@@ -36,6 +36,7 @@ DataSet = Literal[
     "vqa-rad",
     "slake",
     "pitvqa",
+    "ssg-vqa",
     "m2cai16",
     "cholect50",
     "kvasir-seg",

@@ -27,8 +27,10 @@ class Unreadable:
 
 def record_lists(document: Any, required: Collection[str]) -> list[list[Any]]:
     """Each list of records that the document may stand for. The header will tell which."""
-    if not isinstance(document, dict):
+    if not isinstance(document, dict) or _is_annotated(document):
         return [document if isinstance(document, list) else [document]]
+    if document and all(_name_of(key) == "image" and _is_label(v) for key, v in document.items()):
+        return [[{"image": image, "answer": label} for image, label in document.items()]]
     if isinstance(document.get("columns"), list) and _all(document.get("data"), list):
         return [[dict(zip(document["columns"], row, strict=False)) for row in document["data"]]]
     if len(lacking(document, required)) < len(required):
@@ -48,7 +50,11 @@ def record_lists(document: Any, required: Collection[str]) -> list[list[Any]]:
         for key, value in document.items()
         for record in ([value] if isinstance(value, dict) else lists.get(key, ()))
     ]
-    return [max(lists.values(), key=len) if 0 < len(lists) < len(document) else keyed]
+    # Lists of which no record is a whole row are no one table, as with `questions` and `answers`.
+    is_keyed = len(lists) == len(document) and (
+        "image" in map(_name_of, lists) or any(_is_table([record], required) for record in keyed)
+    )
+    return [keyed if is_keyed or not lists else max(lists.values(), key=len)]
 
 
 def _is_table(records: list[Fields], required: Collection[str]) -> bool:
@@ -66,6 +72,9 @@ def rows_in(record: Fields, required: Collection[str]) -> Iterator[Fields]:
     """The record itself, unless its questions are in a conversation or a list within it."""
     if not (absent := lacking(record, required)):
         yield record
+        return
+    if _is_annotated(record):
+        yield _annotated_row(record)
         return
     # A list with only answers in it is one row's, as when several people gave one each.
     inner = {
@@ -92,6 +101,35 @@ def lacking(record: Mapping[str, Any], required: Collection[str]) -> list[str]:
 
 def _all(value: Any, kind: type) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, kind) for v in value)
+
+
+def _is_label(value: Any) -> bool:
+    return not (isinstance(value, dict) or _all(value, dict))
+
+
+def _is_annotated(record: Fields) -> bool:
+    """Whether it is a task as Label Studio exports it."""
+    return isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list)
+
+
+def _annotated_row(record: Fields) -> Fields:
+    """The task's data, and what people entered in each control: a list, if they differ.
+
+    Skipped annotations and a model's predictions are no answers.
+    """
+    entered: dict[str, list[Any]] = {}
+    for annotation in _objects_in(record["annotations"]):
+        for result in _objects_in(not annotation.get("was_cancelled") and annotation.get("result")):
+            if isinstance(value := result.get("value"), dict):
+                said = value.get(str(result.get("type")), value.get("text"))
+                values = entered.setdefault(str(result.get("from_name")), [])
+                values += said if isinstance(said, list) else [said]
+    cells = {k: v[0] if v.count(v[0]) == len(v) else v for k, v in entered.items() if v}
+    return {"id": record.get("id"), **record["data"], **cells}
+
+
+def _objects_in(value: Any) -> list[Fields]:
+    return value if _all(value, dict) else []
 
 
 def _name_of(key: str) -> str:

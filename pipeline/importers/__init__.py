@@ -13,6 +13,7 @@ from logitbank.pipeline.importers import (
     m2cai16,
     pitvqa,
     radiology_tables,
+    ssg_vqa,
     vqa_med,
 )
 from logitbank.pipeline.importers.source import Source
@@ -27,6 +28,7 @@ READERS: dict[DataSet, Callable[[Path], Source]] = {
     "vqa-rad": radiology_tables.read_vqa_rad,
     "slake": radiology_tables.read_slake,
     "pitvqa": pitvqa.read,
+    "ssg-vqa": ssg_vqa.read,
     "m2cai16": m2cai16.read,
     "cholect50": cholect50.read,
     "kvasir-seg": kvasir_seg.read,

@@ -3,10 +3,17 @@
 from pathlib import Path
 
 from logitbank.pipeline.data.text import read_fields
-from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some, parsing
+from logitbank.pipeline.importers.layout import (
+    by_name,
+    find,
+    find_images,
+    find_some,
+    number_in,
+    parsing,
+)
 from logitbank.pipeline.importers.source import Frame, Pair, Source
 
-TEST_VIDEOS = {"5", "11", "12", "17", "19", "26", "27", "31"}
+TEST_VIDEOS = {5, 11, 12, 17, 19, 26, 27, 31}
 # As in the published experiments.
 FRAME_STRIDE = 100
 
@@ -27,7 +34,7 @@ def read(root: Path) -> Source:
                 images.pop(name, None)
                 continue
         pairs = [Pair(question, answer) for question, answer in read_fields(file, 2)]
-        split = "test" if video in TEST_VIDEOS else "train"
+        split = "test" if number_in(file.parent) in TEST_VIDEOS else "train"
         frames.append(
             Frame(name, pairs, split, f"cholec80/{video}", images.get(name), features.get(name))
         )

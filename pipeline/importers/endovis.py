@@ -1,12 +1,18 @@
 """EndoVis-17 and EndoVis-18, as VQA, or as VQLA with boxes."""
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.text import read_fields
-from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some, parsing
+from logitbank.pipeline.importers.layout import (
+    by_name,
+    find,
+    find_images,
+    find_some,
+    number_in,
+    parsing,
+)
 from logitbank.pipeline.importers.source import Frame, Pair, Source
 
 SIZE = (1280, 1024)
@@ -31,7 +37,7 @@ def read_2017(root: Path) -> Source:
 def _sequence(path: Path) -> str:
     """The name of the folder that holds `left_frames`, `vqa` and `vqla`, if it is a sequence."""
     home = _home(path).resolve().name
-    return home if re.fullmatch(r"seq_\d+", home) else ""
+    return f"seq_{number_in(Path(home))}" if home.startswith("seq_") else ""
 
 
 def _home(path: Path) -> Path:

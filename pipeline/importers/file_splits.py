@@ -26,7 +26,7 @@ def with_file_splits(
     """All the records, and what to tell the user. `chosen` has the splits that the user gave."""
     named = {
         file: {chosen[file.resolve()]} if file.resolve() in chosen else splits
-        for file, splits in zip(tables, _named_splits(list(tables)), strict=True)
+        for file, splits in zip(tables, named_splits(list(tables)), strict=True)
     }
     # Training files alone divide nothing, and leave the split to the rows or to a draw.
     if not chosen and all(splits in ({"train"}, {UNLABELLED}) for splits in named.values()):
@@ -55,7 +55,7 @@ def with_file_splits(
     return records, notes
 
 
-def _named_splits(files: Sequence[Path]) -> list[set[str]]:
+def named_splits(files: Sequence[Path]) -> list[set[str]]:
     """From the words of each file's name, or else of the folders that tell the files apart."""
     paths = below_common_folder([file.resolve().as_posix() for file in files])
     found = [[splits_in(name) for name in (Path(p[-1]).stem, *p[-2::-1])] for p in paths]
@@ -86,7 +86,10 @@ def _marked(file: Path, records: list[Record], named: set[str]) -> list[Record]:
         splits = iter(given[1])
         records = [r if is_unlabelled(r.cells) else _with_split(r, next(splits)) for r in records]
     for record in records:
-        if "train" not in named and SPLIT_NAMES.get(record.cells["split"].lower()) == "train":
+        if (
+            "train" not in named
+            and SPLIT_NAMES.get(record.cells.get("split", "").lower()) == "train"
+        ):
             raise LogitbankError(
                 f"The name of {file} says {min(named)}, but {record.where} is marked as train. "
                 f"{REMEDY} To go by the marks, give --split drawn=FILE."

@@ -1,5 +1,7 @@
 """Finding the files of a published layout, and refusing those that are not in its form."""
 
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -7,6 +9,7 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES
+from logitbank.pipeline.data.task import source_note
 
 STEM = attrgetter("stem")
 # What reading a file of another form raises.
@@ -14,10 +17,40 @@ MALFORMED = (LookupError, ValueError, TypeError, AttributeError, SyntaxError, Ze
 
 
 def find(root: Path, pattern: str) -> list[Path]:
-    """At any depth, as archives unpack into folders of their own, less macOS's `._` twins."""
+    """At any depth, as archives unpack into folders of their own, and through linked folders.
+
+    Hidden files and folders are passed over, and so are the tasks that logitbank wrote, whose
+    images are copies.
+    """
     if not root.is_dir():
         raise LogitbankError(f"{root} is not a folder. Give the folder of the unpacked data set.")
-    return sorted(path for path in root.rglob(pattern) if not path.name.startswith("."))
+    home = root.resolve()
+    found: dict[tuple[Path, str], Path] = {}
+    # A file that a link leads to as well counts once, under the path without the link.
+    walked = sorted(_walk(root, [home]), key=lambda f: home / f[0].relative_to(root) != f[1])
+    for folder, real, names in walked:
+        for name in names:
+            if (folder / name).match(pattern):
+                found.setdefault((real, name), folder / name)
+    return sorted(found.values())
+
+
+def _walk(folder: Path, trail: list[Path]) -> Iterator[tuple[Path, Path, list[str]]]:
+    """Each folder, its real path and its files. `trail` has the real paths down to this one."""
+    _, folders, files = next(os.walk(folder), ("", [], []))
+    yield folder, trail[-1], [name for name in files if not name.startswith(".")]
+    for inner in (folder / name for name in sorted(folders) if not name.startswith(".")):
+        real = inner.resolve()
+        if not (any(path.is_relative_to(real) for path in trail) or _is_our_task(inner)):
+            yield from _walk(inner, [*trail, real])
+
+
+def _is_our_task(folder: Path) -> bool:
+    try:
+        return "contents" in source_note(folder)
+    except (LogitbankError, OSError):
+        # Another program's source.json may be anything.
+        return False
 
 
 def find_some(root: Path, *patterns: str) -> list[Path]:
@@ -47,6 +80,13 @@ def by_name(paths: Iterable[Path], name_of: Callable[[Path], str] = STEM) -> dic
         if (other := named.setdefault(name_of(path), path)) != path:
             raise LogitbankError(f"{other} and {path} both stand for {name_of(path)}. Keep one.")
     return named
+
+
+def number_in(folder: Path) -> int:
+    """The number of a video, from its folder's name. The published split goes by it."""
+    if len(numbers := re.findall(r"\d+", folder.name)) != 1:
+        raise LogitbankError(f"{folder} must be named by its video's number, as published.")
+    return int(numbers[0])
 
 
 @contextmanager

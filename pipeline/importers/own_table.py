@@ -22,8 +22,9 @@ from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.importers.embedded_images import EmbeddedImages
 from logitbank.pipeline.importers.file_splits import with_file_splits
 from logitbank.pipeline.importers.image_lookup import look_up
+from logitbank.pipeline.importers.joining import Tables
 from logitbank.pipeline.importers.table_options import COLUMNS, TableOptions
-from logitbank.pipeline.importers.table_records import Tables, marked, read_tables, rewritten
+from logitbank.pipeline.importers.table_records import marked, read_tables, rewritten
 
 EXAMPLES_SHOWN, LONGEST_SHOWN = 3, 200
 
@@ -48,7 +49,7 @@ class Entry:
 
 def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> list[str]:
     """Returns what there is to tell the user."""
-    files = _distinct([*files, *options.splits])
+    files = _distinct([*files, *options.splits], options)
     with new_task(out, {"format": "table"}) as draft:
         with scratch_in(draft, "embedded") as scratch:
             embedded = EmbeddedImages(scratch.resolve())
@@ -60,7 +61,7 @@ def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> li
             records, notes = with_file_splits(tables, options.splits)
             records, marks = marked(records)
             entries = list(map(Entry, records, _bases(tables, options.images)))
-            notes += _find_images(entries, out)
+            notes += _find_images(entries)
             _require_most(entries)
             _copy_images(entries, draft, embedded.folder)
         task = _write(entries, draft)
@@ -85,20 +86,21 @@ def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> li
     return [*lines, task.how_split, *(f"No project can use it yet. {stop}" for stop in stops)]
 
 
-def _distinct(files: Sequence[Path]) -> list[Path]:
-    if folder := next((file for file in files if file.is_dir()), None):
+def _distinct(files: Sequence[Path], options: TableOptions) -> list[Path]:
+    if not options.question and (folder := next(filter(Path.is_dir, files), None)):
         raise LogitbankError(
-            f"{folder} is a folder. Name the tables in it, as with {folder}/*.json."
+            f"{folder} is a folder. Name the tables in it, as with {folder}/*.json. If it has a "
+            "folder of images for each label, give --question TEXT."
         )
     return [own[0] for own in grouped(files, lambda file: str(file.resolve())).values()]
 
 
 def _bases(tables: Tables, images: Path | None) -> Iterator[Path]:
     for file, records in tables.items():
-        yield from [(images or file.parent).resolve()] * len(records)
+        yield from [(file if file.is_dir() else images or file.parent).resolve()] * len(records)
 
 
-def _find_images(entries: Sequence[Entry], out: Path) -> list[str]:
+def _find_images(entries: Sequence[Entry]) -> list[str]:
     """Returns an example for each split whose images are not just where its cells say."""
     for entry in entries:
         if entry.record.fault:
@@ -106,10 +108,11 @@ def _find_images(entries: Sequence[Entry], out: Path) -> list[str]:
         elif not entry.record.cells["image"]:
             entry.leave_out(faulty("image"), "the image is empty")
     parts = grouped(_sound(entries), lambda entry: f"{entry.base} {entry.split}")
+    all_names = {cells.image_of(entry.record.cells) for entry in _sound(entries)}
     elsewhere: dict[str, Path] = {}
     for own in parts.values():
         base, names = own[0].base, [cells.image_of(entry.record.cells) for entry in own]
-        matches = look_up(dict.fromkeys(names), base, own[0].split, out)
+        matches = look_up(dict.fromkeys(names), base, own[0].split, all_names)
         for entry, name in zip(own, names, strict=True):
             if len(files := matches[name]) == 1:
                 entry.source = files[0]
@@ -193,15 +196,25 @@ def _sound(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _require_most(entries: Sequence[Entry]) -> None:
-    """Most rows at fault are a mistake in the command, and not in the data."""
-    if 2 * len(_sound(entries)) >= len(entries):
-        return
+    """Most rows at fault, of all or of one split, are a mistake in the command."""
+    parts = {"": entries} | {
+        f"{k} ": v for k, v in grouped(entries, lambda e: e.split).items() if k
+    }
+    for split, part in parts.items():
+        if 2 * len(_sound(part)) < len(part):
+            raise LogitbankError(_refusal(part, f"{len(part):,} {split}rows"))
+
+
+def _refusal(entries: Sequence[Entry], rows: str) -> str:
     kinds = Counter(entry.problem.kind for entry in entries if entry.problem)
     remedy = "Check each --column, or choose the rows to import with --only."
     if kinds.most_common(1)[0][0] == faulty("image"):
-        remedy = "Give the images' folder with --images, and their column with --column image=NAME."
-    lead = f"Most of the {len(entries):,} rows cannot be used, so nothing is imported. {remedy}"
-    raise LogitbankError("\n  ".join([lead, *_left_out(entries, "There are")]))
+        remedy = (
+            f"The images were looked for in {entries[0].base}, and none is ever downloaded. "
+            "--images names another folder, and --column image=NAME another column."
+        )
+    lead = f"Most of the {rows} cannot be used, so nothing is imported. {remedy}"
+    return "\n  ".join([lead, *_left_out(entries, "There are")])
 
 
 def _left_out(entries: Sequence[Entry], lead: str = "Left out:") -> Iterator[str]:

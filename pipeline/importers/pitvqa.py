@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from logitbank.pipeline.data.text import read_fields
-from logitbank.pipeline.importers.layout import by_name, find_images, find_some, parsing
+from logitbank.pipeline.importers.layout import by_name, find_images, find_some, number_in
 from logitbank.pipeline.importers.source import Frame, Pair, Source
 
 # The authors call them validation videos, and give their results on them.
@@ -25,8 +25,7 @@ def read(root: Path) -> Source:
         listed = list(filter(all, listed))
         pairs = [Pair(question, answer) for question, answer in listed if answer not in SKIPPED]
         skipped += len(listed) - len(pairs)
-        with parsing(file.parent):
-            split = "test" if int(video.removeprefix("video_")) in TEST_VIDEOS else "train"
+        split = "test" if number_in(file.parent) in TEST_VIDEOS else "train"
         frames.append(Frame(name, pairs, split, f"pitvqa/{video}", images.get(name)))
     note = f"Left out, as published: {skipped:,} rows that answer {' or '.join(sorted(SKIPPED))}."
     notes = [note] if skipped else []

@@ -52,6 +52,7 @@ class TableOptions:
     splits: Mapping[Path, str]
     only: Only
     images: Path | None
+    question: str | None  # for every row
 
     @classmethod
     def parse(
@@ -61,6 +62,7 @@ class TableOptions:
         splits: Sequence[str] = (),
         only: Sequence[str] = (),
         images: Path | None = None,
+        question: str | None = None,
     ) -> Self:
         rewritten: dict[str, dict[str, str]] = {}
         for column, theirs, ours in map(_value, values):
@@ -68,7 +70,9 @@ class TableOptions:
         if images and not images.is_dir():
             raise LogitbankError(f"--images takes a folder, and {images} is none.")
         renamed, by_file = dict(map(_column, columns)), dict(map(_split, splits))
-        return cls(renamed, rewritten, by_file, Only.parse(only), images)
+        if question is not None and (not tidy(question) or "question" in renamed):
+            raise LogitbankError("--question takes a text, in place of --column question=NAME.")
+        return cls(renamed, rewritten, by_file, Only.parse(only), images, question)
 
 
 def require_present(

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.cells import ALSO_ACCEPTED, TYPE
 from logitbank.pipeline.data.rows import tidy
+from logitbank.pipeline.data.split_names import splits_in
 from logitbank.pipeline.data.text import read_fields
 from logitbank.pipeline.importers.layout import by_name, find, find_images, find_some
 from logitbank.pipeline.importers.source import Frame, Pair, Source
@@ -21,7 +23,9 @@ def read(root: Path) -> Source:
     whole = [] if by_category else find(root, WHOLE_FILES)
     pairs: dict[tuple[str, str], list[Pair]] = {}
     for file in whole or by_category:
-        split = "val" if file.stem.lower().endswith("val") else "train"
+        if len(splits := splits_in(file.stem)) != 1:
+            raise LogitbankError(f"The name of {file} must end in _train or _val, as published.")
+        (split,) = splits
         category = "" if whole else file.stem.split("_")[1].lower()
         for name, question, answer in read_fields(file, 3):
             pair = Pair(question, answer, columns={TYPE: category})

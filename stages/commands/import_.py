@@ -37,6 +37,10 @@ def import_(
         _for_tables("A table's split, where its name does not give it; repeat it.", "SPLIT=FILE"),
     ] = None,
     images: Annotated[Path | None, _for_tables("The folder that holds the images.")] = None,
+    question: Annotated[
+        str | None,
+        _for_tables("One question for a table of labels, or a folder for each label.", "TEXT"),
+    ] = None,
 ) -> None:
     """Make a task from a published data set, or from tables with other column names."""
     from logitbank.pipeline.importers import READERS
@@ -46,13 +50,15 @@ def import_(
     from logitbank.pipeline.settings import unknown
 
     readers = {str(name): reader for name, reader in READERS.items()}
-    options = TableOptions.parse(column or (), value or (), split or (), only or (), images)
+    options = TableOptions.parse(
+        column or (), value or (), split or (), only or (), images, question
+    )
     if layout not in (*readers, "table"):
         raise LogitbankError(unknown("format", layout, [*readers, "table"]))
     if layout == "table" and (sources or split):
         lines = import_tables(sources or [], out, options)
-    elif column or value or split or images:
-        raise BadParameter("--column, --value, --split and --images go with tables.")
+    elif column or value or split or images or question:
+        raise BadParameter("--column, --value, --split, --images and --question go with tables.")
     elif not sources or len(sources) > 1:
         raise BadParameter("Give one SOURCE. Only the format `table` takes several.")
     else:

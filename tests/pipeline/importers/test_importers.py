@@ -180,6 +180,32 @@ def test_pitvqa_is_grouped_and_split_by_video():
     assert [row.group for row in read_task("task").rows] == ["pitvqa/video_01", "pitvqa/video_02"]
 
 
+def test_ssg_vqa_is_read_from_each_files_third_line():
+    said = "Anatomy?|liver, gut\n\nTools?|hook\nAt the top?|liver|[157.0, 60.0]\n"
+    said += "How many?|1|one_hop.json|count|NA\nAction?|dissect\n"
+    for n, video in enumerate(["VID01", "VID02", "VID04"]):
+        lay({f"qa_txt/{video}/5.txt": said, f"CholecT45/data/{video}/000005.png": n})
+    for out in ("source/first", "source/second"):
+        assert [row[1] for row in imported("ssg-vqa", out=out)] == 3 * ["liver", "1", "dissect"]
+    rows = read_task("source/second").rows
+    assert [row.type for row in rows[:3]] == ["", "count", ""]
+    found = [(row.group, row.split) for row in rows[::3]]
+    assert found == [("VID01", "val"), ("VID02", "test"), ("VID04", "train")]
+
+
+@pytest.mark.parametrize(
+    ("layout", "questions", "image", "split"),
+    [
+        ("cholec80", "Classification/video05/0_QA.txt", "cropped_image/video05/0.png", "test"),
+        ("endovis18", "seq_01/vqa/Classification/f_QA.txt", "seq_01/left_frames/f.png", "test"),
+        ("vqa-med", "C1_Modality_validation.txt", "f.jpg", "val"),
+    ],
+)
+def test_a_held_out_part_is_not_trained_on_under_another_spelling(layout, questions, image, split):
+    lay({questions: "f|Which?|ct" if layout == "vqa-med" else "Which?|ct", image: 0})
+    assert [row[2] for row in imported(layout)] == [split]
+
+
 @pytest.mark.parametrize("label", ["vqla/label/frame1.txt", "seq_1/vqa/frame1_QA.txt"])
 def test_the_two_endovis_sets_in_one_folder_stay_apart(label, capsys):
     box = "|1,1,9,9" if "label" in label else ""

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import noise_image, read_csv, write_csv
 from projects import run
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.images import open_image
 from logitbank.pipeline.data.task import read_task
 
 NAMES = ["ant", "bee", "cat", "dog"]
@@ -152,3 +154,163 @@ def test_the_mark_of_an_image_is_no_part_of_a_question():
     write_csv(Path("qa.csv"), table({"question": "Is <image 1> older than <image 2>?"}))
     with pytest.raises(LogitbankError, match="the question is about 2 images"):
         read_task(".")
+
+
+def copy(**places):
+    """Each animal's image, at a path."""
+    for name, place in places.items():
+        Path(place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(f"{name}.png", place)
+
+
+def shown(rows):
+    """The animal whose image each row has."""
+    return [
+        next(n for n in NAMES if open_image(Path(f"{n}.png")) == open_image(r.path)) for r in rows
+    ]
+
+
+def test_a_table_of_labels_is_asked_one_question(capsys):
+    labels = [{"image": f"{n}.png", "finding": n, "classification": "animal"} for n in NAMES]
+    arguments = [save("labels.json", labels), "--column=answer=finding"]
+    assert refusal(capsys, *arguments).endswith("as with --question TEXT.\n")
+    assert "has a question" in refusal(capsys, save("qa.json", table({})), "--question=What?")
+    for source in (arguments, [save("map.json", {f"{n}.png": n for n in NAMES})]):
+        rows = imported(*source, "--question=What?")
+        assert answers(rows) == shown(rows) == NAMES and {r.question for r in rows} == {"What?"}
+
+
+@pytest.mark.parametrize(
+    "place", ["all/{split}/{label}", "all/{label}/{split}", "x_{split}/{label}"]
+)
+def test_folders_give_labels_and_splits(place, capsys):
+    splits = dict(zip(NAMES, ["train", "train", "valid", "Test"], strict=True))
+    copy(**{n: f"set/{place.format(split=s, label=n)}/0.png" for n, s in splits.items()})
+    copy(ant="set/stray.png", bee="set/.thumbnails/a/b/0.png")
+    noise_image(Path("set/unlabelled/0.png"), 9)
+    assert "give --question TEXT" in refusal(capsys, "set")
+    for out in ("set/first", "set/second"):
+        rows = imported("set", "--question=What?", out=out)
+        found = {row.answer: row.split for row in rows}
+        assert found == dict(zip(NAMES, ["train", "train", "val", "test"], strict=True))
+        assert answers(rows) == shown(rows) and len(read_task(out).unlabelled) == 1
+        assert [row["image"] for row in read_csv(Path(out, "left-out.csv"))] == ["stray.png"]
+
+
+def test_of_folders_within_folders_the_user_says_which_are_labels(capsys):
+    copy(ant="set/ant/p1/0.png", bee="elsewhere/p2/0.png")
+    Path("set/bee").symlink_to("../elsewhere")
+    Path("set/ant/loop").symlink_to("..")
+    Path("set/also-ant").symlink_to("ant")
+    assert "folder1 has ant, bee; folder2 has p1, p2" in refusal(capsys, "set", "--question=What?")
+    rows = imported("set", "--question=What?", "--column=answer=folder1", "--column=group=folder2")
+    assert [(row.answer, row.group) for row in rows] == [("ant", "p1"), ("bee", "p2")]
+
+
+def halves(names, key="question_id"):
+    """Questions, and their answers in the opposite order. The ids count from 0."""
+    questions = [{key: n, "image": f"{a}.png", "question": "Which?"} for n, a in enumerate(names)]
+    return questions, [{"question_id": n, "answer": a} for n, a in enumerate(names)][::-1]
+
+
+def test_questions_and_answers_are_joined_within_each_split(capsys):
+    files = []
+    for split, names in (("train", NAMES[:2]), ("test", NAMES[2:])):
+        questions, said = halves(names)
+        files.append(save(f"questions_{split}.json", {"info": {}, "questions": questions}))
+        files.insert(0, save(f"answers_{split}.json", {"annotations": said}))
+    assert "give both" in refusal(capsys, "questions_train.json")
+    assert "of its split" in refusal(capsys, "questions_train.json", "answers_test.json")
+    rows = imported(*files)
+    assert answers(rows) == shown(rows) == NAMES
+    assert [row.split for row in rows] == ["train", "train", "test", "test"]
+
+
+def test_halves_in_one_file_or_with_the_split_in_the_answers_names_are_joined(capsys):
+    questions, said = halves(NAMES, key="id")
+    extra = {"question_id": 9, "answer": "eel"}
+    rows = imported(save("both.json", {"questions": questions, "answers": [extra, *said[1:]]}))
+    assert answers(rows) == shown(rows) == NAMES[:3]
+    reasons = [row["reason"] for row in read_csv(Path("task/left-out.csv"))]
+    assert reasons == ["no answer has the id 3", "no question has the id 9"]
+    rows = imported(
+        save("q.json", questions), save("test.json", said[:1]), save("train.json", said[1:])
+    )
+    assert [row.answer for row in rows if row.split == "test"] == ["dog"] and len(rows) == 4
+
+
+def test_halves_that_do_not_fit_are_refused(capsys):
+    questions, said = halves(NAMES)
+    save("q.json", questions)
+    assert "the id 3 of record 1 again" in refusal(capsys, "q.json", save("a.json", 2 * said))
+    assert "Both a.json and b.json" in refusal(
+        capsys, "q.json", save("a.json", said), save("b.json", said)
+    )
+    other = [row | {"image": "dog.png"} for row in said]
+    assert "'ant.png' in one and 'dog.png'" in refusal(capsys, "q.json", save("a.json", other))
+
+
+def test_a_number_finds_the_image_whose_name_ends_in_it():
+    copy(ant="set/scope_train_07.png", bee="set/scope_train_17.png", cat="set/scope_test_007.png")
+    copy(dog="set/mask_train_3.png")
+    save("train.json", table({"image": 7}, {"image": 17}, {"image": 3}))
+    save("test.json", table({"image": 7, "answer": "cat"}))
+    rows = imported("train.json", "test.json", "--images=set")
+    assert answers(rows) == shown(rows) == NAMES[:3]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "https://example.org/pictures/{}%20(1).png?signature=a/b.jpg#top",
+        "s3://bucket/{} (1).png",
+        "/data/upload/3/0a1b2c3d-{}_1.png",
+        "0a1b2c3d-{}_1.png",
+        "/data/local-files/?d=scans%2F{}%20%281%29.png",
+    ],
+)
+def test_a_url_or_an_upload_finds_the_local_file(cell):
+    copy(**{name: f"set/local/{name} (1).png" for name in NAMES})
+    rows = imported(save("set/all.json", table(*({"image": cell.format(n)} for n in NAMES))))
+    assert answers(rows) == shown(rows) == NAMES
+
+
+def test_a_url_takes_no_other_videos_frame_and_no_split_is_lost(capsys):
+    copy(ant="set/v1/0.png", bee="set/v1/1.png")
+    urls = [{"image": f"https://example.org/{end}.png"} for end in ("v1/0", "v1/1", "v2/0")]
+    files = save("train.json", table(*urls[:2])), save("test.json", table(urls[2]))
+    message = refusal(capsys, *files, "--images=set")
+    assert "none is ever downloaded" in message and "v2/0.png is not in" in message
+    save("train.json", table({}, {}, {}))
+    assert "Most of the 1 test rows" in refusal(
+        capsys, "train.json", save("test.json", table({"image": "x"}))
+    )
+
+
+def test_label_studios_export_gives_what_people_entered(capsys):
+    def entered(text, **more):
+        result = {"from_name": "answer", "type": "choices", "value": {"choices": [text]}}
+        return {"result": [result], **more}
+
+    annotations = [
+        [entered("ant"), entered("ant")],
+        [entered("eel", was_cancelled=True), entered("bee")],
+        [entered("cat"), entered("eel")],
+        [],
+    ]
+    tasks = [
+        {"data": {"image": f"/data/upload/1/{name}.png", "question": "Which?"}, "annotations": made}
+        | {"predictions": [entered(name)]}
+        for name, made in zip(NAMES, annotations, strict=True)
+    ]
+    rows = imported(save("export.json", tasks))
+    assert answers(rows) == shown(rows) == NAMES[:2]
+    assert "record 3: the answer is a list" in capsys.readouterr().out
+
+
+def test_an_earlier_imports_copies_are_not_taken_for_the_images():
+    copy(**{name: f"set/pictures/{name}.png" for name in NAMES})
+    Path("set/pictures/source.json").write_text("not ours")
+    save("set/all.json", table({}, {}))
+    for out in ("set/first", "set/tasks/second"):
+        assert shown(imported("set/all.json", out=out)) == NAMES[:2]
