@@ -47,8 +47,8 @@ def _milliseconds(seconds: float | None) -> Cell:
 def _caption(results: Results) -> Iterator[str]:
     yield (
         "A teacher is scored on each task that it taught, and a student after the last step. "
-        "The time is what the bank recorded for the test rows, the encoders included, on whichever "
-        "machine scored them. An image's questions share its time."
+        "The time is for the test rows, on whichever machine scored them, with the encoders and "
+        "without loading any model. An image's questions share its time."
     )
     if "teacher" in set(results.teacher_tests.role):
         yield "Those under `teacher` give their own best answer, whatever `distill` says."

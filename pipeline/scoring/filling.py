@@ -69,7 +69,7 @@ def _score_misses(wanted: TeacherPass, cells: Selection, bank: Bank, workers: Wo
             jobs = _looking_ahead(jobs)
         for job, found in workers.map(score_job, jobs):
             keys = list(map(wanted.key_of, job.rows))
-            writer.add(keys, job.answers, _to_keep(job, found, wanted))
+            writer.add(keys, job.answers, _to_keep(job, found, wanted), found.seconds)
             if tower:
                 tower.keep(found.images)
             done(job.cell_count)

@@ -1,5 +1,6 @@
 """The frozen vision tower's output in the bank. Any prompt or adapter can start from it."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import groupby
@@ -91,13 +92,15 @@ class BankedEmbeddings(Mapping[str, Values]):
         with within_memory(REMEDY), progress("vision tower", len(frames), "images") as done:
             for source, own in groupby(sorted(frames, key=source_of), source_of):
                 with ShardWriter(self._bank, self._fingerprint, origin(*source)) as writer:
+                    last = time.monotonic()
                     for row, levels in embed(list(own)):
                         if not np.isfinite(levels).all():
                             raise LogitbankError(
                                 f"The vision tower's output for {row.image} is not finite. "
                                 "Check the model's weights and precision."
                             )
-                        write_embeddings(writer, row.image_key, levels)
+                        write_embeddings(writer, row.image_key, levels, time.monotonic() - last)
+                        last = time.monotonic()
                         done(1)
         self._index = self._read_index()
 
@@ -113,9 +116,9 @@ class BankedEmbeddings(Mapping[str, Values]):
         return index
 
 
-def write_embeddings(writer: ShardWriter, image_key: str, levels: Values) -> None:
+def write_embeddings(writer: ShardWriter, image_key: str, levels: Values, seconds: float) -> None:
     # Its label is its grid, as the cells of one label must have one shape.
-    writer.add([image_key], ["{}x{}".format(*levels.shape[1:3])], levels[None, None])
+    writer.add([image_key], ["{}x{}".format(*levels.shape[1:3])], levels[None, None], seconds)
 
 
 def _tower_job(load_id: str, spec: VlmSpec, rows: Sequence[Row]) -> list[Values]:

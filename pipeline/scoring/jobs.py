@@ -1,6 +1,7 @@
 """What a worker does with a job: load the teacher once, and score within the memory it has."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class ScoringJob:
 class Scored:
     cells: Values | SparseCells  # for a job with `known`, those that are news
     images: dict[str, Values]
+    seconds: float  # that the scoring took, once the teacher was loaded
 
 
 class HalvingTeacher:
@@ -139,14 +141,16 @@ def loaded(load_id: str, load: Callable[[], Model]) -> Iterator[Model]:
 
 def score_job(job: ScoringJob) -> Scored:
     with loaded(job.load_id, lambda: HalvingTeacher(job.spec.load())) as halving:
+        started = time.monotonic()
         halving.expect([*job.rows, *job.upcoming])
         if not job.gives_images:
-            return Scored(halving.run(job), {})
+            return Scored(halving.run(job), {}, time.monotonic() - started)
         encoder = cast("TrieScorer", halving.teacher).encoder
         encoder.encoded = {}
         cells = halving.run(job)
         images, encoder.encoded = encoder.encoded, None
-        return Scored(cells, {key: image.values for key, image in images.items()})
+        values = {key: image.values for key, image in images.items()}
+        return Scored(cells, values, time.monotonic() - started)
 
 
 def _require_finite(job: ScoringJob, faulty: Mask) -> None:

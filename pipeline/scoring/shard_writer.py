@@ -17,18 +17,17 @@ Cells = Values | SparseCells
 class ShardWriter:
     """Gathers finished jobs into shards, and saves what it holds however the run ends."""
 
-    def __init__(self, bank: Bank, fingerprint: str, origin: str, is_timed: bool = True) -> None:
-        """What is made on the way to other cells is not timed, as their time includes it."""
-        self._bank, self._partition = bank, bank.partition(fingerprint)
-        self._origin, self._is_timed = origin, is_timed
-        self._held: dict[tuple[tuple[str, ...], type], tuple[list[str], list[Cells]]] = {}
+    def __init__(self, bank: Bank, fingerprint: str, origin: str) -> None:
+        self._bank, self._partition, self._origin = bank, bank.partition(fingerprint), origin
+        self._held: dict[tuple[tuple[str, ...], type], tuple[list[str], list[Cells], float]] = {}
         self._size, self._saved, self._first_place = 0, time.monotonic(), 0
 
-    def add(self, keys: list[str], labels: Sequence[str], cells: Cells) -> None:
+    def add(self, keys: list[str], labels: Sequence[str], cells: Cells, seconds: float) -> None:
+        """`seconds` is the time that these cells took to score."""
         kind = tuple(labels), type(cells)
-        held_keys, held_cells = self._held.get(kind, ([], []))
+        held_keys, held_cells, held_seconds = self._held.get(kind, ([], [], 0.0))
         # One assignment, so that Ctrl-C cannot leave keys without their values.
-        self._held[kind] = held_keys + keys, [*held_cells, cells]
+        self._held[kind] = held_keys + keys, [*held_cells, cells], held_seconds + seconds
         self._size += cells.size
         if self._size >= SHARD_VALUES or time.monotonic() - self._saved >= SAVE_EVERY_SECONDS:
             self._save()
@@ -36,10 +35,8 @@ class ShardWriter:
             self._bank.compact(self._partition, since=self._first_place)
 
     def _save(self) -> None:
-        seconds_a_value = self._is_timed * (time.monotonic() - self._saved) / max(1, self._size)
-        for kind, (keys, parts) in list(self._held.items()):
-            seconds = seconds_a_value * (cells := joined(parts)).size
-            place = self._partition.add(keys, kind[0], cells, self._origin, seconds)
+        for kind, (keys, parts, seconds) in list(self._held.items()):
+            place = self._partition.add(keys, kind[0], joined(parts), self._origin, seconds)
             self._first_place = self._first_place or place
             del self._held[kind]
         self._size, self._saved = 0, time.monotonic()

@@ -36,7 +36,7 @@ class TowerKeeper:
     def __init__(self, vlm: VlmSpec, bank: Bank, origin: str) -> None:
         shards = bank.partition(vlm.vision_fingerprint).shards()
         self._room = _budget() - sum(shard.path.stat().st_size for shard in shards)
-        self._writer = ShardWriter(bank, vlm.vision_fingerprint, origin, is_timed=False)
+        self._writer = ShardWriter(bank, vlm.vision_fingerprint, origin)
         self._kept: set[str] = set()
 
     @property
@@ -49,7 +49,8 @@ class TowerKeeper:
                 self._room -= levels.nbytes
                 if self._room >= 0:
                     self._kept.add(key)
-                    write_embeddings(self._writer, key, levels)
+                    # The time of the cells that it was made for includes its own.
+                    write_embeddings(self._writer, key, levels, seconds=0)
 
     def __enter__(self) -> Self:
         return self
