@@ -8,6 +8,7 @@ from typing import Self
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
+from logitbank.pipeline.data.rows import counts_by_name
 from logitbank.pipeline.students.checkpoint import Checkpoint
 
 HISTORY, FORMAT_VERSION = "history.json", 1
@@ -41,7 +42,7 @@ class History:
                     f"{student} learnt after a student that is no longer at {step.student}. "
                     "Put that one back, or train the steps after it again."
                 )
-        return cls(steps, Counter(record["answer_counts"]))
+        return cls(steps, counts_by_name(record["answer_counts"]))
 
     def save(self, draft: Path) -> None:
         """Paths start from the last student, so that the folders can be moved together."""

@@ -10,7 +10,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.cache.unpacked import unpacked
-from logitbank.pipeline.data.rows import Row, answer_name
+from logitbank.pipeline.data.rows import Row, answer_name, as_stored
 from logitbank.pipeline.settings import DistillSettings
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def _labels(store: Store, answers: Sequence[str] | None) -> list[str]:
     if answers is None:
         return list(store.labels)
     own = {answer_name(label): label for label in store.teacher.get("answers") or ()}
-    return [own.get(answer_name(answer), answer) for answer in map(str, answers)]
+    return as_stored((own.get(answer_name(a), a) for a in map(str, answers)), store.labels)
 
 
 def distillation_loss(

@@ -11,7 +11,8 @@ COLDEST, HOTTEST = 1e-6, 1e6
 HALVINGS = 30
 # Plenty for one number. More rows are thinned evenly.
 MOST_ROWS, MOST_CELLS = 10_000, 2**23
-# Of the rows at some positions: the logits, the allowed answers, and the true one's column or -1.
+# Of the rows at some positions: the logits, the allowed answers, and the true one's column, which
+# is -1 where that is not allowed.
 Read = Callable[[Positions], tuple[Values, Mask, Positions]]
 
 
@@ -52,4 +53,4 @@ def fitted_temperature(read: Read, rows: int, answers: int) -> float:
 
 def _choices(_: Values, allowed: Mask, truth: Positions) -> Positions:
     """How many answers each row allows, or none where the true one is not among them."""
-    return allowed.sum(1) * ((truth >= 0) & allowed[np.arange(len(truth)), truth])
+    return allowed.sum(1) * (truth >= 0)

@@ -102,14 +102,21 @@ class Reading:
                 return np.array(means, np.float32).reshape(scores.shape) - scores
 
     def _best_temperature(self, rows: Sequence[Row], scores: Matrix) -> float:
-        """From the rows whose true answer is a candidate: no temperature helps the others."""
+        """From the rows that accept one of their candidates: no temperature helps the others.
+
+        Of several such answers, the one that the teacher likes best counts as true.
+        """
         column, by_row = {name: n for n, name in enumerate(self.answers)}, reader(scores)
-        truth = np.array([column.get(row.answer, -1) for row in rows], np.intp)
+
+        def truth(row: Row, logits: Values, allowed: Mask) -> int:
+            accepted = [column[name] for name in (row.answer, *row.also_accepted) if name in column]
+            return max((n for n in accepted if allowed[n]), key=logits.__getitem__, default=-1)
 
         def read(places: Positions) -> tuple[Values, Mask, Positions]:
             some = [rows[n] for n in places.tolist()]
             logits = self._transformed(some, by_row[places])
-            return logits, self._allowed(some, logits), truth[places]
+            allowed = self._allowed(some, logits)
+            return logits, allowed, np.array(list(map(truth, some, logits, allowed)), np.intp)
 
         return fitted_temperature(read, *scores.shape)
 

@@ -11,7 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.matrix import Matrix, blocks, matrix_of, whole
 from logitbank.cache.store import Store
 from logitbank.cache.values import Positions, Values
-from logitbank.pipeline.data.rows import Row, in_fixed_order
+from logitbank.pipeline.data.rows import Row, as_stored, in_fixed_order
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.choosing import spelled_for
 from logitbank.pipeline.scoring.inspection import teacher_fault
@@ -30,7 +30,8 @@ class Targets:
         return [self.answers[n] for n in self._best]
 
     def is_right(self, rows: Sequence[Row]) -> NDArray[np.bool_]:
-        return np.array([own == row.answer for own, row in zip(self.best(), rows, strict=True)])
+        guesses = zip(rows, self.best(), strict=True)
+        return np.array([row.truth_for(guess) == guess for row, guess in guesses])
 
     @cached_property
     def _best(self) -> Positions:
@@ -67,7 +68,8 @@ class CachedTeacher:
         self.store, self.rows = store, in_fixed_order(rows)
         # Published scores cover the authors' answers, which may be only some of ours.
         known = store.labels if store.teacher["kind"] == IMPORTED else store.teacher.get("answers")
-        self._spelled = spelled_for(known, spelled)
+        labels = spelled_for(known, spelled)
+        self._spelled = dict(zip(labels, as_stored(labels.values(), store.labels), strict=True))
         scores, names, held_out = self._scores(store, self.rows), list(self._spelled), None
         if validation:
             measured = in_fixed_order(validation[1])

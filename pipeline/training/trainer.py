@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from logitbank.cache.features import Features
 from logitbank.cache.keys import question_key
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, as_stored
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.runtime.tensor_files import save_tensors
 from logitbank.pipeline.students.base import Student
@@ -72,7 +72,8 @@ def own_labels(
     """Its logits for these answers, with the same bytes whatever the process's threads."""
     with _one_at_a_time, repeatable():
         logits = logits_of(load_student(student), rows, features)
-    return Targets(answers, logits[:, [student.answers.index(answer) for answer in answers]])
+    columns = [student.answers.index(answer) for answer in as_stored(answers, student.answers)]
+    return Targets(answers, logits[:, columns])
 
 
 def _starting_student(run: RunInputs) -> Student:
@@ -134,10 +135,11 @@ def repeatable() -> Iterator[None]:
     """One thread, because sums depend on how they are divided. Runs go side by side instead."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.set_num_threads(1)
-    torch.use_deterministic_algorithms(strict or torch.cuda.is_available())
+    torch.use_deterministic_algorithms(strict or torch.cuda.is_available(), warn_only=warn_only)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(strict)
+        torch.use_deterministic_algorithms(strict, warn_only=warn_only)

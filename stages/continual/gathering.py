@@ -10,6 +10,7 @@ import pandas as pd
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned
+from logitbank.pipeline.data.marking import marked
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.splits import SplitRecord
 from logitbank.pipeline.methods import Method
@@ -35,6 +36,9 @@ def gather_results(project: ContinualProject) -> Results:
         raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
     evaluations = {step: _evaluation_of(step) for step in steps}
     stopped = add_stopped_scores(project, evaluations)
+    for step, evaluation in evaluations.items():
+        if step.frozen:
+            _mark_again(evaluation, steps)
     keeps = {method.name: method.keeps for method in project.methods}
     keeps |= {name: own.keeps for name, own in stopped.items() if own.step == len(steps)}
     test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
@@ -108,6 +112,15 @@ def _evaluation_of(step: Step) -> dict[str, Any]:
             for task, split in dict.fromkeys((r["task"], r["split"]) for r in evaluation["scores"])
         ]
     return evaluation
+
+
+def _mark_again(evaluation: dict[str, Any], steps: Sequence[Step]) -> None:
+    """Mark a frozen step's predictions as later steps' are marked, where the rows are left."""
+    for record in (*evaluation["scores"], *evaluation["floors"]):
+        task = steps[record["task"] - 1]
+        if record["split"] in task.splits:
+            now = marked(task.rows(record["split"]), record["predictions"])
+            record.update({name: now[name] for name in now.keys() & record.keys()})
 
 
 def _measures(record: dict[str, Any], where: dict[str, Any]) -> list[dict[str, Any]]:

@@ -19,12 +19,12 @@ from logitbank.stages.kinds import open_project
 EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_free]
 
 
-def test_all_sixteen_start_alike_and_end_differently(every_method):
-    assert len(METHODS) == 16 and set(METHODS) - set(EXEMPLAR_FREE) == {"er", "joint"}
-    assert len({model(name).recipe["weights"] for name in METHODS}) == 16
-    first = [
-        model(name, 1).about["losses"] for name in METHODS if not METHODS[name].transfer_source
-    ]
+def test_all_methods_start_alike_and_end_differently(every_method):
+    assert len(METHODS) == 17 and set(METHODS) - set(EXEMPLAR_FREE) == {"er", "joint"}
+    assert len({model(name).recipe["weights"] for name in METHODS}) == 17
+    # The family of `lmt-transfer` has more epochs.
+    plain = [name for name, method in METHODS.items() if method.varies != "lmt-transfer"]
+    first = [model(name, 1).about["losses"] for name in plain]
     assert all(losses == pytest.approx(first[0]) for losses in first)
 
 

@@ -134,6 +134,17 @@ def test_a_cached_teacher_is_measured_and_applied_under_its_reading(store_of):
     assert tuned.accuracy == 0.5 and tuned.reading.temperature > 100 * teacher.reading.temperature
 
 
+def test_an_answer_that_a_row_also_accepts_is_right_and_sets_the_temperature(store_of):
+    first = asked("Which?", "aaaccc")
+    rows = [replace(row, also_accepted=("b",)) for row in first[:5]] + first[5:]
+    as_b = [replace(row, answer="b") for row in first[:5]] + first[5:]
+    store, spelled = store_of("train", rows, 6 * [[3, 1, 3, 3]]), {a: a for a in ANSWERS}
+    settings = DistillSettings(transform="negative", calibrate=True)
+    teacher, twin = (CachedTeacher(store, given, spelled, settings) for given in (rows, as_b))
+    assert teacher.accuracy == 5 / 6 and teacher.accuracy_by_answer == {"a": 1, "c": 2 / 3}
+    assert teacher.reading.temperature == twin.reading.temperature < 2
+
+
 @pytest.mark.parametrize(
     ("transform", "expected"),
     [
