@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any
 
@@ -52,7 +53,7 @@ class Choices:
         letter, rest = _lettered(answer)
         if rest and answer_name(rest) == answer_name(self.by_letter.get(letter, "")):
             return rest
-        texts = (*self.texts, *self.by_letter.values())
+        texts = filter(None, (*self.texts, *self.by_letter.values()))
         return answer if answer_name(answer) in map(answer_name, texts) else ""
 
 
@@ -61,7 +62,10 @@ def with_chosen_answers(records: Sequence[Record]) -> list[Record]:
 
     A record whose choice cannot be told gets a fault.
     """
-    if not records or not (columns := _choice_columns(list(records[0].others))):
+    if not records:
+        return []
+    if not (columns := _choice_columns(list(records[0].others))):
+        _require_no_other_choices(records)
         return list(records)
     offered = [_choices(record, columns) for record in records]
     # With the choices `B`, `A` and `O`, the answer `A` is read as the table's other answers are.
@@ -78,18 +82,42 @@ def with_chosen_answers(records: Sequence[Record]) -> list[Record]:
 
 
 def _choice_columns(names: Sequence[str]) -> list[str]:
-    """A column for each choice, in order, or else the one that lists them all."""
-    single = sorted((name for name in names if ONE_CHOICE.fullmatch(squashed(name))), key=squashed)
-    for alike in grouped(single, lambda name: squashed(name)[:-1]).values():
-        for order in (ascii_lowercase, "0123456789", "123456789"):
-            pairs = zip(alike, order, strict=False)
-            if len(run := [name for name, end in pairs if squashed(name).endswith(end)]) > 1:
-                return run
+    """A column for each choice, in order, or else the one that lists them all.
+
+    A letter that has no column gets an empty name, so that the others keep their places.
+    """
+    single = [name for name in names if ONE_CHOICE.fullmatch(squashed(name))]
+    for stem, alike in grouped(single, lambda name: squashed(name)[:-1]).items():
+        by_end = {squashed(name)[-1]: name for name in alike}
+        for order in ("0123456789" if "0" in by_end else "123456789", ascii_lowercase):
+            columns = [by_end.get(end, "") for end in order]
+            # Bare letters name other things too, as `q` and `a` or `x` and `y` do.
+            columns = columns if stem else list(takewhile(bool, columns))
+            if sum(map(bool, columns)) > 1:
+                return columns
     return [name for name in names if ALL_CHOICES.fullmatch(squashed(name))][:1]
 
 
+def _require_no_other_choices(records: Sequence[Record]) -> None:
+    """Columns that end in the answers' letters may be choices under a name that is not known."""
+    letters = {_pointer(r.cells["answer"]) for r in records if r.cells.get("answer")}
+    names = [name for name in records[0].others if re.search(r"[\W_][a-z]\W?$", name)]
+    for alike in grouped(names, lambda name: squashed(name)[:-1]).values():
+        is_keyed = len(letters) > 1 and letters <= {squashed(name)[-1] for name in alike}
+        # Each of several readers' grades is a letter itself.
+        if is_keyed and not any(_pointer(r.others[name]) for r in records for name in alike):
+            raise LogitbankError(
+                f"The answers are the letters of the columns {_named(alike)}. If those are "
+                "choices, name them `choice_a` and so on. If not, take them out."
+            )
+
+
+def _named(columns: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in columns if name)
+
+
 def _choices(record: Record, columns: Sequence[str]) -> Choices | None:
-    texts = [tidy(record.others[name]) for name in columns]
+    texts = [tidy(record.others.get(name, "")) for name in columns]
     if record.fault or not record.cells.get("answer") or not any(texts):
         return None
     if len(columns) > 1:
@@ -120,8 +148,7 @@ def _chosen(record: Record, choices: Choices, lead_of_letters: int) -> Record:
             for answer in (record.cells["answer"], *filter(None, accepted))
         )
     except LogitbankError as error:
-        named = ", ".join(f"`{name}`" for name in choices.columns)
-        return replace(record, fault=f"the choices are in {named}, and {error}")
+        return replace(record, fault=f"the choices are in {_named(choices.columns)}, and {error}")
     more = {ALSO_ACCEPTED: as_json(others)} if others else {}
     return replace(record, cells=record.cells | {"answer": answer} | more)
 

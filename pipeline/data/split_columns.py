@@ -72,7 +72,8 @@ def column_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
 
 def require_none_held_out(records: Sequence[Record], may_train: Sequence[bool]) -> None:
     """Refuse to train on a row that another column holds out, as with `test_reworded`."""
-    for name, values in other_columns(records).items():
+    groups = [record.cells.get("group", "") for record in records]
+    for name, values in (other_columns(records) | {"group": groups}).items():
         marks = _held_out_marks(set(values))
         for record, value, trains in zip(records, values, may_train, strict=True):
             if trains and value in marks:

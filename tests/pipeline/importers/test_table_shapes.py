@@ -90,6 +90,8 @@ def test_answers_that_only_look_like_letters_or_numbers_of_choices_stay():
     assert answers(imported(save("a.json", asked(shape, "21", 2 * ["321"])))) == ["2", "1"]
     germs = [["E. coli", "B. fragilis", "C. difficile"]]
     assert answers(imported(save("a.json", asked(shape, "C", germs)))) == ["c. difficile"]
+    graded = asked(in_columns("reader_{}"), "AB", ["ABA", "CBB"])
+    assert answers(imported(save("a.json", graded))) == ["a", "b"]
     mixed = asked(shape, "AC") + table({}, {}, {"answer": "B"})[2:]
     assert answers(imported(save("a.json", mixed))) == ["hook", "hook", "b"]
 
@@ -100,9 +102,11 @@ def test_answers_that_only_look_like_letters_or_numbers_of_choices_stay():
         (asked(CHOICES["a list"], [0, 2, 1]), "`choices`, and the answer 0 may count them from"),
         (asked(CHOICES["short"], ["E", "A,C", "B"]), "`opa`, `opb`, `opc`, and the answer 'A,C'"),
         (asked(CHOICES["short"], "A", ["BAO"]), "the letter of one and the text of another"),
+        (asked(in_columns("Wahl {}"), "AC"), "letters of the columns `wahl a`, `wahl b`, `wahl c`"),
+        (table({"option_a": "hook", "option_c": "bag", "answer": "B"}), "not the letter of one"),
         (table({"options": "hook or bag", "answer": "A"}), "needs them as a JSON list"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_choice_that_cannot_be_told_is_refused(rows, cause, capsys):
     assert cause in refusal(capsys, save("all.json", rows))
@@ -138,6 +142,9 @@ def test_a_split_inside_a_longer_value_is_refused_and_the_remedy_works(
 def test_a_task_that_is_read_directly_trains_on_no_row_that_a_value_holds_out():
     write_csv(Path("qa.csv"), table({"part": "main"}, {"part": "held_out_site"}))
     with pytest.raises(LogitbankError, match="`part` seems to hold rows out, as line 3 has"):
+        read_task(".")
+    write_csv(Path("qa.csv"), table({"group": "train_video1"}, {"group": "test_video1"}))
+    with pytest.raises(LogitbankError, match="`group` seems to hold rows out"):
         read_task(".")
     said = [("leak test", "It is a test of the staple line"), ("closure", "A trainee in training")]
     write_csv(Path("qa.csv"), table(*({"phase": phase, "note": note} for phase, note in said)))
