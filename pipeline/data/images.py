@@ -14,19 +14,13 @@ from logitbank.pipeline.data import bit_depth, dicom, limits, pages
 from logitbank.pipeline.data.rows import Row
 
 IMAGE_SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".gif",
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
+    *(".avif", ".jp2", ".j2k", ".pgm", ".ppm"),
     *dicom.SUFFIXES,
 }
 VIDEO_SUFFIXES = {
     *(".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv"),
-    *(".flv", ".m2ts", ".mts", ".ts", ".vob"),
+    *(".flv", ".m2ts", ".mts", ".ts", ".vob", ".3gp", ".asf", ".dv", ".m2v", ".mxf", ".ogv"),
 }
 # Raise this when a file gets another key or is newly refused, so that remembered keys are made
 # again. An image whose pixels change needs a new key as well, or its old cells would be reused.

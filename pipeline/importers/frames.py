@@ -9,9 +9,11 @@ from pathlib import Path, PurePosixPath
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest
+from logitbank.pipeline.data import dicom
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, copy_of, read_image
 from logitbank.pipeline.data.rows import UNLABELLED, Row, in_split, tidy
 from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.data.video import sampled_frames
 
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
@@ -32,7 +34,7 @@ class SourceFile:
 
     @property
     def is_video(self) -> bool:
-        return self.path.suffix.lower() not in IMAGE_SUFFIXES
+        return self.path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def source_files(sources: Sequence[Path], group: str) -> list[SourceFile]:
@@ -40,7 +42,7 @@ def source_files(sources: Sequence[Path], group: str) -> list[SourceFile]:
     found = []
     for source in sources:
         for path in _files_in(source):
-            if path.suffix.lower() in IMAGE_SUFFIXES:
+            if path.suffix.lower() not in VIDEO_SUFFIXES:
                 below = path.relative_to(source) if source.is_dir() else Path(path.name)
                 folder = (source if source.is_dir() else source.parent).resolve().name
                 found.append(SourceFile(path, source, _writable(Path(folder, below)), group))
@@ -108,20 +110,33 @@ def _files_in(source: Path) -> list[Path]:
     if not source.exists():
         raise LogitbankError(f"{source} does not exist.")
     if not source.is_dir():
-        if source.suffix.lower() not in SUFFIXES:
+        if not _is_image_or_video(source):
             known = ", ".join(sorted(SUFFIXES))
             raise LogitbankError(f"{source} is neither an image nor a video. Give one of {known}.")
         return [source]
-    found = [
+    files = [
         path
         for path in sorted(source.rglob("*"))
-        if path.suffix.lower() in SUFFIXES
-        and not path.is_dir()
+        if not path.is_dir()
         and not any(part.startswith(".") for part in path.relative_to(source).parts)
     ]
+    found = list(filter(_is_image_or_video, files))
     if not found:
         raise LogitbankError(f"{source} has no images and no videos.")
+    if others := sorted({*files} - {*found}):
+        count = counted(len(others), "file")
+        log.warning("Left out %s not named as an image or a video, such as %s", count, others[0])
     return found
+
+
+def _is_image_or_video(path: Path) -> bool:
+    """By its suffix, or by its start, as an archive's DICOM files often have no suffix."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    if not path.is_file() or path.name.upper() == "DICOMDIR":
+        return False
+    with path.open("rb") as file:
+        return dicom.is_dicom(file.read(dicom.PREAMBLE + len(dicom.MAGIC)), path.suffix)
 
 
 def _writable(path: Path) -> PurePosixPath:
