@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.rows import answer_name
+from logitbank.pipeline.data.rows import answer_name, tidy
 
 NOT_SPACE = re.compile(r"\S")
 # A label such as `[unk]` is no JSON.
@@ -49,7 +49,7 @@ def read_fields(path: Path, count: int, may_be_empty: bool = False) -> Iterator[
 
 def read_labels(path: Path, task_answers: Collection[str] | None = None) -> list[str]:
     """Answers in the user's own spelling, of which at least one must be in `task_answers`."""
-    labels = _listed_labels(path)
+    labels = list(map(tidy, _listed_labels(path)))
     if not labels:
         raise LogitbankError(f"{path} lists no answers. {LABELS_FORM}")
     if repeated := [label for label, count in Counter(labels).items() if count > 1]:
@@ -74,8 +74,10 @@ def read_labels(path: Path, task_answers: Collection[str] | None = None) -> list
 def _listed_labels(path: Path) -> list[str]:
     lines, suffix = [line for _, line in read_lines(path)], path.suffix.lower()
     if suffix in (".csv", ".tsv"):
-        records = csv.reader(lines, delimiter="," if suffix == ".csv" else "\t")
-        filled = [[cell.strip() for cell in cells if cell.strip()] for cells in records]
+        records = csv.reader(
+            (f"{line}\n" for line in lines), delimiter="," if suffix == ".csv" else "\t"
+        )
+        filled = [[cell for cell in cells if cell.strip()] for cells in records]
         if wide := next((cells for cells in filled if len(cells) > 1), None):
             raise LogitbankError(f"{path} has several cells in a line: {wide[:4]}. {LABELS_FORM}")
         return [cells[0] for cells in filled if cells]
@@ -84,7 +86,7 @@ def _listed_labels(path: Path) -> list[str]:
         listed = values[0] if len(values) == 1 and isinstance(values[0], list) else values
         if not all(type(value) in (str, int) and str(value).strip() for value in listed):
             raise LogitbankError(f"{path} is JSON, but not a list of answers. {LABELS_FORM}")
-        return [str(value).strip() for value in listed]
+        return list(map(str, listed))
     return lines
 
 

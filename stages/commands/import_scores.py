@@ -27,9 +27,7 @@ def import_scores(
     from logitbank.cache.store import Store
     from logitbank.pipeline.data.task import read_task
     from logitbank.pipeline.scoring.tables import read_logits, write_logits
-    from logitbank.stages.project.git import keep_table_out_of_git
 
-    keep_table_out_of_git(file)
     Store.require_room(out)
     found = read_task(task, Bank(bank))
     write_logits(*read_logits(found, file), out, name=file.stem, kind=values)

@@ -30,6 +30,8 @@ LLAVA_ROLES = {USER: "human", ASSISTANT: "gpt", SYSTEM: SYSTEM}
 def read_conversations(file: Path, images: Path | None, bank: Bank) -> list[Conversation]:
     """Any layout. Images are relative to the folder `images`, or else to the file's own."""
     records = [value for _, value in json_values(file)]
+    if not records:
+        raise LogitbankError(f"{file} is empty.")
     if len(records) == 1 and isinstance(records[0], list):
         records = records[0]
     folder, conversations = (images or file.parent).resolve(), []

@@ -21,6 +21,8 @@ def read(name, text, answers=ANSWERS):
         ("a.txt", "No\r\n\r\nleft, top \r\n"),
         ("a.json", '[\n  "No",\n  "left, top"\n]\n'),
         ("a.txt", '["No", "left, top"]'),
+        ("a.csv", 'No\n"left,\ntop"'),
+        ("a.txt", "No\nleft,\N{NO-BREAK SPACE}top"),
         ("a.jsonl", '"No"\n"left, top"\n'),
         ("a.csv", 'No,\n"left, top",\n,\n'),
     ],

@@ -256,3 +256,9 @@ def test_an_image_under_another_key_is_read_or_refused_and_never_dropped(read, q
     for key, value in (("frame", "f/a.PNG"), ("Image", "f/a.png"), ("meta", {"at": ["f/a.jpg"]})):
         with pytest.raises(LogitbankError, match=f"only in `{key}`; put that in the key `image`"):
             read(record(question, "No.", **{key: value}))
+
+
+def test_an_empty_file_is_refused(bank):
+    Path("talks.json").write_text("\n")
+    with pytest.raises(LogitbankError, match=r"talks\.json is empty"):
+        read_conversations(Path("talks.json"), None, bank)
