@@ -30,34 +30,38 @@ def joined(questions: Tables, answers: Tables, chosen: Mapping[Path, str]) -> Ta
     tables: Tables = {}
     # For each answer, by its file and id, the file of its question.
     taken: dict[tuple[Path, str], Path] = {}
+    # For each file, the table that its first joined row went into.
+    homes: dict[Path, Path] = {}
+    alone: list[tuple[Path, Record]] = []
     for file, records in questions.items():
         partners = [
             f for f in answers if splits[f] & splits[file] or not (splits[f] and splits[file])
         ]
         for key, question in _by_id(file, records).items():
             if not (found := [partner for partner in partners if key in by_id[partner]]):
-                tables.setdefault(file, []).append(_alone(file, question, "answer"))
+                alone.append((file, _alone(file, question, "answer")))
                 continue
-            if len(found) > 1 or taken.setdefault((found[0], key), file) != file:
-                rivals = found if len(found) > 1 else [taken[found[0], key], file]
+            partner = found[0]
+            if len(found) > 1 or taken.setdefault((partner, key), file) != file:
+                rivals = found if len(found) > 1 else [taken[partner, key], file]
                 raise LogitbankError(
                     f"Both {rivals[0]} and {rivals[1]} have the id {key}. Say which files belong "
                     "together, by giving each with --split train=FILE, val=FILE or test=FILE."
                 )
-            is_named = file.resolve() in chosen or (
-                splits[file] and found[0].resolve() not in chosen
-            )
-            home = file if is_named or not splits[found[0]] else found[0]
-            record = _merged(file, question, found[0], by_id[found[0]][key])
+            home = partner if splits[partner] and not splits[file] else file
+            homes = {file: home, partner: home} | homes
+            record = _merged(file, question, partner, by_id[partner][key])
             tables.setdefault(home, []).append(record)
-    for file, records_by_id in by_id.items():
-        home = next((asking for (f, _), asking in taken.items() if f == file), None)
-        if home is None:
-            raise LogitbankError(f"No answer in {file} has the id of a question of its split.")
-        unasked = [
-            _alone(file, r, "question") for k, r in records_by_id.items() if (file, k) not in taken
-        ]
-        tables[file if file in tables else home] += unasked
+    if stray := next((file for file in files if file not in homes), None):
+        raise LogitbankError(
+            f"{stray} has only questions or only answers, and no other file of its split has "
+            "the same ids. Give that file too, or leave this one out."
+        )
+    for file, listed in by_id.items():
+        unasked = (record for key, record in listed.items() if (file, key) not in taken)
+        alone += [(file, _alone(file, record, "question")) for record in unasked]
+    for file, record in alone:
+        tables[homes[file]].append(record)
     return tables
 
 

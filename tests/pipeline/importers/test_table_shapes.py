@@ -241,9 +241,9 @@ def test_halves_in_one_file_or_with_the_split_in_the_answers_names_are_joined(ca
     reasons = [row["reason"] for row in read_csv(Path("task/left-out.csv"))]
     assert reasons == ["no answer has the id 3", "no question has the id 9"]
     rows = imported(
-        save("q.json", questions), save("test.json", said[:1]), save("train.json", said[1:])
+        save("q.json", questions), save("test.json", said[:1]), save("train.json", said[2:])
     )
-    assert [row.answer for row in rows if row.split == "test"] == ["dog"] and len(rows) == 4
+    assert [row.answer for row in rows if row.split == "test"] == ["dog"] and len(rows) == 3
 
 
 def test_halves_that_do_not_fit_are_refused(capsys):
