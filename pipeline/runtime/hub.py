@@ -63,18 +63,41 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(fetch())
     except (OSError, ValueError, HTTPError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause, remedy = _explained(error, name)
     try:
         folder = Path(fetch(local_files_only=True, ignore_patterns=NEVER_LOADED))
     except (OSError, ValueError) as error:
         if hasattr(error, "snapshot_path"):
             cause = f"{cause} The copy here lacks files: {str(error).strip().splitlines()[0]}"
-        raise LogitbankError(
-            f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "
-            f"({cause}). Check its name, the network and your access."
-        ) from None
-    log.warning("Using the copy of %s downloaded earlier, as the hub failed: %s", name, cause)
-    return folder
+    else:
+        # The hub gives anyone a gated model's README, which leaves a folder but no copy.
+        if any((folder / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
+            log.warning(
+                "Using the copy of %s downloaded earlier, as the hub failed: %s", name, cause
+            )
+            return folder
+    raise LogitbankError(
+        f"The model {name!r} is not a folder, and the Hugging Face hub did not give it "
+        f"({cause}). {remedy}"
+    )
+
+
+def _explained(error: BaseException, name: str) -> tuple[str, str]:
+    """What the hub said, and what to do about it."""
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+    # The hub's library words some refusals as a fault of the network.
+    while error.__cause__ and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    said = getattr(error, "server_message", None) or error
+    cause = " ".join(str(said).split())[:400] or type(error).__name__
+    token = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
+    if isinstance(error, GatedRepoError):
+        return (
+            cause,
+            f"It is gated: accept its terms at https://huggingface.co/{name}. Then {token}.",
+        )
+    return cause, f"Check the network and its name. If it is private or gated, {token}."
 
 
 def is_never_loaded(file: str) -> bool:
@@ -105,5 +128,6 @@ def published_digest(name: str, revision: str, file: str) -> str:
             "transformers, write it and its processor to a folder with `save_pretrained`, and "
             "name that folder."
         ) from None
-    except (OSError, HTTPError):
-        raise LogitbankError(f"The hub did not give {file} of {name}. Check the network.") from None
+    except (OSError, HTTPError) as error:
+        cause, remedy = _explained(error, name)
+        raise LogitbankError(f"The hub did not give {file} of {name} ({cause}). {remedy}") from None
