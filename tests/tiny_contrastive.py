@@ -12,6 +12,19 @@ TEXT = {**LIVELY, "vocab_size": 512, "max_position_embeddings": 80}
 TEXT |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
 
 
+def gemma_tokenizer():
+    """As SigLIP 2's checkpoints have it. It is told to use lower case, and does not."""
+    letters = ["<pad>", "<eos>", "<unk>", "▁", *string.printable]
+    return hf.GemmaTokenizer(
+        {letter: n for n, letter in enumerate(letters)},
+        merges=[],
+        do_lower_case=True,
+        add_eos_token=True,
+        padding_side="right",
+        model_input_names=["input_ids"],
+    )
+
+
 def build(name):
     tokenizer = small_tokenizer(closes_text=True)
     images = hf.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=SQUARE)
@@ -36,9 +49,12 @@ def build(name):
             images = hf.Siglip2ImageProcessorPil()
             tower = {**LIVELY, "num_patches": 16}
             config = hf.Siglip2Config(text_config=TEXT, vision_config=tower)
-            letters = ["<pad>", "<eos>", "<unk>", "▁", *string.printable]
-            tokenizer = hf.Siglip2Tokenizer({c: n for n, c in enumerate(letters)}, merges=[])
-            return hf.Siglip2Model(config), hf.Siglip2Processor(images, tokenizer)
+            return hf.Siglip2Model(config), hf.Siglip2Processor(images, gemma_tokenizer())
+        case "siglip2-fixed":
+            # At a fixed size, SigLIP 2 has the classes of the first SigLIP.
+            images = hf.SiglipImageProcessorPil(size=SQUARE)
+            model = hf.SiglipModel(hf.SiglipConfig(**towers))
+            return model, hf.SiglipProcessor(images, gemma_tokenizer())
         case "dual-encoder":
             config = hf.VisionTextDualEncoderConfig.from_vision_text_configs(
                 hf.ViTConfig(**TOWER), hf.BertConfig(**TEXT)
@@ -47,7 +63,16 @@ def build(name):
             return hf.VisionTextDualEncoderModel(config), processor
 
 
-NAMES = ["clip", "siglip", "siglip2", "metaclip-2", "chinese-clip", "altclip", "dual-encoder"]
+NAMES = [
+    "clip",
+    "siglip",
+    "siglip2",
+    "siglip2-fixed",
+    "metaclip-2",
+    "chinese-clip",
+    "altclip",
+    "dual-encoder",
+]
 
 
 def save(name, folder):

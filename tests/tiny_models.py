@@ -3,9 +3,11 @@
 import pytest
 import torch
 import transformers as hf
+from PIL import Image
 from tokenizers import processors
 
 from logitbank.pipeline.bench.models import TINY, instructblip, small_tokenizer
+from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.pretrained import unlock_pil_processors, without_video
 
 CHAT = (
@@ -144,6 +146,29 @@ def llava_onevision():
     return livened(hf.LlavaOnevisionForConditionalGeneration(config)), processor
 
 
+def llava_next():
+    """As in the real one, every grid has several tiles, and the size of the crop is a tile's."""
+    grids = [[32, 64], [64, 32], [64, 64]]
+    images = hf.LlavaNextImageProcessorPil(
+        size={"shortest_edge": 32}, crop_size=SQUARE, image_grid_pinpoints=grids
+    )
+    processor = hf.LlavaNextProcessor(
+        images,
+        small_tokenizer(closes_text=False, extra=("<image>",)),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=CHAT,
+    )
+    config = hf.LlavaNextConfig(
+        vision_config={**TOWER, "model_type": "clip_vision_model"},
+        text_config=LLAMA,
+        image_token_index=2,
+        image_grid_pinpoints=grids,
+    )
+    return hf.LlavaNextForConditionalGeneration(config), processor
+
+
 def internvl():
     marks = {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
     marks |= {"start_image_token": "<img>", "end_image_token": "</img>"}
@@ -214,6 +239,8 @@ def instructblip_t5(**t5):
 
 def instructblip_llama():
     t5_model, processor = instructblip("tiny")
+    # Unlike T5's tokenizer, Llama's does not close a text with the end token.
+    processor.tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
     config = t5_model.config.to_dict() | {"text_config": LLAMA, **DECODER_ONLY}
     model = hf.InstructBlipForConditionalGeneration(hf.InstructBlipConfig(**config))
     return livened(model), processor
@@ -271,6 +298,7 @@ BUILDERS = {
     "gemma3": gemma3,
     "paligemma": paligemma,
     "llava-onevision": llava_onevision,
+    "llava-next": llava_next,
     "internvl": internvl,
     "llava": llava,
     "llava-mistral": lambda: llava("mistral"),
@@ -293,6 +321,19 @@ def save(name, folder):
     torch.manual_seed(0)
     for part in BUILDERS[name]():
         part.save_pretrained(folder)
+
+
+def edge_rows(folder):
+    """One question about three wide frames: empty, with a tool at the left, and at the right."""
+    folder.mkdir()
+    lines = ["image,question,answer,split"]
+    for name, left in {"none": -99, "left": 0, "right": 116}.items():
+        frame = Image.new("RGB", (128, 72), "darkred")
+        frame.paste("white", (left, 16, left + 12, 56))
+        frame.save(folder / f"{name}.png")
+        lines.append(f"{name}.png,Where is the Tool?,{name},train")
+    (folder / "qa.csv").write_text("\n".join(lines))
+    return read_task(folder).rows
 
 
 def cases(names):

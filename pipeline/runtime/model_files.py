@@ -1,9 +1,9 @@
 """The files of a pretrained model, and their digests. Found without importing torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from logitbank.cache.digests import DigestMemo, FileDigests
 from logitbank.cache.errors import LogitbankError
@@ -16,6 +16,7 @@ from logitbank.pipeline.runtime.model_folder import (
     WEIGHTS,
     files_read,
     is_usual_setting,
+    other_settings,
     read_settings,
     require_inside,
     settings_patterns,
@@ -60,7 +61,7 @@ class ModelFiles:
     config: dict[str, Any]
     digests: dict[str, str]
     memo: DigestMemo | None = None
-    config_file: ClassVar[str] = CONFIG
+    other_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # These may come from a checkpoint that someone else wrote.
@@ -74,11 +75,7 @@ class ModelFiles:
     @classmethod
     def at(cls, location: Location, memo: DigestMemo | None = None) -> Self:
         name, revision, folder = location.name, location.revision, location.folder
-        if not (folder / cls.config_file).is_file():
-            raise LogitbankError(
-                f"{name} has no {cls.config_file}, so it is not a transformers model."
-            )
-        digests = {}
+        config, digests = cls.config_at(location), {}
         with memo.digests(folder) if memo else FileDigests(None) as known:
             for file in cls.listing(folder):
                 if (folder / file).exists():
@@ -87,7 +84,22 @@ class ModelFiles:
                     digests[file] = hub.published_digest(name, revision, file)
                 else:
                     raise LogitbankError(f"{name} has no {file}. {ONLY_SAFETENSORS}")
-        return cls(name, revision, read_settings(folder / cls.config_file), digests, memo)
+        return cls(name, revision, config, digests, memo, other_settings(folder))
+
+    @staticmethod
+    def config_at(location: Location) -> dict[str, Any]:
+        name, file = location.name, location.folder / CONFIG
+        config = read_settings(file) if file.is_file() else {}
+        if library := _other_library(location.folder, config):
+            raise LogitbankError(
+                f"{name} is a model of the library {library}, and logitbank loads only models in "
+                "the format of transformers. Choose a release of it in that format. It can also "
+                "teach from a Python file whose `load()` loads it."
+            )
+        if not config.get("model_type"):
+            lacks = f"model_type in its {CONFIG}" if file.is_file() else CONFIG
+            raise LogitbankError(f"{name} has no {lacks}, so it is not a transformers model.")
+        return config
 
     @staticmethod
     def listing(folder: Path) -> list[str]:
@@ -125,6 +137,14 @@ class ModelFiles:
                 "on a cluster, give every worker the same model."
             )
         return folder
+
+
+def _other_library(folder: Path, config: Mapping[str, Any]) -> str | None:
+    """The library that saved this model, if that is one which we know and cannot load."""
+    kind = config.get("model_type")
+    if not kind and (folder / "open_clip_config.json").is_file():
+        return "open_clip"
+    return "timm" if kind == "timm_wrapper" or (not kind and "architecture" in config) else None
 
 
 def short_name(model: str) -> str:

@@ -3,7 +3,7 @@
 import fnmatch
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 
 CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
+IMAGE_SETTINGS, PROCESSOR_SETTINGS = "preprocessor_config.json", "processor_config.json"
+GENERATION_CONFIG = "generation_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 FULL_WEIGHTS = (WEIGHTS, WEIGHTS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # With this config beside full weights, transformers applies the adapter on top of them.
@@ -44,13 +46,38 @@ def settings_patterns() -> list[str]:
 
 def files_read(folder: Path) -> list[str]:
     """Relative to the folder. The weights among them may not have been downloaded yet."""
-    settings = sorted(
-        path.relative_to(folder).as_posix()
-        for place in (".", *SUBFOLDERS)
-        for path in _settings_in(folder / place)
-    )
+    settings = _settings_files(folder)
     adapter = [ADAPTER_WEIGHTS] if ADAPTER_CONFIG in settings else []
     return list(dict.fromkeys([*settings, *_weights_in(folder), *adapter]))
+
+
+def processor_files(folder: Path) -> list[str]:
+    """The folder's tokenizer, image processor, chat templates and list of end tokens."""
+    wanted = (TOKENIZER_CONFIG, IMAGE_SETTINGS, PROCESSOR_SETTINGS, GENERATION_CONFIG)
+    return [
+        name
+        for name in _settings_files(folder)
+        if name.endswith(wanted) or not name.endswith((CONFIG, ".index.json"))
+    ]
+
+
+def is_chat_template(name: str) -> bool:
+    return name.startswith(("chat_template.", "additional_chat_templates/"))
+
+
+def other_settings(folder: Path) -> dict[str, dict[str, Any]]:
+    """By file, the settings beside config.json that a fingerprint depends on."""
+    names = (IMAGE_SETTINGS, PROCESSOR_SETTINGS, TOKENIZER_CONFIG, ADAPTER_CONFIG)
+    found = {name: read_settings(folder / name) for name in names if (folder / name).is_file()}
+    # Gemma's takes a megabyte, and these are sent with every job.
+    found.get(TOKENIZER_CONFIG, {}).pop("added_tokens_decoder", None)
+    return found
+
+
+def image_settings(settings: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """The image processor's, from `other_settings`. transformers has saved them in two places."""
+    nested = settings.get(PROCESSOR_SETTINGS, {}).get("image_processor")
+    return nested or settings.get(IMAGE_SETTINGS, {})
 
 
 def is_usual_setting(name: str) -> bool:
@@ -58,14 +85,36 @@ def is_usual_setting(name: str) -> bool:
 
 
 @contextmanager
-def only_files_read(folder: Path) -> Iterator[Path]:
-    """A folder of links, so that no release of transformers can read a file that is not listed."""
+def only_files_read(folder: Path, adapter: Path | None = None) -> Iterator[Path]:
+    """A folder of links, so that no release of transformers can read a file that is not listed.
+
+    The processor's files in the folder `adapter` take the place of the model's.
+    """
     with tempfile.TemporaryDirectory() as view:
-        for name in files_read(folder):
-            if (folder / name).is_file():
-                Path(view, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(view, name).symlink_to(folder.absolute() / name)
+        for name, source in _sources(folder, adapter).items():
+            Path(view, name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(source, dict):
+                Path(view, name).write_text(json.dumps(source))
+            elif source.is_file():
+                Path(view, name).symlink_to(source.absolute())
         yield Path(view)
+
+
+def _sources(folder: Path, adapter: Path | None) -> dict[str, Path | dict[str, Any]]:
+    """By name, the file to link to or the settings to write."""
+    sources: dict[str, Path | dict[str, Any]] = {name: folder / name for name in files_read(folder)}
+    if not adapter or not (names := processor_files(adapter)):
+        return sources
+    # A template and an image processor can each be saved in several files, of which one is read.
+    base, tuned = other_settings(folder), other_settings(adapter)
+    if any(map(is_chat_template, names)):
+        sources = {name: file for name, file in sources.items() if not is_chat_template(name)}
+        base.get(PROCESSOR_SETTINGS, {}).pop("chat_template", None)
+    sources |= {name: adapter / name for name in names}
+    sources[IMAGE_SETTINGS] = image_settings(tuned) or image_settings(base)
+    processor = base.get(PROCESSOR_SETTINGS, {}) | tuned.get(PROCESSOR_SETTINGS, {})
+    sources[PROCESSOR_SETTINGS] = {k: v for k, v in processor.items() if k != "image_processor"}
+    return sources
 
 
 def require_inside(name: object, model: object) -> str:
@@ -85,6 +134,14 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise LogitbankError(f"{path} is not a JSON object. Get the model again.")
     return settings
+
+
+def _settings_files(folder: Path) -> list[str]:
+    return sorted(
+        path.relative_to(folder).as_posix()
+        for place in (".", *SUBFOLDERS)
+        for path in _settings_in(folder / place)
+    )
 
 
 def _settings_in(place: Path) -> list[Path]:

@@ -12,6 +12,7 @@ import transformers
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.device import best_device, device_name
+from logitbank.pipeline.runtime.layer_names import require_patterns_match
 from logitbank.pipeline.runtime.model_folder import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -56,6 +57,7 @@ def load_on_cpu(model_class: Any, folder: Path, precision: str, unused: str = ""
         model, loading = model_class.from_pretrained(view, **options)
     missing = set(loading["missing_keys"])
     if (folder / ADAPTER_CONFIG).is_file():
+        require_patterns_match(read_settings(folder / ADAPTER_CONFIG), model, folder)
         del model
         with _loading(folder) as view:
             model, loading = model_class.from_pretrained(view, **options)
@@ -119,11 +121,12 @@ def load_tokenizer(tokenizer_class: Any, folder: Path) -> Any:
         return tokenizer_class.from_pretrained(view, trust_remote_code=False)
 
 
-def load_processor(folder: Path) -> Any:
+def load_processor(folder: Path, adapter: Path | None = None) -> Any:
+    """Any of its files that the folder `adapter` has are taken from there."""
     config = load_config(folder)
     if config.model_type in PIL_PROCESSORS:
         unlock_pil_processors()
-    with _loading(folder) as view:
+    with _loading(folder, adapter) as view:
         # With torchvision installed the default would resize differently, and move the scores.
         return _processor_class(config).from_pretrained(
             view, trust_remote_code=False, backend="pil"
@@ -160,17 +163,18 @@ def _processor_class(config: Any) -> Any:
 
 
 @contextmanager
-def _loading(folder: Path) -> Iterator[Path]:
+def _loading(folder: Path, adapter: Path | None = None) -> Iterator[Path]:
     """The folder as transformers may see it: with the files of its fingerprint, and no others."""
     transformers.logging.set_verbosity_error()
     callers_hook = transformers.logging.set_tqdm_hook(_no_bar)
     try:
-        with only_files_read(folder) as view:
+        with only_files_read(folder, adapter) as view:
             try:
                 yield view
             except Exception as error:  # a setting that it cannot use may raise any kind
                 cause = str(error).replace(str(view), str(folder)).strip()[:400]
-                raise LogitbankError(f"transformers cannot load {folder}: {cause}") from None
+                named = f"{folder} with the processor's files of {adapter}" if adapter else folder
+                raise LogitbankError(f"transformers cannot load {named}: {cause}") from None
     finally:
         transformers.logging.set_tqdm_hook(callers_hook)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Self
 
@@ -11,13 +11,15 @@ import numpy as np
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import LABELS, QUESTION_LABELS
-from logitbank.cache.keys import digest
+from logitbank.cache.keys import digest, key_array
 from logitbank.cache.selection import Misses, Selection
 from logitbank.cache.shortlist import Shortlist
 from logitbank.pipeline.data.candidates import Candidates
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, pieces
+from logitbank.pipeline.data.task import origin_of
+from logitbank.pipeline.runtime.processors import CORRECTIONS
 from logitbank.pipeline.scoring.jobs import ScoringJob, whole_frames
-from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.teachers.base import Correctable, TeacherSpec
 
 # A search's rounds have few nodes for each row, so a call has this many times the rows.
 SEARCH_ROWS = 2
@@ -80,6 +82,39 @@ class TeacherPass:
 
     def banked(self, bank: Bank) -> Selection:
         return bank.partition(self.fingerprint).select(self.keys, self.labels, self.shortlist)
+
+    def carry_over(self, cells: Selection, bank: Bank) -> Selection:
+        """What the bank holds, once it has reused the cells that no correction has moved.
+
+        A teacher's corrections give it a new fingerprint, so those are copied from its old one.
+        """
+        spec = self.spec
+        if not (isinstance(spec, Correctable) and cells.misses() and CORRECTIONS in spec.recipe):
+            return cells
+        recipe = {name: value for name, value in spec.recipe.items() if name != CORRECTIONS}
+        lacking = {self.keys[n]: self.rows[n] for miss in cells.misses() for n in miss.positions}
+        labels = {label for miss in cells.misses() for label in miss.labels}
+        keys, shards = key_array(list(lacking)), bank.partition(digest(recipe)).shards()
+        shards = [s for s in shards if labels & set(s.labels) and np.isin(s.keys, keys).any()]
+        if not (shards and (unmoved := spec.unmoved())):
+            return cells
+        is_unmoved = cache(lambda key: key in lacking and unmoved.row(lacking[key]))
+        partition, source = bank.partition(self.fingerprint), origin_of(self.rows)
+        for shard in shards:
+            # What a sparse shard says of the cells that it leaves out holds for all its labels.
+            wanted = shard.labels if shard.is_sparse else labels.intersection(shard.labels)
+            columns = [n for n, s in enumerate(shard.labels) if s in wanted and unmoved.answer(s)]
+            if not columns or (shard.is_sparse and len(columns) < len(wanted)):
+                continue
+            if len(rows := np.flatnonzero([is_unmoved(key.decode()) for key in shard.keys])):
+                partition.add(
+                    [key.decode() for key in shard.keys[rows]],
+                    [shard.labels[n] for n in columns],
+                    shard.cells(rows) if shard.is_sparse else shard.rows(rows)[:, columns],
+                    source,
+                    scored_with=shard.software,
+                )
+        return self.banked(bank)
 
     def hits(self, cells: Selection) -> HitCounts:
         """Of filling the bank from the state that `cells` shows."""

@@ -1,8 +1,8 @@
 """The teacher seam."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
@@ -62,6 +62,22 @@ class TeacherSpec(Protocol):
         """Whether it can score any image, and not only those whose features it was given."""
 
     def load(self) -> Teacher: ...
+
+
+@dataclass(frozen=True)
+class Unmoved:
+    """A correction leaves a cell's value as it was if both its row and its answer pass."""
+
+    row: Callable[[Row], bool]
+    answer: Callable[[str], bool]
+
+
+@runtime_checkable
+class Correctable(TeacherSpec, Protocol):
+    """A teacher whose recipe may have corrections: see `runtime/processors.py`."""
+
+    def unmoved(self) -> Unmoved | None:
+        """Which cells have the values that they had without those. None if no cell has."""
 
 
 class FrozenTeacher(TeacherSpec, Protocol):

@@ -3,13 +3,24 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
+from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.runtime.layer_names import may_have_old_names
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
-from logitbank.pipeline.teachers.base import CallSize, Teacher
+from logitbank.pipeline.runtime.model_folder import image_settings
+from logitbank.pipeline.runtime.processors import (
+    are_equal,
+    corrections_entry,
+    cuts_images,
+    needs_lower_case,
+    noise,
+)
+from logitbank.pipeline.teachers.base import CallSize, Teacher, Unmoved
 from logitbank.pipeline.versions import VERSIONS
 
 # By `model_type`. Each one's logit is a cosine, times a scale, plus any bias.
@@ -65,6 +76,11 @@ class ContrastiveSpec:
             "prompt": self.prompt,
             "precision": self.precision,
             "contrastive_version": VERSIONS["contrastive"],
+            **corrections_entry(
+                whole_image=cuts_images(image_settings(self.files.other_settings)),
+                lower_case=needs_lower_case(self.files),
+                layer_names=may_have_old_names(self.files),
+            ),
         }
 
     @property
@@ -72,16 +88,45 @@ class ContrastiveSpec:
         return TOLERANCES[self.precision]
 
     def text(self, question: str, answer: str) -> str:
+        """What the tokenizer is given."""
+        return self._cased(self._filled(question, answer))
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if needs_lower_case(self.files) else text
+
+    def _filled(self, question: str, answer: str) -> str:
         """In one pass, so that braces in a question stay text."""
         parts = {"{question}": question, "{answer}": answer}
         return re.sub("|".join(map(re.escape, parts)), lambda found: parts[found[0]], self.prompt)
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
-        from logitbank.pipeline.teachers.contrastive_scorer import TextTokenizer
+        from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveProcessor
 
         question = max((row.question for row in rows), key=len)
-        tokenize = TextTokenizer(self.files.fetch(weights=False))
-        tokenize([self.text(question, answer) for answer in answers])
+        processor = ContrastiveProcessor(self.files.fetch(weights=False))
+        processor.tokens([self.text(question, answer) for answer in answers])
+        processor.require_writable(answers)
+
+    def unmoved(self) -> Unmoved | None:
+        """The cells for which the model gets the same pixels and text as before."""
+        from logitbank.pipeline.runtime.pretrained import load_processor
+        from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveProcessor
+
+        if may_have_old_names(self.files):
+            return None
+        folder = self.files.fetch(weights=False)
+        now, before = ContrastiveProcessor(folder), load_processor(folder)
+
+        @cache
+        def is_same(size: tuple[int, int]) -> bool:
+            image = noise(size)
+            return are_equal(now.pixels(image), before(images=image, return_tensors="pt"))
+
+        def is_same_row(row: Row) -> bool:
+            has_same_text = self.text(row.question, "") == self._filled(row.question, "")
+            return has_same_text and is_same(load_image(row).size)
+
+        return Unmoved(is_same_row, lambda answer: self._cased(answer) == answer)
 
     def load(self) -> Teacher:
         from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveScorer

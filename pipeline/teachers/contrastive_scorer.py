@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -13,6 +14,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_processor
+from logitbank.pipeline.runtime.processors import require_edges, show_whole
 from logitbank.pipeline.vlm.prefetcher import Prefetcher
 
 IMAGES_AT_ONCE, TEXTS_AT_ONCE = 16, 128
@@ -20,11 +22,15 @@ IMAGES_AT_ONCE, TEXTS_AT_ONCE = 16, 128
 MOST_TEXTS_KEPT = 2**18
 
 
-class TextTokenizer:
+class ContrastiveProcessor:
+    """The model's inputs. It needs none of the weights."""
+
     def __init__(self, folder: Path) -> None:
         self.processor, config = load_processor(folder), load_config(folder)
         if not all(hasattr(self.processor, part) for part in ("tokenizer", "image_processor")):
             raise LogitbankError(f"{folder} lacks its tokenizer or its image processor.")
+        show_whole(self.processor.image_processor, config)
+        require_edges(self.processor.image_processor, folder)
         positions = config.text_config.max_position_embeddings
         self._most = min(positions, self.processor.tokenizer.model_max_length)
         # SigLIP reads its last position, and was trained with every text padded to full length.
@@ -32,7 +38,21 @@ class TextTokenizer:
         if config.model_type.startswith("siglip"):
             self._padding = {"padding": "max_length", "max_length": self._most}
 
-    def __call__(self, texts: Sequence[str]) -> Any:
+    def pixels(self, image: Image) -> dict[str, Tensor]:
+        return dict(self.processor(images=image, return_tensors="pt"))
+
+    def require_writable(self, answers: Sequence[str]) -> None:
+        """Answers that the tokenizer cannot write would all get the same score."""
+        tokenizer = self.processor.tokenizer
+        written = tokenizer(list(answers), add_special_tokens=False).input_ids
+        for answer, tokens in zip(answers, written, strict=True):
+            if tokenizer.unk_token_id in tokens:
+                raise LogitbankError(
+                    f"The teacher has no token for part of the answer {answer!r}, so its score "
+                    "would mean nothing. Give another spelling, with --labels or teacher.spellings."
+                )
+
+    def tokens(self, texts: Sequence[str]) -> Any:
         tokenizer = self.processor.tokenizer
         for text, tokens in zip(texts, tokenizer(list(texts)).input_ids, strict=True):
             if len(tokens) > self._most:
@@ -46,12 +66,9 @@ class TextTokenizer:
 class ContrastiveScorer:
     def __init__(self, folder: Path, text: Callable[[str, str], str], precision: str) -> None:
         """`text` gives the text for a question and an answer."""
-        self._text, self._tokenize = text, TextTokenizer(folder)
+        self._text, self._processor = text, ContrastiveProcessor(folder)
         self.model = load_model(transformers.AutoModel, folder, precision)
-        processor = self._tokenize.processor
-        self._prefetcher = Prefetcher(
-            lambda image: dict(processor(images=image, return_tensors="pt")), self.model.device.type
-        )
+        self._prefetcher = Prefetcher(self._processor.pixels, self.model.device.type)
         self._texts: dict[str, Tensor] = {}
 
     def expect(self, rows: Sequence[Row]) -> None:
@@ -59,6 +76,7 @@ class ContrastiveScorer:
 
     @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        self._processor.require_writable(answers)
         self.expect(rows)
         images, questions = self._images(rows), dict.fromkeys(row.question for row in rows)
         texts = {q: self._embedded([self._text(q, a) for a in answers]) for q in questions}
@@ -83,7 +101,7 @@ class ContrastiveScorer:
             self._texts.clear()
         new = (text for text in dict.fromkeys(texts) if text not in self._texts)
         for some in pieces(new, TEXTS_AT_ONCE):
-            inputs = self._tokenize(some).to(self.model.device)
+            inputs = self._processor.tokens(some).to(self.model.device)
             features = self.model.get_text_features(**inputs, return_dict=True).pooler_output
             self._texts.update(zip(some, normalize(features.float()), strict=True))
         return torch.stack([self._texts[text] for text in texts])

@@ -1,7 +1,7 @@
 """The frozen text encoder, which gives a student one vector for each question."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,6 +11,7 @@ from logitbank.cache.trained_model import TEXT_ENCODER_FOLDER
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
+from logitbank.pipeline.runtime.processors import CORRECTIONS, corrections_entry, needs_lower_case
 from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.teachers.encoder import saved_files
 from logitbank.pipeline.teachers.towers import SIGLIP, TEXT_TOWERS
@@ -32,6 +33,8 @@ class TextEncoderSpec:
     """Banked like a teacher with one answer, whose cell is a question's vector."""
 
     files: ModelFiles
+    # Whether questions are put in lower case. A trained student keeps what it was trained with.
+    lower_case: bool = False
     quantity = "question"
     call_size = CallSize(rows=64, gpu_rows=512)
     tolerance = 0.002
@@ -50,14 +53,21 @@ class TextEncoderSpec:
             raise LogitbankError(
                 f"The text encoder {model} has no tokenizer. Save one into its folder."
             )
-        return cls(files)
+        return cls(files, needs_lower_case(files))
 
     @classmethod
     def saved_with(
         cls, model: Path, description: dict[str, Any], memo: DigestMemo | None = None
     ) -> Self:
         """The text encoder that a trained model's folder describes, and may hold."""
-        return cls(saved_files(model / TEXT_ENCODER_FOLDER, description, memo))
+        files = saved_files(model / TEXT_ENCODER_FOLDER, description, memo)
+        return cls(files).cased_as(description)
+
+    def cased_as(self, description: dict[str, Any] | None) -> Self:
+        """With the case of the encoder that a student was trained on, if it had one."""
+        if not description:
+            return self
+        return replace(self, lower_case="lower_case" in description.get(CORRECTIONS, {}))
 
     @property
     def name(self) -> str:
@@ -69,6 +79,7 @@ class TextEncoderSpec:
             "kind": "text-encoder",
             "files": self.files.digests,
             "encoding_version": VERSIONS["text-encoding"],
+            **corrections_entry(lower_case=self.lower_case),
         }
 
     @property
@@ -77,15 +88,16 @@ class TextEncoderSpec:
         return {"name": self.name, "revision": self.files.revision, **self.recipe}
 
     def load(self) -> "TextEncoder":
-        return TextEncoder(self.files.fetch())
+        return TextEncoder(self.files.fetch(), self.lower_case)
 
 
 class TextEncoder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, lower_case: bool = False) -> None:
         import transformers
 
         from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_tokenizer
 
+        self._lower_case = lower_case
         self._tower = TEXT_TOWERS.get(load_config(folder).model_type)
         # SigLIP's own tokenizer class needs sentencepiece, and its tokenizer.json does not.
         by_file = self._tower is SIGLIP and (folder / FAST_TOKENIZER).is_file()
@@ -106,7 +118,7 @@ class TextEncoder:
         # SigLIP was trained on texts padded to full length, with no mask, and reads the last token.
         is_padded = self._tower is SIGLIP
         tokens = self._tokenizer(
-            list(questions),
+            [text.lower() if self._lower_case else text for text in questions],
             padding="max_length" if is_padded else "longest",
             padding_side="right",
             truncation=True,

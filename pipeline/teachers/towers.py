@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from logitbank.pipeline.runtime.model_folder import read_settings
-
-IMAGE_SETTINGS, PROCESSOR_SETTINGS = "preprocessor_config.json", "processor_config.json"
+from logitbank.pipeline.runtime.model_folder import image_settings, other_settings
 
 
 @dataclass(frozen=True)
@@ -20,11 +18,7 @@ class Family:
 
     def pixel_statistics(self, folder: Path) -> tuple[Any, Any]:
         """From the file, as the processor would also load a tokenizer that may not be installed."""
-        found: dict[str, Any] = {}
-        if (folder / PROCESSOR_SETTINGS).is_file():
-            found = read_settings(folder / PROCESSOR_SETTINGS).get("image_processor", {})
-        if not found and (folder / IMAGE_SETTINGS).is_file():
-            found = read_settings(folder / IMAGE_SETTINGS)
+        found = image_settings(other_settings(folder))
         return found.get("image_mean", self.mean), found.get("image_std", self.deviation)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -12,8 +13,21 @@ from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images import load_image
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.runtime.layer_names import may_have_old_names
 from logitbank.pipeline.runtime.model_files import Location, ModelFiles, short_name
-from logitbank.pipeline.teachers.base import CallSize, Teacher
+from logitbank.pipeline.runtime.model_folder import (
+    IMAGE_SETTINGS,
+    PROCESSOR_SETTINGS,
+    image_settings,
+)
+from logitbank.pipeline.runtime.processors import (
+    are_equal,
+    corrections_entry,
+    cuts_images,
+    noise,
+    require_edges,
+)
+from logitbank.pipeline.teachers.base import CallSize, Teacher, Unmoved
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapter import Adapter
 from logitbank.pipeline.vlm.peft_adapter import PeftAdapter
@@ -113,7 +127,34 @@ class VlmSpec:
             **({"adapter": self.adapter.recipe} if self.adapter and self.adapter.tuned else {}),
             **({"peft": self.peft.recipe} if self.peft else {}),
             **({"image_tokens": self.image_tokens} if self.image_tokens else {}),
+            **corrections_entry(
+                whole_image=self._cuts_images,
+                answer_as_suffix=self._had_leading_space,
+                layer_names=may_have_old_names(self.peft or self.files),
+                adapter_files=self._adapter_files,
+            ),
         }
+
+    @property
+    def _cuts_images(self) -> bool:
+        saved = (image_settings(files.other_settings) for files in (self.peft, self.files) if files)
+        return any(map(cuts_images, saved))
+
+    @property
+    def _had_leading_space(self) -> bool:
+        is_paligemma = self.files.config.get("model_type") == "paligemma"
+        return is_paligemma and not (self._chats or self.prompt[-1].isspace())
+
+    @property
+    def _adapter_files(self) -> dict[str, str]:
+        """The digests of a peft adapter's processor files, where they are not its base's."""
+        saved = self.peft.processor_digests if self.peft else {}
+        return {name: key for name, key in saved.items() if key != self.files.digests.get(name)}
+
+    @property
+    def _chats(self) -> bool:
+        names = [*self.files.digests, *self._adapter_files]
+        return any(name.startswith("chat_template.") for name in names)
 
     @property
     def tolerance(self) -> float:
@@ -129,8 +170,19 @@ class VlmSpec:
         """Those that it may have, without fetching an adapter's weights."""
         tower = ["vision", self.files.digests, self.precision, VERSIONS["scoring"]]
         cap = [self.image_tokens] if self.image_tokens else []
-        tuned = [digest([*tower, self.peft.recipe, *cap])] if self.peft else []
-        return [digest([*tower, *cap]), *tuned]
+        pixels = {
+            "whole_image": self._cuts_images,
+            **{
+                name: self._adapter_files.get(name) for name in (IMAGE_SETTINGS, PROCESSOR_SETTINGS)
+            },
+        }
+
+        def fingerprint(files: ModelFiles, *adapter: object) -> str:
+            corrections = corrections_entry(**pixels, layer_names=may_have_old_names(files))
+            return digest([*tower, *adapter, *cap, *corrections.values()])
+
+        tuned = [fingerprint(self.peft, self.peft.recipe)] if self.peft else []
+        return [fingerprint(self.files), *tuned]
 
     @property
     def is_fast(self) -> bool:
@@ -145,10 +197,9 @@ class VlmSpec:
             return "instructblip"
         if family[0] in BERT_LIKE or family[1] == "t5" or config.get("is_encoder_decoder"):
             return "plain"
-        chats = any(file.startswith("chat_template.") for file in self.files.digests)
         usual = not any(map(text.get, BEYOND_THE_TRIE))
         is_known = family[0] in QWEN_VL or family in FAST_DECODERS
-        return "decoder" if chats and usual and is_known else "copied-cache"
+        return "decoder" if self._chats and usual and is_known else "copied-cache"
 
     @property
     def call_size(self) -> CallSize:
@@ -161,12 +212,12 @@ class VlmSpec:
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         """Refuse a teacher that cannot work, without downloading or loading any weight."""
         from logitbank.pipeline.vlm.decoder import Decoder
-        from logitbank.pipeline.vlm.model import LoadedVlm
         from logitbank.pipeline.vlm.peft_merging import require_fit
 
         self._require_quick_precision()
-        vlm = LoadedVlm.outline(self.files.fetch(weights=False), self.prompt)
+        vlm = self._outline()
         vlm.inputs(load_image(rows[0]), rows[0].question)
+        require_edges(vlm.processor.image_processor, self.name)
         for answer in answers:
             if len(vlm.tokenization.answer_tokens(answer)) == 1:
                 raise LogitbankError(
@@ -178,10 +229,44 @@ class VlmSpec:
         if self.peft:
             require_fit(vlm.model, self.peft)
 
+    def unmoved(self) -> Unmoved | None:
+        """The cells for which the model gets the same pixels and tokens as before."""
+        from logitbank.pipeline.vlm.peft_merging import was_misread
+
+        now, before = self._outline(), self._outline(corrected=False)
+        if self._had_leading_space or was_misread(now.model, self.peft or self.files):
+            return None
+
+        @cache
+        def is_same(size: tuple[int, int], question: str) -> bool:
+            image = noise(size)
+            return are_equal(now.inputs(image, question), before.inputs(image, question))
+
+        tokens, old_tokens = now.tokenization.answer_tokens, before.tokenization.answer_tokens
+        return Unmoved(
+            lambda row: is_same(load_image(row).size, row.question),
+            lambda answer: tokens(answer) == old_tokens(answer),
+        )
+
+    def _outline(self, corrected: bool = True) -> "LoadedVlm":
+        from logitbank.pipeline.vlm.model import LoadedVlm
+
+        folder, adapter = (
+            self.files.fetch(weights=False),
+            self._peft_folder() if corrected else None,
+        )
+        vlm = LoadedVlm.outline(folder, self.prompt, adapter, corrected)
+        if self.image_tokens:
+            vlm.cap_image_tokens(self.image_tokens)
+        return vlm
+
+    def _peft_folder(self) -> Path | None:
+        return self.peft.fetch(weights=False) if self.peft and self._adapter_files else None
+
     def tokenization(self) -> "Tokenization":
         from logitbank.pipeline.vlm.tokenization import Tokenization
 
-        return Tokenization.load(self.files.fetch(weights=False), self.prompt)
+        return Tokenization.load(self.files.fetch(weights=False), self.prompt, self._peft_folder())
 
     def stock(self) -> "LoadedVlm":
         """The model, with its adapter, on PyTorch's own kernels."""
@@ -189,7 +274,8 @@ class VlmSpec:
         from logitbank.pipeline.vlm.model import LoadedVlm
 
         self._require_quick_precision()
-        vlm = LoadedVlm.on_cpu(self.files.fetch(), self.prompt, self.precision)
+        vlm = LoadedVlm.on_cpu(self.files.fetch(), self.prompt, self.precision, self._peft_folder())
+        require_edges(vlm.processor.image_processor, self.name)
         if self.image_tokens:
             vlm.cap_image_tokens(self.image_tokens)
         if self.peft:
@@ -242,7 +328,7 @@ class VlmSpec:
 
 
 def _require_processor(files: ModelFiles, model: str) -> None:
-    if not {"preprocessor_config.json", "processor_config.json"} & files.digests.keys():
+    if not {IMAGE_SETTINGS, PROCESSOR_SETTINGS} & files.digests.keys():
         raise LogitbankError(
             f"{model} has no image processor. The teacher must be an image-text model, "
             "saved together with its processor."

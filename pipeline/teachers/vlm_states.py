@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.teachers.base import CallSize, Teacher
+from logitbank.pipeline.teachers.base import CallSize, Teacher, Unmoved
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import VERSIONS
 
@@ -56,14 +56,24 @@ class StatesSpec(ABC):
     @abstractmethod
     def load(self) -> Teacher: ...
 
+    def unmoved(self) -> Unmoved | None:
+        """No answer has a bearing on a state."""
+        cells = self._asked.unmoved()
+        return cells and replace(cells, answer=lambda _: True)
+
+    @property
+    def _asked(self) -> VlmSpec:
+        """The VLM with the prompt that these states are read under."""
+        return (
+            replace(self.vlm, prompt="{question}") if "prompt" in self.unaffected_by else self.vlm
+        )
+
     def _reader(self) -> "StateReader":
         from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
         from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
         from logitbank.pipeline.teachers.state_readers import DecoderReader, InstructBlipReader
 
-        spec = self.vlm
-        if "prompt" in self.unaffected_by:
-            spec = replace(spec, prompt="{question}")
+        spec = self._asked
         if spec.scorer == "instructblip":
             return InstructBlipReader(InstructBlipScorer(spec.loaded(), embeddings=spec.embeddings))
         return DecoderReader(DecoderScorer(spec.loaded(), embeddings=spec.embeddings))

@@ -10,6 +10,7 @@ from torch import nn
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.pretrained import load_config, load_on_cpu, load_outline
+from logitbank.pipeline.runtime.processors import show_whole
 from logitbank.pipeline.vlm.image_positions import ImagePositions
 from logitbank.pipeline.vlm.tokenization import Tokenization
 
@@ -20,13 +21,16 @@ CPU_LAYER_VALUES = 2**21
 
 
 class LoadedVlm:
-    def __init__(self, model: Any, tokenization: Tokenization) -> None:
+    def __init__(self, model: Any, tokenization: Tokenization, corrected: bool = True) -> None:
+        """Without `corrected`, it crops and tiles as it did for the cells of earlier releases."""
         self.model, self.tokenization, self.processor = model, tokenization, tokenization.processor
         self.image_positions = ImagePositions()
-        # Tiles cost up to 17 times the work, and add no detail to a frame of the usual size.
+        images = self.processor.image_processor
+        # No release has left these on, so they are no part of a fingerprint.
         for tiling in ("do_image_splitting", "do_pan_and_scan"):
-            if hasattr(self.processor.image_processor, tiling):
-                setattr(self.processor.image_processor, tiling, False)
+            if hasattr(images, tiling):
+                setattr(images, tiling, False)
+        self._untiled = show_whole(images, model.config) if corrected else {}
         if hasattr(model.config, "num_query_tokens"):
             # Older checkpoints of the BLIP-2 family leave these out, and then ignore the image.
             self.processor.num_query_tokens = model.config.num_query_tokens
@@ -34,18 +38,25 @@ class LoadedVlm:
             _give_embedding(model.get_input_embeddings(), model.config.image_token_index)
 
     @classmethod
-    def on_cpu(cls, folder: Path, prompt: str, precision: str = "float32") -> Self:
-        """With PyTorch's own kernels, so that an adapter can still be added."""
-        tokenization = Tokenization.load(folder, prompt)
+    def on_cpu(
+        cls, folder: Path, prompt: str, precision: str = "float32", adapter: Path | None = None
+    ) -> Self:
+        """With PyTorch's own kernels, so that an adapter can still be added.
+
+        `adapter` is the folder of a peft adapter, of which only the processor's files are read.
+        """
+        tokenization = Tokenization.load(folder, prompt, adapter)
         model = load_on_cpu(_model_class(folder), folder, precision)
         return cls(_able_to_answer(model, folder), tokenization)
 
     @classmethod
-    def outline(cls, folder: Path, prompt: str) -> Self:
+    def outline(
+        cls, folder: Path, prompt: str, adapter: Path | None = None, corrected: bool = True
+    ) -> Self:
         """With layers that have shapes and no weights. It cannot be run."""
-        tokenization = Tokenization.load(folder, prompt)
+        tokenization = Tokenization.load(folder, prompt, adapter)
         model = load_outline(_model_class(folder), folder)
-        return cls(_able_to_answer(model, folder), tokenization)
+        return cls(_able_to_answer(model, folder), tokenization, corrected)
 
     def cap_image_tokens(self, most: int) -> None:
         """Qwen-VL's processor then shrinks any image that would have more, keeping its shape."""
@@ -78,6 +89,7 @@ class LoadedVlm:
 
     def processed(self, images: Any, text: str) -> Any:
         options = {"add_special_tokens": False} if self.tokenization.has_start(text) else {}
+        options |= self._untiled
         try:
             inputs = self.processor(images=images, text=[text], return_tensors="pt", **options)
         except (ValueError, TypeError, AttributeError, ImportError) as error:

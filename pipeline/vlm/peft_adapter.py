@@ -10,8 +10,13 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.model_files import ModelFiles
-from logitbank.pipeline.runtime.model_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from logitbank.pipeline.runtime.model_files import Location, ModelFiles
+from logitbank.pipeline.runtime.model_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    processor_files,
+    read_settings,
+)
 
 BASE = "base_model_name_or_path"
 # They say where the adapter came from, and move no score.
@@ -29,8 +34,6 @@ PAST_THE_TOWER = re.compile(r"\.(language_model|text_model|qformer|lm_head|model
 
 
 class PeftAdapter(ModelFiles):
-    config_file = ADAPTER_CONFIG
-
     def __post_init__(self) -> None:
         super().__post_init__()
         kind = self.config.get("peft_type")
@@ -48,8 +51,18 @@ class PeftAdapter(ModelFiles):
             )
 
     @staticmethod
+    def config_at(location: Location) -> dict[str, Any]:
+        return read_settings(location.folder / ADAPTER_CONFIG)
+
+    @staticmethod
     def listing(folder: Path) -> list[str]:
-        return [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+        return [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *processor_files(folder)]
+
+    @property
+    def processor_digests(self) -> dict[str, str]:
+        """Of the tokenizer, image processor and chat template that were saved with it."""
+        others = self.digests.keys() - {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+        return {name: self.digests[name] for name in sorted(others)}
 
     @property
     def settings(self) -> dict[str, Any]:

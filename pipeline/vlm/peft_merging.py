@@ -13,14 +13,12 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.layer_names import LayerNames, may_have_old_names
+from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.runtime.model_folder import ADAPTER_WEIGHTS
 from logitbank.pipeline.vlm.peft_adapter import PeftAdapter
-
-PREFIX = "base_model.model."
 
 
 def merge(model: Any, adapter: PeftAdapter) -> None:
@@ -39,12 +37,25 @@ def require_fit(outline: Any, adapter: PeftAdapter) -> None:
         _with_adapter(peft, outline, adapter, _shapes_in(file) if file.exists() else None)
 
 
+def was_misread(outline: Any, files: ModelFiles) -> bool:
+    """Whether taking an adapter's layer names for today's may give another model."""
+    if not may_have_old_names(files):
+        return False
+    if not isinstance(files, PeftAdapter):
+        return True
+    with _applying(files) as peft, torch.device("meta"):
+        names = LayerNames(outline, _shapes_in(files.fetch() / ADAPTER_WEIGHTS))
+        return names.update(_config(peft, files), files.name)
+
+
 def _with_adapter(
     peft: Any, model: Any, adapter: PeftAdapter, saved: dict[str, Tensor] | None
 ) -> Any:
     """peft only warns of weights that it skips, and of layers that it leaves untrained."""
-    weights = _renamed(saved or {}, model)
-    tuned = peft.PeftModel(model, _config(peft, adapter))
+    names, config = LayerNames(model, saved or {}), _config(peft, adapter)
+    names.update(config, adapter.name)
+    weights = {names.key_today(key): value for key, value in (saved or {}).items()}
+    tuned = peft.PeftModel(model, config)
     if saved is None:
         return tuned
     expected = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
@@ -74,24 +85,6 @@ def _config(peft: Any, adapter: PeftAdapter) -> Any:
                 f"{lacks} setting {name}, which {adapter.name} uses. Upgrade peft."
             )
     return kind(**settings)
-
-
-def _renamed(saved: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """Most VLMs' layers have had other names, and an adapter keeps those of its day."""
-    conversions = get_model_conversion_mapping(model)
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    layers = {name for name, layer in model.named_modules() if list(layer.parameters(False))}
-
-    def has_layer(key: str) -> bool:
-        parts = key.split(".")
-        return any(".".join(parts[:n]) in layers for n in range(len(parts)))
-
-    def today(key: str) -> str:
-        old = key.removeprefix(PREFIX)
-        new = rename_source_key(old, renamings, [])[0]
-        return PREFIX + new if has_layer(new) and not has_layer(old) else key
-
-    return {today(key): value for key, value in saved.items()}
 
 
 def _untie(peft: Any, model: Any) -> None:

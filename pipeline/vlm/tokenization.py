@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from jinja2 import TemplateError
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import Turn
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.runtime.model_folder import GENERATION_CONFIG
 from logitbank.pipeline.runtime.pretrained import load_config, load_processor
 
 
@@ -22,6 +24,8 @@ class Tokenization:
         self.has_encoder = bool(config.is_encoder_decoder or wraps_t5)
         # BLIP's answering model has a decoder of its own, but does not say so in its config.
         self.is_blip_vqa = config.architectures == ["BlipForQuestionAnswering"]
+        # PaliGemma's processor ends the prompt with a line break, and tokenizes an answer alone.
+        self._is_suffix = config.model_type == "paligemma" and not self.chats
         end = self.tokenizer.eos_token_id
         self._end = self.tokenizer.sep_token_id if end is None else end
         self.ends = {self._end, *(end_tokens if isinstance(end_tokens, list) else [end_tokens])}
@@ -31,12 +35,14 @@ class Tokenization:
         self._answers: dict[str, list[int]] = {}
 
     @classmethod
-    def load(cls, folder: Path, prompt: str) -> "Tokenization":
-        processor, ends = load_processor(folder), None
+    def load(cls, folder: Path, prompt: str, adapter: Path | None = None) -> "Tokenization":
+        """`adapter` is the folder of a peft adapter, whose files come before its base's."""
+        processor, ends = load_processor(folder, adapter), None
         if not (hasattr(processor, "tokenizer") and hasattr(processor, "image_processor")):
             raise LogitbankError(f"{folder} is not an image-text model. Choose another teacher.")
-        if (folder / "generation_config.json").exists():
-            ends = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+        for place in (folder, adapter):
+            if place and (place / GENERATION_CONFIG).exists():
+                ends = transformers.GenerationConfig.from_pretrained(place).eos_token_id
         return cls(processor, load_config(folder), prompt, ends)
 
     def prompt_text(self, question: str) -> str:
@@ -50,7 +56,7 @@ class Tokenization:
             {"role": turn.role, "content": [self._content(part) for part in turn.parts]}
             for turn in turns
         ]
-        return self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        return self._templated(messages, opens_reply=True)
 
     def has_start(self, text: str) -> bool:
         """A chat template may have written the start token already."""
@@ -75,7 +81,7 @@ class Tokenization:
         return self._answers[answer]
 
     def _reply(self, answer: str) -> list[int]:
-        if self.has_encoder or self.is_blip_vqa:
+        if self.has_encoder or self.is_blip_vqa or self._is_suffix:
             return [*self.tokens(answer), self._end]
         if not self.chats:
             prompt = self.prompt_text("?")
@@ -102,7 +108,16 @@ class Tokenization:
         turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
         if answer is not None:
             turns.append({"role": "assistant", "content": [{"type": "text", "text": answer}]})
-        return self.processor.apply_chat_template(turns, add_generation_prompt=answer is None)
+        return self._templated(turns, opens_reply=answer is None)
+
+    def _templated(self, messages: Sequence[Any], opens_reply: bool) -> str:
+        try:
+            return self.processor.apply_chat_template(messages, add_generation_prompt=opens_reply)
+        except (TemplateError, TypeError) as error:
+            raise LogitbankError(
+                f"The teacher's chat template cannot write a turn with an image ({error}). Save "
+                "the model, or its adapter, with the processor's template and not the tokenizer's."
+            ) from None
 
     def _content(self, part: str | Row) -> dict[str, str]:
         if isinstance(part, Row):

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import threading
+from fnmatch import fnmatch
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +15,7 @@ import torch
 import transformers
 from helpers import flip_bit
 from huggingface_hub.errors import RemoteEntryNotFoundError
+from projects import run
 from safetensors.torch import load_file, save_file
 
 from logitbank.cache.errors import LogitbankError
@@ -164,6 +168,85 @@ def test_a_hub_model_without_safetensors_is_not_taken_for_a_fault_of_the_network
     monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", absent)
     with pytest.raises(LogitbankError, match=r"has no model.safetensors.*save_pretrained"):
         hub.published_digest("lab/deit", "main", WEIGHTS)
+
+
+@pytest.fixture
+def gated_hub(monkeypatch):
+    """A hub that lists a model's files for anyone, and gives none, as it does for a gated model."""
+    said = "Access to model lab/locked is restricted. You must have access to it."
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_open, listed = self.path.startswith("/api/"), "config.json"
+            about = {"id": "lab/locked", "sha": 40 * "a", "siblings": [{"rfilename": listed}]}
+            tree = [{"type": "file", "path": listed, "size": 2, "oid": 40 * "b"}]
+            body = json.dumps(tree if "/tree/" in self.path else about).encode() if is_open else b""
+            self.send_response(200 if is_open else 401)
+            if not is_open:
+                self.send_header("X-Error-Code", "GatedRepo")
+                self.send_header("X-Error-Message", said)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
+        settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        for name, value in (settings | {"HF_HUB_CACHE": str(Path("hub").resolve())}).items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield
+        server.shutdown()
+
+
+@pytest.mark.parametrize("has_readme", [False, True])
+def test_a_gated_model_is_called_gated(gated_hub, has_readme):
+    if has_readme:
+        snapshot = Path("hub/models--lab--locked/snapshots", 40 * "a")
+        snapshot.mkdir(parents=True)
+        (snapshot / "README.md").touch()
+    for ask in (ModelFiles.find, lambda name: hub.published_digest(name, "main", WEIGHTS)):
+        with pytest.raises(LogitbankError, match=r"restricted.*It is gated: accept.*HF_TOKEN"):
+            ask("lab/locked")
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+@pytest.mark.parametrize(
+    ("file", "settings", "cause"),
+    [
+        ("config.json", {"architecture": "resnet18"}, "is a model of the library timm"),
+        ("config.json", {"model_type": "timm_wrapper"}, "is a model of the library timm"),
+        ("open_clip_config.json", {"model_cfg": {}}, "is a model of the library open_clip"),
+        ("config.json", {"layers": 3}, "has no model_type in its config.json"),
+    ],
+)
+def test_another_librarys_model_is_refused_as_that(
+    task, capsys, monkeypatch, file, settings, cause, on_hub
+):
+    (folder := Path("saved").resolve()).mkdir()
+    (folder / file).write_text(json.dumps(settings))
+
+    def download(name, revision, patterns):
+        assert any(fnmatch(file, pattern) for pattern in patterns)
+        return folder
+
+    monkeypatch.setattr(hub, "download", download)
+    for command, option in {"cache-features": "--encoder", "cache-llm": "--model"}.items():
+        assert run(command, task, option, "lab/saved" if on_hub else folder, "--out", "out") == 1
+        assert cause in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_model_that_is_saved_for_open_clip_as_well_is_loaded(model):
+    (model / "open_clip_config.json").write_text("{}")
+    assert ModelFiles.find(str(model)).config["model_type"] == "idefics3"
 
 
 def test_offline_the_cache_that_from_pretrained_filled_is_enough(model, monkeypatch, tmp_path):

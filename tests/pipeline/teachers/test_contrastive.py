@@ -9,24 +9,35 @@ import tiny_contrastive
 import torch
 import transformers
 from helpers import edit_rows
+from PIL import Image
 from projects import run
+from tiny_models import edge_rows
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
-from logitbank.pipeline.api import cache_llm, load_image, read_task
+from logitbank.pipeline.api import cache_llm, read_task
 from logitbank.pipeline.scoring.choosing import find_teacher
+from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveProcessor
 
 ANSWERS, PROMPT = ["yes", "left-top", "the hook is cutting"], "{question} It is {answer}."
 
 
-def by_transformers(name, rows, length=None):
-    """One forward pass of the whole model for each row and answer."""
+def by_transformers(name, rows, length=None, side=None, case=str):
+    """One forward pass of the whole model for each row and answer.
+
+    With `side`, an image is first made a square that the processor has no need to crop.
+    """
     model = transformers.AutoModel.from_pretrained(name).eval()
     processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
     padding = {"padding": "max_length", "max_length": length} if length else {}
 
     def logit(row, answer):
-        text = PROMPT.format(question=row.question, answer=answer)
-        inputs = processor(text=[text], images=[load_image(row)], return_tensors="pt", **padding)
+        text, image = (
+            case(PROMPT.format(question=row.question, answer=answer)),
+            Image.open(row.path),
+        )
+        image = image.resize((side, side), Image.Resampling.BICUBIC) if side else image
+        inputs = processor(text=[text], images=[image], return_tensors="pt", **padding)
         return model(**inputs).logits_per_image.item()
 
     with torch.no_grad():
@@ -35,9 +46,13 @@ def by_transformers(name, rows, length=None):
 
 @pytest.mark.parametrize("name", tiny_contrastive.NAMES)
 def test_it_agrees_with_the_models_own_forward_pass(task, name):
-    folder, rows = tiny_contrastive.save(name, Path(name)), read_task(task).rows[3:8]
+    folder = tiny_contrastive.save(name, Path(name))
+    rows = [*edge_rows(Path("edges")), *read_task(task).rows[3:8]]
     store = cache_llm(rows, ANSWERS, folder, "s.zarr", prompt=PROMPT)
-    expected = by_transformers(folder, rows, 80 if name.startswith("siglip") else None)
+    options = {"length": 80} if name.startswith("siglip") else {"side": 32}
+    case = str.lower if name.startswith("siglip2") else str
+    expected = by_transformers(folder, rows, case=case, **options)
+    assert min(np.abs(expected[n] - expected[0]).max() for n in (1, 2)) > 0.01
     np.testing.assert_allclose(store.read([row.key for row in rows]), expected, atol=2e-3)
     assert store.quantity == "logits" and expected.std() > 0.02
 
@@ -49,6 +64,23 @@ def test_real_siglip_agrees_with_transformers(task):
     store = cache_llm(rows, ANSWERS, name, "s.zarr", prompt=PROMPT)
     expected = by_transformers(name, rows, 64)
     np.testing.assert_allclose(store.read([row.key for row in rows]), expected, atol=2e-3)
+
+
+@pytest.mark.network
+def test_real_siglip_2_gets_the_tokens_that_transformers_own_class_for_it_gives():
+    spec = find_teacher("google/siglip2-base-patch16-224")
+    folder = spec.files.fetch(weights=False)
+    tokenizer = transformers.Siglip2Tokenizer.from_pretrained(folder)
+    expected = tokenizer(["Is it the CT? Yes"], padding="max_length", max_length=64).input_ids
+    found = ContrastiveProcessor(folder).tokens([spec.text("Is it the CT?", "Yes")])
+    assert found.input_ids.tolist() == expected
+
+
+def test_an_answer_that_the_tokenizer_cannot_write_is_refused(task):
+    spec, rows = find_teacher(tiny_contrastive.save("siglip2", Path("m"))), read_task(task).rows
+    for use in (spec.check, spec.load().score):
+        with pytest.raises(LogitbankError, match="no token for part of the answer '腎臓'"):
+            use(rows[:1], ["yes", "腎臓"])
 
 
 def test_each_image_and_each_text_is_encoded_once(task):

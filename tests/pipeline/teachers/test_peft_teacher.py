@@ -14,6 +14,8 @@ import transformers
 from PIL import Image
 from projects import run
 from safetensors.torch import load_file, save_file
+from tiny_models import CHAT
+from tokenizers import normalizers
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest, file_digest
@@ -137,6 +139,149 @@ def test_the_layers_may_have_the_names_of_an_older_transformers(tuned, rows):
     np.testing.assert_array_equal(VlmSpec.find(tuned).load().score(rows, ANSWERS), expected)
 
 
+def rename_weights(*changes):
+    def older(key):
+        for new, old in changes:
+            key = key.replace(new, old)
+        return key
+
+    edit_weights(lambda saved: {older(key): value for key, value in saved.items()})
+
+
+def scores_by_peft(model, processor, rows, prompt="user:<image> {}</s>\nassistant:", **options):
+    """V of `left`, by transformers' own loss, for a model that ends a turn with `</s>`."""
+    text = prompt.format(f"Question: {rows[0].question} Short answer:")
+    image = Image.open(rows[0].path).resize((32, 32), Image.Resampling.BICUBIC)
+    inputs = processor(images=[image], text=[text + " left</s>"], return_tensors="pt", **options)
+    count = len(processor.tokenizer(" left</s>").input_ids)
+    labels = inputs.input_ids.clone()
+    labels[:, :-count] = -100
+    with torch.inference_mode():
+        return count * model(**inputs, labels=labels).loss.item()
+
+
+def our_score(rows):
+    spec = VlmSpec.find("tuned")
+    spec.check(rows, ["left"])
+    return pytest.approx(spec.load().score(rows[:1], ["left"]).item(), abs=TOLERANCE)
+
+
+def processor_in(folder):
+    return transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+
+
+OLDEST = [
+    ("model.model.language_model.", "model.language_model.model."),
+    ("model.model.vision_tower.", "model.vision_tower.vision_model."),
+    ("model.model.multi_modal", "model.multi_modal"),
+    ("model.lm_head", "model.language_model.lm_head"),
+]
+LATER = [("model.vision_tower.", "model.vision_tower.vision_model.")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "renamed", "old_settings"),
+    [
+        (
+            {"target_modules": r"model\.language_model.*\.[qv]_proj"},
+            OLDEST,
+            {"target_modules": r"^(language_model).*\.(q_proj|v_proj)$"},
+        ),
+        (
+            {"alpha_pattern": {"language_model.layers.0.*": 64, "v_proj": 1}},
+            OLDEST,
+            {"alpha_pattern": {"language_model.model.layers.0.*": 64, "v_proj": 1}},
+        ),
+        (
+            {"rank_pattern": {"language_model.layers.1.self_attn.q_proj": 3}},
+            OLDEST,
+            {"rank_pattern": {"^language_model.model.layers.1.self_attn.q_proj": 3}},
+        ),
+        (
+            {"exclude_modules": ".*vision_tower.*", "modules_to_save": ["lm_head"]},
+            OLDEST,
+            {"exclude_modules": "vision_tower.*", "modules_to_save": ["language_model.lm_head"]},
+        ),
+        (
+            {"alpha_pattern": {"vision_tower.*": 64}},
+            LATER,
+            {"alpha_pattern": {"^model.vision_tower.vision_model.*": 64}},
+        ),
+        ({"exclude_modules": ".*vision_tower.*"}, [], {"exclude_modules": ".*vision_model.*"}),
+    ],
+)
+def test_its_config_may_have_older_names_too(model_folder, rows, settings, renamed, old_settings):
+    base = model_folder("llava")
+    expected = scores_by_peft(tune(base, lora(**settings)), processor_in(base), rows)
+    rename_weights(*renamed)
+    edit(**old_settings)
+    assert our_score(rows) == expected
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("name", ["qwen2-vl", "gemma3"])
+def test_old_names_are_known_for_other_families(model_folder, rows, name):
+    today = {"alpha_pattern": {"language_model.layers.0.*": 64}, "modules_to_save": ["lm_head"]}
+    tune(model_folder(name), lora(target_modules=".*language_model.*[qv]_proj", **today))
+    expected = VlmSpec.find("tuned").load().score(rows, ANSWERS)
+    layers, head = "language_model.model.layers", "language_model.lm_head"
+    if name == "qwen2-vl":
+        layers, head = "model.layers", "lm_head"
+    rename_weights(("model.language_model.layers", layers), ("lm_head", head))
+    old = {"alpha_pattern": {f"{layers}.0.*": 64}, "modules_to_save": [head]}
+    edit(target_modules=f"{layers}.*[qv]_proj", **old)
+    np.testing.assert_array_equal(VlmSpec.find("tuned").load().score(rows, ANSWERS), expected)
+
+
+def test_beside_full_weights_a_pattern_that_would_be_skipped_is_refused(tuned):
+    shutil.copytree(peft_base(tuned), tuned, dirs_exist_ok=True)
+    edit(alpha_pattern={"language_model.model.layers.0.*": 64})
+    with pytest.raises(LogitbankError, match=r"alpha_pattern of .* matches no layer"):
+        VlmSpec.find(tuned).load()
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "chat_template.json"])
+def test_its_chat_template_comes_before_its_bases(model_folder, rows, file):
+    base = shutil.copytree(model_folder("llava"), Path("base").resolve())
+    model, processor = tune(base, lora()), processor_in(base)
+    if file.endswith("jinja"):
+        # Of the two files, transformers reads this one.
+        (base / "chat_template.jinja").unlink()
+        (base / "chat_template.json").write_text(json.dumps({"chat_template": CHAT}))
+    before, template = fingerprint(), "Be brief. " + CHAT
+    content = template if file.endswith("jinja") else json.dumps({"chat_template": template})
+    Path("tuned", file).write_text(content)
+    prompt = "Be brief. user:<image> {}</s>\nassistant:"
+    assert our_score(rows) == scores_by_peft(model, processor, rows, prompt)
+    assert fingerprint() != before
+
+
+def test_its_image_processor_and_tokenizer_come_before_its_bases(model_folder, rows):
+    base = model_folder("llava")
+    model = tune(base, lora(target_modules=".*language_model.*q_proj"))
+    processor, tower = processor_in(base), VlmSpec.find("tuned").vision_fingerprint
+    processor.image_processor.image_mean = [0.1, 0.9, 0.1]
+    processor.tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    for part in (processor.image_processor, processor.tokenizer):
+        part.save_pretrained("tuned")
+    assert our_score(rows) == scores_by_peft(model, processor, rows)
+    assert VlmSpec.find("tuned").vision_fingerprint != tower
+
+
+def test_copies_of_its_bases_files_and_a_trainers_settings_change_no_fingerprint(tuned):
+    before = fingerprint()
+    for name in ("tokenizer.json", "processor_config.json", "chat_template.jinja"):
+        shutil.copy(Path(peft_base(tuned), name), tuned)
+    Path(tuned, "training_config.json").write_text("{}")
+    assert fingerprint() == before
+
+
+def test_a_template_for_text_alone_is_refused(tuned, rows):
+    Path(tuned, "chat_template.jinja").write_text("{{ 'USER: ' + messages[0].content }}")
+    with pytest.raises(LogitbankError, match="chat template cannot write a turn with an image"):
+        VlmSpec.find(tuned).check(rows, ANSWERS)
+
+
 def test_it_shares_its_bases_vision_tower_only_if_it_has_no_weights_for_that(tuned):
     base = VlmSpec.find(peft_base(tuned)).vision_fingerprint
     assert VlmSpec.find(tuned).vision_fingerprint != base
@@ -218,6 +363,8 @@ def test_some_are_refused_on_sight(tuned, spoil, reason):
         (lambda: edit(target_modules=["q_proj"]), "would be skipped"),
         (lambda: edit(target_modules=[*ATTENTION, "k_proj"]), "lacks 8 of the weights"),
         (lambda: edit(target_modules=["query"]), "not found in the base model"),
+        (lambda: edit(alpha_pattern={"layers.7.*": 4}), r"'layers.7.\*' in the alpha_pattern"),
+        (lambda: edit(rank_pattern={"k_proj": 4}), "'k_proj' in the rank_pattern of"),
         (lambda: edit(r=3), "size mismatch"),
         (lambda: edit(peft_type="LORA9"), "has no adapter LORA9"),
         (lambda: edit(use_later=True, use_never=None), "has no setting use_later"),

@@ -27,7 +27,7 @@ ANSWERS = ["left", "left-top", "left-top corner", "no", "Tissue_Manipulation", "
 DECODERS = ["idefics3", "smolvlm2", "gemma3", "llava", "qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
 FAST = [*DECODERS, "instructblip", "instructblip-tied", "instructblip-flan"]
 GENERAL = [
-    *("llava-mistral", "llava-onevision", "internvl", "paligemma"),
+    *("llava-mistral", "llava-next", "llava-onevision", "internvl", "paligemma"),
     *("instructblip-llama", "instructblip-vicuna"),
 ]
 PLAIN = ["blip-vqa", "git"]
