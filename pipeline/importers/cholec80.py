@@ -28,16 +28,16 @@ def read(root: Path) -> Source:
     features = by_name(published, lambda path: f"{path.parents[3].name}/{path.stem}")
     frames = []
     for name, file in files.items():
-        video, number = name.split("/")
         with parsing(file):
-            if int(number) % FRAME_STRIDE:
+            if int(name.partition("/")[2]) % FRAME_STRIDE:
                 images.pop(name, None)
                 continue
         pairs = [Pair(question, answer) for question, answer in read_fields(file, 2)]
-        split = "test" if number_in(file.parent) in TEST_VIDEOS else "train"
-        frames.append(
-            Frame(name, pairs, split, f"cholec80/{video}", images.get(name), features.get(name))
-        )
+        video = number_in(file.parent)
+        split = "test" if video in TEST_VIDEOS else "train"
+        # CholecT50 and SSG-VQA have many of these videos, under this name.
+        group = f"VID{video:02d}"
+        frames.append(Frame(name, pairs, split, group, images.get(name), features.get(name)))
     skipped = len(files) - len(frames)
     notes = [f"Left out, as published: {skipped:,} frames whose number does not divide by 100."]
     return Source(

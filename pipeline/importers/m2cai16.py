@@ -21,10 +21,15 @@ def read(root: Path, chance: random.Random | None = None, test_video: str = "v10
         if file.name.startswith(VIDEOS):
             with parsing(file):
                 pairs = _pairs(_tools_in(ElementTree.parse(file).getroot()), chance)
-            frames.append(Frame(file.stem, pairs, "", file.stem[:3], images.get(file.stem)))
+            # Its v01 is not CholecT50's VID01.
+            video = f"m2cai16/{file.stem[:3]}"
+            frames.append(Frame(file.stem, pairs, "", video, images.get(file.stem)))
     note = f"Only the videos {', '.join(VIDEOS)} are read: the others are in CholecT50 too."
     return Source(
-        split_by_video(frames, test_video), ours, [note], image_path="JPEGImages/{}.jpg".format
+        split_by_video(frames, f"m2cai16/{test_video}"),
+        ours,
+        [note],
+        image_path="JPEGImages/{}.jpg".format,
     )
 
 

@@ -191,6 +191,9 @@ def test_ssg_vqa_is_read_from_each_files_third_line():
     assert [row.type for row in rows[:3]] == ["", "count", ""]
     found = [(row.group, row.split) for row in rows[::3]]
     assert found == [("VID01", "val"), ("VID02", "test"), ("VID04", "train")]
+    lay({"Classification/4/0_QA.txt": "Phase?|preparation", "cropped_image/4/0.png": 3}, "other")
+    imported("cholec80", "other")
+    assert read_task("task").rows[0].group == rows[-1].group
 
 
 @pytest.mark.parametrize(
