@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Self
@@ -35,8 +35,11 @@ class Artifact(ABC):
         """Each damaged file, beyond its description."""
 
     @abstractmethod
-    def add_to(self, bank: Bank, origin: str) -> None:
-        """Give the bank whatever it lacks of this. `origin` says which rows it was made from."""
+    def add_to(self, bank: Bank, origin: str, only: Collection[str] | None = None) -> None:
+        """Give the bank whatever it lacks of this. `origin` says which rows it was made from.
+
+        If some may be another task's, `only` has the keys of those that are of this origin.
+        """
 
     def verify(self) -> None:
         if problem := next(self.problems(), None):
@@ -56,11 +59,13 @@ class Artifact(ABC):
         return found
 
     @classmethod
-    def adopt(cls, path: Path, bank: Bank, origin: str = "") -> None:
+    def adopt(
+        cls, path: Path, bank: Bank, origin: str = "", only: Collection[str] | None = None
+    ) -> None:
         """Bank what is whole at `path`. It may have come from another machine."""
         if bank.writable and cls.is_at(path):
             with suppress(DamageError):
-                cls(path).add_to(bank, origin)
+                cls(path).add_to(bank, origin, only)
 
     @classmethod
     def require_room(cls, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,11 +87,12 @@ class Features(Artifact):
         """Opening it has checked all of it."""
         return iter(())
 
-    def add_to(self, bank: Bank, origin: str) -> None:
-        partition = bank.partition(self.fingerprint)
-        partition.adopt(self.keys, LABELS, self.chunks(), origin, self.software)
-        if self.text:
-            keys, values = list(self.questions), np.stack(list(self.questions.values()))
+    def add_to(self, bank: Bank, origin: str, only: Collection[str] | None = None) -> None:
+        if keys := [key for key in self.keys if only is None or key in only]:
+            partition = bank.partition(self.fingerprint)
+            partition.adopt(keys, LABELS, self.chunks(), origin, self.software)
+        if keys := [key for key in self.questions if only is None or key in only]:
+            values = np.stack([self.questions[key] for key in keys])
             chunks, partition = [(keys, values[:, None])], bank.partition(self.text["fingerprint"])
             partition.adopt(keys, QUESTION_LABELS, chunks, origin, self.software)
 

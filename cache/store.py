@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -94,13 +94,16 @@ class Store(Artifact):
     def problems(self) -> Iterator[DamageError]:
         return damaged_files(self.path, self._files)
 
-    def add_to(self, bank: Bank, origin: str) -> None:
+    def add_to(self, bank: Bank, origin: str, only: Collection[str] | None = None) -> None:
+        places = np.flatnonzero([only is None or key in only for key in self.keys])
+        if not (keys := [self.keys[n] for n in places]):
+            return
         partition = bank.partition(self.fingerprint)
         keep_token_counts(self.tokens, partition)
         if not self.shortlist:
-            partition.adopt(self.keys, self.labels, self.whole_chunks(), origin, self.software)
+            partition.adopt(keys, self.labels, self.whole_chunks(), origin, self.software)
             return
-        cells, width = self.sparse(), len(self.labels)
+        cells, width = self.sparse()[places], len(self.labels)
 
         def candidates(rows: Positions) -> Mask:
             own = cells[rows]
@@ -108,7 +111,7 @@ class Store(Artifact):
 
         has_candidates = "candidates" in self.shortlist
         wanted = Shortlist(self.shortlist.get("top"), candidates if has_candidates else None)
-        partition.adopt(self.keys, self.labels, [(self.keys, cells)], origin, self.software, wanted)
+        partition.adopt(keys, self.labels, [(keys, cells)], origin, self.software, wanted)
 
     def cell_count(self) -> int:
         return self.sparse().size if self.shortlist else len(self.keys) * len(self.labels)

@@ -1,7 +1,7 @@
 """A trained model on disk: safetensors, and a JSON file that describes and checksums them."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -66,7 +66,7 @@ class TrainedModel(Artifact):
     def problems(self) -> Iterator[DamageError]:
         return damaged_files(self.folder, self.files)
 
-    def add_to(self, bank: Bank, origin: str) -> None:
+    def add_to(self, bank: Bank, origin: str, only: Collection[str] | None = None) -> None:
         if not self.whole(bank.run(self.run)):
             self.copy_to(bank.run(self.run))
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from logitbank.cache.artifact import Artifact
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features, QuestionCells, write_features
@@ -33,6 +34,11 @@ NOTE_VERSION = 1
 log = logging.getLogger(__name__)
 
 
+def adopt_rows(kind: type[Artifact], path: Path, rows: Sequence[Row], bank: Bank) -> None:
+    """Bank what the output at `path` has of these rows. Its others may be another task's."""
+    kind.adopt(path, bank, origin_of(rows), {key for row in rows for key in row.bank_keys})
+
+
 def cache_scores(
     wanted: TeacherPass,
     out: Path,
@@ -49,7 +55,7 @@ def cache_scores(
     bank.compact(bank.partition(wanted.fingerprint))
     if _is_current(out, note, request) and not (cells := wanted.banked(bank)).misses():
         return wanted.hits(cells)
-    Store.adopt(out, bank, origin_of(rows))
+    adopt_rows(Store, out, rows, bank)
     if isinstance(spec, OwnSpec) and wanted.banked(bank).misses():
         spec.check(rows, labels)
     tokens = _token_counts(spec, labels, bank) if isinstance(spec, VlmSpec) else {}
@@ -77,7 +83,7 @@ def cache_features(
 ) -> HitCounts:
     """Write the features of the rows' images, and any `questions`, to the HDF5 file `out`."""
     Features.require_room(out)
-    Features.adopt(out, bank, origin_of(rows))
+    adopt_rows(Features, out, rows, bank)
     wanted = TeacherPass.of_images(spec, rows)
     cells, hits = fill(wanted, bank, workers)
     write_features(out, cells, spec.description, wanted.fingerprint, questions)

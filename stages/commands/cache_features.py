@@ -41,7 +41,7 @@ def cache_features(
         raise BadParameter("Give TASK and --out, or --step.")
     from logitbank.cache.bank import Bank
     from logitbank.cache.features import Features
-    from logitbank.pipeline.data.task import origin_of, read_task, require_images
+    from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.runtime.workers import Workers
     from logitbank.pipeline.scoring import publishing
     from logitbank.pipeline.teachers.encoder import EncoderSpec
@@ -54,7 +54,7 @@ def cache_features(
     with Workers(workers or 1, scheduler) as pool:
         if text_encoder:
             Features.require_room(out)
-            Features.adopt(out, opened, origin_of(rows))
+            publishing.adopt_rows(Features, out, rows, opened)
             text_spec = TextEncoderSpec.find(text_encoder, opened)
             questions = publishing.encode_questions(text_spec, rows, opened, pool)
         log.info("%s: %s", out, publishing.cache_features(spec, rows, out, opened, pool, questions))

@@ -9,6 +9,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
+from logitbank.cache.bank import project_home
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import keep_only, read_versioned, write_versioned
 from logitbank.pipeline.data.prepared import Prepared
@@ -19,6 +20,7 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.training.transfer import transfer_rows
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import IMAGE_LIST, WORK
+from logitbank.stages.project.provenance import Provenance
 from logitbank.stages.project.stage import Stage
 
 # Of images.json, teacher.json, transfer.json, weights.json and evaluation.json.
@@ -162,12 +164,14 @@ class Step:
         write_versioned(folder / IMAGE_LIST, made_from, FORMAT_VERSION)
 
     def origin_of_output(self, folder: Path, split: str) -> str:
-        """It may hold another task's rows, if the tasks have been reordered."""
+        """It may hold another task's rows, if the tasks have been reordered or replaced."""
         with suppress(DamageError):
             name = read_versioned(folder / IMAGE_LIST, FORMAT_VERSION)["task"]
             for task in self.project.params.tasks:
                 if task.name == name:
                     return origin(self.project.folder_of(task), split)
+            if folders := Provenance.of(project_home()).folders.get(name):
+                return origin(Path(folders[-1]), split)
         return origin(self.task_folder, split)
 
     def weights(self, method: str, seed: int) -> dict[str, Any]:
