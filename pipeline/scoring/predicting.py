@@ -1,16 +1,22 @@
 """A trained student's answers for many rows, from features that go through the bank."""
 
+import logging
+import math
+import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
 import torch
 
-from logitbank.cache.bank import Bank
+from logitbank.cache.bank import Bank, default_bank, is_bank
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.files import scratch_in
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.students.base import Student
@@ -19,6 +25,38 @@ from logitbank.pipeline.students.loading import logits_of
 
 # After these comes `p(ANSWER)` for each of the student's answers.
 COLUMNS = ("image", "question", "answer", "prediction", "probability")
+log = logging.getLogger(__name__)
+
+
+def rows_to_answer(task: Task, split: str) -> list[Row]:
+    """The rows of a split. Those of `all` include each unlabelled frame that has a question."""
+    if split != "all":
+        return task.split(split)
+    frames = [*task.unlabelled, *task.left_out]
+    if unasked := [frame for frame in frames if not frame.question]:
+        log.warning(
+            "Warning: %s of the unlabelled frames, such as %s, have no question, and so get no "
+            "answer. Give them one in the column `question`",
+            f"{len(unasked):,}",
+            unasked[0].image,
+        )
+    if not (rows := [*task.rows, *(frame for frame in frames if frame.question)]):
+        raise LogitbankError(f"No row of {task.folder} has a question.")
+    # Frames from unlabelled.csv have no line in the main table, and come last.
+    return sorted(rows, key=lambda row: row.line or math.inf)
+
+
+@contextmanager
+def bank_for_predicting(given: Path | str | None) -> Iterator[Bank]:
+    """The bank that is named, or the usual one if it exists, or else one that is not kept.
+
+    Nobody who only asks for answers expects the images' features to stay in the current folder.
+    """
+    if given or os.environ.get("LOGITBANK_BANK") or is_bank(default_bank()):
+        yield Bank(given)
+    else:
+        with scratch_in(Path(tempfile.gettempdir()), "logitbank") as scratch:
+            yield Bank(scratch / "bank")
 
 
 def predict(
@@ -29,6 +67,8 @@ def predict(
     workers: Workers | None = None,
 ) -> pd.DataFrame:
     """A line for each row, in their order. `student` is the checkpoint's, loaded."""
+    if unasked := [row for row in rows if not row.question]:
+        raise LogitbankError(f"The frame {unasked[0].image} has no question to answer.")
     # In the bank, where `retire` finds what a killed run has left.
     with scratch_in(
         bank.root if bank.writable else Path(tempfile.gettempdir()), "predict"

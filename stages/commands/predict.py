@@ -23,7 +23,6 @@ def predict(
     bank: options.BankFolder = None,
 ) -> None:
     """Write a student's answer and probabilities for every row of a task."""
-    from logitbank.cache.bank import Bank
     from logitbank.cache.files import require_replaceable, write_bytes
     from logitbank.pipeline.data.task import read_task
     from logitbank.pipeline.report.table import csv_text
@@ -38,9 +37,9 @@ def predict(
     if out.is_dir():
         raise LogitbankError(f"{out} is a folder. Name a file, such as {out / 'answers.csv'}.")
     trained = Checkpoint.with_code(checkpoint, code)
-    student, opened = load_student(trained), Bank(bank)
-    rows = read_task(task, opened, needs_answers=False).split(split)
-    with Workers(workers or 1, scheduler) as pool:
+    student = load_student(trained)
+    with predicting.bank_for_predicting(bank) as opened, Workers(workers or 1, scheduler) as pool:
+        rows = predicting.rows_to_answer(read_task(task, opened, needs_answers=False), split)
         table = predicting.predict(trained, student, rows, opened, pool)
     keep_table_out_of_git(out)
     write_bytes(out, csv_text(table).encode())
