@@ -3,7 +3,9 @@
 import logging
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -84,6 +86,22 @@ PANELS: dict[str, list[Callable[..., None]]] = {
     "Speed": [plan.plan, bench.bench],
 }
 
+
+def _watched(command: Callable[..., None]) -> Callable[..., None]:
+    """Whatever a command makes from a task that it is given, `retire` must be able to find."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        if not isinstance(arguments.get("task"), Path):
+            return command(**arguments)
+        from logitbank.stages.project.by_hand import watching
+
+        with watching(arguments):
+            return command(**arguments)
+
+    return run
+
+
 app = typer.Typer(
     help="Score each teacher once, and train any number of students from the scores.",
     no_args_is_help=True,
@@ -92,7 +110,8 @@ app = typer.Typer(
 )
 for panel, commands in PANELS.items():
     for command in commands:
-        app.command(command.__name__.strip("_").replace("_", "-"), rich_help_panel=panel)(command)
+        name = command.__name__.strip("_").replace("_", "-")
+        app.command(name, rich_help_panel=panel)(_watched(command))
 
 
 def _show_version(asked: bool) -> None:

@@ -10,6 +10,7 @@ from logitbank.pipeline.settings import checked
 from logitbank.stages.continual import graph
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.rollback import require_retirements_stand
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import load_yaml
 from logitbank.stages.project.project import Project
@@ -27,6 +28,7 @@ def read_project(
     document = load_yaml(root / PARAMS)
     if not (isinstance(document, dict) and "kind" in document):
         params = checked(ContinualParams, document)
+        require_retirements_stand(params, root)
         return ContinualProject(params, graph.stages, root, bank, workers)
     from logitbank.stages.lvlm.graph import stages
     from logitbank.stages.lvlm.params import LvlmParams
@@ -44,7 +46,10 @@ def open_project(
 
 
 def open_continual(bank: Path | None = None, workers: Workers | None = None) -> ContinualProject:
-    project = open_project(bank=bank, workers=workers)
+    return as_continual(open_project(bank=bank, workers=workers))
+
+
+def as_continual(project: Project[Any]) -> ContinualProject:
     if not isinstance(project, ContinualProject):
         raise LogitbankError(
             "This is an `lvlm` project, and that command is for continual learning. "

@@ -61,8 +61,10 @@ def _converse(
     verbatim: bool,
     as_json: bool,
 ) -> None:
+    from logitbank.pipeline.data.task import origin
     from logitbank.pipeline.lvlm import pictures
     from logitbank.pipeline.lvlm.chat import Chat
+    from logitbank.stages.project.by_hand import note_output
 
     if picture:
         pictures.require_room(picture)
@@ -73,6 +75,8 @@ def _converse(
         if picture and said.box:
             boxes.append((said.box, pictures.PREDICTED, str(number)))
             pictures.save_picture(pictures.with_boxes(chat.image, boxes), picture)
+            # Any folder above the image may be a task.
+            note_output(picture, [origin(top, "all") for top in image.resolve().parents], [image])
             lines.append(f"  box {number} in {picture}: {', '.join(map(str, said.box))}")
         record = asdict(said) | {"picture": str(picture) if picture else None}
         print(json.dumps(record) if as_json else "\n".join(lines), flush=True)

@@ -19,7 +19,7 @@ def explain(
 ) -> None:
     """Draw one row's image, and the logits of each teacher, their mix and the student."""
     from logitbank.pipeline.data.images import load_image
-    from logitbank.pipeline.data.task import require_images
+    from logitbank.pipeline.data.task import origin_of, require_images
     from logitbank.pipeline.report import explanation
     from logitbank.pipeline.report.results import SYNTHETIC
     from logitbank.pipeline.report.table import Table
@@ -27,6 +27,7 @@ def explain(
     from logitbank.stages.continual.explaining import logits_on
     from logitbank.stages.continual.step import Step as ProjectStep
     from logitbank.stages.kinds import open_continual
+    from logitbank.stages.project.by_hand import note_output
 
     project = open_continual()
     # It needs what that stage needs.
@@ -44,6 +45,7 @@ def explain(
         raise LogitbankError(f"{out} must end in .png, .pdf or .svg.")
     table = explanation.leading_answers(logits_on(asked, here, method, seed), asked.answer)
     explanation.draw_explanation(table, asked, load_image(asked), note and f"\n{note}", str(out))
+    note_output(out, [origin_of([asked])])
     title = f"{asked.image}: {asked.question} True answer: {asked.answer}"
     print_table(Table("", title, note, ["answer", *table], list(table.itertuples())))
     print(f"Drew {out}")

@@ -101,7 +101,8 @@ def require_freezable(step: Step) -> None:
         )
 
 
-def freeze(step: Step, extent: str) -> None:
+def freeze(step: Step, extent: str) -> ContinualProject:
+    """Returns the project as params.yaml now has it."""
     from logitbank.stages.project import dvc_cache
 
     project, last = step.project, last_frozen(step)
@@ -111,7 +112,8 @@ def freeze(step: Step, extent: str) -> None:
     document = load_yaml(PARAMS)
     document["tasks"][step.number - 1]["retired"] = extent
     save_yaml(PARAMS, document)
-    write_graph(project.with_params(checked(ContinualParams, document)))
+    write_graph(frozen := project.with_params(checked(ContinualParams, document)))
+    return frozen
 
 
 def keep_second_copies(stages: Iterable[Stage]) -> None:

@@ -21,7 +21,8 @@ def read_frozen(root: Path) -> dict[str, Any]:
     if not (root / FROZEN).exists():
         raise LogitbankError(
             f"A task is retired, and {root / FROZEN} is missing. Nothing can make it again: "
-            "restore it from Git or from a backup."
+            "restore it from Git or from a backup. Where the task was retired, `logitbank retire` "
+            "for it puts a copy back."
         )
     return read_versioned(root / FROZEN, FORMAT_VERSION)
 

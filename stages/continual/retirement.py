@@ -1,121 +1,54 @@
-"""Letting a task's data go, and making sure that it has gone."""
+"""Letting a task's data go, making sure that it has gone, and recording that it has."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-from logitbank.cache.bank import Bank, is_bank
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import abandoned_in, read_sealed, remove, write_sealed
-from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.task import origin
-from logitbank.stages.continual import freezing
-from logitbank.stages.continual.step import RETIRED_SPLITS, Step, steps_of
-from logitbank.stages.continual.task_keys import buffered_images, known_keys, live_keys
-from logitbank.stages.continual.traces import Trace
-from logitbank.stages.project import dvc_cache, git
-from logitbank.stages.project.layout import PROVENANCE, RESULTS, RETIRING, WORK
+from logitbank.cache.files import read_versioned, remove, size_of, write_sealed, write_versioned
+from logitbank.cache.software import software
+from logitbank.stages.continual import freezing, rollback
+from logitbank.stages.continual.remains import FORMAT_VERSION, Remains
+from logitbank.stages.project import dvc_cache
+from logitbank.stages.project.layout import RETIREMENTS, RETIRING
 from logitbank.stages.project.provenance import Provenance
 
-FORMAT_VERSION = 1
+RECORD_VERSION = 1
+STUDENTS_REMEMBER = (
+    "The students are not anonymous. In a measurement on other data, a kept student told its 100 "
+    "training images from 100 others with an AUC of 0.94 to 0.998, `ft` included. Guard them as "
+    "you would the images."
+)
 
 
-class Retirement:
-    """Of some splits of one task. Nothing changes before `carry_out`.
+class Retirement(Remains):
+    """Nothing changes before `carry_out`.
 
     That starts by writing down what is to go, so that another attempt can finish it.
     """
 
-    def __init__(
-        self,
-        step: Step,
-        held_out: bool,
-        left: Sequence[Path],
-        rows_of_others: Callable[[Bank], Iterable[Row]],
-    ) -> None:
-        """`left` has the banks and repositories that the user answers for."""
-        self.step, self._rows_of_others, bank = step, rows_of_others, step.project.bank
-        self._begun = read_sealed(RETIRING, FORMAT_VERSION) if RETIRING.exists() else {}
-        if self._begun.get("task", step.task.name) != step.task.name:
-            raise unfinished_retirement(self._begun["task"])
-        self.held_out = held_out or step.task.retired == "all" or bool(self._begun.get("held_out"))
-        self._extent = "all" if self.held_out else "training"
-        self._splits = RETIRED_SPLITS[self._extent]
-        # The identities of the banks that an earlier attempt has cleaned.
-        self._cleaned: list[str | None] = self._begun.get("cleaned", [])
-        self._provenance, self._left = Provenance.of(Path()), {path.resolve() for path in left}
-        self.banks = [
-            bank if Path(path).resolve() == bank.root else Bank(path)
-            for path in self._provenance.banks
-            if is_bank(Path(path))
-        ]
-        freezing.require_freezable(step)
-        self._cache = dvc_cache.DvcCache()
-        self._places = self._provenance.places(step.task.name, step.task.path)
+    def require_ready(self, buffers_go: bool = False) -> None:
+        """`buffers_go` says that the methods which keep rows will be taken out first."""
+        if self.begun.get("task", self.name) != self.name:
+            raise unfinished_retirement(self.begun["task"])
+        freezing.require_freezable(self.step)
         self._require_idle()
-        going = [step.folder / split for split in self._splits]
-        for out in (out for stage in freezing.frozen_with(step) for out in stage.outs()):
-            if out.exists() and not any(map(out.is_relative_to, going)) and self.trace.is_in(out):
-                raise LogitbankError(
-                    f"{out} keeps rows of {step.task.name}. Take the method that keeps them out of "
-                    "`methods` in params.yaml, and run `dvc repro` first."
-                )
-
-    @cached_property
-    def trace(self) -> Trace:
-        origins = {origin(Path(f), split) for f in self._places for split in (*self._splits, "all")}
-        origins.update(self._begun.get("origins", ()))
-        keys = {*self._begun.get("keys", ()), *known_keys(self.step, self._splits, self._cache)}
-        if self.step.task.retired:
-            keys.update(buffered_images(self.step, self._cache, self.banks))
-        live = set(live_keys(self.step, self._splits))
-        # Another project may have had other images in a folder where this task once was.
-        for row in (row for bank in self.banks for row in self._rows_of_others(bank)):
-            if row.image_key not in keys:
-                live.update(row.bank_keys)
-        start = Trace(frozenset(origins), frozenset(keys), frozenset(live))
-        return start.followed_through(self.banks)
-
-    def files(self) -> list[Path]:
-        """In the banks and in the project, but for DVC's cache."""
-        found = [path for bank in self.banks for path in self.trace.files_in(bank)]
-        found += [*dvc_cache.experiment_copies(), *self._files_in_project()]
-        return [path for path in dict.fromkeys(found) if path.exists()]
-
-    def cached_files(self) -> list[Path]:
-        cache, going = self._cache, []
-        own_folders = [(self.step.folder / split).resolve() for split in self._splits]
-        for output in cache.outputs:
-            at = output.current_at
-            stays = at and not any(map(at.is_relative_to, own_folders))
-            is_named = cache.is_of(output, self.step.task.name, self._splits)
-            if (is_named and not stays) or not self.trace.keys.isdisjoint(output.images):
-                going.append(output)
-        return [*cache.strays(self.trace.is_in), *cache.files_of(going)]
-
-    def out_of_reach(self) -> Iterator[str]:
-        """What holds the task's data, or may, and is not ours to clean."""
-        for path, identities in self._provenance.banks.items():
-            if Path(path).is_absolute() and Path(path) not in self._left:
-                found = next((b for b in self.banks if b.root == Path(path).resolve()), None)
-                if not found or set(identities) - {found.identity(), *self._cleaned}:
-                    yield (
-                        f"The bank that the project used at {path} is not there. Plug it in, or "
-                        f"if it has been destroyed, add `--leave {path}`."
-                    )
-        if Path(".git").resolve() not in self._left and (kept := self._in_git()):
-            yield (
-                f"Git has {len(kept):,} of the task's files, such as {kept[0]}. Take them out of "
-                "its index and its history, as with `git filter-repo`, or add `--leave .git`."
+        if not buffers_go and (outs := self.frozen_outputs()):
+            raise LogitbankError(
+                f"{outs[0]} keeps rows of {self.name}. Take the method that keeps them out of "
+                "`methods` in params.yaml, and run `dvc repro` first."
             )
 
     def carry_out(self) -> None:
         trace = self.trace
-        begun = {"task": self.step.task.name, "held_out": self.held_out, "git": self._git_paths}
+        begun = {"task": self.name, "held_out": self.held_out, "git": self.git_paths}
         begun |= {"keys": sorted(trace.keys), "origins": sorted(trace.origins)}
-        write_sealed(RETIRING, begun | {"cleaned": self._cleaned}, FORMAT_VERSION)
-        freezing.freeze(self.step, self._extent)
+        begun["removed"] = self.begun.get("removed") or self._counts()
+        with Provenance.editing(Path()) as provenance:
+            provenance.add_image_sets(self.name, rollback.prepared_image_sets(self.step))
+        write_sealed(RETIRING, begun | {"cleaned": self.cleaned}, FORMAT_VERSION)
+        frozen = freezing.freeze(self.step, self.extent)
         writable = [bank for bank in self.banks if bank.writable]
         read_only = [bank.root for bank in self.banks if not bank.writable]
         with ExitStack() as held:
@@ -130,33 +63,75 @@ class Retirement:
             for bank in writable:
                 for record in trace.records_in(bank):
                     bank.origins.forget(record, trace.keys)
-            self._cleaned += [bank.identity() for bank in writable]
-            write_sealed(RETIRING, begun | {"cleaned": self._cleaned}, FORMAT_VERSION)
-            self._require_nothing_left()
+            self.cleaned += [bank.identity() for bank in writable]
+            write_sealed(RETIRING, begun | {"cleaned": self.cleaned}, FORMAT_VERSION)
+            if left := self.leftovers():
+                again = "Then run `logitbank retire` again. Until it succeeds, nothing else runs."
+                raise LogitbankError(
+                    "\n  ".join([f"{self.name} is not yet retired:", *left, again])
+                )
         freezing.keep_second_copies(freezing.frozen_with(self.step))
-        with Provenance.editing(Path()) as provenance:
-            provenance.retired[self.step.task.name] = self._extent
-            for path in self._left:
-                provenance.banks.pop(str(path), None)
-            for bank in (bank for bank in self.banks if bank.root in self._left):
-                provenance.add_bank(bank, Path.cwd())
+        self._record(begun["removed"])
+        self._forget_what_has_gone()
+        rollback.note_retirements(frozen)
         remove(RETIRING)
 
-    def _require_nothing_left(self) -> None:
-        """Everything is looked for again, as it now is on disk."""
-        paths = [*self.files(), *self.cached_files()]
-        for bank in self.banks:
-            if self.trace.count_rows(bank) or self.trace.records_in(bank):
-                paths.append(bank.root)
-        left = [
-            f"{path} holds some of its data, and was not cleaned."
-            for path in paths
-            if not any(map(path.resolve().is_relative_to, self._left))
+    def what_stays(self) -> list[str]:
+        held_out = "Its validation and test rows: their questions, answers and image features."
+        return [
+            "The students of every step, and what their methods keep, such as Fisher values.",
+            "The counts of its answers, and the scores and predicted answers without their rows.",
+            *([] if self.held_out else [held_out]),
+            "What was made from any image that another task or split also uses.",
+            "Its own folder of images and tables, DVC remotes, other clones, and backups.",
         ]
-        if left := [*left, *self.out_of_reach()]:
-            name = self.step.task.name
-            again = "Then run `logitbank retire` again. Until it succeeds, nothing else runs."
-            raise LogitbankError("\n  ".join([f"{name} is not yet retired:", *left, again]))
+
+    def _counts(self) -> dict[str, int]:
+        files, cached = self.files(), self.cached_files()
+        roots = [bank.root for bank in self.banks]
+        in_banks = [path for path in files if any(map(path.is_relative_to, roots))]
+        sizes = self.step.prepared.sizes()
+        gone = [sizes[split] for split in sizes if self.held_out or split not in ("val", "test")]
+        return {
+            "rows_of_the_task": sum(size["rows"] for size in gone),
+            "images_of_the_task": sum(size["images"] for size in gone),
+            "files_and_folders_in_the_project": len(files) - len(in_banks),
+            "files_and_folders_in_banks": len(in_banks),
+            "rows_of_scores_and_features_in_banks": sum(
+                self.trace.count_rows(bank) for bank in self.banks if bank.writable
+            ),
+            "files_in_the_dvc_cache": len(cached),
+            "bytes_of_those_files": sum(map(size_of, [*files, *cached])),
+        }
+
+    def _record(self, removed: object) -> None:
+        """It goes into Git, so it has counts and no paths: a file may be named after a patient."""
+        entry = {
+            "task": self.name,
+            "date": now(),
+            "retired": self.extent,
+            "frozen_steps": freezing.last_frozen(self.step),
+            "banks_searched": len(self.banks),
+            "removed": removed,
+            "stays": self.what_stays(),
+            "files_named_for_you_to_delete": len(self.left_to_user()),
+            "places_left_on_your_word": len(self.left),
+            "risk": STUDENTS_REMEMBER,
+            "software": software(),
+        }
+        write_versioned(RETIREMENTS, {"retirements": [*records(), entry]}, RECORD_VERSION)
+
+    def _forget_what_has_gone(self) -> None:
+        with Provenance.editing(Path()) as provenance:
+            for key in self.outputs.digests:
+                note = provenance.outputs[key]
+                note["paths"] = [path for path in note["paths"] if Path(path).exists()]
+            for path in (path for path in self.left if not path.exists()):
+                provenance.banks_by_hand.pop(str(path), None)
+            for path in self.left:
+                provenance.banks.pop(str(path), None)
+            for bank in (bank for bank in self.banks if bank.root in self.left):
+                provenance.add_bank(bank, Path.cwd())
 
     def _require_idle(self) -> None:
         running = [copy for copy, runs in dvc_cache.experiment_copies().items() if runs]
@@ -169,28 +144,16 @@ class Retirement:
                 "data again. Wait for it, or stop it."
             )
 
-    def _files_in_project(self) -> Iterator[Path]:
-        steps = steps_of(self.step.project)
-        for folder in (WORK, RESULTS, PROVENANCE):
-            yield from abandoned_in(folder)
-        if self.held_out:
-            yield RESULTS / "predictions.csv"
-        # What steps left behind that params.yaml no longer has may be this task's.
-        yield from sorted(set(WORK.glob("step-*")) - {step.folder for step in steps})
-        for later in steps[freezing.last_frozen(self.step) :]:
-            yield from filter(self.trace.is_in, sorted(later.folder.glob("*/")))
-        yield from (self.step.folder / split for split in self._splits)
 
-    @cached_property
-    def _git_paths(self) -> list[str]:
-        """Where Git would have the task's table and images, if it has them."""
-        prepared = [s for s in self._splits if self.step.prepared.rows_file(s).exists()]
-        images = {row.image for row in self.step.rows_with_unlabelled(prepared)}
-        found = git.files_of_task(self._provenance.homes, self._places, images)
-        return sorted({*found, *self._begun.get("git", ())})
+def records() -> list[dict[str, Any]]:
+    """The entries of retirements.json, oldest first."""
+    return (
+        read_versioned(RETIREMENTS, RECORD_VERSION)["retirements"] if RETIREMENTS.exists() else []
+    )
 
-    def _in_git(self) -> list[str]:
-        return sorted(git.paths_ever_added().intersection(self._git_paths))
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def unfinished_retirement(task: str) -> LogitbankError:

@@ -29,22 +29,23 @@ class Stopped:
 
 
 def needing_old_rows(project: ContinualProject) -> list[type[Method]]:
+    """The methods that a retirement must stop. It raises if they cannot be stopped now."""
+    from logitbank.stages.project.dvc_cache import unfinished_stages
+
     methods = [method for method in project.methods if not method.exemplar_free]
     if len(methods) == len(project.methods):
         raise LogitbankError(
             f"The method {methods[0].name} needs the rows of old tasks, and so could not go on. "
             "Add an exemplar-free one to `methods` in params.yaml, and run `dvc repro` first."
         )
+    if methods and (behind := unfinished_stages()):
+        raise LogitbankError(f"The stage {behind[0]} is not up to date. Run `dvc repro` first.")
     return methods
 
 
 @contextmanager
 def stopping(project: ContinualProject, methods: list[type[Method]]) -> Iterator[None]:
     """Keep their scores, and take them and their buffers out. If the rest fails, they come back."""
-    from logitbank.stages.project.dvc_cache import unfinished_stages
-
-    if behind := unfinished_stages():
-        raise LogitbankError(f"The stage {behind[0]} is not up to date. Run `dvc repro` first.")
     earlier, document = _read(project), load_yaml(PARAMS)
     going_on = [own.name for own in project.methods if own not in methods]
     record = {own.name: {"keeps": own.keeps, "steps": _scores(project, own)} for own in methods}

@@ -21,6 +21,7 @@ from logitbank.stages.continual.freezing import (
 )
 from logitbank.stages.continual.overlap import every_task
 from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.rollback import note_retirements
 from logitbank.stages.continual.step import Step, steps_of
 from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
 from logitbank.stages.project.common_stages import Survey, warn
@@ -47,6 +48,7 @@ class ContinualSurvey(Survey):
     def require_runnable(self) -> None:
         require_retired_tasks_gone(self.project)
         require_frozen_steps(self.project)
+        note_retirements(self.project)
         # `dvc checkout` and `dvc pull` link them again.
         keep_second_copies(stage for stage in self.project.stages if stage.frozen)
 

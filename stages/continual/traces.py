@@ -47,7 +47,7 @@ class Trace:
         for bank in banks:
             images = {origin: bank.origins.images(origin) for origin in bank.origins}
             origins.update(origin for origin, own in images.items() if own and own <= keys)
-        for shard in chain.from_iterable(map(_shards_in, banks)):
+        for shard in chain.from_iterable(map(shards_in, banks)):
             if shard.origin in origins:
                 keys.update(key.decode() for key in shard.keys)
         return Trace(frozenset(origins), frozenset(keys - self.live), self.live)
@@ -62,7 +62,7 @@ class Trace:
         return self._sorted_keys[found] == shard.keys
 
     def count_rows(self, bank: Bank) -> int:
-        return sum(int(self.rows_of(shard).sum()) for shard in _shards_in(bank))
+        return sum(int(self.rows_of(shard).sum()) for shard in shards_in(bank))
 
     def files_in(self, bank: Bank) -> Iterator[Path]:
         """Half-written files, digests, replay buffers, adapters and replies."""
@@ -88,5 +88,5 @@ class Trace:
         return [memo for memo in bank.kept("digests") if memo.name[:KEY_LENGTH] in folders]
 
 
-def _shards_in(bank: Bank) -> Iterator[Shard]:
+def shards_in(bank: Bank) -> Iterator[Shard]:
     return (shard for partition in bank.partitions() for shard in partition.shards())

@@ -1,7 +1,7 @@
 """What we ask of DVC itself, in the project of the current folder."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,17 +14,22 @@ from dvc.repo import Repo
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import MAGIC
-from logitbank.stages.project.layout import IMAGE_LIST
+from logitbank.stages.project.layout import IMAGE_LIST, LOCK
 from logitbank.stages.project.params import load_yaml, save_yaml
 
-LOCK = Path("dvc.lock")
 EXPERIMENTS = Path(".dvc/tmp/exps")
 
 
+class _UnstampedRepo(Repo):  # type: ignore[misc]
+    """Opening it writes no file. DVC's own class stamps .dvc/tmp with the time of its first use."""
+
+    _btime = None
+
+
 @contextmanager
-def _repository() -> Iterator[Any]:
+def _repository(kind: type[Repo] = Repo) -> Iterator[Any]:
     try:
-        with Repo() as repo:
+        with kind() as repo:
             yield repo
     except DvcException as error:
         raise LogitbankError(f"DVC cannot read this project: {error}") from None
@@ -83,6 +88,12 @@ def require_frozen_outputs(recorded: dict[str, Any]) -> None:
         )
 
 
+def check_out_frozen_stages() -> None:
+    with _repository() as repo:
+        frozen = [s.addressing for s in repo.index.stages if _is_ours(s) and s.frozen]
+        repo.checkout(frozen, force=True, allow_missing=True)
+
+
 def _relock(recorded: dict[str, Any]) -> None:
     lock = load_yaml(LOCK)
     for stage in lock["stages"].values():
@@ -125,19 +136,27 @@ class CachedOutput:
 
 class DvcCache:
     def __init__(self) -> None:
-        with _repository() as repo:
+        with _repository(_UnstampedRepo) as repo:
             self._folder = Path(repo.cache.local.path)
             self._current = {
                 self._object(out.hash_info.value): Path(out.fs_path)
                 for out in repo.index.outs
                 if out.hash_info
             }
+            self._ours = {Path(out.fs_path) for out in repo.index.outs if _is_ours(out.stage)}
         self._is_shared = not self._folder.is_relative_to(Path.cwd())
 
     @property
     def outputs(self) -> list[CachedOutput]:
         """As they are on disk now."""
         return list(map(self._output, sorted(self._folder.glob("*/*.dir"))))
+
+    def added_by_user(self) -> list[Path]:
+        """The paths that the cache has a copy of, and that no stage of ours makes."""
+        return [at for kept, at in self._current.items() if at not in self._ours and kept.exists()]
+
+    def copies_of(self, md5s: Iterable[str]) -> list[Path]:
+        return [path for path in map(self._object, md5s) if path.exists()]
 
     def is_of(self, output: CachedOutput, task: str, splits: Sequence[str]) -> bool:
         """In a cache that projects share, a task's name may be another's too."""
@@ -159,13 +178,18 @@ class DvcCache:
 
     def strays(self, is_unwanted: Callable[[Path], bool]) -> Iterator[Path]:
         """Files of ours that no listing has, as when DVC was killed while it stored a folder."""
+        ours = self.single_files(b'{\n  "format', b'{\n  "task', MAGIC)
+        return (path for path in ours if path not in self._current and is_unwanted(path))
+
+    def single_files(self, *beginnings: bytes) -> Iterator[Path]:
+        """The files that are part of no folder, and that begin in one of these ways."""
         listed = {
             path for output in self.outputs for path in (output.listing, *output.files.values())
         }
-        for path in sorted(set(self._folder.glob("*/*")) - listed - set(self._current)):
+        for path in sorted(set(self._folder.glob("*/*")) - listed):
             with path.open("rb") as file:
-                is_ours = file.read(len(MAGIC)).startswith((b'{\n  "format', b'{\n  "task', MAGIC))
-            if is_ours and is_unwanted(path):
+                start = file.read(max(map(len, beginnings)))
+            if start.startswith(beginnings):
                 yield path
 
     def _output(self, listing: Path) -> CachedOutput:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 PARAMS = Path("params.yaml")
 GRAPH = Path("dvc.yaml")
+LOCK = Path("dvc.lock")
 WORK = Path("work")
 INPUTS = WORK / "inputs"
 OWN_METHODS = Path("methods")

@@ -5,7 +5,7 @@ outlives work/ and a move.
 """
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -31,13 +31,19 @@ class Provenance:
     folders: dict[str, list[str]] = field(default_factory=dict)  # by the task's name
     retired: dict[str, str] = field(default_factory=dict)  # here, and to the end
     identity: str = ""  # tells it from another project that is later started at the same path
+    # By the name of a retired task, one digest for all the images of each of its splits.
+    image_sets: dict[str, list[str]] = field(default_factory=dict)
+    # The banks that commands were run on by hand, each with the folders of the tasks given.
+    banks_by_hand: dict[str, list[str]] = field(default_factory=dict)
+    # What those commands wrote, by the digest of its content: its `paths` and its rows' `origins`.
+    outputs: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, home: Path) -> Self:
         found = cls()
         if (home / RECORD).exists():
             record = read_sealed(home / RECORD, FORMAT_VERSION)
-            found = cls(*(record[part.name] for part in fields(cls)))
+            found = cls(**{f.name: record[f.name] for f in fields(cls) if f.name in record})
         if (home / FIRST_BANK_LIST).exists():
             found.banks = {path: [] for path in read_json(home / FIRST_BANK_LIST)} | found.banks
         return found
@@ -76,10 +82,22 @@ class Provenance:
                     bank.register.move(old, home)
 
     def add_tasks(self, folders: Mapping[str, Path]) -> None:
-        """Those that stages may read now, even if an old params.yaml brought one back."""
         for name, folder in folders.items():
-            self.retired.pop(name, None)
             _add(self.folders.setdefault(name, []), str(folder))
+
+    def add_bank_by_hand(self, path: str, task: Path) -> None:
+        _add(self.banks_by_hand.setdefault(path, []), str(task))
+
+    def add_output(self, path: str, content: str, origins: Iterable[str]) -> None:
+        """It has replaced whatever was at its path."""
+        for note in self.outputs.values():
+            note["paths"] = [other for other in note["paths"] if other != path]
+        note = self.outputs.setdefault(content, {"paths": [], "origins": []})
+        note["paths"].append(path)
+        note["origins"] = sorted({*note["origins"], *origins})
+
+    def add_image_sets(self, name: str, digests: Iterable[str]) -> None:
+        self.image_sets[name] = sorted({*self.image_sets.get(name, ()), *digests})
 
     def places(self, name: str, path: str) -> set[str]:
         """Every folder that a task has been in, under any name that it has had."""

@@ -386,13 +386,14 @@ def test_the_scores_of_replay_outlive_its_buffer(small):
     set_params(methods=["ft", "er"])
     repro()
     before, traces = replayed(), training_keys("a")
-    params = Path("params.yaml").read_text()
+    untouched = contents(Path())
     with mock.patch("logitbank.stages.continual.stopping._repro", lambda _: run_dvc("repro")):
         with mock.patch("logitbank.stages.commands.retire.confirm", side_effect=[True, Abort]):
             assert run("retire", "a") == 1
-        assert Path("params.yaml").read_text() == params and not Path("stopped.json").exists()
-        repro()
-        assert run("retire", "a", "--yes") == 0
+        changed = {file for file, _ in contents(Path()).items() ^ untouched.items()}
+        assert changed <= {Path(".dvc/tmp/lock")}
+        with mock.patch("logitbank.stages.commands.retire.confirm", side_effect=[True, True]):
+            assert run("retire", "a") == 0
     assert holding(traces, ".") == [] and load_yaml(Path("params.yaml"))["methods"] == ["ft"]
     repro()
     assert replayed() == before and len(before) == 3
