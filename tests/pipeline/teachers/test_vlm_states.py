@@ -126,7 +126,10 @@ def test_a_recipe_has_what_decides_the_states_and_no_more(find):
         specs = TowerStatesSpec(vlm, grid), ImageStatesSpec(vlm, grid), PromptStateSpec(vlm)
         return np.array([digest(spec.recipe) for spec in specs])
 
-    vlm, adapter = find("idefics3"), SimpleNamespace(tuned=True, recipe="tuned")
+    vlm, adapter = (
+        find("idefics3"),
+        SimpleNamespace(tuned=True, recipe="tuned", processor_digests={}, other_settings={}),
+    )
     usual = recipes(vlm)
     assert len(set(usual)) == 3
     assert (recipes(vlm, 3) != usual).tolist() == [True, True, False]
