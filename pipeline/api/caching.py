@@ -19,7 +19,13 @@ from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.choosing import find_teacher, for_task, labels_for, scoring_pass
+from logitbank.pipeline.scoring.choosing import (
+    find_teacher,
+    for_task,
+    labels_for,
+    require_no_test_rows_met,
+    scoring_pass,
+)
 from logitbank.pipeline.scoring.tables import write_logits
 from logitbank.pipeline.settings import FittedSettings, ShortlistSettings, checked
 from logitbank.pipeline.teachers.base import FrozenTeacher
@@ -55,6 +61,7 @@ def cache_llm(
     heads = None if given is False else checked(FittedSettings, given, source="`fitted`")
     found = find_teacher(model, prompt, precision, opened, fitted=heads, image_tokens=image_tokens)
     train = [row for row in rows if row.split == "train" and row.answer]
+    require_no_test_rows_met(found, rows, opened)
     found = for_task(found, train)
     with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
         cells = scoring_pass(spec, rows, labels_for(spec, answers), wanted, train)
@@ -63,16 +70,24 @@ def cache_llm(
 
 
 def import_scores(
-    rows: Sequence[Row], answers: Sequence[str], logits: ArrayLike, out: str | Path
+    rows: Sequence[Row],
+    answers: Sequence[str],
+    logits: ArrayLike,
+    out: str | Path,
+    *,
+    values: defaults.ScoreKind | None = None,
 ) -> Store:
-    """Make the store `out` from logits, as rows × answers, that were computed elsewhere."""
+    """Make the store `out` from logits, as rows × answers, that were computed elsewhere.
+
+    `values` says whether they are "logits" or "probabilities", where they could be either.
+    """
     require_rows(rows)
     answers = list(map(str, answers))
     if hasattr(logits, "columns"):
         logits = _by_name(logits, answers)
     elif hasattr(logits, "detach"):
         logits = logits.detach().float().cpu()
-    write_logits(rows, answers, logits, Path(out), name=Path(out).stem)
+    write_logits(rows, answers, logits, Path(out), name=Path(out).stem, kind=values)
     return Store(out)
 
 

@@ -13,6 +13,7 @@ from logitbank.pipeline.scoring.choosing import (
     adapter_of,
     find_teacher,
     for_task,
+    require_no_test_rows_met,
     spelled_for,
     step_passes,
 )
@@ -56,12 +57,10 @@ class StepTeachers:
             spec = find_teacher(*given, fitted=teacher.fitted, image_tokens=teacher.image_tokens)
         else:
             spec = find_teacher(teacher, memo=self._bank)
-        if adapter := adapter_of(spec):
-            rows = [row for task in self._tasks for row in task.rows]
-            trained = in_split(rows, "train")
-            adapter.require_unseen(in_split(rows, "test"), trained, "test rows")
-            if adapter.tuned_on(self._train):
-                adapter.require_unseen(self._val, trained, "val rows")
+        rows = [row for task in self._tasks for row in task.rows]
+        require_no_test_rows_met(spec, rows, self._bank)
+        if (adapter := adapter_of(spec)) and adapter.tuned_on(self._train):
+            adapter.require_unseen(self._val, in_split(rows, "train"), "val rows")
         shortlist = teacher if isinstance(teacher, TeacherChoice) else ShortlistSettings()
         return for_task(spec, self._train), shortlist
 

@@ -1,9 +1,11 @@
-"""Finding the column that names each row's video or patient, in a table without `group`."""
+"""Which names are one video's or patient's, and which of a table's columns holds such names."""
 
 import posixpath
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import groupby
 
 from logitbank.cache.errors import LogitbankError
@@ -37,14 +39,45 @@ PART = len(LEVELS)
 MOST_KINDS = 10
 # A number or a letter of its own, as in P07 or "case B", but not an MRI weighting.
 IDENTIFIER = re.compile(r"(?!t[12](?!\d))(.*\d.*|(.*[ _-])?[a-z])", re.IGNORECASE)
-WHOLE_NUMBER = re.compile(r"^0*(\d+)(\.0)?$")
+# The words of a group's name that say only what kind of thing it is.
+KIND_WORDS = {
+    *("video", "videos", "vid", "v", "recording", "patient", "patients", "pat", "pt", "p"),
+    *("case", "subject", "participant", "id"),
+}
+WORD_OR_NUMBER = re.compile(r"\d+|[^\d\s_.,:;#/\\()\[\]-]+")
+
+
+@lru_cache(maxsize=2**16)
+def group_key(name: str) -> str:
+    """What a group is known by. It is the same for VID74, vid74.mp4, Video_074, 74 and 74.0."""
+    name = tidy(unicodedata.normalize("NFKC", name)).casefold()
+    stem, suffix = posixpath.splitext(name)
+    is_idle = suffix in VIDEO_SUFFIXES or (suffix == ".0" and stem.isdigit())
+    parts = WORD_OR_NUMBER.findall(stem if is_idle else name)
+    telling = [part for part in parts if part not in KIND_WORDS] or parts
+    return " ".join(part.lstrip("0") or "0" if part.isdigit() else part for part in telling) or name
+
+
+def one_spelling(names: Iterable[str]) -> dict[str, str]:
+    """For each name, the spelling that stands for its group. A cell such as NA names no group."""
+    spellings: dict[str, str] = {}
+    chosen: dict[str, str] = {}
+    for name in sorted(set(names)):
+        is_none = tidy(name).lower() in NO_GROUP
+        spellings[name] = "" if is_none else chosen.setdefault(group_key(name), tidy(name))
+    return spellings
+
+
+def in_one_spelling(cells: Sequence[str]) -> list[str]:
+    spellings = one_spelling(cells)
+    return [spellings[cell] for cell in cells]
 
 
 def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     """The column's name and each record's group. Of nested columns, the coarsest counts."""
     images = [record.cells["image"] for record in records]
     named = {
-        name: _one_spelling(values)
+        name: in_one_spelling(values)
         for name, values in other_columns(records).items()
         if is_plain(name) or LOOSE_COLUMN.search(re.sub(r"[\W_]+", " ", name))
     }
@@ -77,27 +110,21 @@ def groups_beside(labelled: Sequence[Record], frames: Sequence[Record], column: 
     groups = [record.cells.get("group", "") for record in labelled]
     finer = {n: values for n, values in other_columns(labelled).items() if is_plain(n)}
     wholes = {
-        key: own.pop()
+        group_key(name): within.pop()
         for values in finer.values()
-        for key, own in values_by([*map(spelling_key, values)], groups).items()
-        if len(own) == 1 and not key.isdigit() and key not in NO_GROUP
+        for name, within in values_by(in_one_spelling(values), groups).items()
+        # A bare number may as well be a patient's as a video's.
+        if len(within) == 1 and not name.isdigit()
     }
-    known = set(groups)
-    wholes |= {spelling_key(group): group for group in sorted(known)}
+    wholes |= {group_key(group): group for group in groups}
     found = []
     for frame in frames:
         cells = frame.cells.get("group", ""), frame.others.get(column, "")
         named = next((tidy(cell) for cell in cells if cell.lower() not in NO_GROUP), "")
         clues = [named] if named else [frame.others.get(name, "") for name in finer]
-        matches = filter(None, (wholes.get(spelling_key(clue)) for clue in clues))
-        found.append(named if named and named in known else next(matches, named))
+        matches = filter(None, (wholes.get(group_key(clue)) for clue in clues))
+        found.append(next(matches, named))
     return found
-
-
-def spelling_key(group: str) -> str:
-    """The same for Vid7, VID7 and vid7.mp4, and for 07 and 7."""
-    stem, suffix = posixpath.splitext(name := tidy(group).lower())
-    return WHOLE_NUMBER.sub(r"\1", stem if suffix in VIDEO_SUFFIXES else name)
 
 
 def is_plain(name: str) -> bool:
@@ -121,19 +148,13 @@ def _gives_way(name: str, columns: dict[str, list[str]]) -> bool:
     )
 
 
-def _one_spelling(values: list[str]) -> list[str]:
-    """Vid7 and VID7 are one video, as are 07, 7 and 7.0. NA is none."""
-    keys = {value: WHOLE_NUMBER.sub(r"\1", tidy(value).lower()) for value in set(values)}
-    spellings = {keys[value]: tidy(value) for value in sorted(keys, reverse=True)}
-    spellings |= dict.fromkeys(NO_GROUP, "")
-    return [spellings[keys[value]] for value in values]
-
-
 def _holds_groups(name: str, values: list[str], images: list[str]) -> bool:
     distinct = set(values) - {""}
     words = {value.lower() for value in distinct if not value.isdigit()}
-    if not distinct or len(set(values)) < 2 or (words and words <= BOOLEANS.keys()):
+    if not distinct or (words and words <= BOOLEANS.keys()):
         return False
+    if len(set(values)) == 1:  # A task of one video has VID74 throughout, and not `all`.
+        return bool(SURE_COLUMN.fullmatch(squashed(name)) and re.search(r"\d", values[0]))
     of_image = values_by(images, values)
     if 2 * sum(len(own) > 1 for own in of_image.values()) > len(of_image):
         return False  # It numbers the questions.

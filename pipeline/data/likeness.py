@@ -1,140 +1,132 @@
-"""Whether images look like frames of one video."""
+"""Whether held-out images repeat others, as copies of them or as frames of the same video.
 
+Names can be changed and files saved again, so this goes by the pictures alone. The thresholds
+are measured by benchmarks/likeness.py.
+"""
+
+import base64
 import math
-from bisect import bisect
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from operator import attrgetter
-from pathlib import Path
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Resampling
+from PIL.Image import Image, Resampling
 
-from logitbank.cache.errors import DamageError, LogitbankError
-from logitbank.cache.files import read_sealed, write_sealed
-from logitbank.cache.keys import digest
-from logitbank.pipeline.data.images import open_image
-from logitbank.pipeline.data.rows import Item, Row, in_split
+from logitbank.pipeline.data.rows import Item, Row, grouped, pieces
 
 Pair = tuple[Row, Row]
-FORMAT_VERSION = 1
-# Raise it with any change to the verdicts, so that remembered ones are not used.
-VERSION = 1
-THUMBNAIL = (16, 16)
-PAIRS_SAMPLED = 100
-FEWEST_PAIRS = 3
-# Near-duplicates, by correlation and in levels of 255.
-SAME_CORRELATION, SAME_LEVELS = 0.98, 6.0
-# An unrelated image is closer than half of the others, and a video's next frame than most.
-CLOSER_THAN, STANDARD_ERRORS, LEAST_CORRELATION = 0.68, 3.5, 0.5
-TEST_SAMPLED, TRAINING_SAMPLED = 200, 1500
-# Measured on 550 images: about 40% of the test frames of videos that are trained on have edges
-# that correlate so well with a training frame's, and 2% of unrelated images or other videos do.
-SAME_EDGES, REPEATED_SHARE = 0.5, 0.12
-# With one image to compare, not the best of many, less tells: two videos all but never reach it.
-NEXT_EDGES, CONTINUED_SHARE = 0.3, 0.15
+
+# Raise it with any change to a signature, so that remembered ones are made again.
+SIGNATURE_VERSION = 1
+GRID, PIXELS_A_CELL = 16, 4
+SIGNS = 2 * 2 * GRID * (GRID - 2)  # two channels, each along two directions
+FLAT = 0.25  # in levels of 255
+
+# Two signatures' agreement is the count of equal signs, less that of opposite ones. Its cosine
+# tells a copy, or a frame in which little has moved.
+COPY_COSINE, ALIKE_COSINE = 0.85, 0.6
+# A picture that is mostly flat has too few signs for a cosine to mean much.
+FEWEST_SIGNS = SIGNS / 4
+# Where more has moved, the closest image stands out from the tenth closest. It must do so by this
+# many signs, and by this many standard deviations of the agreement with any image.
+RUNNER_UP, LEAD_SIGNS, LEAD_DEVIATIONS = 10, 0.14 * SIGNS, 2.5
+
+# Sound data sets have look-alikes too, such as two slices of one scan: up to 7% of their images.
+CHANCE_SHARE = 0.1
+FEWEST_ALIKE = 3
+# A copy is so much rarer by chance that it counts as this many look-alikes.
+COPY_WEIGHT = 3
+# A smaller group is judged only with the rest of its split, as one of many would fail by chance.
+SMALLEST_GROUP = 10
+MOST_LOOKED_UP = 1000
 
 
-class Likeness:
-    """Verdicts are kept in `memo`, so that reading a task again opens no image."""
+def signature_of(image: Image) -> str:
+    """Which way brightness and redness curve, at each cell of a coarse grid, in 300 characters.
 
-    def __init__(self, memo: Path | None = None, saves: bool = True) -> None:
-        self._memo, self._saves = memo, saves
-        self._verdicts: dict[str, bool] = {}
-        if memo:
-            with suppress(DamageError):
-                self._verdicts = read_sealed(memo, FORMAT_VERSION)["verdicts"]
-        self._known = len(self._verdicts)
-
-    def are_frames(self, neighbours: Sequence[Pair]) -> bool:
-        pairs = [(one, other) for one, other in neighbours if one.image_key != other.image_key]
-        if len(pairs) < FEWEST_PAIRS:
-            return False
-        sample = _spread(pairs, PAIRS_SAMPLED)
-        return self._verdict("frames", sample, lambda: _are_alike(sample))
-
-    def continues(self, neighbours: Sequence[Pair]) -> bool:
-        """Whether, in many of these pairs, one image is nearly the same as the other."""
-        sample = _spread(neighbours, PAIRS_SAMPLED)
-        if len(sample) < FEWEST_PAIRS:
-            return False
-        return self._verdict("continues", sample, lambda: _are_continued(sample))
-
-    def repeats(self, rows: Sequence[Row]) -> bool:
-        """Whether many of the test images are nearly the same as one of the training images."""
-        test = _spread(_images(in_split(rows, "test")), TEST_SAMPLED)
-        training = _images(in_split(rows, "train"))
-        if len(test) < FEWEST_PAIRS or not training:
-            return False
-        sample = [*_spread(training, TRAINING_SAMPLED)]
-        # A sample of a large task may have no frame near a test image, so its neighbours are added.
-        for place in (attrgetter("image"), lambda row: row.line or 0):
-            ordered = sorted(training, key=place)
-            sample += [ordered[bisect(ordered, place(row), key=place) - 1] for row in test]
-        sample = _images(sample)
-        try:
-            return self._verdict("repeats", [test, sample], lambda: _are_repeated(test, sample))
-        except LogitbankError:  # The images of a retired task may be gone.
-            return False
-
-    def _verdict(self, kind: str, sets: Sequence[Sequence[Row]], judge: Callable[[], bool]) -> bool:
-        key = digest([VERSION, kind, [[row.image_key for row in rows] for rows in sets]])
-        if key not in self._verdicts:
-            self._verdicts[key] = judge()
-        return self._verdicts[key]
-
-    def save(self) -> None:
-        if self._memo and self._saves and len(self._verdicts) > self._known:
-            with suppress(OSError):  # A memo that cannot be written only costs time.
-                write_sealed(self._memo, {"verdicts": self._verdicts}, FORMAT_VERSION)
+    Rescaling, compression and a change of exposure leave these signs much as they are.
+    """
+    side = GRID * PIXELS_A_CELL
+    pixels = np.asarray(image.resize((side, side), Resampling.BOX), np.float64)
+    cells = pixels.reshape(GRID, PIXELS_A_CELL, GRID, PIXELS_A_CELL, 3).mean(axis=(1, 3))
+    channels = np.stack([cells.mean(axis=2), cells[..., 0] - cells[..., 1]])
+    curvature = np.concatenate([np.diff(channels, 2, axis).ravel() for axis in (1, 2)])
+    return base64.b64encode(np.packbits([curvature > FLAT, curvature < -FLAT]).tobytes()).decode()
 
 
-def _spread(items: Sequence[Item], most: int) -> Sequence[Item]:
+def repeats(held_out: Sequence[Row], others: Sequence[Row]) -> list[Pair]:
+    """Each held-out image with one of the others that it repeats, unless chance explains them.
+
+    It looks both ways, as a short clip repeats few held-out images though most of its frames do.
+    """
+    held_out, others = _images(held_out), _images(others)
+    backward = [(row, other) for other, row in _found_in(others, held_out)]
+    pairs = [*backward, *_found_in(held_out, others)]
+    return list({row.image_key: (row, other) for row, other in pairs}.values())
+
+
+def evenly_sampled(items: Sequence[Item], most: int) -> Sequence[Item]:
     return items[:: math.ceil(len(items) / most) or 1]
 
 
 def _images(rows: Sequence[Row]) -> list[Row]:
-    return sorted({row.image_key: row for row in rows}.values(), key=attrgetter("image_key"))
+    """One row for each image, with a group's images together, so that a sample has every video."""
+    images = {row.image_key: row for row in reversed(rows) if row.signature}
+    return sorted(images.values(), key=lambda row: (row.group, row.image_key))
 
 
-def _are_repeated(test: Sequence[Row], training: Sequence[Row]) -> bool:
-    edges = _edges([*test, *training])
-    nearest = (edges[: len(test)] @ edges[len(test) :].T).max(axis=1)
-    return bool((nearest >= SAME_EDGES).sum() >= max(FEWEST_PAIRS, REPEATED_SHARE * len(test)))
+def _found_in(images: Sequence[Row], others: Sequence[Row]) -> list[Pair]:
+    """The look-alikes of all the images if there are too many, or else those of such groups."""
+    if not (images and others):
+        return []
+    sample = evenly_sampled(images, MOST_LOOKED_UP)
+    closest, weights = _closest(*(tuple(r.signature for r in rows) for rows in (sample, others)))
+    groups = grouped(range(len(sample)), lambda n: sample[n].group)
+    parts = [list(range(len(sample))), *(g for g in groups.values() if len(g) >= SMALLEST_GROUP)]
+    found = {n for part in parts if _is_beyond_chance(weights[part]) for n in part if weights[n]}
+    return [(sample[n], others[closest[n]]) for n in sorted(found)]
 
 
-def _are_continued(pairs: Sequence[Pair]) -> bool:
-    edges = _edges([row for pair in pairs for row in pair])
-    own = (edges[::2] * edges[1::2]).sum(axis=1)
-    return bool((own >= NEXT_EDGES).sum() >= max(FEWEST_PAIRS, CONTINUED_SHARE * len(pairs)))
+def _is_beyond_chance(weights: NDArray[np.int_]) -> bool:
+    """A count of rare events has a standard deviation of a third of this square root, at most."""
+    count = len(weights)
+    return bool(weights.sum() >= max(FEWEST_ALIKE, CHANCE_SHARE * count + math.sqrt(count)))
 
 
-def _edges(rows: Sequence[Row]) -> NDArray[np.float64]:
-    """Which way brightness changes, less what all share: unrelated images have one outline too."""
-    pixels = np.stack([_thumbnail(row.path) for row in rows]).reshape(-1, *THUMBNAIL, 3)
-    edges = np.hstack([np.sign(np.diff(pixels, axis=n)).reshape(len(rows), -1) for n in (1, 2)])
-    edges -= edges.mean(axis=0)
-    return np.asarray(edges / np.maximum(np.linalg.norm(edges, axis=1, keepdims=True), 1))
+@lru_cache(maxsize=256)
+def _closest(
+    signatures: tuple[str, ...], others: tuple[str, ...]
+) -> tuple[NDArray[np.int_], NDArray[np.int_]]:
+    """For each signature, the closest of the others, and a weight: 0 if the two are unlike."""
+    signs = _signs(signatures)
+    blocks = [(signs @ _signs(block).T).astype(np.int16) for block in pieces(others, 4096)]
+    agreements = np.hstack(blocks)
+    closest, best = agreements.argmax(axis=1), agreements.max(axis=1)
+    counts = np.abs(signs).sum(axis=1) * np.abs(_signs([others[n] for n in closest])).sum(axis=1)
+    cosine = best / np.maximum(np.sqrt(counts), FEWEST_SIGNS)
+    is_alike = (cosine >= ALIKE_COSINE) | _stands_out(agreements)
+    return closest, np.where(cosine >= COPY_COSINE, COPY_WEIGHT, is_alike)
 
 
-def _are_alike(pairs: Sequence[Pair]) -> bool:
-    paths = {row.image_key: row.path for pair in pairs for row in pair}
-    places = {key: n for n, key in enumerate(paths)}
-    first, second = np.array([[places[row.image_key] for row in pair] for pair in pairs]).T
-    pixels = np.stack([_thumbnail(path) for path in paths.values()])
-    centred = (pixels - pixels.mean(axis=1, keepdims=True)).reshape(len(pixels), -1)
-    unit = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1)
-    correlations = unit @ unit.T
-    own = correlations[first, second]
-    levels = np.abs(pixels[first] - pixels[second]).mean(axis=(1, 2))
-    if np.mean((own >= SAME_CORRELATION) & (levels <= SAME_LEVELS)) >= 0.5:
-        return True
-    closer_than = (correlations[first] < own[:, None]).sum(axis=1).mean() / max(len(paths) - 2, 1)
-    # By chance, each rank is uniform from 0 to 1, with a variance of 1/12.
-    needed = max(CLOSER_THAN, 0.5 + STANDARD_ERRORS / math.sqrt(12 * len(pairs)))
-    return bool(closer_than >= needed and np.median(own) >= LEAST_CORRELATION)
+def _stands_out(agreements: NDArray[np.int16]) -> NDArray[np.bool_]:
+    """For each row, whether its greatest agreement is far ahead of the others.
+
+    This discounts what many images share, such as an endoscope's outline or a skull's.
+    """
+    count = agreements.shape[1]
+    if count < 2 * RUNNER_UP:
+        return np.zeros(len(agreements), bool)
+    ranked = np.partition(agreements, -RUNNER_UP - 1, axis=1)[:, -RUNNER_UP - 1 :]
+    lead = ranked.max(axis=1) - ranked[:, 0]
+    some = agreements[:, evenly_sampled(range(count), 500)]
+    # The median absolute deviation, scaled to a standard one: a few close images do not move it.
+    deviation = 1.48 * np.median(np.abs(some - np.median(some, axis=1, keepdims=True)), axis=1)
+    return np.asarray(lead >= np.maximum(LEAD_SIGNS, LEAD_DEVIATIONS * deviation))
 
 
-def _thumbnail(path: Path) -> NDArray[np.float64]:
-    return np.asarray(open_image(path).resize(THUMBNAIL, Resampling.BOX), float).reshape(-1, 3)
+def _signs(signatures: Sequence[str]) -> NDArray[np.float32]:
+    """Images × SIGNS, of 1, 0 and −1."""
+    packed = np.frombuffer(b"".join(map(base64.b64decode, signatures)), np.uint8)
+    bits = np.unpackbits(packed).reshape(-1, 2, SIGNS)
+    return np.subtract(bits[:, 0], bits[:, 1], dtype=np.float32)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from logitbank.pipeline.data.cells import NO_GROUP, OPTIONAL, is_unlabelled
-from logitbank.pipeline.data.group_columns import given_groups, groups_beside
+from logitbank.pipeline.data.cells import OPTIONAL, is_unlabelled
+from logitbank.pipeline.data.group_columns import given_groups, groups_beside, in_one_spelling
 from logitbank.pipeline.data.split_columns import given_splits
 from logitbank.pipeline.data.table import Record
 
@@ -56,7 +56,7 @@ def _with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
         split, splits = given
         sound = _filled(sound, "split", splits)
     cells = [record.cells.get("group", "") for record in sound]
-    named = ["" if cell.lower() in NO_GROUP else cell for cell in cells]
+    named = in_one_spelling(cells)
     if any(named):
         column = "group"
     elif given := given_groups(sound):

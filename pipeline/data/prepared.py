@@ -126,7 +126,9 @@ def _parsed_rows(file: Path, _digest: str, split: str, images: Path) -> tuple[Ro
         tuple(sorted({*map(answer_name, others)} - {answer}))
         for answer, others in zip(columns["answer"], columns["also_accepted"], strict=True)
     ]
-    names = [*COLUMNS, *LATER_COLUMNS]
+    signatures = columns.get("signatures", {})
+    columns["signature"] = [signatures.get(key, "") for key in columns["image_key"]]
+    names = [*COLUMNS, *LATER_COLUMNS, "signature"]
     return tuple(
         Row(images, split=split, **dict(zip(names, cells, strict=True)))
         for cells in zip(*(columns[name] for name in names), strict=True)
@@ -135,7 +137,9 @@ def _parsed_rows(file: Path, _digest: str, split: str, images: Path) -> tuple[Ro
 
 def _write_rows(file: Path, rows: Sequence[Row], **more: object) -> None:
     columns = {name: [getattr(row, name) for row in rows] for name in (*COLUMNS, *LATER_COLUMNS)}
-    write_sealed(file, columns | more, FORMAT_VERSION)
+    # By these, a later task is compared with test images that have been deleted.
+    signatures = {row.image_key: row.signature for row in rows}
+    write_sealed(file, columns | {"signatures": signatures} | more, FORMAT_VERSION)
 
 
 def sizes_of(rows: Sequence[Row]) -> dict[str, dict[str, int]]:

@@ -1,27 +1,25 @@
 """How a task was split, and what its splits share with each other and with other tasks."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations, product
 
-from logitbank.pipeline.data.likeness import Likeness
-from logitbank.pipeline.data.rows import UNLABELLED, Row, in_split
+from logitbank.pipeline.data.group_columns import group_key
+from logitbank.pipeline.data.likeness import Pair, repeats
+from logitbank.pipeline.data.rows import UNLABELLED, Row
+from logitbank.pipeline.data.sequences import is_series
+from logitbank.pipeline.data.text import counted
 
-# What a held-out split may not share with another split. Validation rows may be a part of the
-# training videos: they only choose settings.
-KEPT_APART = (
-    ("image", "test", "train"),
-    ("image", "val", "train"),
-    ("image", "test", "val"),
-    ("group", "test", "train"),
-    ("image", "test", UNLABELLED),
-    ("image", "val", UNLABELLED),
-    ("group", "test", UNLABELLED),
-)
-# Longer numbers are those of hospital records, which do not coincide by chance.
-SERIAL_NUMBER = re.compile(r"0*\d{1,5}")
+# What a held-out split may not share with another: an image's bytes, a group's name, or the look
+# of its images. Validation rows may be a part of the training videos, as they only choose settings.
+KEPT_APART = {
+    ("test", "train"): ("image", "group", "look"),
+    ("val", "train"): ("image",),
+    ("test", "val"): ("image",),
+    ("test", UNLABELLED): ("image", "group", "look"),
+    ("val", UNLABELLED): ("image",),
+}
 
 
 @dataclass(frozen=True)
@@ -34,36 +32,43 @@ class SplitRecord:
 
 @dataclass(frozen=True)
 class Overlap:
-    """The images or groups that two splits share, each as its first row on either side."""
+    """What two splits share. Each pair has a row of the held-out split, and one of the other."""
 
     unit: str
     split: str
     other_split: str
-    pairs: list[tuple[Row, Row]]
+    pairs: list[Pair]
 
     def __str__(self) -> str:
         count = len(self.pairs)
-        what = f"{self.unit} is" if count == 1 else f"{self.unit}s are"
-        return f"{count:,} {self.split} {what} also in {self.other_split}"
+        verb = "is" if count == 1 else "are"
+        if self.unit == "look":
+            images = counted(count, f"{self.split} image")
+            return f"at least {images} {verb} nearly the same as images in {self.other_split}"
+        return f"{counted(count, f'{self.split} {self.unit}')} {verb} also in {self.other_split}"
 
 
 def overlaps(
-    tasks: Sequence[Sequence[Row]], likenesses: Sequence[Likeness] = ()
+    tasks: Sequence[Sequence[Row]], compared: Iterable[tuple[int, int]] | None = None
 ) -> Iterator[tuple[int, int, Overlap]]:
-    """What the held-out rows of each task share with a task, the same or another, by position.
+    """Each (n, m, overlap) where the held-out rows of task n share something with task m.
 
-    Each task's likeness remembers the comparisons of its held-out images.
+    `compared` has the (n, m) to look at. Without it, every task is compared with every task.
     """
-    members = [_members(rows) for rows in tasks]
-    for n, m in product(range(len(tasks)), repeat=2):
-        for unit, split, other_split in KEPT_APART:
-            ours, theirs = members[n][unit, split], members[m][unit, other_split]
-            pairs = [(row, theirs[name]) for name, row in ours.items() if name in theirs]
-            if unit == "group" and n != m:
-                likeness = likenesses[n] if likenesses else Likeness()
-                pairs = _confirmed(pairs, tasks[n], in_split(tasks[m], other_split), likeness)
-            if pairs:
-                yield n, m, Overlap(unit, split, other_split, pairs)
+    members = [_members(rows, task) for task, rows in enumerate(tasks)]
+    for n, m in product(range(len(tasks)), repeat=2) if compared is None else compared:
+        for (split, other_split), units in KEPT_APART.items():
+            # What is shared by its bytes or its name is not told again by its look.
+            untold = list(members[n]["image", split].values())
+            for unit in units:
+                if unit == "look":
+                    pairs = repeats(untold, list(members[m]["image", other_split].values()))
+                else:
+                    ours, theirs = members[n][unit, split], members[m][unit, other_split]
+                    pairs = [(row, theirs[name]) for name, row in ours.items() if name in theirs]
+                    untold = [row for row in untold if _name(row, unit, n) not in theirs]
+                if pairs:
+                    yield n, m, Overlap(unit, split, other_split, pairs)
 
 
 def overlap_within(rows: Sequence[Row]) -> list[str]:
@@ -74,32 +79,23 @@ def overlap_across(tasks: Mapping[str, Sequence[Row]]) -> dict[str, list[str]]:
     """By task name, phrases such as "3 test images are also in train of liver"."""
     names = list(tasks)
     phrases: dict[str, list[str]] = {name: [] for name in names}
-    for n, m, overlap in overlaps(list(tasks.values())):
-        if n != m:
-            phrases[names[n]].append(f"{overlap} of {names[m]}")
+    for n, m, overlap in overlaps(list(tasks.values()), permutations(range(len(names)), 2)):
+        phrases[names[n]].append(f"{overlap} of {names[m]}")
     return phrases
 
 
-def _confirmed(
-    pairs: list[tuple[Row, Row]], ours: Sequence[Row], theirs: Sequence[Row], likeness: Likeness
-) -> list[tuple[Row, Row]]:
-    """Many data sets have a video01/ or a patient 1, so such groups must also look the same."""
-    doubtful = {
-        one.group
-        for one, other in pairs
-        if one.group_inferred or other.group_inferred or SERIAL_NUMBER.fullmatch(one.group)
-    }
-    compared = [*in_split(ours, "test"), *(replace(row, split="train") for row in theirs)]
-    if likeness.repeats([row for row in compared if row.group in doubtful]):
-        return pairs
-    return [pair for pair in pairs if pair[0].group not in doubtful]
-
-
-def _members(rows: Sequence[Row]) -> dict[tuple[str, str], dict[str, Row]]:
-    """The first row of each image and of each group, in each split."""
+def _members(rows: Sequence[Row], task: int) -> dict[tuple[str, str], dict[str, Row]]:
+    """The first row of each image and of each group, by unit and split, and then by name."""
     members: dict[tuple[str, str], dict[str, Row]] = defaultdict(dict)
     for row in rows:
         members["image", row.split].setdefault(row.image_key, row)
         if row.group:
-            members["group", row.split].setdefault(row.group, row)
+            members["group", row.split].setdefault(_name(row, "group", task), row)
     return members
+
+
+def _name(row: Row, unit: str, task: int) -> str:
+    """What the row's image or group is known by among all the tasks."""
+    if unit == "image":
+        return row.image_key
+    return f"{row.group} in task {task}" if is_series(row) else group_key(row.group)

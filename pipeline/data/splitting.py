@@ -1,17 +1,14 @@
 """Giving each row its group and its split, where the table leaves them open."""
 
-import posixpath
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.group_columns import is_divided, is_plain, level, values_by
-from logitbank.pipeline.data.likeness import Likeness
 from logitbank.pipeline.data.marks import Marks
 from logitbank.pipeline.data.rows import SPLITS, Row, in_split
-from logitbank.pipeline.data.sequences import find_sequences, names_in_paths
+from logitbank.pipeline.data.sequences import SeriesJudge, find_sequences, names_in_paths
 from logitbank.pipeline.data.text import counted
 
 DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
@@ -20,10 +17,6 @@ LARGEST_SHARE = 0.9
 ASK_FOR_GROUP = (
     "Add a column `group` that names each row's video or patient (for unrelated images, copy the "
     "column `image`), or a column `split`."
-)
-REPEATED = (
-    "Many images are nearly the same as others, as frames of one video are, and a drawn split "
-    "would test on what it trains on."
 )
 
 
@@ -36,7 +29,7 @@ class Splitting:
 
 
 def split_rows(
-    rows: Sequence[Row], marks: Marks, likeness: Likeness | None, file_key: Callable[[str], str]
+    rows: Sequence[Row], marks: Marks, judge: SeriesJudge, file_key: Callable[[str], str]
 ) -> Splitting:
     """`rows` have an empty split, or an empty group, where the table gives none.
 
@@ -49,10 +42,9 @@ def split_rows(
         else row
         for row in rows
     ]
-    is_explicit = marks.group_column == "group" and all(row.group for row in rows)
     is_loose = bool(marks.group) and not is_plain(marks.group_column)
     needs_names = is_loose or not all(row.group for row in rows)
-    sequences = find_sequences(rows, likeness) if needs_names else {}
+    sequences = find_sequences(rows, judge) if needs_names else {}
     if is_loose and not marks.split and _adds_nothing(rows, sequences):
         rows, marks = [replace(row, group="") for row in rows], Marks()
     if marks.group_column not in ("", "group"):
@@ -66,24 +58,11 @@ def split_rows(
     units = [row.group or file_key(row.image) for row in rows]
     splits = splits_by_group(set(units)) if groups else {u: drawn_split(u) for u in set(units)}
     drawn = [replace(row, split=splits[unit]) for row, unit in zip(rows, units, strict=True)]
-    obstacle = _obstacle(rows, marks, sequences)
-    if not (obstacle or is_explicit) and likeness and tests_on_training(drawn, likeness):
-        obstacle = f"{REPEATED} {ASK_FOR_GROUP}"
-    if obstacle:
+    if obstacle := _obstacle(rows, marks, sequences):
         training = [replace(row, split="train") for row in rows]
         return Splitting(training, "No split could be drawn.", obstacle)
     by = f"over {groups}" if groups else "image by image, as no videos or patients were found"
     return Splitting(drawn, f"The split was drawn {by}.")
-
-
-def tests_on_training(rows: Sequence[Row], likeness: Likeness) -> bool:
-    """Whether test images repeat training images, or the groups are pieces of longer videos."""
-    by_path = sorted({r.image_key: r for r in rows if r.group}.values(), key=lambda r: r.image)
-    by_name = sorted(by_path, key=lambda row: posixpath.basename(row.image))
-    return likeness.repeats(rows) or any(
-        likeness.continues([pair for pair in pairwise(order) if pair[0].group != pair[1].group])
-        for order in (by_path, by_name)
-    )
 
 
 def drawn_split(group: str) -> str:
@@ -131,7 +110,7 @@ def _with_sequences(rows: Sequence[Row], sequences: dict[str, str]) -> list[Row]
     """A frame in no group joins the one group of its sequence, or else the sequence is a group."""
     names = [sequences.get(row.image_key, "") for row in rows]
     given = values_by(names, [row.group for row in rows])
-    groups = {name: own.pop() for name, own in given.items() if len(own) == 1}
+    groups = {name: joined.pop() for name, joined in given.items() if len(joined) == 1}
     return [
         replace(row, group=groups.get(name, name), group_inferred=True)
         if name and not row.group

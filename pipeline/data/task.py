@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,11 +15,13 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
 from logitbank.cache.keys import KEY_LENGTH, digest
 from logitbank.pipeline.data import cells, limits
+from logitbank.pipeline.data.choices import with_chosen_answers
 from logitbank.pipeline.data.images import READING_VERSION, read_image
-from logitbank.pipeline.data.likeness import Likeness
+from logitbank.pipeline.data.likeness import SIGNATURE_VERSION, signature_of
 from logitbank.pipeline.data.marks import Marks, with_marks, without_idle_split
 from logitbank.pipeline.data.problems import MALFORMED, Problem, faulty
 from logitbank.pipeline.data.rows import UNLABELLED, Row, tidy
+from logitbank.pipeline.data.sequences import SeriesJudge
 from logitbank.pipeline.data.splits import SplitRecord, overlap_within
 from logitbank.pipeline.data.splitting import split_rows
 from logitbank.pipeline.data.table import MissingColumnError, Record, read_table
@@ -55,7 +58,6 @@ class Task:
     # What is left of a frozen step's task, which can no longer be edited.
     frozen: bool = False
     needs_answers: bool = True
-    likeness: Likeness = field(default_factory=Likeness, compare=False, repr=False)
     # Frames to ask teachers about. They have no answer, may have no question, and are not `rows`.
     unlabelled: list[Row] = field(default_factory=list)
     # The unlabelled frames of videos that a drawn split holds out. Nothing uses them.
@@ -154,21 +156,21 @@ def scan_task(
         try:
             table, images = table_in(task.folder), ImageKeys(task.folder, digests)
             optional = (*cells.OPTIONAL, *(() if needs_answers else ("answer",)))
-            own = list(
-                read_table(table, [c for c in cells.REQUIRED if c not in optional], optional)
-            )
+            required = [column for column in cells.REQUIRED if column not in optional]
+            main = with_chosen_answers(list(read_table(table, required, optional)))
             beside = _unlabelled_table(task.folder)
             more = [Record(0, {"split": UNLABELLED, "group": r.group}) for r in more_unlabelled]
-            records, marks = _marked(task, [*own, *beside, *more])
-            for record in records[: len(own)]:
+            records, marks = _marked(task, [*main, *beside, *more])
+            for record in records[: len(main)]:
                 task.problems += _add(task, record, images)
-            for record in records[len(own) : len(own) + len(beside)]:
+            for record in records[len(main) : len(main) + len(beside)]:
                 # A bare line number would be taken for one of the main table.
                 for problem in _add(task, record, images, numbered=False):
                     task.problems.append(
                         Problem(None, f"{UNLABELLED_TABLE}, {problem}", problem.kind)
                     )
-            for row, record in zip(more_unlabelled, records[len(own) + len(beside) :], strict=True):
+            added = records[len(main) + len(beside) :]
+            for row, record in zip(more_unlabelled, added, strict=True):
                 task.unlabelled.append(replace(row, group=record.cells["group"]))
             _settle_split(task, marks, images, bank)
             if not task.listed_rows:
@@ -213,15 +215,13 @@ def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Ba
     if not (marks and task.rows):
         task.rows, task.unlabelled, task.how_split = [], [], "No split was made."
         return
-    if bank:
-        task.likeness = Likeness(bank.memo(task.folder / "sequences"), saves=bank.writable)
-    by_content = None if set_without_images(task.folder) else task.likeness
-    settled = split_rows(task.rows, marks, by_content, cache(images.of_file))
+    judge = SeriesJudge(bank.memo(task.folder, "sequences") if bank else None)
+    settled = split_rows(task.rows, marks, judge, cache(images.of_file))
     if task.unlabelled:
-        placed = place_frames(task.unlabelled, task.rows, settled.rows, marks, by_content)
+        placed = place_frames(task.unlabelled, task.rows, settled.rows, marks, judge)
         task.unlabelled, task.left_out = placed.kept, placed.left_out
-        task.problems += [Problem(None, problem) for problem in placed.problems]
-    task.likeness.save()
+    if bank and bank.writable:
+        judge.save()
     task.rows, task.obstacle = settled.rows, settled.obstacle
     task.how_split = f"{settled.how} {source_note(task.folder).get(HOW_SPLIT, '')}".strip()
     task.marks_splits, task.declares_overlap = bool(marks.split), declares_overlap(task.folder)
@@ -237,27 +237,51 @@ def table_in(folder: Path) -> Path:
 
 
 class ImageKeys:
+    """The keys and signatures of a folder's images. One that `digests` knows is not opened."""
+
     def __init__(self, folder: Path, digests: FileDigests) -> None:
         self._folder, self._digests, self._set = folder, digests, set_without_images(folder)
-        self._keys: dict[str, str] = {}
+        self._known: dict[str, tuple[str, str]] = {}
 
     def of(self, image: str) -> str:
+        return self.with_signature(image)[0]
+
+    def with_signature(self, image: str) -> tuple[str, str]:
         if not image:
             raise LogitbankError("the image is empty")
         if self._set:
-            return digest([self._set, image])
-        if image not in self._keys:
+            return digest([self._set, image]), ""
+        if image not in self._known:
             if not os.path.isfile(path := self._folder / image):  # noqa: PTH113 - for overlong names
                 raise LogitbankError(f"the image {image} is missing")
-            self._keys[image] = self._digests.remembered(
-                path, lambda file: read_image(file)[1], "image", READING_VERSION
-            )
-        return self._keys[image]
+            kind = "image", READING_VERSION, SIGNATURE_VERSION
+            key, signature = self._digests.remembered(path, _key_and_signature, *kind).split()
+            self._known[image] = key, signature
+        return self._known[image]
 
     def of_file(self, image: str) -> str:
         """The same whichever way the pixels are read, so a split drawn from it never moves."""
         key = self.of(image)
         return key if self._set else self._digests.of(self._folder / image)[:KEY_LENGTH]
+
+
+def with_signatures(rows: Sequence[Row], digests: FileDigests) -> list[Row]:
+    """The rows, with a signature for each that lacks one and whose image is still in its place."""
+    images = {folder: ImageKeys(folder, digests) for folder in {row.folder for row in rows}}
+
+    def signed(row: Row) -> Row:
+        with suppress(LogitbankError):
+            key, signature = images[row.folder].with_signature(row.image)
+            if key == row.image_key:
+                return replace(row, signature=signature)
+        return row
+
+    return [row if row.signature else signed(row) for row in rows]
+
+
+def _key_and_signature(file: Path) -> str:
+    image, key = read_image(file)
+    return f"{key} {signature_of(image)}"
 
 
 def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -> list[Problem]:
@@ -277,7 +301,7 @@ def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -
             return None
 
     image, group = cells.image_of(record.cells), tidy(record.cells.get("group", ""))
-    key = read("image", lambda _: images.of(image))
+    key, signature = read("image", lambda _: images.with_signature(image)) or ("", "")
     new_row = partial(
         Row,
         task.folder,
@@ -285,6 +309,7 @@ def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -
         group=group,
         line=record.line if numbered else None,
         unit=record.unit,
+        signature=signature,
     )
     if is_unlabelled:
         asked = read("question", cells.question_of) if record.cells.get("question") else ""

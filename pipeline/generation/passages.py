@@ -1,5 +1,6 @@
 """Passages: a piece of text, and the images that it speaks of."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.cells import image_of, split_of
+from logitbank.pipeline.data.group_columns import group_key
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, open_image
-from logitbank.pipeline.data.likeness import Likeness
+from logitbank.pipeline.data.likeness import signature_of
 from logitbank.pipeline.data.marks import with_marks
 from logitbank.pipeline.data.rows import Row, tidy
-from logitbank.pipeline.data.sequences import find_sequences
-from logitbank.pipeline.data.splitting import REPEATED, drawn_split, tests_on_training
+from logitbank.pipeline.data.sequences import SeriesJudge, find_sequences
+from logitbank.pipeline.data.splits import overlap_within
+from logitbank.pipeline.data.splitting import drawn_split
 from logitbank.pipeline.data.table import sound_records
 from logitbank.pipeline.data.text import read_text
 from logitbank.pipeline.generation.narration import Cutting, narrated_frames
@@ -36,9 +39,13 @@ def gather(
     if transcript and len(videos) != 1:
         raise LogitbankError("--transcript goes with one video. Name the others' like the videos.")
     passages: list[Passage] = []
+    namesakes = Counter(group_key(video.stem) for video in videos)
     for file in files:
         if file in videos:
-            passages += _narrated(file, transcript or transcript_of(file), cutting, scratch)
+            # Videos in different folders may share a name. Part of a digest tells those apart.
+            is_shared = namesakes[group_key(file.stem)] > 1
+            group = f"{file.stem}-{file_digest(file)[:6]}" if is_shared else file.stem
+            passages += _narrated(file, group, transcript or transcript_of(file), cutting, scratch)
         elif file.suffix.lower() in IMAGE_SUFFIXES:
             passages.append(_described(file, read_text(file.with_suffix(".txt")), "", file))
         else:
@@ -96,29 +103,31 @@ def _tabled(file: Path) -> Iterator[Passage]:
 def _all_grouped(passages: list[Passage]) -> list[Passage]:
     """An image with no group goes with the sequence that it is a frame of, or else by itself."""
     loose = {passage.images[0]: passage.split for passage in passages if not passage.group}
-    rows = [
-        Row(Path(), image.as_posix(), file_digest(image), "", split=split)
-        for image, split in loose.items()
-    ]
-    sequences = find_sequences(rows, Likeness())
+    rows = [replace(_row_of(image), split=split) for image, split in loose.items()]
+    sequences = find_sequences(rows, SeriesJudge())
     groups = {row.path: sequences.get(row.image_key, row.image_key[:12]) for row in rows}
-    # Once these groups are written into the task, nothing doubts them.
+    # The task would be refused for this, but only after the model has been paid.
     drawn = [
         replace(row, split=drawn_split(groups[row.path]), group=sequences.get(row.image_key, ""))
         for row in rows
         if not row.split
     ]
-    if tests_on_training(drawn, Likeness()):
+    if overlap := overlap_within(drawn):
         raise LogitbankError(
-            f"{REPEATED} List the images in a table with the columns `image`, `description` and "
-            "`group`, which names each one's video or patient."
+            f"In a split of these images, {overlap[0]}. List the images in a table with the "
+            "columns `image`, `description` and `group`, which names each one's video or patient."
         )
     return [replace(p, group=p.group or groups[p.images[0]]) for p in passages]
 
 
-def _narrated(file: Path, transcript: Path, cutting: Cutting, scratch: Path) -> Iterator[Passage]:
-    # With part of its digest, as videos in different folders may share a name.
-    group = f"{file.stem}-{file_digest(file)[:6]}"
+def _row_of(image: Path) -> Row:
+    signature = signature_of(open_image(image))
+    return Row(Path(), image.as_posix(), file_digest(image), "", signature=signature)
+
+
+def _narrated(
+    file: Path, group: str, transcript: Path, cutting: Cutting, scratch: Path
+) -> Iterator[Passage]:
     for text, frames in narrated_frames(file, transcript, cutting):
         paths = [scratch / f"{group}-{seconds:08.2f}.jpg" for seconds in frames]
         for path, image in zip(paths, frames.values(), strict=True):

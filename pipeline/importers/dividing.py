@@ -12,6 +12,7 @@ from pathlib import Path
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data import cells
+from logitbank.pipeline.data.likeness import repeats
 from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split
 from logitbank.pipeline.data.table import read_table
 from logitbank.pipeline.data.task import (
@@ -39,7 +40,10 @@ def lines_of(task: Task) -> list[Line]:
 
 
 def with_validation(lines: Sequence[Line], share: float, seed: int) -> list[Line]:
-    """This share of the training groups validates. Their unlabelled frames are left out."""
+    """This share of the training groups validates. Their unlabelled frames are left out.
+
+    So is any other group of frames that looks like them. The frames in no group count as one.
+    """
     rows = [row for row, _ in lines]
     _require_no_validation(rows)
     units = _units(rows)
@@ -55,7 +59,10 @@ def with_validation(lines: Sequence[Line], share: float, seed: int) -> list[Line
             moved.append((row, others))
         elif row.split == "train":
             moved.append((replace(row, split="val"), others))
-    return moved
+    validated = in_split((row for row, _ in moved), "val")
+    frames = grouped(in_split((row for row, _ in moved), UNLABELLED), lambda row: row.group)
+    alike = {group for group, members in frames.items() if repeats(validated, members)}
+    return [line for line in moved if line[0].split != UNLABELLED or line[0].group not in alike]
 
 
 def with_validation_rows(lines: Sequence[Line], share: float, seed: int) -> list[Line]:

@@ -7,24 +7,28 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing, scratch_in
 from logitbank.cache.full_disk import room_for
 from logitbank.pipeline.data.cells import NO_GROUP
 from logitbank.pipeline.data.grids import DELIMITERS
-from logitbank.pipeline.data.group_columns import spelling_key
+from logitbank.pipeline.data.group_columns import group_key
+from logitbank.pipeline.data.likeness import repeats
 from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split, tidy
 from logitbank.pipeline.data.splits import overlaps
 from logitbank.pipeline.data.spreadsheet import guarded
 from logitbank.pipeline.data.task import (
+    OVERLAP_NOTE,
     UNLABELLED_TABLE,
     Task,
     read_task,
     require_images,
     scan_task,
+    with_signatures,
 )
 from logitbank.pipeline.data.text import counted
-from logitbank.pipeline.data.unlabelled import repeat_held_out
+from logitbank.pipeline.data.unlabelled import only_validated_on
 from logitbank.pipeline.importers.frames import Gatherer, source_files
 
 HEADER = b"image,group\n"
@@ -51,43 +55,53 @@ def add_frames(
     task = read_task(folder)
     require_images(task.folder, "Unlabelled frames cannot be compared with its rows.")
     table = _Table(task.folder / UNLABELLED_TABLE)
+    held_out = [only_validated_on(task.rows), *(in_split(t.rows, "test") for t in (task, *others))]
     # Before any video is decoded, which can take minutes.
-    _require_groups_not_held_out({file.group for file in files}, task)
+    _require_groups_not_held_out({file.group for file in files}, held_out)
     with room_for(task.folder), scratch_in(task.folder, UNLABELLED) as scratch:
         gatherer = Gatherer(task, scratch, every)
         by_source = {
-            source: [row for file in own for row in gatherer.rows(file)]
-            for source, own in grouped(files, lambda file: str(file.source)).items()
+            source: [row for file in listed for row in gatherer.rows(file)]
+            for source, listed in grouped(files, lambda file: str(file.source)).items()
         }
-        if rows := [row for own in by_source.values() for row in own]:
-            _require_no_leak(scan_task(task.folder, more_unlabelled=rows), rows, others)
-            if compare:
-                _require_unlike_held_out(by_source, task)
+        rows = [row for frames in by_source.values() for row in frames]
+        if rows:
+            placed = _placed(rows, task.folder, others)
+            _require_groups_not_held_out({frame.group for frame in placed}, held_out)
+        likeness = _likeness_to_held_out(by_source, held_out)
+        if likeness and compare:
+            raise LogitbankError(
+                f"{likeness} {NOTHING_ADDED} Leave it out, or if it is surely another video or "
+                "patient, add --no-compare."
+            )
+        if rows:
             _move_in(rows, task.folder, table)
     total = len({row.image_key for row in [*task.unlabelled, *rows]})
     skipped = f" Skipped {gatherer.repeated:,} that it has already." if gatherer.repeated else ""
-    return f"Added {counted(len(rows), 'frame')}.{skipped} The task has {total:,} unlabelled."
+    told = f"Added {counted(len(rows), 'frame')}.{skipped} The task has {total:,} unlabelled."
+    if likeness:
+        told += f" {likeness} If `check` finds this too, declare it in {OVERLAP_NOTE}."
+    return told
 
 
-def _require_groups_not_held_out(groups: Iterable[str], task: Task) -> None:
-    """A video may give both training and validation rows, and then more frames do no harm."""
-    splits = {
-        name: {row.split for row in rows}
-        for name, rows in grouped(task.rows, lambda row: row.group).items()
-    }
-    spelled = {spelling_key(name): own for name, own in splits.items()}
+def _require_groups_not_held_out(groups: Iterable[str], held_out: Sequence[Sequence[Row]]) -> None:
+    by_group = {group_key(row.group): row for rows in held_out for row in rows if row.group}
     for group in sorted(filter(None, groups)):
-        own = splits.get(group) or spelled.get(spelling_key(group), set())
-        if "test" in own or own == {"val"}:
+        if row := by_group.get(group_key(group)):
             raise LogitbankError(
-                f"The group {group!r} has {'test' if 'test' in own else 'val'} rows, so training "
-                f"on its frames would make scores too high. {NOTHING_ADDED} Leave it out, or if "
-                "this is another video or patient, give it another name with --group."
+                f"The group {group!r} has {row.split} rows in {row.folder.name}, as "
+                f"{row.group!r}, so training on its frames would make scores too high. "
+                f"{NOTHING_ADDED} Leave it out, or if this is another video or patient, give it "
+                "another name with --group."
             )
 
 
-def _require_no_leak(task: Task, added: Sequence[Row], others: Sequence[Task]) -> None:
-    """`task` has the `added` frames. An overlap that it declares does not excuse a new one."""
+def _placed(added: Sequence[Row], folder: Path, others: Sequence[Task]) -> list[Row]:
+    """The frames, in the groups that the task would give them, unless one is a held-out image.
+
+    An overlap that the task declares does not excuse a new one.
+    """
+    task = scan_task(folder, more_unlabelled=added)
     if task.problems:
         raise LogitbankError(f"{NOTHING_ADDED} With these frames: {task.problems[0]}")
     keys = {row.image_key for row in added}
@@ -97,8 +111,8 @@ def _require_no_leak(task: Task, added: Sequence[Row], others: Sequence[Task]) -
             f"on it would make scores too high. {NOTHING_ADDED} Leave out such frames."
         )
     frames = [row for row in task.unlabelled if row.image_key in keys]
-    compared = [[*task.rows, *frames], *(other.rows for other in others)]
-    for n, _, overlap in overlaps(compared):
+    tasks = [[*task.rows, *frames], *(other.rows for other in others)]
+    for n, _, overlap in overlaps(tasks, [(n, 0) for n in range(len(tasks))]):
         if overlap.other_split == UNLABELLED:
             held_out, frame = overlap.pairs[0]
             name = held_out.group if overlap.unit == "group" else held_out.image
@@ -107,7 +121,7 @@ def _require_no_leak(task: Task, added: Sequence[Row], others: Sequence[Task]) -
                 f"{[task, *others][n].folder.name}, so training on it would make scores too high. "
                 f"{NOTHING_ADDED} Leave out such frames ({len(overlap.pairs):,} found)."
             )
-    _require_groups_not_held_out({frame.group for frame in frames}, task)
+    return frames
 
 
 def _origin(frame: Row) -> str:
@@ -115,17 +129,19 @@ def _origin(frame: Row) -> str:
     return frame.image.removeprefix(f"{UNLABELLED}/")
 
 
-def _require_unlike_held_out(by_source: dict[str, list[Row]], task: Task) -> None:
-    """A file's name need not be the one that the table has for its video."""
-    trained = {row.group for row in in_split(task.rows, "train")} - {""}
+def _likeness_to_held_out(
+    by_source: dict[str, list[Row]], held_out: Sequence[Sequence[Row]]
+) -> str:
+    """A sentence about the first source whose frames repeat held-out images, if there is one."""
     for source, frames in by_source.items():
-        unknown = [frame for frame in frames if frame.group not in trained]
-        if repeat_held_out(unknown, task.rows, task.likeness):
-            raise LogitbankError(
-                f"Many frames of {source} are nearly the same as held-out images, as if they "
-                f"were from the same video. {NOTHING_ADDED} Leave it out, or if it is surely "
-                "another video or patient, add --no-compare."
-            )
+        signed = with_signatures(frames, FileDigests(None))
+        for rows in held_out:
+            if repeats(rows, signed):
+                return (
+                    f"Many frames of {source} are nearly the same as held-out images of "
+                    f"{rows[0].folder.name}, as if they were from the same video."
+                )
+    return ""
 
 
 class _Table:

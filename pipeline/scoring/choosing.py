@@ -6,13 +6,14 @@ A new kind of teacher is one file in teachers/, and one line in `find_teacher`.
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from logitbank.cache.bank import Bank
 from logitbank.cache.digests import DigestMemo
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.candidates import Candidates
-from logitbank.pipeline.data.rows import Row, answer_name, answers_named, as_stored
-from logitbank.pipeline.data.task import require_images
+from logitbank.pipeline.data.rows import Row, answer_name, answers_named, as_stored, in_split
+from logitbank.pipeline.data.task import require_images, scan_task
 from logitbank.pipeline.runtime.model_files import Location, ModelFiles
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.tables import StoreSpec
@@ -116,6 +117,16 @@ def adapter_of(teacher: FrozenTeacher) -> Adapter | None:
     if isinstance(teacher, FittedSpec):
         return teacher.prompts.vlm.adapter if teacher.prompts else None
     return teacher.adapter if isinstance(teacher, VlmSpec) else None
+
+
+def require_no_test_rows_met(teacher: FrozenTeacher, rows: Sequence[Row], bank: Bank) -> None:
+    """Refuse a teacher that we tuned on test rows, of these rows or of the tasks they are from."""
+    if not (adapter := adapter_of(teacher)):
+        return
+    folders = sorted({row.folder for row in rows})
+    rows = [*rows, *(row for folder in folders for row in scan_task(folder, bank).rows)]
+    what = f"test rows of {' or '.join(map(str, folders))}"
+    adapter.require_unseen(in_split(rows, "test"), in_split(rows, "train"), what)
 
 
 def spelled_for(known: Sequence[str] | None, spelled: Mapping[str, str]) -> dict[str, str]:

@@ -11,7 +11,8 @@ from logitbank.cache.files import publishing, read_json, write_json
 from logitbank.cache.keys import row_key
 from logitbank.cache.trained_model import TrainedModel
 from logitbank.pipeline.data.images import twin_key
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.likeness import repeats
+from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.runtime.model_files import ModelFiles
 
 WEIGHTS = "adapter_model.safetensors"
@@ -44,9 +45,19 @@ class LvlmModel(TrainedModel):
         met -= {key for row in apart_from for key in _keys_of(row)}
         return [row for row in rows if not met.isdisjoint(_keys_of(row))]
 
-    def require_unseen(self, rows: Iterable[Row], allowed: Iterable[Row], what: str) -> None:
-        """A published split may share images with its training rows, which are `allowed`."""
-        if met := self.tuned_on(rows, allowed):
+    def require_unseen(self, rows: Sequence[Row], allowed: Sequence[Row], what: str) -> None:
+        """Refuse rows that it was trained on, and test rows that look like its images.
+
+        A published split may share images with its training rows, which are `allowed`.
+        """
+        excused = {row.image_key for row in allowed}
+        seen = [
+            Row(self.folder, key, key, "", signature=signature)
+            for key, signature in self.about.get("signatures", {}).items()
+            if key not in excused
+        ]
+        alike = [row for row, _ in repeats(in_split(rows, "test"), seen)]
+        if met := self.tuned_on(rows, allowed) or alike:
             raise LogitbankError(
                 f"{self.folder} was trained on {what}, such as {met[0].image}, "
                 "and would leak them. Train it without them."

@@ -17,18 +17,13 @@ def add_unlabelled(
         Option(help="The video or patient that they all show.", show_default="each video's name"),
     ] = None,
     every: Annotated[float, Option(metavar="SECONDS", help="Between a video's frames.")] = 1.0,
-    compare: Annotated[
-        bool, Option(help="Refuse frames that look like the task's held-out images.")
-    ] = True,
+    compare: Annotated[bool, Option(help="Refuse frames that look like held-out images.")] = True,
 ) -> None:
     """Add frames without answers to a task, for teachers to be asked about."""
-    from logitbank.pipeline.data.task import UNLABELLED_TABLE
     from logitbank.pipeline.importers.unlabelled import add_frames
-    from logitbank.stages.project.git import keep_table_out_of_git
 
     folder = task.expanduser().resolve()
     print(add_frames(folder, sources, group, every, compare, _other_tasks(folder)))
-    keep_table_out_of_git(folder / UNLABELLED_TABLE)
 
 
 def _other_tasks(folder: Path) -> "list[Task]":

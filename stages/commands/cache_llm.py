@@ -73,10 +73,10 @@ def teacher_pass(
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
     from logitbank.pipeline.scoring.choosing import (
-        adapter_of,
         find_teacher,
         for_task,
         labels_for,
+        require_no_test_rows_met,
         scoring_pass,
     )
     from logitbank.pipeline.settings import FittedSettings, ShortlistSettings
@@ -86,10 +86,9 @@ def teacher_pass(
     if spec.reads_images:
         require_images(task, "Its scores, if any, are in its teacher.zarr.")
     found = read_task(task, bank)
-    tested, trained = ([r for r in found.rows if r.split == s] for s in ("test", "train"))
+    require_no_test_rows_met(spec, found.rows, bank)
+    trained = [row for row in found.rows if row.split == "train"]
     spec = for_task(spec, trained)
-    if adapter := adapter_of(spec):
-        adapter.require_unseen(tested, trained, f"test rows of {task}")
-    answers = read_labels(labels) if labels else found.answers()
+    answers = read_labels(labels, {r.answer for r in found.rows}) if labels else found.answers()
     wanted = ShortlistSettings(top=top, candidates=candidates)
     return scoring_pass(spec, found.split(split), labels_for(spec, answers), wanted, trained)

@@ -1,13 +1,13 @@
 """How each task of a project was split, and what it shares with the others."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from logitbank.pipeline.data.images import twin_key
 from logitbank.pipeline.data.rows import UNLABELLED, Row, in_split
 from logitbank.pipeline.data.splits import SplitRecord, overlap_across
-from logitbank.pipeline.data.task import Task, declares_overlap
+from logitbank.pipeline.data.task import Task, declares_overlap, with_signatures
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import Step, steps_of
 
@@ -30,7 +30,7 @@ def overlap_to_keep(step: Step, splits: Collection[str]) -> dict[str, list[str]]
     rows, name = _rows_left(step.project), step.task.name
     before, earlier = overlap_across(rows), step.project.frozen.get("overlap", {})
     staying = [split for split in _splits_left(step) if split not in splits]
-    after = overlap_across(rows | {name: step.rows_with_unlabelled(staying)})
+    after = overlap_across(rows | {name: _prepared_rows(step, staying)})
     kept = {
         task: {*earlier.get(task, []), *(set(before[task]) - set(after[task]))} for task in rows
     }
@@ -44,7 +44,7 @@ def every_task(steps: list[Step], scan: Callable[[Step], Task]) -> list[Task]:
     for step in steps:
         if step.frozen:
             # What is left of it: the next task must not train on its test images.
-            left = [_known_as(row, images) for row in step.rows_with_unlabelled(step.splits)]
+            left = [_known_as(row, images) for row in _prepared_rows(step, step.splits)]
             rows = [row for row in left if row.split != UNLABELLED]
             declared = step.prepared.declares_overlap() or declares_overlap(step.task_folder)
             how = step.prepared.split_record().how
@@ -68,9 +68,17 @@ def _known_as(row: Row, images: set[str]) -> Row:
 
 
 def _rows_left(project: ContinualProject) -> dict[str, list[Row]]:
-    return {
-        step.task.name: step.rows_with_unlabelled(_splits_left(step)) for step in steps_of(project)
-    }
+    return {step.task.name: _prepared_rows(step, _splits_left(step)) for step in steps_of(project)}
+
+
+def _prepared_rows(step: Step, splits: Sequence[str]) -> list[Row]:
+    """A step that was frozen before rows had signatures gets them from the images that are left."""
+    rows = step.rows_with_unlabelled(splits)
+    if all(row.signature for row in rows):
+        return rows
+    # Not the task folder's memo, which must stay gone once the task is retired.
+    with step.project.bank.digests(step.prepared.folder) as digests:
+        return with_signatures(rows, digests)
 
 
 def _splits_left(step: Step) -> list[str]:

@@ -33,7 +33,8 @@ class Prepare(StepStage):
 
     def run(self) -> None:
         step, project, task = self.step, self.project, self.step.read_task()
-        require_no_leaks(every_task(steps_of(project), lambda other: project.scanned(other.task)))
+        tasks = every_task(steps_of(project), lambda other: project.scanned(other.task))
+        require_no_leaks(tasks, involving=self.number - 1)
         step.prepared.write(task)
         for split in SPLITS:
             file = step.prepared.rows_file(split)

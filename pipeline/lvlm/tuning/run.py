@@ -19,6 +19,7 @@ from logitbank.pipeline.data.conversations import (
     images_in,
     subject_of,
 )
+from logitbank.pipeline.data.likeness import repeats
 from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.lvlm.fitting import Fit
 from logitbank.pipeline.lvlm.settings import AdamWSettings, TuningSettings
@@ -96,7 +97,8 @@ class Tuning(TrainedOnce[Adapter]):
         fit = Fit(self.kind, self.settings, self.seed, unfinished, self.about["held_images"])
         embeddings = BankedEmbeddings(self.base, bank)
         given = self.base, shape, self.frames, embeddings, fit, self.settings.checkpointing
-        return self.about | tune(*given, out)
+        signatures = {row.image_key: row.signature for row in self.images}
+        return self.about | {"signatures": dict(sorted(signatures.items()))} | tune(*given, out)
 
 
 def tune_all(tunings: Sequence[Tuning], bank: Bank, workers: Workers) -> list[Adapter]:
@@ -142,9 +144,12 @@ def require_tunable(base: VlmSpec) -> None:
 
 
 def in_split(
-    conversations: Iterable[Conversation], rows: Iterable[Row], split: str, otherwise: str = "train"
+    conversations: Iterable[Conversation], rows: Sequence[Row], split: str, otherwise: str = "train"
 ) -> list[Conversation]:
-    """A conversation about a held-out image is held out, whatever its file says."""
+    """A conversation about a held-out image is held out, whatever its file says.
+
+    Those to be trained on are refused if their other images repeat the test images.
+    """
     splits: dict[str, set[str]] = {}
     for row in rows:
         splits.setdefault(row.image_key, set()).add(row.split)
@@ -153,7 +158,16 @@ def in_split(
         found = {s for row in images_in(conversation.turns) for s in splits.get(row.image_key, ())}
         return next((s for s in reversed(SPLITS) if s in found | {conversation.split}), otherwise)
 
-    return [conversation for conversation in conversations if split_of(conversation) == split]
+    chosen = [conversation for conversation in conversations if split_of(conversation) == split]
+    outside = [row for c in chosen for row in images_in(c.turns) if row.image_key not in splits]
+    tested = [row for row in rows if row.split == "test"]
+    if split == "train" and (pairs := repeats(tested, outside)):
+        raise LogitbankError(
+            f"The conversations' images repeat test images, so scores would be too high: "
+            f"{pairs[0][1].image} is nearly the same as {pairs[0][0].image}. Leave out the "
+            "conversations about test videos and patients, or give them the `split` test."
+        )
+    return chosen
 
 
 def _identity(exchange: Exchange) -> str:

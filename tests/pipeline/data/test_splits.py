@@ -14,11 +14,11 @@ from projects import run
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data import likeness
+from logitbank.pipeline.data.group_columns import group_key
 from logitbank.pipeline.data.leaks import require_no_leaks
 from logitbank.pipeline.data.splits import overlap_across
 from logitbank.pipeline.data.splitting import drawn_split
-from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.pipeline.generation.narration import Cutting
 from logitbank.pipeline.generation.passages import gather
 
@@ -132,6 +132,38 @@ def test_nested_groups_mean_the_coarser_and_the_documented_names_come_first():
     assert groups(task_of(group=PAIRS, patient=patients)) == PAIRS
     assert groups(task_of(group="", video=PAIRS)) == PAIRS
     assert splits(task_of(split=SPLITS, subset=SPLITS[::-1])) == SPLITS
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("VID74", "vid74", "VID74.mp4", "VID074", "video74", "74", "74.0", "Video_074.MTS"),
+        ("VID74", "v74", "vid 74", "videos/74.avi", "\uff36\uff29\uff24\uff17\uff14", "case-74"),
+        ("10234", "P10234", "patient #010234"),
+        ("Test-Video", "test video.mp4", "TEST_VIDEO"),
+    ],
+)
+def test_a_group_has_one_spelling(names):
+    assert len(set(map(group_key, names))) == 1
+
+
+def test_other_names_stay_other_groups():
+    names = "74", "740", "7.4", "7_40", "74a", "74b", "seq74", "liver 74", "0", "case P", "case V"
+    names += "1.1", "1.10", "病例74", "视频74", "--", "++"
+    assert len(set(map(group_key, names))) == len(names)
+
+
+@pytest.mark.parametrize("column", ["group", "video"])
+def test_two_spellings_are_one_group_in_a_given_and_in_a_drawn_split(column):
+    spelled = ["VID74", "v1", "v1", "v2", "vid074.mp4", "v3"]
+    given = task_of(split=SPLITS, **{column: spelled})
+    assert given.split_record.overlap == ["1 test group is also in train"]
+    assert groups(task_of(**{column: spelled})) == ["VID74", "v1", "v1", "v2", "VID74", "v3"]
+
+
+def test_a_column_that_names_one_video_throughout_counts():
+    overlap = task_of(split=SPLITS, video="VID74").split_record.overlap
+    assert overlap == ["1 test group is also in train"]
 
 
 def test_a_loosely_named_column_moves_no_split_that_was_sound():
@@ -298,8 +330,9 @@ def test_one_sequence_stops_and_asks_for_groups(name, change, capsys):
     table(images := film(name, 1, 20, change))
     assert run("prepare", ".", "--out", "out") == run("check", ".") == 1
     assert "Add a column `group`" in capsys.readouterr().err and not Path("out").exists()
+    # Groups overrule the images' names, but not their look.
     table(images, group=images)
-    assert run("prepare", ".", "--out", "out") == 0
+    assert run("prepare", ".", "--out", "out") == (0 if change == 1 else 1)
 
 
 @pytest.mark.parametrize(
@@ -319,18 +352,10 @@ def test_frames_that_names_do_not_keep_together_stop_a_draw(name):
     with pytest.raises(LogitbankError, match=r"nearly the same.*Add a column `group`"):
         require_no_leaks([task_of(images)])
     require_no_leaks([task_of(images, group=[n // 40 for n in range(200)])])
-    require_no_leaks([task_of(images, group=images)])
-
-
-def test_a_large_task_is_sampled_and_its_verdict_remembered(monkeypatch):
-    opened, thumbnail = [], likeness._thumbnail
-    monkeypatch.setattr(likeness, "_thumbnail", lambda path: opened.append(path) or thumbnail(path))
-    monkeypatch.setattr(likeness, "TEST_SAMPLED", 10)
-    monkeypatch.setattr(likeness, "TRAINING_SAMPLED", 10)
-    table(film("{random}/x.png", 100, 4))
-    for _ in range(2):
-        assert "nearly the same" in read_task(".", Bank(Path("bank"))).obstacle
-        assert len(opened) <= 40
+    with pytest.raises(LogitbankError, match="nearly the same"):
+        require_no_leaks([task_of(images, group=images)])
+    Path(OVERLAP_NOTE).touch()
+    require_no_leaks([task_of(images)])
 
 
 @pytest.mark.parametrize("name", ["{tool}/VID{video}_{frame}.png", "{tool}/op{video}_{frame}.png"])
@@ -365,16 +390,15 @@ def test_a_drawn_split_stops_where_another_task_trains_on_its_test_video(column)
     require_no_leaks([task("first", images[::2], split=split), second])
 
 
-def test_unrelated_tasks_may_both_count_their_patients():
-    def tasks(start):
-        patients = [start + n // 2 for n in range(20)]
-        first = task_in("first", images[:20], patient_id=patients, split="train")
-        return first, task_in("second", images[20:], patient_id=patients, split="test")
-
-    images = film("{random}.png", 1, 40, change=1)
-    require_no_leaks(tasks(1))
-    with pytest.raises(LogitbankError, match="10 test groups are also in train"):
-        require_no_leaks(tasks(4810020))
+@pytest.mark.parametrize("start", [1, 10234, 4810020])
+def test_a_patients_number_is_one_patient_in_every_task_until_they_are_told_apart(start):
+    images, patients = film("{random}.png", 1, 40, change=1), [start + n // 2 for n in range(20)]
+    first = task_in("first", images[:20], patient_id=patients, split="train")
+    second = task_in("second", images[20:], patient_id=patients, split="test")
+    with pytest.raises(LogitbankError, match=r"10 test groups are also in train.*`liver 7`"):
+        require_no_leaks([first, second])
+    apart = [f"liver {patient}" for patient in patients]
+    require_no_leaks([first, task_in("second", images[20:], group=apart, split="test")])
 
 
 @pytest.mark.parametrize("name", ["img_{count:03d}.png", "{letter}/{frame}.png", "case{count}.png"])
@@ -405,7 +429,7 @@ def test_a_video_in_two_split_folders_is_one_unless_its_frames_are_numbered_twic
 def test_reading_again_compares_no_images(monkeypatch):
     table(film("{letter}/{frame}.png", 5, 8))
     first = read_task(".", Bank(Path("bank")))
-    monkeypatch.setattr("logitbank.pipeline.data.likeness.open_image", None)
+    monkeypatch.setattr("logitbank.pipeline.data.sequences.open_image", None)
     assert groups(read_task(".", Bank(Path("bank")))) == groups(first) and all(groups(first))
 
 

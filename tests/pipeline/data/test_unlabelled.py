@@ -101,8 +101,8 @@ def test_frames_that_look_like_a_drawn_test_video_are_refused():
     for n, scene in enumerate(drifting_scenes(0, 4)):
         scene.save(f"task/{tested}_{n}.png")
         scene.save(Path("task", frames[n]["image"]))
-    with pytest.raises(LogitbankError, match="nearly the same as held-out"):
-        task_of([*rows, *frames])
+    with pytest.raises(LogitbankError, match="nearly the same as images in unlabelled"):
+        require_no_leaks([task_of([*rows, *frames])])
 
 
 GIVEN = [
@@ -131,8 +131,8 @@ def test_overlap_with_a_given_split_is_refused_or_stated(cells, phrase):
 def test_a_frame_of_a_test_video_that_has_one_labelled_image_is_refused():
     rows = [{"image": "VID1_0.png", "split": "train"}, {"image": "VID2_0.png", "split": "test"}]
     assert task_of([*rows, frame("VID1_5.png")]).unlabelled
-    with pytest.raises(LogitbankError, match=r"same video or patient as the test image VID2_0"):
-        task_of([*rows, frame("VID2_5.png")])
+    with pytest.raises(LogitbankError, match=r"group 'VID2' is in unlabelled too, as VID2_5"):
+        require_no_leaks([task_of([*rows, frame("VID2_5.png")])])
 
 
 def test_they_may_not_be_another_tasks_test_rows():

@@ -6,11 +6,11 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from helpers import contents, drifting_scenes, interrupted_after, noise_image, write_csv
+from helpers import contents, drifting_scenes, edit_rows, interrupted_after, noise_image, write_csv
 from PIL import Image
 from projects import mark_as_retired, run
 
-from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.pipeline.data.video import sampled_frames
 
 
@@ -103,10 +103,19 @@ def test_a_leak_or_a_bad_source_adds_nothing(task, capsys, arguments, message):
     assert message in capsys.readouterr().err and everything(task) == before
 
 
-def test_the_user_can_overrule_the_comparison(task):
+def test_a_training_videos_name_excuses_no_frame_of_a_test_video(task, capsys):
+    film("train-video.mp4", drifting_scenes(2, 4), rate=1)
+    assert run("add-unlabelled", task, "train-video.mp4") == 1
+    assert "nearly the same as held-out images of task" in capsys.readouterr().err
+
+
+def test_the_user_can_overrule_the_comparison_and_must_then_declare_it(task, capsys):
     film("alike.mp4", drifting_scenes(2, 4), rate=1)
     assert run("add-unlabelled", task, "alike.mp4", "--no-compare") == 0
-    assert len(read_task(task).unlabelled) == 4
+    assert len(read_task(task).unlabelled) == 4 and OVERLAP_NOTE in capsys.readouterr().out
+    assert run("check", task) == 1
+    (task / OVERLAP_NOTE).touch()
+    assert run("check", task) == 0
 
 
 def test_an_interruption_leaves_the_task_as_it_was(task):
@@ -121,6 +130,10 @@ def test_in_a_project_the_other_tasks_and_frozen_steps_count(project, capsys):
     noise_image(Path("new/x.png"), 0)
     assert run("add-unlabelled", "tasks/b", "tasks/a/images/test-000.png") == 1
     assert "test image images/test-000.png of a" in capsys.readouterr().err
+    edit_rows(Path("tasks/a"), lambda rows: [r | {"group": f"{r['split']} VID68"} for r in rows])
+    film("test_video68.mp4", drifting_scenes(0, 2), rate=1)
+    assert run("add-unlabelled", "tasks/b", "test_video68.mp4") == 1
+    assert "has test rows in a, as 'test VID68'" in capsys.readouterr().err
     mark_as_retired(1)
     assert run("add-unlabelled", "tasks/a", "new") == 1 and "frozen" in capsys.readouterr().err
     assert run("add-unlabelled", "tasks/b", "new") == 0

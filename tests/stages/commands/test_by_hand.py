@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import contents, edit_rows, read_csv
+from helpers import contents, edit_rows, make_task, read_csv
+from PIL import Image
 from projects import banked, run, step_of
 
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline import api
 from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.stages.project.params import load_yaml
 
@@ -54,6 +57,27 @@ def test_by_hand_gives_the_lvlm_projects_scores(lvlm, capsys):
     ):
         assert run(*command, "tasks/a") == 1
     assert capsys.readouterr().err.count("would leak them") == 2
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+def test_no_entrance_takes_an_adapter_that_was_tuned_on_test_images(lvlm, capsys, suffix):
+    """They are the same files, or were saved again."""
+    task, adapter = make_task(Path("other"), 1), "work/adapters/lora"
+    for n in range(2):
+        image = Image.open(f"tasks/a/images/train-00{n}.png")
+        image.save(task / f"images/test-00{n}{suffix}", compress_level=1, quality=95)
+    edit_rows(
+        task,
+        lambda rows: [
+            row | {"image": row["image"][:-4] + suffix} if row["split"] == "test" else row
+            for row in rows
+        ],
+    )
+    assert run("cache-llm", task, "--model", adapter, "--out", "s") == 1
+    assert "was trained on test rows" in capsys.readouterr().err
+    rows = api.read_task(task).split("train")
+    with pytest.raises(LogitbankError, match="was trained on test rows"):
+        api.cache_llm(rows, ["yes", "no"], adapter, "s")
 
 
 def test_the_stages_give_the_same_by_hand(project):

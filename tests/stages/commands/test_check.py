@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import REPOSITORY, edit_rows, make_task, noise_image
+from PIL import Image
 from projects import mark_as_retired, run
 
 from logitbank.cache.files import read_sealed, write_sealed
@@ -112,19 +113,22 @@ def test_a_task_prepared_without_groups_or_a_split_record_still_opens(task):
     assert prepared.split_record() == SplitRecord("How the split was made was not recorded.", [])
 
 
-def test_a_name_from_a_path_is_by_itself_no_overlap_across_tasks():
-    def rows(name, domain, split, **column):
+def test_a_videos_name_in_a_path_counts_across_tasks_but_a_pattern_of_frames_does_not():
+    def rows(name, domain, split, place="video01", **column):
         folder = make_task(Path(name), domain, train=2, val=0, test=0)
-        (folder / "images").rename(folder / "video01")
+        moved = {f"images/train-00{n}.png": f"{place}_{n}.png" for n in range(2)}
+        for old, new in moved.items():
+            (folder / old).rename(folder / new)
         changes = {"split": split, **column}
-        edit_rows(
-            folder, lambda own: [r | changes | {"image": f"video01{r['image'][6:]}"} for r in own]
-        )
+        edit_rows(folder, lambda rows: [r | changes | {"image": moved[r["image"]]} for r in rows])
         return read_task(folder).rows
 
     inferred = {"a": rows("a", 0, "test"), "b": rows("b", 1, "train")}
     assert {row.group for own in inferred.values() for row in own} == {"video01"}
-    assert overlap_across(inferred) == {"a": [], "b": []}
+    assert overlap_across(inferred) == {"a": ["1 test group is also in train of b"], "b": []}
+    frames = {"e": rows("e", 0, "test", "frame"), "f": rows("f", 1, "train", "frame")}
+    assert {row.group for task in frames.values() for row in task} == {"frame_*"}
+    assert overlap_across(frames) == {"e": [], "f": []}
     named = {"c": rows("c", 0, "test", group="x"), "d": rows("d", 1, "train", group="x")}
     assert overlap_across(named) == {"c": ["1 test group is also in train of d"], "d": []}
 
@@ -159,6 +163,25 @@ def test_overlap_with_a_frozen_step_stops_only_while_it_can_be_mended(project, c
     assert status == 1 and f"tasks/c/{OVERLAP_NOTE}" in live["errors"][0]["message"]
     edit_rows(Path("tasks/c"), lambda rows: rows[1:])
     assert check(capsys)[0] == run("prepare", "--step", 3) == 0
+
+
+@pytest.mark.parametrize("kept", ["signatures", "images"])
+def test_a_frozen_steps_test_images_are_known_when_saved_again(project, capsys, kept):
+    copies = [{"image": f"{n}.jpg"} for n in range(2)]
+    for n, copy in enumerate(copies):
+        image = Image.open(f"tasks/a/images/test-00{n}.png")
+        image.resize((200, 200)).save(Path("tasks/c", copy["image"]), quality=95)
+    edit_rows(Path("tasks/c"), lambda rows: [*rows, *(rows[0] | copy for copy in copies)])
+    mark_as_retired(1)
+    if kept == "signatures":
+        shutil.rmtree("tasks/a")
+    else:
+        file = steps_of(open_project())[0].prepared.rows_file("test")
+        write_sealed(file, {k: v for k, v in read_sealed(file, 1).items() if k != "signatures"}, 1)
+    status, found = check(capsys)
+    assert status == 1 and found["tasks"][-1]["errors"][0]["message"].startswith(
+        "in a, at least 2 test images are nearly the same as images in train of c"
+    )
 
 
 def test_the_stamp_of_a_task_covers_its_groups_and_how_it_was_split(project):
