@@ -419,8 +419,7 @@ stages:
           cache: false
       - results/weights.csv:
           cache: false
-      - results/predictions.csv:
-          cache: false
+      - results/predictions.csv
       - results/accuracy.csv:
           cache: false
       - results/accuracy.vega.json:

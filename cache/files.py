@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -188,7 +188,8 @@ def is_abandoned(scratch: Path) -> bool:
     # The lock is taken before anything else is written, so a folder without more may be starting.
     with suppress(Timeout, FileNotFoundError):
         if any(path.name != "lock" for path in scratch.iterdir()):
-            with FileLock(scratch / "lock", blocking=False):
+            lock = scratch / "lock"
+            with FileLock(lock, blocking=False) if lock.exists() else nullcontext():
                 return True
     return False
 

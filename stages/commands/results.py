@@ -13,4 +13,6 @@ def results() -> None:
             f"The stage {behind[0]} is not up to date, so the table could mix old and new results. "
             "Run `dvc repro`. The last finished run's tables are in results/."
         )
-    Reporting.of(project).show()
+    reporting = Reporting.of(project)
+    reporting.require_one_experiment()
+    reporting.show()

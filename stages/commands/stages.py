@@ -18,9 +18,7 @@ STAGE_OPTIONS = ("step", "bank", "workers", "scheduler")
 
 def run_stage(context: Context, *also: str) -> None:
     """Run the stage that has this command's name. It may take the options in `also` too."""
-    from logitbank.cache.files import linked_files
     from logitbank.stages.kinds import open_project
-    from logitbank.stages.project.links import drop_damaged_from_cache
 
     refuse_options(context, *STAGE_OPTIONS, *also)
     step, bank, count, scheduler = map(context.params.get, STAGE_OPTIONS)
@@ -28,10 +26,6 @@ def run_stage(context: Context, *also: str) -> None:
         bank=Path(bank) if bank else None, workers=given_workers(count, scheduler)
     )
     stage = project.stage(str(context.info_name), step)
-    # DVC has unlinked a stage's outputs by the time it runs, so the survey looks at them all.
-    checked = project.stages if stage.always_runs else [stage]
-    if linked := linked_files(out for own in checked for out in own.outs()):
-        drop_damaged_from_cache(linked, project.bank)
     stage.run()
     if context.params.get("as_json"):
         for hits in stage.hits:

@@ -1,10 +1,11 @@
 def write_dvc() -> None:
-    """Bring dvc.yaml up to date with the tasks in params.yaml."""
+    """Bring dvc.yaml and .gitignore up to date with params.yaml and this release."""
     from logitbank.stages.kinds import open_project
+    from logitbank.stages.project.common_stages import keep_data_out_of_git
     from logitbank.stages.project.dvc_yaml import write_graph
-    from logitbank.stages.project.links import link_outputs_to_cache
+    from logitbank.stages.project.links import undo_links
 
     project = open_project()
-    project.keep_inputs_out_of_git()
+    keep_data_out_of_git(project)
     write_graph(project)
-    link_outputs_to_cache()
+    undo_links()

@@ -5,16 +5,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from logitbank.cache.keys import file_digest
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_json
+from logitbank.cache.keys import digest, file_digest
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.set_up import set_up
 from logitbank.stages.continual.step import steps_of
 from logitbank.stages.project.common_stages import Reporting
-from logitbank.stages.project.layout import STOPPED
+from logitbank.stages.project.layout import RESULTS, STOPPED
 
 if TYPE_CHECKING:
     from logitbank.pipeline.report.report import Report
     from logitbank.pipeline.report.results import Results
+
+ORDERS = RESULTS / "orders"
+ORDERS_STAMP = ORDERS / "settings.json"
+
+
+def orders_stamp(project: ContinualProject) -> dict[str, str]:
+    """A digest of the settings behind `average-orders`, whose results DVC does not watch."""
+    settings = project.params.model_dump(mode="json", exclude={"compute"})
+    for task in settings["tasks"]:
+        del task["path"], task["retired"]
+    return {"fingerprint": digest(settings)}
 
 
 class ContinualReporting(Reporting):
@@ -33,6 +46,10 @@ class ContinualReporting(Reporting):
         "figures",
     )
     params = ("tasks", "methods", "seeds", "train")
+    written_by_commands = (
+        *(ORDERS / name for name in ("summary.csv", "metrics.json", "report.html", "tables")),
+        ORDERS_STAMP,
+    )
 
     def deps(self) -> list[Path]:
         deps = []
@@ -67,6 +84,14 @@ class ContinualReporting(Reporting):
         # A student is timed only to be set beside a teacher.
         costs = student_costs(self.project, results.compared if len(results.teacher_tests) else [])
         return continual_report(replace(results, costs=costs, set_up=set_up(self.project)))
+
+    def require_one_experiment(self) -> None:
+        super().require_one_experiment()
+        if ORDERS_STAMP.exists() and read_json(ORDERS_STAMP) != orders_stamp(self.project):
+            raise LogitbankError(
+                f"{ORDERS} was made with other settings than params.yaml has now. Run "
+                "`logitbank average-orders` again, or move that folder."
+            )
 
     def show(self) -> None:
         from logitbank.pipeline.report.terminal import print_headline

@@ -74,7 +74,7 @@ class TrainStudent(StepStage, BankingStage):
         trained_images, encoder = [], project.locate(project.params.features.encoder)
         for folder, run in runs.items():
             checkpoint = run.finished(bank)
-            checkpoint.share_with(folder)
+            checkpoint.copy_to(folder)
             include_encoder(folder, run.encoder["encoder"], encoder)
             if text := project.text_encoder():
                 include_encoder(folder, text.description, text.files.name, TEXT_ENCODER_FOLDER)

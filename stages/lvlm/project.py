@@ -1,7 +1,7 @@
 """An `lvlm` project: its params, the models that they name, and its files under work/."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -40,13 +40,6 @@ log = logging.getLogger(__name__)
 
 
 class LvlmProject(Project[LvlmParams]):
-    # The report's gallery, and the pictures of `ask`, show patients' images.
-    private = ("/results/report.html", "*-box.png")
-
-    def local_inputs(self) -> Iterable[str | None]:
-        params = self.params
-        return [params.vlm.model, *params.rivals, *(task.conversations for task in params.tasks)]
-
     @cached_property
     def tasks(self) -> dict[str, Task]:
         (name, main), *others = (

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 class LvlmReporting(Reporting):
     project: LvlmProject
     computes, files = ("lvlm-report",), ("lvlm.csv", "validation.csv", "predictions.csv")
+    # The page's gallery shows patients' images.
+    private = ("predictions.csv", "report.html")
 
     def deps(self) -> list[Path]:
         return [EVALUATION]

@@ -14,8 +14,10 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data.problems import Problem
 from logitbank.pipeline.scoring.choosing import peft_base
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.stages.project.dvc_yaml import require_current_graph
+from logitbank.stages.project.dvc_yaml import require_current_graph, users_outputs_in_git
+from logitbank.stages.project.git import write_ignore_file
 from logitbank.stages.project.layout import DEMO, INPUTS, RESULTS
+from logitbank.stages.project.links import require_no_links
 from logitbank.stages.project.pins import pin
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.stage import IN_GIT, PERSIST, BankingStage, Stage
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
     from logitbank.pipeline.report.report import Report
 
 WARNINGS_SHOWN = 5
+# What a report writes into each of its folders. Whatever else is put there stays out of Git.
+REPORT_FOLDERS = {
+    "tables": [f"*.{suffix}" for suffix in ("csv", "md", "tex")],
+    "figures": [f"{n}.{s}" for n in ("accuracy", "epochs", "weights") for s in ("pdf", "svg")],
+}
 log = logging.getLogger(__name__)
 
 
@@ -89,9 +96,10 @@ class Survey(ProjectStage):
                     pin(locate(base), bank)
 
     def run(self) -> None:
-        self.project.keep_inputs_out_of_git()
+        keep_data_out_of_git(self.project)
         self.require_runnable()
         require_current_graph(self.project)
+        require_no_links()
         self.pin_models()
         self.require_sound_tasks()
         live = [stage for stage in self.project.stages if not stage.frozen]
@@ -102,8 +110,10 @@ class Survey(ProjectStage):
 
 class Reporting(ProjectStage):
     command = "report"
-    marks: ClassVar[Mapping[str, bool]] = IN_GIT
     files: ClassVar[Sequence[str]]  # that its report has, beside the page, tables and metrics
+    # Those that quote rows. DVC's cache keeps them, so that they follow the experiment as well.
+    private: ClassVar[Sequence[str]] = ("predictions.csv",)
+    written_by_commands: ClassVar[Sequence[Path]] = ()  # other results, which no stage writes
 
     @abstractmethod
     def report(self) -> "Report": ...
@@ -118,9 +128,38 @@ class Reporting(ProjectStage):
     def metrics(self) -> list[Path]:
         return [RESULTS / "metrics.json"]
 
+    def marks_of(self, out: Path) -> Mapping[str, bool]:
+        return {} if out.name in self.private else IN_GIT
+
+    def in_git(self) -> Iterator[str]:
+        """Patterns for the results that Git takes."""
+        for out in (*self.outs(), *self.metrics(), *self.written_by_commands):
+            if out.name not in self.private:
+                inside = REPORT_FOLDERS.get(out.name, [""])
+                yield from ((out / pattern).as_posix() for pattern in inside)
+
+    def require_one_experiment(self) -> None:
+        """Refuse if any file in results/ is from another experiment than the present one."""
+        from logitbank.stages.project.dvc_cache import LOCK, _repository
+
+        if not LOCK.exists():
+            return
+        with _repository() as repo:
+            outs = (out for out in repo.index.outs if out.stage.addressing == self.name)
+            altered = [o.def_path for o in outs if "modified" in o.workspace_status().values()]
+        if altered:
+            raise LogitbankError(
+                f"{altered[0]} is not the one that this experiment wrote. Run `dvc repro`."
+            )
+
     def run(self) -> None:
         self.report().write(RESULTS)
         self.show()
+
+
+def keep_data_out_of_git(project: Project[Any]) -> None:
+    outputs = *Reporting.of(project).in_git(), *users_outputs_in_git(project.root)
+    write_ignore_file(project.root, outputs)
 
 
 def begin_outside_dvc(project: Project[Any]) -> Survey:

@@ -4,7 +4,8 @@ DVC's `foreach` cannot say "every earlier step", so the steps are written out. C
 step numbers: no text of the user's reaches a shell.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,7 @@ def write_graph(project: Project[Any]) -> None:
     """Write our stages. Any that the user has added stay."""
     path = project.root / GRAPH
     document = load_yaml(path) if path.exists() else {"stages": {}, **project.dvc_extras()}
-    theirs = {k: v for k, v in document.get("stages", {}).items() if k not in _ours(document)}
-    document["stages"] = entries(project) | theirs
+    document["stages"] = entries(project) | _theirs(document)
     # A project from an earlier release gets the plots that have been added since.
     for plot in project.dvc_extras().get("plots", []) if "plots" in document else ():
         if not any(
@@ -39,6 +39,21 @@ def require_current_graph(project: Project[Any]) -> None:
         )
 
 
+def users_outputs_in_git(root: Path) -> Iterator[str]:
+    """Patterns for the outputs that the user has added to dvc.yaml, and that DVC leaves to Git."""
+    document = load_yaml(root / GRAPH) if (root / GRAPH).exists() else {}
+    paths = [Path(path) for path in document.get("metrics", ())]
+    for entry in _theirs(document).values():
+        stage = entry.get("do", entry)
+        outs = (out for kind in ("outs", "metrics", "plots") for out in stage.get(kind, ()))
+        marked = (pair for out in outs if isinstance(out, Mapping) for pair in out.items())
+        folder = stage.get("wdir", "")
+        paths += [Path(folder, path) for path, marks in marked if not marks.get("cache", True)]
+    for path in paths:
+        pattern = re.sub(r"\$\{.*?\}", "*", path.as_posix())
+        yield from (pattern, f"{pattern}/**")
+
+
 def entries(project: Project[Any]) -> dict[str, dict[str, Any]]:
     """With paths from the project's folder. A stage whose outputs are all retired is left out."""
     stages = replace(project, root=Path(), given_bank=None).stages
@@ -50,18 +65,24 @@ def _entry(stage: Stage) -> dict[str, Any]:
     deps = [stage.code_stamp, *stage.deps()] if stage.computes else stage.deps()
     entry = {
         "cmd": f"logitbank {stage.command}{step}",
-        "deps": [] if stage.frozen else _listed(deps, {}),
+        "deps": [] if stage.frozen else [path.as_posix() for path in deps],
         "params": [] if stage.frozen else list(stage.params),
-        "outs": _listed(stage.outs(), stage.marks),
-        "metrics": _listed(stage.metrics(), stage.marks),
+        "outs": _marked(stage, stage.outs()),
+        "metrics": _marked(stage, stage.metrics()),
         "always_changed": stage.always_runs,
         "frozen": stage.frozen,
     }
     return {name: value for name, value in entry.items() if value}
 
 
-def _listed(paths: Sequence[Path], marks: Mapping[str, bool]) -> list[Any]:
-    return [{path.as_posix(): dict(marks)} if marks else path.as_posix() for path in paths]
+def _marked(stage: Stage, outs: Sequence[Path]) -> list[Any]:
+    marked = {out.as_posix(): dict(stage.marks_of(out)) for out in outs}
+    return [{path: marks} if marks else path for path, marks in marked.items()]
+
+
+def _theirs(document: Any) -> dict[str, Any]:
+    ours = _ours(document)
+    return {name: entry for name, entry in document.get("stages", {}).items() if name not in ours}
 
 
 def _ours(document: Any) -> dict[str, Any]:

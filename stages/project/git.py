@@ -1,69 +1,65 @@
-"""Keeping patients' data out of a project's Git repository, and finding it there."""
+"""Keeping patients' data out of a project's Git repository, and finding it there.
 
+Data can have any name, so a project's .gitignore ignores everything and then lists what Git takes.
+"""
+
+import logging
 import os
 import re
 import subprocess
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import IMAGE_SUFFIXES
-from logitbank.pipeline.data.table import read_table
-from logitbank.pipeline.data.task import LEFT_OUT_TABLE, SOURCE_NOTE, TABLES, UNLABELLED_TABLE
-from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS
+from logitbank.cache.files import write_bytes
+from logitbank.pipeline.data.task import TABLES, UNLABELLED_TABLE
 
-PRIVATE_SUFFIXES = sorted(
-    IMAGE_SUFFIXES
-    | {".avif", ".heic", ".jfif", ".jp2", ".pgm", ".ppm"}
-    | {".avi", ".mkv", ".mov", ".mp4", ".mpg", ".srt", ".vtt", ".webm"}
-    | {".h5", ".zarr"}
-)
 EVERY_TABLE = (*TABLES, UNLABELLED_TABLE)
-# What else `import` and `generate-qa` write into a task.
-BESIDE_TABLE = (SOURCE_NOTE, LEFT_OUT_TABLE, "rejected.jsonl")
+BEGIN = "# Written by logitbank: Git ignores everything but what is listed here."
+END = "# End of logitbank's lines. Yours go below, where `!/FILE` lets Git take a file."
+# Git looks for code and DVC's files in every folder but these.
+SKIPPED_FOLDERS = (".*/", "site-packages/", "/work/")
+TAKEN = (
+    *("/.dvc/", "/.dvc/config", "/.github/", ".dvcignore", ".gitattributes", ".gitignore"),
+    *("*.dvc", "*.lock", "/frozen.json", "/stopped.json", "/retirements.json"),
+    *("*.py", "*.R", "*.sh", "*.toml", "*.yaml", "*.yml", "Dockerfile", "Makefile"),
+    *("/LICENSE", "/README.md", "/requirements.txt"),
+    # Weights that the user's code loads, as a queued experiment has only what is in Git.
+    *(
+        f"/{folder}/*.{suffix}"
+        for folder in ("teachers", "students", "methods")
+        for suffix in ("safetensors", "pt", "pth", "onnx")
+    ),
+)
+NAMES_SHOWN = 5
+log = logging.getLogger(__name__)
 
 
-def keep_out_of_git(root: Path, tasks: Sequence[str], others: Iterable[str | None] = ()) -> None:
-    """`tasks` and `others` are paths as params.yaml gives them, and `others` may be hub names.
+def write_ignore_file(root: Path, outputs: Iterable[str]) -> None:
+    """Let Git take only `TAKEN` and these outputs, which are patterns from the project's folder.
 
-    Images and tables are ignored wherever they lie, as a task may be copied in at any time.
+    Our lines go first, because a later line overrules an earlier one, and the user's should win.
     """
-    root = root.resolve()
-    patterns = [_in_any_case(name) for name in (*EVERY_TABLE, *(f"*{s}" for s in PRIVATE_SUFFIXES))]
-    real = [root / Path(task).expanduser() for task in tasks if not Path(task).is_relative_to(DEMO)]
-    for path in [*real, *(root / Path(name).expanduser() for name in filter(None, others))]:
-        if path.resolve() == root:
-            patterns += [f"/{name}" for name in BESIDE_TABLE]
-        elif path.exists():
-            ending = "/" if path.is_dir() else ""
-            patterns += [_literal(place) + ending for place in _inside(root, path)]
-    for image in (image for folder in real for image in _unusual_images(folder)):
-        for place in _inside(root, image):
-            if place.suffix:
-                patterns.append(f"*{_literal(Path(place.suffix))[1:]}")
-            else:
-                patterns.append(
-                    f"{_literal(place.parent)}/" if place.parent.name else _literal(place)
-                )
-    ignore(root, patterns)
-
-
-def keep_table_out_of_git(file: Path) -> None:
-    """A table of a task's rows, if it lies in a project. Its name does not give it away."""
-    file = file.parent.resolve() / file.name
-    for root in file.parents:
-        if (root / PARAMS).is_file() and (root / GRAPH).is_file():
-            with suppress(PermissionError):
-                ignore(root, [_literal(file.relative_to(root))])
-
-
-def ignore(root: Path, patterns: Iterable[str]) -> None:
     file = root / ".gitignore"
-    present = file.read_text("utf-8", "replace").splitlines() if file.exists() else []
-    if new := [pattern for pattern in dict.fromkeys(patterns) if pattern not in present]:
-        with file.open("a", encoding="utf-8") as opened:
-            opened.write("\n".join(["", *new, ""] if present else [*new, ""]))
+    before = file.read_text("utf-8-sig", "surrogateescape") if file.exists() else ""
+    users_lines = re.sub(rf"(?s){re.escape(BEGIN)}.*?{re.escape(END)}\n?", "", before)
+    taken = [f"!{pattern}" for pattern in (*TAKEN, *(f"/{output}" for output in outputs))]
+    after = "\n".join([BEGIN, "*", "!*/", *SKIPPED_FOLDERS, *taken, END, users_lines])
+    if after != before:
+        write_bytes(file, after.encode("utf-8", "surrogateescape"))
+    if BEGIN not in before:
+        _name_files_taken_earlier(root)
+
+
+def _name_files_taken_earlier(root: Path) -> None:
+    """Git goes on tracking a file that it already has, whatever .gitignore says."""
+    if tracked := _listed(root, "ls-files", "--cached", "--ignored", "--exclude-standard"):
+        more = f" and {len(tracked) - NAMES_SHOWN:,} more" if len(tracked) > NAMES_SHOWN else ""
+        log.warning(
+            "Warning: Git already has files that it would now ignore: %s%s. If any holds patients' "
+            "data, take it out of the index and the history.",
+            ", ".join(tracked[:NAMES_SHOWN]),
+            more,
+        )
 
 
 def files_of_task(
@@ -76,25 +72,14 @@ def files_of_task(
 
 def paths_ever_added() -> set[str]:
     """In the index, or in any commit that Git still has a way to."""
-    commands = [
-        ["ls-files", "-z"],
-        ["log", "--all", "--reflog", "--name-only", "--no-renames", "--format=", "-m", "-z"],
-    ]
-    outputs = (subprocess.run(["git", *words], capture_output=True).stdout for words in commands)
-    return {os.fsdecode(path) for output in outputs for path in output.split(b"\0")}
+    history = "log", "--all", "--reflog", "--name-only", "--no-renames", "--format=", "-m"
+    return {*_listed(Path(), "ls-files"), *_listed(Path(), *history)}
 
 
-def _unusual_images(folder: Path) -> Iterator[Path]:
-    """Those that a task's table names, and that no usual suffix gives away."""
-    names: set[str] = set()
-    for table in (path for path in folder.glob("*.*") if path.name.lower() in EVERY_TABLE):
-        # The survey says what is wrong with a table.
-        with suppress(LogitbankError):
-            names.update(record.cells["image"] for record in read_table(table, ["image"]))
-    for name in sorted(names):
-        image = folder / name.replace("\\", "/")
-        if image.suffix.lower() not in PRIVATE_SUFFIXES and os.path.isfile(image):  # noqa: PTH113
-            yield image
+def _listed(folder: Path, *command: str) -> list[str]:
+    """The paths that a Git command prints."""
+    output = subprocess.run(["git", *command, "-z"], cwd=folder, capture_output=True).stdout
+    return [os.fsdecode(path) for path in output.split(b"\0") if path]
 
 
 def _inside(root: Path, path: Path) -> list[Path]:
@@ -103,9 +88,5 @@ def _inside(root: Path, path: Path) -> list[Path]:
     return [place.relative_to(root) for place in places if place.is_relative_to(root)]
 
 
-def _literal(place: Path) -> str:
-    return "/" + re.sub(r"([\\*?\[]| $)", r"\\\1", place.as_posix()).replace("\n", "?")
-
-
-def _in_any_case(pattern: str) -> str:
-    return re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
+def keep_table_out_of_git(file: Path) -> None:
+    """Git ignores every table already."""

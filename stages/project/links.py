@@ -1,41 +1,79 @@
-"""Outputs that are hard links to DVC's cache."""
+"""Undoing the hard links to DVC's cache that an earlier release turned on.
+
+A linked file is only marked read-only, which does not stop root. An edit then also changes the
+version that DVC keeps, and DVC does not notice.
+"""
 
 import hashlib
 import logging
 from pathlib import Path
 
-from logitbank.cache.digests import DigestMemo
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import linked_files
 
+# The `cache.type` that it wrote into .dvc/config. Any other is the user's own choice, and stands.
+EARLIER_CACHE_TYPE = "hardlink,copy"
 log = logging.getLogger(__name__)
 
 
-def link_outputs_to_cache(root: Path = Path()) -> None:
-    """So that an output takes its room once. The user's own choice of `cache.type` stands."""
+def require_no_links() -> None:
+    """A running DVC has read its settings already, so a stage cannot turn the links off."""
+    if _are_turned_on():
+        raise LogitbankError(
+            "An earlier release made DVC link files to its cache, where an edit can overwrite an "
+            "old version. Run `logitbank write-dvc`, which undoes that, and then `dvc repro` again."
+        )
+
+
+def undo_links() -> None:
+    """Give each of DVC's files its own bytes, also in a clone that pulled the mended settings."""
     from dvc.config import Config
 
-    config = Config(str(root / ".dvc"))
-    if (root / ".dvc").is_dir() and "type" not in config["cache"]:
-        with config.edit() as own:
-            own["cache"]["type"] = "hardlink,copy"
+    from logitbank.stages.project.dvc_cache import _repository
+
+    if not Path(".dvc").is_dir():
+        return
+    turned_on = _are_turned_on()
+    if not turned_on and "hardlink" in Config(".dvc")["cache"].get("type", ()):
+        return
+    with _repository() as repo:
+        cache = repo.cache.local
+        linked = [out for out in repo.index.outs if linked_files([Path(out.fs_path)])]
+        if turned_on or linked:
+            _rename_overwritten(Path(cache.path))
+            for out in linked:
+                out.unprotect()
+                out.set_exec()
+            # What is still linked has a name that DVC does not know, as a moved file has.
+            for file in map(str, linked_files([Path(cache.path)])):
+                cache.unprotect(file)
+                cache.protect(file)
+            log.info("DVC's files are no longer hard links to its cache, so they take more room.")
+    if turned_on:
+        with Config(".dvc").edit() as config:
+            del config["cache"]["type"]
 
 
-def drop_damaged_from_cache(files: list[Path], memo: DigestMemo) -> None:
-    """Damage to a linked output is damage to DVC's copy, which DVC would keep, restore and push."""
+def _are_turned_on() -> bool:
     from dvc.config import Config
 
-    cache = Path(Config(".dvc")["cache"].get("dir") or ".dvc/cache") / "files" / "md5"
-    doubtful: dict[int, Path] = {}
-    with memo.digests(cache) as digests:
-        for file in files:
-            md5 = digests.remembered(file, _md5, "md5")
-            if not ((own := cache / md5[:2] / md5[2:]).exists() and own.samefile(file)):
-                doubtful[file.stat().st_ino] = file
-    for cached in cache.glob("*/*") if doubtful else ():
-        if (damaged := doubtful.get(cached.stat().st_ino)) and cached.samefile(damaged):
-            log.warning("Warning: %s was altered, so its copy in DVC's cache is dropped", damaged)
-            cached.unlink()
+    return Config(".dvc").read("repo")["cache"].get("type") == EARLIER_CACHE_TYPE
 
 
-def _md5(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+def _rename_overwritten(cache: Path) -> None:
+    """File each edited version under its true digest, so that DVC cannot take it for the old."""
+    for file in sorted(cache.glob(f"??/{30 * '[0-9a-f]'}")):
+        with file.open("rb") as content:
+            md5 = hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False))
+        named, actual = file.parent.name + file.name, md5.hexdigest()
+        if actual != named:
+            log.warning(
+                "Warning: an edit has overwritten the version with the MD5 %s in DVC's cache. "
+                "Only a remote or a backup can bring it back.",
+                named,
+            )
+            place = cache / actual[:2] / actual[2:]
+            place.parent.mkdir(exist_ok=True)
+            file.replace(place)
+            # A rename onto another link to the same file does nothing.
+            file.unlink(missing_ok=True)

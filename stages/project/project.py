@@ -1,12 +1,11 @@
 """A project of either kind: its params, its bank and its stages."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from logitbank.cache.bank import Bank, default_bank, project_home
 from logitbank.cache.errors import LogitbankError
@@ -14,7 +13,6 @@ from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.stages.project.git import keep_out_of_git
 from logitbank.stages.project.params import ProjectParams
 from logitbank.stages.project.pins import pinned
 from logitbank.stages.project.provenance import Provenance
@@ -24,7 +22,7 @@ Params = TypeVar("Params", bound=ProjectParams)
 
 
 @dataclass(eq=False)
-class Project(ABC, Generic[Params]):
+class Project(Generic[Params]):
     """Making one runs none of the user's code, and changes nothing."""
 
     params: Params
@@ -33,8 +31,6 @@ class Project(ABC, Generic[Params]):
     # From the command line, in place of the usual ones.
     given_bank: Bank | Path | None = None
     given_workers: Workers | None = None
-    # What Git must ignore in a project of this kind, beyond the usual.
-    private: ClassVar[Sequence[str]] = ()
 
     def __post_init__(self) -> None:
         # Finding a hub model asks the hub, so each is found once.
@@ -42,10 +38,6 @@ class Project(ABC, Generic[Params]):
         self.find_vlm = cache(partial(VlmSpec.find, pinned=pins))
         self.find_teacher = cache(partial(find_teacher, pinned=pins))
         self._find_encoder = cache(EncoderSpec.find)
-
-    @abstractmethod
-    def local_inputs(self) -> Iterable[str | None]:
-        """The names in params.yaml, other than the tasks, that may be paths."""
 
     def task_folders(self) -> dict[str, Path]:
         """By name, the tasks that stages may read and that `retire` may have to trace."""
@@ -119,6 +111,3 @@ class Project(ABC, Generic[Params]):
         return self._find_encoder(
             self.locate(features.encoder), features.grid, self.bank, features.size
         )
-
-    def keep_inputs_out_of_git(self) -> None:
-        keep_out_of_git(self.root, [task.path for task in self.params.tasks], self.local_inputs())

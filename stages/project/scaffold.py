@@ -14,17 +14,14 @@ from logitbank.cache.files import require_replaceable
 from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.settings import Settings
+from logitbank.stages.project.common_stages import keep_data_out_of_git
 from logitbank.stages.project.dvc_yaml import write_graph
-from logitbank.stages.project.git import ignore
 from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS, RESULTS, WORK
-from logitbank.stages.project.links import link_outputs_to_cache
 from logitbank.stages.project.params import as_document, save_yaml
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.provenance import Provenance
 
-# Predictions quote the test questions, which should not end up in Git's history.
-IGNORED = ("/.logitbank/", "/work/", "/dvc_plots/", "/results/predictions.csv")
 DEMO_TASKS = [{"name": domain.name, "path": (DEMO / domain.name).as_posix()} for domain in DOMAINS]
 
 
@@ -64,10 +61,9 @@ def require_room(root: Path, demo: bool) -> None:
 
 
 def write_project(project: Project[Any]) -> None:
-    root, demo = project.root, [f"/{DEMO.as_posix()}/"] if project.params.demo else []
+    root = project.root
     _start_repository(root)
-    ignore(root, [*IGNORED, *project.private, *demo])
-    project.keep_inputs_out_of_git()
+    keep_data_out_of_git(project)
     write_graph(project)
     save_yaml(root / PARAMS, as_document(project.params))
 
@@ -82,7 +78,6 @@ def _start_repository(root: Path) -> None:
     opened = Repo if (root / ".dvc" / "config").exists() else Repo.init
     with opened(str(root)) as repo, repo.config.edit() as config:
         config["core"].update(analytics=False, check_update=False)
-    link_outputs_to_cache(root)
     if os.environ.get("LOGITBANK_BANK"):
         # Before its first stage, another project's `gc` must already spare what it asks for.
         with Provenance.editing(root) as provenance:

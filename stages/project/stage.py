@@ -51,6 +51,9 @@ class Stage(ABC):
         """Its outputs that DVC compares between experiments."""
         return []
 
+    def marks_of(self, out: Path) -> Mapping[str, bool]:
+        return self.marks
+
     def stamps(self) -> dict[Path, object]:
         """What it reads from outside the graph, as JSON, by the file that is to have its digest.
 

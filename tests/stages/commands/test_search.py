@@ -85,7 +85,7 @@ def test_rotations_come_first_and_no_order_comes_twice():
     assert len(set(orders_of(3, 6))) == 6
 
 
-def test_each_order_gives_what_a_project_in_that_order_does(project):
+def test_each_order_gives_what_a_project_in_that_order_does(project, capsys):
     set_params(methods=["ft"])
     assert run("average-orders", "--orders", 2) == 0
     summary = project.results / "orders/summary.csv"
@@ -93,11 +93,14 @@ def test_each_order_gives_what_a_project_in_that_order_does(project):
     assert given == final_accuracy(project.results / "summary.csv", "ft") != turned
     row = read_csv(project.results / "orders/tables/final.csv")[0]
     assert float(row["final average"]) == pytest.approx((given + turned) / 2)
+    assert run("results") == 0
     first, *later = load_yaml(PARAMS)["tasks"]
     set_params(tasks=[*later, first])
     assert run("write-dvc") == 0
     run_stages()
     assert final_accuracy(project.results / "summary.csv", "ft") == turned
+    assert run("results") == 1
+    assert "results/orders was made with other settings" in capsys.readouterr().err
 
 
 def test_each_methods_options_are_a_contest_and_a_shared_setting_needs_every_winner():

@@ -1,6 +1,7 @@
 """Projects under DVC. One test runs the `dvc` command itself, and the others spare its start-up."""
 
 import contextlib
+import csv
 import itertools
 import json
 import os
@@ -26,6 +27,7 @@ from projects import (
     commit_all,
     repro,
     rerun,
+    run,
     run_dvc,
     run_stages,
     set_params,
@@ -103,15 +105,22 @@ def test_the_dvc_command_goes_on_after_ctrl_c_and_queues_an_experiment(two_steps
     assert '"method": "lmt++"' in shell("dvc plots show --show-vega results/accuracy.csv")
 
     commit_all(".")
-    before = Path("results/weights.csv").read_text()
+    before, baseline = Path("results/weights.csv").read_text(), contents(Path("results"))
     shell("dvc exp run --queue --name queued -S distill.alpha=0.5")
     shell("dvc exp run --run-all")
     assert Path("results/weights.csv").read_text() == before
     shell("dvc exp apply queued")
     assert step_of(2).weights("lmt++", 0)["alpha"] == 0.5
     assert read_csv(Path("results/weights.csv"))[1]["alpha"] == "0.5"
+    applied = read_csv(Path("results/predictions.csv"))
+    assert applied != list(csv.DictReader(baseline[Path("predictions.csv")].decode().splitlines()))
+    assert run("results") == 0
     shell("git checkout .")
-    assert run_dvc("checkout", "--force") == 0
+    capsys.readouterr()
+    assert run_dvc("checkout", "--force", "evaluate-2", "train-student-2", "weights-2") == 0
+    assert run("results") == 1
+    assert "results/predictions.csv is not the one" in capsys.readouterr().err
+    assert run_dvc("checkout", "--force") == 0 and contents(Path("results")) == baseline
 
     heads = shell("dvc exp show --csv").splitlines()[0].split(",")
     first = heads.index("Executor") + 1 if "Executor" in heads else heads.index("State") + 1

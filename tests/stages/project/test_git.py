@@ -5,20 +5,90 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import edit_rows, make_task
-from projects import run, set_params, shell
+from helpers import REPOSITORY, edit_rows, make_task
+from projects import run, run_dvc, set_params, shell
 
-from logitbank.stages.project.params import load_yaml
+from logitbank.stages.project.params import load_yaml, save_yaml
 
-PROJECTS_OWN = re.compile(r"\.dvc.*|\.gitignore|dvc\.yaml|params\.yaml|results/.*|notes\.md")
+PROJECTS_OWN = re.compile(r"\.dvc.*|\.gitignore|dvc\.yaml|params\.yaml|results/.*|README\.md")
 
 
 def leaked():
-    Path("notes.md").write_text("The user's own, which Git should take.")
+    Path("README.md").write_text("The user's own, which Git should take.")
     shell("git add .")
     taken = shell("git ls-files -z").strip("\0").split("\0")
-    assert "notes.md" in taken
+    assert "README.md" in taken
     return [path for path in taken if not PROJECTS_OWN.fullmatch(path)]
+
+
+def put(*names):
+    for name in map(Path, names):
+        name.parent.mkdir(parents=True, exist_ok=True)
+        name.write_text(f"# {name}")
+
+
+DATA = [
+    *(f"videos/case.{suffix}" for suffix in ("mts", "m4v", "WMV", "m2ts", "flv", "ts", "3gp")),
+    *("IM0001", "scans/1.2.840.10008", "rows.parquet", "row.pdf", "notes.md", "look.ipynb"),
+    *("cohort.zip", "names.txt", "data.py/IM0001", ".hidden/a.py", "teachers/logits.csv"),
+    *("teachers/vlm/model.safetensors", "results/answers.csv", "results/predictions.csv"),
+    *("results/figures/row.pdf", "results/tables/frame.png", "results/orders/frame.svg"),
+]
+CODE = ["methods/mine.py", "lib/deep/helper.py", "run.sh", "teachers/teacher.safetensors"]
+
+
+@pytest.mark.parametrize("preset", [[], ["--preset", "lvlm"]], ids=str)
+def test_git_takes_code_and_no_file_of_any_other_kind(task, model_folder, preset):
+    assert run("init", ".", "--task", task, "--teacher", model_folder("idefics3"), *preset) == 0
+    put(*DATA, *CODE, "results/report.html", "results/tables/final.tex")
+    assert leaked() == sorted(CODE)
+    # Only the page of an `lvlm` project shows images.
+    shared = (
+        ["results/tables/final.tex"]
+        if preset
+        else ["results/report.html", "results/tables/final.tex"]
+    )
+    assert shell("git ls-files results").split() == shared
+
+
+@pytest.mark.parametrize("command", ["write-dvc", "survey"])
+def test_an_older_project_keeps_its_users_lines_and_hears_what_git_has(project, capsys, command):
+    Path(".gitignore").write_text("/.logitbank/\n/work/\n/tasks/\n")
+    put("taken.mts")
+    shell("git add taken.mts")
+    lines = b"/secret.py\r\n# caf\xe9\r\n!/figure.png"
+    Path(".gitignore").write_bytes(b"\xef\xbb\xbf" + lines)
+    put("new.mts", "secret.py", "figure.png")
+    assert run(command) == 0 and leaked() == ["figure.png", "taken.mts"]
+    assert "would now ignore: taken.mts. If any" in capsys.readouterr().err
+    assert Path(".gitignore").read_bytes().endswith(lines.replace(b"\r", b""))
+    assert run(command) == 0 and "taken.mts" not in capsys.readouterr().err
+
+
+def test_a_project_in_a_folder_of_a_larger_repository():
+    put("study/README.md", "study/case.mts", "other/table.csv")
+    shell("git init --quiet && git add study/README.md")
+    assert run("init", "study") == 0
+    shell("git add .")
+    taken = shell("git ls-files").split()
+    assert {"other/table.csv", "study/params.yaml"} < set(taken) and "study/case.mts" not in taken
+
+
+def test_git_takes_what_dvc_leaves_to_it(project):
+    graph, marks = load_yaml(Path("dvc.yaml")), {"cache": False}
+    counting = {"cmd": "count", "outs": ["big.bin"], "metrics": [{"n-${item}.json": marks}]}
+    graph["stages"]["count"] = {"foreach": ["a"], "do": counting}
+    graph["stages"]["draw"] = {"cmd": "draw", "wdir": "mine", "outs": [{"plots": marks}]}
+    save_yaml(Path("dvc.yaml"), graph)
+    put("big.bin", "n-a.json", "mine/plots/n.svg")
+    assert run("write-dvc") == 0 and run_dvc("add", "tasks/a/qa.csv") == 0
+    assert [name for name in leaked() if not name.endswith(".gitignore")] == [
+        *("mine/plots/n.svg", "n-a.json", "tasks/a/qa.csv.dvc")
+    ]
+
+
+def test_this_checkout_ignores_none_of_its_source():
+    assert shell("git ls-files --cached --ignored --exclude-standard", REPOSITORY) == ""
 
 
 @pytest.mark.parametrize("preset", [[], ["--preset", "lvlm"]], ids=str)
