@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, overload
 
 from PIL import Image
 
-from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import question_key
 from logitbank.cache.values import Values
@@ -16,6 +15,7 @@ from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.images import as_shown, open_image
 from logitbank.pipeline.data.marking import measures_on
 from logitbank.pipeline.data.rows import Row, pieces, tidy
+from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoder import Encoder, EncoderSpec
@@ -72,15 +72,29 @@ class Model:
         return [chances for pairs in batches for chances in self._answer(pairs)]
 
     @borrowed_process()
-    def predict(self, rows: Sequence[Row], *, bank: Path | str | None = None) -> "pd.DataFrame":
-        """The table that `logitbank predict` writes. Only features new to the bank cost."""
-        from logitbank.pipeline.scoring.predicting import predict
+    def predict(
+        self, rows: Task | Sequence[Row], *, bank: Path | str | None = None
+    ) -> "pd.DataFrame":
+        """The table that `logitbank predict` writes. A whole task has its unlabelled frames too."""
+        from logitbank.pipeline.scoring.predicting import (
+            bank_for_predicting,
+            predict,
+            rows_to_answer,
+        )
 
+        rows = rows_to_answer(rows, "all") if isinstance(rows, Task) else rows
         require_rows(rows)
-        return predict(self._checkpoint, self._student, rows, Bank(bank))
+        with bank_for_predicting(bank) as opened:
+            return predict(self._checkpoint, self._student, rows, opened)
 
     def evaluate(self, rows: Sequence[Row], *, bank: Path | str | None = None) -> dict[str, float]:
         """The report's measures. An answer that the student never met counts as wrong."""
+        require_rows(rows)
+        if unanswered := sum(not row.answer for row in rows):
+            raise LogitbankError(
+                f"{unanswered:,} of the rows have no true answer, and so cannot be marked. "
+                "Leave them out, or use `predict`."
+            )
         table = self.predict(rows, bank=bank)
         return measures_on(rows, list(table["prediction"]))
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.store import Store
-from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimating import Estimate, Planner
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.publishing import adopt_rows, cache_scores
 from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.fitted_heads import head_runs, ready, state_passes
@@ -27,10 +26,10 @@ def cache_pass(
     spec, workers = wanted.spec, workers or Workers()
     if isinstance(spec, StoreSpec) and spec.shortlist:
         # Its `score` could not say which answers were ruled out.
-        Store.adopt(spec.path, bank, origin_of(wanted.rows))
+        adopt_rows(Store, spec.path, wanted.rows, bank)
     if isinstance(spec, FittedSpec):
         Store.require_room(out)
-        Store.adopt(out, bank, origin_of(wanted.rows))
+        adopt_rows(Store, out, wanted.rows, bank)
         if wanted.banked(bank).misses():
             with ready(spec, wanted.rows, bank, workers) as able:
                 return cache_scores(replace(wanted, spec=able), out, bank, workers, spellings)
