@@ -41,6 +41,7 @@ class Results:
     groups_unknown: list[str]  # tasks that were prepared before groups were recorded
     teacher_tests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=TEACHER_TESTS))
     has_untested_teacher: bool = False
+    keeps_best_epoch: bool = False
     controls: dict[str, list[str]] = field(default_factory=dict)  # of each method that is taught
     # Controls that were frozen with other options than their method's, each with that method.
     unmatched_controls: dict[str, str] = field(default_factory=dict)
@@ -91,6 +92,11 @@ class Results:
         for method, step in self.stopped.items():
             if method not in self.methods:
                 notices.append(f"{method} needs retired rows, and has no scores after step {step}.")
+        if self.keeps_best_epoch:
+            notices.append(
+                "Each step's epoch was chosen on the validation rows of all tasks so far, so the "
+                "validation scores are too high, and every method has read those old rows."
+            )
         notices += [
             f"{control} was frozen with other options than {method}, so it is no control here."
             for control, method in self.unmatched_controls.items()

@@ -94,7 +94,9 @@ def _plain_torch() -> Iterator[None]:
 
     with ExitStack() as stack:
         # A model draws its first weights on the CPU, before the saved ones replace them.
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        # Training also seeds every GPU.
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        stack.enter_context(torch.random.fork_rng(devices=gpus))
         stack.enter_context(_arithmetic_restored())
         use_exact_arithmetic()
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())

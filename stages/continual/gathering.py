@@ -84,6 +84,7 @@ def gather_results(project: ContinualProject) -> Results:
         teacher=pd.DataFrame(teachers),
         teacher_tests=pd.DataFrame(list(_tests(teachers)), columns=TEACHER_TESTS),
         has_untested_teacher=project.uses_vlm and not project.params.teacher.tested,
+        keeps_best_epoch=project.params.train.keep == "best",
         controls=project.controls,
         unmatched_controls=project.unmatched_controls,
         rare_answers={

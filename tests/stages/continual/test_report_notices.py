@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from helpers import WARNING, assert_every_table_says, read_csv
-from projects import mark_as_retired, prepare, run, step_of
+from projects import mark_as_retired, prepare, run, set_params, step_of
 
 from logitbank.cache.files import read_json, read_sealed, write_json, write_sealed
 from logitbank.pipeline.data.prepared import FORMAT_VERSION
@@ -18,7 +18,7 @@ from logitbank.pipeline.report.tables import all_tables
 from logitbank.stages.continual.gathering import gather_results
 from logitbank.stages.continual.overlap import overlap_to_keep, split_records
 from logitbank.stages.continual.step import steps_of
-from logitbank.stages.kinds import open_project
+from logitbank.stages.kinds import open_continual, open_project
 
 
 def gathered():
@@ -147,3 +147,14 @@ def test_each_step_says_where_its_teacher_was_measured(project):
     assert measured_on() == ["training rows", "validation rows"]
     shutil.rmtree(second.vlm_store)
     assert measured_on() == ["not recorded", "validation rows"]
+
+
+def test_the_report_says_that_epochs_were_chosen_on_validation_rows(project):
+    def is_said():
+        return "validation scores are too high" in " ".join(
+            gather_results(open_continual()).notices
+        )
+
+    assert not is_said()
+    set_params(train={"keep": "best"})
+    assert is_said()
