@@ -292,6 +292,7 @@ def lay_stream_sources():
 def test_the_sources_of_the_benchmark():
     lay_stream_sources()
     tools = imported("m2cai16", "source/m2cai16", "tools")
+    assert read_task("tools").rows[0].group == "m2cai16/v01"
     assert [row[1:] for row in tools[:4]] == [
         ("left-bottom", "train", (0, 12, 8, 24)),
         ("specimen bag", "train", (0, 12, 8, 24)),

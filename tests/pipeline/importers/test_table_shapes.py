@@ -79,6 +79,8 @@ def asked(shape, said, choices=TOOLS):
 @pytest.mark.parametrize("shape", CHOICES)
 def test_a_choices_letter_becomes_its_text(shape):
     save("all.json", asked(CHOICES[shape], ["A", "(c)", "B. hook"]))
+    shutil.copy("all.json", "qa.json")
+    assert answers(read_task(".").rows) == 3 * ["hook"]
     imported("all.json")
     assert [row["answer"] for row in read_csv(Path("task/qa.csv"))] == 3 * ["hook"]
 
