@@ -173,7 +173,7 @@ def scan_task(
             for row, record in zip(more_unlabelled, added, strict=True):
                 task.unlabelled.append(replace(row, group=record.cells["group"]))
             _settle_split(task, marks, images, bank)
-            if not task.listed_rows:
+            if not task.listed_rows and (needs_answers or not task.unlabelled):
                 kind = "labelled rows" if records else "rows"
                 raise LogitbankError(f"{table} has no {kind}. Add one for each question.")
             if (count := len(task.listed_answers)) > limits.ANSWERS:
@@ -213,7 +213,9 @@ def _marked(task: Task, records: list[Record]) -> tuple[list[Record], Marks | No
 
 def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Bank | None) -> None:
     if not (marks and task.rows):
-        task.rows, task.unlabelled, task.how_split = [], [], "No split was made."
+        task.rows, task.how_split = [], "No split was made."
+        if task.needs_answers:
+            task.unlabelled = []
         return
     judge = SeriesJudge(bank.memo(task.folder, "sequences") if bank else None)
     settled = split_rows(task.rows, marks, judge, cache(images.of_file))
