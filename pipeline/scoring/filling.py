@@ -38,7 +38,7 @@ def fill(
     rows_digest = bytes_digest(np.unique(key_array(wanted.keys)).tobytes())
     with bank.claim(digest([wanted.fingerprint, rows_digest])):
         bank.compact(bank.partition(wanted.fingerprint))
-        hits = wanted.hits(cells := wanted.banked(bank))
+        hits = wanted.hits(cells := wanted.carry_over(wanted.banked(bank), bank))
         if hits.scored:
             bank.require_writable()
             _score_misses(wanted, cells, bank, workers or Workers())

@@ -11,6 +11,7 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method, controlled_methods, with_own_methods
 from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import StudentSettings, checked, unknown
+from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.stages.continual.frozen import read_frozen, still_known, with_frozen_values
@@ -64,8 +65,13 @@ class ContinualProject(Project[ContinualParams]):
             )
 
     def text_encoder(self) -> TextEncoderSpec | None:
-        name = self.params.features.text_encoder
-        return self._find_text_encoder(self.locate(name), self.bank) if name else None
+        """Frozen students cannot be trained again, so questions stay in the case that they had."""
+        if not (name := self.params.features.text_encoder):
+            return None
+        spec = self._find_text_encoder(self.locate(name), self.bank)
+        frozen = self.work.glob("step-1/models/*/seed-*") if self.frozen and spec.lower_case else ()
+        student = min(frozen, default=None)
+        return spec.cased_as(Checkpoint(student).text_encoder) if student else spec
 
     def encoders(self) -> Encoders:
         is_imported = self.params.features.encoder == IMPORTED
