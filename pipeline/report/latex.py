@@ -7,6 +7,7 @@ and one that is too long goes on in further floats.
 import math
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -24,16 +25,36 @@ CAPITAL = 6.6
 # Text that is wider is wrapped, if the table would not fit otherwise.
 NARROW_TEXT = 62.0
 HEAD_CHARACTERS = 11
-GREEK = {"α": "alpha", "β": "beta", "χ": "chi", "δ": "delta", "λ": "lambda", "θ": "theta"}
+# Of a character beyond the Latin alphabets, which TeX may have to show by its code.
+CODE, LAST_LATIN = 19.0, "\u017f"
+# These are set as mathematics, which every TeX has the fonts for.
+SYMBOLS = {
+    "αβγδεζηθικλμνξπρστυφχψω": "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda "
+    "mu nu xi pi rho sigma tau upsilon phi chi psi omega",
+    "ΓΔΘΛΞΠΣΥΦΨΩ": "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega",
+    "±×≥≤≈≠≡∞∆": "pm times geq leq approx neq equiv infty Delta",
+    "→←↔↑↓⇒": "rightarrow leftarrow leftrightarrow uparrow downarrow Rightarrow",
+}
 ESCAPES = str.maketrans(
     {
         **{special: f"\\{special}" for special in "&%$#_{}"},
         **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
         **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
-        **{"±": r"$\pm$", "×": r"$\times$", "−": "$-$", "≥": r"$\geq$", "≤": r"$\leq$"},
-        **{"`": "{}`", '"': "''"},
-        **{letter: f"$\\{name}$" for letter, name in GREEK.items()},
+        **{"`": "{}`", '"': "''", "−": "$-$"},
+        **{chr(control): " " for control in (*range(32), 127)},
+        **{
+            symbol: f"$\\{name}$"
+            for symbols, names in SYMBOLS.items()
+            for symbol, name in zip(symbols, names.split(), strict=True)
+        },
     }
+)
+# pdfLaTeX stops at a character that it has no command for, which is \u8: and the character, or that
+# the font's encoding lacks. These give it something to print. Other engines do not use them.
+STAND_INS = (
+    r"\def\standin#1#2{\ifcsname u8:\detokenize{#1}\endcsname\else\ifdefined\CJKfamily\else"
+    r"\expandafter\def\csname u8:\detokenize{#1}\endcsname{{\tiny[#2]}\allowbreak}\fi\fi}"
+    r"\def\TextSymbolUnavailable#1{[?]}"
 )
 
 
@@ -67,24 +88,39 @@ def latex(table: Table) -> str:
         caption = f"{table.heading} Continued." if n else caption
         label = re.sub(r"[^\w+-]", "-", table.name, flags=re.ASCII) + (f"-{n + 1}" if n else "")
         lines = [
-            rf"\begin{{{kind}}}[tp]\centering",
             rf"\caption{{{_escaped(caption)}}}\label{{tab:{label}}}",
             rf"\smallskip\footnotesize\setlength{{\tabcolsep}}{{{PADDING}pt}}",
             "\n\\par\\medskip\n".join(_tabular(*part) for part in parts),
-            rf"\end{{{kind}}}",
         ]
-        floats.append("\n".join(lines) + "\n")
+        lines = [rf"\begin{{{kind}}}[tp]\centering", *_stand_ins("".join(lines)), *lines]
+        floats.append("\n".join([*lines, rf"\end{{{kind}}}", ""]))
     return "\n".join(floats)
 
 
+def _stand_ins(text: str) -> list[str]:
+    """Lines after which any text compiles. A character that TeX cannot set is shown by its code."""
+    characters = sorted(c for c in set(text) if not c.isascii())
+    lines = [rf"\standin{{{character}}}{{{ord(character):04X}}}%" for character in characters]
+    return [f"{STAND_INS}%", *lines] if lines else []
+
+
 def _escaped(text: str) -> str:
-    return shown(text).translate(ESCAPES)
+    return unicodedata.normalize("NFC", shown(text)).translate(ESCAPES)
 
 
 def _width(text: str) -> float:
-    return sum(
-        WIDTHS.get(c, CAPITAL if c.isupper() or not c.isascii() else CHARACTER) for c in text
-    )
+    def of(c: str) -> float:
+        if c > LAST_LATIN and ord(c) not in ESCAPES:
+            return CODE
+        return CAPITAL if c.isupper() or not c.isascii() else CHARACTER
+
+    return sum(WIDTHS.get(c) or of(c) for c in text)
+
+
+def _lines(text: str, characters: float) -> list[str]:
+    """The text in lines as wide as this many capitals, or narrower."""
+    widest = CODE if any(_width(c) == CODE for c in text) else CAPITAL
+    return textwrap.wrap(shown(text), max(1, int(characters * CAPITAL / widest)))
 
 
 def _legend(table: Table) -> str:
@@ -101,7 +137,7 @@ def _columns(table: Table) -> Iterator[Column]:
         cells = [_cell(row[n], is_share, (m, n) in best) for m, row in enumerate(table.rows)]
         widths = [width for _, width in cells]
         room = int(min(max(widths, default=0), NARROW_TEXT) / CHARACTER)
-        head = textwrap.wrap(shown(name.removeprefix(f"{group}: ")), max(HEAD_CHARACTERS, room))
+        head = _lines(name.removeprefix(f"{group}: "), max(HEAD_CHARACTERS, room))
         yield Column(group, head, [text for text, _ in cells], widths, table.is_text[n])
 
 
@@ -188,7 +224,7 @@ def _group_heads(columns: Sequence[Column]) -> tuple[list[str], str]:
     cells, rules, start = [], [], 1
     for group, members in groupby(columns, lambda column: column.group):
         widths = [column.width for column in members]
-        lines = textwrap.wrap(shown(group), max(1, int((sum(widths) - 2 * PADDING) / CAPITAL)))
+        lines = _lines(group, (sum(widths) - 2 * PADDING) / CAPITAL)
         cells.append(rf"\multicolumn{{{len(widths)}}}{{c}}{{{_stacked(lines, 'c')}}}")
         rules += [rf"\cmidrule(lr){{{start}-{start + len(widths) - 1}}}"] if group else []
         start += len(widths)

@@ -51,6 +51,31 @@ def test_wide_long_and_awkward_tables_fit():
     assert overflows([rf"\hbox to 1pt{{{20 * 'wide'}}}"])
 
 
+ANY_TEXT = [
+    "\N{GREEK SMALL LETTER GAMMA} ≈ 2 µm",
+    "胆囊在哪里" * 6,
+    "Желчный пузырь",
+    "Pęcherzyk «żółciowy»",
+    "مرارة 🙂\x00",
+]
+
+
+def test_symbols_become_mathematics_and_other_characters_have_a_stand_in():
+    text = latex(
+        Table("types", "T", "", ["type"], [["\N{GREEK SMALL LETTER GAMMA} ≈ 胆"], ["Mu\u0308ller"]])
+    )
+    assert r"$\gamma$ $\approx$ 胆" in text and "Müller" in text
+    assert re.findall(r"\\standin\{(.)\}\{(.*?)\}", text) == [("ü", "00FC"), ("胆", "80C6")]
+
+
+@needs_tex
+def test_text_of_any_script_compiles_and_fits():
+    rows, head = [[text, 0.5, 0.5] for text in ANY_TEXT], ANY_TEXT[1]
+    header = [ANY_TEXT[2], f"{head}: {head}", f"{head}: b"]
+    table = Table("types", ANY_TEXT[3], ANY_TEXT[1], header, rows, groups=["", head, head])
+    assert overflows([latex(table)]) == []
+
+
 @needs_tex
 def test_every_table_of_both_kinds_of_project_fits(every_method_project, finished_lvlm_project):
     for root in (every_method_project, finished_lvlm_project):
