@@ -28,9 +28,10 @@ FLAT = 0.25  # in levels of 255
 COPY_COSINE, ALIKE_COSINE = 0.85, 0.6
 # A picture that is mostly flat has too few signs for a cosine to mean much.
 FEWEST_SIGNS = SIGNS / 4
-# Where more has moved, the closest image stands out from the tenth closest. It must do so by this
-# many signs, and by this many standard deviations of the agreement with any image.
-RUNNER_UP, LEAD_SIGNS, LEAD_DEVIATIONS = 10, 0.14 * SIGNS, 2.5
+# Where more has moved, the closest image leads the 7th closest. It must do so by this many signs,
+# and by this many times the usual gap from the 7th to the 19th.
+NEAR_RANK, FAR_RANK = 7, 19
+LEAD_SIGNS, LEAD_GAPS = 0.12 * SIGNS, 3
 
 # Sound data sets have look-alikes too, such as two slices of one scan: up to 7% of their images.
 CHANCE_SHARE = 0.1
@@ -112,17 +113,14 @@ def _closest(
 def _stands_out(agreements: NDArray[np.int16]) -> NDArray[np.bool_]:
     """For each row, whether its greatest agreement is far ahead of the others.
 
-    This discounts what many images share, such as an endoscope's outline or a skull's.
+    A lead discounts what many images share, such as an endoscope's outline or a skull's. The gap
+    tells how much these images differ by chance, which is more for plain ones.
     """
-    count = agreements.shape[1]
-    if count < 2 * RUNNER_UP:
+    if agreements.shape[1] < FAR_RANK:
         return np.zeros(len(agreements), bool)
-    ranked = np.partition(agreements, -RUNNER_UP - 1, axis=1)[:, -RUNNER_UP - 1 :]
-    lead = ranked.max(axis=1) - ranked[:, 0]
-    some = agreements[:, evenly_sampled(range(count), 500)]
-    # The median absolute deviation, scaled to a standard one: a few close images do not move it.
-    deviation = 1.48 * np.median(np.abs(some - np.median(some, axis=1, keepdims=True)), axis=1)
-    return np.asarray(lead >= np.maximum(LEAD_SIGNS, LEAD_DEVIATIONS * deviation))
+    ranks = [-1, -NEAR_RANK, -FAR_RANK]
+    best, near, far = np.partition(agreements, ranks, axis=1)[:, ranks].T
+    return np.asarray(best - near >= max(LEAD_SIGNS, LEAD_GAPS * float(np.median(near - far))))
 
 
 def _signs(signatures: Sequence[str]) -> NDArray[np.float32]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import write_csv
+from helpers import make_task, write_csv
 from PIL import Image, ImageEnhance
 
 from logitbank.cache.errors import LogitbankError
@@ -15,7 +15,7 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data import likeness
 from logitbank.pipeline.data.leaks import find_leaks, require_no_leaks
 from logitbank.pipeline.data.likeness import repeats, signature_of
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.pipeline.importers.dividing import lines_of, with_validation
 
@@ -132,6 +132,13 @@ def test_blank_and_plain_pictures_are_no_evidence():
         return image
 
     assert repeats(*(rows_of(map(plain, range(n, 60, 2)), f"{n}") for n in (0, 1))) == []
+
+
+@pytest.mark.parametrize("domain", range(3))
+def test_drawn_scenes_with_the_same_tools_in_the_same_corners_are_no_leak(domain):
+    rows = read_task(make_task(Path("task"), domain, train=50, val=0, test=20)).rows
+    frames = [frame[0] for frame in by_frame(rows)]
+    assert not any(repeats(frames[-n:], frames[:m]) for n in (5, 10, 20) for m in (20, 30, 50))
 
 
 def test_the_closest_image_is_the_one_that_a_loop_finds():
