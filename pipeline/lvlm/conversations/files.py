@@ -44,7 +44,8 @@ def read_conversations(file: Path, images: Path | None, bank: Bank) -> list[Conv
             path = path.strip().replace("\\", "/")
             if not os.path.isfile(folder / path):  # noqa: PTH113 - for overlong names
                 raise LogitbankError(f"the image {path} is not in {folder}; name its folder")
-            return Row(folder, path, keys.of(path), "", split="all")
+            key, signature = keys.with_signature(path)
+            return Row(folder, path, key, "", split="all", signature=signature)
 
         for number, record in enumerate(records, 1):
             try:

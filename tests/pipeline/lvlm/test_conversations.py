@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import noise_image
+from helpers import drifting_scenes, noise_image, write_csv
 from PIL import Image
 from projects import run
 
@@ -17,6 +17,7 @@ from logitbank.pipeline.generation.client import Request
 from logitbank.pipeline.generation.replies import find_client
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
 from logitbank.pipeline.lvlm.conversations.judging import judge_scores, marks_in, to_judge
+from logitbank.pipeline.lvlm.tuning.run import in_split
 from logitbank.pipeline.vlm.adapter import Adapter
 
 BOX = "<ref>hook</ref><box>(500,0),(999,500)</box>"
@@ -262,3 +263,18 @@ def test_an_empty_file_is_refused(bank):
     Path("talks.json").write_text("\n")
     with pytest.raises(LogitbankError, match=r"talks\.json is empty"):
         read_conversations(Path("talks.json"), None, bank)
+
+
+def test_conversations_about_copies_of_test_images_are_not_tuned_on(read, bank):
+    for n in range(12):
+        scene = next(drifting_scenes(n, 1))
+        scene.save(f"{n}.png")
+        scene.save(f"copy-{n}.jpg", quality=90)
+    lines = [{"image": f"{n}.png", "question": "Smoke?", "answer": "no"} for n in range(12)]
+    splits = 6 * ["train"] + 6 * ["test"]
+    write_csv(Path("qa.csv"), [line | {"split": s} for line, s in zip(lines, splits, strict=True)])
+    rows = read_task(Path(), bank).rows
+    talks = read(*(record("Smoke?", "No.", image=f"copy-{n}.jpg") for n in range(12)))
+    assert in_split(talks[:6], rows, "train") == talks[:6]
+    with pytest.raises(LogitbankError, match="The conversations' images repeat test images"):
+        in_split(talks, rows, "train")

@@ -129,3 +129,13 @@ def test_logarithms_are_not_taken_twice(task, table, capsys):
     write_csv(Path("l.csv"), table[-1])
     assert run("import-scores", task, "l.csv", "--out", "s.zarr", "--values", "probabilities") == 1
     assert "no probability is negative" in capsys.readouterr().err
+
+
+def test_python_says_what_the_values_are_too(task):
+    rows, chances = read_task(task).rows[:1], [[0.31, 0.002]]
+    with pytest.raises(LogitbankError, match="between 0 and 1"):
+        import_scores(rows, ["no", "yes"], chances, "s.zarr")
+    with pytest.raises(LogitbankError, match="and not 'chances'"):
+        import_scores(rows, ["no", "yes"], chances, "s.zarr", values="chances")
+    store = import_scores(rows, ["no", "yes"], chances, "s.zarr", values="probabilities")
+    assert store.read([rows[0].key]) == pytest.approx(np.log(chances))
