@@ -5,7 +5,7 @@ model that was trained without them. Each departure is named in the teacher's re
 `CORRECTIONS`. That is decided from the saved settings, as a fingerprint is made without torch.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,11 +50,11 @@ def show_whole(images: Any, config: Any) -> dict[str, bool]:
     return options
 
 
-def require_edges(images: Any, model: object) -> None:
-    """Refuse an image processor that still crops, in some way that `show_whole` does not know."""
+def require_edges(process: Callable[[Image.Image], Mapping[str, Any]], model: object) -> None:
+    """Refuse a processor that still crops, in some way that `show_whole` does not know."""
     blank = Image.new("RGB", (256, 144))
     edged = ImageOps.expand(Image.new("RGB", (248, 144)), (4, 0), "white")
-    if are_equal(*(images([frame], return_tensors="pt") for frame in (blank, edged))):
+    if are_equal(process(blank), process(edged)):
         raise LogitbankError(
             f"The image processor of {model} cuts off the sides of a wide image, so the model "
             "would never see them. Save it with one that resizes the whole image."
@@ -83,5 +83,10 @@ def noise(size: tuple[int, int]) -> Image.Image:
 
 def are_equal(inputs: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
     """Of two outputs of a processor."""
-    same_names = inputs.keys() == others.keys()
-    return same_names and all(np.array_equal(inputs[name], others[name]) for name in inputs)
+    # NumPy cannot read a tensor in bfloat16.
+    return inputs.keys() == others.keys() and all(
+        value.equal(others[name])
+        if hasattr(value, "equal")
+        else np.array_equal(value, others[name])
+        for name, value in inputs.items()
+    )

@@ -108,7 +108,7 @@ class ContrastiveSpec:
         processor.require_writable(answers)
 
     def unmoved(self) -> Unmoved | None:
-        """The cells for which the model gets the same pixels and text as before."""
+        """The cells for which the model gets the same pixels and tokens as before."""
         from logitbank.pipeline.runtime.pretrained import load_processor
         from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveProcessor
 
@@ -122,11 +122,15 @@ class ContrastiveSpec:
             image = noise(size)
             return are_equal(now.pixels(image), before(images=image, return_tensors="pt"))
 
-        def is_same_row(row: Row) -> bool:
-            has_same_text = self.text(row.question, "") == self._filled(row.question, "")
-            return has_same_text and is_same(load_image(row).size)
+        @cache
+        def reads_alike(text: str) -> bool:
+            given, cased = before.tokenizer([text, self._cased(text)]).input_ids
+            return given == cased
 
-        return Unmoved(is_same_row, lambda answer: self._cased(answer) == answer)
+        def is_same_row(row: Row) -> bool:
+            return reads_alike(self._filled(row.question, "")) and is_same(load_image(row).size)
+
+        return Unmoved(is_same_row, reads_alike)
 
     def load(self) -> Teacher:
         from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveScorer

@@ -30,7 +30,7 @@ class ContrastiveProcessor:
         if not all(hasattr(self.processor, part) for part in ("tokenizer", "image_processor")):
             raise LogitbankError(f"{folder} lacks its tokenizer or its image processor.")
         show_whole(self.processor.image_processor, config)
-        require_edges(self.processor.image_processor, folder)
+        require_edges(self.pixels, folder)
         positions = config.text_config.max_position_embeddings
         self._most = min(positions, self.processor.tokenizer.model_max_length)
         # SigLIP reads its last position, and was trained with every text padded to full length.

@@ -217,7 +217,7 @@ class VlmSpec:
         self._require_quick_precision()
         vlm = self._outline()
         vlm.inputs(load_image(rows[0]), rows[0].question)
-        require_edges(vlm.processor.image_processor, self.name)
+        require_edges(lambda image: vlm.inputs(image, "?"), self.name)
         for answer in answers:
             if len(vlm.tokenization.answer_tokens(answer)) == 1:
                 raise LogitbankError(
@@ -275,7 +275,7 @@ class VlmSpec:
 
         self._require_quick_precision()
         vlm = LoadedVlm.on_cpu(self.files.fetch(), self.prompt, self.precision, self._peft_folder())
-        require_edges(vlm.processor.image_processor, self.name)
+        require_edges(lambda image: vlm.inputs(image, "?"), self.name)
         if self.image_tokens:
             vlm.cap_image_tokens(self.image_tokens)
         if self.peft:

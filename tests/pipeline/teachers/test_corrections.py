@@ -119,7 +119,8 @@ def test_a_vlm_that_saw_the_whole_image_keeps_its_keys(model_folder, name):
         ("paligemma", [[0, 0], [0, 0], [0, 0]]),
         ("clip", [[1, 1], [0, 0], [1, 1]]),
         ("siglip", [[1, 1], [1, 1], [1, 1]]),
-        ("siglip2", [[1, 0], [1, 0], [0, 0]]),
+        # transformers gives this type of model a tokenizer that uses lower case.
+        ("siglip2", [[1, 1], [1, 1], [1, 1]]),
         ("siglip2-fixed", [[1, 0], [1, 0], [0, 0]]),
     ],
 )

@@ -15,7 +15,7 @@ from PIL import Image
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.lvlm.cached_generator import generator_for
-from logitbank.pipeline.runtime.processors import cuts_images, require_edges, show_whole
+from logitbank.pipeline.runtime.processors import cuts_images, show_whole
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 TOLERANCE = 2e-3
@@ -148,8 +148,12 @@ def test_every_processor_that_is_changed_gets_a_new_fingerprint_even_with_no_sav
     assert changed >= {"CLIP", "Llava", "LlavaNext", "LlavaOnevision", "GotOcr2", "Chameleon"}
 
 
-def test_a_processor_that_crops_in_another_way_is_refused():
-    images = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
-    show_whole(images, None)
-    with pytest.raises(LogitbankError, match="cuts off the sides of a wide image"):
-        require_edges(images, "it")
+def test_a_processor_that_crops_in_another_way_is_refused(rows):
+    model, processor = tiny_models.llava()
+    processor.image_processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+    for part in (model, processor):
+        part.save_pretrained("model")
+    spec = VlmSpec.find("model")
+    for use in (spec.load, lambda: spec.check(rows, ANSWERS)):
+        with pytest.raises(LogitbankError, match="cuts off the sides of a wide image"):
+            use()
