@@ -1,7 +1,7 @@
 """A trained model on disk: safetensors, and a JSON file that describes and checksums them."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +15,6 @@ from logitbank.cache.files import (
     publishing,
     read_sealed,
     require_checksum,
-    share,
     write_sealed,
 )
 from logitbank.cache.keys import checked_key
@@ -74,15 +73,8 @@ class TrainedModel(Artifact):
         with publishing(folder) as draft:
             self.copy_into(draft)
 
-    def share_with(self, folder: Path) -> None:
-        """As `copy_to`, but without taking the room of its files again."""
-        with publishing(folder) as draft:
-            self.copy_into(draft, share)
-
-    def copy_into(
-        self, draft: Path, copy: Callable[[Path, Path], object] = shutil.copyfile
-    ) -> None:
+    def copy_into(self, draft: Path) -> None:
         draft.mkdir()
         for file in map(self.file, self.files):
-            copy(file, draft / file.name)
+            shutil.copyfile(file, draft / file.name)
         shutil.copyfile(self.about_file(self.folder), self.about_file(draft))

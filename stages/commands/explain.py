@@ -18,6 +18,7 @@ def explain(
     ] = None,
 ) -> None:
     """Draw one row's image, and the logits of each teacher, their mix and the student."""
+    from logitbank.cache.files import require_replaceable
     from logitbank.pipeline.data.images import load_image
     from logitbank.pipeline.data.task import origin_of, require_images
     from logitbank.pipeline.report import explanation
@@ -25,6 +26,7 @@ def explain(
     from logitbank.pipeline.report.table import Table
     from logitbank.pipeline.report.terminal import print_table
     from logitbank.stages.continual.explaining import logits_on
+    from logitbank.stages.continual.outputs import PICTURE_SUFFIXES, is_our_picture
     from logitbank.stages.continual.step import Step as ProjectStep
     from logitbank.stages.kinds import open_continual
     from logitbank.stages.project.by_hand import note_output
@@ -41,8 +43,9 @@ def explain(
         )
     # By default beside the task's other derived files, where `retire` removes it.
     asked, out = rows[row - 1], out or here.folder / "train" / f"explain-{row}.png"
-    if out.suffix not in (".png", ".pdf", ".svg"):
+    if out.suffix not in PICTURE_SUFFIXES:
         raise LogitbankError(f"{out} must end in .png, .pdf or .svg.")
+    require_replaceable(out, "a picture that `explain` drew", is_our_picture(out))
     table = explanation.leading_answers(logits_on(asked, here, method, seed), asked.answer)
     explanation.draw_explanation(table, asked, load_image(asked), note and f"\n{note}", str(out))
     note_output(out, [origin_of([asked])])

@@ -30,7 +30,6 @@ def predict(
     from logitbank.pipeline.scoring import predicting
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.students.loading import load_student
-    from logitbank.stages.project.git import keep_table_out_of_git
 
     is_ours = predicting.are_prediction_columns(_header_of(out))
     require_replaceable(out, "a table that `predict` wrote", is_ours)
@@ -41,7 +40,6 @@ def predict(
     with predicting.bank_for_predicting(bank) as opened, Workers(workers or 1, scheduler) as pool:
         rows = predicting.rows_to_answer(read_task(task, opened, needs_answers=False), split)
         table = predicting.predict(trained, student, rows, opened, pool)
-    keep_table_out_of_git(out)
     write_bytes(out, csv_text(table).encode())
     log.info("%s: %s rows", out, f"{len(table):,}")
 

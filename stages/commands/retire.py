@@ -64,6 +64,8 @@ def retire(
             retirement.require_ready()
     retirement.carry_out()
     print(f"{retirement.name} is retired, as {RETIREMENTS} records. You can now delete its images.")
+    if retirement.held_out:
+        print("Next: dvc repro, which writes the results again without its rows.")
     if yours := _left_to_user(retirement):
         print("Delete these yourself. Until then, `retire --check` fails:", *yours, sep="\n  ")
 
@@ -153,4 +155,4 @@ def _check(remains: "Remains") -> None:
 
 
 def _left_to_user(remains: "Remains") -> list[str]:
-    return [f"{path} {what}." for path, what in remains.left_to_user().items()]
+    return [f"{path} {what}." for path, what in remains.left_to_user.items()]

@@ -30,12 +30,13 @@ NOT_WALKED = {".git", ".dvc", PROVENANCE.name}
 NOT_ENTERED = {ROOT, MARKER, *TABLES, PROVENANCE.name, "pyvenv.cfg"}
 HEAD_BYTES = 4096
 PREDICTIONS = re.compile(rb"(\xef\xbb\xbf)?image,question,answer,prediction,probability,")
-# A picture of `ask`, or a PNG, PDF or SVG file that has the height of `explain`'s figure.
+PICTURE_SUFFIXES = (".png", ".pdf", ".svg")
+# A picture of `ask`, or one with the height that `explain` drew before it noted its pictures.
 PICTURE = re.compile(
     rb'logitbank ask|IHDR....\0\0\x02\x22.*Matplotlib|MediaBox \[ 0 0 \S+ 302\.4 |height="302\.4pt',
     re.DOTALL,
 )
-UNKNOWN = "may have been made from it, as nothing tells which task it is of"
+UNKNOWN = "may have been made from it, and nothing tells for certain"
 
 
 def walk(skipped: Collection[Path] = ()) -> Iterator[Path]:
@@ -55,6 +56,14 @@ def walk(skipped: Collection[Path] = ()) -> Iterator[Path]:
 def banks_in_project() -> Iterator[Path]:
     """Also those that a command started in a subfolder, of which nothing else may know."""
     return (path for path in walk() if b'"logitbank.bank"' in _head(path / MARKER))
+
+
+def is_our_picture(path: Path) -> bool:
+    """Whether `explain` or `ask` drew it, in the project of the current folder."""
+    head = _head(path)
+    return bool(
+        PICTURE.search(head) or (head and content_digest(path) in Provenance.of(Path()).outputs)
+    )
 
 
 @dataclass
@@ -95,11 +104,13 @@ class Outputs:
         return {path: reason for path, reason in found.items() if reason}
 
     def _why_it_stays(self, path: Path, key: str) -> str:
-        inputs = (self.project.locate(name) for name in filter(None, self.project.local_inputs()))
+        params = self.project.params
+        lists = params.teachers_of, params.transfer_teachers_of
+        teachers = [teacher for task in params.tasks for of in lists for teacher in of(task)]
         if path.is_absolute():
             return "was made from it, and lies outside the project"
-        if path.resolve() in {Path(name).resolve() for name in inputs}:
-            return "was made from it, and params.yaml names it"
+        if path.resolve() in {Path(teacher.model).expanduser().resolve() for teacher in teachers}:
+            return "was made from it, and params.yaml names it as a teacher"
         if any(path.glob("*.safetensors")):
             return "is a model that was trained on it"
         if path.is_symlink() or content_digest(path) != key:
@@ -117,15 +128,13 @@ class Outputs:
             is_unknown = not self._is_of_rows_left(path)
         elif path.suffix == ".json":
             return "lists some of its images or rows" if head and self.trace.is_in(path) else ""
+        elif head and path.suffix.lower() in PICTURE_SUFFIXES:
+            is_unknown = bool(PICTURE.search(head))
         else:
-            is_unknown = path.suffix.lower() in (".png", ".pdf", ".svg") and bool(
-                PICTURE.search(head)
-            )
-        if not is_unknown:
             return ""
         if (key := content_digest(path)) in self.digests:
             return "is a copy of an output that was made from it"
-        return "" if key in self.provenance.outputs else UNKNOWN
+        return UNKNOWN if is_unknown and key not in self.provenance.outputs else ""
 
     @cached_property
     def _keys_left(self) -> set[str]:

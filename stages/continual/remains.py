@@ -2,11 +2,13 @@
 
 import csv
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from logitbank.cache.bank import Bank, is_bank
-from logitbank.cache.files import abandoned_in, read_json, read_sealed
+from logitbank.cache.errors import DamageError
+from logitbank.cache.files import abandoned_in, read_sealed, read_versioned
 from logitbank.pipeline.data.images import IMAGE_SUFFIXES
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.spreadsheet import unguarded
@@ -14,6 +16,7 @@ from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.report import results
 from logitbank.stages.continual import freezing, task_keys
 from logitbank.stages.continual.outputs import UNKNOWN, Outputs, banks_in_project
+from logitbank.stages.continual.step import FORMAT_VERSION as LIST_VERSION
 from logitbank.stages.continual.step import RETIRED_SPLITS, Step, steps_of
 from logitbank.stages.continual.traces import Trace
 from logitbank.stages.project import dvc_cache, git
@@ -125,9 +128,10 @@ class Remains:
         staying = (out for out in outs if not any(map(out.is_relative_to, self.folders)))
         return [out for out in staying if out.exists() and self.trace.is_in(out)]
 
+    @cached_property
     def left_to_user(self) -> dict[Path, str]:
         """What `retire` names and does not remove, each with what it is."""
-        found = self.outputs.left_to_user(self.files())
+        found = dict(self._outputs_left)
         for path in (path for path in self._banks_by_hand if not is_bank(path)):
             if path.is_absolute():
                 found[path] = "was a bank with its data, and may have been moved or unplugged"
@@ -169,8 +173,7 @@ class Remains:
         images = {row.image for row in self._rows}
         found = git.files_of_task(self._provenance.homes, self._places, images)
         outputs = [*self.outputs.noted(), *([PREDICTIONS] if self.held_out else [])]
-        unnoted = self.outputs.left_to_user(self.files()).items()
-        outputs += [path for path, what in unnoted if what != UNKNOWN]
+        outputs += [path for path, what in self._outputs_left.items() if what != UNKNOWN]
         return sorted({*found, *map(Path.as_posix, outputs), *self.begun.get("git", ())})
 
     def _in_git(self) -> list[str]:
@@ -188,11 +191,19 @@ class Remains:
 
         return sorted(p for p in git.paths_ever_added() - staying if is_of_task(PurePosixPath(p)))
 
+    def prepared_rows(self) -> list[Row]:
+        """The rows that go, of those that are in work/."""
+        prepared = [s for s in self._splits if self.step.prepared.rows_file(s).exists()]
+        return self.step.rows_with_unlabelled(prepared)
+
+    @cached_property
+    def _outputs_left(self) -> dict[Path, str]:
+        return self.outputs.left_to_user(self.files())
+
     @cached_property
     def _rows(self) -> list[Row]:
         """The rows that go, as far as they are still known."""
-        prepared = [s for s in self._splits if self.step.prepared.rows_file(s).exists()]
-        rows = self.step.rows_with_unlabelled(prepared)
+        rows = self.prepared_rows()
         if self.step.task.retired:
             rows += task_keys.rows_in_folder(self.step, self._splits, self._provenance)
         return rows
@@ -203,9 +214,12 @@ class Remains:
 
     def _has(self, folder: Path) -> bool:
         """Whether a folder has a stage's output that was made from the task's retired rows."""
-        notes = map(read_json, folder.rglob(IMAGE_LIST))
-        is_named = any(n.get("task") == self.name and n.get("split") in self._splits for n in notes)
-        return is_named or self.trace.is_in(folder)
+        for file in folder.rglob(IMAGE_LIST):
+            with suppress(DamageError):
+                note = read_versioned(file, LIST_VERSION)
+                if note.get("task") == self.name and note.get("split") in self._splits:
+                    return True
+        return self.trace.is_in(folder)
 
     def _is_left(self, path: Path) -> bool:
         return any(map(path.resolve().is_relative_to, self.left))

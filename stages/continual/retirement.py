@@ -90,11 +90,10 @@ class Retirement(Remains):
         files, cached = self.files(), self.cached_files()
         roots = [bank.root for bank in self.banks]
         in_banks = [path for path in files if any(map(path.is_relative_to, roots))]
-        sizes = self.step.prepared.sizes()
-        gone = [sizes[split] for split in sizes if self.held_out or split not in ("val", "test")]
+        rows = self.prepared_rows()
         return {
-            "rows_of_the_task": sum(size["rows"] for size in gone),
-            "images_of_the_task": sum(size["images"] for size in gone),
+            "rows_of_the_task": len(rows),
+            "images_of_the_task": len({row.image_key for row in rows}),
             "files_and_folders_in_the_project": len(files) - len(in_banks),
             "files_and_folders_in_banks": len(in_banks),
             "rows_of_scores_and_features_in_banks": sum(
@@ -114,7 +113,7 @@ class Retirement(Remains):
             "banks_searched": len(self.banks),
             "removed": removed,
             "stays": self.what_stays(),
-            "files_named_for_you_to_delete": len(self.left_to_user()),
+            "files_named_for_you_to_delete": len(self.left_to_user),
             "places_left_on_your_word": len(self.left),
             "risk": STUDENTS_REMEMBER,
             "software": software(),

@@ -32,6 +32,8 @@ def watching(arguments: Mapping[str, Any]) -> Iterator[None]:
                 "this would make its data again. If you may still use those images, move them "
                 "to another folder first."
             )
+    out = arguments.get("out")
+    earlier = _files_at(out) if out else set()
     try:
         yield
     finally:
@@ -41,8 +43,13 @@ def watching(arguments: Mapping[str, Any]) -> Iterator[None]:
         if retired and os.access(bank, os.W_OK):
             # Held-out rows may be used, but reading the task has noted a digest of every image.
             Bank(bank, read_only=True).memo(task).unlink(missing_ok=True)
-    # A task that a command writes is the user's own from then on.
-    if (out := arguments.get("out")) and not _holds_tasks(out):
+    # A task that a command writes is the user's own, and so may be a file that it found there.
+    if (
+        out
+        and (written := _files_at(out))
+        and earlier.isdisjoint(written)
+        and not _holds_tasks(out)
+    ):
         note_output(out, [origin(task, split)], paths)
 
 
@@ -93,6 +100,12 @@ def _retired_in(task: Path, home: Path) -> Iterator[tuple[str, set[str]]]:
             rows = scan_task(task, needs_answers=False).rows
             if not image_sets(rows).isdisjoint(provenance.image_sets.get(name, ())):
                 yield name, {row.split for row in rows if extent == "all" or row.split == "train"}
+
+
+def _files_at(path: Path) -> set[tuple[int, int]]:
+    """The inode and the date of each file at or below a path. Writing a file changes them."""
+    stats = (file.stat() for file in (path, *path.rglob("*")) if file.is_file())
+    return {(stat.st_ino, stat.st_mtime_ns) for stat in stats}
 
 
 def _holds_tasks(folder: Path) -> bool:

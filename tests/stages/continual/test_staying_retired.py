@@ -23,9 +23,11 @@ from helpers import (
 from projects import commit_all, run, run_dvc, set_params, shell
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.files import remove, write_bytes
 from logitbank.cache.store import Store
+from logitbank.pipeline.api import Model
 from logitbank.pipeline.data.task import origin, read_task
 from logitbank.stages.project.params import load_yaml
 
@@ -54,9 +56,11 @@ def retired_project(small_project, tmp_path_factory, model_folder):
         assert run(*features, "b.h5") == run(*features, top / "out.h5", "--bank", top / "bank") == 0
         teaching = "--student", STUDENT, "--features", "b.h5", "--out", "b.zarr"
         assert run("cache-teacher", "b", *teaching) == run("prepare", "b", "--out", "prepared") == 0
+        with contextlib.chdir(Bank(top / "elsewhere/.logitbank").root.parent):
+            assert run("predict", root / STUDENT, root / "b", "--out", root / "from-afar.csv") == 0
         shutil.copytree(root, top / "before")
         traces, files = training_keys("b"), contents(Path("b"))
-        assert holding(traces, top / "bank")
+        assert holding(traces, top / "bank") and holding(traces, top / "elsewhere")
         with contextlib.redirect_stdout((top / "said.txt").open("w", buffering=1)):
             assert run("retire", "b", "--yes") == 0
         assert contents(Path("b")) == files
@@ -95,9 +99,9 @@ def check(capsys, *options, task="b"):
 
 def test_outputs_go_if_they_are_as_written_and_are_named_otherwise(retired):
     said = (retired.top / "said.txt").read_text()
-    for name in BY_HAND:
+    for name in (*BY_HAND, "from-afar.csv"):
         assert f"  {name} (" in said and not Path(name).exists()
-    assert holding(retired.traces, ".", retired.top / "bank") == []
+    assert holding(retired.traces, ".", retired.top / "bank", retired.top / "elsewhere") == []
     assert "noted.csv was made from it, and has been changed since" in said
     assert f"{retired.top}/out.h5 was made from it, and lies outside the project" in said
     assert Path("of-a.csv").exists() and "of-a.csv" not in said
@@ -110,7 +114,7 @@ def test_the_record_is_dated_and_holds_nothing_of_a_patient(retired):
     rows = read_task("b").split("train")
     assert (entry["task"], entry["retired"]) == ("b", "training")
     assert entry["removed"]["rows_of_the_task"] == len(rows)
-    assert entry["removed"]["files_and_folders_in_the_project"] == len(BY_HAND) + 1
+    assert entry["removed"]["files_and_folders_in_the_project"] == len(BY_HAND) + 2
     assert entry["files_named_for_you_to_delete"] == 2
     assert "AUC of 0.94 to 0.998" in entry["risk"] and "test rows" in " ".join(entry["stays"])
     assert not re.search(r"[0-9a-f]{32}|\.(png|csv|h5)", text)
@@ -271,4 +275,30 @@ def test_predict_answers_unlabelled_frames_and_starts_no_bank(
     asked = [(row["image"], row["question"]) for row in read_csv(task / "qa.csv")]
     assert [(row["image"], row["question"]) for row in read_csv(Path("p.csv"))] == asked
     assert "2 of the unlabelled frames, such as more/a.png, have no" in capsys.readouterr().err
+    model = Model(small_project / STUDENT)
+    assert list(model.predict(read_task(task)).image) == [image for image, _ in asked]
+    with pytest.raises(LogitbankError, match=r"more/a\.png has no question"):
+        model.predict(read_task(task).unlabelled)
+    edit_rows(task, lambda rows: [row | blank for row in rows])
+    assert run("predict", small_project / STUDENT, task, "--out", "p.csv") == 0
+    assert len(read_csv(Path("p.csv"))) == len(asked)
     assert sorted(path.name for path in Path().iterdir()) == ["cases", "p.csv"]
+
+
+def test_a_file_of_the_users_is_neither_drawn_over_nor_removed(small, capsys):
+    image = Path(shutil.copy("a/images/test-000.png", "figure.png"))
+    assert run("explain", "--step", 2, "--out", image) == 1
+    assert "figure.png exists and is not a picture that `explain` drew" in capsys.readouterr().err
+    assert run("prepare", "b", "--out", "prepared") == 0
+    Path("prepared/notes.txt").write_text("mine")
+    assert run("prepare", "b", "--out", "prepared") == 0
+    features = "--features", "work/step-2/train/features/features.h5"
+    assert run("cache-teacher", "b", "--student", STUDENT, *features, "--out", "b.zarr") == 0
+    a, b = load_yaml(Path("params.yaml"))["tasks"]
+    set_params(tasks=[a, b | {"other_teachers": ["b.zarr"]}])
+    assert run_dvc("repro") == 0 and run("retire", "b", "--yes") == 0
+    said = capsys.readouterr().out
+    assert "prepared was made from it, and has been changed since" in said
+    assert "b.zarr was made from it, and params.yaml names it as a teacher" in said
+    assert Path("prepared/notes.txt").exists() and Path("b.zarr").exists()
+    assert image.read_bytes() == Path("a/images/test-000.png").read_bytes()
