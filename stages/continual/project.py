@@ -1,8 +1,6 @@
 """A continual-learning project: its params, and the methods and tasks that they name."""
 
-from collections.abc import Iterable
 from functools import cache, cached_property
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,6 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method, controlled_methods, with_own_methods
-from logitbank.pipeline.scoring.choosing import is_own_file
 from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import StudentSettings, checked, unknown
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -34,16 +31,6 @@ class ContinualProject(Project[ContinualParams]):
             self.params = with_frozen_values(self.params, self.frozen)
         self._find_text_encoder = cache(TextEncoderSpec.find)
         self._scanned: dict[str, Task] = {}
-
-    def local_inputs(self) -> Iterable[str | None]:
-        params = self.params
-        lists = params.teachers_of, params.transfer_teachers_of
-        teachers = [own.model for task in params.tasks for of in lists for own in of(task)]
-        return [
-            params.features.encoder,
-            params.features.text_encoder,
-            *filterfalse(is_own_file, [params.teacher.model, *teachers]),
-        ]
 
     def task_folders(self) -> dict[str, Path]:
         live = self.params.tasks[self.params.frozen_steps :]

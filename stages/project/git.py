@@ -86,7 +86,3 @@ def _inside(root: Path, path: Path) -> list[Path]:
     """Its place in the repository, and that of what it links to."""
     places = dict.fromkeys([Path(os.path.normpath(path)), path.resolve()])
     return [place.relative_to(root) for place in places if place.is_relative_to(root)]
-
-
-def keep_table_out_of_git(file: Path) -> None:
-    """Git ignores every table already."""
