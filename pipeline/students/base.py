@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from logitbank.pipeline import settings
+from logitbank.pipeline.data.rows import as_stored
 from logitbank.pipeline.runtime.device import send
 
 
@@ -69,7 +70,7 @@ class Student(nn.Module):
         for name in self._fitted_heads():
             delattr(self, name)
         old = self.head
-        self.answers += [answer for answer in answers if answer not in self.answers]
+        self.answers += [a for a in as_stored(answers, self.answers) if a not in self.answers]
         self.head = nn.Linear(old.in_features, len(self.answers)).to(old.weight.device)
         with torch.no_grad():
             self.head.weight[: old.out_features] = old.weight
@@ -77,6 +78,8 @@ class Student(nn.Module):
 
     def columns(self, answers: Sequence[str]) -> Tensor:
         column = {answer: n for n, answer in enumerate(self.answers)}
+        if not all(answer in column for answer in answers):
+            answers = as_stored(answers, self.answers)
         return send([column[answer] for answer in answers], self.head.weight.device)
 
     def _fitted_heads(self) -> dict[str, FittedHead]:
