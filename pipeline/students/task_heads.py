@@ -72,22 +72,34 @@ class TaskHeads(FittedHead):
         self, student: Student, logits: Tensor, patches: Tensor, questions: Sequence[str]
     ) -> Tensor:
         """Log-probabilities. Ridge scores estimate probabilities, so the two are averaged."""
+        settled, left = self.settled(student, patches, questions)
+        chances = settled + left.sum(1, keepdim=True) * logits.softmax(1)
+        return chances.clamp(min=1e-12).log().log_softmax(1)
+
+    def settled(
+        self, student: Student, patches: Tensor, questions: Sequence[str]
+    ) -> tuple[Tensor, Tensor]:
+        """The probability that the analytic heads and the experts give, as rows × answers.
+
+        With it comes the share that each task without an expert leaves to the student's own
+        network, as rows × tasks.
+        """
         features = random_features(student.standardised(patches), questions, self._size)
         routes = (ROUTER_SHARPNESS * routing_features(features) @ self.router).softmax(1)
-        scores, networks = torch.zeros_like(logits), torch.zeros_like(logits)
+        scores = features.new_zeros(len(features), len(student.answers))
+        networks = torch.zeros_like(scores)
         for task, route in zip(self, routes.T[..., None], strict=True):
             scores[:, task.common] += route * (features @ task.ridge)
             if task.expert:
                 networks[:, task.columns] += route * task.expert(patches, questions).softmax(1)
-            else:
-                networks += route * logits.softmax(1)
         scores = scores.clamp(min=0)
         scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
         # A question in words that no head has met is left to the networks.
-        words = hashed_words(questions, logits.device)[..., 0]
+        words = hashed_words(questions, patches.device)[..., 0]
         met = (self.familiar[words] & (words > 0)).sum(1) / (words > 0).sum(1)
         share = (self.share * met.square())[:, None]
-        return (share * scores + (1 - share) * networks).clamp(min=1e-12).log().log_softmax(1)
+        lacks_expert = routes.new_tensor([task.expert is None for task in self])
+        return share * scores + (1 - share) * networks, (1 - share) * routes * lacks_expert
 
     def __iter__(self) -> Iterator[TaskHead]:
         return (task for task in self.tasks if isinstance(task, TaskHead))
