@@ -144,12 +144,18 @@ NEW_PROJECT: dict[str, dict[str, Any]] = {
     "train": POOLING_TRAINING.model_dump() | {"curves": True},
 }
 # And a new one whose tasks have more answers than this, most of which go with an image or two.
-FREE_TEXT_ANSWERS = 200
+# It is low enough for one small task of free text, as `Trainer` chooses by the first task alone.
+FREE_TEXT_ANSWERS = 100
 FREE_TEXT = StudentSettings(kind="pooling-standardised", width=256, heads=4, layers=1, dropout=0.2)
 NEW_FREE_TEXT_PROJECT = NEW_PROJECT | {
     "student": FREE_TEXT.model_dump(),
     "train": NEW_PROJECT["train"] | {"weight_decay": 0.3},
 }
+
+
+def new_project_settings(answers: int) -> dict[str, dict[str, Any]]:
+    """The sections that `init` and `Trainer` start from, for this many training answers."""
+    return NEW_FREE_TEXT_PROJECT if answers > FREE_TEXT_ANSWERS else NEW_PROJECT
 
 
 class FittedSettings(Settings):
