@@ -77,7 +77,9 @@ class Retirement(Remains):
         remove(RETIRING)
 
     def what_stays(self) -> list[str]:
-        held_out = "Its validation and test rows: their questions, answers and image features."
+        held_out = (
+            "Its validation and test rows, with their images' names, features and signatures."
+        )
         return [
             "The students of every step, and what their methods keep, such as Fisher values.",
             "The counts of its answers, and the scores and predicted answers without their rows.",
