@@ -391,7 +391,8 @@ def test_the_scores_of_replay_outlive_its_buffer(small):
         with mock.patch("logitbank.stages.commands.retire.confirm", side_effect=[True, Abort]):
             assert run("retire", "a") == 1
         changed = {file for file, _ in contents(Path()).items() ^ untouched.items()}
-        assert changed <= {Path(".dvc/tmp/lock")}
+        # DVC locks the project while it is asked whether the stages are up to date.
+        assert changed <= {Path(".dvc/tmp/lock"), Path(".dvc/tmp/rwlock")}
         with mock.patch("logitbank.stages.commands.retire.confirm", side_effect=[True, True]):
             assert run("retire", "a") == 0
     assert holding(traces, ".") == [] and load_yaml(Path("params.yaml"))["methods"] == ["ft"]
