@@ -1,8 +1,10 @@
 """Training students step by step, as a project's stages do, with no project."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +26,7 @@ from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.scoring.encoders import Encoders
 from logitbank.pipeline.settings import (
     FREE_TEXT,
+    NEW_FREE_TEXT_PROJECT,
     NEW_PROJECT,
     POOLING,
     STUDENT_KINDS,
@@ -33,6 +36,7 @@ from logitbank.pipeline.settings import (
     TrainSettings,
     TransferSettings,
     checked,
+    new_project_settings,
     unknown,
 )
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -44,7 +48,9 @@ from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.transfer import CachedTransfer, transfer_rows
 
 Section = Mapping[str, Any] | None
+POOLING_KINDS = (POOLING.kind, FREE_TEXT.kind)
 SOURCE = "the arguments of Trainer"
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -69,14 +75,14 @@ class Trainer:
         self._given_method = _named(method)
         self._method, self._seed = _keyed(self._given_method), seed
         self._code, self._bank = Path(code).expanduser().absolute(), Bank(bank)
-        self._student = _student(student or {}, self._code)
-        options = self._method.defaults_for(self._student.kind) | dict(options or {})
+        self._given_student, self._given_training = dict(student or {}), dict(train or {})
+        # The task may yet choose the other pooling student, which takes the same options.
+        kind = self._student_and_training(None, answers=0)[0].kind
+        options = self._method.defaults_for(kind) | dict(options or {})
         self._options = checked(self._method.Options, options, "options", source=SOURCE)
         features = NEW_PROJECT["features"] | dict(features or {})
         self._features = checked(FeatureSettings, features, "features", source=SOURCE)
-        self._features.require_read_by(self._student.kind)
-        train = NEW_PROJECT["train"] | dict(train or {})
-        self._training = checked(TrainSettings, train, "train", source=SOURCE)
+        self._features.require_read_by(kind)
         self._transfer = checked(TransferSettings, transfer or {}, "transfer", source=SOURCE)
         self._distill = checked(DistillSettings, distill or {}, "distill", source=SOURCE)
 
@@ -110,14 +116,16 @@ class Trainer:
         task = task if isinstance(task, Task) else read_task(task, self._bank)
         out, history = Path(out).expanduser().resolve(), self._history(after)
         _require_room(out, history)
-        earlier = [scan_task(step.task, self._bank) for step in history.steps]
-        tasks = [own for own in earlier if own.rows and own.folder != task.folder] + [task]
-        require_no_leaks(tasks)
         counts = history.answer_counts + Counter(row.answer for row in task.split("train"))
         listed: list[Any] = list(teachers) if isinstance(teachers, list | tuple) else [teachers]
         self._bank.require_writable()
         with scratch_in(self._bank.root, "step") as scratch:
-            checkpoint = self._train(tasks, history, listed, scratch)
+            # Deleting a step's bank must remove its task's data, so no other bank may keep any.
+            is_shared = all(self._bank.run(step.run).exists() for step in history.steps)
+            old_bank = self._bank if is_shared else Bank(scratch / "bank")
+            tasks = [*_earlier_tasks(history, task, old_bank), task]
+            require_no_leaks(tasks)
+            checkpoint = self._train(tasks, history, listed, scratch, old_bank)
         step = PastStep(out, checkpoint.run, task.folder)
         self._publish(checkpoint, History([*history.steps, step], counts), out)
         return Model(out, self._code)
@@ -134,32 +142,62 @@ class Trainer:
             )
         return history
 
+    def _student_and_training(
+        self, parent: Checkpoint | None, answers: int
+    ) -> tuple[Architecture, TrainSettings]:
+        """What was given, over the parent's student or the defaults for this many answers."""
+        kind = new_project_settings(answers)["student"]["kind"]
+        inherited = {}
+        if parent and parent.settings.kind in POOLING_KINDS:
+            kind, inherited = parent.settings.kind, parent.about["student"]
+        given = {"kind": kind} | self._given_student
+        defaults = NEW_FREE_TEXT_PROJECT if given["kind"] == FREE_TEXT.kind else NEW_PROJECT
+        if given["kind"] in POOLING_KINDS:
+            given = (inherited or defaults["student"]) | given
+        student = _student(given, self._code)
+        if parent and parent.settings != student:
+            raise LogitbankError(
+                f"{parent.folder} has other student settings or code: {parent.about['student']}. "
+                "Give each step the same `student`."
+            )
+        training = defaults["train"] | self._given_training
+        return student, checked(TrainSettings, training, "train", source=SOURCE)
+
     def _train(
-        self, tasks: Sequence[Task], history: History, teachers: Sequence[AnyTeacher], scratch: Path
+        self,
+        tasks: Sequence[Task],
+        history: History,
+        teachers: Sequence[AnyTeacher],
+        scratch: Path,
+        old_bank: Bank,
     ) -> Checkpoint:
-        """On the last of the tasks."""
+        """Learn the last of the tasks. What is made of the earlier ones goes into `old_bank`."""
         task, method, bank = tasks[-1], self._method, self._bank
         counts = history.answer_counts + Counter(row.answer for row in task.split("train"))
+        students = [step.student for step in history.steps]
+        parent = Checkpoint(students[-1]) if students else None
+        student, training = self._student_and_training(parent, len(counts))
         cached = StepTeachers(tasks, bank, scratch)
         is_taught = method.uses_vlm and bool(history.steps)
         frozen = [cached.of(own, counts, self._distill) for own in (teachers if is_taught else ())]
-        rows, features = self._encoded(task.split("train"), scratch / "features.h5")
-        settings = self._student, self._training, self._distill
+        encoders = self._encoders(parent)
+        rows, features = _encoded(task.split("train"), scratch / "features.h5", encoders, bank)
+        settings = student, training, self._distill
+        banks, without_views = [*[old_bank] * len(tasks[:-1]), bank], replace(encoders, views=0)
         validation = [
-            Validation(*self._encoded(val, scratch / f"val-{n}.h5", has_views=False))
-            for n, own in enumerate(tasks)
-            if self._training.validates and (val := in_split(own.rows, "val"))
+            Validation(*_encoded(val, scratch / f"val-{n}.h5", without_views, banks[n]))
+            for n, validated in enumerate(tasks)
+            if training.validates and (val := in_split(validated.rows, "val"))
         ]
         builder = RunBuilder(
             rows, features, counts, *settings, views=self._features.views, validation=validation
         )
-        students = [step.student for step in history.steps]
         learner = Learner(method, self._options, self._seed, students, scratch / "past")
         builder.cache_past_students(learner, bank)
-        old_tasks = [
-            self._encoded(read_task(step.task, bank).split("train"), scratch / f"old-{n}.h5")
-            for n, step in enumerate(history.steps if method.reads_old_rows else [])
-        ]
+        old_tasks = []
+        for n, step in enumerate(history.steps if method.reads_old_rows else []):
+            old_rows = read_task(step.task, old_bank).split("train")
+            old_tasks.append(_encoded(old_rows, scratch / f"old-{n}.h5", encoders, old_bank))
         transfer = None
         if method.transfer_source:
             pairs = transfer_rows(task.with_unlabelled, self._transfer.questions_per_frame)
@@ -167,20 +205,18 @@ class Trainer:
             taught = [
                 cached.on(own, pairs) for own in asked if method.transfer_source == "teachers"
             ]
-            transfer = CachedTransfer(*self._encoded(pairs, scratch / "transfer.h5"), taught)
+            encoded = _encoded(pairs, scratch / "transfer.h5", encoders, bank)
+            transfer = CachedTransfer(*encoded, taught)
         return builder.run(learner, frozen, old_tasks, transfer).finished(bank)
 
-    def _encoded(
-        self, rows: list[Row], file: Path, has_views: bool = True
-    ) -> tuple[list[Row], Path]:
-        """The rows, and the file that now has their features."""
-        given, bank, images = self._features, self._bank, None
+    def _encoders(self, parent: Checkpoint | None) -> Encoders:
+        given, bank, images, text = self._features, self._bank, None, None
         if given.encoder != IMPORTED:
             images = EncoderSpec.find(given.encoder, given.grid, bank, given.size)
-        text = TextEncoderSpec.find(given.text_encoder, bank) if given.text_encoder else None
-        if rows:
-            Encoders(images, text, given.views if has_views else 0).write(rows, file, bank)
-        return rows, file
+        if given.text_encoder:
+            earlier = parent.text_encoder if parent else None
+            text = TextEncoderSpec.find(given.text_encoder, bank).cased_as(earlier)
+        return Encoders(images, text, given.views)
 
     def _publish(self, checkpoint: Checkpoint, history: History, out: Path) -> None:
         given = self._features
@@ -191,6 +227,21 @@ class Trainer:
                 text = checkpoint.text_encoder, given.text_encoder
                 include_encoder(draft, *text, TEXT_ENCODER_FOLDER)
             history.save(draft)
+
+
+def _encoded(rows: list[Row], file: Path, encoders: Encoders, bank: Bank) -> tuple[list[Row], Path]:
+    """The rows, and the file that now has their features."""
+    if rows:
+        encoders.write(rows, file, bank)
+    return rows, file
+
+
+def _earlier_tasks(history: History, task: Task, bank: Bank) -> list[Task]:
+    """The other tasks that the student has learnt, as far as they are still on disk."""
+    earlier = [scan_task(step.task, bank) for step in history.steps if step.task != task.folder]
+    for gone in (old.folder for old in earlier if not old.rows):
+        log.warning("Warning: %s cannot be read, so no overlap with it can be found.", gone)
+    return [old for old in earlier if old.rows]
 
 
 def _named(method: str | type[Method]) -> type[Method]:
@@ -214,9 +265,6 @@ def _keyed(method: type[Method]) -> type[Method]:
 
 
 def _student(section: Mapping[str, Any], code: Path) -> Architecture:
-    for ours in (POOLING, FREE_TEXT):
-        if section.get("kind", POOLING.kind) == ours.kind:
-            section = ours.model_dump() | dict(section)
     if section["kind"] in STUDENT_KINDS:
         return checked(StudentSettings, section, "student", source=SOURCE)
     return own_student(section, code, SOURCE)

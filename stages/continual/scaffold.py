@@ -12,13 +12,7 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.scoring.jobs import has_gpu
-from logitbank.pipeline.settings import (
-    FREE_TEXT_ANSWERS,
-    NEW_FREE_TEXT_PROJECT,
-    NEW_PROJECT,
-    checked,
-    unknown,
-)
+from logitbank.pipeline.settings import checked, new_project_settings, unknown
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
@@ -54,7 +48,7 @@ def new_project(
         "methods": DEFAULT_METHODS,
         "seeds": [0],
         "transfer": {},
-        **deepcopy(NEW_FREE_TEXT_PROJECT if len(answers) > FREE_TEXT_ANSWERS else NEW_PROJECT),
+        **deepcopy(new_project_settings(len(answers))),
     }
     if not (tasks or preset):
         params |= demo(params["tasks"])

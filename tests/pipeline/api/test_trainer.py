@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,17 @@ from helpers import REPOSITORY, edit_rows, holding, make_task, true_scores
 from projects import RECALLING, SMALL_HEADS
 
 from logitbank.cache.bank import Bank
-from logitbank.pipeline.api import LogitbankError, Model, Trainer, import_scores, read_task
+from logitbank.pipeline.api import (
+    LogitbankError,
+    Model,
+    Trainer,
+    cache_llm,
+    import_scores,
+    read_task,
+)
 from logitbank.pipeline.methods import METHODS, TRANSFER, Method
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.stages.continual.scaffold import new_project
 
 OPTIONS = {method.name: RECALLING for method in TRANSFER}
 
@@ -64,7 +74,7 @@ def test_every_method_gives_the_student_and_the_scores_of_a_project(
     assert model.evaluate(rows)["accuracy"] == pytest.approx(sum(right) / len(rows))
 
 
-def test_a_step_needs_no_old_task_and_keeps_none_of_its_own_rows(trainer, tasks):
+def test_a_step_needs_no_old_task_and_keeps_none_of_its_own_rows(trainer, tasks, caplog):
     first, table = trainer().train_step(tasks[0], "kept/1"), table_for(tasks)
     rows = read_task(tasks[1]).rows
     shutil.rmtree(tasks[0])
@@ -72,6 +82,7 @@ def test_a_step_needs_no_old_task_and_keeps_none_of_its_own_rows(trainer, tasks)
     assert not holding(
         {key.encode() for row in rows for key in (row.key, row.image_key)}, Path("kept")
     )
+    assert "a cannot be read, so no overlap with it can be found" in caplog.text
     assert not list(Path(".logitbank").glob(".step*"))
     expected = second.ask(rows[0].path, rows[0].question)
     shutil.move("kept", "moved")
@@ -123,6 +134,59 @@ def test_a_control_is_trained_with_all_that_its_method_was_given(trainer, tasks)
         taught.control("lmt-recall")
 
 
+def make_free_text(folder):
+    many = [{"question": f"What is {n}?", "answer": f"{folder} {n}"} for n in range(150)]
+    edit_rows(folder, lambda rows: rows + [rows[0] | row for row in many])
+
+
+def test_free_text_gets_the_student_that_init_writes_and_a_chain_keeps_its_first(trainer, tasks):
+    def chain(*steps):
+        ft, model = trainer("ft", student=None, train={"epochs": 1}), None
+        for task in steps:
+            model = ft.train_step(task, f"{steps[0]}-{task}", after=model)
+            yield Checkpoint(model.folder)
+
+    make_free_text(tasks[0])
+    written = new_project(Path(), tasks, [], [], [], None, {"train.epochs": 1}).params
+    found = list(chain(*tasks))
+    assert written.student.kind == "pooling-standardised"
+    assert [student.settings for student in found] == 2 * [written.student]
+    spelt_out = trainer(
+        "ft", student=written.student.model_dump(), train=written.train.model_dump()
+    )
+    assert found[1].run == Checkpoint(spelt_out.train_step(tasks[1], "c", after="a-a").folder).run
+    assert [student.settings.kind for student in chain(*tasks[::-1])] == 2 * ["pooling"]
+    with pytest.raises(LogitbankError, match="Give each step the same `student`"):
+        trainer("ft").train_step(tasks[1], "d", after="a-a")
+
+
+@contextmanager
+def as_a_careless_caller():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.set_grad_enabled(False), torch.autocast("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, as_a_careless_caller])
+def test_the_callers_modes_change_no_student_and_no_fitted_teacher(
+    trainer, tasks, model_folder, mode
+):
+    task = read_task(tasks[0])
+
+    def results(bank):
+        model = trainer("online-ewc", bank=bank).train_step(task, f"{bank}-student")
+        given = task.rows, task.answers(), model_folder("resnet"), f"{bank}.zarr"
+        store = cache_llm(*given, fitted=SMALL_HEADS, bank=bank)
+        return Checkpoint(model.folder).files, store.read(store.keys).tolist()
+
+    plain = results("plain")
+    with mode():
+        assert results("other") == plain and not torch.is_grad_enabled()
+
+
 def test_an_own_student_with_a_text_encoder_learns_by_lmt_recall(trainer, tasks):
     code, text = REPOSITORY / "examples/student.py", tiny_encoders.save("bert", Path("bert"))
     own = trainer(
@@ -143,6 +207,22 @@ def test_a_test_row_that_an_earlier_step_trained_on_is_refused(trainer, tasks):
     shutil.copyfile(seen, read_task(tasks[1]).split("test")[0].path)
     with pytest.raises(LogitbankError, match="scores would be too high"):
         trainer("ft").train_step(tasks[1], "2", after=first)
+
+
+@pytest.mark.parametrize("method", ["ft", "joint"])
+def test_a_tasks_data_is_only_in_the_bank_of_its_own_step(trainer, tasks, method):
+    keys = {row.image_key.encode() for row in read_task(tasks[0]).rows}
+    first = trainer(method, bank="bank-1").train_step(tasks[0], "1")
+    second = trainer(method, bank="bank-2").train_step(tasks[1], "2", after=first)
+    assert holding(keys, Path("bank-1")) and not holding(keys, Path("bank-2"))
+    together = trainer(method, bank="bank-1").train_step(tasks[1], "3", after=first)
+    assert Checkpoint(second.folder).about["curves"] == Checkpoint(together.folder).about["curves"]
+
+
+def test_rows_without_an_answer_are_not_marked_as_wrong(trainer, tasks):
+    model, (row, *rows) = trainer("ft").train_step(tasks[0], "1"), read_task(tasks[0]).rows
+    with pytest.raises(LogitbankError, match="1 of the rows have no true answer"):
+        model.evaluate([replace(row, answer=""), *rows])
 
 
 def test_a_step_after_one_that_has_since_been_replaced_is_refused(trainer, tasks):

@@ -216,3 +216,8 @@ def test_a_project_keeps_the_capitals_only_if_that_student_is_frozen(old_student
     assert not student.takes_text(project.text_encoder().recipe)
     project.frozen = {"steps": 1}
     assert student.takes_text(project.text_encoder().recipe)
+
+
+def test_training_from_python_goes_on_with_the_capitals(old_student):
+    old_student.train_step(make_task(Path("b"), 1), "second", after="first")
+    assert Checkpoint("second").text_encoder == Checkpoint("first").text_encoder
