@@ -27,6 +27,8 @@ class ExperienceReplay(Method):
     with_pooling = MappingProxyType({"rate_factor": 0.5})
     starts_plainly = True
     exemplar_free = False
+    # Its `finish` changes no answer.
+    validation_scores = Method.validation_scores
 
     def __init__(self, dataset: StepDataset, state: dict[str, Tensor]) -> None:
         from logitbank.pipeline.training.method_state import unpack

@@ -25,6 +25,8 @@ class EwcPlusPlus(Method):
     name = "ewc++"
     keeps = "the last student; two Fisher values for each weight"
     Options = TrackedOptions
+    # Its `finish` changes no answer.
+    validation_scores = Method.validation_scores
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         from logitbank.pipeline.training.fisher import fisher, penalty

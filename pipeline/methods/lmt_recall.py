@@ -23,9 +23,11 @@ from logitbank.pipeline.settings import Count, Share
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from logitbank.cache.values import Values
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.training.dataset import Batch
+    from logitbank.pipeline.training.recall_validation import RecallValidation
 
 Weight = Annotated[float, Field(ge=0)]
 
@@ -47,6 +49,7 @@ class LmtRecall(OnlineEwc):
     Options: ClassVar[type[RecallOptions]] = RecallOptions
     with_pooling = MappingProxyType({"strength": 0, "rehearsal": 0})
     starts_plainly = True
+    _validation: RecallValidation | None = None
 
     @classmethod
     def rehearsal(
@@ -78,6 +81,14 @@ class LmtRecall(OnlineEwc):
         questions = Counter(unpack(self.state["questions"]) if "questions" in self.state else {})
         questions.update(row.question for row in rows if row.question in kept)
         self.state["questions"] = pack(dict(sorted(questions.items())))
+
+    def validation_scores(self, student: Student) -> list[Values]:
+        from logitbank.pipeline.training.recall_validation import RecallValidation
+
+        if not self._validation:
+            answers = common(self.dataset.rows, attrgetter("answer"), self.options.min_images)
+            self._validation = RecallValidation(student, self.dataset, answers, self.state)
+        return self._validation.probabilities(student)
 
     def notes(self) -> dict[str, int]:
         rows = self.dataset.rows

@@ -12,6 +12,7 @@ from logitbank.pipeline.training.method import TransferSource
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from logitbank.cache.values import Values
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.training.dataset import Batch
 
@@ -50,11 +51,20 @@ class LmtTransfer(LmtRecall):
         return super().loss(student, batch) + self.dataset.term("transfer rows", taught)
 
     def finish(self, student: Student) -> None:
-        if second := getattr(student, SECOND_HEAD, None):
-            delattr(student, SECOND_HEAD)
-            for own, other in zip(student.head.parameters(), second.parameters(), strict=True):
-                own.data.lerp_(other.data, 0.5)
-        super().finish(student)
+        super().finish(_merge_heads(student))
+
+    def validation_scores(self, student: Student) -> list[Values]:
+        has_two = hasattr(student, SECOND_HEAD)
+        return super().validation_scores(_merge_heads(deepcopy(student)) if has_two else student)
+
+
+def _merge_heads(student: Student) -> Student:
+    """The same student, with the mean of its two heads as its only one."""
+    if second := getattr(student, SECOND_HEAD, None):
+        delattr(student, SECOND_HEAD)
+        for first, other in zip(student.head.parameters(), second.parameters(), strict=True):
+            first.data.lerp_(other.data, 0.5)
+    return student
 
 
 def _swap_heads(student: Student) -> None:

@@ -26,6 +26,8 @@ class OnlineEwc(Method):
     Options = OnlineOptions
     with_pooling = MappingProxyType({"strength": 3000, "rate_factor": 0.3})
     starts_plainly = True
+    # Its `finish` changes no answer.
+    validation_scores = Method.validation_scores
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         from logitbank.pipeline.training.fisher import penalty

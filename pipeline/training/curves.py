@@ -1,25 +1,27 @@
 """What is recorded after each epoch: each term of the loss, and the validation accuracy."""
 
 import math
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from logitbank.cache.features import Features
+from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.marking import scores_on
+from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.loading import logits_of
-from logitbank.pipeline.training.inputs import RunInputs
+from logitbank.pipeline.training.method import Method
 
-TERM, BEST, ACCURACY = "term.", "best.", "accuracy"
+TERM, BEST, BEST_STATE, ACCURACY = "term.", "best.", "best-state.", "accuracy"
 
 
 class Curves:
-    def __init__(self, run: RunInputs, student: Student) -> None:
-        self._run, self._student = run, student
-        self._features = [Features(own.features) for own in run.validation]
+    def __init__(self, method: Method, student: Student) -> None:
+        self._method, self._run, self._student = method, method.dataset.run, student
         # All tensors, to be saved with a run's progress. A term's is the sum over an epoch's rows.
         self.state: dict[str, Tensor] = {}
 
@@ -36,8 +38,10 @@ class Curves:
         accuracies = self.state.setdefault(ACCURACY, unknown)
         accuracies[epoch] = self._accuracy()
         if self._run.training.keep == "best" and self._best_epoch() == epoch:
-            weights = self._student.state_dict().items()
-            self.state.update({BEST + name: values.clone() for name, values in weights})
+            self._keep(BEST, self._student.state_dict())
+            # Its `finish` may make the answers from its state, as from a running mean of weights.
+            if not self._method.answers_plainly():
+                self._keep(BEST_STATE, self._method.state)
 
     def finish(self) -> dict[str, Any]:
         """Give the student the weights of the epoch that is kept. Returns what there is to say."""
@@ -47,8 +51,12 @@ class Curves:
             about["validation"] = self.state[ACCURACY].tolist()
         if best := self._named(BEST):
             self._student.load_state_dict(best)
+            self._method.state.update(self._named(BEST_STATE))
             about["kept_epoch"] = self._best_epoch() + 1
         return about
+
+    def _keep(self, prefix: str, tensors: dict[str, Tensor]) -> None:
+        self.state |= {prefix + name: values.detach().clone() for name, values in tensors.items()}
 
     def _named(self, prefix: str) -> dict[str, Tensor]:
         names = sorted(name for name in self.state if name.startswith(prefix))
@@ -61,14 +69,41 @@ class Curves:
 
     def _accuracy(self) -> float:
         """The mean over the tasks. It draws no random number, so training goes on as without it."""
-        student, accuracies = self._student, []
+        student, run = self._student, self._run
         modes = {module: module.training for module in student.modules()}
         with torch.random.fork_rng(devices=[]):
-            for own, features in zip(self._run.validation, self._features, strict=True):
-                best = logits_of(student.eval(), own.rows, features).argmax(1)
-                accuracies.append(
-                    scores_on(own.rows, [student.answers[n] for n in best])["accuracy"]
-                )
+            seed_for(run.seed, run.step, "finish")
+            scores = self._method.validation_scores(student.eval())
         for module, mode in modes.items():
             module.training = mode
-        return fmean(accuracies)
+        return fmean(
+            scores_on(task.rows, [student.answers[n] for n in values.argmax(1)])["accuracy"]
+            for task, values in zip(run.validation, scores, strict=True)
+        )
+
+
+def finished_copy(method: Method, student: Student) -> Student:
+    """The student that `finish` would make now. The method and the student stay as they are."""
+    shared = {id(method.dataset): method.dataset}
+    try:
+        with _DetachedCopies():
+            method, student = deepcopy((method, student), shared)
+    except TypeError as error:
+        raise LogitbankError(
+            f"To score each epoch, the method {method.name} is copied and finished, but it cannot "
+            f"be copied: {error}. Give it a `validation_scores`, or set `train.curves` to false "
+            "and `train.keep` to last."
+        ) from None
+    method.finish(student)
+    return student
+
+
+class _DetachedCopies(TorchFunctionMode):
+    """Lets `deepcopy` pass a tensor with a history, such as an activation that a hook has kept."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))

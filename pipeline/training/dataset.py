@@ -46,6 +46,7 @@ class StepDataset:
         self.question_features = run.parent.held_questions() if run.parent else {}
         for file in files:
             self.question_features |= file.questions
+        self.validation = [(task.rows, Features(task.features)) for task in run.validation]
         self._patches = PatchTable(files, len(run.views), self.device)
         self._images = self._patches.places([row.image_key for row in run.rows])
         self._questions = self._table_of(run.rows)

@@ -24,7 +24,6 @@ class HeadTraining(Method):
     """Plain training. It names its images, so that it goes when they are retired."""
 
     name = "fitted-head"
-    starts_plainly = False
 
     def held_images(self) -> list[str]:
         return sorted({row.image_key for row in self.dataset.rows})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from inspect import isfunction
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from logitbank.pipeline.settings import (
@@ -46,7 +47,7 @@ class Method:
     exemplar_free: ClassVar[bool] = True
     reads_old_rows: ClassVar[bool] = False
     # Whether its epochs at step 1 are those of plain training, so that they need run only once.
-    # Each class that brings a `loss` or an `__init__` of its own, a mixin too, has to say so.
+    # Each class that overrides a hook which takes `self`, a mixin too, has to say so.
     starts_plainly: ClassVar[bool] = True
     # The method whose options are its defaults, so that an ablation differs in one thing only.
     varies: ClassVar[str | None] = None
@@ -57,11 +58,20 @@ class Method:
     source: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
-        if "starts_plainly" in vars(cls):
-            return
-        for own in map(vars, cls.__mro__[:-1]):
-            if ("loss" in own or "__init__" in own) and not own.get("starts_plainly"):
+        classes = [vars(kind) for kind in cls.__mro__[:-1] if kind is not Method]
+        if "starts_plainly" not in vars(cls):
+            hooked = [members for members in classes if HOOKS & members.keys()]
+            if not all(members.get("starts_plainly") for members in hooked):
                 cls.starts_plainly = False
+        # What a class says of its `finish` does not hold for one that replaces it.
+        nearest = next((c for c in classes if {"finish", "validation_scores"} & c.keys()), None)
+        if nearest and "validation_scores" not in nearest:
+            cls.validation_scores = Method.scores_of_finished_copy  # type: ignore[method-assign]
+
+    @classmethod
+    def answers_plainly(cls) -> bool:
+        """Whether it answers with the network as an epoch leaves it."""
+        return cls.validation_scores is Method.validation_scores
 
     @classmethod
     def code(cls) -> object:
@@ -72,7 +82,11 @@ class Method:
             if kind.__module__.startswith("logitbank.") and vars(kind).get("name") in VERSIONS
         ]
         versions = training_code(cls.name, "training", "inference", *ours)
-        return [versions, cls.source] if cls.source else versions
+        if not cls.source:
+            return versions
+        # These decide whether it shares step 1 and how its epochs are scored.
+        hooks = sorted(name for name in HOOKS if getattr(cls, name) is not getattr(Method, name))
+        return [versions, cls.source, *hooks]
 
     @classmethod
     def defaults_for(cls, student_kind: str) -> dict[str, Any]:
@@ -129,6 +143,21 @@ class Method:
     def finish(self, student: Student) -> None:
         """After the last epoch: the place to update `state`, or to fit a head directly."""
 
+    def validation_scores(self, student: Student) -> list[Values]:
+        """Rows × answers for each task's validation rows, as if this epoch were the last.
+
+        A class that overrides `finish` gets `scores_of_finished_copy` here, unless it also gives
+        a quicker way to the same best answers.
+        """
+        from logitbank.pipeline.students.loading import logits_of
+
+        return [logits_of(student, rows, features) for rows, features in self.dataset.validation]
+
+    def scores_of_finished_copy(self, student: Student) -> list[Values]:
+        from logitbank.pipeline.training.curves import finished_copy
+
+        return Method.validation_scores(self, finished_copy(self, student))
+
     def notes(self) -> dict[str, int]:
         """Counts for the checkpoint to record, and the report to state."""
         return {}
@@ -140,3 +169,7 @@ class Method:
     def held_questions(self) -> list[str]:
         """Those that it will ask at later steps. The checkpoint keeps their text features."""
         return []
+
+
+# Those that take `self`, and so take part in training. The class methods only describe a run.
+HOOKS = frozenset(name for name, member in vars(Method).items() if isfunction(member))

@@ -67,6 +67,8 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         """The plain run whose weights this one takes, where it would train exactly alike."""
         if self.parent or self.method is Method or not self.method.starts_plainly:
             return None
+        if self.validation and not self.method.answers_plainly():
+            return None
         return replace(self, method=Method, options=Method.Options())
 
     @property

@@ -103,7 +103,7 @@ def _course_of(start: Checkpoint) -> dict[str, Any]:
 def _fit(student: Student, method: Method, unfinished: Path) -> dict[str, Any]:
     """Returns each epoch's loss, and the other curves."""
     dataset, run = method.dataset, method.dataset.run
-    curves = Curves(run, student)
+    curves = Curves(method, student)
     loop = Loop(
         title=f"{f'step {run.step}, ' if run.step else ''}{method.name}, seed {run.seed}",
         model=student.train(),

@@ -1,13 +1,16 @@
 """The user's own methods are keyed by their source, and by that of what they import."""
 
+import math
 import os
 import py_compile
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from helpers import code_blocks, read_csv
 from projects import run, run_stages, set_params, students_trained
+from streams import made_up_task, run_on
 
 from logitbank.pipeline.methods import METHODS, Method, OnlineEwc, with_own_methods
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -95,6 +98,25 @@ def test_only_a_class_that_says_so_starts_plainly():
         name = "renamed"
 
     assert Renamed.starts_plainly and not Behind.starts_plainly
+
+
+def test_a_method_that_overrides_only_start_trains_with_it_at_step_1(bank):
+    class Blinded(Method):
+        source = "blinded"
+
+        def start(self, student):
+            student.head.register_forward_hook(lambda _, __, logits: 0 * logits)
+
+    run = replace(run_on(made_up_task(0), bank, epochs=2), method=Blinded)
+    assert run.finished(bank).about["losses"] == pytest.approx([math.log(2)] * 2)
+
+
+@pytest.mark.parametrize("hook", ["__init__", "start", "loss", "finish", "validation_scores"])
+@pytest.mark.parametrize("base", [Method, OnlineEwc])
+def test_any_hook_gives_a_method_its_own_first_step(base, hook):
+    mixin = type("Mixin", (), {hook: lambda *_: None})
+    assert not type("Mine", (base,), {hook: lambda *_: None}).starts_plainly
+    assert not type("Mixed", (mixin, base), {}).starts_plainly
 
 
 def test_a_method_of_ones_own_is_one_file(project, capsys):
