@@ -83,7 +83,7 @@ def explanation_figure(table: pd.DataFrame, truth: str, image: Image, title: str
         start = 0 if name == MIX else values.min() - (0.05 * (values.max() - values.min()) or 1)
         start = np.nan_to_num(start)
         panel.barh(range(len(table)), (values - start).fillna(0), left=start, color=colours)
-        for place in np.flatnonzero(table[name].isna()):
+        for place in np.flatnonzero(table[name].isna()).tolist():
             panel.text(start, place, " not known", va="center", fontsize=7, color="tab:gray")
         panel.set_yticks(range(len(table)), [""] * len(table) if n % columns else labels)
         panel.set_ylim(len(table) - 0.5, -0.5)

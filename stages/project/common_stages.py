@@ -140,14 +140,9 @@ class Reporting(ProjectStage):
 
     def require_one_experiment(self) -> None:
         """Refuse if any file in results/ is from another experiment than the present one."""
-        from logitbank.stages.project.dvc_cache import LOCK, _repository
+        from logitbank.stages.project.dvc_cache import altered_outputs
 
-        if not LOCK.exists():
-            return
-        with _repository() as repo:
-            outs = (out for out in repo.index.outs if out.stage.addressing == self.name)
-            altered = [o.def_path for o in outs if "modified" in o.workspace_status().values()]
-        if altered:
+        if altered := altered_outputs(self.name):
             raise LogitbankError(
                 f"{altered[0]} is not the one that this experiment wrote. Run `dvc repro`."
             )

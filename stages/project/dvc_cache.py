@@ -27,7 +27,7 @@ class _UnstampedRepo(Repo):  # type: ignore[misc]
 
 
 @contextmanager
-def _repository(kind: type[Repo] = Repo) -> Iterator[Any]:
+def repository(kind: type[Repo] = Repo) -> Iterator[Any]:
     try:
         with kind() as repo:
             yield repo
@@ -36,7 +36,7 @@ def _repository(kind: type[Repo] = Repo) -> Iterator[Any]:
 
 
 def out_of_date(stages: Sequence[str]) -> list[str]:
-    with _repository() as repo:
+    with repository() as repo:
         # Given targets, DVC would read dvc.lock again for each.
         changed = repo.status()
     return [name for name in stages if name in changed]
@@ -46,9 +46,18 @@ def unfinished_stages() -> list[str]:
     """Those of ours that `dvc repro` would run, if the project has ever run under DVC."""
     if not LOCK.exists():
         return []
-    with _repository() as repo:
+    with repository() as repo:
         ours = {s.addressing for s in repo.index.stages if _is_ours(s)} - {"survey", "report"}
         return [name for name in repo.status() if name in ours]
+
+
+def altered_outputs(stage: str) -> list[str]:
+    """The outputs of this stage that are there, and are not what dvc.lock records."""
+    if not LOCK.exists():
+        return []
+    with repository() as repo:
+        outs = (out for out in repo.index.outs if out.stage.addressing == stage)
+        return [out.def_path for out in outs if "modified" in out.workspace_status().values()]
 
 
 def _is_ours(stage: Any) -> bool:
@@ -57,7 +66,7 @@ def _is_ours(stage: Any) -> bool:
 
 def locked_outputs(stages: Sequence[str]) -> dict[str, Any]:
     """What dvc.lock says of these stages' outputs, by path."""
-    with _repository() as repo:
+    with repository() as repo:
         outs = [out for out in repo.index.outs if out.stage.addressing in stages and out.hash_info]
         return {out.def_path: _entry(out) for out in outs}
 
@@ -71,7 +80,7 @@ def require_frozen_outputs(recorded: dict[str, Any]) -> None:
 
     Where it has done so already, dvc.lock gets back the entries that are `recorded`.
     """
-    with _repository() as repo:
+    with repository() as repo:
         ours = (out for out in repo.index.outs if _is_ours(out.stage))
         outs = {out.def_path: out for out in ours if out.stage.frozen and out.hash_info}
         if any(
@@ -89,7 +98,7 @@ def require_frozen_outputs(recorded: dict[str, Any]) -> None:
 
 
 def check_out_frozen_stages() -> None:
-    with _repository() as repo:
+    with repository() as repo:
         frozen = [s.addressing for s in repo.index.stages if _is_ours(s) and s.frozen]
         repo.checkout(frozen, force=True, allow_missing=True)
 
@@ -136,7 +145,7 @@ class CachedOutput:
 
 class DvcCache:
     def __init__(self) -> None:
-        with _repository(_UnstampedRepo) as repo:
+        with repository(_UnstampedRepo) as repo:
             self._folder = Path(repo.cache.local.path)
             self._current = {
                 self._object(out.hash_info.value): Path(out.fs_path)

@@ -29,14 +29,14 @@ def undo_links() -> None:
     """Give each of DVC's files its own bytes, also in a clone that pulled the mended settings."""
     from dvc.config import Config
 
-    from logitbank.stages.project.dvc_cache import _repository
+    from logitbank.stages.project.dvc_cache import repository
 
     if not Path(".dvc").is_dir():
         return
     turned_on = _are_turned_on()
     if not turned_on and "hardlink" in Config(".dvc")["cache"].get("type", ()):
         return
-    with _repository() as repo:
+    with repository() as repo:
         cache = repo.cache.local
         linked = [out for out in repo.index.outs if linked_files([Path(out.fs_path)])]
         if turned_on or linked:
