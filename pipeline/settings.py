@@ -19,6 +19,7 @@ ImageTokens = Annotated[
 ]
 StudentKind = Literal["pooling", "pooling-standardised", "light", "visualbert", "visualbert-resmlp"]
 STUDENT_KINDS: tuple[str, ...] = get_args(StudentKind)
+POOLING_KINDS = ("pooling", "pooling-standardised")
 
 
 def unknown(kind: str, name: str, known: list[str]) -> str:

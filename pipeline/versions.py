@@ -5,7 +5,7 @@ tests/test_versions.py holds each number to golden values, and names the one to 
 """
 
 VERSIONS = {
-    "preparation": 3,  # a task's rows, splits, counts and floors
+    "preparation": 4,  # a task's rows, splits, counts and floors
     "encoding": 1,  # image features
     "views": 1,  # how an augmented view is made from an image
     "text-encoding": 1,  # question features
@@ -16,11 +16,12 @@ VERSIONS = {
     "fitted-head": 1,  # a fitted teacher's folds and heads
     "transfer-rows": 1,  # which frames are paired with which questions
     "inference": 1,  # a trained student's logits
-    "weights": 1,  # the teachers' weights
+    "weights": 2,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
+    "pooling": 2,  # how a new pooling student is built. A stored one keeps its logits
     "row-gradients": 1,  # the Fisher values of a student of the user's own
-    "evaluation": 4,
-    "report": 5,
+    "evaluation": 5,
+    "report": 6,
     # What each method adds to training.
     "ft": 1,
     "er": 1,
@@ -29,9 +30,10 @@ VERSIONS = {
     "ewc++": 1,
     "lmt++": 1,
     "lmt": 1,
-    "lmt-recall": 2,
+    "lmt-recall": 3,
     "lmt-transfer": 2,
     "lmt-self": 1,
+    "no-transfer": 1,
     "ds-only": 1,
     "di-only": 1,
     "fixed-weights": 1,
@@ -43,7 +45,7 @@ VERSIONS = {
     "tuning": 1,
     "replying": 1,
     "grounding": 1,
-    "lvlm-evaluation": 1,
+    "lvlm-evaluation": 2,
     "lvlm-report": 2,
 }
 

@@ -38,6 +38,7 @@ from logitbank.pipeline.settings import POOLING, StudentSettings
 from logitbank.pipeline.students import loading
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.questions import with_features
+from logitbank.pipeline.students.words import bucket_of
 from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -57,6 +58,7 @@ INPUTS = {
     **{name: [] for name in ("preparation", "encoding", "scoring", "inference", "conversations")},
     "text-encoding": [],
     "views": ["encoding"],
+    "pooling": [],
     "row-gradients": [],
     "vlm-states": ["scoring"],
     **{name: [] for name in ("contrastive", "own-teacher")},
@@ -192,7 +194,12 @@ def with_other_encoders(values):
         fix_weights(loading.new_student(settings, (4, 16), ["yes", "no"], 6)).eval()
         for settings in (StudentSettings(width=8), pooling, tiny_encoders.example_student(width=8))
     )
+    pooled.order.swapped[bucket_of("is")] = pooled.order.swapped[bucket_of("it")] = True
+    ordered = sample(pooled(patches, batch.questions).detach())
+    # As a student of an earlier release is loaded.
+    pooled.load_state_dict({k: v for k, v in pooled.state_dict().items() if "order." not in k})
     return values | {
+        "pooling": ordered,
         "encoding": values["encoding"] + [sample(spec.load().score(rows, [])) for spec in towers],
         "text-encoding": [
             sample(TextEncoderSpec.find(folder).load().encode(texts)) for folder in folders.values()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from logitbank.pipeline import settings
-from logitbank.pipeline.data.rows import as_stored
+from logitbank.pipeline.data.rows import Row, as_stored
 from logitbank.pipeline.runtime.device import send
 
 
@@ -49,6 +49,9 @@ class Student(nn.Module):
 
     def adapt_to(self, patches: Tensor) -> None:
         """Before any training, with the features of some of the first task's training images."""
+
+    def adapt_to_rows(self, rows: Sequence[Row]) -> None:
+        """Called before each step's training, with that step's training rows."""
 
     def standardised(self, patches: Tensor) -> Tensor:
         """The features as `adapt_to` has taught it to scale them."""

@@ -2,20 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, gelu, layer_norm
 
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.questions import question_features
-from logitbank.pipeline.students.words import BUCKETS, hashed_words
+from logitbank.pipeline.students.word_order import ORDER_WIDTH, placed_words
+from logitbank.pipeline.students.wording import swapped_words
+from logitbank.pipeline.students.words import BUCKETS, bucket_of, hashed_words
 
 WORD_WIDTH = 32
 # The coordinates run from minus this to this, so that two numbers are heard beside hundreds.
 REACH = 4.0
 LEAST_SPREAD = 0.1
+# The weight of all the words' order, where that of the swapped words has 1. With much more, the
+# student learns free text by heart, and answers fewer rephrased questions.
+USUAL_ORDER = 0.1
 
 
 def coordinates(patches: int) -> Tensor:
@@ -26,6 +33,40 @@ def coordinates(patches: int) -> Tensor:
 
 def _normalised(values: Tensor) -> Tensor:
     return layer_norm(values, values.shape[-1:])
+
+
+class OrderGain(nn.Module):
+    """A factor for each pooled feature, from the order of the question's words.
+
+    It multiplies what is seen, because another order usually turns an answer about the image
+    around. Added to the question's vector, it would take a small task too long to learn that.
+    """
+
+    swapped: Tensor  # whether training rows have shown that each bucket's place matters
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(ORDER_WIDTH, width, bias=False)
+        self.register_buffer("swapped", torch.zeros(BUCKETS, dtype=torch.bool))
+        self._draw_weights()
+
+    def adapt_to_rows(self, rows: Sequence[Row]) -> None:
+        self.swapped[[bucket_of(word) for word in swapped_words(rows)]] = True
+        if not self.projection.weight.any():
+            self._draw_weights()
+
+    def forward(self, words: Tensor) -> Tensor:
+        order = placed_words(words, self.swapped[words])
+        return 1 + self.projection(order + USUAL_ORDER * placed_words(words, words > 0))
+
+    def _draw_weights(self) -> None:
+        nn.init.normal_(self.projection.weight, std=ORDER_WIDTH**-0.5)
+
+    def _load_from_state_dict(self, weights: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """Weights from before there was a gain get zeros, which leave their logits as they were."""
+        for name, values in self.state_dict(prefix=prefix).items():
+            weights.setdefault(name, torch.zeros_like(values))
+        super()._load_from_state_dict(weights, prefix, *rest)
 
 
 class PoolingStudent(Student):
@@ -53,6 +94,10 @@ class PoolingStudent(Student):
         self.attention = nn.Linear(width, settings.heads)
         inputs = [(settings.heads + 1) * width, *(settings.layers - 1) * [width]]
         self.hidden = nn.ModuleList(nn.Linear(size, width) for size in inputs)
+        self.order = OrderGain(width)
+
+    def adapt_to_rows(self, rows: Sequence[Row]) -> None:
+        self.order.adapt_to_rows(rows)
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         return self._pooled(self._projected(patches), questions)
@@ -78,14 +123,15 @@ class PoolingStudent(Student):
         return seen + self.place_projection(places[rows, kept])
 
     def _pooled(self, seen: Tensor, questions: Sequence[str]) -> Tensor:
-        words = self.pieces(hashed_words(questions, seen.device).flatten(1))
-        asked = self.word_projection(_normalised(words))
+        pieces = hashed_words(questions, seen.device)
+        asked = self.word_projection(_normalised(self.pieces(pieces.flatten(1))))
         if self.question_projection:
             asked = asked + self.question_projection(_normalised(question_features(questions)))
         asked = gelu(asked)
         scale, shift = self.scale_and_shift(asked)[:, None].chunk(2, dim=2)
         seen = gelu(torch.addcmul(shift, seen, 1 + scale))
-        pooled = (self.attention(seen).mT.softmax(2) @ seen).flatten(1)
+        pooled = self.attention(seen).mT.softmax(2) @ seen
+        pooled = (pooled * self.order(pieces[..., 0])[:, None]).flatten(1)
         state = torch.cat([dropout(pooled, self.dropout, self.training), asked], dim=1)
         for layer in self.hidden:
             state = dropout(gelu(layer(state)), self.dropout, self.training)

@@ -40,14 +40,24 @@ class TaskHead(nn.Module):
 
 
 class TaskHeads(FittedHead):
-    router: Tensor  # routing features × tasks
+    """The first `unordered` tasks are from releases whose features ignored the words' order.
+
+    Their rows may be gone, so `router` goes on in those features, and gives them their weights.
+    `ordered_router` shares the rest among the later tasks, which in a new project are all of them.
+    """
+
+    router: Tensor  # routing features × all tasks
+    ordered_router: Tensor  # routing features × the later tasks
     familiar: Tensor  # whether each word's bucket is in a question that a head was fitted on
     share: Tensor  # of the analytic heads
 
-    def __init__(self, tasks: Sequence[TaskHead]) -> None:
+    def __init__(self, tasks: Sequence[TaskHead], unordered: int) -> None:
         super().__init__()
         self.tasks, self._size = nn.ModuleList(tasks), len(tasks[0].ridge)
-        self.register_buffer("router", torch.zeros(min(self._size, ROUTER_FEATURES), len(tasks)))
+        self.unordered, width = unordered, min(self._size, ROUTER_FEATURES)
+        self.register_buffer("router", torch.zeros(width, len(tasks)), persistent=unordered > 0)
+        later = torch.zeros(width, len(tasks) - unordered)
+        self.register_buffer("ordered_router", later, persistent=unordered < len(tasks))
         self.register_buffer("familiar", torch.zeros(BUCKETS, dtype=torch.bool))
         self.register_buffer("share", torch.zeros(()))
 
@@ -66,7 +76,8 @@ class TaskHeads(FittedHead):
             has_expert = f"{task}.expert.head.weight" in weights
             expert = network_for([answers[n] for n in columns.tolist()]) if has_expert else None
             tasks.append(TaskHead(columns, common, ridge, expert))
-        return cls(tasks) if tasks else None
+        ordered = weights.get(f"{NAME}.ordered_router", torch.empty(0, 0)).shape[1]
+        return cls(tasks, len(tasks) - ordered) if tasks else None
 
     def mix(
         self, student: Student, logits: Tensor, patches: Tensor, questions: Sequence[str]
@@ -84,12 +95,17 @@ class TaskHeads(FittedHead):
         With it comes the share that each task without an expert leaves to the student's own
         network, as rows × tasks.
         """
-        features = random_features(student.standardised(patches), questions, self._size)
-        routes = (ROUTER_SHARPNESS * routing_features(features) @ self.router).softmax(1)
-        scores = features.new_zeros(len(features), len(student.answers))
+        seen = student.standardised(patches)
+        is_ordered = [n >= self.unordered for n in range(len(self.tasks))]
+        features = {
+            ordered: random_features(seen, questions, self._size, ordered)
+            for ordered in set(is_ordered)
+        }
+        routes = self._routes(features)
+        scores = routes.new_zeros(len(routes), len(student.answers))
         networks = torch.zeros_like(scores)
-        for task, route in zip(self, routes.T[..., None], strict=True):
-            scores[:, task.common] += route * (features @ task.ridge)
+        for task, route, ordered in zip(self, routes.T[..., None], is_ordered, strict=True):
+            scores[:, task.common] += route * (features[ordered] @ task.ridge)
             if task.expert:
                 networks[:, task.columns] += route * task.expert(patches, questions).softmax(1)
         scores = scores.clamp(min=0)
@@ -100,6 +116,18 @@ class TaskHeads(FittedHead):
         share = (self.share * met.square())[:, None]
         lacks_expert = routes.new_tensor([task.expert is None for task in self])
         return share * scores + (1 - share) * networks, (1 - share) * routes * lacks_expert
+
+    def _routes(self, features: Mapping[bool, Tensor]) -> Tensor:
+        """Each task's weight for each row, from the features with and without the words' order."""
+        routers = {False: self.router, True: self.ordered_router}
+        routes = {
+            ordered: (ROUTER_SHARPNESS * routing_features(values) @ routers[ordered]).softmax(1)
+            for ordered, values in features.items()
+        }
+        if len(routes) == 1:
+            return routes[not self.unordered]
+        first, later = routes[False].tensor_split([self.unordered], dim=1)
+        return torch.cat([first, later.sum(1, keepdim=True) * routes[True]], dim=1)
 
     def __iter__(self) -> Iterator[TaskHead]:
         return (task for task in self.tasks if isinstance(task, TaskHead))

@@ -1,6 +1,5 @@
 """Questions as hashed words. There is no vocabulary to outgrow, or to carry old text in."""
 
-import re
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,12 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.students.questions import TracedQuestion
+from logitbank.pipeline.students.wording import words_of
 
 BUCKETS = 4096
 PIECES = 16
-UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-# Thai, Japanese and Chinese put no spaces between words, so each character counts as one.
-WORD = re.compile(rf"[^\W{UNSPACED}]+|\S")
 
 
 class Questions(tuple[str, ...]):
@@ -47,11 +44,16 @@ def hashed_words(questions: Sequence[str], device: torch.device) -> Tensor:
     return send(pad_sequence([_question(text) for text in questions], batch_first=True), device)
 
 
+def bucket_of(word: str) -> int:
+    """The bucket of the whole word, which is the first of its pieces."""
+    return _pieces(word)[0]
+
+
 @lru_cache(maxsize=2**16)
 def _question(question: str) -> Tensor:
     # Made outside inference mode, as training may take the same tensor from the cache.
     with torch.inference_mode(False):
-        return torch.tensor([_pieces(word) for word in WORD.findall(question.lower()) or ["?"]])
+        return torch.tensor([_pieces(word) for word in words_of(question) or ["?"]])
 
 
 def _pieces(word: str) -> list[int]:

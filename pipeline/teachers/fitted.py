@@ -20,6 +20,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, grouped, in_fixed_order, pieces
 from logitbank.pipeline.settings import POOLING, POOLING_TRAINING, FittedSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.wording import swapped_words
 from logitbank.pipeline.teachers.base import CallSize
 from logitbank.pipeline.teachers.encoder import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -92,6 +93,15 @@ class FittedSpec:
         usual = max(POOLING_TRAINING.epochs, FEWEST_UPDATES // max(1, batches))
         return POOLING_TRAINING.model_copy(update={"epochs": self.settings.epochs or usual})
 
+    @cached_property
+    def word_order(self) -> bool:
+        """Whether its heads read the order of words.
+
+        It is asked only its own task's questions, so they do where those swap words. Any other
+        teacher is as earlier releases fitted it, and its cells are reused.
+        """
+        return bool(swapped_words(self.rows))
+
     @property
     def left_out(self) -> list[int]:
         """For each head, the fold that it is trained without."""
@@ -108,6 +118,7 @@ class FittedSpec:
             "heads": [POOLING.model_dump(), self.training.recipe],
             "fitting_version": VERSIONS["fitted-head"],
             **raised("training", "inference"),
+            **(raised("pooling") if self.word_order else {}),
         }
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:

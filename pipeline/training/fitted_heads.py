@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import QUESTION_LABELS, Features, QuestionCells
@@ -19,11 +20,18 @@ from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run, train_all
 
+if TYPE_CHECKING:
+    from logitbank.pipeline.students.base import Student
+
 
 class HeadTraining(Method):
     """Plain training. It names its images, so that it goes when they are retired."""
 
     name = "fitted-head"
+
+    def start(self, student: "Student") -> None:
+        if not self.dataset.run.word_order:
+            student.get_parameter("order.projection.weight").requires_grad_(False).zero_()
 
     def held_images(self) -> list[str]:
         return sorted({row.image_key for row in self.dataset.rows})
@@ -52,6 +60,7 @@ def head_runs(spec: FittedSpec) -> list[Run]:
             features=[],
             encoder=states | prompts,
             student=POOLING,
+            word_order=spec.word_order,
             training=spec.training,
             distill=DistillSettings(),
         )

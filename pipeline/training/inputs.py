@@ -41,6 +41,7 @@ class RunInputs:
     own_features: Sequence[str | None] = ()  # `Features.own_values` of each file
     views: Sequence[str] = ()  # the fingerprint of each augmented view
     parent: Checkpoint | None = None  # the student of the step before
+    word_order: bool = True  # false only for a fitted teacher's heads that have no use for it
     alpha: float = 1.0
     teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
     rehearsal: tuple[Sequence[Row], Targets] | None = None

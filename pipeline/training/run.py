@@ -15,6 +15,7 @@ from logitbank.cache.keys import digest, file_digest
 from logitbank.cache.matrix import matrix_digest
 from logitbank.pipeline.runtime.cores import side_by_side
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.settings import POOLING_KINDS
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.training.inputs import RunInputs
@@ -46,6 +47,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
         text = [self.encoder["text"]["fingerprint"]] if "text" in self.encoder else []
         own = raised("row-gradients") if isinstance(self.student, OwnStudent) else {}
+        pools = self.word_order and self.student.kind in POOLING_KINDS
         return digest(
             {
                 "code": self.method.code(),
@@ -56,6 +58,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],
                 **own,
+                **(raised("pooling") if pools else {}),
                 **({"validation": [own.key for own in self.validation]} if self.validation else {}),
                 **({"views": list(self.views)} if self.views else {}),
                 **({"transfer": self.transfer.key} if self.transfer else {}),

@@ -1,5 +1,6 @@
 """Adding one task's analytic head and expert to those of the tasks before."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -28,16 +29,22 @@ def add_task(
     old = getattr(load_student(run.parent), NAME, None) if run.parent else None
     familiar = old.familiar if old else torch.zeros(BUCKETS, device=dataset.device).bool()
     columns = student.columns(common).long()
-    grams, sums = [], []
+    unordered = old.unordered if old else 0
+    routers = ("ordered_router", "router") if unordered else ("ordered_router",)
+    grams, sums = defaultdict(list), defaultdict(list)
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         for some in pieces(dataset.rows, ROWS_AT_ONCE):
             questions = [row.question for row in some]
             patches = student.standardised(dataset.patches([row.image_key for row in some]))
             features = random_features(patches, questions, options.features)
-            routing = routing_features(features)
-            grams.append(routing.T @ routing)
-            sums.append(routing.sum(0))
+            for name in routers:
+                routed = features
+                if name == "router":
+                    routed = random_features(patches, questions, options.features, ordered=False)
+                routing = routing_features(routed)
+                grams[name].append(routing.T @ routing)
+                sums[name].append(routing.sum(0))
             familiar[hashed_words(questions, dataset.device)[..., 0]] = True
             labels = student.columns([row.answer for row in some])
             yield features, (labels[:, None] == columns).float()
@@ -45,12 +52,14 @@ def add_task(
     weights = ridge.fit(batches(), options.ridge, len(dataset.rows) < options.features)
     answers = sorted({row.answer for row in dataset.rows})
     expert = _expert(student, dataset, answers) if options.experts else None
-    heads = TaskHeads([*(old or ()), TaskHead(student.columns(answers), columns, weights, expert)])
-    heads.to(dataset.device)
-    state["router.gram"] = state.get("router.gram", 0) + torch.stack(grams).sum(0)
-    earlier = state["router.sums"] if old else heads.router[:, :0]
-    state["router.sums"] = torch.cat([earlier, torch.stack(sums).sum(0)[:, None]], dim=1)
-    heads.router.copy_(ridge.solve(state["router.gram"], state["router.sums"], options.ridge))
+    head = TaskHead(student.columns(answers), columns, weights, expert)
+    heads = TaskHeads([*(old or ()), head], unordered).to(dataset.device)
+    for name in routers:
+        gram = state.get(f"{name}.gram", 0) + torch.stack(grams[name]).sum(0)
+        earlier = state.get(f"{name}.sums", gram[:, :0])
+        totals = torch.cat([earlier, torch.stack(sums[name]).sum(0)[:, None]], dim=1)
+        state |= {f"{name}.gram": gram, f"{name}.sums": totals}
+        heads.get_buffer(name).copy_(ridge.solve(gram, totals, options.ridge))
     heads.familiar.copy_(familiar)
     heads.share.fill_(options.analytic_share)
     student.add_module(NAME, heads.eval())

@@ -51,6 +51,7 @@ def train_student(
         if not (start or run.parent):
             images = sorted({row.image_key for row in run.rows})[:SAMPLE_IMAGES]
             student.adapt_to(dataset.patches(images))
+        student.adapt_to_rows(run.rows)
         state = load_file(run.parent.file(METHOD_STATE), str(dataset.device)) if run.parent else {}
         method = method_class(dataset, state)
         method.start(student)

@@ -27,7 +27,15 @@ from logitbank.stages.project.pins import as_last_used
 from logitbank.stages.project.stage import BankingStage
 from logitbank.stages.project.usage import Usage
 
-TEACHING = ("scoring", "contrastive", "own-teacher", "vlm-states", "fitted-head", "weights")
+TEACHING = (
+    "scoring",
+    "contrastive",
+    "own-teacher",
+    "vlm-states",
+    "fitted-head",
+    "pooling",
+    "weights",
+)
 # The report has each teacher's own best answer, so that `distill` reruns none of these stages.
 PLAIN = DistillSettings()
 

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class TrainStudent(StepStage, BankingStage):
-    command, computes = "train-student", ("training", "inference", "row-gradients")
+    command, computes = "train-student", ("training", "inference", "pooling", "row-gradients")
     runs_methods = True
 
     def __init__(self, step: Step, previous: "TrainStudent | None") -> None:

@@ -14,7 +14,8 @@ from logitbank.pipeline.lvlm.grounding.alignment import Alignment
 from logitbank.pipeline.lvlm.grounding.fusion import CoAttention, GatedFusion
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.students.words import BUCKETS, WORD, hashed_words
+from logitbank.pipeline.students.wording import words_of
+from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
 WORD_POSITIONS = 64
 REPLY_WORDS = 25
@@ -87,7 +88,7 @@ class Grounder(nn.Module):
 
     def _text(self, questions: Sequence[str], replies: Sequence[str]) -> tuple[Tensor, Tensor]:
         """The reply's words and then the question's, and which of them are not padding."""
-        said, device = [WORD.findall(r.lower())[:REPLY_WORDS] for r in replies], self.centres.device
+        said, device = [words_of(r)[:REPLY_WORDS] for r in replies], self.centres.device
         texts = [" ".join([*words, q]) for words, q in zip(said, questions, strict=True)]
         pieces = hashed_words(texts, device)
         present, lengths = pieces[..., 0] > 0, send([[len(words)] for words in said], device)

@@ -43,7 +43,7 @@ def test_old_heads_never_change_and_the_router_is_as_if_fitted_on_all_rows(every
         features.append(own)
         tasks += [np.eye(3)[step - 1]] * len(rows)
     router = Ridge(options.ridge, fit_intercept=False).fit(torch.cat(features).double(), tasks)
-    np.testing.assert_allclose(student.analytic.router.cpu(), router.coef_.T, atol=1e-3)
+    np.testing.assert_allclose(student.analytic.ordered_router.cpu(), router.coef_.T, atol=1e-3)
 
 
 def test_a_question_in_new_words_is_left_to_the_networks(every_method):
@@ -95,7 +95,8 @@ def test_the_heads_of_release_one_give_the_logits_that_they_gave(every_method):
     old["familiar"] = torch.ones(BUCKETS, dtype=torch.bool)
     weights = by_task(student.state_dict() | {f"analytic.{k}": v for k, v in old.items()})
     questions = 5 * ["Where is it?"]
-    network, features = student(patches, questions), random_features(patches, questions, 32)
+    network = student(patches, questions)
+    features = random_features(patches, questions, 32, ordered=False)
     routes = (10 * features @ router).softmax(1)
     scores = ((features @ heads) * routes.T[..., None]).sum(0).clamp(min=0)
     chances = 0.5 * scores / scores.sum(1, keepdim=True).clamp(min=1) + 0.5 * network.softmax(1)
