@@ -39,6 +39,10 @@ def stretch(frames: list[Row], count: int, chance: random.Random) -> list[Row]:
     return frames[start : start + count]
 
 
+def ungrouped(rows: list[Row]) -> list[Row]:
+    return [replace(row, group="") for row in rows]
+
+
 def trials(folder: str) -> dict[str, float]:
     """By kind of trial, the share that is refused."""
     rows = read_task(folder, Bank()).with_unlabelled
@@ -60,6 +64,14 @@ def trials(folder: str) -> dict[str, float]:
         for size in SIZES:
             frames = stretch(video, size, chance)
             refused[f"alternate of {size}"] += bool(repeats(frames[::2], others + frames[1::2]))
+        # With no groups, and beside a sound test video that has twice as many frames.
+        frames, sound = (
+            stretch(video, 140, chance),
+            chance.choice([v for v in videos if v != video]),
+        )
+        held_out = [*frames[::2], *stretch(sound, 140, chance)]
+        rest = [row for row in others if row.group != sound[0].group] + frames[1::2]
+        refused["alternate, diluted"] += bool(repeats(ungrouped(held_out), ungrouped(rest)))
         half = len(video) // 2
         refused["second half"] += bool(repeats(video[half:], others + video[:half]))
     shares = {kind: count / TRIALS for kind, count in refused.items()}

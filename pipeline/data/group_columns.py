@@ -41,7 +41,7 @@ MOST_KINDS = 10
 IDENTIFIER = re.compile(r"(?!t[12](?!\d))(.*\d.*|(.*[ _-])?[a-z])", re.IGNORECASE)
 # The words of a group's name that say only what kind of thing it is.
 KIND_WORDS = {
-    *("video", "videos", "vid", "v", "recording", "patient", "patients", "pat", "pt", "p"),
+    *("video", "videos", "vid", "recording", "patient", "patients", "pat", "pt", "p"),
     *("case", "subject", "participant", "id"),
 }
 WORD_OR_NUMBER = re.compile(r"\d+|[^\d\s_.,:;#/\\()\[\]-]+")
@@ -153,8 +153,8 @@ def _holds_groups(name: str, values: list[str], images: list[str]) -> bool:
     words = {value.lower() for value in distinct if not value.isdigit()}
     if not distinct or (words and words <= BOOLEANS.keys()):
         return False
-    if len(set(values)) == 1:  # A task of one video has VID74 throughout, and not `all`.
-        return bool(SURE_COLUMN.fullmatch(squashed(name)) and re.search(r"\d", values[0]))
+    if len(set(values)) == 1:  # A task of one video has VID74 throughout, not `all`, 0 or -1.
+        return bool(SURE_COLUMN.fullmatch(squashed(name)) and re.match(r"[^-]*[1-9]", values[0]))
     of_image = values_by(images, values)
     if 2 * sum(len(own) > 1 for own in of_image.values()) > len(of_image):
         return False  # It numbers the questions.

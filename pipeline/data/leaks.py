@@ -25,7 +25,7 @@ def find_leaks(tasks: Sequence[Task], involving: int | None = None) -> list[Leak
     """
     found = [Leaks([Problem(None, task.obstacle)] if task.obstacle else []) for task in tasks]
     every = product(range(len(tasks)), repeat=2)
-    compared = [pair for pair in every if involving is None or involving in pair]
+    compared = [(n, m) for n, m in every if involving in (None, n, m)]
     for n, m, overlap in overlaps([task.with_unlabelled for task in tasks], compared):
         phrase = str(overlap) if n == m else f"{overlap} of {tasks[m].folder.name}"
         liable = m if tasks[n].frozen else n
@@ -59,7 +59,7 @@ def _remedy(overlap: Overlap, task: Task, other: Task) -> str:
     elif not unsplit:
         steps = [f"Keep each {shared} in one split, or remove its rows from the other."]
     elif task is other:
-        steps = ["Add a column `group` that names each row's video or patient, or mend it."]
+        steps = [f"Add a column `group`, or mend it, so that all the rows of a {shared} share one."]
     else:
         steps = [
             f"No split is given for {' or '.join(sorted(unsplit))}, and logitbank chooses each "

@@ -21,11 +21,14 @@ Pair = tuple[Row, Row]
 SIGNATURE_VERSION = 1
 GRID, PIXELS_A_CELL = 16, 4
 SIGNS = 2 * 2 * GRID * (GRID - 2)  # two channels, each along two directions
-FLAT = 0.25  # in levels of 255
+FLAT, BLACK = 0.25, 16  # in levels of 255
 
 # Two signatures' agreement is the count of equal signs, less that of opposite ones. Its cosine
 # tells a copy, or a frame in which little has moved.
 COPY_COSINE, ALIKE_COSINE = 0.85, 0.6
+# The cosine leaves out what an image shares with most others, such as an endoscope's outline. More
+# than this is no outline, but the scene of a video in which little moves.
+MOST_SHARED = 0.4 * SIGNS
 # A picture that is mostly flat has too few signs for a cosine to mean much.
 FEWEST_SIGNS = SIGNS / 4
 # Where more has moved, the closest image leads the 7th closest. It must do so by this many signs,
@@ -33,7 +36,7 @@ FEWEST_SIGNS = SIGNS / 4
 NEAR_RANK, FAR_RANK = 7, 19
 LEAD_SIGNS, LEAD_GAPS = 0.12 * SIGNS, 3
 
-# Sound data sets have look-alikes too, such as two slices of one scan: up to 7% of their images.
+# Sound data sets have look-alikes too, such as two slices of one scan: up to 8% of their images.
 CHANCE_SHARE = 0.1
 FEWEST_ALIKE = 3
 # A copy is so much rarer by chance that it counts as this many look-alikes.
@@ -46,10 +49,11 @@ MOST_LOOKED_UP = 1000
 def signature_of(image: Image) -> str:
     """Which way brightness and redness curve, at each cell of a coarse grid, in 300 characters.
 
-    Rescaling, compression and a change of exposure leave these signs much as they are.
+    Rescaling, compression, black bars and a change of exposure leave these signs much as they are.
     """
     side = GRID * PIXELS_A_CELL
-    pixels = np.asarray(image.resize((side, side), Resampling.BOX), np.float64)
+    small = image.resize((4 * side, 4 * side), Resampling.BOX)
+    pixels = np.asarray(small.resize((side, side), Resampling.BOX, _within_bars(small)), np.float64)
     cells = pixels.reshape(GRID, PIXELS_A_CELL, GRID, PIXELS_A_CELL, 3).mean(axis=(1, 3))
     channels = np.stack([cells.mean(axis=2), cells[..., 0] - cells[..., 1]])
     curvature = np.concatenate([np.diff(channels, 2, axis).ravel() for axis in (1, 2)])
@@ -71,6 +75,15 @@ def evenly_sampled(items: Sequence[Item], most: int) -> Sequence[Item]:
     return items[:: math.ceil(len(items) / most) or 1]
 
 
+def _within_bars(image: Image) -> tuple[int, int, int, int]:
+    """The box that is left when equal black bars are taken from opposite sides."""
+    width, height = image.size
+    lit = image.convert("L").point(lambda level: level > BLACK).getbbox()
+    left, top, right, bottom = lit or (0, 0, width, height)
+    x, y = min(left, width - right), min(top, height - bottom)
+    return x, y, width - x, height - y
+
+
 def _images(rows: Sequence[Row]) -> list[Row]:
     """One row for each image, with a group's images together, so that a sample has every video."""
     images = {row.image_key: row for row in reversed(rows) if row.signature}
@@ -90,7 +103,7 @@ def _found_in(images: Sequence[Row], others: Sequence[Row]) -> list[Pair]:
 
 
 def _is_beyond_chance(weights: NDArray[np.int_]) -> bool:
-    """A count of rare events has a standard deviation of a third of this square root, at most."""
+    """Whether these images have too many look-alikes. The square root allows for sampling noise."""
     count = len(weights)
     return bool(weights.sum() >= max(FEWEST_ALIKE, CHANCE_SHARE * count + math.sqrt(count)))
 
@@ -105,7 +118,9 @@ def _closest(
     agreements = np.hstack(blocks)
     closest, best = agreements.argmax(axis=1), agreements.max(axis=1)
     counts = np.abs(signs).sum(axis=1) * np.abs(_signs([others[n] for n in closest])).sum(axis=1)
-    cosine = best / np.maximum(np.sqrt(counts), FEWEST_SIGNS)
+    shared = np.quantile(agreements[:, evenly_sampled(range(len(others)), 200)], 0.25, axis=1)
+    shared = shared.clip(0, MOST_SHARED)
+    cosine = (best - shared) / np.maximum(np.sqrt(counts) - shared, FEWEST_SIGNS)
     is_alike = (cosine >= ALIKE_COSINE) | _stands_out(agreements)
     return closest, np.where(cosine >= COPY_COSINE, COPY_WEIGHT, is_alike)
 

@@ -94,7 +94,7 @@ class LvlmProject(Project[LvlmParams]):
             conversations += read_conversations(file, task.folder, self.bank)
         if task is self.main:
             return in_split(
-                conversations, (row for t in self.tasks.values() for row in t.rows), split
+                conversations, [row for t in self.tasks.values() for row in t.rows], split
             )
         return in_split(conversations, task.rows, split, otherwise="test")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import make_task, write_csv
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
@@ -19,7 +19,7 @@ from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.pipeline.importers.dividing import lines_of, with_validation
 
-NAMES = ["VID74", "vid74", "VID74.mp4", "VID074", "video74", "74", "Video_0074.MTS", "v74"]
+NAMES = ["VID74", "vid74", "VID74.mp4", "VID074", "video74", "74", "Video_0074.MTS", "vid 74"]
 COLUMNS = ["group", "video", "Video ID", "patient_id", "case", "path", None]
 
 
@@ -37,6 +37,8 @@ def video(seed, frames, change=0.5):
 def saved_again(image, chance):
     if chance.random() < 0.5:
         image = image.resize(chance.choice([(48, 36), (96, 96), (160, 90)]))
+    if chance.random() < 0.3:
+        image = ImageOps.expand(image, (0, image.height // 6))
     image = ImageEnhance.Brightness(image).enhance(chance.choice([1, 0.8, 1.1]))
     kind = chance.choice(["PNG", "JPEG", "WEBP", "BMP"])
     image.save(content := io.BytesIO(), kind, quality=chance.randint(60, 95))
@@ -132,6 +134,19 @@ def test_blank_and_plain_pictures_are_no_evidence():
         return image
 
     assert repeats(*(rows_of(map(plain, range(n, 60, 2)), f"{n}") for n in (0, 1))) == []
+
+
+def test_an_outline_that_all_the_images_have_is_no_evidence():
+    def within_a_circle(seed):
+        chance, image = random.Random(seed), Image.new("RGB", (96, 96))
+        pen = ImageDraw.Draw(image)
+        pen.ellipse([2, 2, 94, 94], (chance.randrange(150, 220), 80, 80))
+        for colour in ("green", "blue"):
+            pen.circle([chance.randrange(15, 80) for _ in "xy"], chance.randrange(8, 18), colour)
+        return image
+
+    rows = rows_of(map(within_a_circle, range(100)), "drawn")
+    assert repeats(rows[:20], rows[20:]) == []
 
 
 @pytest.mark.parametrize("domain", range(3))

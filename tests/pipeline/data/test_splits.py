@@ -138,7 +138,7 @@ def test_nested_groups_mean_the_coarser_and_the_documented_names_come_first():
     "names",
     [
         ("VID74", "vid74", "VID74.mp4", "VID074", "video74", "74", "74.0", "Video_074.MTS"),
-        ("VID74", "v74", "vid 74", "videos/74.avi", "\uff36\uff29\uff24\uff17\uff14", "case-74"),
+        ("VID74", "vid 74", "videos/74.avi", "\uff36\uff29\uff24\uff17\uff14", "case-74"),
         ("10234", "P10234", "patient #010234"),
         ("Test-Video", "test video.mp4", "TEST_VIDEO"),
     ],
@@ -148,7 +148,20 @@ def test_a_group_has_one_spelling(names):
 
 
 def test_other_names_stay_other_groups():
-    names = "74", "740", "7.4", "7_40", "74a", "74b", "seq74", "liver 74", "0", "case P", "case V"
+    names = (
+        "74",
+        "740",
+        "7.4",
+        "7_40",
+        "74a",
+        "74b",
+        "seq74",
+        "liver 74",
+        "0",
+        "case P",
+        "case V",
+        "V74",
+    )
     names += "1.1", "1.10", "病例74", "视频74", "--", "++"
     assert len(set(map(group_key, names))) == len(names)
 
@@ -164,6 +177,11 @@ def test_two_spellings_are_one_group_in_a_given_and_in_a_drawn_split(column):
 def test_a_column_that_names_one_video_throughout_counts():
     overlap = task_of(split=SPLITS, video="VID74").split_record.overlap
     assert overlap == ["1 test group is also in train"]
+
+
+@pytest.mark.parametrize("placeholder", [0, -1])
+def test_a_placeholder_throughout_is_no_group(placeholder):
+    assert not any(groups(task_of(patient_id=placeholder)))
 
 
 def test_a_loosely_named_column_moves_no_split_that_was_sound():
