@@ -35,6 +35,10 @@ IMAGE_MARK = re.compile(
     r"|<[|/]?(?:start_of_|end_of_)?(?:image|img)[ _-]?(?:pad|placeholder|here|(\d+))?[|/]?>",
     re.IGNORECASE,
 )
+# A mark that the sentence goes on after, as in `What is in <image>?`, stands for words.
+IMAGE_AS_WORDS = re.compile(
+    rf"(?<=\w)(?:\s+(?:the|this))?\s+(?i:{IMAGE_MARK.pattern})+(?=\s*[?.,;:!']|\s+[a-z])"
+)
 
 
 def squashed(name: str) -> str:
@@ -49,7 +53,7 @@ def image_of(cells: dict[str, str]) -> str:
 def question_of(cells: dict[str, str]) -> str:
     if len(numbers := set(IMAGE_MARK.findall(cells["question"])) - {""}) > 1:
         raise LogitbankError(f"the question is about {len(numbers)} images, and a row has only one")
-    question = tidy(IMAGE_MARK.sub(" ", cells["question"]))
+    question = tidy(IMAGE_MARK.sub(" ", IMAGE_AS_WORDS.sub(" the image", cells["question"])))
     return _limited("question", question, limits.QUESTION_CHARACTERS)
 
 

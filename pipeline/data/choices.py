@@ -20,13 +20,16 @@ from logitbank.pipeline.data.cells import ALSO_ACCEPTED, listed_answers, squashe
 from logitbank.pipeline.data.rows import answer_name, grouped, tidy
 from logitbank.pipeline.data.table import Record, as_json
 
-# Not `answer_1`, which is as often the first of several people's answers.
-ONE_CHOICE = re.compile(
-    r"(?:|op|ans|answer)[a-z]|\w*(?:choice|option|opt|alternative|candidate|选项)s?(?:[a-z]|\d)"
-)
-ALL_CHOICES = re.compile(r"\w*(?:choices|options|alternatives|candidates|选项)(?:list)?")
+# Names that say that a column has the question's choices, as `treatment_options` does not.
+CHOICE = r"(?:answer|ans|question|multiple|mcq?)?(?:choice|option|opt|alternative|candidate|选项)s?"
+NAMED = re.compile(rf"{CHOICE}(?:list)?")
+# What comes before the letter in `A` or `opa`. Two such columns are too few to go by.
+SHORT = ("", "op", "ans", "answer")
+LIST_NAME = re.compile(r"\w*(?:choices|options|alternatives|candidates|选项)(?:list)?")
 # `B`, `(b)`, `B.`, `option B` or `2`.
 POINTER = re.compile(r"(?:(?:option|choice|answer):? ?)?[(\[]?([a-z]|\d)[)\].:]?")
+# The letters in `The answer is B`, `a,b` or `AC`, but not the article in `a hook`.
+LETTERS = re.compile(r"\b[A-Z]+\b|\b[a-z]\b(?! \w)")
 # `B: hook` or `(b) hook`.
 LETTERED = re.compile(r"[(\[]?([a-zA-Z])(?: ?[)\].:]| - ) ?(.+)")
 
@@ -48,6 +51,11 @@ class Choices:
         parts = [_lettered(text) for text in listed.values()]
         return dict(parts) if sorted(dict(parts)) == list(listed) else listed
 
+    def has_place(self, mark: str) -> bool:
+        """Whether there are enough choices for the letter or digit to mean one."""
+        count = max((n for n, text in enumerate(self.texts, 1) if text), default=0)
+        return int(mark) <= count if mark.isdigit() else mark in ascii_lowercase[:count]
+
     def spelled(self, answer: str) -> str:
         """The choice that the answer spells out, with or without its letter. Empty if none."""
         letter, rest = _lettered(answer)
@@ -64,10 +72,20 @@ def with_chosen_answers(records: Sequence[Record]) -> list[Record]:
     """
     if not records:
         return []
-    if not (columns := _choice_columns(list(records[0].others))):
-        _require_no_other_choices(records)
+    possible = _possible_columns(list(records[0].others))
+    if not (columns := next((c for stem, c in possible if _are_choices(stem, c)), None)):
+        for _, doubtful in possible:
+            _require_not_choices(records, doubtful)
         return list(records)
     offered = [_choices(record, columns) for record in records]
+    fits = [
+        choices.has_place(pointer)
+        for record, choices in zip(records, offered, strict=True)
+        if choices and (pointer := _pointer(record.cells["answer"])).isalpha()
+    ]
+    # `Y` and `N` are not the letters of two choices.
+    if fits and not any(fits):
+        return list(records)
     # With the choices `B`, `A` and `O`, the answer `A` is read as the table's other answers are.
     readings = Counter(
         (bool(_pointer(record.cells["answer"])), bool(choices.spelled(record.cells["answer"])))
@@ -81,35 +99,50 @@ def with_chosen_answers(records: Sequence[Record]) -> list[Record]:
     ]
 
 
-def _choice_columns(names: Sequence[str]) -> list[str]:
-    """A column for each choice, in order, or else the one that lists them all.
+def _possible_columns(names: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each series of columns that may be choices, then each list, with the stem of its names.
 
     A letter that has no column gets an empty name, so that the others keep their places.
     """
-    single = [name for name in names if ONE_CHOICE.fullmatch(squashed(name))]
-    for stem, alike in grouped(single, lambda name: squashed(name)[:-1]).items():
+    found = []
+    for stem, alike in grouped(filter(squashed, names), lambda name: squashed(name)[:-1]).items():
         by_end = {squashed(name)[-1]: name for name in alike}
-        for order in ("0123456789" if "0" in by_end else "123456789", ascii_lowercase):
+        orders = [ascii_lowercase]
+        if LIST_NAME.fullmatch(f"{stem}s") or NAMED.fullmatch(stem) or stem in ("ans", "answer"):
+            orders.insert(0, "0123456789" if "0" in by_end else "123456789")
+        for order in orders:
             columns = [by_end.get(end, "") for end in order]
-            # Bare letters name other things too, as `q` and `a` or `x` and `y` do.
-            columns = columns if stem else list(takewhile(bool, columns))
+            # Letters end other names too, as in `q` and `a`, or `x` and `y`.
+            columns = columns if NAMED.fullmatch(stem) else list(takewhile(bool, columns))
             if sum(map(bool, columns)) > 1:
-                return columns
-    return [name for name in names if ALL_CHOICES.fullmatch(squashed(name))][:1]
+                found.append((stem, columns))
+    return found + [(squashed(n), [n]) for n in names if LIST_NAME.fullmatch(squashed(n))]
 
 
-def _require_no_other_choices(records: Sequence[Record]) -> None:
-    """Columns that end in the answers' letters may be choices under a name that is not known."""
-    letters = {_pointer(r.cells["answer"]) for r in records if r.cells.get("answer")}
-    names = [name for name in records[0].others if re.search(r"[\W_][a-z]\W?$", name)]
-    for alike in grouped(names, lambda name: squashed(name)[:-1]).values():
-        is_keyed = len(letters) > 1 and letters <= {squashed(name)[-1] for name in alike}
-        # Each of several readers' grades is a letter itself.
-        if is_keyed and not any(_pointer(r.others[name]) for r in records for name in alike):
-            raise LogitbankError(
-                f"The answers are the letters of the columns {_named(alike)}. If those are "
-                "choices, name them `choice_a` and so on. If not, take them out."
-            )
+def _are_choices(stem: str, columns: Sequence[str]) -> bool:
+    """Not `answer_1` and so on, which are as often several people's answers."""
+    is_short = stem in SHORT and len(columns) > 2 and squashed(columns[0]).endswith("a")
+    return is_short or bool(NAMED.fullmatch(stem))
+
+
+def _require_not_choices(records: Sequence[Record], columns: Sequence[str]) -> None:
+    """Refuse columns whose names leave it open, if the answers read as pointing at them."""
+    rows = [(_marks(r.cells["answer"]), c) for r in records if (c := _choices(r, columns))]
+    marked = [(mark, choices) for marks, choices in rows for mark in marks]
+    if 2 * len(marked) <= len(rows) or len({mark for mark, _ in marked}) < 2:
+        return
+    if all(c.has_place(mark) for mark, c in marked) and not all(_is_like(*m) for m in marked):
+        raise LogitbankError(
+            f"The answers may be the numbers or letters of the columns {_named(columns)}. If "
+            "those mean something else, rename them or take them out. Only if they are choices, "
+            "name them `choice_a` and so on, or `choices` for a list."
+        )
+
+
+def _is_like(mark: str, choices: Choices) -> bool:
+    """Whether the cells are of the answer's kind, as readers' grades or other counts are."""
+    kind = r"[-+\d.,\s]*" if mark.isdigit() else r"\s*[a-zA-Z]?"
+    return all(re.fullmatch(kind, text) for text in choices.texts)
 
 
 def _named(columns: Sequence[str]) -> str:
@@ -129,7 +162,7 @@ def _choices(record: Record, columns: Sequence[str]) -> Choices | None:
     is_list = isinstance(listed, list) and len(listed) > 1
     if is_list and all(isinstance(text, str | int | float | None) for text in listed):
         return Choices(columns, ["" if text is None else tidy(str(text)) for text in listed])
-    return Choices(columns, re.split(r"[,;|/#]", texts[0]), is_ordered=False)
+    return Choices(columns, re.split(r"[,;|/#]|(?<=\d) (?=\d)", texts[0]), is_ordered=False)
 
 
 def _parsed(cell: str) -> Any:
@@ -148,7 +181,8 @@ def _chosen(record: Record, choices: Choices, lead_of_letters: int) -> Record:
             for answer in (record.cells["answer"], *filter(None, accepted))
         )
     except LogitbankError as error:
-        return replace(record, fault=f"the choices are in {_named(choices.columns)}, and {error}")
+        lead = "if these columns are not choices, rename them; otherwise the choices are in"
+        return replace(record, fault=f"{lead} {_named(choices.columns)}, and {error}")
     more = {ALSO_ACCEPTED: as_json(others)} if others else {}
     return replace(record, cells=record.cells | {"answer": answer} | more)
 
@@ -164,7 +198,8 @@ def _meant(answer: str, choices: Choices, lead_of_letters: int) -> str:
         )
     if spelled and not (pointer and lead_of_letters > 0):
         return spelled
-    if pointed or not (pointer or lead_of_letters > 0):
+    names_letters = (marks := _marks(answer)) and all(map(choices.has_place, marks))
+    if pointed or not (pointer or names_letters or lead_of_letters > 0):
         return pointed or answer
     if pointer.isdigit():
         raise LogitbankError(
@@ -179,6 +214,11 @@ def _pointer(answer: str) -> str:
     """The letter or digit, if that is all that the answer says."""
     found = POINTER.fullmatch(tidy(answer.lower().replace("_", " ")))
     return found[1] if found else ""
+
+
+def _marks(answer: str) -> str:
+    """Each letter or digit by which the answer may point at a choice."""
+    return _pointer(answer) or "".join(LETTERS.findall(answer)).lower()
 
 
 def _lettered(text: str) -> tuple[str, str]:

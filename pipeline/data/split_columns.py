@@ -34,6 +34,11 @@ HELD_OUT_PHRASE = re.compile(
     r"(hold|held) ?out|(internal|external|independent|final|unseen) (test|val)"
     r"|(test|val)\w* (set|cohort|split|data|fold)"
 )
+# Columns in which `urease_test` is a test that a patient had, and `Val` is a person.
+PROCEDURE_OR_PERSON = re.compile(
+    r"procedure|exam(?!ple)|investigation|diagnosis|finding|modality"
+    r"|annotator|reader|rater|reviewer|surgeon|operator|author"
+)
 RENAME = "If it is not the split, take the column out, or add one named `split`."
 
 
@@ -74,17 +79,18 @@ def require_none_held_out(records: Sequence[Record], may_train: Sequence[bool]) 
     """Refuse to train on a row that another column holds out, as with `test_reworded`."""
     groups = [record.cells.get("group", "") for record in records]
     for name, values in (other_columns(records) | {"group": groups}).items():
-        marks = _held_out_marks(set(values))
+        marks = _held_out_marks(name, set(values))
         for record, value, trains in zip(records, values, may_train, strict=True):
             if trains and value in marks:
                 raise LogitbankError(
                     f"The column `{name}` seems to hold rows out, as {record.where} has "
-                    f"{value!r}, but it does not plainly give each row's split. If it is the "
-                    f"split, use `logitbank import table` with {_options(name, values)}. {RENAME}"
+                    f"{value!r}. If it means something else, reword such values, take the column "
+                    "out, or add one named `split`. Only if it is the split, use `logitbank "
+                    f"import table` with {_options(name, values)}."
                 )
 
 
-def _held_out_marks(values: set[str]) -> set[str]:
+def _held_out_marks(name: str, values: set[str]) -> set[str]:
     """The values of a column that speak of validating or testing, if they mark a split."""
     is_few = len(values) <= MOST_FOLDS
     longest = LONGEST_MARK if is_few else 1
@@ -95,8 +101,10 @@ def _held_out_marks(values: set[str]) -> set[str]:
         return marks
     words = {value: [word.lower() for word in WORD.findall(value)] for value in values}
     plain = {tuple(words[value]) for value in values - marks if words[value]}
-    is_split = is_few and any(
-        tuple(word for word in words[mark] if not splits_in(word)) in plain
+    may_be_split = is_few and not PROCEDURE_OR_PERSON.search(squashed(name))
+    is_split = may_be_split and any(
+        # `Testing (plain)` beside `plain`, but not `stress test` beside `stress`.
+        tuple(words[mark][1:]) in plain
         or HELD_OUT_PHRASE.search(" ".join(words[mark]))
         or (" " not in mark and any(map(HELD_OUT_CODE.fullmatch, words[mark])))
         for mark in marks

@@ -60,6 +60,10 @@ def lettered(texts):
     return [f"{letter}: {text}" for letter, text in zip("ABC", texts, strict=True)]
 
 
+def numbered_answers(texts):
+    return {f"answer{n}": text for n, text in enumerate(texts, 1)}
+
+
 CHOICES = {
     "with letters": lambda texts: in_columns("Choice {}")(lettered(texts)),
     "options": in_columns("option_{}"),
@@ -107,11 +111,72 @@ def test_answers_that_only_look_like_letters_or_numbers_of_choices_stay():
         (asked(in_columns("Wahl {}"), "AC"), "letters of the columns `wahl a`, `wahl b`, `wahl c`"),
         (table({"option_a": "hook", "option_c": "bag", "answer": "B"}), "not the letter of one"),
         (table({"options": "hook or bag", "answer": "A"}), "needs them as a JSON list"),
+        (asked(CHOICES["bare letters"], ["The answer is A"]), "`a`, `b`, `c`, and the answer 'The"),
+        (asked(CHOICES["bare letters"], ["A,B", "a and c"]), "`a`, `b`, `c`, and the answer 'A,B'"),
+        (asked(numbered_answers, "ABC"), "the columns `answer1`, `answer2`, `answer3`"),
+        (asked(numbered_answers, "123"), "the columns `answer1`, `answer2`, `answer3`"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_choice_that_cannot_be_told_is_refused(rows, cause, capsys):
     assert cause in refusal(capsys, save("all.json", rows))
+
+
+@pytest.mark.parametrize(
+    ("said", "others"),
+    [
+        ("123", {"num_options": 4}),
+        ("123", {"n_candidates": 4}),
+        ("121", {"a": 12, "b": -3.5}),
+        ("123", {"options": "0 1 2 3"}),
+        ("123", {"tool_1": "hook", "tool_2": "bag", "tool_3": "clip"}),
+        ("ABC", {"treatment_options": "resect, watch"}),
+        ("ABC", numbered_answers("ABB")),
+        ("YN", {"options": "yes/no"}),
+        ("TF", {"options": ["true", "false"]}),
+    ],
+)
+def test_answers_stay_beside_columns_that_they_do_not_point_at(said, others):
+    write_csv(Path("qa.csv"), table(*({"answer": answer, **others} for answer in said)))
+    assert answers(read_task(".").rows) == answers(imported("qa.csv")) == list(said.lower())
+
+
+@pytest.mark.parametrize(
+    ("rows", "way_out", "advice"),
+    [
+        (asked(lambda _: {"opa": "Smith", "opb": "Lee"}, "AB"), "rename them", "`choice_a`"),
+        (asked(lambda texts: {"treatment_options": texts}, "AB"), "rename them", "`choices`"),
+        (asked(CHOICES["a list"], "12"), "rename them", "--value"),
+        (table({"type": "test_result"}, {"type": "finding"}), "reword such", "--column split="),
+    ],
+    ids=range(4),
+)
+def test_a_doubtful_column_is_refused_with_the_harmless_way_out_first(
+    rows, way_out, advice, capsys
+):
+    message = refusal(capsys, save("all.json", rows))
+    assert message.index(way_out) < message.index(advice)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("procedure", ["urease_test", "biopsy"]),
+        ("source", ["stress test", "stress"]),
+        ("annotator", ["Val", "Tom"]),
+    ],
+)
+def test_a_medical_test_or_a_person_is_no_split(name, values):
+    write_csv(Path("qa.csv"), table(*({name: value} for value in values)))
+    assert not read_task(".").marks_splits and len(imported("qa.csv")) == 2
+
+
+def test_the_mark_of_an_image_inside_a_sentence_becomes_words():
+    marked = ["What is in <image>?", "What is in the <IMAGE 1>?", "Is [image] blurred?"]
+    write_csv(Path("qa.csv"), table(*({"question": q} for q in [*marked, "Which tool <image>"])))
+    meant = [*2 * ["What is in the image?"], "Is the image blurred?", "Which tool"]
+    for rows in (read_task(".").rows, imported("qa.csv")):
+        assert [row.question for row in rows] == meant
 
 
 def test_numbers_of_choices_are_read_once_the_user_says_where_they_start():
@@ -137,7 +202,7 @@ def test_a_split_inside_a_longer_value_is_refused_and_the_remedy_works(
 ):
     save(file, table(*({"wording": value} for value in (usual, usual, held_out))))
     more = [save("test.json", table({}, {}, {}, {})[3:])] if file == "train.json" else []
-    (remedy,) = re.findall(r"with (--column split=wording .*)\. If", refusal(capsys, file, *more))
+    (remedy,) = re.findall(r"with (--column split=wording [^.]*)\.", refusal(capsys, file, *more))
     assert [r.split for r in imported(file, *shlex.split(remedy))] == ["train", "train", "test"]
 
 
