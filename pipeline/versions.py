@@ -46,7 +46,7 @@ VERSIONS = {
     "replying": 1,
     "grounding": 1,
     "lvlm-evaluation": 2,
-    "lvlm-report": 2,
+    "lvlm-report": 3,
 }
 
 # Release 0.1.0 keyed its trained models by these digests of its source. They stand for version 1,

@@ -34,7 +34,7 @@ class Prepare(StepStage):
     def run(self) -> None:
         step, project, task = self.step, self.project, self.step.read_task()
         tasks = every_task(steps_of(project), lambda other: project.scanned(other.task))
-        require_no_leaks(tasks, involving=self.number - 1)
+        require_no_leaks(tasks, involving=step.number - 1)
         step.prepared.write(task)
         for split in SPLITS:
             file = step.prepared.rows_file(split)
