@@ -1,6 +1,7 @@
 """What we ask of DVC itself, in the project of the current folder."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -27,9 +28,9 @@ class _UnstampedRepo(Repo):  # type: ignore[misc]
 
 
 @contextmanager
-def repository(kind: type[Repo] = Repo) -> Iterator[Any]:
+def repository(kind: type[Repo] = Repo, root: Path | None = None) -> Iterator[Any]:
     try:
-        with kind() as repo:
+        with kind(root and str(root)) as repo:
             yield repo
     except DvcException as error:
         raise LogitbankError(f"DVC cannot read this project: {error}") from None
@@ -58,6 +59,13 @@ def altered_outputs(stage: str) -> list[str]:
     with repository() as repo:
         outs = (out for out in repo.index.outs if out.stage.addressing == stage)
         return [out.def_path for out in outs if "modified" in out.workspace_status().values()]
+
+
+def users_uncached_outputs(root: Path) -> list[Path]:
+    """What the user's own stages mark `cache: false`, by its path from the project's folder."""
+    with repository(root=root) as repo:
+        outs = (out for out in repo.index.outs if not (out.use_cache or _is_ours(out.stage)))
+        return [Path(os.path.relpath(out.fs_path, repo.root_dir)) for out in outs]
 
 
 def _is_ours(stage: Any) -> bool:

@@ -40,17 +40,17 @@ def require_current_graph(project: Project[Any]) -> None:
 
 
 def users_outputs_in_git(root: Path) -> Iterator[str]:
-    """Patterns for the outputs that the user has added to dvc.yaml, and that DVC leaves to Git."""
+    """Patterns for the outputs that the user has added to dvc.yaml, and that DVC leaves to Git.
+
+    DVC fills in each `${…}`, as a wildcard in its place would let in any file.
+    """
+    from logitbank.stages.project.dvc_cache import users_uncached_outputs
+
     document = load_yaml(root / GRAPH) if (root / GRAPH).exists() else {}
     paths = [Path(path) for path in document.get("metrics", ())]
-    for entry in _theirs(document).values():
-        stage = entry.get("do", entry)
-        outs = (out for kind in ("outs", "metrics", "plots") for out in stage.get(kind, ()))
-        marked = (pair for out in outs if isinstance(out, Mapping) for pair in out.items())
-        folder = stage.get("wdir", "")
-        paths += [Path(folder, path) for path, marks in marked if not marks.get("cache", True)]
+    paths += users_uncached_outputs(root) if _theirs(document) else []
     for path in paths:
-        pattern = re.sub(r"\$\{.*?\}", "*", path.as_posix())
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", path.as_posix())
         yield from (pattern, f"{pattern}/**")
 
 

@@ -21,13 +21,15 @@ SKIPPED_FOLDERS = (".*/", "site-packages/", "/work/")
 TAKEN = (
     *("/.dvc/", "/.dvc/config", "/.github/", ".dvcignore", ".gitattributes", ".gitignore"),
     *("*.dvc", "*.lock", "/frozen.json", "/stopped.json", "/retirements.json"),
-    *("*.py", "*.R", "*.sh", "*.toml", "*.yaml", "*.yml", "Dockerfile", "Makefile"),
+    *("*.py", "*.R", "*.sh", "Dockerfile", "Makefile"),
     *("/LICENSE", "/README.md", "/requirements.txt"),
-    # Weights that the user's code loads, as a queued experiment has only what is in Git.
+    # Annotations are saved as YAML too, so settings are known by their name or their place.
+    *("dvc.yaml", "params.yaml", "pyproject.toml", "/environment.yml", "/.github/**/*.y*ml"),
+    # What the user's code loads, as a queued experiment has only what is in Git.
     *(
         f"/{folder}/*.{suffix}"
         for folder in ("teachers", "students", "methods")
-        for suffix in ("safetensors", "pt", "pth", "onnx")
+        for suffix in ("safetensors", "pt", "pth", "onnx", "toml", "yaml", "yml")
     ),
 )
 NAMES_SHOWN = 5

@@ -33,8 +33,10 @@ DATA = [
     *("cohort.zip", "names.txt", "data.py/IM0001", ".hidden/a.py", "teachers/logits.csv"),
     *("teachers/vlm/model.safetensors", "results/answers.csv", "results/predictions.csv"),
     *("results/figures/row.pdf", "results/tables/frame.png", "results/orders/frame.svg"),
+    *("labels.yaml", "task/annotations.yaml", "raw/frame.yml", "raw/patients.toml"),
 ]
 CODE = ["methods/mine.py", "lib/deep/helper.py", "run.sh", "teachers/teacher.safetensors"]
+CODE += ["teachers/teacher.yaml", "pyproject.toml", ".github/workflows/checks.yml"]
 
 
 @pytest.mark.parametrize("preset", [[], ["--preset", "lvlm"]], ids=str)
@@ -79,11 +81,13 @@ def test_git_takes_what_dvc_leaves_to_it(project):
     counting = {"cmd": "count", "outs": ["big.bin"], "metrics": [{"n-${item}.json": marks}]}
     graph["stages"]["count"] = {"foreach": ["a"], "do": counting}
     graph["stages"]["draw"] = {"cmd": "draw", "wdir": "mine", "outs": [{"plots": marks}]}
+    graph["stages"]["name"] = {"foreach": ["m[1].csv"], "do": {"cmd": "name"}}
+    graph["stages"]["name"]["do"]["outs"] = [{"${item}": marks}]
     save_yaml(Path("dvc.yaml"), graph)
-    put("big.bin", "n-a.json", "mine/plots/n.svg")
+    put("big.bin", "n-a.json", "mine/plots/n.svg", "m[1].csv", "m1.csv", "n-patient.json")
     assert run("write-dvc") == 0 and run_dvc("add", "tasks/a/qa.csv") == 0
     assert [name for name in leaked() if not name.endswith(".gitignore")] == [
-        *("mine/plots/n.svg", "n-a.json", "tasks/a/qa.csv.dvc")
+        *("m[1].csv", "mine/plots/n.svg", "n-a.json", "tasks/a/qa.csv.dvc")
     ]
 
 
