@@ -90,8 +90,8 @@ def _put_back(task: str, held_out: bool, yes: bool) -> bool:
     names = ", ".join(str(name) for name in rollback.FILES if (rollback.COPIES / name).exists())
     print(
         f"{task} is retired, but the project's files are from before that. These will be put back "
-        f"as they last were: {names}, and the outputs of the frozen steps. Your params.yaml will "
-        f"be kept as {rollback.REPLACED_PARAMS}. Any data of the task that has come back will go."
+        f"as they last were: {names}, and the outputs of the frozen steps. Yours will be kept "
+        f"in {rollback.REPLACED}. Any data of the task that has come back will go."
     )
     if held_out:
         print("So will its validation and test rows.")

@@ -75,6 +75,8 @@ class Outputs:
     rows_left: Sequence[Sequence[Row]]  # of each task
     # The folders that the task has been in. All that lies in one is the user's own.
     places: Collection[str]
+    # If so, an output that is still noted may be of other images, put in the task's folder since.
+    is_retired: bool
 
     @cached_property
     def digests(self) -> list[str]:
@@ -95,6 +97,11 @@ class Outputs:
     def removable(self) -> list[Path]:
         return [path for path, key in self.noted().items() if not self._why_it_stays(path, key)]
 
+    def removable_from_dvc(self) -> list[str]:
+        """The digests of those whose copies in DVC's cache go."""
+        spared = self.noted().values() if self.is_retired else ()
+        return [key for key in self.digests if key not in spared]
+
     def left_to_user(self, skipped: Collection[Path]) -> dict[Path, str]:
         """Each with what it is. `skipped` has the paths that are looked after otherwise."""
         noted = self.noted()
@@ -107,7 +114,7 @@ class Outputs:
         params = self.project.params
         lists = params.teachers_of, params.transfer_teachers_of
         teachers = [teacher for task in params.tasks for of in lists for teacher in of(task)]
-        if path.is_absolute():
+        if not path.resolve().is_relative_to(Path.cwd()):
             return "was made from it, and lies outside the project"
         if path.resolve() in {Path(teacher.model).expanduser().resolve() for teacher in teachers}:
             return "was made from it, and params.yaml names it as a teacher"
@@ -115,6 +122,8 @@ class Outputs:
             return "is a model that was trained on it"
         if path.is_symlink() or content_digest(path) != key:
             return "was made from it, and has been changed since"
+        if self.is_retired:
+            return "was made from its folder, which may have held other images by then"
         return ""
 
     def _what_it_is(self, path: Path) -> str:

@@ -50,7 +50,8 @@ class Remains:
         bank = step.project.bank
         self._provenance, self.left = Provenance.of(Path()), {path.resolve() for path in left}
         self._places = self._provenance.places(self.name, step.task.path)
-        if self._provenance.retired.get(self.name) == self.extent:
+        self._is_retired = self._provenance.retired.get(self.name) == self.extent
+        if self._is_retired:
             # A folder that a later task has been put in holds that task's data.
             for other in step.project.params.tasks[step.number :]:
                 self._places.difference_update(self._provenance.folders.get(other.name, ()))
@@ -87,7 +88,7 @@ class Remains:
     @cached_property
     def outputs(self) -> Outputs:
         known = self._provenance, self.trace, self.banks, self._rows_left, self._places
-        return Outputs(self.step.project, *known)
+        return Outputs(self.step.project, *known, self._is_retired)
 
     def files(self, doubtful: bool = True) -> list[Path]:
         """What `retire` removes from the banks and the project, but for DVC's cache.
@@ -115,7 +116,7 @@ class Remains:
             is_named = cache.is_of(output, self.name, self._splits)
             if (is_named and not stays) or not self.trace.keys.isdisjoint(output.images):
                 going.append(output)
-        copies = cache.copies_of(self.outputs.digests)
+        copies = cache.copies_of(self.outputs.removable_from_dvc())
         if self.held_out:
             header = ",".join(results.PREDICTIONS[:4]).encode()
             tables = cache.single_files(header)

@@ -16,9 +16,10 @@ from logitbank.stages.project.provenance import Provenance
 
 RECORD_VERSION = 1
 STUDENTS_REMEMBER = (
-    "The students are not anonymous. In a measurement on other data, a kept student told its 100 "
-    "training images from 100 others with an AUC of 0.94 to 0.998, `ft` included. Guard them as "
-    "you would the images."
+    "The students are not anonymous. In an earlier measurement on other data, a kept student told "
+    "its 100 training images from 100 others with an AUC of 0.94 to 0.998, `ft` included. A later "
+    "one, in docs/benchmarks.md, is about as high for `lmt-recall` and lower for `ft`. Guard them "
+    "as you would the images."
 )
 
 

@@ -30,7 +30,7 @@ from logitbank.stages.project.provenance import Provenance
 COPIES = PROVENANCE / "frozen"
 # params.yaml is last, so that an interrupted `put_back` still counts as a rollback.
 FILES = (FROZEN, STOPPED, RETIREMENTS, LOCK, GRAPH, PARAMS)
-REPLACED_PARAMS = PROVENANCE / "replaced-params.yaml"
+REPLACED = PROVENANCE / "replaced"
 
 
 def undone_retirements(params: ContinualParams, home: Path) -> list[str]:
@@ -93,10 +93,13 @@ def can_put_back(task: str) -> bool:
 
 
 def put_back() -> None:
-    """Restore the files as they last were with the retirement, and the frozen steps' outputs."""
+    """Restore the files as they last were with the retirement, and the frozen steps' outputs.
+
+    The files that it replaces are kept, as the user may have edited params.yaml or dvc.yaml.
+    """
     from logitbank.stages.project.dvc_cache import check_out_frozen_stages
 
-    write_bytes(REPLACED_PARAMS, PARAMS.read_bytes())
+    _copy(Path(), REPLACED)
     _copy(COPIES, Path())
     check_out_frozen_stages()
 

@@ -117,6 +117,7 @@ def test_the_record_is_dated_and_holds_nothing_of_a_patient(retired):
     assert entry["removed"]["files_and_folders_in_the_project"] == len(BY_HAND) + 2
     assert entry["files_named_for_you_to_delete"] == 2
     assert "AUC of 0.94 to 0.998" in entry["risk"] and "test rows" in " ".join(entry["stays"])
+    assert "lower for `ft`" in entry["risk"]
     assert not re.search(r"[0-9a-f]{32}|\.(png|csv|h5)", text)
     assert not any(row.question in text for row in rows)
 
@@ -220,7 +221,11 @@ def test_older_files_do_not_undo_a_retirement(retired, capsys, how):
         assert "b is retired, but params.yaml is from before" in capsys.readouterr().err
     assert holding(retired.traces, ".") == []
     if how == "dvc exp apply":
+        with Path("dvc.yaml").open("a") as graph:
+            graph.write("# A line of my own\n")
+        edited = {name: Path(name).read_text() for name in ("dvc.yaml", "params.yaml")}
         assert run("retire", "b", "--yes") == 0
+        assert {name: Path(".provenance/replaced", name).read_text() for name in edited} == edited
         assert Path("params.yaml").read_text() == params and contents(Path(STUDENT)) == students
         assert run_dvc("repro") == 0 and check(capsys)[0] == 0
 
@@ -239,6 +244,16 @@ def test_no_command_makes_its_data_again_but_its_folder_can_be_reused(retired, c
     replace_images("b", 1, "*")
     assert run("add-task", "b") == 0 and run("survey") == run("prepare", "--step", 3) == 0
     assert run("cache-features", "--step", 3) == 0 and check(capsys)[0] == 0
+
+
+def test_retiring_again_spares_an_output_of_other_images_in_its_folder(retired, capsys):
+    replace_images("b", 1, "*")
+    assert run("predict", STUDENT, "b", "--out", "new.csv") == 0 and run_dvc("add", "new.csv") == 0
+    table = Path("new.csv").read_bytes()
+    assert run("retire", "b", "--yes") == 0 and Path("new.csv").read_bytes() == table
+    assert "new.csv was made from its folder, which may have held" in capsys.readouterr().out
+    Path("new.csv").unlink()
+    assert run_dvc("checkout", "new.csv") == 0 and Path("new.csv").read_bytes() == table
 
 
 def test_the_held_out_rows_go_from_every_cached_table_of_predictions(retired, capsys):
@@ -294,11 +309,15 @@ def test_a_file_of_the_users_is_neither_drawn_over_nor_removed(small, capsys):
     assert run("prepare", "b", "--out", "prepared") == 0
     features = "--features", "work/step-2/train/features/features.h5"
     assert run("cache-teacher", "b", "--student", STUDENT, *features, "--out", "b.zarr") == 0
+    assert run("predict", STUDENT, "b", "--out", "moved/answers.csv") == 0
+    Path("moved").symlink_to(shutil.move("moved", small.root.parent))
     a, b = load_yaml(Path("params.yaml"))["tasks"]
     set_params(tasks=[a, b | {"other_teachers": ["b.zarr"]}])
     assert run_dvc("repro") == 0 and run("retire", "b", "--yes") == 0
     said = capsys.readouterr().out
     assert "prepared was made from it, and has been changed since" in said
     assert "b.zarr was made from it, and params.yaml names it as a teacher" in said
+    assert "moved/answers.csv was made from it, and lies outside the project" in said
+    assert Path("moved/answers.csv").exists()
     assert Path("prepared/notes.txt").exists() and Path("b.zarr").exists()
     assert image.read_bytes() == Path("a/images/test-000.png").read_bytes()
