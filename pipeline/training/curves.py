@@ -1,16 +1,12 @@
 """What is recorded after each epoch: each term of the loss, and the validation accuracy."""
 
 import math
-from collections.abc import Callable, Sequence
-from copy import deepcopy
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.marking import scores_on
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.students.base import Student
@@ -80,30 +76,3 @@ class Curves:
             scores_on(task.rows, [student.answers[n] for n in values.argmax(1)])["accuracy"]
             for task, values in zip(run.validation, scores, strict=True)
         )
-
-
-def finished_copy(method: Method, student: Student) -> Student:
-    """The student that `finish` would make now. The method and the student stay as they are."""
-    shared = {id(method.dataset): method.dataset}
-    try:
-        with _DetachedCopies():
-            method, student = deepcopy((method, student), shared)
-    except TypeError as error:
-        raise LogitbankError(
-            f"To score each epoch, the method {method.name} is copied and finished, but it cannot "
-            f"be copied: {error}. Give it a `validation_scores`, or set `train.curves` to false "
-            "and `train.keep` to last."
-        ) from None
-    method.finish(student)
-    return student
-
-
-class _DetachedCopies(TorchFunctionMode):
-    """Lets `deepcopy` pass a tensor with a history, such as an activation that a hook has kept."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return function(*args, **(kwargs or {}))

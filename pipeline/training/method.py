@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.settings import (
     FREE_TEXT,
     POOLING,
@@ -154,9 +155,19 @@ class Method:
         return [logits_of(student, rows, features) for rows, features in self.dataset.validation]
 
     def scores_of_finished_copy(self, student: Student) -> list[Values]:
-        from logitbank.pipeline.training.curves import finished_copy
+        """The scores of the student that `finish` would make now. Neither is changed."""
+        from logitbank.pipeline.runtime.tensor_files import detached_copy
 
-        return Method.validation_scores(self, finished_copy(self, student))
+        try:
+            method, student = detached_copy((self, student), shared=self.dataset)
+        except TypeError as error:
+            raise LogitbankError(
+                f"To score each epoch, the method {self.name} is copied and finished, but it "
+                f"cannot be copied: {error}. Give it a `validation_scores`, or set `train.curves` "
+                "to false and `train.keep` to last."
+            ) from None
+        method.finish(student)
+        return Method.validation_scores(self, student)
 
     def notes(self) -> dict[str, int]:
         """Counts for the checkpoint to record, and the report to state."""
