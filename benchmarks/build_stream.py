@@ -11,9 +11,9 @@ from operator import attrgetter
 from pathlib import Path
 
 from logitbank.pipeline.data.rows import UNLABELLED
-from logitbank.pipeline.importers import cholect50, kvasir_seg, m2cai16, vqa_med
-from logitbank.pipeline.importers.assembling import assemble
-from logitbank.pipeline.importers.source import Frame, Pair, Source
+from logitbank.pipeline.importers.datasets import cholect50, kvasir_seg, m2cai16, vqa_med
+from logitbank.pipeline.importers.datasets.assembly import assemble
+from logitbank.pipeline.importers.datasets.source import Frame, Pair, Source
 
 NAMES = ["1-tools", "2-actions", "3-polyps", "4-radiology"]
 FRAMES = {"train": 360, "val": 50, "test": 140}

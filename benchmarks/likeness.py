@@ -14,9 +14,9 @@ from dataclasses import replace
 from PIL import Image
 
 from logitbank.cache.bank import Bank
-from logitbank.pipeline.data.images import open_image
-from logitbank.pipeline.data.likeness import repeats, signature_of
+from logitbank.pipeline.data.images.stills import open_image
 from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped
+from logitbank.pipeline.data.splits.likeness import repeats, signature_of
 from logitbank.pipeline.data.task import read_task
 
 TRIALS = 100

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from logitbank.pipeline.data.checking import findings
+from logitbank.pipeline.data.check import findings
 from logitbank.pipeline.data.task import scan_task
 
 ROWS_A_FRAME = 10

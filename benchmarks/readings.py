@@ -19,8 +19,7 @@ from logitbank.pipeline.data.candidates import FEWEST_FRAMES, Candidates
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import Row, grouped, in_fixed_order
 from logitbank.pipeline.settings import DistillSettings
-from logitbank.pipeline.training.readings import Reading
-from logitbank.pipeline.training.targets import CachedTeacher, Targets
+from logitbank.pipeline.training.targets import CachedTeacher, Reading, Targets
 from logitbank.stages.project.params import load_yaml
 
 TRANSFORMS = get_args(DistillSettings.model_fields["transform"].annotation)

@@ -22,7 +22,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.scoring.jobs import has_gpu
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.publish import cache_scores
 from logitbank.pipeline.teachers.base import CallSize
 
 

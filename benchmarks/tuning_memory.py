@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 
 from logitbank.pipeline.lvlm.settings import TuningSettings
 from logitbank.pipeline.lvlm.tuning.trainer import answer_losses, make_tunable
-from logitbank.pipeline.vlm import scan
+from logitbank.pipeline.vlm.adapters import vss
 from logitbank.pipeline.vlm.decoder import Decoder
+from logitbank.pipeline.vlm.images import ImageEmbeddings
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
-from logitbank.stages.project.presets import LVLM_PAPER
+from logitbank.stages.project.scaffold import LVLM_PAPER
 
 # Qwen2-VL-7B-Instruct.
 TEXT = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
@@ -80,7 +80,7 @@ def peak_bytes(width: int, height: int, image_tokens: int | None, checkpointing:
         for n, (prompt, reply) in enumerate(SAID)
     ]
     waiting = iter(frame)
-    with LivingBytes() as living, mock.patch.dict(scan.TILE_VALUES, meta=scan.TILE_VALUES["cuda"]):
+    with LivingBytes() as living, mock.patch.dict(vss.TILE_VALUES, meta=vss.TILE_VALUES["cuda"]):
         living.count([*model.parameters(), *model.buffers()])
         # The batch's embeddings, the gradients of its earlier frames, and the moments.
         shape = (settings.batch_size, 1, rows, columns, TEXT["hidden_size"])

@@ -16,11 +16,9 @@ from logitbank.cache.files import (
     write_sealed,
 )
 from logitbank.cache.keys import KEY_LENGTH, checked_key, digest
-from logitbank.cache.leases import Lease, waiting_for
-from logitbank.cache.origins import Origins
 from logitbank.cache.partition import Partition
-from logitbank.cache.register import Register
 from logitbank.cache.replies import Replies
+from logitbank.cache.sharing import Lease, Origins, Register, waiting_for
 
 FORMAT_VERSION = 1
 # Of an unfinished run's record. In version 1, a student's was written only between epochs.

@@ -14,10 +14,8 @@ from logitbank.cache.artifact import Artifact
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
-from logitbank.cache.files import publishing
-from logitbank.cache.full_disk import ShieldedFile
+from logitbank.cache.files import RowFile, ShieldedFile, publishing
 from logitbank.cache.keys import checked_key, file_digest, key_array
-from logitbank.cache.row_file import RowFile
 from logitbank.cache.selection import Cells
 from logitbank.cache.software import Software
 from logitbank.cache.values import Values

@@ -1,24 +1,29 @@
-"""Writing files and folders so that a crash leaves them whole or absent."""
+"""Writing files and folders so that a crash or a full disk leaves them whole or absent."""
 
 import errno
 import glob
+import io
 import itertools
 import json
+import math
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
-from logitbank.cache.full_disk import room_for
 from logitbank.cache.keys import digest, file_digest
+from logitbank.cache.values import Positions, Values
 
 SCRATCH_SUFFIX = ".partial"
+NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
 @contextmanager
@@ -224,3 +229,72 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_failure(path: Path, cause: Exception) -> LogitbankError:
+    return LogitbankError(
+        f"{path} could not be written ({cause}). Make room on its disk and run again: "
+        "finished work is kept in the bank."
+    )
+
+
+@contextmanager
+def room_for(path: Path) -> Iterator[None]:
+    """The system's error names no file, and so does not say which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise write_failure(path, error) from None
+        raise
+
+
+class ShieldedFile(io.FileIO):
+    """A new file that keeps a failed write to itself, until `require_written` is called.
+
+    HDF5 cannot close a file after a write has failed, and then crashes the process.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self._failure: OSError | None = None
+
+    def write(self, content: Any, /) -> int:
+        whole = rest = memoryview(content).cast("B")
+        try:
+            while rest and not self._failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            # Its traceback would hold on to the library's buffer.
+            self._failure = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+            return size or 0
+
+    def require_written(self) -> None:
+        if self._failure:
+            raise self._failure
+
+
+class RowFile:
+    """Not by a memory map, whose pages would count against each process that reads them."""
+
+    def __init__(self, path: Path, row_shape: Sequence[int], start: int = 0) -> None:
+        self._path, self._row_shape, self._start = path, row_shape, start
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __getitem__(self, rows: Sequence[int] | Positions) -> Values:
+        values = np.empty((len(rows), math.prod(self._row_shape)), np.float32)
+        for out, row in zip(values, np.asarray(rows).tolist(), strict=True):
+            if os.preadv(self._descriptor, [out.data], self._start + row * out.nbytes) < out.nbytes:
+                raise DamageError(self._path, "is cut short")
+        return values.reshape(len(rows), *self._row_shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowFile, (self._path, self._row_shape, self._start)

@@ -1,19 +1,69 @@
-"""A teacher's rows × labels, which are in memory if they are few, and else read as needed."""
+"""A teacher's rows × labels, in memory if they are few, and otherwise read from disk by row."""
 
 import hashlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from logitbank.cache.files import RowFile, room_for, scratch_in
 from logitbank.cache.store import Store
-from logitbank.cache.unpacked import unpacked
-from logitbank.cache.values import Positions, Values, row_blocks
+from logitbank.cache.values import Positions, Values, inverse, row_blocks
 
 # Of the new values of the rows at these positions, from their old ones.
 Change = Callable[[Positions, Values], Values]
+
+
+class UnpackedRows:
+    """In a file that goes when this does.
+
+    Under a `folder`, a copy in another process, forked or pickled, reads the same file. Without
+    one the file is beside the store, and has no name, so that even a killed process leaves none.
+    """
+
+    def __init__(
+        self, store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path | None
+    ) -> None:
+        wanted, self._places = np.unique(rows, return_inverse=True)
+        cleanup, parent = ExitStack(), folder or store.path.parent
+        weakref.finalize(self, cleanup.close)
+        with room_for(parent):
+            path = cleanup.enter_context(scratch_in(parent, "rows")) / "values"
+            with path.open("wb") as file:
+                self._file = RowFile(path, [len(labels)])
+                if not folder:
+                    cleanup.close()
+                for _, values in store.read_by_chunk(wanted, labels, array):
+                    file.write(np.ascontiguousarray(values).data)
+
+    def __getitem__(self, rows: Positions) -> Values:
+        return self._file[self._places[rows]]
+
+
+class ShortlistedRows:
+    """A store with a shortlist has so few cells that they stay in memory."""
+
+    def __init__(self, store: Store, rows: Positions, labels: Sequence[str], array: str) -> None:
+        self._cells, self._width = store.sparse()[rows], len(store.labels)
+        self._columns, self._is_loss = np.array(store.columns(labels)), array == "loss"
+
+    def __getitem__(self, rows: Positions) -> Values:
+        loss = self._cells[rows].spread(self._width, np.inf).take(self._columns, axis=1)
+        return loss if self._is_loss else inverse(loss)
+
+
+def unpacked(
+    store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path | None = None
+) -> UnpackedRows | ShortlistedRows:
+    """These rows of the store, by their place in `rows`."""
+    if "top" in store.shortlist:
+        return ShortlistedRows(store, rows, labels, array)
+    return UnpackedRows(store, rows, labels, array, folder)
 
 
 class Reader(Protocol):

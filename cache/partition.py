@@ -16,9 +16,8 @@ from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import key_array
 from logitbank.cache.selection import Selection
 from logitbank.cache.shard import NAME, Shard, digest_in, place_of
-from logitbank.cache.shortlist import Shortlist
+from logitbank.cache.shortlist import Shortlist, SparseCells, joined
 from logitbank.cache.software import Software, software
-from logitbank.cache.sparse import SparseCells, joined
 from logitbank.cache.values import Mask, Positions, Values
 
 # A manifest is of version 1 until the partition has a sparse shard, which 0.1.0 would misread.

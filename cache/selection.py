@@ -8,9 +8,8 @@ import numpy as np
 
 from logitbank.cache.keys import key_array
 from logitbank.cache.shard import Shard
-from logitbank.cache.shortlist import Known, Shortlist
+from logitbank.cache.shortlist import Known, Shortlist, spans
 from logitbank.cache.software import Software, software
-from logitbank.cache.sparse import spans
 from logitbank.cache.values import Positions, Values, row_blocks
 
 Labels = tuple[str, ...]

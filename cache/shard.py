@@ -18,8 +18,8 @@ from safetensors.numpy import load_file, save
 from logitbank.cache.errors import DamageError
 from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, file_digest
+from logitbank.cache.shortlist import SparseCells
 from logitbank.cache.software import Software
-from logitbank.cache.sparse import SparseCells
 from logitbank.cache.values import Positions, Values
 
 NAME = re.compile(r"(\d{8})-([0-9a-f]{64})\.safetensors")

@@ -24,9 +24,8 @@ from logitbank.cache.files import (
 from logitbank.cache.keys import checked_key, digest, key_array
 from logitbank.cache.partition import Partition
 from logitbank.cache.selection import Cells, Selection
-from logitbank.cache.shortlist import Shortlist
+from logitbank.cache.shortlist import Shortlist, SparseCells
 from logitbank.cache.software import Software
-from logitbank.cache.sparse import SparseCells
 from logitbank.cache.values import Mask, Positions, Values, inverse
 
 if TYPE_CHECKING:

@@ -10,80 +10,49 @@ from typing import Annotated, Any
 import typer
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.stages.commands import (
-    add_task,
-    add_unlabelled,
-    ask,
-    average_orders,
-    bench,
-    cache_features,
-    cache_llm,
-    cache_teacher,
-    check,
-    evaluate_lvlm,
-    explain,
-    gc,
-    generate_qa,
-    import_,
-    import_scores,
-    init,
-    inspect,
-    plan,
-    predict,
-    prepare,
-    results,
-    retire,
-    search,
-    split_task,
-    stages,
-    train_grounding,
-    tune_lvlm,
-    verify,
-    write_conversations,
-    write_dvc,
-)
+from logitbank.stages.commands import bank, lvlm, models, project, retire, speed, stages, tasks
 
 PANELS: dict[str, list[Callable[..., None]]] = {
     "Tasks": [
-        check.check,
-        import_.import_,
-        generate_qa.generate_qa,
-        add_unlabelled.add_unlabelled,
-        split_task.split_task,
+        tasks.check,
+        tasks.import_,
+        tasks.generate_qa,
+        tasks.add_unlabelled,
+        tasks.split_task,
     ],
     "Projects": [
-        init.init,
-        results.results,
-        search.search,
-        average_orders.average_orders,
-        add_task.add_task,
+        project.init,
+        project.results,
+        project.search,
+        project.average_orders,
+        project.add_task,
         retire.retire,
-        write_dvc.write_dvc,
+        project.write_dvc,
     ],
     "Stages": [
         stages.draw_demo,
         stages.survey,
-        prepare.prepare,
-        cache_features.cache_features,
+        stages.prepare,
+        stages.cache_features,
         stages.cache_transfer,
-        cache_llm.cache_llm,
-        cache_teacher.cache_teacher,
+        stages.cache_llm,
+        stages.cache_teacher,
         stages.weights,
         stages.train_student,
         stages.evaluate,
         stages.report,
     ],
     "Surgical-LVLM": [
-        write_conversations.write_conversations,
-        write_conversations.convert_conversations,
-        tune_lvlm.tune_lvlm,
+        lvlm.write_conversations,
+        lvlm.convert_conversations,
+        lvlm.tune_lvlm,
         stages.cache_replies,
-        train_grounding.train_grounding,
-        evaluate_lvlm.evaluate_lvlm,
+        lvlm.train_grounding,
+        lvlm.evaluate_lvlm,
     ],
-    "Trained models": [ask.ask, predict.predict, explain.explain],
-    "Stores and the bank": [import_scores.import_scores, inspect.inspect, verify.verify, gc.gc],
-    "Speed": [plan.plan, bench.bench],
+    "Trained models": [models.ask, models.predict, models.explain],
+    "Stores and the bank": [bank.import_scores, bank.inspect, bank.verify, bank.gc],
+    "Speed": [speed.plan, speed.bench],
 }
 
 
@@ -133,7 +102,7 @@ def _before_command(context: typer.Context, _: Annotated[bool, VERSION] = False)
     begun = project_home() / RETIRING
     if begun.exists() and context.invoked_subcommand not in ("retire", "verify"):
         from logitbank.cache.files import read_json
-        from logitbank.stages.continual.retirement import unfinished_retirement
+        from logitbank.stages.continual.retire.retirement import unfinished_retirement
 
         raise unfinished_retirement(read_json(begun)["task"])
 

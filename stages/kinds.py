@@ -10,7 +10,7 @@ from logitbank.pipeline.settings import checked
 from logitbank.stages.continual import graph
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.continual.rollback import require_retirements_stand
+from logitbank.stages.continual.retire.rollback import require_retirements_stand
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import load_yaml
 from logitbank.stages.project.project import Project

@@ -36,7 +36,7 @@ from logitbank.pipeline.generation import endpoint_client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.report import figures
-from logitbank.pipeline.scoring.agreement import Agreement
+from logitbank.pipeline.scoring.fill import Agreement
 
 # A test that uses one of these fixtures, however indirectly, gets the marker.
 MARKED_FIXTURES = {

@@ -30,24 +30,23 @@ from logitbank.cache.keys import digest, question_key
 from logitbank.cache.store import Store
 from logitbank.cache.values import Reply
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.lvlm.conversations.writing import KINDS, write_about
+from logitbank.pipeline.lvlm.conversations.writer import KINDS, write_about
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.methods import METHODS, TRANSFER
-from logitbank.pipeline.scoring.choosing import find_teacher
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import POOLING, StudentSettings
-from logitbank.pipeline.students import loading
+from logitbank.pipeline.students import factory
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.students.words import bucket_of
-from logitbank.pipeline.teachers.encoder import EncoderSpec
-from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
+from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import ImageStatesSpec, PromptStateSpec, TowerStatesSpec
 from logitbank.pipeline.training import fitted_heads
 from logitbank.pipeline.training.dataset import Batch
 from logitbank.pipeline.training.fisher import fisher
 from logitbank.pipeline.versions import VERSIONS
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.kinds import open_project
 from logitbank.stages.project.params import load_yaml, save_yaml
 
@@ -119,8 +118,8 @@ def sample(values):
 
 
 def logits(folder):
-    student, rows = loading.load_student(Checkpoint(folder)), read_task("../a").split("test")
-    found = loading.logits_of(student, rows, Features("work/step-1/test/features/features.h5"))
+    student, rows = factory.load_student(Checkpoint(folder)), read_task("../a").split("test")
+    found = factory.logits_of(student, rows, Features("work/step-1/test/features/features.h5"))
     return [*sample(Checkpoint(folder).about["losses"]), *sample(found)]
 
 
@@ -143,7 +142,7 @@ def frozen_models():
     rows, answers = read_task("a").split("train")[:2], ["yes", "left-top"]
     patches = torch.linspace(-1, 1, 64).sin().view(1, 4, 16)
     students = [
-        fix_weights(loading.new_student(StudentSettings(kind=kind, width=8), (4, 16), answers))
+        fix_weights(factory.new_student(StudentSettings(kind=kind, width=8), (4, 16), answers))
         for kind in ("light", "visualbert", "visualbert-resmlp")
     ]
     asked = []
@@ -191,7 +190,7 @@ def with_other_encoders(values):
     batch = Batch(None, patches, with_features(texts, known, patches.device), torch.arange(2))
     pooling = StudentSettings(kind="pooling", width=8)
     light, pooled, example = (
-        fix_weights(loading.new_student(settings, (4, 16), ["yes", "no"], 6)).eval()
+        fix_weights(factory.new_student(settings, (4, 16), ["yes", "no"], 6)).eval()
         for settings in (StudentSettings(width=8), pooling, tiny_encoders.example_student(width=8))
     )
     pooled.order.swapped[bucket_of("is")] = pooled.order.swapped[bucket_of("it")] = True

@@ -24,7 +24,7 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.students.checkpoint import METHOD_STATE, Checkpoint
 from logitbank.stages.app import main
-from logitbank.stages.continual.frozen import write_frozen
+from logitbank.stages.continual.frozen_settings import write_frozen
 from logitbank.stages.continual.runs import StepRuns
 from logitbank.stages.continual.step import Step
 from logitbank.stages.kinds import open_continual

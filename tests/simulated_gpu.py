@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import _allowed_determinism_checks_to_fns as DETERMINISM_CHECKS
 
-from logitbank.pipeline.runtime.gpu import has_usable_gpu
+from logitbank.pipeline.runtime.device import has_usable_gpu
 
 GPU, NAME, MEMORY = torch.device("cuda:0"), "Simulated", 2**33
 DEVICE_OF = {Tensor.device: GPU, Tensor.is_cuda: True, Tensor.is_cpu: False}

@@ -17,7 +17,7 @@ from logitbank.cache.selection import LooseCells
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import StudentSettings, TrainSettings
-from logitbank.pipeline.students.loading import load_student, logits_of
+from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.training import loop
 from logitbank.pipeline.training.builder import Learner, RunBuilder
 from logitbank.pipeline.training.inputs import Validation

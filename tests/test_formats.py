@@ -19,13 +19,13 @@ from logitbank.cache.values import Reply
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.publish import cache_scores
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.students.loading import load_student
+from logitbank.pipeline.students.factory import load_student
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.training.resuming import Snapshot
-from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.pipeline.vlm.lora import load_adapter
+from logitbank.pipeline.training.loop import Snapshot
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.lora import load_adapter
 from logitbank.stages.bank.verification import problems
 
 ROWS, LABELS = made_up_rows(range(3)), ["a", "b"]

@@ -16,11 +16,11 @@ from helpers import alternating_rows
 from simulated_gpu import simulated_gpu
 
 from logitbank.pipeline.data.conversations import asking
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.teachers.row_scorers import PlainScorer
 from logitbank.pipeline.teachers.vlm import TOLERANCES, VlmSpec
-from logitbank.pipeline.vlm import image_encoder
-from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
+from logitbank.pipeline.vlm import images
 from logitbank.pipeline.vlm.model import LoadedVlm
+from logitbank.pipeline.vlm.replies import PlainGenerator, TrieGenerator
 
 ANSWERS = ["left", "left-top", "no"]
 VLMS = [name for name in tiny_models.BUILDERS if name not in ("resnet", "dinov2")]
@@ -65,9 +65,9 @@ def test_its_scores_are_the_plain_scorers_on_the_cpu(known, rows, name, precisio
 def test_the_tower_takes_images_together_and_the_replies_are_the_same(known, rows, name):
     spec, on_cpu, _ = known(name)
     asked = [asking(row, spec.prompt) for row in rows]
-    encoding = mock.patch.object(image_encoder, "encode_images", wraps=image_encoder.encode_images)
+    encoding = mock.patch.object(images, "encode_images", wraps=images.encode_images)
     with a_gpu(), encoding as tower:
         vlm = spec.loaded()
-        replies = TrieGenerator(vlm, image_encoder.ImageEncoder(vlm)).reply(asked, 3)
+        replies = TrieGenerator(vlm, images.ImageEncoder(vlm)).reply(asked, 3)
     assert [len(call.args[1]) for call in tower.call_args_list] == [2]
     assert replies == PlainGenerator(on_cpu).reply(asked, 3)

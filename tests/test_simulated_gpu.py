@@ -14,10 +14,10 @@ from projects import RECALLING, SMALL_HEADS, model, run, run_stages, set_params,
 from simulated_gpu import NAME, simulated_gpu
 
 from logitbank.pipeline.methods import METHODS, TRANSFER
-from logitbank.pipeline.runtime import onednn
+from logitbank.pipeline.runtime import kernels
 from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.runtime.process import borrowed_process
-from logitbank.pipeline.scoring.choosing import find_teacher
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import STUDENT_KINDS
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm import answer_spans
@@ -32,7 +32,7 @@ MISTAKES = {
     "numpy": lambda on_gpu: on_gpu.detach().numpy(),
     "an array": lambda on_gpu: np.asarray(on_gpu.detach()),
     "a gradient": lambda on_gpu: (on_gpu.sum().backward(), on_gpu.grad.numpy()),
-    "a CPU's kernel": lambda on_gpu: onednn.product(on_gpu, on_gpu),
+    "a CPU's kernel": lambda on_gpu: kernels.product(on_gpu, on_gpu),
 }
 
 

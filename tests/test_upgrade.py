@@ -52,7 +52,7 @@ def test_a_released_project_goes_on_and_scores_nothing_again(released, capsys, m
     remove(Path("work/step-3"))
     assert run("gc", "--yes") == 0
     with monkeypatch.context() as no_model:
-        no_model.setattr("logitbank.pipeline.scoring.filling.score_job", None)
+        no_model.setattr("logitbank.pipeline.scoring.fill.score_job", None)
         assert run_dvc("repro") == 0
     log = capsys.readouterr().err
     assert (cells_scored(log), students_trained(log)) == (0, [0])
@@ -82,7 +82,7 @@ def test_a_project_with_transfer_and_a_shortlist_goes_on_and_scores_nothing_agai
     remove(Path("work/step-3"))
     assert run("gc", "--yes") == 0
     with monkeypatch.context() as no_model:
-        no_model.setattr("logitbank.pipeline.scoring.filling.score_job", None)
+        no_model.setattr("logitbank.pipeline.scoring.fill.score_job", None)
         assert run_dvc("repro", "--no-run-cache") == 0
     assert cells_scored(capsys.readouterr().err) == 0
     for store, before in zip(stores, logits, strict=True):

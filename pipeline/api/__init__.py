@@ -7,7 +7,7 @@ from logitbank.pipeline.api.model import Model
 from logitbank.pipeline.api.own_loop import WithLogits, distillation_loss
 from logitbank.pipeline.api.rows import make_task, read_task
 from logitbank.pipeline.api.trainer import Trainer
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row
 
 __all__ = [

@@ -19,14 +19,14 @@ from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.choosing import (
+from logitbank.pipeline.scoring.tables import write_logits
+from logitbank.pipeline.scoring.teacher_choice import (
     find_teacher,
     for_task,
     labels_for,
     require_no_test_rows_met,
     scoring_pass,
 )
-from logitbank.pipeline.scoring.tables import write_logits
 from logitbank.pipeline.settings import FittedSettings, ShortlistSettings, checked
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.own import Function, OwnSpec

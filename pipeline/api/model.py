@@ -12,14 +12,13 @@ from logitbank.cache.keys import question_key
 from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.api.rows import require_rows
-from logitbank.pipeline.data.images import as_shown, open_image
-from logitbank.pipeline.data.marking import measures_on
+from logitbank.pipeline.data.images.stills import as_shown, open_image
 from logitbank.pipeline.data.rows import Row, pieces, tidy
+from logitbank.pipeline.data.scores import measures_on
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.teachers.encoder import Encoder, EncoderSpec
-from logitbank.pipeline.teachers.text_encoder import TextEncoder, TextEncoderSpec
+from logitbank.pipeline.teachers.encoders import Encoder, EncoderSpec, TextEncoder, TextEncoderSpec
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +34,7 @@ class Model:
     @borrowed_process()
     def __init__(self, folder: Path | str, code: Path | str | None = None) -> None:
         """For a student of your own, `code` names the file that defines it, which is then run."""
-        from logitbank.pipeline.students.loading import load_student
+        from logitbank.pipeline.students.factory import load_student
 
         self.folder = Path(folder).expanduser().absolute()
         self._checkpoint = Checkpoint.with_code(self.folder, code)
@@ -76,7 +75,7 @@ class Model:
         self, rows: Task | Sequence[Row], *, bank: Path | str | None = None
     ) -> "pd.DataFrame":
         """The table that `logitbank predict` writes. A whole task has its unlabelled frames too."""
-        from logitbank.pipeline.scoring.predicting import (
+        from logitbank.pipeline.scoring.predictions import (
             bank_for_predicting,
             predict,
             rows_to_answer,

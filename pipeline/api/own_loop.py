@@ -8,8 +8,8 @@ import numpy as np
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.matrix import unpacked
 from logitbank.cache.store import Store
-from logitbank.cache.unpacked import unpacked
 from logitbank.pipeline.data.rows import Row, answer_name, as_stored
 from logitbank.pipeline.settings import DistillSettings
 

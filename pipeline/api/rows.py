@@ -10,10 +10,10 @@ from PIL import Image, ImageOps
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import bytes_digest
 from logitbank.pipeline.data import task as tasks
-from logitbank.pipeline.data.cells import ALSO_ACCEPTED
-from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.table import as_json
+from logitbank.pipeline.data.tables.cells import ALSO_ACCEPTED
+from logitbank.pipeline.data.tables.table import as_json
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.data.writing import new_task, write_rows
 

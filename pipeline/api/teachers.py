@@ -9,7 +9,8 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import Task
-from logitbank.pipeline.scoring.choosing import (
+from logitbank.pipeline.scoring.passes import TeacherPass
+from logitbank.pipeline.scoring.teacher_choice import (
     adapter_of,
     find_teacher,
     for_task,
@@ -17,7 +18,6 @@ from logitbank.pipeline.scoring.choosing import (
     spelled_for,
     step_passes,
 )
-from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.settings import DistillSettings, ShortlistSettings, TeacherChoice, checked
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.own import Function

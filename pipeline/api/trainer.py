@@ -8,22 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from logitbank.cache.artifact import TEXT_ENCODER_FOLDER
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import holds_only, publishing, require_replaceable, scratch_in
 from logitbank.cache.keys import digest
-from logitbank.cache.trained_model import TEXT_ENCODER_FOLDER
 from logitbank.pipeline.api.history import HISTORY, History, PastStep
 from logitbank.pipeline.api.model import Model
 from logitbank.pipeline.api.teachers import AnyTeacher, StepTeachers
-from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import Task, read_task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method, require_control
 from logitbank.pipeline.runtime.process import borrowed_process
-from logitbank.pipeline.scoring.encoders import Encoders
+from logitbank.pipeline.scoring.features import Encoders
 from logitbank.pipeline.settings import (
     FREE_TEXT,
     NEW_FREE_TEXT_PROJECT,
@@ -41,8 +41,7 @@ from logitbank.pipeline.settings import (
 )
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
-from logitbank.pipeline.teachers.encoder import EncoderSpec, include_encoder
-from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
+from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec, include_encoder
 from logitbank.pipeline.training.builder import Learner, RunBuilder
 from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.transfer import CachedTransfer, transfer_rows

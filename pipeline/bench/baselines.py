@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from logitbank.cache.values import Values
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.teachers.copied_cache_scorer import CopiedCacheScorer
+from logitbank.pipeline.teachers.row_scorers import CopiedCacheScorer
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.t5 import t5_vocabulary
 

@@ -25,8 +25,8 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import PAPER_ANSWERS
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
-from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
+from logitbank.pipeline.scoring.publish import cache_scores
+from logitbank.pipeline.teachers.trie_scorers import InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 WATCH_EVERY_SECONDS = 0.02

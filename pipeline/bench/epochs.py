@@ -19,12 +19,12 @@ from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.runtime.onednn import use_onednn
+from logitbank.pipeline.runtime.kernels import use_onednn
 from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.loading import logits_of, new_student
+from logitbank.pipeline.students.factory import logits_of, new_student
 from logitbank.pipeline.teachers.base import Teacher
-from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
+from logitbank.pipeline.teachers.trie_scorers import InstructBlipScorer
 from logitbank.pipeline.training.dataset import Batch, StepDataset
 from logitbank.pipeline.training.loop import train_step
 from logitbank.pipeline.training.losses import distillation_loss

@@ -20,11 +20,11 @@ import torch
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.conversations import asking
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.vlm.decoder import Decoder
+from logitbank.pipeline.vlm.images import ImageEmbeddings
 from logitbank.pipeline.vlm.trie import ROOT, Tokens, Trie
-from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
 
 # llama.cpp's limit, less the one that holds the image.
 SEQUENCES, CONTEXT = 255, 2048

@@ -9,8 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from logitbank.pipeline.bench.workload import QUESTIONS
 from logitbank.pipeline.defaults import PAPER_ANSWERS, PROMPT
 from logitbank.pipeline.runtime.device import best_device
-from logitbank.pipeline.runtime.int8 import use_int8
-from logitbank.pipeline.runtime.onednn import pack_weights
+from logitbank.pipeline.runtime.kernels import pack_weights, use_int8
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.tokenization import Tokenization
 

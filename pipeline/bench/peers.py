@@ -13,7 +13,7 @@ from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import best_device, seconds
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.decoder import Decoder
 

@@ -9,11 +9,9 @@ from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.runtime.device import seconds
-from logitbank.pipeline.runtime.int8 import has_quick_int8
-from logitbank.pipeline.runtime.onednn import pack_weights
+from logitbank.pipeline.runtime.kernels import has_quick_int8, pack_weights
 from logitbank.pipeline.teachers.base import Teacher
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import PRECISIONS, VlmSpec
 
 

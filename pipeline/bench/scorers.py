@@ -16,10 +16,8 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.defaults import PAPER_ANSWERS
 from logitbank.pipeline.runtime.device import best_device, seconds
 from logitbank.pipeline.teachers.base import Teacher
-from logitbank.pipeline.teachers.copied_cache_scorer import CopiedCacheScorer
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.teachers.row_scorers import CopiedCacheScorer, PlainScorer
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 TOLERANCE = 2e-3

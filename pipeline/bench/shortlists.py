@@ -1,10 +1,13 @@
 """What `--top` and the banked vision tower save, against our own full pass."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
 from statistics import median
 
 import numpy as np
 
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.shortlist import Known, Shortlist
 from logitbank.cache.values import Values
@@ -14,12 +17,15 @@ from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload, made_up_answers
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
-from logitbank.pipeline.teachers.trie_scorer import TrieScorer
+from logitbank.pipeline.defaults import PROMPT
+from logitbank.pipeline.scoring.passes import TeacherPass
+from logitbank.pipeline.scoring.publish import cache_scores
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer, TrieScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.vlm.model import LoadedVlm
 
 TOP, ROWS = 10, 32
+OTHER_PROMPT = "Answer briefly: {question} Short answer:"
 
 
 def top(work: Workload) -> Iterator[Figure]:
@@ -78,3 +84,29 @@ def _against_full(
     return Figure(
         f"`--top {TOP}` against the full pass: {title}", ratios(full, searched), "×", note
     )
+
+
+def second_prompt(work: Workload) -> Iterator[Figure]:
+    rows = work.rows((2 if work.size == "tiny" else 16) * work.scale, 4)
+    specs = [_preloaded(VlmSpec.find(work.decoder, prompt)) for prompt in (PROMPT, OTHER_PROMPT)]
+
+    def score(spec: VlmSpec, rounds: Iterator[int]) -> None:
+        folder = work.folder / f"prompts-{next(rounds)}"
+        cache_scores(TeacherPass(spec, rows, work.answers), folder / "out", Bank(folder / "bank"))
+
+    first, second = interleaved(work.rounds, *(partial(score, spec, count()) for spec in specs))
+    title = f"A second prompt against the first: {specs[0].name}, {len(work.answers)} answers"
+    note = (
+        f"{median(second):.3g} s against {median(first):.3g}, for {len(rows)} rows, loading aside"
+    )
+    yield Figure(title, ratios(first, second), "×", note)
+
+
+def _preloaded(spec: VlmSpec) -> VlmSpec:
+    vlm = spec.loaded()
+
+    class Preloaded(VlmSpec):
+        def loaded(self) -> LoadedVlm:
+            return vlm
+
+    return Preloaded(**vars(spec))

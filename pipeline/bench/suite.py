@@ -16,7 +16,7 @@ PARTS: dict[defaults.Benchmark, str] = {
     "instructblip": "scorers",
     "decoder": "scorers",
     "top": "shortlists",
-    "second-prompt": "second_prompt",
+    "second-prompt": "shortlists",
     "epochs": "epochs",
     "commands": "commands",
     "precisions": "precisions",

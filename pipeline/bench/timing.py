@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from logitbank.pipeline.runtime.device import best_device, seconds
-from logitbank.pipeline.runtime.onednn import packed, product, suits_onednn
+from logitbank.pipeline.runtime.kernels import packed, product, suits_onednn
 
 Work = Callable[[], object]
 PEAK_SHAPES = {

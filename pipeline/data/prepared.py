@@ -10,7 +10,6 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import file_digest
-from logitbank.pipeline.data.floor import Floor
 from logitbank.pipeline.data.rows import (
     SPLITS,
     UNLABELLED,
@@ -20,7 +19,8 @@ from logitbank.pipeline.data.rows import (
     grouped,
     in_split,
 )
-from logitbank.pipeline.data.splits import SplitRecord, overlap_within
+from logitbank.pipeline.data.scores import Floor
+from logitbank.pipeline.data.splits.overlap import SplitRecord, overlap_within
 from logitbank.pipeline.data.task import Task
 
 FORMAT_VERSION = 1

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from logitbank.pipeline.data.grids import LINE
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.table import Record
+from logitbank.pipeline.data.tables.formats import LINE
+from logitbank.pipeline.data.tables.table import Record
 
 MALFORMED = "a malformed cell"
 

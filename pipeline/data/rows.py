@@ -1,4 +1,4 @@
-"""A row: one question about one image."""
+"""A row, which is one question about one image, and the limits on a task's rows."""
 
 import itertools
 import re
@@ -21,6 +21,11 @@ Item = TypeVar("Item")
 STOPS = ".!\u2026\u3002\uff01\uff0e\uff61\u0964\u06d4"
 # Its last dot is part of it, as in `e.g.` and `b.i.d.`.
 ABBREVIATION = re.compile(r"\b[a-z]\.[a-z]\.$")
+# Limits that are well above real use. Beyond them, the input is most likely a mistake.
+MOST_IMAGE_PIXELS = 64_000_000  # twice an 8K video frame
+MOST_QUESTION_CHARACTERS = 2_000
+MOST_ANSWER_CHARACTERS = 500
+MOST_ANSWERS = 20_000
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,18 +14,17 @@ from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
 from logitbank.cache.keys import KEY_LENGTH, digest
-from logitbank.pipeline.data import cells, limits
-from logitbank.pipeline.data.choices import with_chosen_answers
-from logitbank.pipeline.data.images import READING_VERSION, read_image
-from logitbank.pipeline.data.likeness import SIGNATURE_VERSION, signature_of
-from logitbank.pipeline.data.marks import Marks, with_marks, without_idle_split
+from logitbank.pipeline.data.images.stills import READING_VERSION, read_image
 from logitbank.pipeline.data.problems import MALFORMED, Problem, faulty
-from logitbank.pipeline.data.rows import UNLABELLED, Row, tidy
-from logitbank.pipeline.data.sequences import SeriesJudge
-from logitbank.pipeline.data.splits import SplitRecord, overlap_within
-from logitbank.pipeline.data.splitting import split_rows
-from logitbank.pipeline.data.table import MissingColumnError, Record, read_table
-from logitbank.pipeline.data.unlabelled import place_frames
+from logitbank.pipeline.data.rows import MOST_ANSWERS, UNLABELLED, Row, tidy
+from logitbank.pipeline.data.splits.draw import place_frames, split_rows
+from logitbank.pipeline.data.splits.groups import Marks, with_marks, without_idle_split
+from logitbank.pipeline.data.splits.likeness import SIGNATURE_VERSION, signature_of
+from logitbank.pipeline.data.splits.overlap import SplitRecord, overlap_within
+from logitbank.pipeline.data.splits.videos import SeriesJudge
+from logitbank.pipeline.data.tables import cells
+from logitbank.pipeline.data.tables.choices import with_chosen_answers
+from logitbank.pipeline.data.tables.table import MissingColumnError, Record, read_table
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
 # An optional second table, all of whose rows are unlabelled.
@@ -176,9 +175,9 @@ def scan_task(
             if not task.listed_rows and (needs_answers or not task.unlabelled):
                 kind = "labelled rows" if records else "rows"
                 raise LogitbankError(f"{table} has no {kind}. Add one for each question.")
-            if (count := len(task.listed_answers)) > limits.ANSWERS:
+            if (count := len(task.listed_answers)) > MOST_ANSWERS:
                 raise LogitbankError(
-                    f"{table} has {count:,} different answers; the limit is {limits.ANSWERS:,}. "
+                    f"{table} has {count:,} different answers; the limit is {MOST_ANSWERS:,}. "
                     "Answers are classes, not free text."
                 )
         except MissingColumnError as error:

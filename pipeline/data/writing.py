@@ -9,8 +9,8 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import checksums, is_litter, publishing, write_json
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.cells import REQUIRED
-from logitbank.pipeline.data.spreadsheet import guarded
+from logitbank.pipeline.data.tables.cells import REQUIRED
+from logitbank.pipeline.data.tables.formats import guarded
 from logitbank.pipeline.data.task import SOURCE_NOTE, source_note
 
 

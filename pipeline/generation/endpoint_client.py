@@ -12,7 +12,7 @@ from urllib3 import Retry
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Reply
-from logitbank.pipeline.data.images import bare_jpeg, load_image
+from logitbank.pipeline.data.images.stills import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.generation.client import Messages, Refusal, Request
 

@@ -45,7 +45,7 @@ class LocalClient:
     def _look_and_reply(
         self, messages: Messages, request: Request, options: dict[str, Any]
     ) -> Reply:
-        from logitbank.pipeline.vlm.generators import PlainGenerator
+        from logitbank.pipeline.vlm.replies import PlainGenerator
 
         turns = [Turn(message["role"], (message["content"],)) for message in messages]
         if request.image:

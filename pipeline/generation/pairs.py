@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data import limits
-from logitbank.pipeline.data.rows import answer_name, tidy
-from logitbank.pipeline.data.table import sound_records
+from logitbank.pipeline.data.rows import (
+    MOST_ANSWER_CHARACTERS,
+    MOST_QUESTION_CHARACTERS,
+    answer_name,
+    tidy,
+)
+from logitbank.pipeline.data.tables.table import sound_records
 from logitbank.pipeline.generation.client import Messages, Request
 from logitbank.pipeline.generation.replies import usable_text
 
@@ -83,11 +87,11 @@ def candidates(
     for question, answer in pairs.values():
         faults = {
             "not a question": not question.endswith(("?", "\uff1f", "\u061f")),
-            "question too long": len(question) > limits.QUESTION_CHARACTERS,
+            "question too long": len(question) > MOST_QUESTION_CHARACTERS,
             "no answer": not answer_name(answer),
             "answer not on the list": bool(labels) and answer not in labels,
             "answer too long": not labels
-            and (len(answer.split()) > ANSWER_WORDS or len(answer) > limits.ANSWER_CHARACTERS),
+            and (len(answer.split()) > ANSWER_WORDS or len(answer) > MOST_ANSWER_CHARACTERS),
             "two answers to one question": sum(q == question.lower() for q, _ in pairs) > 1,
             "copied from an example": _is_copied(question, answer, text, examples),
         }

@@ -7,19 +7,17 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest
-from logitbank.pipeline.data.cells import image_of, split_of
-from logitbank.pipeline.data.group_columns import group_key
-from logitbank.pipeline.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, open_image
-from logitbank.pipeline.data.likeness import signature_of
-from logitbank.pipeline.data.marks import with_marks
+from logitbank.pipeline.data.images.stills import IMAGE_SUFFIXES, VIDEO_SUFFIXES, open_image
 from logitbank.pipeline.data.rows import Row, tidy
-from logitbank.pipeline.data.sequences import SeriesJudge, find_sequences
-from logitbank.pipeline.data.splits import overlap_within
-from logitbank.pipeline.data.splitting import drawn_split
-from logitbank.pipeline.data.table import sound_records
+from logitbank.pipeline.data.splits.draw import drawn_split
+from logitbank.pipeline.data.splits.groups import group_key, with_marks
+from logitbank.pipeline.data.splits.likeness import signature_of
+from logitbank.pipeline.data.splits.overlap import overlap_within
+from logitbank.pipeline.data.splits.videos import SeriesJudge, find_sequences
+from logitbank.pipeline.data.tables.cells import image_of, split_of
+from logitbank.pipeline.data.tables.table import sound_records
 from logitbank.pipeline.data.text import read_text
-from logitbank.pipeline.generation.narration import Cutting, narrated_frames
-from logitbank.pipeline.generation.transcripts import transcript_of
+from logitbank.pipeline.generation.narration import Cutting, narrated_frames, transcript_of
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import IMAGE_SUFFIXES
+from logitbank.pipeline.data.images.stills import IMAGE_SUFFIXES
 from logitbank.pipeline.data.task import source_note
 
 STEM = attrgetter("stem")

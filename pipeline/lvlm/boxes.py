@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row
 
 # Rows × 4, with NaN where a row has no box.

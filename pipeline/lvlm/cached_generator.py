@@ -17,17 +17,17 @@ from logitbank.pipeline.data.rows import Row, answer_name, as_stored, pieces
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import fill, note_origins
-from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.scoring.fill import fill, note_origins
 from logitbank.pipeline.scoring.jobs import loaded, unload
 from logitbank.pipeline.scoring.passes import TeacherPass
+from logitbank.pipeline.scoring.tower import BankedEmbeddings
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import VERSIONS
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 if TYPE_CHECKING:
-    from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
     from logitbank.pipeline.vlm.model import LoadedVlm
+    from logitbank.pipeline.vlm.replies import PlainGenerator, TrieGenerator
 
 SHORT_TOKENS, LONG_TOKENS = 24, 256
 FRAMES_AT_ONCE = 16
@@ -44,8 +44,8 @@ class Said:
 def generator_for(
     spec: VlmSpec, vlm: "LoadedVlm", embeddings: Mapping[str, Values] | None = None
 ) -> "TrieGenerator | PlainGenerator":
-    from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
-    from logitbank.pipeline.vlm.image_encoder import ImageEncoder
+    from logitbank.pipeline.vlm.images import ImageEncoder
+    from logitbank.pipeline.vlm.replies import PlainGenerator, TrieGenerator
 
     if spec.scorer == "decoder":
         return TrieGenerator(vlm, ImageEncoder(vlm, embeddings))

@@ -7,15 +7,15 @@ import torch
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Turn
-from logitbank.pipeline.data.images import read_image
+from logitbank.pipeline.data.images.stills import read_image
 from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.lvlm.cached_generator import LONG_TOKENS, as_tuned, generator_for
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.model import corners
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder
-from logitbank.pipeline.teachers.encoder import EncoderSpec
-from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
+from logitbank.pipeline.teachers.encoders import EncoderSpec
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
+from logitbank.pipeline.vlm.replies import PlainGenerator, TrieGenerator
 
 
 @dataclass(frozen=True)

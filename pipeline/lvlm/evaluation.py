@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from logitbank.pipeline.data.marking import scores_on
 from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.lvlm.boxes import Boxes, box_scores, boxes_of, has_box, question_only_boxes
 from logitbank.pipeline.lvlm.cached_generator import Said, named_answer
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint

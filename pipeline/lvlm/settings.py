@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from logitbank.pipeline.settings import Count, Dropout, FitSettings, TransformerSettings
-from logitbank.pipeline.vlm.adapter import AdapterShape
+from logitbank.pipeline.vlm.adapters.adapter import AdapterShape
 
 Target = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 

@@ -11,12 +11,12 @@ from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.lvlm.tuning.run import Tuning
 from logitbank.pipeline.lvlm.tuning.trainer import answer_losses, make_tunable
 from logitbank.pipeline.runtime.device import best_device, seconds
-from logitbank.pipeline.runtime.onednn import use_onednn
+from logitbank.pipeline.runtime.kernels import use_onednn
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.decoder import Decoder
-from logitbank.pipeline.vlm.generators import TrieGenerator
-from logitbank.pipeline.vlm.image_encoder import ImageEncoder
+from logitbank.pipeline.vlm.images import ImageEncoder
 from logitbank.pipeline.vlm.model import LoadedVlm
+from logitbank.pipeline.vlm.replies import TrieGenerator
 
 USUAL_REPLY_TOKENS = 3
 Frames = Sequence[Sequence[Row]]

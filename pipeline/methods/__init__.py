@@ -6,23 +6,23 @@ from inspect import getattr_static
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.methods.di_only import ImbalanceOnly
-from logitbank.pipeline.methods.ds_only import DomainShiftOnly
+from logitbank.pipeline.methods.ablations import (
+    DomainShiftOnly,
+    FixedWeights,
+    ImbalanceOnly,
+    NoLlm,
+    UniformLlm,
+)
 from logitbank.pipeline.methods.er import ExperienceReplay
 from logitbank.pipeline.methods.ewc_plus_plus import EwcPlusPlus
-from logitbank.pipeline.methods.fixed_weights import FixedWeights
 from logitbank.pipeline.methods.ft import FineTuning
 from logitbank.pipeline.methods.joint import Joint
 from logitbank.pipeline.methods.lmt import Lmt
 from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
 from logitbank.pipeline.methods.lmt_recall import LmtRecall
-from logitbank.pipeline.methods.lmt_self import LmtSelf
-from logitbank.pipeline.methods.lmt_transfer import LmtTransfer
+from logitbank.pipeline.methods.lmt_transfer import LmtSelf, LmtTransfer, NoTransfer
 from logitbank.pipeline.methods.lwf import LearningWithoutForgetting
-from logitbank.pipeline.methods.no_llm import NoLlm
-from logitbank.pipeline.methods.no_transfer import NoTransfer
 from logitbank.pipeline.methods.online_ewc import OnlineEwc
-from logitbank.pipeline.methods.uniform_llm import UniformLlm
 from logitbank.pipeline.runtime.own_code import load_own_file
 from logitbank.pipeline.training.method import Method
 

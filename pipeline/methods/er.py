@@ -31,7 +31,7 @@ class ExperienceReplay(Method):
     validation_scores = Method.validation_scores
 
     def __init__(self, dataset: StepDataset, state: dict[str, Tensor]) -> None:
-        from logitbank.pipeline.training.method_state import unpack
+        from logitbank.pipeline.training.method import unpack
 
         super().__init__(dataset, state)
         # An image key, a question and an answer for each row of state["patches"].
@@ -53,7 +53,7 @@ class ExperienceReplay(Method):
     def finish(self, student: Student) -> None:
         import torch
 
-        from logitbank.pipeline.training.method_state import pack
+        from logitbank.pipeline.training.method import pack
 
         patches, seen = list(self.state.get("patches", [])), int(self.state.get("seen", 0))
         for n, row in enumerate(self.dataset.rows):

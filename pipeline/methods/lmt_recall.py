@@ -70,8 +70,8 @@ class LmtRecall(OnlineEwc):
         return super().loss(student, batch) + self.dataset.term("rehearsal", rehearsed)
 
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.training.method_state import pack, unpack
-        from logitbank.pipeline.training.task_heads import add_task
+        from logitbank.pipeline.training.method import pack, unpack
+        from logitbank.pipeline.training.recall_heads import add_task
 
         if self.options.strength:
             super().finish(student)
@@ -96,7 +96,7 @@ class LmtRecall(OnlineEwc):
         return {"rows": len(rows), "rare_answer_rows": sum(r.answer not in kept for r in rows)}
 
     def held_questions(self) -> list[str]:
-        from logitbank.pipeline.training.method_state import unpack
+        from logitbank.pipeline.training.method import unpack
 
         return list(unpack(self.state["questions"]))
 

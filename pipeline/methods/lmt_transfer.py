@@ -72,3 +72,17 @@ def _swap_heads(student: Student) -> None:
     if second := getattr(student, SECOND_HEAD, None):
         setattr(student, SECOND_HEAD, student.head)
         student.head = second
+
+
+class LmtSelf(LmtTransfer):
+    """A control: the same rows and loss, with the student as its own teacher."""
+
+    name = "lmt-self"
+    transfer_source = "student"
+
+
+class NoTransfer(LmtTransfer):
+    """A control: the same options and epochs, without transfer rows."""
+
+    name = "no-transfer"
+    transfer_source = None

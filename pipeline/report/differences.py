@@ -1,17 +1,110 @@
-"""The tables of differences between methods, and what their verdicts may claim."""
+"""Paired differences between methods, with intervals over seeds and videos, and their verdicts."""
 
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+from scipy import special
 
 from logitbank.pipeline.methods import LmtPlusPlus
-from logitbank.pipeline.report.intervals import CONFIDENCE, Difference, Sample
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.report.table import Cell, Table
 
+CONFIDENCE = 0.95
+# With fewer, the interval rests on an assumption that they cannot test: that groups vary normally.
+ENOUGH_GROUPS = 5
+Codes = NDArray[np.intp]
 HEADER = ["method", "against", "difference", "from", "to", "verdict"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    mean: float
+    margin: float  # NaN with one seed or one frame, whose luck cannot be measured
+
+    @property
+    def is_clear(self) -> bool:
+        return abs(self.mean) > self.margin
+
+
+class Sample:
+    """Test rows, given as their `task`, `group` and `frame`. A group is one across all tasks."""
+
+    def __init__(self, rows: pd.DataFrame) -> None:
+        self._tasks, names = pd.factorize(rows.task)
+        frames, grouped = pd.factorize(rows.frame)[0], (rows.group != "").to_numpy()
+        groups = np.where(grouped, len(rows) + pd.factorize(rows.group)[0], frames)
+        sizes = [
+            np.unique(groups[self._tasks == n], return_counts=True)[1] for n in range(len(names))
+        ]
+        counts = np.array([len(own) for own in sizes])
+        # By task: its groups, and the number of equal ones that would give as steady a mean.
+        self.groups = dict(zip(names, counts.tolist(), strict=True))
+        self.effective = dict(zip(names, map(_effective, sizes), strict=True))
+        # One group has no spread to measure, so only the choice of its frames is left to chance.
+        self._units = [np.where(counts[self._tasks] > 1, groups, frames), frames]
+
+    @property
+    def small_tasks(self) -> list[str]:
+        """Those with too few groups for a claim about any other."""
+        return [task for task, count in self.effective.items() if round(count) < ENOUGH_GROUPS]
+
+    def difference(self, gains: NDArray[np.float64]) -> Difference:
+        """Of the mean over tasks of accuracy.
+
+        `gains` is rows × seeds: 1 where only the first method is right, and -1 where only the
+        second is. A few groups can agree by luck, so the interval is never narrower than that
+        over frames.
+        """
+        weights = 1 / np.bincount(self._tasks)[self._tasks] / len(self.groups)
+        by_seed = weights @ gains
+        margins = [self._margin(gains.mean(axis=1), by_seed, units) for units in self._units]
+        return Difference(float(by_seed.mean()), float(np.max(margins)))
+
+    def _margin(
+        self, gains: NDArray[np.float64], by_seed: NDArray[np.float64], units: Codes
+    ) -> float:
+        """The variances of seeds and of units add, and their t quantiles are averaged.
+
+        That is Cochran and Cox's rule: Welch's declares too many winners from three seeds.
+        """
+        if len(by_seed) < 2:
+            return math.nan
+        over_seeds = float(by_seed.var(ddof=1)) / len(by_seed)
+        variances, degrees = [over_seeds], [len(by_seed) - 1.0]
+        moves = np.zeros(units.max() + 1)
+        for task in range(len(self.groups)):
+            own = self._tasks == task
+            present, places, sizes = np.unique(units[own], return_inverse=True, return_counts=True)
+            if len(present) < 2:
+                return math.nan
+            move = _jackknife(gains[own], places, sizes) / len(self.groups)
+            # Summed before they are squared, as a unit in several tasks moves them together.
+            moves[present] += move
+            variances.append(float(move @ move))
+            degrees.append(max(1.0, _effective(sizes) - 1))
+        if not sum(variances):
+            return 0.0
+        quantile = np.average(special.stdtrit(degrees, (1 + CONFIDENCE) / 2), weights=variances)
+        return float(quantile * math.sqrt(over_seeds + moves @ moves))
+
+
+def _jackknife(gains: NDArray[np.float64], units: Codes, sizes: Codes) -> NDArray[np.float64]:
+    """How far leaving out each unit moves the mean, scaled so that the squares sum to its variance.
+
+    The usual sandwich estimate is far too small where one unit has most of the rows.
+    """
+    moves = np.bincount(units, gains - gains.mean()) / (len(gains) - sizes)
+    return moves * math.sqrt(1 - 1 / len(sizes))
+
+
+def _effective(sizes: Codes) -> float:
+    """Kish's effective number."""
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
 def differences(results: Results) -> Iterator[Table]:

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from logitbank.pipeline.data.cells import CORNERS
-from logitbank.pipeline.data.images import bare_jpeg, load_image
+from logitbank.pipeline.data.images.stills import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.splits import SplitRecord
+from logitbank.pipeline.data.splits.overlap import SplitRecord
+from logitbank.pipeline.data.tables.cells import CORNERS
 from logitbank.pipeline.lvlm.boxes import boxes_of, iou
 from logitbank.pipeline.lvlm.pictures import PREDICTED, TRUE, with_boxes
 from logitbank.pipeline.report.report import Metrics, Report, separate_metrics, task_metrics

@@ -1,5 +1,6 @@
-"""What a project has measured."""
+"""What a project has measured, and the measures of continual learning that follow from it."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,7 +11,6 @@ from logitbank.pipeline.report.splits import Splits, overlap_notices
 SUMMARY = ["method", "seed", "step", "task", "accuracy", "macro_f1"]
 WEIGHTS = ["method", "seed", "step", "alpha", "beta", "chi", "acc_past", "acc_llm", "imbalance"]
 PREDICTIONS = ["method", "seed", "step", "task", "image", "question", "answer", "prediction"]
-PREDICTIONS += ["row_id", "type", "probability", "answer_probability"]
 BESIDE_PREDICTIONS = ["row", "group", "frame", "floor_is_right"]
 # Each measure's name in a table.
 SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
@@ -22,6 +22,22 @@ VALIDATION = "validation accuracy"
 TEACHER_TESTS = ["role", "name", "task", "accuracy", "macro_f1", "seconds_a_row"]
 SYNTHETIC = "Synthetic demo data: these numbers say nothing about surgery."
 FLOOR = "question only"
+
+
+def continual_measures(matrix: pd.DataFrame) -> dict[str, float]:
+    """From one run's steps × tasks. A cell is empty before its task, or after it was retired."""
+    averages, last = matrix.mean(axis=1), matrix.iloc[-1]
+    earlier = matrix.iloc[:-1]
+    when_learnt = earlier.bfill().iloc[0] if len(earlier) else last * math.nan
+    return {
+        "final": float(averages.iloc[-1]),
+        "incremental": float(averages.mean()),
+        "forgetting": float((earlier.max() - last).mean()),
+        "backward": float((last - when_learnt).mean()),
+    }
+
+
+PREDICTIONS += ["row_id", "type", "probability", "answer_probability"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from logitbank.pipeline.data.splits import SplitRecord
+from logitbank.pipeline.data.splits.overlap import SplitRecord
 from logitbank.pipeline.report.table import Table
 
 # By task. Here a record's overlap also has what the task shares with the others.

@@ -10,7 +10,7 @@ from typing import Any, Self
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from logitbank.pipeline.data.spreadsheet import guarded
+from logitbank.pipeline.data.tables.formats import guarded
 
 MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)")
 

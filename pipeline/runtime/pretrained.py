@@ -12,6 +12,7 @@ import transformers
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.device import best_device, device_name
+from logitbank.pipeline.runtime.kernels import pack_weights
 from logitbank.pipeline.runtime.layer_names import require_patterns_match
 from logitbank.pipeline.runtime.model_folder import (
     ADAPTER_CONFIG,
@@ -19,7 +20,6 @@ from logitbank.pipeline.runtime.model_folder import (
     only_files_read,
     read_settings,
 )
-from logitbank.pipeline.runtime.onednn import pack_weights
 
 # SmolVLM2's own needs num2words, for videos alone. On an image the two do the same.
 PROCESSORS = {"smolvlm": "Idefics3Processor"}

@@ -16,12 +16,12 @@ from logitbank.cache.keys import bytes_digest, digest, key_array, row_key
 from logitbank.cache.selection import LooseCells
 from logitbank.cache.store import Store, write_store
 from logitbank.cache.values import Values
-from logitbank.pipeline.data import cells
 from logitbank.pipeline.data.rows import Row, answer_name
-from logitbank.pipeline.data.table import Record, sound_records
+from logitbank.pipeline.data.tables import cells
+from logitbank.pipeline.data.tables.table import Record, sound_records
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.defaults import ScoreKind
-from logitbank.pipeline.scoring.publishing import teacher_accuracy
+from logitbank.pipeline.scoring.publish import teacher_accuracy
 from logitbank.pipeline.teachers.base import CallSize
 
 # The logit of an answer whose probability is 0.

@@ -8,9 +8,9 @@ from typing import Any, Self
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
+from logitbank.cache.artifact import ENCODER_FOLDER, TEXT_ENCODER_FOLDER, TrainedModel
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
-from logitbank.cache.trained_model import ENCODER_FOLDER, TEXT_ENCODER_FOLDER, TrainedModel
 from logitbank.cache.values import Values
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import STUDENT_KINDS, StudentSettings

@@ -12,8 +12,8 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.questions import question_features
+from logitbank.pipeline.students.swapped_words import swapped_words
 from logitbank.pipeline.students.word_order import ORDER_WIDTH, placed_words
-from logitbank.pipeline.students.wording import swapped_words
 from logitbank.pipeline.students.words import BUCKETS, bucket_of, hashed_words
 
 WORD_WIDTH = 32

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.students.questions import TracedQuestion
-from logitbank.pipeline.students.wording import words_of
+from logitbank.pipeline.students.swapped_words import words_of
 
 BUCKETS = 4096
 PIECES = 16

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.layer_names import may_have_old_names
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name

@@ -15,7 +15,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_processor
 from logitbank.pipeline.runtime.processors import require_edges, show_whole
-from logitbank.pipeline.vlm.prefetcher import Prefetcher
+from logitbank.pipeline.vlm.images import Prefetcher
 
 IMAGES_AT_ONCE, TEXTS_AT_ONCE = 16, 128
 # Of embeddings. Free-text questions × many answers would otherwise fill the memory.

@@ -20,9 +20,9 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, grouped, in_fixed_order, pieces
 from logitbank.pipeline.settings import POOLING, POOLING_TRAINING, FittedSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.students.wording import swapped_words
+from logitbank.pipeline.students.swapped_words import swapped_words
 from logitbank.pipeline.teachers.base import CallSize
-from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import (
     ImageStatesSpec,
@@ -151,7 +151,7 @@ def folds_of(rows: Sequence[Row], count: int) -> dict[str, int]:
 
 class FittedTeacher:
     def __init__(self, spec: FittedSpec) -> None:
-        from logitbank.pipeline.students.loading import load_student
+        from logitbank.pipeline.students.factory import load_student
 
         self._spec, self._states = spec, Features(spec.states)
         self._heads = list(map(load_student, spec.heads))
@@ -160,7 +160,7 @@ class FittedTeacher:
         """Log-probabilities. A head gives no chance to an answer that its rows never had."""
         from scipy.special import softmax
 
-        from logitbank.pipeline.students.loading import logits_of
+        from logitbank.pipeline.students.factory import logits_of
 
         folds = np.array([self._spec.folds.get(row.key, NO_FOLD) for row in rows])
         chances, left_out = np.zeros((len(rows), len(answers)), np.float32), self._spec.left_out

@@ -19,7 +19,7 @@ from logitbank.cache.digests import DigestMemo, FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
-from logitbank.pipeline.data.images import drawn_image, load_image
+from logitbank.pipeline.data.images.stills import drawn_image, load_image
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.runtime.own_code import blaming, load_own_file
 from logitbank.pipeline.teachers.base import CallSize

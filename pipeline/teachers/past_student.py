@@ -49,13 +49,13 @@ class StudentSpec:
 
 class PastStudent:
     def __init__(self, checkpoint: Checkpoint, features: Features) -> None:
-        from logitbank.pipeline.students.loading import load_student
+        from logitbank.pipeline.students.factory import load_student
 
         self._student, self._features = load_student(checkpoint), features
         self._held = checkpoint.held_questions()
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        from logitbank.pipeline.students.loading import logits_of
+        from logitbank.pipeline.students.factory import logits_of
 
         columns = self._student.columns(answers).tolist()
         return logits_of(self._student, rows, self._features, self._held)[:, columns]

@@ -10,13 +10,10 @@ from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
-from logitbank.pipeline.teachers.trie_scorer import TrieScorer
-from logitbank.pipeline.vlm.image_encoder import ImageEncoder
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer, TrieScorer
+from logitbank.pipeline.vlm.images import ImageEmbeddings, ImageEncoder
 from logitbank.pipeline.vlm.t5 import Encoded
 from logitbank.pipeline.vlm.trie import Prompt
-from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
 
 
 class StateReader(Protocol):

@@ -11,7 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.layer_names import may_have_old_names
 from logitbank.pipeline.runtime.model_files import Location, ModelFiles, short_name
@@ -29,8 +29,8 @@ from logitbank.pipeline.runtime.processors import (
 )
 from logitbank.pipeline.teachers.base import CallSize, Teacher, Unmoved
 from logitbank.pipeline.versions import VERSIONS
-from logitbank.pipeline.vlm.adapter import Adapter
-from logitbank.pipeline.vlm.peft_adapter import PeftAdapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.peft_adapter import PeftAdapter
 
 if TYPE_CHECKING:
     from logitbank.pipeline.vlm.model import LoadedVlm
@@ -211,8 +211,8 @@ class VlmSpec:
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         """Refuse a teacher that cannot work, without downloading or loading any weight."""
+        from logitbank.pipeline.vlm.adapters.peft_merge import require_fit
         from logitbank.pipeline.vlm.decoder import Decoder
-        from logitbank.pipeline.vlm.peft_merging import require_fit
 
         self._require_quick_precision()
         vlm = self._outline()
@@ -231,7 +231,7 @@ class VlmSpec:
 
     def unmoved(self) -> Unmoved | None:
         """The cells for which the model gets the same pixels and tokens as before."""
-        from logitbank.pipeline.vlm.peft_merging import was_misread
+        from logitbank.pipeline.vlm.adapters.peft_merge import was_misread
 
         now, before = self._outline(), self._outline(corrected=False)
         if self._had_leading_space or was_misread(now.model, self.peft or self.files):
@@ -279,23 +279,23 @@ class VlmSpec:
         if self.image_tokens:
             vlm.cap_image_tokens(self.image_tokens)
         if self.peft:
-            from logitbank.pipeline.vlm.peft_merging import merge
+            from logitbank.pipeline.vlm.adapters.peft_merge import merge
 
             merge(vlm.model, self.peft)
         if self.precision == "int8":
-            from logitbank.pipeline.runtime.int8 import use_int8
+            from logitbank.pipeline.runtime.kernels import use_int8
 
             use_int8(vlm.model)
         # Only now, as a GPU that holds the model in int8 may not hold it in float32.
         move_to_best_device(vlm.model)
         if self.adapter and self.adapter.tuned:
-            from logitbank.pipeline.vlm.lora import load_adapter
+            from logitbank.pipeline.vlm.adapters.lora import load_adapter
 
             load_adapter(vlm, self.adapter)
         return vlm
 
     def loaded(self) -> "LoadedVlm":
-        from logitbank.pipeline.runtime.onednn import pack_weights, use_onednn
+        from logitbank.pipeline.runtime.kernels import pack_weights, use_onednn
 
         vlm = self.stock()
         # A model that we do not know may read a layer's weight itself, which packing rules out.
@@ -306,10 +306,8 @@ class VlmSpec:
         return vlm
 
     def load(self) -> Teacher:
-        from logitbank.pipeline.teachers.copied_cache_scorer import copied_cache_or_plain
-        from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-        from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
-        from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+        from logitbank.pipeline.teachers.row_scorers import PlainScorer, copied_cache_or_plain
+        from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer
 
         vlm = self.loaded()
         if self.scorer == "instructblip":
@@ -321,7 +319,7 @@ class VlmSpec:
         return PlainScorer(vlm)
 
     def _require_quick_precision(self) -> None:
-        from logitbank.pipeline.runtime.int8 import require_int8
+        from logitbank.pipeline.runtime.kernels import require_int8
 
         if self.precision == "int8":
             require_int8()

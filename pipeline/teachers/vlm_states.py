@@ -69,9 +69,8 @@ class StatesSpec(ABC):
         )
 
     def _reader(self) -> "StateReader":
-        from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-        from logitbank.pipeline.teachers.instructblip_scorer import InstructBlipScorer
         from logitbank.pipeline.teachers.state_readers import DecoderReader, InstructBlipReader
+        from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer
 
         spec = self._asked
         if spec.scorer == "instructblip":

@@ -18,7 +18,7 @@ from logitbank.cache.store import Store
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, in_fixed_order
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.publish import cache_scores
 from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture

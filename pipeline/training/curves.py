@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logitbank.pipeline.data.marking import scores_on
+from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.training.method import Method

@@ -1,4 +1,4 @@
-"""One step's rows and cached teachers, as tensors on the student's device."""
+"""One step's rows, features and cached teachers, as tensors on the student's device."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,24 +9,78 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from logitbank.cache.features import Features
+from logitbank.cache.features import Features, view_files
 from logitbank.cache.matrix import reader
 from logitbank.cache.values import Values
-from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.runtime.device import fits, send
 from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.questions import questions_of, with_features
 from logitbank.pipeline.students.words import QuestionTable
-from logitbank.pipeline.training.frame_sampler import FrameSampler
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
-from logitbank.pipeline.training.patch_table import PatchTable
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer
 
+QUESTIONS_A_FRAME = 4
 TRUE_ANSWERS = "true answers"
 Term = TypeVar("Term")
+
+
+class PatchTable:
+    """A GPU holds them if it can. A CPU reads each batch from the files, which runs can share."""
+
+    def __init__(self, files: Sequence[Features], views: int, device: torch.device) -> None:
+        by_view = [[file, *map(Features, view_files(file.path, views))] for file in files]
+        self._files_of = {key: own for own in by_view for key in own[0].keys}
+        self._keys, self._views, self._device = list(self._files_of), views, device
+        self._places = {key: n for n, key in enumerate(self._keys)}
+        # Every image as it is, and then every image in each view.
+        count, self._held = (1 + views) * len(self._keys), None
+        size = 4 * count * files[0].patches * files[0].width
+        if device.type != "cpu" and fits(size, device):
+            self._held = self._read(torch.arange(count))
+
+    def places(self, image_keys: Sequence[str]) -> Tensor:
+        return torch.tensor([self._places[key] for key in image_keys])
+
+    def at(self, places: Tensor) -> Tensor:
+        if self._held is None:
+            return self._read(places)
+        return self._held.index_select(0, send(places, self._device))
+
+    def in_any_view(self, places: Tensor) -> Tensor:
+        """Each image as it is or in one of its views, all equally likely."""
+        if self._views:
+            places = places + len(self._keys) * torch.randint(1 + self._views, places.shape)
+        return self.at(places)
+
+    def _read(self, places: Tensor) -> Tensor:
+        views, numbers = np.divmod(places.numpy(), len(self._keys))
+        keys = [self._keys[n] for n in numbers]
+        files = [self._files_of[key][view] for key, view in zip(keys, views, strict=True)]
+        if len(set(files)) == 1:
+            return send(files[0].read(keys), self._device)
+        values = [file.read([key]) for file, key in zip(files, keys, strict=True)]
+        return send(np.concatenate(values), self._device)
+
+
+class FrameSampler:
+    def __init__(self, rows: Sequence[Row]) -> None:
+        """The rows of each frame must stand together."""
+        frames = by_frame(rows)
+        self._image_keys = [frame[0].image_key for frame in frames]
+        self._counts = torch.tensor([len(frame) for frame in frames])
+        self._starts = self._counts.cumsum(0) - self._counts
+
+    def draw(self, batch_size: int) -> tuple[list[str], Tensor, Tensor]:
+        """Half as many frames as `batch_size`. Each drawn row's frame among them, and position."""
+        frames = torch.randint(len(self._counts), (max(1, batch_size // 2),))
+        frame_of = torch.arange(len(frames)).repeat_interleave(QUESTIONS_A_FRAME)
+        offsets = torch.randint(2**31, frame_of.shape) % self._counts[frames][frame_of]
+        positions = self._starts[frames][frame_of] + offsets
+        return [self._image_keys[n] for n in frames.tolist()], frame_of, positions
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from logitbank.cache.files import scratch_in
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_features
+from logitbank.pipeline.scoring.publish import cache_features
 from logitbank.pipeline.settings import POOLING, DistillSettings
 from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.method import Method

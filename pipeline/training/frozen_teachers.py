@@ -7,9 +7,9 @@ from pathlib import Path
 from logitbank.cache.bank import Bank
 from logitbank.cache.store import Store
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
-from logitbank.pipeline.scoring.publishing import adopt_rows, cache_scores
+from logitbank.pipeline.scoring.publish import adopt_rows, cache_scores
 from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.fitted_heads import head_runs, ready, state_passes

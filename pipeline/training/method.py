@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.settings import (
@@ -150,13 +154,13 @@ class Method:
         A class that overrides `finish` gets `scores_of_finished_copy` here, unless it also gives
         a quicker way to the same best answers.
         """
-        from logitbank.pipeline.students.loading import logits_of
+        from logitbank.pipeline.students.factory import logits_of
 
         return [logits_of(student, rows, features) for rows, features in self.dataset.validation]
 
     def scores_of_finished_copy(self, student: Student) -> list[Values]:
         """The scores of the student that `finish` would make now. Neither is changed."""
-        from logitbank.pipeline.runtime.tensor_files import detached_copy
+        from logitbank.pipeline.runtime.tensors import detached_copy
 
         try:
             method, student = detached_copy((self, student), shared=self.dataset)
@@ -184,3 +188,11 @@ class Method:
 
 # Those that take `self`, and so take part in training. The class methods only describe a run.
 HOOKS = frozenset(name for name, member in vars(Method).items() if isfunction(member))
+
+
+def pack(value: object) -> Tensor:
+    return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def unpack(tensor: Tensor) -> Any:
+    return json.loads(bytes(tensor.tolist()))

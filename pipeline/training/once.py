@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from logitbank.cache.artifact import TrainedModel
 from logitbank.cache.bank import Bank
 from logitbank.cache.files import publishing, remove
-from logitbank.cache.trained_model import TrainedModel
 
 Model = TypeVar("Model", bound=TrainedModel)
 

@@ -15,11 +15,11 @@ from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.loading import ROWS_AT_ONCE, logits_of
+from logitbank.pipeline.students.factory import ROWS_AT_ONCE, logits_of
 from logitbank.pipeline.students.questions import questions_of
 from logitbank.pipeline.students.task_heads import NAME, TaskHeads
 from logitbank.pipeline.training.dataset import StepDataset
-from logitbank.pipeline.training.task_heads import add_task
+from logitbank.pipeline.training.recall_heads import add_task
 
 
 class RecallValidation:

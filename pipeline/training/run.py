@@ -13,8 +13,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.files import share
 from logitbank.cache.keys import digest, file_digest
 from logitbank.cache.matrix import matrix_digest
-from logitbank.pipeline.runtime.cores import side_by_side
-from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.runtime.workers import Workers, side_by_side
 from logitbank.pipeline.settings import POOLING_KINDS
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.own import OwnStudent

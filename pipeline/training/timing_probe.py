@@ -8,7 +8,7 @@ import torch
 
 from logitbank.cache.keys import question_key
 from logitbank.pipeline.runtime.device import seconds
-from logitbank.pipeline.students.loading import new_student, speed_up
+from logitbank.pipeline.students.factory import new_student, speed_up
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.training.loop import train_step

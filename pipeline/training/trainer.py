@@ -16,17 +16,16 @@ from logitbank.cache.features import Features
 from logitbank.cache.keys import question_key
 from logitbank.pipeline.data.rows import Row, as_stored
 from logitbank.pipeline.runtime.device import seed_for
-from logitbank.pipeline.runtime.tensor_files import save_tensors
+from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import HELD_QUESTIONS, METHOD_STATE, WEIGHTS, Checkpoint
-from logitbank.pipeline.students.loading import load_student, logits_of, speed_up, student_for
+from logitbank.pipeline.students.factory import load_student, logits_of, speed_up, student_for
 from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.training.curves import Curves
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
-from logitbank.pipeline.training.loop import Loop
+from logitbank.pipeline.training.loop import SCHEDULES, Loop
 from logitbank.pipeline.training.method import Method
-from logitbank.pipeline.training.schedules import SCHEDULES
 from logitbank.pipeline.training.targets import Targets
 
 SAMPLE_IMAGES = 256

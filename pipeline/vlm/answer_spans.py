@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.runtime.onednn import packed, product, suits_onednn
+from logitbank.pipeline.runtime.kernels import packed, product, suits_onednn
 from logitbank.pipeline.vlm.trie import Tokens, Trie
 
 # On a CPU, few enough that their logits stay in its cache.

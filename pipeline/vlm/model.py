@@ -1,23 +1,44 @@
-"""A loaded VLM, and its inputs for an image and a question."""
+"""A loaded VLM, its inputs for an image and a question, and where the images lie in them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 import transformers
 from PIL.Image import Image
-from torch import nn
+from torch import Tensor, nn
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.runtime.pretrained import load_config, load_on_cpu, load_outline
 from logitbank.pipeline.runtime.processors import show_whole
-from logitbank.pipeline.vlm.image_positions import ImagePositions
 from logitbank.pipeline.vlm.tokenization import Tokenization
 
 # With fewer, reading the weights takes longer than multiplying by them.
 FEWEST_TOKENS = 1280
 # So that a layer's activations stay in a processor's cache.
 CPU_LAYER_VALUES = 2**21
+
+
+class ImagePositions:
+    def __init__(self) -> None:
+        # For each shape of image: images × height × width, of positions in the flattened batch.
+        self.grids: list[Tensor] = []
+        # Results that several layers of this pass share.
+        self.shared: dict[object, list[Tensor]] = {}
+
+    def set(self, images: Sequence[tuple[int, tuple[int, int]]], device: torch.device) -> None:
+        """`images` has each one's first position, and its height and width in tokens."""
+        firsts: dict[tuple[int, int], list[int]] = {}
+        for first, grid in images:
+            firsts.setdefault(grid, []).append(first)
+        self.grids = [
+            send(np.add.outer(own, np.arange(height * width).reshape(height, width)), device)
+            for (height, width), own in firsts.items()
+        ]
+        self.shared = {}
 
 
 class LoadedVlm:

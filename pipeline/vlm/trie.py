@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
+from logitbank.pipeline.vlm.images import ImageEmbeddings
 
 Tokens = Sequence[int]
 Prompt = Sequence[int | ImageEmbeddings]

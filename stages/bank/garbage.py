@@ -16,11 +16,10 @@ from logitbank.cache.shard import Shard
 from logitbank.cache.store import TOKEN_COUNTS
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import scan_task
-from logitbank.pipeline.scoring.agreement import PROBE_KEY
+from logitbank.pipeline.scoring.fill import PROBE_KEY
 from logitbank.stages.kinds import read_project
 from logitbank.stages.project.layout import PARAMS
-from logitbank.stages.project.stage import BankingStage
-from logitbank.stages.project.usage import Usage
+from logitbank.stages.project.stage import BankingStage, Usage
 
 # An interrupted run has published nothing, so only its age tells whether it will be resumed.
 RECENT_RUN_SECONDS = 7 * 24 * 3600

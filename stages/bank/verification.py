@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from logitbank.cache import replies
-from logitbank.cache.artifact import Artifact
+from logitbank.cache.artifact import ENCODER_FOLDER, TEXT_ENCODER_FOLDER, Artifact, TrainedModel
 from logitbank.cache.bank import FORMAT_VERSION, MARKER, UNFINISHED_VERSION, Bank, is_bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.files import damaged_files, is_litter, read_sealed, require_checksum
 from logitbank.cache.store import Store
-from logitbank.cache.trained_model import ENCODER_FOLDER, TEXT_ENCODER_FOLDER, TrainedModel
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 MODELS: tuple[type[TrainedModel], ...] = (Checkpoint, Adapter, GroundingCheckpoint)
 # The bank's folders of JSON records, and the latest format version of each.

@@ -1,1 +1,1 @@
-"""One file for each command. They import the pipeline late, so that `--help` is quick."""
+"""The commands, by the panels of --help. They import the pipeline late, so that it is quick."""

@@ -8,8 +8,8 @@ from logitbank.stages.options import BankFolder, Yes
 
 if TYPE_CHECKING:
     from logitbank.stages.continual.project import ContinualProject
-    from logitbank.stages.continual.remains import Remains
-    from logitbank.stages.continual.retirement import Retirement
+    from logitbank.stages.continual.retire.remains import Remains
+    from logitbank.stages.continual.retire.retirement import Retirement
     from logitbank.stages.continual.step import Step
 
 
@@ -33,8 +33,8 @@ def retire(
     """Freeze the steps up to a task, and remove what was derived from its training images."""
     from logitbank.cache.bank import Bank
     from logitbank.stages.bank.garbage import rows_of_others
-    from logitbank.stages.continual.retirement import Retirement
-    from logitbank.stages.continual.stopping import needing_old_rows, stopping
+    from logitbank.stages.continual.retire.retirement import Retirement
+    from logitbank.stages.continual.retire.stopped_methods import needing_old_rows, stopping
     from logitbank.stages.kinds import as_continual, read_project
     from logitbank.stages.project.layout import RETIREMENTS
 
@@ -83,7 +83,7 @@ def _step_of(project: "ContinualProject", task: str) -> "Step":
 
 def _put_back(task: str, held_out: bool, yes: bool) -> bool:
     """Restore the task's retirement if Git or DVC has undone it, and say whether it had."""
-    from logitbank.stages.continual import rollback
+    from logitbank.stages.continual.retire import rollback
 
     if not rollback.can_put_back(task):
         return False
@@ -105,8 +105,8 @@ def _announce(retirement: "Retirement") -> None:
     from rich.filesize import decimal
 
     from logitbank.cache.files import size_of
-    from logitbank.pipeline.scoring.choosing import is_store
-    from logitbank.stages.continual.retirement import STUDENTS_REMEMBER
+    from logitbank.pipeline.scoring.teacher_choice import is_store
+    from logitbank.stages.continual.retire.retirement import STUDENTS_REMEMBER
     from logitbank.stages.continual.teachers import teachers_of
 
     step = retirement.step
@@ -126,7 +126,7 @@ def _announce(retirement: "Retirement") -> None:
 
 
 def _check(remains: "Remains") -> None:
-    from logitbank.stages.continual.retirement import now, records, unfinished_retirement
+    from logitbank.stages.continual.retire.retirement import now, records, unfinished_retirement
 
     name, folder = remains.name, remains.step.task_folder
     if remains.begun:

@@ -1,19 +1,32 @@
-"""Running a project's stage. The commands here are stages and nothing else."""
+"""The commands that run a project's stages. Some also take a task by hand."""
 
 import json
+import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from typer import BadParameter, Context
+from typer import BadParameter, Context, Option
 
-from logitbank.stages.options import BankFolder, Scheduler, Step, WorkerCount
+from logitbank.pipeline import defaults
+from logitbank.stages import options
+from logitbank.stages.options import (
+    BankFolder,
+    Scheduler,
+    Step,
+    StepInstead,
+    TaskFolder,
+    WorkerCount,
+)
 
 if TYPE_CHECKING:
+    from logitbank.cache.bank import Bank
     from logitbank.pipeline.runtime.workers import Workers
+    from logitbank.pipeline.scoring.passes import TeacherPass
 
 # What a stage takes from the command line. All its other settings are in params.yaml.
 STAGE_OPTIONS = ("step", "bank", "workers", "scheduler")
+log = logging.getLogger(__name__)
 
 
 def run_stage(context: Context, *also: str) -> None:
@@ -111,3 +124,185 @@ def cache_replies(
 def report(context: Context, bank: BankFolder = None) -> None:
     """Write the tables, metrics, plots and report.html into results/, and print the table."""
     run_stage(context)
+
+
+def prepare(
+    context: Context,
+    task: TaskFolder = None,
+    out: Annotated[Path | None, Option(help="The folder to write.")] = None,
+    step: StepInstead = None,
+    bank: BankFolder = None,
+) -> None:
+    """Read a task, and write each split's rows, the answer counts and the question-only floor."""
+    if step:
+        return run_stage(context)
+    if not (task and out):
+        raise BadParameter("Give TASK and --out, or --step.")
+    from logitbank.cache.files import require_replaceable
+    from logitbank.pipeline.api import read_task
+    from logitbank.pipeline.data.prepared import Prepared
+
+    prepared = Prepared(out)
+    require_replaceable(out, "a prepared task", prepared.rows_file("train").exists())
+    prepared.write(read_task(task))
+
+
+def cache_features(
+    context: Context,
+    task: options.TaskFolder = None,
+    out: Annotated[Path | None, Option(help="The HDF5 file to write.")] = None,
+    encoder: Annotated[str, Option(help="A hub name or a folder.")] = defaults.ENCODER,
+    grid: Annotated[int, Option(min=1, help="Patches along each side.")] = defaults.GRID,
+    size: Annotated[
+        int | None,
+        Option(
+            min=defaults.SMALLEST_SIZE,
+            help="The side, in pixels, that images are resized to.",
+            show_default="the encoder's usual size",
+        ),
+    ] = None,
+    text_encoder: Annotated[
+        str | None, Option(help="Encode the questions too, with this hub name or folder.")
+    ] = None,
+    split: options.SplitName = "all",
+    step: options.StepInstead = None,
+    workers: options.WorkerCount = None,
+    scheduler: options.Scheduler = None,
+    bank: options.BankFolder = None,
+) -> None:
+    """Run a frozen encoder over a task's images, into an HDF5 file."""
+    if step:
+        return run_stage(context)
+    if not (task and out):
+        raise BadParameter("Give TASK and --out, or --step.")
+    from logitbank.cache.bank import Bank
+    from logitbank.cache.features import Features
+    from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.runtime.workers import Workers
+    from logitbank.pipeline.scoring import publish
+    from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec
+
+    require_images(task, "Its features, if any, are in its features.h5.")
+    opened = Bank(bank)
+    rows = read_task(task, opened).split(split)
+    spec, questions = EncoderSpec.find(encoder, grid, opened, size), None
+    with Workers(workers or 1, scheduler) as pool:
+        if text_encoder:
+            Features.require_room(out)
+            publish.adopt_rows(Features, out, rows, opened)
+            text_spec = TextEncoderSpec.find(text_encoder, opened)
+            questions = publish.encode_questions(text_spec, rows, opened, pool)
+        log.info("%s: %s", out, publish.cache_features(spec, rows, out, opened, pool, questions))
+
+
+def cache_llm(
+    context: Context,
+    task: options.TaskFolder = None,
+    model: options.Teacher = None,
+    out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
+    labels: options.Labels = None,
+    split: options.SplitName = "train",
+    prompt: options.Prompt = defaults.PROMPT,
+    precision: options.Precision = "float32",
+    image_tokens: options.ImageTokens = None,
+    fitted: options.Fitted = False,
+    top: options.Top = None,
+    candidates: options.Candidates = "all",
+    step: options.StepInstead = None,
+    workers: options.WorkerCount = None,
+    scheduler: options.Scheduler = None,
+    bank: options.BankFolder = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score every row and answer with a frozen teacher, into a Zarr store."""
+    if step:
+        return run_stage(context, "as_json")
+    if not (task and model and out):
+        raise BadParameter("Give TASK, --model and --out, or --step.")
+    from logitbank.cache.bank import Bank
+    from logitbank.pipeline.runtime.workers import Workers
+    from logitbank.pipeline.training.frozen_teachers import cache_pass
+
+    opened = Bank(bank)
+    wanted = teacher_pass(
+        task, model, labels, split, prompt, precision, opened, fitted, image_tokens, top, candidates
+    )
+    with Workers(workers, scheduler) as pool:
+        hits = cache_pass(wanted, out, opened, pool)
+    log.info("%s", hits)
+    if as_json:
+        print(json.dumps(asdict(hits)))
+
+
+def teacher_pass(
+    task: Path,
+    model: str,
+    labels: Path | None,
+    split: str,
+    prompt: str,
+    precision: str,
+    bank: "Bank",
+    fitted: bool,
+    image_tokens: int | None,
+    top: int | None,
+    candidates: defaults.CandidateChoice,
+) -> "TeacherPass":
+    """What `cache-llm` scores by hand, and so what `plan` estimates."""
+    from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.data.text import read_labels
+    from logitbank.pipeline.scoring.teacher_choice import (
+        find_teacher,
+        for_task,
+        labels_for,
+        require_no_test_rows_met,
+        scoring_pass,
+    )
+    from logitbank.pipeline.settings import FittedSettings, ShortlistSettings
+
+    heads = FittedSettings() if fitted else None
+    spec = find_teacher(model, prompt, precision, bank, fitted=heads, image_tokens=image_tokens)
+    if spec.reads_images:
+        require_images(task, "Its scores, if any, are in its teacher.zarr.")
+    found = read_task(task, bank)
+    require_no_test_rows_met(spec, found.rows, bank)
+    trained = [row for row in found.rows if row.split == "train"]
+    spec = for_task(spec, trained)
+    answers = read_labels(labels, {r.answer for r in found.rows}) if labels else found.answers()
+    wanted = ShortlistSettings(top=top, candidates=candidates)
+    return scoring_pass(spec, found.split(split), labels_for(spec, answers), wanted, trained)
+
+
+def cache_teacher(
+    context: Context,
+    task: options.TaskFolder = None,
+    student: Annotated[Path | None, Option(help="A checkpoint folder.")] = None,
+    code: options.StudentCode = None,
+    features: Annotated[Path | None, Option(help="The task's features file.")] = None,
+    out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
+    split: options.SplitName = "train",
+    step: options.StepInstead = None,
+    bank: options.BankFolder = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a past student's logits on a task into a Zarr store."""
+    if step:
+        return run_stage(context, "as_json")
+    if not (task and student and features and out):
+        raise BadParameter("Give TASK, --student, --features and --out, or --step.")
+    from logitbank.cache.bank import Bank
+    from logitbank.cache.features import Features
+    from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.scoring.passes import TeacherPass
+    from logitbank.pipeline.scoring.publish import cache_scores
+    from logitbank.pipeline.students.checkpoint import Checkpoint
+    from logitbank.pipeline.teachers.past_student import StudentSpec
+
+    opened, spec = (
+        Bank(bank),
+        StudentSpec.on(Checkpoint.with_code(student, code), Features(features)),
+    )
+    rows = read_task(task, opened).split(split)
+    hits = cache_scores(TeacherPass(spec, rows, spec.checkpoint.answers), out, opened)
+    log.info("%s: %s", out, hits)
+    if as_json:
+        print(json.dumps(asdict(hits)))

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from logitbank.stages.continual.cache_features import CacheFeatures
-from logitbank.stages.continual.cache_llm import CacheLlm
-from logitbank.stages.continual.cache_teacher import CacheTeacher
-from logitbank.stages.continual.cache_transfer import CacheTransfer
-from logitbank.stages.continual.evaluate import Evaluate
-from logitbank.stages.continual.prepare import Prepare
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.continual.report import ContinualReporting
+from logitbank.stages.continual.stages.cache_features import CacheFeatures
+from logitbank.stages.continual.stages.cache_llm import CacheLlm
+from logitbank.stages.continual.stages.cache_teacher import CacheTeacher
+from logitbank.stages.continual.stages.cache_transfer import CacheTransfer
+from logitbank.stages.continual.stages.evaluate import Evaluate
+from logitbank.stages.continual.stages.prepare import Prepare
+from logitbank.stages.continual.stages.report import ContinualReporting
+from logitbank.stages.continual.stages.survey import ContinualSurvey
+from logitbank.stages.continual.stages.train_student import TrainStudent
+from logitbank.stages.continual.stages.weights import WeighTeachers
 from logitbank.stages.continual.step import steps_of
-from logitbank.stages.continual.survey import ContinualSurvey
-from logitbank.stages.continual.train_student import TrainStudent
-from logitbank.stages.continual.weights import WeighTeachers
 from logitbank.stages.project.common_stages import DrawDemo
 from logitbank.stages.project.stage import Stage
 

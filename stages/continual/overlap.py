@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from logitbank.pipeline.data.images import twin_key
+from logitbank.pipeline.data.images.stills import twin_key
 from logitbank.pipeline.data.rows import UNLABELLED, Row, in_split
-from logitbank.pipeline.data.splits import SplitRecord, overlap_across
+from logitbank.pipeline.data.splits.overlap import SplitRecord, overlap_across
 from logitbank.pipeline.data.task import Task, declares_overlap, with_signatures
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import Step, steps_of

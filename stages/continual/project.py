@@ -9,12 +9,12 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method, controlled_methods, with_own_methods
-from logitbank.pipeline.scoring.encoders import Encoders
+from logitbank.pipeline.scoring.features import Encoders
 from logitbank.pipeline.settings import StudentSettings, checked, unknown
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
-from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
-from logitbank.stages.continual.frozen import read_frozen, still_known, with_frozen_values
+from logitbank.pipeline.teachers.encoders import TextEncoderSpec
+from logitbank.stages.continual.frozen_settings import read_frozen, still_known, with_frozen_values
 from logitbank.stages.continual.params import ContinualParams, TaskParams
 from logitbank.stages.project.layout import OWN_METHODS, RESULTS, WORK, own_teacher_file
 from logitbank.stages.project.project import Project

@@ -10,8 +10,8 @@ from logitbank.pipeline import defaults
 from logitbank.pipeline.data.task import read_task, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS
-from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.scoring.jobs import has_gpu
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import checked, new_project_settings, unknown
 from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.params import ContinualParams
@@ -19,8 +19,15 @@ from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import own_teacher_file
 from logitbank.stages.project.params import changed
 from logitbank.stages.project.pins import with_commit
-from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS, demo
-from logitbank.stages.project.scaffold import DEMO_TASKS, empty_sections, model_entry, task_entry
+from logitbank.stages.project.scaffold import (
+    DEMO_TASKS,
+    LVLM_PRESETS,
+    PRESETS,
+    demo,
+    empty_sections,
+    model_entry,
+    task_entry,
+)
 
 # Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
 INSTRUCTBLIP_GPU_BYTES = 20 * 2**30

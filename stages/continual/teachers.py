@@ -1,7 +1,7 @@
-"""A step's frozen teachers: what params.yaml says of each, and where its stores are."""
+"""A step's frozen teachers: what params.yaml says of each, and where its scores lie."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
@@ -9,7 +9,8 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.runtime.model_files import short_name
-from logitbank.pipeline.scoring.choosing import (
+from logitbank.pipeline.scoring.passes import TeacherPass
+from logitbank.pipeline.scoring.teacher_choice import (
     adapter_of,
     for_task,
     is_own_file,
@@ -17,7 +18,6 @@ from logitbank.pipeline.scoring.choosing import (
     spelled_for,
     step_passes,
 )
-from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.settings import (
     DistillSettings,
     FittedSettings,
@@ -29,8 +29,24 @@ from logitbank.pipeline.teachers.fitted import FITTED, fitted_name
 from logitbank.pipeline.teachers.vlm import prompt_for
 from logitbank.pipeline.training.targets import CachedTeacher
 from logitbank.pipeline.training.transfer import transfer_reading
-from logitbank.stages.continual.step import Step
-from logitbank.stages.continual.tuned import require_fair
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
+from logitbank.stages.continual.step import Step, steps_of
+
+
+def require_fair(adapter: Adapter, step: Step) -> None:
+    steps = [other.foreseen for other in steps_of(step.project)]
+    rows = {other.number: other.rows_with_unlabelled(other.splits) for other in steps}
+    so_far = [row for n in range(1, step.number + 1) for row in rows[n] if row.split == "train"]
+    for other in steps:
+        own, name = rows[other.number], other.task.name
+        tested = [row for row in own if row.split == "test"]
+        # Retired training rows may have shared these images, and can no longer say so.
+        shared = [replace(row, question="") for row in tested if other.task.retired]
+        adapter.require_unseen(tested, so_far + shared, f"test rows of {name}")
+        if other.number > step.number:
+            adapter.require_unseen(own, so_far, f"rows of the later task {name}")
+    if adapter.tuned_on(step.rows("train")):
+        adapter.require_unseen(step.rows("val"), so_far, f"validation rows of {step.task.name}")
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,11 @@ from functools import cache
 
 from logitbank.cache.files import keep_only
 from logitbank.pipeline.data.rows import by_frame
-from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
+from logitbank.pipeline.scoring.tower import BankedEmbeddings
 from logitbank.stages.lvlm.project import ADAPTERS, BANKED, CONVERSATIONS, REPLIES, LvlmStage
 from logitbank.stages.project.pins import as_last_used
-from logitbank.stages.project.stage import BankingStage
-from logitbank.stages.project.usage import Usage
+from logitbank.stages.project.stage import BankingStage, Usage
 
 
 class CacheReplies(LvlmStage, BankingStage):

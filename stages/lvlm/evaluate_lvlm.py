@@ -5,15 +5,15 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from logitbank.cache.files import write_versioned
-from logitbank.pipeline.data.splits import SplitRecord, overlap_across
+from logitbank.pipeline.data.splits.overlap import SplitRecord, overlap_across
 from logitbank.pipeline.generation.client import Client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
-from logitbank.pipeline.lvlm.conversations.judging import judge_label, judge_scores
+from logitbank.pipeline.lvlm.conversations.judge import judge_label, judge_scores
 from logitbank.pipeline.lvlm.evaluation import floor_scores, grounding_scores, reply_scores
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.runtime.model_files import short_name
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.lvlm.project import (
     ADAPTERS,
     BANKED,

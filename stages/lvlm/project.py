@@ -16,14 +16,14 @@ from logitbank.pipeline.generation.client import Client
 from logitbank.pipeline.generation.replies import find_client
 from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, CachedGenerator
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
-from logitbank.pipeline.lvlm.conversations.judging import to_judge
+from logitbank.pipeline.lvlm.conversations.judge import to_judge
 from logitbank.pipeline.lvlm.grounding.checkpoint import BASELINES, WITH_REPLIES
 from logitbank.pipeline.lvlm.grounding.run import find_vit
 from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.lvlm.params import ClientParams, LvlmParams
 from logitbank.stages.project.layout import WORK
 from logitbank.stages.project.project import Project

@@ -18,7 +18,7 @@ from logitbank.stages.lvlm.project import LvlmProject, as_outside
 from logitbank.stages.project import scaffold
 from logitbank.stages.project.params import changed
 from logitbank.stages.project.pins import with_commit
-from logitbank.stages.project.presets import LVLM_PRESETS
+from logitbank.stages.project.scaffold import LVLM_PRESETS
 
 
 def new_project(

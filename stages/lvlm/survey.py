@@ -6,8 +6,7 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json, write_json
-from logitbank.pipeline.data.checking import findings
-from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.check import findings, require_no_leaks
 from logitbank.pipeline.data.problems import Problem
 from logitbank.pipeline.data.task import require_images, scan_task
 from logitbank.pipeline.lvlm.boxes import boxes_of

@@ -9,11 +9,10 @@ from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.grounding.run import Grounding, training_order
-from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.stages.lvlm.project import ADAPTERS, GROUNDING, NO_REPLIES, REPLIES, LvlmStage
-from logitbank.stages.project.stage import BankingStage
-from logitbank.stages.project.usage import Usage, models_in
+from logitbank.stages.project.stage import BankingStage, Usage, models_in
 
 
 class TrainGrounding(LvlmStage, BankingStage):

@@ -9,12 +9,11 @@ from logitbank.cache.files import keep_only
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.lvlm.tuning.run import Tuning, require_tunable, tune_all, tuning_record
-from logitbank.pipeline.scoring.estimating import Estimate, Planner
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.lvlm.project import ADAPTERS, CONVERSATIONS, LvlmStage
 from logitbank.stages.project.pins import as_last_used
-from logitbank.stages.project.stage import BankingStage
-from logitbank.stages.project.usage import Usage, models_in
+from logitbank.stages.project.stage import BankingStage, Usage, models_in
 
 
 class TuneLvlm(LvlmStage, BankingStage):

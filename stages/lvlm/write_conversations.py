@@ -4,7 +4,7 @@ import logging
 
 from logitbank.cache.files import keep_only, write_bytes
 from logitbank.pipeline.lvlm.conversations.files import as_json
-from logitbank.pipeline.lvlm.conversations.writing import write_about
+from logitbank.pipeline.lvlm.conversations.writer import write_about
 from logitbank.stages.lvlm.project import BANKED, CONVERSATIONS, LvlmStage
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.problems import Problem
-from logitbank.pipeline.scoring.choosing import peft_base
-from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
+from logitbank.pipeline.scoring.teacher_choice import peft_base
+from logitbank.stages.project.dvc import require_no_links
 from logitbank.stages.project.dvc_yaml import require_current_graph, users_outputs_in_git
 from logitbank.stages.project.git import write_ignore_file
 from logitbank.stages.project.layout import DEMO, INPUTS, RESULTS
-from logitbank.stages.project.links import require_no_links
 from logitbank.stages.project.pins import pin
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.stage import IN_GIT, PERSIST, BankingStage, Stage
@@ -140,7 +140,7 @@ class Reporting(ProjectStage):
 
     def require_one_experiment(self) -> None:
         """Refuse if any file in results/ is from another experiment than the present one."""
-        from logitbank.stages.project.dvc_cache import altered_outputs
+        from logitbank.stages.project.dvc import altered_outputs
 
         if altered := altered_outputs(self.name):
             raise LogitbankError(

@@ -44,7 +44,7 @@ def users_outputs_in_git(root: Path) -> Iterator[str]:
 
     DVC fills in each `${…}`, as a wildcard in its place would let in any file.
     """
-    from logitbank.stages.project.dvc_cache import users_uncached_outputs
+    from logitbank.stages.project.dvc import users_uncached_outputs
 
     document = load_yaml(root / GRAPH) if (root / GRAPH).exists() else {}
     paths = [Path(path) for path in document.get("metrics", ())]

@@ -10,8 +10,8 @@ from typing import Any, Generic, Self, TypeVar
 from logitbank.cache.bank import Bank, default_bank, project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.choosing import find_teacher
-from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project.params import ProjectParams
 from logitbank.stages.project.pins import pinned

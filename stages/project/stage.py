@@ -1,21 +1,74 @@
-"""The record of a stage. dvc.yaml, `survey`, `plan`, `gc` and freezing all go by these."""
+"""The record of a stage, by which dvc.yaml, `survey`, `plan`, `gc` and freezing go."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
-from logitbank.pipeline.scoring.estimating import Estimate, Planner
+from logitbank.cache.artifact import TrainedModel
+from logitbank.cache.bank import Bank
+from logitbank.cache.errors import DamageError
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.task import scan_task
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import HitCounts
+from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.teachers.vlm_states import StatesSpec
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.stages.project.layout import INPUTS
-from logitbank.stages.project.usage import Usage
 
+Model = TypeVar("Model", bound=TrainedModel)
 # Marks for DVC on a stage's outputs. With this one they are in Git, and not in DVC's cache.
 IN_GIT = {"cache": False}
 # The stage itself banks what the old output holds, and then replaces it. Left to DVC, a store
 # that came by `dvc pull` would be deleted first, and a failed stage would leave nothing.
 PERSIST = {"persist": True}
+
+
+@dataclass
+class Usage:
+    """These teachers' cells on these rows, and all that is under a key in `whole`."""
+
+    bank: Bank
+    teachers: set[str] = field(default_factory=set)
+    rows: set[str] = field(default_factory=set)
+    whole: set[str] = field(default_factory=set)  # runs, and teachers whose rows cannot be told
+    lacks_rows: bool = False  # a task has rows that could not be read
+
+    def add_rows(self, rows: Iterable[Row]) -> None:
+        self.rows.update(key for row in rows for key in row.bank_keys)
+
+    def add_task(self, folder: Path) -> None:
+        task = scan_task(folder, self.bank)
+        self.add_rows(task.with_unlabelled)
+        self.lacks_rows |= bool(task.problems)
+
+    def add_teacher(self, spec: TeacherSpec) -> None:
+        self.teachers.add(digest(spec.recipe))
+        if isinstance(spec, StatesSpec):
+            self.add_teacher(spec.vlm)
+        if isinstance(spec, VlmSpec):
+            self.teachers.update(spec.vision_fingerprints)
+            if spec.adapter:
+                self.whole.add(spec.adapter.run)
+                self.rows.update(spec.adapter.trained_images)
+
+    def has_met(self, model: TrainedModel) -> bool:
+        """Whether it may have been trained on the rows so far."""
+        return self.lacks_rows or not self.rows.isdisjoint(model.trained_images)
+
+    def banked(self, kind: type[Model]) -> Iterator[Model]:
+        return models_in(kind, self.bank.kept("runs"))
+
+
+def models_in(kind: type[Model], folders: Iterable[Path]) -> Iterator[Model]:
+    for folder in filter(kind.is_at, sorted(folders)):
+        with suppress(DamageError):
+            yield kind(folder)
 
 
 class Stage(ABC):

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 from helpers import DAMAGE, REPOSITORY, contents, files_in, flip_bit
 
+from logitbank.cache.artifact import TrainedModel
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import LABELS, Features
 from logitbank.cache.store import Store
-from logitbank.cache.trained_model import TrainedModel
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.vlm.adapter import BASE, Adapter
+from logitbank.pipeline.vlm.adapters.adapter import BASE, Adapter
 
 FIXTURES = REPOSITORY / "tests/fixtures/v1"
 PLACES = {

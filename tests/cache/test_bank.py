@@ -28,9 +28,9 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
-from logitbank.pipeline.scoring import shard_writer
+from logitbank.pipeline.scoring import jobs
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.publish import cache_scores
 from logitbank.stages.bank.verification import problems
 
 ROWS, LABELS, OUT = made_up_rows(range(6)), ["a", "b", "c"], Path("out.zarr")
@@ -40,7 +40,7 @@ from helpers import *
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.scoring import agreement, publishing, shard_writer
 from logitbank.pipeline.scoring.passes import TeacherPass
-shard_writer.SAVE_EVERY_SECONDS = 0
+jobs.SAVE_EVERY_SECONDS = 0
 agreement.Agreement.require = lambda *_: None
 teacher = KnownTeacher(Path("teacher.log"), seconds=0.05)
 rows = made_up_rows(range(int(sys.argv[1]), int(sys.argv[2])))
@@ -51,7 +51,7 @@ publishing.cache_scores(wanted, Path(sys.argv[3]), Bank("bank"))
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch, teacher):
-    monkeypatch.setattr(shard_writer, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(jobs, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(store_module, "CHUNK_CELLS", 12)
 
 
@@ -108,7 +108,7 @@ def test_one_bank_always_publishes_the_same_bytes(teacher, bank):
 
 
 def test_ctrl_c_keeps_finished_cells_and_the_old_store(teacher, bank, monkeypatch):
-    monkeypatch.setattr(shard_writer, "SAVE_EVERY_SECONDS", 3600)
+    monkeypatch.setattr(jobs, "SAVE_EVERY_SECONDS", 3600)
     cache(teacher, bank, ROWS[:2])
     old = contents(OUT)
     with pytest.raises(KeyboardInterrupt):

@@ -12,8 +12,8 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.scoring.publishing import cache_features
-from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.scoring.publish import cache_features
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 
 OUT = Path("features.h5")
 

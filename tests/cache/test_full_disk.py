@@ -9,7 +9,7 @@ import torch
 from projects import run, shell
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.tensor_files import save_tensors
+from logitbank.pipeline.runtime.tensors import save_tensors
 
 WITH_LITTLE_ROOM = """
 import resource, sys

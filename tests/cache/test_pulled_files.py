@@ -11,7 +11,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest, file_digest
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.publish import cache_scores
 
 ROWS, OUT = made_up_rows(range(4)), Path("out.zarr")
 STUDENT = Path("work/step-1/models/ft/seed-0")

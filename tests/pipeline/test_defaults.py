@@ -8,8 +8,8 @@ import pytest
 from logitbank.pipeline import defaults, settings
 from logitbank.pipeline.bench import models, suite
 from logitbank.pipeline.importers import READERS
-from logitbank.pipeline.lvlm.conversations import writing
-from logitbank.pipeline.students import loading
+from logitbank.pipeline.lvlm.conversations import writer
+from logitbank.pipeline.students import factory
 from logitbank.pipeline.teachers.vlm import TOLERANCES
 
 TABLES = {
@@ -18,9 +18,9 @@ TABLES = {
     "sizes of the tower": (defaults.BenchmarkSize, models.VISION),
     "sizes of the Q-Former": (defaults.BenchmarkSize, models.QFORMER),
     "sizes of T5": (defaults.BenchmarkSize, models.T5),
-    "conversations": (defaults.ConversationKind, writing.KINDS),
+    "conversations": (defaults.ConversationKind, writer.KINDS),
     "precisions": (defaults.Precision, TOLERANCES),
-    "students": (settings.StudentKind, loading.KINDS),
+    "students": (settings.StudentKind, factory.KINDS),
 }
 
 

@@ -6,10 +6,15 @@ from pathlib import Path
 import pytest
 import sklearn.metrics
 
-from logitbank.pipeline.data.floor import Floor
-from logitbank.pipeline.data.marking import marked
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.metrics import accuracy, balanced_accuracy, macro_f1, token_f1
+from logitbank.pipeline.data.scores import (
+    Floor,
+    accuracy,
+    balanced_accuracy,
+    macro_f1,
+    marked,
+    token_f1,
+)
 
 
 def test_metrics_by_hand():

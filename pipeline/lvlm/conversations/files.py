@@ -10,8 +10,6 @@ from typing import Any
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_bytes
-from logitbank.pipeline.data import cells
-from logitbank.pipeline.data.chat_records import LLAVA_MARK, Shown, turns_of
 from logitbank.pipeline.data.conversations import (
     ASSISTANT,
     SYSTEM,
@@ -21,6 +19,8 @@ from logitbank.pipeline.data.conversations import (
     images_in,
 )
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.tables import cells
+from logitbank.pipeline.data.tables.chat_records import LLAVA_MARK, Shown, turns_of
 from logitbank.pipeline.data.task import ImageKeys
 from logitbank.pipeline.data.text import json_values
 

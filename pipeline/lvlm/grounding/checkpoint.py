@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import get_args
 
+from logitbank.cache.artifact import ENCODER_FOLDER
 from logitbank.cache.files import publishing
-from logitbank.cache.trained_model import ENCODER_FOLDER
 from logitbank.pipeline.defaults import BaselineDesign, ReplyDesign
 from logitbank.pipeline.lvlm.settings import GroundingSettings
-from logitbank.pipeline.teachers.encoder import EncoderSpec, include_encoder
-from logitbank.pipeline.vlm.adapter import Adapter, LvlmModel
+from logitbank.pipeline.teachers.encoders import EncoderSpec, include_encoder
+from logitbank.pipeline.vlm.adapters.adapter import Adapter, LvlmModel
 
 WEIGHTS, ADAPTER_FOLDER = "grounding.safetensors", "adapter"
 WITH_REPLIES, BASELINES = get_args(ReplyDesign), get_args(BaselineDesign)

@@ -9,9 +9,9 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.lvlm.boxes import Boxes, boxes_of
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
-from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 
 
 @dataclass(frozen=True)

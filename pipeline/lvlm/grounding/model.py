@@ -1,4 +1,4 @@
-"""The grounding model: an answer and a box, from patches, a question and the VLM's reply."""
+"""The projection and the token interaction (TIT) that align a reply with the grounding model."""
 
 import math
 from collections.abc import Sequence
@@ -7,18 +7,86 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, layer_norm, pad
+from torch.nn.functional import cross_entropy, gelu, layer_norm, pad
 
 from logitbank.pipeline.lvlm.boxes import giou
-from logitbank.pipeline.lvlm.grounding.alignment import Alignment
-from logitbank.pipeline.lvlm.grounding.fusion import CoAttention, GatedFusion
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.students.wording import words_of
+from logitbank.pipeline.students.swapped_words import words_of
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
+KERNELS = (3, 5)
+PROJECTED_SHARE = 0.1
 WORD_POSITIONS = 64
 REPLY_WORDS = 25
+
+
+class Alignment(nn.Module):
+    """A residual projection, and then focal modulation along the reply's tokens."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(width, width)
+        self.split = nn.Linear(width, 2 * width + len(KERNELS) + 1)
+        self.levels = nn.ModuleList(
+            nn.Conv1d(width, width, size, padding="same", groups=width, bias=False)
+            for size in KERNELS
+        )
+        self.modulate = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, present: Tensor) -> Tensor:
+        """Rows × tokens × width. Tokens that are not `present` have no effect on those that are."""
+        width, present = tokens.shape[-1], present[..., None]
+        tokens = tokens + PROJECTED_SHARE * self.project(tokens)
+        query, context, gates = self.split(tokens).split([width, width, len(KERNELS) + 1], dim=-1)
+        contexts = []
+        for level in self.levels:
+            context = gelu(level((context * present).mT).mT)
+            contexts.append(context)
+        count = present.sum(1, keepdim=True).clamp(min=1)
+        contexts.append(gelu((context * present).sum(1, keepdim=True) / count))
+        gathered = sum(gates[..., n, None] * context for n, context in enumerate(contexts))
+        return self.out(query * self.modulate(gathered))
+
+
+class CoAttention(nn.Module):
+    """The text attends to itself. The patches attend to themselves, and then to the final text."""
+
+    def __init__(self, settings: GroundingSettings) -> None:
+        super().__init__()
+        sizes = settings.width, settings.heads, settings.width, settings.dropout
+        depth = range(settings.coattention_layers)
+        self.text = nn.ModuleList(
+            nn.TransformerEncoderLayer(*sizes, batch_first=True) for _ in depth
+        )
+        self.guided = nn.ModuleList(
+            nn.TransformerDecoderLayer(*sizes, batch_first=True) for _ in depth
+        )
+
+    def forward(self, text: Tensor, present: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
+        for layer in self.text:
+            text = layer(text, src_key_padding_mask=~present)
+        for layer in self.guided:
+            patches = layer(patches, text, memory_key_padding_mask=~present)
+        return text, patches
+
+
+class GatedFusion(nn.Module):
+    """`flat` takes each stream as one long vector, with one gate a row, as in the paper."""
+
+    def __init__(self, tokens: int, width: int, flat: bool) -> None:
+        super().__init__()
+        self.size = tokens * width if flat else width
+        self.text, self.patches = (nn.Linear(self.size, self.size, bias=False) for _ in range(2))
+        self.gate = nn.Linear(2 * self.size, 1, bias=False)
+
+    def forward(self, text: Tensor, patches: Tensor) -> Tensor:
+        """Both are rows × tokens × width, and so is the result."""
+        said = self.text(text.reshape(len(text), -1, self.size)).tanh()
+        seen = self.patches(patches.reshape(len(text), -1, self.size)).tanh()
+        gate = self.gate(torch.cat([said, seen], dim=-1)).sigmoid()
+        return (gate * said + (1 - gate) * seen).view_as(patches)
 
 
 def new_vit(settings: GroundingSettings, config: dict[str, Any] | None) -> Any:

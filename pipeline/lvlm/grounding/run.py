@@ -12,12 +12,12 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.lvlm.fitting import Fit
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.examples import Examples
+from logitbank.pipeline.lvlm.optimiser import Fit
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.runtime.model_files import ModelFiles
-from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.training.once import TrainedOnce
 from logitbank.pipeline.versions import training_code
 

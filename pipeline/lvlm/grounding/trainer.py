@@ -12,16 +12,16 @@ from torch import Tensor
 
 from logitbank.pipeline.data.rows import pieces
 from logitbank.pipeline.lvlm.boxes import Boxes
-from logitbank.pipeline.lvlm.fitting import Fit
 from logitbank.pipeline.lvlm.grounding.checkpoint import WEIGHTS, GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.grounding.model import Grounder, corners, grounding_loss, new_vit
+from logitbank.pipeline.lvlm.optimiser import Fit
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.runtime.device import best_device, seed_for, send, within_memory
+from logitbank.pipeline.runtime.kernels import use_onednn
 from logitbank.pipeline.runtime.model_files import ModelFiles
-from logitbank.pipeline.runtime.onednn import use_onednn
 from logitbank.pipeline.runtime.pretrained import load_model
-from logitbank.pipeline.runtime.tensor_files import save_tensors
+from logitbank.pipeline.runtime.tensors import save_tensors
 
 ROWS_AT_ONCE = 128
 

@@ -19,18 +19,18 @@ from logitbank.pipeline.data.conversations import (
     images_in,
     subject_of,
 )
-from logitbank.pipeline.data.likeness import repeats
 from logitbank.pipeline.data.rows import SPLITS, Row
-from logitbank.pipeline.lvlm.fitting import Fit
+from logitbank.pipeline.data.splits.likeness import repeats
+from logitbank.pipeline.lvlm.optimiser import Fit
 from logitbank.pipeline.lvlm.settings import AdamWSettings, TuningSettings
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.filling import note_origins
-from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.scoring.fill import note_origins
 from logitbank.pipeline.scoring.jobs import unload
+from logitbank.pipeline.scoring.tower import BankedEmbeddings
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training.once import TrainedOnce
 from logitbank.pipeline.versions import training_code
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 log = logging.getLogger(__name__)
 

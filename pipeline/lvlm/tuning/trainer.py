@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from logitbank.pipeline.data.conversations import Exchange, images_in
-from logitbank.pipeline.lvlm.fitting import Fit
+from logitbank.pipeline.lvlm.optimiser import Fit
 from logitbank.pipeline.runtime.device import seed_for, within_memory
-from logitbank.pipeline.runtime.onednn import use_onednn
-from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.runtime.kernels import use_onednn
+from logitbank.pipeline.scoring.tower import BankedEmbeddings
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.vlm.adapter import AdapterShape
+from logitbank.pipeline.vlm.adapters.adapter import AdapterShape
+from logitbank.pipeline.vlm.adapters.lora import add_adapter, save_adapter
 from logitbank.pipeline.vlm.answer_spans import AnswerSpans
 from logitbank.pipeline.vlm.decoder import Decoder
-from logitbank.pipeline.vlm.decoding import Decoding
-from logitbank.pipeline.vlm.image_encoder import ImageEncoder
-from logitbank.pipeline.vlm.lora import add_adapter, save_adapter
+from logitbank.pipeline.vlm.images import ImageEncoder
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.trie import tree_size, within_budget
+from logitbank.pipeline.vlm.trie_pass import Decoding
 
 # The gradient needs every activation of a pass, so a larger batch is summed over several.
 TOKENS_AT_ONCE = 768

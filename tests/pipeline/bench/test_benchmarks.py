@@ -16,7 +16,7 @@ from logitbank.pipeline.bench.scorers import race
 from logitbank.pipeline.bench.timing import Products
 from logitbank.pipeline.bench.workload import made_up_answers
 from logitbank.pipeline.report import lvlm as lvlm
-from logitbank.pipeline.runtime.onednn import use_onednn
+from logitbank.pipeline.runtime.kernels import use_onednn
 
 
 @pytest.mark.slow

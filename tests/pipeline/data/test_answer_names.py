@@ -22,11 +22,11 @@ from logitbank.pipeline.api import WithLogits, cache_llm, read_task
 from logitbank.pipeline.data import rows as rows_module
 from logitbank.pipeline.data.prepared import _parsed_rows
 from logitbank.pipeline.data.rows import answer_name
-from logitbank.pipeline.scoring.imported import write_scores
+from logitbank.pipeline.scoring.features import write_scores
 from logitbank.pipeline.settings import DistillSettings
-from logitbank.pipeline.students.loading import load_student, logits_of
+from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.training.targets import CachedTeacher
-from logitbank.stages.continual.gathering import gather_results
+from logitbank.stages.continual.results import gather_results
 from logitbank.stages.kinds import open_continual
 
 

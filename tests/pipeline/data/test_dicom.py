@@ -9,7 +9,7 @@ from helpers import holding, write_csv
 from projects import run
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import read_image
+from logitbank.pipeline.data.images.stills import read_image
 from logitbank.pipeline.data.task import read_task
 
 PATIENT = "Made^Up"

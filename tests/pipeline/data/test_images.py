@@ -15,12 +15,12 @@ from PIL import Image, TiffImagePlugin
 from logitbank.cache import digests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest, row_key
-from logitbank.pipeline.data import images
-from logitbank.pipeline.data.images import load_image, read_image
+from logitbank.pipeline.data.images import stills
+from logitbank.pipeline.data.images.stills import load_image, read_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import ImageKeys, read_task
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
-from logitbank.pipeline.vlm.adapter import LvlmModel
+from logitbank.pipeline.vlm.adapters.adapter import LvlmModel
 
 FILE = Path("image")
 SCENE = np.random.default_rng(0).integers(0, 256, (5, 7, 3))
@@ -268,7 +268,7 @@ def test_a_remembered_file_gets_its_new_key_and_is_decoded_once(remembered, bank
     with pytest.raises(LogitbankError, match="Run again"):
         load_image(Row(row.folder, row.image, old_key, ""))
 
-    monkeypatch.setattr(images, "_decode", lambda _: pytest.fail("decoded again"))
+    monkeypatch.setattr(stills, "_decode", lambda _: pytest.fail("decoded again"))
     assert read_task(".", bank).rows == [row]
     turns = [{"from": "human", "value": "What?"}, {"from": "gpt", "value": "Bone."}]
     Path("talks.json").write_text(json.dumps([{"image": row.image, "conversations": turns}]))

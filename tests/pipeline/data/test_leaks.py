@@ -12,12 +12,12 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data import likeness
-from logitbank.pipeline.data.leaks import find_leaks, require_no_leaks
-from logitbank.pipeline.data.likeness import repeats, signature_of
+from logitbank.pipeline.data.check import find_leaks, require_no_leaks
 from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.data.splits import likeness
+from logitbank.pipeline.data.splits.likeness import repeats, signature_of
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
-from logitbank.pipeline.importers.dividing import lines_of, with_validation
+from logitbank.pipeline.importers.split_task import lines_of, with_validation
 
 NAMES = ["VID74", "vid74", "VID74.mp4", "VID074", "video74", "74", "Video_0074.MTS", "vid 74"]
 COLUMNS = ["group", "video", "Video ID", "patient_id", "case", "path", None]

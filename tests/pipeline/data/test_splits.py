@@ -14,10 +14,10 @@ from projects import run
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.group_columns import group_key
-from logitbank.pipeline.data.leaks import require_no_leaks
-from logitbank.pipeline.data.splits import overlap_across
-from logitbank.pipeline.data.splitting import drawn_split
+from logitbank.pipeline.data.check import require_no_leaks
+from logitbank.pipeline.data.splits.draw import drawn_split
+from logitbank.pipeline.data.splits.groups import group_key
+from logitbank.pipeline.data.splits.overlap import overlap_across
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.pipeline.generation.narration import Cutting
 from logitbank.pipeline.generation.passages import gather
@@ -447,7 +447,7 @@ def test_a_video_in_two_split_folders_is_one_unless_its_frames_are_numbered_twic
 def test_reading_again_compares_no_images(monkeypatch):
     table(film("{letter}/{frame}.png", 5, 8))
     first = read_task(".", Bank(Path("bank")))
-    monkeypatch.setattr("logitbank.pipeline.data.sequences.open_image", None)
+    monkeypatch.setattr("logitbank.pipeline.data.splits.videos.open_image", None)
     assert groups(read_task(".", Bank(Path("bank")))) == groups(first) and all(groups(first))
 
 

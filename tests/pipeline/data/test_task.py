@@ -12,7 +12,7 @@ from helpers import REPOSITORY, noise_image, write_csv
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import load_image, open_image
+from logitbank.pipeline.data.images.stills import load_image, open_image
 from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import read_task, scan_task

@@ -20,7 +20,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
 from logitbank.cache.keys import digest
 from logitbank.pipeline import api
-from logitbank.pipeline.data.leaks import require_no_leaks
+from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.task import OVERLAP_NOTE, origin, origin_of, read_task
 

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.video import frames_at, sampled_frames
-from logitbank.pipeline.importers.frames import source_files
+from logitbank.pipeline.data.images.video import frames_at, sampled_frames
+from logitbank.pipeline.importers.unlabelled import source_files
 
 # Red, green, blue and grey quarters, by which each turn and each mirror is told from the others.
 QUARTERS = np.array([[[200, 40, 40], [40, 200, 40]], [[40, 40, 200], [128, 128, 128]]], np.uint8)

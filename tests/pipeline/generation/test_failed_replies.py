@@ -18,8 +18,8 @@ from logitbank.pipeline.generation import pairs
 from logitbank.pipeline.generation.client import Request
 from logitbank.pipeline.generation.endpoint_client import EndpointClient
 from logitbank.pipeline.generation.replies import cached_reply
-from logitbank.pipeline.lvlm.conversations import judging
-from logitbank.pipeline.lvlm.conversations.writing import write_about
+from logitbank.pipeline.lvlm.conversations import judge
+from logitbank.pipeline.lvlm.conversations.writer import write_about
 
 ASKED, GOOD = [{"role": "user", "content": "Write."}], "Q: What?\nA: hook"
 FAILED = [
@@ -50,7 +50,7 @@ def endpoint(monkeypatch):
     return writer
 
 
-@pytest.mark.parametrize("request_", [Request(), pairs.REQUEST, judging.REQUEST])
+@pytest.mark.parametrize("request_", [Request(), pairs.REQUEST, judge.REQUEST])
 @pytest.mark.parametrize("failed", FAILED)
 def test_a_mended_server_is_asked_once_more(endpoint, bank, request_, failed):
     endpoint.script = [failed, failed]
@@ -90,7 +90,7 @@ def test_a_model_that_thinks_aloud_is_given_room_to_reply(endpoint, bank):
 
 
 @pytest.mark.parametrize(
-    ("request_", "text"), [(pairs.REQUEST, f"{GOOD}\nQ: Wh"), (judging.REQUEST, "8 7\nThe fir")]
+    ("request_", "text"), [(pairs.REQUEST, f"{GOOD}\nQ: Wh"), (judge.REQUEST, "8 7\nThe fir")]
 )
 def test_a_reply_cut_off_after_what_was_asked_for_is_kept(endpoint, bank, request_, text):
     endpoint.script = [(text, "length")]
@@ -111,10 +111,10 @@ def test_conversations_and_the_judge_go_on_when_the_server_is_mended(endpoint, b
     endpoint.script += [("8 10\nThe second", "length")]
     with pytest.raises(LogitbankError, match="mend the server"):
         write_about(rows, ["conversation"], endpoint, bank)
-    exchanges = judging.to_judge(rows, write_about(rows, ["conversation"], endpoint, bank), "")
+    exchanges = judge.to_judge(rows, write_about(rows, ["conversation"], endpoint, bank), "")
     with pytest.raises(LogitbankError, match="1 of 1 verdicts"):
-        judging.judge_scores(endpoint, rows, exchanges, ["hook"], bank)
-    assert judging.judge_scores(endpoint, rows, exchanges, ["hook"], bank)["all"]["score"] == 125
+        judge.judge_scores(endpoint, rows, exchanges, ["hook"], bank)
+    assert judge.judge_scores(endpoint, rows, exchanges, ["hook"], bank)["all"]["score"] == 125
 
 
 def test_openais_reasoning_models_get_the_settings_that_they_take(monkeypatch, bank):
@@ -204,5 +204,5 @@ def test_the_writer_and_the_judge_go_on_past_a_refusal(server, bank, task, caplo
     server.reply = lambda _: replies.pop(0)
     (written,) = write_about(rows[:1], ["complex reasoning", "conversation"], client, bank)
     assert written.kind == "conversation" and "1 of 2 replies: refused by the server" in caplog.text
-    scores = judging.judge_scores(client, rows, judging.to_judge(rows, [], ""), ["a", "b"], bank)
+    scores = judge.judge_scores(client, rows, judge.to_judge(rows, [], ""), ["a", "b"], bank)
     assert scores["all"] == {"score": 50, "judged": 1, "unreadable": 1}

@@ -10,10 +10,9 @@ from PIL import Image
 from projects import run, run_stages, shrink
 
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.generation.generating import splits_by_group
-from logitbank.pipeline.generation.narration import Cutting, narrated_frames
+from logitbank.pipeline.generation.narration import Cutting, Segment, narrated_frames, read_segments
 from logitbank.pipeline.generation.pairs import EXAMPLES, candidates
-from logitbank.pipeline.generation.transcripts import Segment, read_segments
+from logitbank.pipeline.generation.task_writer import splits_by_group
 
 SRT = """1
 00:00:00,000 --> 00:00:02,000

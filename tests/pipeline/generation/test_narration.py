@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.video import frames_at
-from logitbank.pipeline.generation.transcripts import Segment, read_segments, transcript_of
+from logitbank.pipeline.data.images.video import frames_at
+from logitbank.pipeline.generation.narration import Segment, read_segments, transcript_of
 
 SRT = "1\n00:00:01,000 --> 00:00:05,000\nThe hook lifts.\n"
 VTT = "WEBVTT\n\n00:01.000 --> 00:05.000\nThe hook lifts.\n"

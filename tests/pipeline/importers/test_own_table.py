@@ -13,9 +13,9 @@ from helpers import noise_image, read_csv, write_csv
 from PIL import Image
 from projects import run
 
-from logitbank.pipeline.data.images import open_image
-from logitbank.pipeline.data.marking import scores_on
+from logitbank.pipeline.data.images.stills import open_image
 from logitbank.pipeline.data.prepared import Prepared
+from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.data.task import read_task
 
 NAMES = ["ant", "bee", "cat", "dog"]

@@ -11,7 +11,7 @@ from helpers import noise_image, read_csv, write_csv
 from projects import run
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import open_image
+from logitbank.pipeline.data.images.stills import open_image
 from logitbank.pipeline.data.task import read_task
 
 NAMES = ["ant", "bee", "cat", "dog"]

@@ -16,9 +16,9 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.generation.client import Request
 from logitbank.pipeline.generation.replies import find_client
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
-from logitbank.pipeline.lvlm.conversations.judging import judge_scores, marks_in, to_judge
+from logitbank.pipeline.lvlm.conversations.judge import judge_scores, marks_in, to_judge
 from logitbank.pipeline.lvlm.tuning.run import in_split
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 BOX = "<ref>hook</ref><box>(500,0),(999,500)</box>"
 

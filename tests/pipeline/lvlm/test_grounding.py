@@ -16,15 +16,14 @@ from logitbank.pipeline.lvlm.boxes import (
     box_scores,
     question_only_boxes,
 )
-from logitbank.pipeline.lvlm.grounding.alignment import Alignment
 from logitbank.pipeline.lvlm.grounding.checkpoint import BASELINES, WITH_REPLIES
 from logitbank.pipeline.lvlm.grounding.examples import Examples
-from logitbank.pipeline.lvlm.grounding.model import Grounder, grounding_loss, new_vit
+from logitbank.pipeline.lvlm.grounding.model import Alignment, Grounder, grounding_loss, new_vit
 from logitbank.pipeline.lvlm.grounding.run import Grounding, find_vit
 from logitbank.pipeline.lvlm.grounding.trainer import load_grounder, predict
 from logitbank.pipeline.lvlm.settings import GroundingSettings
-from logitbank.pipeline.teachers.encoder import EncoderSpec
-from logitbank.stages.project.presets import LVLM_PAPER
+from logitbank.pipeline.teachers.encoders import EncoderSpec
+from logitbank.stages.project.scaffold import LVLM_PAPER
 
 SMALL = GroundingSettings(width=16, heads=2, epochs=1)
 AS_IN_THE_PAPER = SMALL.model_copy(update={"gate": "flat", "readout": "mean"})

@@ -15,14 +15,14 @@ from logitbank.cache.bank import Bank
 from logitbank.pipeline.lvlm.settings import TuningSettings
 from logitbank.pipeline.lvlm.tuning import trainer
 from logitbank.pipeline.lvlm.tuning.run import Tuning
-from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.scoring.tower import BankedEmbeddings
+from logitbank.pipeline.teachers.row_scorers import PlainScorer
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training import loop
-from logitbank.pipeline.vlm import image_encoder
-from logitbank.pipeline.vlm.adapter import WEIGHTS
-from logitbank.stages.project.presets import LVLM_PAPER
+from logitbank.pipeline.vlm import images
+from logitbank.pipeline.vlm.adapters.adapter import WEIGHTS
+from logitbank.stages.project.scaffold import LVLM_PAPER
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SETTINGS = TuningSettings(rank=4, alpha=4, targets=TARGETS, epochs=2, rate=0.01)
@@ -92,8 +92,8 @@ def test_an_interrupted_run_resumes_to_the_same_bytes_and_sees_no_image_twice(
     monkeypatch.setattr(trainer, "answer_losses", interrupted)
     monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(loop, "SAVED_BYTES_A_SECOND", float("inf"))
-    encoding = mock.Mock(wraps=image_encoder.encode_images)
-    monkeypatch.setattr(image_encoder, "encode_images", encoding)
+    encoding = mock.Mock(wraps=images.encode_images)
+    monkeypatch.setattr(images, "encode_images", encoding)
     with pytest.raises(KeyboardInterrupt):
         tuning.finished(bank)
     assert tuning.finished(bank).files[WEIGHTS] == expected

@@ -9,10 +9,9 @@ from projects import mark_as_retired, run, set_params
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned, write_versioned
 from logitbank.pipeline.methods import METHODS, controlled_methods
-from logitbank.stages.continual.freezing import require_frozen_steps
-from logitbank.stages.continual.gathering import gather_results
-from logitbank.stages.continual.searching import grid
-from logitbank.stages.continual.trials import Trial
+from logitbank.stages.continual.results import gather_results
+from logitbank.stages.continual.retire.frozen_steps import require_frozen_steps
+from logitbank.stages.continual.trials import Trial, grid
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import changed, load_yaml
 

@@ -7,9 +7,9 @@ from helpers import files_in
 from projects import model, run, run_of, run_stages, set_params, state_of
 
 from logitbank.pipeline.methods import METHODS
-from logitbank.pipeline.students.loading import load_student
+from logitbank.pipeline.students.factory import load_student
 from logitbank.pipeline.training.dataset import StepDataset
-from logitbank.pipeline.training.method_state import unpack
+from logitbank.pipeline.training.method import unpack
 
 EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_free]
 
@@ -37,7 +37,7 @@ def test_the_reservoir_holds_each_row_equally_often(every_method):
 def test_retiring_refuses_replay_alone_and_then_removes_its_buffers(
     every_method, capsys, monkeypatch
 ):
-    monkeypatch.setattr("logitbank.stages.project.dvc_cache.out_of_date", lambda _: [])
+    monkeypatch.setattr("logitbank.stages.project.dvc.out_of_date", lambda _: [])
     trace = state_of(model("er", 1))["patches"][0].numpy().tobytes()
     set_params(methods=["er"])
     assert run("retire", "a", "--yes") == 1 and "er needs the rows" in capsys.readouterr().err

@@ -5,7 +5,7 @@ import torch
 from projects import model, run_of, state_of
 
 from logitbank.pipeline.methods import METHODS
-from logitbank.pipeline.students.loading import load_student
+from logitbank.pipeline.students.factory import load_student
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.fisher import fisher, penalty
 

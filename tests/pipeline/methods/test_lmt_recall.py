@@ -13,9 +13,8 @@ from streams import accuracy_on, made_up_task, run_on
 
 from logitbank.cache.features import Features
 from logitbank.pipeline.settings import POOLING, TrainSettings
-from logitbank.pipeline.students.loading import load_student, logits_of
-from logitbank.pipeline.students.random_features import random_features
-from logitbank.pipeline.students.task_heads import TaskHeads, by_task
+from logitbank.pipeline.students.factory import load_student, logits_of
+from logitbank.pipeline.students.task_heads import TaskHeads, by_task, random_features
 from logitbank.pipeline.students.words import BUCKETS
 from logitbank.pipeline.training.dataset import StepDataset
 

@@ -12,7 +12,7 @@ from projects import cells_scored, model, run, run_of, run_stages, set_params, s
 
 from logitbank.cache.files import remove
 from logitbank.pipeline.methods import METHODS
-from logitbank.pipeline.students.loading import load_student
+from logitbank.pipeline.students.factory import load_student
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.stages.kinds import open_project
 

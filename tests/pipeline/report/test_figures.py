@@ -13,7 +13,7 @@ from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.report import figures
-from logitbank.pipeline.report.explanation import MIX, draw_explanation, explanation_figure
+from logitbank.pipeline.report.figures import MIX, draw_explanation, explanation_figure
 from logitbank.pipeline.report.results import EPOCHS
 
 FRAME = Image.new("RGB", (32, 24))

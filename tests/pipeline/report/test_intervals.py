@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from logitbank.pipeline.report.differences import verdict
-from logitbank.pipeline.report.intervals import Difference, Sample
+from logitbank.pipeline.report.differences import Difference, Sample, verdict
 
 TRIALS = 400
 

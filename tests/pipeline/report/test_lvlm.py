@@ -5,7 +5,7 @@ import json
 from helpers import WARNING, assert_every_table_says, read_csv
 
 from logitbank.cache.files import read_json
-from logitbank.pipeline.data.splits import SplitRecord
+from logitbank.pipeline.data.splits.overlap import SplitRecord
 from logitbank.pipeline.report import lvlm
 
 

@@ -7,9 +7,9 @@ import math
 import pandas as pd
 import pytest
 
-from logitbank.pipeline.report.explanation import MIX, TeacherLogits, logits_table
+from logitbank.pipeline.report.figures import MIX, TeacherLogits, logits_table
 from logitbank.pipeline.report.latex import latex
-from logitbank.pipeline.report.statistics import continual_measures
+from logitbank.pipeline.report.results import continual_measures
 from logitbank.pipeline.report.table import Spread, Table
 
 

@@ -12,7 +12,7 @@ from helpers import contents
 from projects import run, set_params
 
 from logitbank.pipeline.runtime import workers
-from logitbank.pipeline.runtime.cores import side_by_side
+from logitbank.pipeline.runtime.workers import side_by_side
 from logitbank.pipeline.training import run as runs
 
 pytestmark = pytest.mark.slow

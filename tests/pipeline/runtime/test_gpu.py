@@ -8,8 +8,7 @@ import torch
 from projects import run
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.device import best_device
-from logitbank.pipeline.runtime.gpu import has_usable_gpu
+from logitbank.pipeline.runtime.device import best_device, has_usable_gpu
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from logitbank.pipeline.runtime import hub
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.runtime.model_folder import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX
 from logitbank.pipeline.runtime.pretrained import load_model
-from logitbank.pipeline.teachers.encoder import EncoderSpec, include_encoder
+from logitbank.pipeline.teachers.encoders import EncoderSpec, include_encoder
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 

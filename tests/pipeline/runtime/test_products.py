@@ -10,11 +10,10 @@ import torch
 from projects import run
 
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.runtime import int8
-from logitbank.pipeline.runtime.int8 import use_int8
-from logitbank.pipeline.runtime.onednn import has_onednn, use_onednn
+from logitbank.pipeline.runtime import kernels
+from logitbank.pipeline.runtime.kernels import has_onednn, use_int8, use_onednn
 from logitbank.pipeline.settings import StudentSettings
-from logitbank.pipeline.students.loading import new_student
+from logitbank.pipeline.students.factory import new_student
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 
@@ -70,7 +69,7 @@ def test_int8_is_refused_where_it_would_be_slow_and_its_banked_scores_still_serv
     command = "cache-llm", task, "--model", model_folder("idefics3"), "--precision", "int8"
     assert run(*command, "--out", "there.zarr") == 0
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
-    monkeypatch.setattr(int8, "has_usable_gpu", lambda: False)
+    monkeypatch.setattr(kernels, "has_usable_gpu", lambda: False)
     assert run(*command, "--out", "here.zarr") == 0
     assert run(*command, "--out", "test.zarr", "--split", "test") == 1
     assert "slower than float32" in capsys.readouterr().err

@@ -21,7 +21,7 @@ from logitbank.cache.files import remove
 from logitbank.cache.store import Store
 from logitbank.pipeline.runtime.workers import Workers, worker_environments
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.publish import cache_scores
 
 pytestmark = pytest.mark.usefixtures("importable_helpers")
 ROWS, LABELS, OUT = made_up_rows(range(40), questions=3), ["a", "b"], Path("out.zarr")

@@ -10,8 +10,8 @@ from projects import run
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import remove
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
+from logitbank.pipeline.scoring.publish import cache_scores
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 
 ROWS, OUT = made_up_rows(range(4)), Path("out.zarr")
 

@@ -20,12 +20,12 @@ from logitbank.cache.store import Store
 from logitbank.pipeline import api
 from logitbank.pipeline.data.candidates import Candidates
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.scoring import shard_writer
+from logitbank.pipeline.scoring import jobs
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
-from logitbank.pipeline.teachers import trie_scorer
+from logitbank.pipeline.scoring.publish import cache_scores
+from logitbank.pipeline.teachers import trie_scorers
 from logitbank.pipeline.teachers.base import CallSize
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.teachers.row_scorers import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.bank.verification import problems
 
@@ -61,7 +61,7 @@ def best_of(exact, top, allowed=None):
 def test_any_history_of_shortlists_agrees_with_a_plain_array_and_pays_for_no_cell_twice(
     teacher, bank, monkeypatch, kind, seed
 ):
-    monkeypatch.setattr(shard_writer, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(jobs, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(partition, "WORTH_MERGING", 2)
     monkeypatch.setattr(values, "BLOCK_CELLS", 40)
     chance, teacher, cells = random.Random(seed), kind(teacher.log), set()
@@ -161,7 +161,7 @@ def test_a_vlms_best_answers_are_the_plain_scorers(task, model_folder, bank, mon
         np.testing.assert_allclose(loss_in(OUT), expected, rtol=0, atol=TOLERANCE)
         # From here on, with room for so few nodes that a search has to run some again.
         monkeypatch.setattr("logitbank.pipeline.vlm.model.LoadedVlm.tokens_at_once", lambda _: 2)
-        monkeypatch.setattr(trie_scorer, "PASSES_KEPT", 1)
+        monkeypatch.setattr(trie_scorers, "PASSES_KEPT", 1)
 
 
 def test_a_search_that_meets_no_number_is_an_error(task, model_folder, bank, monkeypatch, teacher):

@@ -7,11 +7,10 @@ import pytest
 from helpers import alternating_rows
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import load_image
-from logitbank.pipeline.scoring.filling import fill
-from logitbank.pipeline.scoring.image_embeddings import BankedEmbeddings
+from logitbank.pipeline.data.images.stills import load_image
+from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.tower_reuse import BUDGET_VARIABLE
+from logitbank.pipeline.scoring.tower import BUDGET_VARIABLE, BankedEmbeddings
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 ANSWERS = ["no", "left-top"]
@@ -30,7 +29,7 @@ def opened(monkeypatch):
         images.extend([row.image] if row.image.endswith(".png") else [])
         return load_image(row)
 
-    monkeypatch.setattr("logitbank.pipeline.vlm.prefetcher.load_image", noting)
+    monkeypatch.setattr("logitbank.pipeline.vlm.images.load_image", noting)
     return images
 
 

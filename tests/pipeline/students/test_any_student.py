@@ -10,16 +10,21 @@ from torch.nn.functional import cross_entropy
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import question_key
-from logitbank.pipeline.runtime.tensor_files import save_tensors
+from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.factory import KINDS, new_student
 from logitbank.pipeline.students.light import LightStudent
-from logitbank.pipeline.students.loading import KINDS, new_student
 from logitbank.pipeline.students.own import find_student
 from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.training.dataset import Batch
-from logitbank.pipeline.training.fisher import anchor, fisher, penalty
-from logitbank.pipeline.training.row_gradients import mapped_squares, squared_gradients
+from logitbank.pipeline.training.fisher import (
+    anchor,
+    fisher,
+    mapped_squares,
+    penalty,
+    squared_gradients,
+)
 
 TEXTS = ["Where is the hook?", "Why?", "What is the grasper doing to the gallbladder now?"]
 CPU = torch.device("cpu")

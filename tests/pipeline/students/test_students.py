@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from logitbank.pipeline.settings import StudentSettings
-from logitbank.pipeline.students.loading import KINDS, new_student
+from logitbank.pipeline.students.factory import KINDS, new_student
 from logitbank.pipeline.students.visualbert import VisualBertStudent
 
 QUESTIONS = ["Where is the hook?", "Why?", "What is the grasper doing to the gallbladder now?"]

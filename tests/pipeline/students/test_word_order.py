@@ -15,13 +15,13 @@ from logitbank.cache.features import Features, write_features
 from logitbank.cache.keys import digest
 from logitbank.cache.selection import LooseCells
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.runtime.tensor_files import save_tensors
-from logitbank.pipeline.scoring.choosing import find_teacher, for_task
+from logitbank.pipeline.runtime.tensors import save_tensors
+from logitbank.pipeline.scoring.teacher_choice import find_teacher, for_task
 from logitbank.pipeline.settings import FREE_TEXT, POOLING, POOLING_TRAINING, FittedSettings
-from logitbank.pipeline.students import random_features, word_order
+from logitbank.pipeline.students import task_heads, word_order
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.students.loading import KINDS, load_student, logits_of, new_student
-from logitbank.pipeline.students.wording import swapped_words
+from logitbank.pipeline.students.factory import KINDS, load_student, logits_of, new_student
+from logitbank.pipeline.students.swapped_words import swapped_words
 from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.training import trainer
 from logitbank.pipeline.training.fitted_heads import head_runs
@@ -112,7 +112,7 @@ def test_a_student_from_before_word_order_keeps_its_task_and_learns_order_next(b
     with monkeypatch.context() as released:
         released.setattr(trainer, "save_tensors", as_released)
         for scale in ("PAIR_SCALE", "SEQUENCE_SCALE"):
-            released.setattr(random_features, scale, 0)
+            released.setattr(task_heads, scale, 0)
         old = recall(old_task, bank)
     assert load_student(old).analytic.unordered == 1
     for later in (recall(scenes(ENGLISH), bank, old), one_order_each(bank, old)):

@@ -16,7 +16,7 @@ from tiny_models import edge_rows
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline.api import cache_llm, read_task
-from logitbank.pipeline.scoring.choosing import find_teacher
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveProcessor
 
 ANSWERS, PROMPT = ["yes", "left-top", "the hook is cutting"], "{question} It is {answer}."

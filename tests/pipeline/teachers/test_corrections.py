@@ -14,18 +14,16 @@ from PIL import Image
 from projects import set_params, start_project
 
 from logitbank.cache.keys import digest
-from logitbank.cache.sparse import SparseCells
+from logitbank.cache.shortlist import SparseCells
 from logitbank.pipeline.api import Trainer
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import CONTRASTIVE_PROMPT, PROMPT, SMOLVLM
-from logitbank.pipeline.scoring.agreement import Agreement
-from logitbank.pipeline.scoring.choosing import find_teacher
-from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.fill import Agreement, fill
 from logitbank.pipeline.scoring.passes import TeacherPass
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.teachers import text_encoder
-from logitbank.pipeline.teachers.encoder import EncoderSpec
-from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
+from logitbank.pipeline.teachers import encoders
+from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec
 from logitbank.pipeline.teachers.vlm_states import TowerStatesSpec
 from logitbank.stages.continual.step import Step
 from logitbank.stages.kinds import read_project
@@ -203,7 +201,7 @@ def old_student(model_folder, monkeypatch):
     features = {"encoder": str(model_folder("resnet")), "grid": 2, "text_encoder": text}
     trainer = Trainer("ft", student={"width": 8}, features=features, train={"epochs": 1})
     with monkeypatch.context() as patch:
-        patch.setattr(text_encoder, "needs_lower_case", lambda _: False)
+        patch.setattr(encoders, "needs_lower_case", lambda _: False)
         trainer.train_step(make_task(Path("a")), "first")
     return trainer
 

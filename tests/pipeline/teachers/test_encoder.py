@@ -11,7 +11,7 @@ from PIL import Image
 from projects import cells_scored, run
 
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 
 OUT = Path("features.h5")
 

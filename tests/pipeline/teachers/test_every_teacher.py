@@ -14,9 +14,9 @@ from helpers import REPOSITORY, alternating_rows, true_scores
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.api import Store, import_scores
-from logitbank.pipeline.scoring.choosing import find_teacher
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_scores
+from logitbank.pipeline.scoring.publish import cache_scores
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 
 TOLERANCE = 2e-3
 QUESTIONS = ["Where?", "What is the state of the monopolar curved scissors today?"]

@@ -14,9 +14,9 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.api import cache_llm
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.choosing import find_teacher, for_task
+from logitbank.pipeline.scoring.teacher_choice import find_teacher, for_task
 from logitbank.pipeline.settings import FittedSettings
-from logitbank.pipeline.students.loading import load_student, logits_of
+from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.teachers.fitted import folds_of
 from logitbank.pipeline.training.fitted_heads import ready
 

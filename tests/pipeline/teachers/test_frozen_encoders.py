@@ -14,8 +14,7 @@ from projects import cells_scored, run
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.teachers.encoder import EncoderSpec
-from logitbank.pipeline.teachers.text_encoder import TextEncoderSpec
+from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec
 
 QUESTIONS = ["Why?", "What is the grasper doing to the gallbladder now?"]
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8))

@@ -13,13 +13,16 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.pretrained import without_video
-from logitbank.pipeline.teachers import copied_cache_scorer
-from logitbank.pipeline.teachers.copied_cache_scorer import CopiedCacheScorer, copied_cache_or_plain
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.teachers import row_scorers
+from logitbank.pipeline.teachers.row_scorers import (
+    CopiedCacheScorer,
+    PlainScorer,
+    copied_cache_or_plain,
+)
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
-from logitbank.pipeline.vlm.image_encoder import ImageEncoder
+from logitbank.pipeline.vlm.images import ImageEncoder
+from logitbank.pipeline.vlm.replies import PlainGenerator, TrieGenerator
 
 TOLERANCE = 2e-3
 ANSWERS = ["left", "left-top", "left-top corner", "no", "Tissue_Manipulation"]
@@ -90,7 +93,7 @@ def test_real_smolvlm2_gets_the_inputs_that_its_own_processor_gives(monkeypatch)
 
 
 def test_the_image_runs_once_a_row_however_little_room_there_is(find, rows, monkeypatch):
-    monkeypatch.setattr(copied_cache_scorer, "fits", lambda *_: False)
+    monkeypatch.setattr(row_scorers, "fits", lambda *_: False)
     teacher, seen = find("internvl").load(), []
     tower = teacher.vlm.model.model.vision_tower
     with tower.register_forward_hook(lambda *_: seen.append(1)):

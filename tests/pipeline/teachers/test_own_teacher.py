@@ -14,7 +14,7 @@ from projects import run
 from safetensors.torch import save_file
 
 from logitbank.pipeline.api import LogitbankError, cache_llm, load_image, read_task
-from logitbank.pipeline.scoring.choosing import find_teacher
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 
 ANSWERS = ["yes", "no", "left"]
 LATE = """

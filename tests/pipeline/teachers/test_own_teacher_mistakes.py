@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from logitbank.pipeline.api import LogitbankError, cache_llm, read_task
-from logitbank.pipeline.scoring.choosing import find_teacher
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 
 ANSWERS = ["yes", "no", "left"]
 

@@ -23,9 +23,9 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
 from logitbank.pipeline.runtime import hub
-from logitbank.pipeline.scoring.choosing import peft_base
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.scoring.teacher_choice import peft_base
+from logitbank.pipeline.teachers.row_scorers import PlainScorer
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.model import LoadedVlm
 

@@ -15,9 +15,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench.baselines import LavisScorer
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
-from logitbank.pipeline.runtime.onednn import OneDnnLinear, PackedLinear
-from logitbank.pipeline.teachers.copied_cache_scorer import CopiedCacheScorer
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.runtime.kernels import OneDnnLinear, PackedLinear
+from logitbank.pipeline.teachers.row_scorers import CopiedCacheScorer, PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.model import LoadedVlm
 

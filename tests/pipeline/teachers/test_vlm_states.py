@@ -13,11 +13,11 @@ from PIL import Image
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import QUESTION_LABELS, Features
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publishing import cache_features
+from logitbank.pipeline.scoring.publish import cache_features
 from logitbank.pipeline.teachers.state_readers import pooled
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import (
@@ -26,8 +26,8 @@ from logitbank.pipeline.teachers.vlm_states import (
     PromptStateSpec,
     TowerStatesSpec,
 )
-from logitbank.pipeline.vlm.vision_tower import ImageEmbeddings
-from logitbank.stages.project.usage import Usage
+from logitbank.pipeline.vlm.images import ImageEmbeddings
+from logitbank.stages.project.stage import Usage
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,7 @@ def test_an_images_states_depend_on_no_question_or_prompt(find, rows):
 @pytest.mark.parametrize("name", ["qwen2-vl", "instructblip"])
 def test_the_tower_runs_once_an_image_for_all_passes(find, rows, bank, monkeypatch, name):
     vlm, opened = find(name), []
-    loaded, pixels = vlm.loaded(), "logitbank.pipeline.vlm.prefetcher.load_image"
+    loaded, pixels = vlm.loaded(), "logitbank.pipeline.vlm.images.load_image"
     monkeypatch.setattr(VlmSpec, "loaded", lambda _: loaded)
     tower, image, prompt = TowerStatesSpec(vlm, 2), ImageStatesSpec(vlm, 2), PromptStateSpec(vlm)
     unbanked = [spec.load().score(rows, ["no"]) for spec in (tower, image, prompt, vlm)]

@@ -7,7 +7,7 @@ import torch
 from projects import run_of
 
 from logitbank.pipeline.settings import StudentSettings
-from logitbank.pipeline.students.loading import KINDS, new_student
+from logitbank.pipeline.students.factory import KINDS, new_student
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.fisher import fisher, penalty
 

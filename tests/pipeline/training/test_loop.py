@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from logitbank.pipeline.lvlm.fitting import Fit
+from logitbank.pipeline.lvlm.optimiser import Fit
 from logitbank.pipeline.lvlm.settings import AdamWSettings
 from logitbank.pipeline.settings import FitSettings
-from logitbank.pipeline.training import loop, resuming
-from logitbank.pipeline.training.schedules import constant, cosine, warm_cosine
+from logitbank.pipeline.training import loop
+from logitbank.pipeline.training.loop import constant, cosine, warm_cosine
 
 
 def loop_over(model, schedule, epochs):
@@ -64,6 +64,6 @@ def test_it_saves_by_the_clock_and_not_by_the_epoch(monkeypatch, weights, second
     model.bulk = torch.nn.Parameter(torch.empty(weights, device="meta"))
     clock = SimpleNamespace(monotonic=lambda: seconds_a_step * len(steps))
     monkeypatch.setattr(loop, "time", clock)
-    monkeypatch.setattr(resuming.Snapshot, "save", lambda _, losses, __: saves.append(len(losses)))
+    monkeypatch.setattr(loop.Snapshot, "save", lambda _, losses, __: saves.append(len(losses)))
     loop_over(model, constant, epochs=6).run(2, lambda _: steps.append(1) or [model.bias.sum()])
     assert saves == saved_at

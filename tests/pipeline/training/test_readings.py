@@ -10,8 +10,7 @@ from scipy.special import softmax
 
 from logitbank.cache.store import Store, write_store
 from logitbank.pipeline.settings import DistillSettings
-from logitbank.pipeline.training.readings import Reading
-from logitbank.pipeline.training.targets import CachedTeacher
+from logitbank.pipeline.training.targets import CachedTeacher, Reading
 
 ANSWERS = ["a", "b", "c", "d"]
 ONE_TOKEN = np.ones(4, np.float32)

@@ -18,11 +18,11 @@ from logitbank.cache.features import Features
 from logitbank.pipeline.methods import METHODS, Method
 from logitbank.pipeline.settings import FREE_TEXT, DistillSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import METHOD_STATE, WEIGHTS, Checkpoint
-from logitbank.pipeline.students.loading import load_student, new_student
+from logitbank.pipeline.students.factory import load_student, new_student
 from logitbank.pipeline.students.words import hashed_words
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.teachers.row_scorers import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.training import loop, resuming
+from logitbank.pipeline.training import loop
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.runs import StepRuns
@@ -148,7 +148,7 @@ def test_a_method_can_fit_a_head_and_hand_on_its_state(run, bank):
 def test_an_interrupted_run_resumes_to_the_same_bytes(run, bank, monkeypatch, stop, damaged):
     run = replace(run, method=Counting, training=TrainSettings(epochs=5, batch_size=8))
     unbroken = contents(run.finished(Bank("other")).folder)
-    save, saved = resuming.Snapshot.save, []
+    save, saved = loop.Snapshot.save, []
 
     def interrupting(*arguments):
         save(*arguments)
@@ -156,13 +156,13 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(run, bank, monkeypatch, st
         if len(saved) == stop:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(resuming.Snapshot, "save", interrupting)
+    monkeypatch.setattr(loop.Snapshot, "save", interrupting)
     monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(loop, "SAVED_BYTES_A_SECOND", math.inf)
     with pytest.raises(KeyboardInterrupt):
         run.finished(bank)
     if damaged:
-        flip_bit(bank.unfinished(run.key) / resuming.TENSORS)
+        flip_bit(bank.unfinished(run.key) / loop.TENSORS)
     assert contents(run.finished(bank).folder) == unbroken
     steps = 5 * math.ceil(len(run.rows) / 8)
     assert (
@@ -181,7 +181,7 @@ def test_a_task_on_the_device_gives_the_batches_of_one_in_its_files(run, monkeyp
     student, positions = load_student(run.parent), torch.tensor([7, 0, 3])
     student.grow(sorted({row.answer for row in run.rows}))
     kept = StepDataset(run, student).batch(positions)
-    monkeypatch.setattr("logitbank.pipeline.training.patch_table.fits", lambda *_: False)
+    monkeypatch.setattr("logitbank.pipeline.training.dataset.fits", lambda *_: False)
     assert torch.equal(kept.patches, StepDataset(run, student).batch(positions).patches)
     texts, device = [run.rows[n].question for n in positions], kept.patches.device
     assert list(kept.questions) == texts

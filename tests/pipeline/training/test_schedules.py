@@ -2,7 +2,7 @@
 
 import pytest
 
-from logitbank.pipeline.training.schedules import constant, cosine, warm_cosine
+from logitbank.pipeline.training.loop import constant, cosine, warm_cosine
 
 
 def test_constant():

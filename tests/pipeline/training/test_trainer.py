@@ -5,8 +5,8 @@ import pytest
 from golden import fix_weights
 from streams import accuracy_on, made_up_task, run_on
 
-from logitbank.pipeline.students import loading
-from logitbank.pipeline.students.loading import new_student
+from logitbank.pipeline.students import factory
+from logitbank.pipeline.students.factory import new_student
 from logitbank.pipeline.training import loop
 
 # If these are meant to move, raise `training` in pipeline/versions.py too.
@@ -16,7 +16,7 @@ SECOND_STEP = [2.7901, 2.7493, 2.7418, 2.724, 2.7199, 2.7147]
 
 def test_the_golden_loss_curves(bank, monkeypatch):
     monkeypatch.setattr(
-        loading, "new_student", lambda *given: fix_weights(new_student(*given).cpu())
+        factory, "new_student", lambda *given: fix_weights(new_student(*given).cpu())
     )
     training = {"epochs": 6, "batch_size": 16, "rate": 0.005}
     first = run_on(made_up_task(0), bank, "lwf", **training).finished(bank)

@@ -13,9 +13,8 @@ from logitbank.cache.features import Features
 from logitbank.pipeline.data.rows import by_frame, in_fixed_order
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import POOLING, DistillSettings
-from logitbank.pipeline.students.loading import load_student, logits_of, new_student
-from logitbank.pipeline.training.dataset import StepDataset
-from logitbank.pipeline.training.frame_sampler import FrameSampler
+from logitbank.pipeline.students.factory import load_student, logits_of, new_student
+from logitbank.pipeline.training.dataset import FrameSampler, StepDataset
 from logitbank.pipeline.training.losses import distillation_loss
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer, transfer_rows

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from logitbank.pipeline.vlm import attention
+from logitbank.pipeline.vlm import decoder
 from logitbank.pipeline.vlm.tree_attention import TreeAttention
 from logitbank.pipeline.vlm.trie import ROOT, Trie
 
@@ -17,8 +17,8 @@ def seeded():
 
 
 def test_long_attention_by_head_is_attention():
-    parts = torch.randn(3, 2, attention.LONG, 3, 8).transpose(2, 3)
-    found, _ = attention.attend(None, *parts, None, is_causal=False, scaling=0.3)
+    parts = torch.randn(3, 2, decoder.LONG, 3, 8).transpose(2, 3)
+    found, _ = decoder.attend(None, *parts, None, is_causal=False, scaling=0.3)
     torch.testing.assert_close(
         found, scaled_dot_product_attention(*parts, scale=0.3).transpose(1, 2)
     )

@@ -9,18 +9,18 @@ from helpers import rows_to_tune_on
 from torch.nn.functional import cross_entropy
 
 from logitbank.pipeline.data.conversations import Exchange, Turn, asking
-from logitbank.pipeline.data.images import load_image
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.lvlm.settings import TuningSettings
 from logitbank.pipeline.lvlm.tuning import trainer
-from logitbank.pipeline.runtime.onednn import use_onednn
-from logitbank.pipeline.teachers.decoder_scorer import DecoderScorer
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.runtime.kernels import use_onednn
+from logitbank.pipeline.teachers.row_scorers import PlainScorer
+from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.vlm.adapters.lora import add_adapter
 from logitbank.pipeline.vlm.decoder import Decoder
-from logitbank.pipeline.vlm.generators import PlainGenerator, TrieGenerator
-from logitbank.pipeline.vlm.image_encoder import ImageEncoder
-from logitbank.pipeline.vlm.lora import add_adapter
+from logitbank.pipeline.vlm.images import ImageEncoder
+from logitbank.pipeline.vlm.replies import PlainGenerator, TrieGenerator
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SETTINGS = TuningSettings(rank=4, alpha=4, targets=TARGETS, epochs=2, rate=0.01)

@@ -11,19 +11,19 @@ from helpers import wait_until
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.vlm import prefetcher
+from logitbank.pipeline.vlm import images
 
 
 @pytest.mark.parametrize("name", ["idefics3", "instructblip"])
 def test_images_are_read_once_and_off_the_models_thread(
     name, task, bank, model_folder, monkeypatch
 ):
-    readers, load = [], prefetcher.load_image
+    readers, load = [], images.load_image
     monkeypatch.setattr(
-        prefetcher, "load_image", lambda row: readers.append(threading.get_ident()) or load(row)
+        images, "load_image", lambda row: readers.append(threading.get_ident()) or load(row)
     )
     spec, rows = VlmSpec.find(str(model_folder(name))), read_task(task).rows
     cells, _ = fill(TeacherPass(spec, rows, ["yes", "no"]), bank)
@@ -35,9 +35,9 @@ def test_images_are_read_once_and_off_the_models_thread(
 
 
 def test_it_reads_no_further_ahead_than_its_bytes_hold(task, monkeypatch):
-    monkeypatch.setattr(prefetcher, "MOST_BYTES", 300)
+    monkeypatch.setattr(images, "MOST_BYTES", 300)
     read, frames = [], [frame[0] for frame in by_frame(read_task(task).rows)]
-    ahead = prefetcher.Prefetcher(lambda image: read.append(1) or {"x": torch.ones(25)}, "cpu")
+    ahead = images.Prefetcher(lambda image: read.append(1) or {"x": torch.ones(25)}, "cpu")
     ahead.expect(frames)
     for taken, row in enumerate(frames, 1):
         ahead.take(row)

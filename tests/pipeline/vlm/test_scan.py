@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from logitbank.pipeline.vlm import scan
-from logitbank.pipeline.vlm.vss import STATES, FourWayScan
+from logitbank.pipeline.vlm.adapters import vss
+from logitbank.pipeline.vlm.adapters.vss import STATES, FourWayScan
 
 
 def step_by_step(module, grid):
@@ -27,7 +27,7 @@ def step_by_step(module, grid):
 
 @pytest.mark.parametrize("grid", [(1, 1), (1, 2), (3, 5), (4, 4), (7, 2)])
 def test_the_scan_equals_a_loop_in_value_and_gradient(grid, monkeypatch):
-    monkeypatch.setitem(scan.TILE_VALUES, "cpu", 3 * grid[0] * grid[1] * STATES * 6)
+    monkeypatch.setitem(vss.TILE_VALUES, "cpu", 3 * grid[0] * grid[1] * STATES * 6)
     torch.manual_seed(0)
     module = FourWayScan(6, 2).double()
     for parameter in module.parameters():

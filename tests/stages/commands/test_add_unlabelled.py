@@ -10,8 +10,8 @@ from helpers import contents, drifting_scenes, edit_rows, interrupted_after, noi
 from PIL import Image
 from projects import mark_as_retired, run
 
+from logitbank.pipeline.data.images.video import sampled_frames
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
-from logitbank.pipeline.data.video import sampled_frames
 
 
 def film(path, images, codec="mpeg4", rate=25):

@@ -51,7 +51,7 @@ def test_ask_gives_the_projects_reply_and_box_and_goes_on_talking(lvlm, capsys, 
     image, asked = f"tasks/a/{line['image']}", []
     monkeypatch.setattr("logitbank.pipeline.lvlm.chat.LONG_TOKENS", 24)
     monkeypatch.setattr("sys.stdin", io.StringIO("\nAnd now?\n"))
-    from logitbank.pipeline.vlm.generators import TrieGenerator
+    from logitbank.pipeline.vlm.replies import TrieGenerator
 
     reply = TrieGenerator.reply
     monkeypatch.setattr(

@@ -97,7 +97,7 @@ def test_the_stages_give_the_same_by_hand(project):
 def assert_all_is_banked(monkeypatch):
     def run_with_no_model(command):
         before = banked()
-        monkeypatch.setattr("logitbank.pipeline.scoring.filling.score_job", None)
+        monkeypatch.setattr("logitbank.pipeline.scoring.fill.score_job", None)
         monkeypatch.setattr("logitbank.pipeline.vlm.model.LoadedVlm.on_cpu", None)
         monkeypatch.setattr("logitbank.pipeline.training.loop.Loop.run", None)
         assert run(*command.split()) == 0 and banked() == before

@@ -28,7 +28,7 @@ from logitbank.cache.values import inverse
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import ENCODER
 from logitbank.pipeline.runtime.model_files import ModelFiles
-from logitbank.pipeline.teachers.plain_scorer import PlainScorer
+from logitbank.pipeline.teachers.row_scorers import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 OUT = Path("out.zarr")

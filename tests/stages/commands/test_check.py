@@ -11,7 +11,7 @@ from projects import mark_as_retired, run
 
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.pipeline.data.prepared import Prepared
-from logitbank.pipeline.data.splits import SplitRecord, overlap_across
+from logitbank.pipeline.data.splits.overlap import SplitRecord, overlap_across
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
 from logitbank.stages.continual.step import steps_of
 from logitbank.stages.kinds import open_project

@@ -5,8 +5,8 @@ from PIL import Image
 from projects import run, step_of
 
 from logitbank.cache.store import Store
-from logitbank.pipeline.report.explanation import MIX
-from logitbank.stages.continual.explaining import logits_on
+from logitbank.pipeline.report.figures import MIX
+from logitbank.stages.continual.explanation import logits_on
 
 
 def test_explain_shows_a_rows_own_logits(project, capsys):

@@ -11,10 +11,14 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.stages.continual import graph
-from logitbank.stages.continual.orders import orders_of
-from logitbank.stages.continual.searching import changes_of, grid, listed_in
 from logitbank.stages.continual.step import Step
-from logitbank.stages.continual.trials import WithoutTestRows
+from logitbank.stages.continual.trials import (
+    WithoutTestRows,
+    changes_of,
+    grid,
+    listed_in,
+    orders_of,
+)
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml
 

@@ -28,8 +28,7 @@ from logitbank.cache.files import read_json, remove
 from logitbank.cache.store import Store
 from logitbank.pipeline.api import cache_llm
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.students.loading import load_student
-from logitbank.pipeline.training import patch_table
+from logitbank.pipeline.students.factory import load_student
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.teachers import transfer_teachers_of
@@ -62,7 +61,7 @@ def test_a_batch_has_its_own_images_in_any_view_and_held_out_rows_have_none(taug
     files = [step.features("train"), *view_files(step.features("train"), 1)]
     seen = [Features(file).read([run.rows[0].image_key])[0] for file in files]
     assert np.abs(seen[0] - seen[1]).max() > 1e-3 and run.key != replace(run, views=()).key
-    with mock.patch.object(patch_table, "fits", return_value=fits):
+    with mock.patch("logitbank.pipeline.training.dataset.fits", return_value=fits):
         dataset = StepDataset(run, load_student(model("lmt-recall", 1)))
     torch.manual_seed(0)
     drawn = dataset.batch(torch.zeros(40, dtype=torch.long)).patches.cpu().numpy()

@@ -6,11 +6,11 @@ import pytest
 from helpers import KnownTeacher, made_up_rows
 
 from logitbank.pipeline.runtime import device
-from logitbank.pipeline.scoring import jobs, shard_writer
-from logitbank.pipeline.scoring.filling import fill
+from logitbank.pipeline.scoring import jobs
+from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.students import loading
-from logitbank.stages.continual import costs
+from logitbank.pipeline.students import factory
+from logitbank.stages.continual import results
 from logitbank.stages.kinds import open_continual
 
 
@@ -19,7 +19,7 @@ def clock(monkeypatch):
     """The time, which only the test moves."""
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = clock.perf_counter = lambda: clock.now
-    for module in (jobs, shard_writer, device):
+    for module in (jobs, device):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -43,10 +43,10 @@ def test_the_first_student_is_not_charged_for_warming_up(taught, clock, monkeypa
     def logits_of(student, rows, features):
         clock.now += 0.002 * len(rows) + (0 if clock.now else 100)
 
-    monkeypatch.setattr(loading, "logits_of", logits_of)
-    monkeypatch.setattr(costs, "_encoders_seconds", lambda *_: 0.01)
+    monkeypatch.setattr(factory, "logits_of", logits_of)
+    monkeypatch.setattr(results, "_encoders_seconds", lambda *_: 0.01)
     project, methods = open_continual(), ["lmt-transfer", "lmt-self", "no-transfer"]
-    found = costs.student_costs(project, methods)
+    found = results.student_costs(project, methods)
     assert found == pytest.approx(dict.fromkeys(methods, 0.012))
-    monkeypatch.setattr(loading, "logits_of", None)
-    assert costs.student_costs(project, methods) == found
+    monkeypatch.setattr(factory, "logits_of", None)
+    assert results.student_costs(project, methods) == found

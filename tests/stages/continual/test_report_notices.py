@@ -15,8 +15,8 @@ from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.report.continual import continual_report
 from logitbank.pipeline.report.differences import differences
 from logitbank.pipeline.report.tables import all_tables
-from logitbank.stages.continual.gathering import gather_results
 from logitbank.stages.continual.overlap import overlap_to_keep, split_records
+from logitbank.stages.continual.results import gather_results
 from logitbank.stages.continual.step import steps_of
 from logitbank.stages.kinds import open_continual, open_project
 

@@ -40,10 +40,10 @@ from logitbank.cache.features import Features
 from logitbank.cache.files import remove, write_json
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.scoring.filling import note_origins
-from logitbank.stages.continual.retirement import Retirement
-from logitbank.stages.continual.traces import Trace
-from logitbank.stages.project.dvc_cache import locked_outputs
+from logitbank.pipeline.scoring.fill import note_origins
+from logitbank.stages.continual.retire.retirement import Retirement
+from logitbank.stages.continual.retire.traces import Trace
+from logitbank.stages.project.dvc import locked_outputs
 from logitbank.stages.project.params import load_yaml
 
 
@@ -387,7 +387,9 @@ def test_the_scores_of_replay_outlive_its_buffer(small):
     repro()
     before, traces = replayed(), training_keys("a")
     untouched = contents(Path())
-    with mock.patch("logitbank.stages.continual.stopping._repro", lambda _: run_dvc("repro")):
+    with mock.patch(
+        "logitbank.stages.continual.retire.stopped_methods._repro", lambda _: run_dvc("repro")
+    ):
         with mock.patch("logitbank.stages.commands.retire.confirm", side_effect=[True, Abort]):
             assert run("retire", "a") == 1
         changed = {file for file, _ in contents(Path()).items() ^ untouched.items()}

@@ -8,7 +8,7 @@ from helpers import REPOSITORY
 from projects import run, run_dvc, run_stages, set_params, step_of
 
 from logitbank.pipeline.api import import_scores, read_task
-from logitbank.stages.continual.explaining import logits_on
+from logitbank.stages.continual.explanation import logits_on
 from logitbank.stages.project.params import load_yaml
 
 pytestmark = pytest.mark.slow

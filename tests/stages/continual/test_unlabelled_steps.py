@@ -7,7 +7,7 @@ from helpers import list_unlabelled
 from projects import mark_as_retired, run, shell, step_of
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.stages.project.usage import Usage
+from logitbank.stages.project.stage import Usage
 
 
 def test_new_frames_are_foreseen_and_then_prepared(project):

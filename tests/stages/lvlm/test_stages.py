@@ -15,7 +15,7 @@ from projects import repro, run, run_stages, set_params, shell
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.report import lvlm as lvlm
-from logitbank.pipeline.vlm.adapter import Adapter
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.kinds import open_project
 from logitbank.stages.lvlm.evaluate_lvlm import split_records as lvlm_splits
 

@@ -40,12 +40,12 @@ from projects import (
 
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
-from logitbank.pipeline.scoring import filling
-from logitbank.pipeline.scoring.agreement import Agreement
-from logitbank.pipeline.teachers.encoder import EncoderSpec
+from logitbank.pipeline.scoring import fill
+from logitbank.pipeline.scoring.fill import Agreement
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training import loop
-from logitbank.stages.continual.prepare import Prepare
+from logitbank.stages.continual.stages.prepare import Prepare
 
 
 @pytest.mark.parametrize("link", ["symlink", "hardlink"])
@@ -162,7 +162,7 @@ def test_repro_pays_only_for_what_changed_also_in_a_clone(two_steps, tmp_path, c
 def test_repro_interrupted_again_and_again_scores_no_cell_twice(two_steps, tmp_path, monkeypatch):
     unbroken = shutil.copytree(".", tmp_path / "unbroken")
     calls, scored = Counter(), Counter()
-    score, step, record = filling.score_job, loop.train_step, dvc.stage.Stage.dump
+    score, step, record = fill.score_job, loop.train_step, dvc.stage.Stage.dump
 
     def ctrl_c_at(call, of):
         calls[of] += 1
@@ -188,7 +188,7 @@ def test_repro_interrupted_again_and_again_scores_no_cell_twice(two_steps, tmp_p
     with monkeypatch.context() as patch:
         # It would score a few cells again on purpose, to compare them.
         patch.setattr(Agreement, "require", lambda *_: None)
-        patch.setattr(filling, "score_job", scoring)
+        patch.setattr(fill, "score_job", scoring)
         patch.setattr(loop, "train_step", training)
         patch.setattr(dvc.stage.Stage, "dump", recording)
         # In the encoder's pass, in training, in the VLM's pass, before DVC records that pass, and

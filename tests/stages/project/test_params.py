@@ -11,7 +11,7 @@ from logitbank.pipeline.settings import Settings
 from logitbank.stages.continual import scaffold as continual
 from logitbank.stages.lvlm import scaffold as lvlm
 from logitbank.stages.project.params import as_document, checked, load_yaml, save_yaml
-from logitbank.stages.project.presets import LVLM_PRESETS, PRESETS
+from logitbank.stages.project.scaffold import LVLM_PRESETS, PRESETS
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,175 @@
+"""What `check` finds in readable tasks: leaks, contradictions and unseen answers."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import product
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.prepared import question_only_scores
+from logitbank.pipeline.data.problems import Problem
+from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split
+from logitbank.pipeline.data.splits.overlap import Overlap, overlaps
+from logitbank.pipeline.data.task import OVERLAP_NOTE, Task, list_problems
+from logitbank.pipeline.data.text import counted
+from logitbank.pipeline.weights import imbalance_ratio
+
+
+@dataclass
+class Leaks:
+    errors: list[Problem] = field(default_factory=list)
+    # Overlap that is declared, or that lies wholly within frozen steps.
+    allowed: list[str] = field(default_factory=list)
+
+
+def find_leaks(tasks: Sequence[Task], involving: int | None = None) -> list[Leaks]:
+    """For each of a project's tasks. An error goes to a task that can still be edited.
+
+    With `involving`, only the task at that position is compared, with itself and with the others.
+    """
+    found = [Leaks([Problem(None, task.obstacle)] if task.obstacle else []) for task in tasks]
+    every = product(range(len(tasks)), repeat=2)
+    compared = [(n, m) for n, m in every if involving in (None, n, m)]
+    for n, m, overlap in overlaps([task.with_unlabelled for task in tasks], compared):
+        phrase = str(overlap) if n == m else f"{overlap} of {tasks[m].folder.name}"
+        liable = m if tasks[n].frozen else n
+        if tasks[n].declares_overlap or tasks[liable].declares_overlap or tasks[liable].frozen:
+            found[n].allowed.append(phrase)
+            continue
+        lead = phrase if liable == n else f"in {tasks[n].folder.name}, {phrase}"
+        remedy = _remedy(overlap, tasks[liable], tasks[m if liable == n else n])
+        found[liable].errors += [
+            Problem(None, f"{lead}, so scores would be too high. {remedy}"),
+            *_lines(overlap, from_held_out=liable == n),
+        ]
+    return found
+
+
+def require_no_leaks(tasks: Sequence[Task], involving: int | None = None) -> None:
+    found = zip(tasks, find_leaks(tasks, involving), strict=True)
+    if refused := [list_problems(task, leaks.errors) for task, leaks in found if leaks.errors]:
+        raise LogitbankError("\n".join(refused))
+
+
+def _remedy(overlap: Overlap, task: Task, other: Task) -> str:
+    """What to do about it in `task`, which can be edited."""
+    shared = "image" if overlap.unit == "image" else "video or patient"
+    unsplit = {one.folder.name for one in (task, other) if not (one.marks_splits or one.frozen)}
+    if overlap.other_split == UNLABELLED:
+        holder = overlap.pairs[0][1].folder
+        # The frames may be a frozen step's, and then only the held-out rows can go.
+        ending = "." if holder == task.folder else f", or those {overlap.split} rows."
+        steps = [f"Remove those unlabelled frames from {holder.name}{ending}"]
+    elif not unsplit:
+        steps = [f"Keep each {shared} in one split, or remove its rows from the other."]
+    elif task is other:
+        steps = [f"Add a column `group`, or mend it, so that all the rows of a {shared} share one."]
+    else:
+        steps = [
+            f"No split is given for {' or '.join(sorted(unsplit))}, and logitbank chooses each "
+            f"task's test rows by itself. Add a column `split` that puts each {shared} in the same "
+            "split in every task."
+        ]
+    if overlap.unit == "group":
+        steps = [
+            task.how_split,
+            *steps,
+            "If these are different videos or patients, tell them apart in a column `group`, as "
+            "in `kidney 7` and `liver 7`. If a column was taken for groups by mistake, rename it, "
+            "for example to `kind`.",
+        ]
+    declare = f"create the file {task.folder / OVERLAP_NOTE}, which may be empty"
+    if overlap.unit == "look":
+        steps.append(f"To keep the split as it is, {declare}: the results then state the overlap.")
+    elif task.marks_splits and overlap.other_split != UNLABELLED:
+        steps.append(
+            f"If the split was published like this, {declare}: the results then state the overlap."
+        )
+    return " ".join(steps)
+
+
+def _lines(overlap: Overlap, from_held_out: bool) -> Iterator[Problem]:
+    for pair in overlap.pairs:
+        row, other = pair if from_held_out else reversed(pair)
+        what = f"group {row.group!r}" if overlap.unit == "group" else f"image {row.image}"
+        task = "" if other.folder == row.folder else f" of {other.folder}"
+        where = f"on {other.where}{task}" if other.line else f"among the rows{task}"
+        if overlap.unit == "look":
+            kind = "a held-out image that is nearly the same as one in another split"
+            found = f"looks like the {other.split} image {other.image}, {where}"
+        else:
+            kind = f"a held-out {overlap.unit} that is in another split"
+            if other.split == UNLABELLED:
+                where = f"as {other.image} {where}"
+            elif overlap.unit == "group" and other.group != row.group:
+                where = f"as {other.group!r} {where}"
+            found = f"is in {other.split} too, {where}"
+        yield Problem.at(row, kind, f"the {row.split} {what} {found}")
+
+
+def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """What `check` says of each task, given in the order in which they are learnt.
+
+    `learnt` has the answers of retired training rows.
+    """
+    known = set(learnt)
+    reports = []
+    for task, leaks in zip(tasks, find_leaks(tasks), strict=True):
+        train, test = in_split(task.rows, "train"), in_split(task.rows, "test")
+        counts = Counter(row.answer for row in train)
+        known.update(counts)
+        # A frozen step's rows can no longer be mended.
+        doubts = [] if task.frozen else _contradictions(task.rows)
+        floor = question_only_scores(train, test) if train else None
+        reports.append(
+            {
+                "task": str(task.folder),
+                "rows": task.listed_rows + len(task.unlabelled),
+                "images": len({row.image_key for row in task.with_unlabelled}),
+                "splits": dict(Counter(row.split for row in task.with_unlabelled)),
+                "split": task.how_split,
+                "overlap": leaks.allowed,
+                "answers": dict(task.listed_answers.most_common()),
+                "types": dict(Counter(row.type for row in task.rows if row.type).most_common()),
+                "imbalance": imbalance_ratio(counts) if train else None,
+                "question_only_accuracy": floor["accuracy"] if floor else None,
+                "unanswerable": len(_unanswerable(test, known)),
+                "errors": [asdict(problem) for problem in [*task.problems, *leaks.errors]],
+                "warnings": [asdict(problem) for problem in doubts],
+                "notes": [asdict(problem) for problem in _notes(task, train, test, known)],
+            }
+        )
+    return reports
+
+
+def _contradictions(rows: Sequence[Row]) -> Iterator[Problem]:
+    first: dict[str, Row] = {}
+    for row in rows:
+        if (other := first.setdefault(row.key, row)).answer != row.answer:
+            yield Problem.at(
+                row,
+                "a second answer to the same image and question",
+                f"the answer {row.answer!r} contradicts {other.answer!r} on {other.where}, "
+                "for the same image and question",
+            )
+
+
+def _unanswerable(test: list[Row], known: set[str]) -> list[Row]:
+    return [row for row in test if known.isdisjoint([row.answer, *row.also_accepted])]
+
+
+def _notes(task: Task, train: list[Row], test: list[Row], known: set[str]) -> Iterator[Problem]:
+    for name, rows in (("train", train), ("test", test)):
+        if task.rows and not rows:
+            yield Problem(None, f"there are no {name} rows")
+    if task.left_out:
+        yield Problem(
+            None,
+            f"the drawn split holds out the video or image of {task.left_out[0].image}, so "
+            f"{counted(len(task.left_out), 'unlabelled row')} will be left out",
+        )
+    for answer, rows in grouped(_unanswerable(test, known), lambda row: row.answer).items():
+        wrong = f"so {counted(len(rows), 'test row')} will count as wrong"
+        message = f"no training row so far has the answer {answer!r}, {wrong}"
+        yield Problem.at(rows[0], "a test answer that no training row has", message)

@@ -1,0 +1,1 @@
+"""Images and videos, decoded as a viewer shows them."""

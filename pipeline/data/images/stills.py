@@ -1,0 +1,160 @@
+"""Images as a viewer shows them, the keys that they are known by, and their augmented views."""
+
+import base64
+import io
+import random
+import struct
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageEnhance, ImageOps, UnidentifiedImageError
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest
+from logitbank.pipeline.data.images import deep_images, dicom
+from logitbank.pipeline.data.rows import MOST_IMAGE_PIXELS, Row
+
+IMAGE_SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
+    *(".avif", ".jp2", ".j2k", ".pgm", ".ppm"),
+    *dicom.SUFFIXES,
+}
+VIDEO_SUFFIXES = {
+    *(".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv"),
+    *(".flv", ".m2ts", ".mts", ".ts", ".vob", ".3gp", ".asf", ".dv", ".m2v", ".mxf", ".ogv"),
+}
+# Raise this when a file gets another key or is newly refused, so that remembered keys are made
+# again. An image whose pixels change needs a new key as well, or its old cells would be reused.
+READING_VERSION = 4
+RESCALED_MASK = int(digest("rescaled"), 16)
+# What Pillow raises for a damaged file.
+DAMAGE = (OSError, SyntaxError, ValueError, KeyError, struct.error, Image.DecompressionBombError)
+CHANGES = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
+FACTORS = (0.6, 1.4)
+# Of each side. A smaller crop, or a flip, would change the answers about where things are.
+LEAST_KEPT = 0.85
+
+
+def read_image(path: Path) -> tuple[Image.Image, str]:
+    """Upright 8-bit RGB, with anything transparent laid on white, and its key."""
+    try:
+        content = path.read_bytes()
+        if dicom.is_dicom(content, path.suffix):
+            # Known by its pixels, so that making it anonymous does not make it another image.
+            image = dicom.shown(content, MOST_IMAGE_PIXELS).convert("RGB")
+            return image, digest(["dicom", image.size, bytes_digest(image.tobytes())])
+        image, is_rescaled = _decode(content)
+    except FileNotFoundError:
+        raise LogitbankError(f"the image {path} is missing") from None
+    except UnidentifiedImageError:
+        raise LogitbankError(f"the image {path} is unreadable (its format is unknown)") from None
+    except DAMAGE as error:
+        raise LogitbankError(f"the image {path} is unreadable ({error})") from None
+    key = bytes_digest(content)[:KEY_LENGTH]
+    return image, twin_key(key) if is_rescaled else key
+
+
+def twin_key(key: str) -> str:
+    """A rescaled image's key from its file's digest, and the digest from that key.
+
+    Version 0.1.0 read such an image by its high byte, and knew it by the digest. What was scored
+    from those pixels must not be reused, but a model that was trained on them has seen the image.
+    """
+    return f"{int(key, 16) ^ RESCALED_MASK:0{KEY_LENGTH}x}"
+
+
+def open_image(path: Path) -> Image.Image:
+    return read_image(path)[0]
+
+
+def copy_of(path: Path) -> tuple[bytes, str]:
+    """What to write in a task, and a suffix to add to its name. DICOM goes in without its tags."""
+    content = path.read_bytes()
+    if not dicom.is_dicom(content, path.suffix):
+        return content, ""
+    image = open_image(path)
+    is_grey = image.convert("L").convert("RGB") == image
+    (image.convert("L") if is_grey else image).save(png := io.BytesIO(), "PNG")
+    return png.getvalue(), ".png"
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """An image that is in memory, as `read_image` would give its file."""
+    try:
+        upright = ImageOps.exif_transpose(image)
+        if not upright.mode.startswith(("I", "F")):
+            return _on_white(upright)
+        content = io.BytesIO()
+        upright.save(content, "TIFF")
+        return _decode(content.getvalue())[0]
+    except DAMAGE as error:
+        raise LogitbankError(f"the image is unreadable ({error})") from None
+
+
+def load_image(row: Row) -> Image.Image:
+    """The row's image, which must still be the one that its key was made from."""
+    image, key = read_image(row.path)
+    if key != row.image_key:
+        raise LogitbankError(f"{row.path} changed after the task was read. Run again.")
+    return image
+
+
+def drawn_image() -> Image.Image:
+    """One that is always the same, and shows no patient."""
+    y, x = np.mgrid[:96, :128]
+    return Image.fromarray(np.dstack([2 * x, x * y % 256, 255 - 2 * y]).astype(np.uint8))
+
+
+def _decode(content: bytes) -> tuple[Image.Image, bool]:
+    """The image, and whether it is other than the high bytes of its samples."""
+    tiff = deep_images.tiff_pages(content)
+    deep_images.require_one_page(tiff)
+    try:
+        opened = Image.open(io.BytesIO(content))
+    except UnidentifiedImageError:
+        if not (tiff and deep_images.is_sixteen_bit(tiff[0])):
+            raise
+        _require_within_limit(*deep_images.size_of(tiff[0]))
+        return _on_white(deep_images.unopened_tiff(content, tiff[0])), True
+    with opened:
+        _require_within_limit(*opened.size)
+        deep_images.require_still(opened)
+        if rescaled := deep_images.rescaled(opened, content, tiff[0] if tiff else {}):
+            return _on_white(rescaled), True
+        image = ImageOps.exif_transpose(opened)
+    if image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no set range; save it with 8 or 16 bits")
+    return _on_white(
+        deep_images.high_byte(image) if image.mode.startswith("I;16") else image
+    ), False
+
+
+def _require_within_limit(width: int, height: int) -> None:
+    if width * height > MOST_IMAGE_PIXELS:
+        most = MOST_IMAGE_PIXELS // 10**6
+        raise ValueError(f"it is {width} × {height}, and the limit is {most} megapixels")
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def bare_jpeg(image: Image.Image, quality: int) -> str:
+    """In base64, and with none of the file's metadata: a comment there may name the patient."""
+    bare, content = image.copy(), io.BytesIO()
+    bare.info.clear()
+    bare.save(content, "JPEG", quality=quality)
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def view_of(image: Image.Image, image_key: str, number: int) -> Image.Image:
+    """Always the same for an image and a number, so that its features can be banked."""
+    chance = random.Random(f"{image_key} {number}")
+    for change in CHANGES:
+        image = change(image).enhance(chance.uniform(*FACTORS))
+    kept = chance.uniform(LEAST_KEPT, 1)
+    width, height = (max(1, round(kept * side)) for side in image.size)
+    left, top = chance.randint(0, image.width - width), chance.randint(0, image.height - height)
+    return image.crop((left, top, left + width, top + height))

@@ -1,0 +1,1 @@
+"""Which rows are held out, and whether they really are."""

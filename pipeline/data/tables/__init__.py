@@ -1,0 +1,1 @@
+"""Tables as people and programs save them, read into records of text."""

@@ -1,0 +1,187 @@
+"""`split-task`: new tasks from one, with validation rows drawn, or divided by answer or by type."""
+
+import json
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split
+from logitbank.pipeline.data.splits.likeness import repeats
+from logitbank.pipeline.data.tables import cells
+from logitbank.pipeline.data.tables.table import read_table
+from logitbank.pipeline.data.task import (
+    HOW_SPLIT,
+    OVERLAP_NOTE,
+    Task,
+    set_without_images,
+    source_note,
+    table_in,
+)
+from logitbank.pipeline.data.writing import new_task, require_unedited, write_rows
+from logitbank.pipeline.scoring.features import FEATURES, SCORES
+
+FORMAT = "split-task"
+# A row as it is to be written, with the other cells of its table's row.
+Line = tuple[Row, dict[str, str]]
+
+
+def lines_of(task: Task) -> list[Line]:
+    if task.obstacle:
+        raise LogitbankError(f"{task.folder} has no split to keep. {task.obstacle}")
+    records = read_table(table_in(task.folder), cells.REQUIRED, cells.OPTIONAL)
+    labelled = [record.others for record in records if not cells.is_unlabelled(record.cells)]
+    return [*zip(task.rows, labelled, strict=True), *((row, {}) for row in task.unlabelled)]
+
+
+def with_validation(lines: Sequence[Line], share: float, seed: int) -> list[Line]:
+    """This share of the training groups validates. Their unlabelled frames are left out.
+
+    So is any other group of frames that looks like them. The frames in no group count as one.
+    """
+    rows = [row for row, _ in lines]
+    _require_no_validation(rows)
+    units = _units(rows)
+    trained, tested = ({units[r.image_key] for r in in_split(rows, s)} for s in ("train", "test"))
+    if len(trained) < 2:
+        raise LogitbankError("The training rows are all of one group, so none can be held out.")
+    # Where a published split overlaps, groups without test rows come first.
+    ranked = sorted(trained, key=lambda unit: (unit in tested, digest([seed, unit])))
+    drawn = set(ranked[: _count(share, len(ranked))])
+    moved = []
+    for row, others in lines:
+        if row.split == "test" or units[row.image_key] not in drawn:
+            moved.append((row, others))
+        elif row.split == "train":
+            moved.append((replace(row, split="val"), others))
+    validated = in_split((row for row, _ in moved), "val")
+    frames = grouped(in_split((row for row, _ in moved), UNLABELLED), lambda row: row.group)
+    alike = {group for group, members in frames.items() if repeats(validated, members)}
+    return [line for line in moved if line[0].split != UNLABELLED or line[0].group not in alike]
+
+
+def with_validation_rows(lines: Sequence[Line], share: float, seed: int) -> list[Line]:
+    """As a split does whose test rows ask about training images. Repeats of a row stay together."""
+    rows = [row for row, _ in lines]
+    _require_no_validation(rows)
+    trained = in_split(rows, "train")
+    if {row.image_key for row in trained}.isdisjoint(r.image_key for r in in_split(rows, "test")):
+        raise LogitbankError(
+            "No test image is trained on, so no validation image may be. Leave out --single-rows."
+        )
+    ranked = sorted({row.key for row in trained}, key=lambda key: digest([seed, key]))
+    drawn = set(ranked[: _count(share, len(ranked))])
+    return [
+        (replace(row, split="val") if row.split == "train" and row.key in drawn else row, others)
+        for row, others in lines
+    ]
+
+
+def by_answer(lines: Sequence[Line], count: int, seed: int) -> dict[str, list[Line]]:
+    """Class-incremental: each task has as many answers, in a drawn order."""
+    answers = {row.answer for row, _ in lines if row.split == "train"}
+    if 2 * count > len(answers):
+        raise LogitbankError(f"{len(answers)} answers are too few for {count} tasks of two each.")
+    ranked = sorted(answers, key=lambda answer: digest([seed, answer]))
+    parts = {answer: n * count // len(ranked) for n, answer in enumerate(ranked)}
+
+    def part_of(row: Row) -> int:
+        """A held-out row whose answer is never trained on still counts, in some task."""
+        known = [parts[own] for own in (row.answer, *row.also_accepted) if own in parts]
+        return known[0] if known else int(digest([seed, row.answer]), 16) % count
+
+    places = [None if row.split == UNLABELLED else part_of(row) for row, _ in lines]
+    return {
+        f"{n + 1}-answers": [
+            line for line, own in zip(lines, places, strict=True) if own in (n, None)
+        ]
+        for n in range(count)
+    }
+
+
+def by_type(lines: Sequence[Line]) -> dict[str, list[Line]]:
+    """Type-incremental: a task for each type of question."""
+    labelled = [row for row, _ in lines if row.split != UNLABELLED]
+    if untyped := [row for row in labelled if not row.type]:
+        raise LogitbankError(
+            f"The row on {untyped[0].where} has no `type`. Fill in that column, or choose it with "
+            "`logitbank import table --column type=NAME`."
+        )
+    types = list(dict.fromkeys(row.type for row in in_split(labelled, "train")))
+    if stray := sorted({row.type for row in labelled}.difference(types)):
+        raise LogitbankError(f"No training row has the type {stray[0]!r}. Give those rows another.")
+    return {
+        f"{n}-{re.sub(r'[^a-z0-9]+', '-', kind).strip('-')[:40] or 'type'}": [
+            line for line in lines if line[0].type == kind or line[0].split == UNLABELLED
+        ]
+        for n, kind in enumerate(sorted(types), 1)
+    }
+
+
+def write_tasks(task: Task, parts: dict[Path, list[Line]], how: str) -> list[str]:
+    """They name the images where they are. Returns a line about each."""
+    for out in parts:
+        if task.folder.is_relative_to(out.resolve()):
+            raise LogitbankError(f"{out} holds the task itself. Choose another --out.")
+        require_unedited(out)
+        # Any other task has images of its own, which this one may name.
+        if source_note(out).get("format", FORMAT) != FORMAT:
+            raise LogitbankError(f"{out} is a task with images of its own. Choose another --out.")
+    earlier = source_note(task.folder).get(HOW_SPLIT, "") if task.marks_splits else task.how_split
+    how = f"{earlier} {how}".strip()
+    without_images, told = set_without_images(task.folder), []
+    for out, lines in parts.items():
+        note = {"format": FORMAT, "set_without_images": without_images, HOW_SPLIT: how}
+        with new_task(out, note) as draft:
+            names = dict.fromkeys(name for _, others in lines for name in others)
+            write_rows(
+                draft,
+                [
+                    _cells(
+                        row,
+                        row.image if without_images else os.path.relpath(row.path, out.resolve()),
+                    )
+                    | {name: others.get(name, "") for name in names}
+                    for row, others in lines
+                ],
+            )
+            _copy_what_came_with(task, draft)
+        counts = Counter(row.split for row, _ in lines)
+        told.append(f"{out}: {', '.join(f'{n:,} {split}' for split, n in counts.items())} rows")
+    return told
+
+
+def _require_no_validation(rows: Sequence[Row]) -> None:
+    if in_split(rows, "val"):
+        raise LogitbankError("The task has validation rows already. Leave out --validation.")
+
+
+def _count(share: float, total: int) -> int:
+    return min(max(1, round(share * total)), total - 1)
+
+
+def _units(rows: Sequence[Row]) -> dict[str, str]:
+    """By image: its group, or else itself."""
+    frames = grouped(rows, lambda row: row.image_key)
+    return {key: max(row.group for row in own) or key for key, own in frames.items()}
+
+
+def _cells(row: Row, image: str) -> dict[str, object]:
+    own = {name: getattr(row, name) for name in ("question", "answer", "split", "group")}
+    accepted = {cells.ALSO_ACCEPTED: json.dumps(row.also_accepted) if row.also_accepted else ""}
+    corners = dict(zip(cells.CORNERS, row.box or 4 * ("",), strict=True))
+    return {"image": Path(image).as_posix(), **own, **accepted, **corners}
+
+
+def _copy_what_came_with(task: Task, draft: Path) -> None:
+    if task.declares_overlap:
+        (draft / OVERLAP_NOTE).write_text(f"As in {task.folder.name}.\n", encoding="utf-8")
+    if (features := task.folder / FEATURES).is_file():
+        shutil.copyfile(features, draft / FEATURES)
+    if (scores := task.folder / SCORES).is_dir():
+        shutil.copytree(scores, draft / SCORES)

@@ -1,0 +1,1 @@
+"""`import table`: a task from any table of the user's."""

@@ -1,0 +1,168 @@
+"""Faster matrix products on the CPU: by oneDNN in float32, and in 8-bit integers."""
+
+import platform
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.device import has_usable_gpu
+from logitbank.pipeline.runtime.process import keep_freed_memory
+
+# PyTorch may withdraw these, as they are private. Its stock products then run in their place.
+OPERATORS = ("_linear_pointwise", "_reorder_linear_weight")
+# oneDNN lays a weight out for inputs of about this many rows. Others still work.
+USUAL_ROWS = 256
+# What the kernel can apply to its result, by the name of transformers' class for it.
+ACTIVATIONS = {
+    "GELUActivation": ("gelu", "none"),
+    "GELUTanh": ("gelu", "tanh"),
+    "NewGELUActivation": ("gelu", "tanh"),
+    "SiLUActivation": ("swish", ""),
+}
+NO_ACTIVATION = ("none", "")
+# Feed-forward blocks by their parts: the layer, the activation that takes its result, the rest.
+BLOCKS = [
+    ("fc1", "activation_fn", "fc2"),
+    ("wi_0", "act", "wi_1", "wo", "dropout"),
+    ("gate_proj", "act_fn", "up_proj", "down_proj"),
+]
+
+# cuBLAS multiplies no fewer rows, and only widths that divide by 8.
+FEWEST_ROWS = 32
+
+
+@cache
+def has_onednn() -> bool:
+    is_built_in = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    return is_built_in and all(hasattr(torch.ops.mkldnn, name) for name in OPERATORS)
+
+
+def suits_onednn(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and has_onednn()
+
+
+def product(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None = None, then: Sequence[str] = NO_ACTIVATION
+) -> Tensor:
+    """`inputs @ weight.T + bias`."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, then[0], [], then[1])
+
+
+def packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), USUAL_ROWS)
+
+
+class PackedLinear(nn.Linear):
+    """A frozen layer whose weight is laid out for the kernel once, and can no longer be read."""
+
+    then = NO_ACTIVATION
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return product(inputs, self.weight, self.bias, self.then)
+
+
+class OneDnnLinear(nn.Linear):
+    """A layer that gradients can pass through."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _Product.apply(inputs, self.weight, self.bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # In the backward pass it stands as the weight, and one with gaps gets a very slow kernel.
+        inputs = inputs.contiguous()
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), (gradient,) = context.saved_tensors, outputs
+        of_inputs, of_weight, of_bias = context.needs_input_grad
+        flat = gradient.flatten(0, -2)
+        return (
+            product(gradient, weight.T) if of_inputs else None,
+            product(flat.T, inputs.flatten(0, -2).T) if of_weight else None,
+            flat.sum(0) if of_bias else None,
+        )
+
+
+def use_onednn(model: nn.Module) -> None:
+    """Switch the model's float32 layers over. It can still be trained."""
+    keep_freed_memory()
+    for layer in model.modules():
+        if type(layer) is nn.Linear and suits_onednn(layer.weight):
+            layer.__class__ = OneDnnLinear
+
+
+def pack_weights(model: Any) -> None:
+    """The same for a model that will only be run. Its head stays readable, as scorers read it."""
+    use_onednn(model)
+    head = model.get_output_embeddings()
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, OneDnnLinear)]
+    for layer in layers:
+        if layer is not head:
+            layer.weight = nn.Parameter(packed(layer.weight), requires_grad=False)
+            layer.__class__ = PackedLinear
+    for block in model.modules():
+        parts = dict(block.named_children())
+        if isinstance(patches := parts.get("patch_embedding"), nn.Conv2d):
+            # Or the tower's residual stays transposed, and every layer copies it.
+            patches.weight.data = patches.weight.contiguous(memory_format=torch.channels_last)
+        for name, activation, *_ in (names for names in BLOCKS if set(names) == parts.keys()):
+            layer, fused = parts[name], ACTIVATIONS.get(type(parts[activation]).__name__)
+            if fused and isinstance(layer, PackedLinear):
+                layer.then = fused
+                setattr(block, activation, nn.Identity())
+
+
+class Int8Linear(nn.Linear):
+    scales: Tensor
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rounded, scales = _rounded(inputs.flatten(0, -2))
+        if len(rounded) < FEWEST_ROWS:
+            rounded = pad(rounded, (0, 0, 0, FEWEST_ROWS - len(rounded)))
+        result = (torch._int_mm(rounded, self.weight.T)[: len(scales)] * scales).mul_(self.scales)
+        result = result if self.bias is None else result.add_(self.bias)
+        return result.unflatten(0, inputs.shape[:-1])
+
+
+def use_int8(model: Any) -> None:
+    """The head stays as it is, because the scores are read from it."""
+    head = model.get_output_embeddings()
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer is not head:
+            if layer.in_features % 8 or layer.out_features % 8:
+                continue
+            rounded, scales = _rounded(layer.weight.detach())
+            layer.weight = nn.Parameter(rounded, requires_grad=False)
+            layer.register_buffer("scales", scales.T)
+            layer.__class__ = Int8Linear
+
+
+def has_quick_int8() -> bool:
+    """Without these instructions, PyTorch multiplies integers in a plain loop."""
+    has_kernel = has_usable_gpu() or torch.cpu.get_capabilities().get("avx512_vnni", False)
+    # The operator is private, and may be withdrawn.
+    return has_kernel and hasattr(torch, "_int_mm")
+
+
+def require_int8() -> None:
+    if not has_quick_int8():
+        raise LogitbankError(
+            "int8 would be many times slower than float32 here, as it needs a GPU or a processor "
+            "with AVX-512 VNNI. Use float32. Scores that were made in int8 elsewhere still serve."
+        )
+
+
+def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row has a scale of its own, so that a score does not depend on the rest of its batch."""
+    scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+    return (rows / scales).round_().to(torch.int8), scales

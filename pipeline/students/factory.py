@@ -1,0 +1,129 @@
+"""Making a student, afresh or from a checkpoint, and running it over rows."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.cache.keys import question_key
+from logitbank.cache.values import Values
+from logitbank.pipeline.data.rows import Row, pieces
+from logitbank.pipeline.runtime.device import best_device
+from logitbank.pipeline.runtime.kernels import use_onednn
+from logitbank.pipeline.runtime.own_code import blaming
+from logitbank.pipeline.settings import StudentKind, StudentSettings
+from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
+from logitbank.pipeline.students.light import LightStudent
+from logitbank.pipeline.students.own import Architecture, OwnStudent
+from logitbank.pipeline.students.pooling import PoolingStudent, StandardisedStudent
+from logitbank.pipeline.students.questions import questions_of, with_features
+from logitbank.pipeline.students.task_heads import NAME, TaskHeads, by_task
+from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
+
+KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str], int], Student]] = {
+    "pooling": PoolingStudent,
+    "pooling-standardised": StandardisedStudent,
+    "light": LightStudent,
+    "visualbert": VisualBertStudent,
+    "visualbert-resmlp": ResMlpStudent,
+}
+ROWS_AT_ONCE = 256
+# Of different lengths, so that the first is padded.
+QUESTIONS = ("Is there smoke?", "What is the state of the grasper in this frame?")
+
+
+def new_student(
+    settings: Architecture, shape: Sequence[int], answers: Sequence[str], question_width: int = 0
+) -> Student:
+    """`shape` is that of one image's features: patches × width."""
+    patches, features = shape
+    given = patches, features, answers, question_width
+    if isinstance(settings, StudentSettings):
+        return KINDS[settings.kind](settings, *given).to(best_device())
+    if not settings.code:
+        raise LogitbankError(
+            f"The student {settings.kind!r} is not one of logitbank's, and a checkpoint holds no "
+            "code. If you trust the file that defines it, name that file with `--code`, or "
+            "`code=` in Python. In a project's stage, the student has changed: run `dvc repro`."
+        )
+    make: Callable[..., Student] = settings.code
+    return make(settings.code.Settings.model_validate(settings.settings), *given).to(best_device())
+
+
+def student_for(
+    settings: Architecture, features: Mapping[str, Any], answers: Sequence[str]
+) -> Student:
+    """A new one, for features as `Features.description` gives them."""
+    question_width = features["text"]["width"] if "text" in features else 0
+    return new_student(settings, features["shape"], answers, question_width)
+
+
+def load_student(checkpoint: Checkpoint) -> Student:
+    network_for = partial(student_for, checkpoint.settings, checkpoint.about["features"])
+    student, weights = network_for(checkpoint.answers), by_task(load_file(checkpoint.file(WEIGHTS)))
+    if heads := TaskHeads.shaped_for(weights, checkpoint.answers, network_for):
+        student.add_module(NAME, heads.to(best_device()))
+    student.load_state_dict(weights)
+    return student.eval()
+
+
+def speed_up(student: Student) -> Student:
+    """oneDNN's products have only the plainest backward pass, which `vmap` cannot follow."""
+    if student.has_plain_layers:
+        use_onednn(student)
+    return student
+
+
+@torch.no_grad()
+def logits_of(
+    student: Student,
+    rows: Sequence[Row],
+    features: Features,
+    held: Mapping[str, Values] | None = None,
+) -> Values:
+    """`held` has the features of old questions, as `Checkpoint.held_questions` gives them."""
+    logits, device, known = (
+        [],
+        student.head.weight.device,
+        ChainMap(features.questions, dict(held or {})),
+    )
+    for some in pieces(rows, ROWS_AT_ONCE):
+        frames = {key: n for n, key in enumerate(dict.fromkeys(row.image_key for row in some))}
+        patches = torch.from_numpy(features.read(list(frames))).to(device)
+        frame_of = torch.tensor([frames[row.image_key] for row in some], device=device)
+        questions = questions_of(some, known, device)
+        logits.append(student.by_frame(patches, frame_of, questions).cpu().numpy())
+    return np.concatenate(logits)
+
+
+def require_working(own: OwnStudent, shape: Sequence[int], question_width: int) -> None:
+    """`shape` is that of one image's features: patches × width."""
+    name, random = f"The student {own.kind}", np.random.default_rng(0)
+    known = {
+        question_key(text): random.standard_normal(question_width, np.float32)
+        for text in (QUESTIONS if question_width else ())
+    }
+    with blaming(name), torch.no_grad():
+        student = new_student(own, shape, ["yes", "no"], question_width).eval()
+        device, wanted = student.head.weight.device, (len(QUESTIONS), student.head.in_features)
+        patches = torch.from_numpy(random.random((len(QUESTIONS), *shape), np.float32)).to(device)
+        questions = with_features(QUESTIONS, known, device)
+        together = student.represent(patches, questions)
+        if together.shape != wanted:
+            raise LogitbankError(
+                f"{name} gave the shape {tuple(together.shape)} from `represent`. It must be rows "
+                f"× the width that it gave to `super().__init__`, which here is {wanted}."
+            )
+        alone = student.represent(patches[:1], questions[:1])
+        if (together[:1] - alone).abs().mean() > 0.01 * together.abs().mean():
+            raise LogitbankError(
+                f"{name} gives a row another result beside other rows, in eval mode. Mask the "
+                "padding of short questions, and use dropout only in training."
+            )

@@ -1,0 +1,168 @@
+"""A VLM's images: read ahead on other threads, and embedded by its vision tower."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from logitbank.cache.values import Values
+from logitbank.pipeline.data.images.stills import load_image
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.vlm.model import LoadedVlm
+
+Pixels = dict[str, Tensor]
+# On a CPU, more would take the cores from the model. A GPU outruns a few.
+THREADS = {"cpu": 1, "cuda": 8}
+# Qwen-VL's pixels for one frame of 1080p take 50 MB.
+MOST_BYTES = 2**30
+# Of pixels, in one pass of the tower. On a CPU, more than 512 × 512 would outgrow the cache.
+BATCH_BYTES = {"cpu": 3 * 2**20, "cuda": 2**26}
+
+
+class Prefetcher:
+    """It reads as far ahead as MOST_BYTES hold, going by the largest image so far."""
+
+    def __init__(self, preprocess: Callable[[Image], Pixels], device: str) -> None:
+        self._preprocess, self._pool = preprocess, ThreadPoolExecutor(THREADS[device])
+        self._waiting: dict[str, Row] = {}
+        self._started: dict[str, Future[Pixels]] = {}
+        self._room, self._largest = THREADS[device], 1
+
+    def expect(self, rows: Iterable[Row]) -> None:
+        self._waiting |= {row.image_key: row for row in rows if row.image_key not in self._started}
+        self._start_more()
+
+    def take(self, row: Row) -> Pixels:
+        self._waiting.pop(row.image_key, None)
+        started = self._started.pop(row.image_key, None)
+        pixels = (started or self._pool.submit(self._pixels, row)).result()
+        self._largest = max(self._largest, size_of(pixels))
+        self._room = max(1, MOST_BYTES // self._largest)
+        self._start_more()
+        return pixels
+
+    def _start_more(self) -> None:
+        while self._waiting and len(self._started) < self._room:
+            row = self._waiting.pop(next(iter(self._waiting)))
+            self._started[row.image_key] = self._pool.submit(self._pixels, row)
+
+    def _pixels(self, row: Row) -> Pixels:
+        return self._preprocess(load_image(row))
+
+
+def size_of(pixels: Pixels) -> int:
+    return sum(values.nbytes for values in pixels.values())
+
+
+@dataclass(frozen=True, eq=False)
+class ImageEmbeddings:
+    # Levels × height × width × features. Level 0 is the input embedding of the image's tokens.
+    # Qwen3-VL has more, which it adds after its first layers. InstructBLIP's patches are one row.
+    embeddings: Tensor
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.embeddings.shape[1], self.embeddings.shape[2]
+
+    @property
+    def values(self) -> Values:
+        return self.embeddings.float().cpu().numpy()
+
+
+def pixels_of(vlm: LoadedVlm, image: Image) -> dict[str, Tensor]:
+    """It needs no weights, and so can run ahead of the model."""
+    pixels = dict(vlm.processor.image_processor([[image]], return_tensors="pt"))
+    pixels.pop("num_crops", None)  # Gemma 3's, which is for its processor alone
+    return pixels
+
+
+@torch.no_grad()
+def encode_images(vlm: LoadedVlm, images: Sequence[dict[str, Tensor]]) -> list[ImageEmbeddings]:
+    """In one pass of the tower."""
+    model = vlm.model
+    pixels = {name: torch.cat([image[name] for image in images]) for name in images[0]}
+    inputs = {name: send(value, model.device) for name, value in pixels.items()}
+    inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
+    if model.config.model_type == "instructblip":
+        patches = model.vision_model(**inputs).last_hidden_state
+        return [ImageEmbeddings(own[None, None]) for own in patches]
+    seen = model.get_image_features(**inputs, return_dict=True)
+    tokens = [len(own) for own in seen.pooler_output]
+    deeper = getattr(seen, "deepstack_features", None) or []
+    # A level may come by image or as one run of tokens.
+    levels = [
+        torch.cat(list(level)).view(sum(tokens), -1) for level in (seen.pooler_output, *deeper)
+    ]
+    shapes = grids(model.config, pixels.get("image_grid_thw"), tokens)
+    by_image = zip(torch.stack(levels).split(tokens, 1), shapes, strict=True)
+    return [ImageEmbeddings(own.unflatten(1, grid)) for own, grid in by_image]
+
+
+def grids(config: Any, patch_grids: Tensor | None, tokens: list[int]) -> list[tuple[int, int]]:
+    """Each image's height and width in tokens. Qwen-VL keeps an image's shape; others square it."""
+    if patch_grids is None:
+        return [(math.isqrt(count), math.isqrt(count)) for count in tokens]
+    merged = config.vision_config.spatial_merge_size
+    return [(height // merged, width // merged) for _, height, width in patch_grids.tolist()]
+
+
+class ImageEncoder:
+    def __init__(self, vlm: LoadedVlm, known: Mapping[str, Values] | None = None) -> None:
+        """`known` has some images' embeddings, by image key."""
+        self._vlm, self._known = vlm, {} if known is None else known
+        self._prefetcher = Prefetcher(partial(pixels_of, vlm), vlm.model.device.type)
+        self._batch_bytes = BATCH_BYTES[vlm.model.device.type]
+        # While this is a dict, it is given whatever the tower encodes, for the bank to keep.
+        self.encoded: dict[str, ImageEmbeddings] | None = None
+
+    def expect(self, rows: Iterable[Row]) -> None:
+        self._prefetcher.expect(row for row in rows if row.image_key not in self._known)
+
+    def of(self, rows: Iterable[Row]) -> dict[str, ImageEmbeddings]:
+        """By image key."""
+        frames = {row.image_key: row for row in rows}
+        self.expect(frames.values())
+        found = {key: self._banked(key) for key in frames if key in self._known}
+        for batch in self._batches(row for key, row in frames.items() if key not in found):
+            new = dict(zip(batch, self._encoded(list(batch.values())), strict=True))
+            found.update(new)
+            if self.encoded is not None:
+                self.encoded.update(new)
+        return {key: found[key] for key in frames}
+
+    def _encoded(self, batch: list[Pixels]) -> list[ImageEmbeddings]:
+        """Out of GPU memory, it halves the batch, and stays at that size."""
+        try:
+            return encode_images(self._vlm, batch)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+        self._batch_bytes, half = sum(map(size_of, batch)) // 2, len(batch) // 2
+        return [*self._encoded(batch[:half]), *self._encoded(batch[half:])]
+
+    def _banked(self, key: str) -> ImageEmbeddings:
+        return ImageEmbeddings(send(torch.from_numpy(self._known[key]), self._vlm.model.device))
+
+    def _batches(self, rows: Iterable[Row]) -> Iterator[dict[str, Pixels]]:
+        batch: dict[str, Pixels] = {}
+        for row in rows:
+            pixels = self._prefetcher.take(row)
+            if batch and not self._has_room(list(batch.values()), pixels):
+                yield batch
+                batch = {}
+            batch[row.image_key] = pixels
+        if batch:
+            yield batch
+
+    def _has_room(self, batch: list[Pixels], pixels: Pixels) -> bool:
+        """Qwen-VL's images are runs of patches, which join whatever their lengths."""
+        is_alike = all(own.shape[1:] == batch[0][name].shape[1:] for name, own in pixels.items())
+        size = sum(map(size_of, [*batch, pixels]))
+        return is_alike and size <= self._batch_bytes

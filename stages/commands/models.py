@@ -1,0 +1,177 @@
+"""The commands that use a trained model."""
+
+import csv
+import json
+import logging
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.stages import options
+from logitbank.stages.options import AsJson, Step, StudentCode
+
+log = logging.getLogger(__name__)
+
+
+def ask(
+    checkpoint: Annotated[
+        Path, Argument(help="The folder of a student, an adapter or a grounding model.")
+    ],
+    image: Path,
+    question: Annotated[
+        list[str], Argument(help="For a tuned model, several make a conversation.")
+    ],
+    top: Annotated[int, Option(min=1, help="How many of a student's answers to show.")] = 5,
+    picture: Annotated[
+        Path | None, Option(help="Where to draw the boxes.", show_default="IMAGE-box.png, here")
+    ] = None,
+    chat: Annotated[
+        bool, Option("--chat", help="Then read more questions, one a line, until Ctrl-D.")
+    ] = False,
+    verbatim: Annotated[
+        bool, Option("--verbatim", help="Ask without the short-answer prompt of the tuning.")
+    ] = False,
+    code: StudentCode = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ask about an image. A student gives probabilities, and a tuned model a reply and a box."""
+    from logitbank.pipeline.api import Model
+    from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
+    from logitbank.pipeline.vlm.adapters.adapter import Adapter
+
+    if GroundingCheckpoint.is_at(checkpoint):
+        picture = picture or Path(f"{image.stem}-box.png")
+    elif picture:
+        raise BadParameter("Only a model from `train-grounding` has a box to draw.")
+    if picture or Adapter.is_at(checkpoint):
+        questions = chain(question, filter(str.strip, sys.stdin) if chat else ())
+        return _converse(checkpoint, image, questions, picture, verbatim, as_json)
+    if len(question) > 1 or chat or verbatim:
+        raise BadParameter("A student takes one question, in quotes.")
+    chances = Model(checkpoint, code).ask(image, question[0])
+    if as_json:
+        print(json.dumps({"answer": next(iter(chances)), "probabilities": chances}))
+    else:
+        print("\n".join(f"{chance:.3f}  {answer}" for answer, chance in [*chances.items()][:top]))
+
+
+def _converse(
+    folder: Path,
+    image: Path,
+    questions: Iterable[str],
+    picture: Path | None,
+    verbatim: bool,
+    as_json: bool,
+) -> None:
+    from logitbank.pipeline.data.task import origin
+    from logitbank.pipeline.lvlm import pictures
+    from logitbank.pipeline.lvlm.chat import Chat
+    from logitbank.stages.project.by_hand import note_output
+
+    if picture:
+        pictures.require_room(picture)
+    chat, boxes = Chat(folder, image, verbatim), []
+    for number, question in enumerate(questions, 1):
+        said = chat.say(question)
+        lines = [said.reply]
+        if picture and said.box:
+            boxes.append((said.box, pictures.PREDICTED, str(number)))
+            pictures.save_picture(pictures.with_boxes(chat.image, boxes), picture)
+            # Any folder above the image may be a task.
+            note_output(picture, [origin(top, "all") for top in image.resolve().parents], [image])
+            lines.append(f"  box {number} in {picture}: {', '.join(map(str, said.box))}")
+        record = asdict(said) | {"picture": str(picture) if picture else None}
+        print(json.dumps(record) if as_json else "\n".join(lines), flush=True)
+
+
+def predict(
+    checkpoint: Annotated[Path, Argument(help="The folder of a student.")],
+    task: Annotated[Path, Argument(help="A folder with a qa.csv, which needs no answers.")],
+    out: Annotated[Path, Option(help="The CSV file to write.")],
+    split: options.SplitName = "all",
+    code: options.StudentCode = None,
+    workers: options.WorkerCount = None,
+    scheduler: options.Scheduler = None,
+    bank: options.BankFolder = None,
+) -> None:
+    """Write a student's answer and probabilities for every row of a task."""
+    from logitbank.cache.files import require_replaceable, write_bytes
+    from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.report.table import csv_text
+    from logitbank.pipeline.runtime.workers import Workers
+    from logitbank.pipeline.scoring import predictions
+    from logitbank.pipeline.students.checkpoint import Checkpoint
+    from logitbank.pipeline.students.factory import load_student
+
+    is_ours = predictions.are_prediction_columns(_header_of(out))
+    require_replaceable(out, "a table that `predict` wrote", is_ours)
+    if out.is_dir():
+        raise LogitbankError(f"{out} is a folder. Name a file, such as {out / 'answers.csv'}.")
+    trained = Checkpoint.with_code(checkpoint, code)
+    student = load_student(trained)
+    with predictions.bank_for_predicting(bank) as opened, Workers(workers or 1, scheduler) as pool:
+        rows = predictions.rows_to_answer(read_task(task, opened, needs_answers=False), split)
+        table = predictions.predict(trained, student, rows, opened, pool)
+    write_bytes(out, csv_text(table).encode())
+    log.info("%s: %s rows", out, f"{len(table):,}")
+
+
+def _header_of(path: Path) -> list[str]:
+    if path.is_file():
+        with suppress(UnicodeError, csv.Error), path.open(encoding="utf-8", newline="") as file:
+            return next(csv.reader(file), [])
+    return []
+
+
+def explain(
+    step: Step,
+    row: Annotated[int, Option(min=1, help="Which of the task's training rows, from 1.")] = 1,
+    method: Annotated[str | None, Option(show_default="lmt++, or the project's first")] = None,
+    seed: Annotated[int | None, Option(show_default="the project's first")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="A .png, .pdf or .svg file.", show_default="in the step's work folder"),
+    ] = None,
+) -> None:
+    """Draw one row's image, and the logits of each teacher, their mix and the student."""
+    from logitbank.cache.files import require_replaceable
+    from logitbank.pipeline.data.images.stills import load_image
+    from logitbank.pipeline.data.task import origin_of, require_images
+    from logitbank.pipeline.report import figures
+    from logitbank.pipeline.report.results import SYNTHETIC
+    from logitbank.pipeline.report.table import Table
+    from logitbank.pipeline.report.terminal import print_table
+    from logitbank.stages.continual.explanation import logits_on
+    from logitbank.stages.continual.retire.outputs import PICTURE_SUFFIXES, is_our_picture
+    from logitbank.stages.continual.step import Step as ProjectStep
+    from logitbank.stages.kinds import open_continual
+    from logitbank.stages.project.by_hand import note_output
+
+    project = open_continual()
+    # It needs what that stage needs.
+    project.stage("train-student", step)
+    here = ProjectStep(project, step)
+    require_images(here.task_folder, "There is nothing to draw.")
+    rows, note = here.rows("train"), SYNTHETIC if project.params.demo else ""
+    if row > len(rows):
+        raise LogitbankError(
+            f"There is no row {row}: {here.task.name} has {len(rows)} to train on."
+        )
+    # By default beside the task's other derived files, where `retire` removes it.
+    asked, out = rows[row - 1], out or here.folder / "train" / f"explain-{row}.png"
+    if out.suffix not in PICTURE_SUFFIXES:
+        raise LogitbankError(f"{out} must end in .png, .pdf or .svg.")
+    require_replaceable(out, "a picture that `explain` drew", is_our_picture(out))
+    table = figures.leading_answers(logits_on(asked, here, method, seed), asked.answer)
+    figures.draw_explanation(table, asked, load_image(asked), note and f"\n{note}", str(out))
+    note_output(out, [origin_of([asked])])
+    title = f"{asked.image}: {asked.question} True answer: {asked.answer}"
+    print_table(Table("", title, note, ["answer", *table], list(table.itertuples())))
+    print(f"Drew {out}")

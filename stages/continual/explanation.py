@@ -1,0 +1,50 @@
+"""What a run's teachers, and the student that they taught, make of one row."""
+
+import numpy as np
+import pandas as pd
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.cache.matrix import reader
+from logitbank.cache.store import Store
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.methods import LmtPlusPlus
+from logitbank.pipeline.report.figures import TeacherLogits, logits_table
+from logitbank.pipeline.students.factory import load_student, logits_of
+from logitbank.stages.continual.runs import StepRuns
+from logitbank.stages.continual.step import Step
+from logitbank.stages.continual.teachers import teachers_of
+
+
+def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.DataFrame:
+    params = step.project.params
+    name = name or (LmtPlusPlus.name if LmtPlusPlus.name in params.methods else params.methods[0])
+    seed = params.seeds[0] if seed is None else seed
+    if name not in params.methods or seed not in params.seeds:
+        raise LogitbankError(f"params.yaml lists no run of {name} with seed {seed}.")
+    method = step.project.methods[params.methods.index(name)]
+    run = StepRuns(step).run(method, seed)
+    checkpoint = step.checkpoint(name, seed)
+    if checkpoint.run != run.key:
+        raise LogitbankError(f"{checkpoint.folder} was trained otherwise. Run `dvc repro` first.")
+    place = list(run.rows).index(row)
+    names = [f"student of step {n}" for n in method.past_steps(step.number)]
+    if method.uses_vlm:
+        frozen = [Store(teacher.store).teacher["name"] for teacher in teachers_of(step)]
+        # One model may teach twice, with two prompts.
+        names += [
+            own if frozen.count(own) == 1 else f"{own} ({n})" for n, own in enumerate(frozen, 1)
+        ]
+    teachers = [
+        TeacherLogits(
+            name,
+            float(weights[place]),
+            pd.Series(reader(targets.logits)[np.array([place])][0], list(targets.answers), float),
+        )
+        for name, (weights, targets) in zip(names, run.teachers, strict=False)
+    ]
+    student = load_student(checkpoint)
+    logits = logits_of(student, [row], Features(step.features("train")))[0]
+    return logits_table(
+        teachers, pd.Series(logits, student.answers, float), run.distill.temperature
+    )

@@ -1,0 +1,152 @@
+"""The stage `cache-transfer`: the student's features and teachers' scores of the transfer rows."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features
+from logitbank.cache.store import Store
+from logitbank.pipeline.data.rows import SPLITS
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.runtime import hub
+from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
+from logitbank.pipeline.scoring.features import imported_features
+from logitbank.pipeline.scoring.passes import HitCounts
+from logitbank.pipeline.settings import TransferSettings
+from logitbank.pipeline.training.targets import mixture
+from logitbank.pipeline.weights import shares_by_accuracy
+from logitbank.stages.continual.stages.teacher_stage import TEACHING, TeacherStage
+from logitbank.stages.continual.step import Step, images_of
+from logitbank.stages.continual.teachers import StepTeacher, transfer_teachers_of
+from logitbank.stages.project.layout import INPUTS
+from logitbank.stages.project.stage import Usage
+
+log = logging.getLogger(__name__)
+
+
+class CacheTransfer(TeacherStage):
+    """Its settings reach it by its stamp, as params.yaml need not have the section."""
+
+    command, computes = (
+        "cache-transfer",
+        ("transfer-rows", "encoding", "views", "text-encoding", *TEACHING),
+    )
+
+    def named(self, step: Step) -> Sequence[StepTeacher]:
+        return transfer_teachers_of(step)
+
+    @property
+    def is_needed(self) -> bool:
+        return "teachers" in self.project.transfer_sources
+
+    def deps(self) -> list[Path]:
+        return [self._stamp, *map(self.step.rows_folder, SPLITS)]
+
+    def writes(self) -> list[Path]:
+        return [self.step.transfer_features.parent, self.step.transfer_file]
+
+    def stamps(self) -> dict[Path, object]:
+        step, project, stamp = self.step.foreseen, self.project, list[object]()
+        if project.transfer_sources:
+            self._require_features(step)
+            settings = project.params.transfer_settings.questions_per_frame
+            stamp = [settings, project.encoders().recipes(step.task_folder)]
+            stamp += [[self.stamp_of(own), own.answers()] for own in self.teachers(step)]
+        return super().stamps() | {self._stamp: stamp}
+
+    def run(self) -> None:
+        step, project, hits = self.step, self.project, dict[Path, HitCounts]()
+        rows = step.transfer_rows if project.transfer_sources else []
+        features, teachers = step.transfer_features, self.teachers(step)
+        if project.transfer_sources:
+            step.require_prepared()
+            self._announce(len(rows))
+        self.adopt()
+        with project.workers() as workers:
+            files = project.encoders().write(rows, features, project.bank, workers) if rows else []
+            for teacher in teachers:
+                hits |= self.publish(teacher, workers)
+            is_validated = any(teacher.validation_store in hits for teacher in teachers)
+            used = step.rows_with_unlabelled(["train", "val"] if is_validated else ["train"])
+            step.finish_output("train", features.parent, images_of(used), [*hits, *files])
+            self._record(teachers, workers)
+        self.hits = list(hits.values())
+        for store, own in hits.items():
+            log.info("%s: %s", store, own)
+
+    def plan(self, planner: Planner) -> Iterator[Estimate]:
+        step = self.step.foreseen
+        if self.project.transfer_sources and (frames := step.unlabelled()):
+            encoders = self.project.encoders()
+            for n, wanted in enumerate(encoders.passes(frames)[:1] + encoders.view_passes(frames)):
+                yield planner.teacher_pass(
+                    f"{self.name}: {f'view {n}' if n else 'features'}", wanted
+                )
+        yield from super().plan(planner)
+
+    def keep(self, usage: Usage) -> None:
+        super().keep(usage)
+        if not self.frozen:
+            with suppress(LogitbankError):
+                usage.add_rows(self.step.foreseen.transfer_rows)
+        for teacher in transfer_teachers_of(self.step):
+            with suppress(LogitbankError):
+                usage.rows.update(Store(teacher.transfer_store).keys)
+
+    def is_unmet(self, teacher: StepTeacher) -> bool:
+        """Every new project names these models, and one that no method has used is not here."""
+        methods = [METHODS.get(name) for name in self.project.params.methods]
+        is_used = any(own and own.transfer_source == "teachers" for own in methods)
+        is_default = teacher.choice in TransferSettings().teachers
+        return is_default and not (
+            is_used or teacher.store.exists() or hub.snapshots(teacher.model.partition("@")[0])
+        )
+
+    def adopt(self) -> None:
+        super().adopt()
+        features = self.step.transfer_features
+        if self.project.params.features.encoder != IMPORTED:
+            origin = self.step.origin_of_output(features.parent, "train")
+            for file in features.parent.glob("*.h5"):
+                Features.adopt(file, self.project.bank, origin)
+
+    @property
+    def _stamp(self) -> Path:
+        return INPUTS / f"transfer-{self.number}.json"
+
+    def _require_features(self, step: Step) -> None:
+        if self.project.params.features.encoder != IMPORTED:
+            return
+        features = imported_features(step.task_folder)
+        if lacking := images_of(step.unlabelled()) - set(features.keys):
+            raise LogitbankError(
+                f"{features.path} lacks {len(lacking):,} unlabelled frames. Remove those from "
+                f"{step.task.name}, or set `features.encoder` to a model."
+            )
+
+    def _announce(self, rows: int) -> None:
+        name, frames = self.step.task.name, len(images_of(self.step.unlabelled()))
+        log.info(
+            "%s has %s transfer rows, and %s unlabelled frames", name, f"{rows:,}", f"{frames:,}"
+        )
+        if not frames:
+            log.warning(
+                "Warning: a teacher helps most on unlabelled frames. "
+                "`logitbank add-unlabelled` adds some."
+            )
+
+    def _record(self, teachers: Sequence[StepTeacher], workers: Workers) -> None:
+        """With several teachers, also how their mixture does, which is what the student sees."""
+        tested = [self.on_test_rows(teacher, workers) for teacher in teachers]
+        more: dict[str, Any] = {}
+        if teachers:
+            more["unlabelled"] = len(images_of(self.step.unlabelled()))
+        if len(teachers) > 1 and all(tested):
+            shares = shares_by_accuracy([teacher.cached().accuracy for teacher in teachers])
+            more["together"] = self.test_scores(mixture(list(filter(None, tested)), shares))
+        self.record(teachers, tested, self.step.transfer_file, **more)

@@ -1,0 +1,93 @@
+"""The stage `evaluate`: scores and predictions. They hold no row, and so can outlive a task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.features import Features
+from logitbank.cache.files import write_versioned
+from logitbank.cache.keys import digest
+from logitbank.pipeline.data.rows import Row, answer_name, grouped
+from logitbank.pipeline.data.scores import Floor, marked, scores_on
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
+
+DECIMALS = 5
+Records = dict[str, list[dict[str, Any]]]
+
+
+class Evaluate(StepStage):
+    command, computes = "evaluate", ("evaluation", "inference")
+    params = ("methods", "seeds")
+
+    def deps(self) -> list[Path]:
+        deps = [step.models for step in self.step.so_far[-2:]]
+        for step in self.step.so_far:
+            deps += [step.prepared.totals_file, *map(step.rows_folder, step.held_out)]
+            deps += [step.features(split).parent for split in step.held_out]
+        return deps
+
+    def writes(self) -> list[Path]:
+        return [self.step.evaluation_file]
+
+    def run(self) -> None:
+        step = self.step
+        held_out = {
+            (earlier.number, split): (rows, Features(earlier.features(split)))
+            for earlier in step.so_far
+            for split in earlier.held_out
+            if (rows := earlier.rows(split))
+        }
+        floors = [own.prepared.floor_with(own.held_out) for own in step.so_far]
+        floor = Floor.pooled(floors)
+        records = Records(floors=[], students=[], scores=[], forward=[])
+        trained_on = sorted(step.answer_counts().items())
+        for (task, split), (rows, _) in held_out.items():
+            # By this digest, the kept scores of a stopped method are known to be of these rows.
+            of = digest([trained_on, [[row.key, row.answer, *row.also_accepted] for row in rows]])
+            where = {"task": task, "split": split, "of": of}
+            records["floors"].append(where | marked(rows, floor.guesses(rows)))
+        found: dict[tuple[str, int, str], dict[str, Any]] = {}
+
+        def scores(student: Checkpoint, task: int, split: str) -> dict[str, Any]:
+            """Most methods have the very same student at step 1."""
+            if (key := (digest(student.recipe), task, split)) not in found:
+                found[key] = scored(student, *held_out[task, split])
+            return found[key]
+
+        for method, seed in self.project.runs:
+            run, student = {"method": method.name, "seed": seed}, step.checkpoint(method.name, seed)
+            # With its key, so that the report, which times the students, runs when one has changed.
+            told = {name: student.about.get(name) for name in ("run", "device", "losses", "curves")}
+            records["students"].append(run | told)
+            if notes := student.about.get("notes"):
+                records.setdefault("notes", []).append(run | notes)
+            for task, split in held_out:
+                where = {"task": task, "split": split}
+                records["scores"].append(run | where | scores(student, task, split))
+            if step.earlier and (test := held_out.get((step.number, "test"))):
+                parent = step.earlier[-1].checkpoint(method.name, seed)
+                known = set(map(answer_name, parent.answers))
+                blind = scores_on(test[0], floors[-1].guesses(test[0], known))
+                before = scores(parent, step.number, "test")["accuracy"]
+                records["forward"].append({**run, "before": before, "blind": blind["accuracy"]})
+        write_versioned(step.evaluation_file, records, FORMAT_VERSION)
+
+
+def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> dict[str, Any]:
+    from scipy.special import softmax
+
+    from logitbank.pipeline.students.factory import load_student, logits_of, speed_up
+
+    checkpoint.require_encoder(features)
+    logits = logits_of(speed_up(load_student(checkpoint)), rows, features)
+    chances, answers = softmax(logits.astype(float), axis=1), checkpoint.answers
+    columns = grouped(range(len(answers)), lambda n: answer_name(answers[n]))
+    of_truth = [
+        sum(of_row[n] for name in (row.answer, *row.also_accepted) for n in columns.get(name, ()))
+        for row, of_row in zip(rows, chances, strict=True)
+    ]
+    return marked(rows, [answers[n] for n in logits.argmax(1)]) | {
+        "probabilities": chances.max(1).round(DECIMALS).tolist(),
+        "answer_probabilities": [round(float(chance), DECIMALS) for chance in of_truth],
+    }

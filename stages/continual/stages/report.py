@@ -1,0 +1,105 @@
+"""The stage `report` of a continual-learning project."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import read_json
+from logitbank.cache.keys import digest, file_digest
+from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.results import set_up
+from logitbank.stages.continual.step import steps_of
+from logitbank.stages.project.common_stages import Reporting
+from logitbank.stages.project.layout import RESULTS, STOPPED
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.report.report import Report
+    from logitbank.pipeline.report.results import Results
+
+ORDERS = RESULTS / "orders"
+ORDERS_STAMP = ORDERS / "settings.json"
+
+
+def orders_stamp(project: ContinualProject) -> dict[str, str]:
+    """A digest of the settings behind `average-orders`, whose results DVC does not watch."""
+    settings = project.params.model_dump(mode="json", exclude={"compute"})
+    for task in settings["tasks"]:
+        del task["path"], task["retired"]
+    return {"fingerprint": digest(settings)}
+
+
+class ContinualReporting(Reporting):
+    project: ContinualProject
+    computes = ("report",)
+    files = (
+        "summary.csv",
+        "validation.csv",
+        "weights.csv",
+        "predictions.csv",
+        "accuracy.csv",
+        "accuracy.vega.json",
+        "measures.csv",
+        "epochs.csv",
+        "epochs.vega.json",
+        "figures",
+    )
+    params = ("tasks", "methods", "seeds", "train")
+    written_by_commands = (
+        *(ORDERS / name for name in ("summary.csv", "metrics.json", "report.html", "tables")),
+        ORDERS_STAMP,
+    )
+
+    def deps(self) -> list[Path]:
+        deps = []
+        for step in steps_of(self.project):
+            deps += [step.prepared.totals_file, step.prepared.floors_file]
+            deps += [step.weights_file, step.evaluation_file]
+            if step.number > 1:
+                deps.append(step.teacher_file)
+            if step.has_transfer:
+                deps.append(step.transfer_file)
+            if "test" in step.splits:
+                deps.append(step.rows_folder("test"))
+        return deps
+
+    def stamped(self) -> object:
+        """It states what tasks share with training rows, which it does not depend on."""
+        tasks = [step.read_task() for step in steps_of(self.project) if not step.frozen]
+        rows = [
+            [(row.image_key, row.split, row.group) for row in task.with_unlabelled]
+            for task in tasks
+        ]
+        params = self.project.params
+        stopped = self.project.root / STOPPED
+        kept = file_digest(stopped) if stopped.exists() and params.frozen_steps else None
+        return [self.project.code_of_methods, rows, set_up(self.project), kept]
+
+    def report(self) -> "Report":
+        from logitbank.pipeline.report.continual import continual_report
+        from logitbank.stages.continual.results import student_costs
+
+        results = self._results
+        # A student is timed only to be set beside a teacher.
+        costs = student_costs(self.project, results.compared if len(results.teacher_tests) else [])
+        return continual_report(replace(results, costs=costs, set_up=set_up(self.project)))
+
+    def require_one_experiment(self) -> None:
+        super().require_one_experiment()
+        if ORDERS_STAMP.exists() and read_json(ORDERS_STAMP) != orders_stamp(self.project):
+            raise LogitbankError(
+                f"{ORDERS} was made with other settings than params.yaml has now. Run "
+                "`logitbank average-orders` again, or move that folder."
+            )
+
+    def show(self) -> None:
+        from logitbank.pipeline.report.terminal import print_headline
+
+        print_headline(self._results)
+
+    @cached_property
+    def _results(self) -> "Results":
+        from logitbank.stages.continual.results import gather_results
+
+        return gather_results(self.project)

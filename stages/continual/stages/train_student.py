@@ -1,0 +1,151 @@
+"""The stage `train-student`: every method and seed, from cached features and logits."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.artifact import TEXT_ENCODER_FOLDER
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.cache.store import Store
+from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.methods import Method
+from logitbank.pipeline.runtime.own_code import blaming
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
+from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.own import OwnStudent
+from logitbank.pipeline.teachers.encoders import include_encoder
+from logitbank.pipeline.teachers.past_student import StudentSpec
+from logitbank.pipeline.training.builder import NO_VALIDATION
+from logitbank.pipeline.training.run import train_all
+from logitbank.stages.continual.runs import StepRuns, teachers_outputs
+from logitbank.stages.continual.step import Step, StepStage
+from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
+from logitbank.stages.project.stage import BankingStage, Usage, models_in
+
+log = logging.getLogger(__name__)
+
+
+class TrainStudent(StepStage, BankingStage):
+    command, computes = "train-student", ("training", "inference", "pooling", "row-gradients")
+    runs_methods = True
+
+    def __init__(self, step: Step, previous: "TrainStudent | None") -> None:
+        super().__init__(step)
+        self._previous = previous
+        task = f"tasks.{step.number - 1}"
+        self.params = ("methods", "seeds", "options", "student", "train", "distill", task)
+
+    def deps(self) -> list[Path]:
+        step, parents = self.step, [earlier.models for earlier in self.step.earlier[-1:]]
+        own = step.rows_folder("train"), step.features("train").parent
+        transfer = [step.transfer_features.parent] if step.has_transfer else []
+        val = [f for s in step.validated for f in (s.rows_folder("val"), s.features("val").parent)]
+        return [*own, *val, *transfer, *teachers_outputs(step), step.weights_file, *parents]
+
+    def writes(self) -> list[Path]:
+        return [self.step.models]
+
+    def stamped(self) -> object:
+        student, methods = self.project.student, super().stamped()
+        if isinstance(student, OwnStudent):
+            return [methods, student.source]
+        return methods
+
+    def stamps(self) -> dict[Path, object]:
+        validated = self.step.foreseen.validated
+        if self.project.params.train.keep == "best" and not any(s.rows("val") for s in validated):
+            raise LogitbankError(NO_VALIDATION)
+        return super().stamps()
+
+    def run(self) -> None:
+        step, project = self.step, self.project
+        bank, step_runs = project.bank, StepRuns(step)
+        runs = {step.model(m.name, seed): step_runs.run(m, seed) for m, seed in project.runs}
+        for folder in step.models.glob("*/seed-*"):
+            Checkpoint.adopt(folder, bank)
+        if new := [run for run in runs.values() if not run.kept(bank.run(run.key))]:
+            with project.workers() as workers:
+                train_all(new, bank, workers)
+        trained_images, encoder = [], project.locate(project.params.features.encoder)
+        for folder, run in runs.items():
+            checkpoint = run.finished(bank)
+            checkpoint.copy_to(folder)
+            include_encoder(folder, run.encoder["encoder"], encoder)
+            if text := project.text_encoder():
+                include_encoder(folder, text.description, text.files.name, TEXT_ENCODER_FOLDER)
+            trained_images += checkpoint.trained_images
+        step.finish_output("buffers", step.models, trained_images, runs)
+        reused = len(runs) - len(new)
+        log.info("Step %d: %d students trained, %d reused", step.number, len(new), reused)
+
+    def plan(self, planner: Planner) -> Iterator[Estimate]:
+        params, total, done = self.project.params, len(self.project.runs), self.published
+        training, to_train = params.training_of(self.step.task), total - len(done)
+
+        def seconds() -> float:
+            from logitbank.pipeline.training.timing_probe import seconds_a_row
+
+            methods = [method for method, seed in self.project.runs if (method, seed) not in done]
+            passes = sum(m.passes(training, self.project.options[m.name]) for m in methods)
+            rows = passes * len(self.step.read_task().split("train"))
+            sizes = params.features.grid**2, training.batch_size
+            student, workers = self.project.student, self.project.workers()
+            with blaming(f"The student {student.kind}"):
+                a_row = seconds_a_row(student, *sizes, bool(params.features.text_encoder))
+            return rows * a_row / min(to_train, max(workers.count, workers.cores_for(to_train)))
+
+        yield planner.estimate(self.name, "students", total, to_train, seconds)
+
+    def keep(self, usage: Usage) -> None:
+        """The students in work/. In place of one that is absent, each that could be it."""
+        step, params = self.step, self.project.params
+        students = list(models_in(Checkpoint, step.models.glob("*/seed-*")))
+        lacking = {(method, seed) for method in params.methods for seed in params.seeds}
+        lacking -= {_run_of(student) for student in students if self._may_be_ours(student)}
+        if lacking:
+            banked = (s for s in usage.banked(Checkpoint) if s.about["step"] == step.number)
+            students += [s for s in banked if self._may_be_ours(s) and _run_of(s) in lacking]
+        for student in students:
+            usage.whole.update(filter(None, [student.run, student.about["start"]]))
+            usage.whole.add(digest(StudentSpec(student, Path(), None).recipe))
+
+    @cached_property
+    def published(self) -> list[tuple[type[Method], int]]:
+        """The runs that work/ shows to be done. Any other may still turn out to be in the bank."""
+        step, previous, done = self.step.foreseen, self._previous, []
+        # A run whose parent is to be trained again is not done either.
+        candidates = previous.published if previous and not previous.frozen else self.project.runs
+        runs = StepRuns(step)
+        for method, seed in candidates:
+            with suppress(LogitbankError):
+                run = runs.run(method, seed)
+                is_published = run.key == Checkpoint(step.model(method.name, seed)).run
+                if is_published and self._has_current_teachers(method, run.encoder):
+                    done.append((method, seed))
+        return done
+
+    def _may_be_ours(self, student: Checkpoint) -> bool:
+        """Without running the user's code, only the kind of their student can be told."""
+        ours, its = self.project.params.student, student.settings
+        return its.kind == ours.kind if isinstance(its, OwnStudent) else its == ours
+
+    def _has_current_teachers(self, method: type[Method], features: dict[str, Any]) -> bool:
+        step, project = self.step, self.project
+        is_encoded = project.params.features.encoder != IMPORTED
+        if is_encoded and features["fingerprint"] != digest(project.encoder().recipe):
+            return False
+        text = project.text_encoder()
+        if features.get("text", {}).get("fingerprint") != (text and digest(text.recipe)):
+            return False
+        teachers = [own for own in teachers_of(step) if method.uses_vlm and not own.is_imported]
+        if method.transfer_source == "teachers":
+            teachers += transfer_teachers_of(step.foreseen)
+        return all(Store(own.store).fingerprint == digest(own.spec().recipe) for own in teachers)
+
+
+def _run_of(student: Checkpoint) -> tuple[str, int]:
+    return student.about["method"], student.about["seed"]
