@@ -127,7 +127,7 @@ def import_(
     ] = None,
 ) -> None:
     """Make a task from a published data set, or from tables with other column names."""
-    from logitbank.pipeline.importers import READERS
+    from logitbank.pipeline.importers.datasets import READERS
     from logitbank.pipeline.importers.datasets.assembly import assemble, only_some
     from logitbank.pipeline.importers.table.importer import import_tables
     from logitbank.pipeline.importers.table.options import TableOptions

@@ -7,7 +7,7 @@ import pytest
 
 from logitbank.pipeline import defaults, settings
 from logitbank.pipeline.bench import models, suite
-from logitbank.pipeline.importers import READERS
+from logitbank.pipeline.importers.datasets import READERS
 from logitbank.pipeline.lvlm.conversations import writer
 from logitbank.pipeline.students import factory
 from logitbank.pipeline.teachers.vlm import TOLERANCES
