@@ -17,9 +17,9 @@ from logitbank.cache.selection import LooseCells
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import StudentSettings, TrainSettings
+from logitbank.pipeline.step.builder import Learner, RunBuilder
 from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.training import loop
-from logitbank.pipeline.training.builder import Learner, RunBuilder
 from logitbank.pipeline.training.inputs import Validation
 
 STUDENT = StudentSettings(width=16, heads=2, layers=1, dropout=0)

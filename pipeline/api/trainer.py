@@ -39,10 +39,10 @@ from logitbank.pipeline.settings import (
     new_project_settings,
     unknown,
 )
+from logitbank.pipeline.step.builder import Learner, RunBuilder
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec, include_encoder
-from logitbank.pipeline.training.builder import Learner, RunBuilder
 from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.transfer import CachedTransfer, transfer_rows
 

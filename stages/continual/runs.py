@@ -7,7 +7,7 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.methods import Method
-from logitbank.pipeline.training.builder import Learner, RunBuilder
+from logitbank.pipeline.step.builder import Learner, RunBuilder
 from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher

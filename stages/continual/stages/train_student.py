@@ -15,11 +15,11 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.runtime.own_code import blaming
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
+from logitbank.pipeline.step.builder import NO_VALIDATION
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoders import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
-from logitbank.pipeline.training.builder import NO_VALIDATION
 from logitbank.pipeline.training.run import train_all
 from logitbank.stages.continual.runs import StepRuns, teachers_outputs
 from logitbank.stages.continual.step import Step, StepStage
