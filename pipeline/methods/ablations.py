@@ -7,6 +7,7 @@ import numpy as np
 from logitbank.cache.values import Values
 from logitbank.pipeline.methods.lmt_plus_plus import LmtOptions, LmtPlusPlus
 from logitbank.pipeline.settings import DistillSettings, Share
+from logitbank.pipeline.training.method import row_wise
 from logitbank.pipeline.weights import Evidence, Weights
 
 
@@ -68,5 +69,6 @@ class UniformLlm(LmtPlusPlus):
     takes_flat_vlm = True
 
     @classmethod
+    @row_wise
     def vlm_logits(cls, logits: Values) -> Values:
         return np.zeros_like(logits)

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from logitbank.pipeline.settings import Count, MethodOptions, Positive
-from logitbank.pipeline.training.method import Method
+from logitbank.pipeline.training.method import Method, pack, unpack
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,8 +31,6 @@ class ExperienceReplay(Method):
     validation_scores = Method.validation_scores
 
     def __init__(self, dataset: StepDataset, state: dict[str, Tensor]) -> None:
-        from logitbank.pipeline.training.method import unpack
-
         super().__init__(dataset, state)
         # An image key, a question and an answer for each row of state["patches"].
         self._rows: list[list[str]] = unpack(state["rows"]) if state else []
@@ -52,8 +50,6 @@ class ExperienceReplay(Method):
 
     def finish(self, student: Student) -> None:
         import torch
-
-        from logitbank.pipeline.training.method import pack
 
         patches, seen = list(self.state.get("patches", [])), int(self.state.get("seen", 0))
         for n, row in enumerate(self.dataset.rows):

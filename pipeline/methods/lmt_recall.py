@@ -1,4 +1,4 @@
-"""LMT-recall: a network that goes on learning, beside heads for each task that cannot forget.
+"""LMT-recall: a network that goes on learning, beside an analytic head and an expert for each task.
 
 The network may rehearse too. Old questions are asked about the new task's images, with the last
 student's cached answers as the targets, and the penalty of online EWC holds its weights.
@@ -19,15 +19,16 @@ from pydantic import Field
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.methods.online_ewc import OnlineEwc, OnlineOptions
 from logitbank.pipeline.settings import Count, Share
+from logitbank.pipeline.training.method import pack, unpack
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from logitbank.cache.values import Values
+    from logitbank.pipeline.methods.recall_heads import RecallValidation
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.training.dataset import Batch
-    from logitbank.pipeline.training.recall_validation import RecallValidation
 
 Weight = Annotated[float, Field(ge=0)]
 
@@ -53,9 +54,10 @@ class LmtRecall(OnlineEwc):
 
     @classmethod
     def rehearsal(
-        cls, rows: Sequence[Row], parent: Checkpoint, options: RecallOptions
+        cls, rows: Sequence[Row], student: Checkpoint, options: RecallOptions
     ) -> list[Row]:
-        counts = parent.state_value("questions") if options.rehearsal else {}
+        """Each new image with some of the old tasks' questions, drawn by how common they were."""
+        counts = student.state_value("questions") if options.rehearsal else {}
         return [
             replace(frame[0], question=question, answer="")
             for frame in (by_frame(rows) if counts else ())
@@ -66,12 +68,21 @@ class LmtRecall(OnlineEwc):
         ]
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
-        rehearsed = self.options.rehearsal * self.dataset.rehearsal_loss(student, len(batch.labels))
+        rehearsed = self.options.rehearsal * self.rehearsal_loss(student, len(batch.labels))
         return super().loss(student, batch) + self.dataset.term("rehearsal", rehearsed)
 
+    def rehearsal_loss(self, student: Student, count: int) -> Tensor | int:
+        """Distillation from the last student on `count` old questions, or 0 if there are none."""
+        from logitbank.pipeline.training.losses import distillation_loss
+
+        loss: Tensor | int = 0
+        for old in self.dataset.rehearsal_batches(count):
+            logits = student(old.patches, old.questions)[:, old.columns]
+            loss += distillation_loss(logits, old.logits, self.dataset.run.distill).mean()
+        return loss
+
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.training.method import pack, unpack
-        from logitbank.pipeline.training.recall_heads import add_task
+        from logitbank.pipeline.methods.recall_heads import add_task
 
         if self.options.strength:
             super().finish(student)
@@ -83,7 +94,7 @@ class LmtRecall(OnlineEwc):
         self.state["questions"] = pack(dict(sorted(questions.items())))
 
     def validation_scores(self, student: Student) -> list[Values]:
-        from logitbank.pipeline.training.recall_validation import RecallValidation
+        from logitbank.pipeline.methods.recall_heads import RecallValidation
 
         if not self._validation:
             answers = common(self.dataset.rows, attrgetter("answer"), self.options.min_images)
@@ -96,8 +107,6 @@ class LmtRecall(OnlineEwc):
         return {"rows": len(rows), "rare_answer_rows": sum(r.answer not in kept for r in rows)}
 
     def held_questions(self) -> list[str]:
-        from logitbank.pipeline.training.method import unpack
-
         return list(unpack(self.state["questions"]))
 
 

@@ -13,7 +13,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features, view_files
 from logitbank.cache.keys import digest
-from logitbank.cache.matrix import Matrix, changed, matrix_of, whole
+from logitbank.cache.matrix import matrix_of
 from logitbank.cache.store import Store
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, in_fixed_order
@@ -23,7 +23,7 @@ from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainS
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.teachers.past_student import StudentSpec
-from logitbank.pipeline.training.inputs import Validation
+from logitbank.pipeline.training.inputs import Rehearsal, Validation
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
@@ -77,7 +77,7 @@ class RunBuilder:
 
     def cache_past_students(self, learner: Learner, bank: Bank) -> dict[Path, HitCounts]:
         hits = {}
-        for past in [*self._past(learner, self.rows), *self._rehearsed(learner)]:
+        for past in [*self._past(learner, self.rows), *self._rehearsed(learner).values()]:
             spec = StudentSpec.on(past.student, self.features)
             self._read.pop(past.path, None)
             hits[past.path] = cache_scores(
@@ -101,7 +101,7 @@ class RunBuilder:
         weights = self._weights(learner, past, frozen)
         teachers = [(self._by_row(weights, "beta_i"), targets) for targets in past]
         for n, teacher in enumerate(frozen, 1):
-            targets = replace(teacher.targets, logits=_as_taken(method, teacher.targets.logits))
+            targets = replace(teacher.targets, logits=method.vlm_matrix(teacher.targets.logits))
             share = "chi" if len(frozen) == 1 else f"chi_{n}"
             teachers.append((self._by_row(weights, share), targets))
         training = method.training(self.training, learner.options)
@@ -110,13 +110,14 @@ class RunBuilder:
             rate *= learner.options.rate_factor
         old_rows = in_fixed_order(row for rows, _ in old_tasks for row in rows)
         features = [self.features, *(Features(file) for _, file in old_tasks)]
-        own_features = [file.own_values for file in features]
+        feature_values = [file.own_values for file in features]
         taught = self._transfer(learner, transfer)
         if taught and self.features.own_values:
-            own_features.append(Features(taught.features).own_values)
-        rehearsals = [
-            (past.rows, self._targets(past, learner)) for past in self._rehearsed(learner)
-        ]
+            feature_values.append(Features(taught.features).own_values)
+        rehearsals = {
+            step: Rehearsal(past.rows, self._targets(past, learner))
+            for step, past in self._rehearsed(learner).items()
+        }
         return Run(
             method=method,
             options=learner.options,
@@ -125,7 +126,7 @@ class RunBuilder:
             rows=[*self._ordered, *old_rows],
             features=[file.path.resolve() for file in features],
             encoder=self.features.description,
-            own_features=own_features,
+            feature_values=feature_values,
             views=[
                 Features(file).fingerprint for file in view_files(self.features_file, self.views)
             ],
@@ -135,7 +136,7 @@ class RunBuilder:
             parent=self._parent(learner),
             alpha=weights["alpha"],
             teachers=teachers,
-            rehearsal=rehearsals[0] if rehearsals else None,
+            rehearsals=rehearsals,
             transfer=taught,
             validation=self._validation(training),
         )
@@ -219,13 +220,15 @@ class RunBuilder:
             for n in learner.method.past_steps(learner.step)
         ]
 
-    def _rehearsed(self, learner: Learner) -> list[PastStore]:
-        """The last student's logits on the method's own rows, if it has any."""
-        if not learner.students:
-            return []
-        parent = self._student_at(learner, learner.step - 1)
-        rows = learner.method.rehearsal(self._ordered, parent, learner.options)
-        return [PastStore(learner.stores / "rehearsal.zarr", parent, rows)] if rows else []
+    def _rehearsed(self, learner: Learner) -> dict[int, PastStore]:
+        """By step, each past student's logits on the rows that the method asks it about."""
+        stores = {}
+        for step in learner.method.rehearsal_steps(learner.step):
+            student = self._student_at(learner, step)
+            if rows := learner.method.rehearsal(self._ordered, student, learner.options):
+                name = "rehearsal" if step == learner.step - 1 else f"rehearsal-{step}"
+                stores[step] = PastStore(learner.stores / f"{name}.zarr", student, rows)
+        return stores
 
     def _past_targets(self, learner: Learner) -> list[Targets]:
         return [self._targets(past, learner) for past in self._past(learner, self._ordered)]
@@ -253,10 +256,3 @@ class RunBuilder:
                 f"{parent.folder} has other student settings or code. Run `dvc repro`."
             )
         return parent
-
-
-def _as_taken(method: type[Method], logits: Matrix) -> Matrix:
-    """The user's own hook may compare rows with each other, and so is given them all at once."""
-    if method.vlm_logits.__module__.startswith("logitbank."):
-        return changed(logits, lambda _, some: method.vlm_logits(some))
-    return method.vlm_logits(whole(logits))

@@ -51,7 +51,7 @@ def own_student(section: Mapping[str, Any], place: Path, source: str = "params.y
         raise LogitbankError(f"Mend {source} or {place.name}:\n  student.kind: {error}") from None
     # `init` wrote those of our students, and a user who changes only `kind` leaves them behind.
     own_names = set(student.Settings.model_fields)
-    ours = POOLING, FREE_TEXT, StudentSettings()
+    ours = POOLING, FREE_TEXT, StudentSettings(kind="light")
     left_behind = [pair for kind in ours for pair in kind.model_dump(exclude=own_names).items()]
     own = {name: value for name, value in section.items() if (name, value) not in left_behind}
     kind = own.pop("kind")

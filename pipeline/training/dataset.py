@@ -7,33 +7,51 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from logitbank.cache.features import Features, view_files
 from logitbank.cache.matrix import reader
 from logitbank.cache.values import Values
-from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import fits, send
-from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.questions import questions_of, with_features
 from logitbank.pipeline.students.words import QuestionTable
 from logitbank.pipeline.training.inputs import RunInputs
-from logitbank.pipeline.training.losses import MultiTeacherLoss, distillation_loss
-from logitbank.pipeline.training.targets import Targets
-from logitbank.pipeline.training.transfer import Transfer
+from logitbank.pipeline.training.losses import TransferLoss, WeightedTeacher
 
-QUESTIONS_A_FRAME = 4
-TRUE_ANSWERS = "true answers"
 Term = TypeVar("Term")
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Some of the step's training rows."""
+
+    positions: Tensor  # in the dataset's rows
+    patches: Tensor  # rows × patches × features
+    questions: Sequence[str]
+    labels: Tensor  # the true answers, as columns of the student's logits
+
+
+@dataclass(frozen=True)
+class RehearsalBatch:
+    """Some of the rows that a method asked a past student about, with its cached logits."""
+
+    step: int  # of the past student
+    patches: Tensor
+    questions: Sequence[str]
+    columns: Tensor  # of the past student's answers, in the logits of the student in training
+    logits: Tensor  # rows × the past student's answers
+
+
 class PatchTable:
-    """A GPU holds them if it can. A CPU reads each batch from the files, which runs can share."""
+    """The features of a step's images, and of their augmented views.
+
+    A GPU holds them all if they fit. A CPU reads each batch from the files, which runs can share.
+    """
 
     def __init__(self, files: Sequence[Features], views: int, device: torch.device) -> None:
         by_view = [[file, *map(Features, view_files(file.path, views))] for file in files]
-        self._files_of = {key: own for own in by_view for key in own[0].keys}
+        self._files_of = {key: of_views for of_views in by_view for key in of_views[0].keys}
         self._keys, self._views, self._device = list(self._files_of), views, device
         self._places = {key: n for n, key in enumerate(self._keys)}
         # Every image as it is, and then every image in each view.
@@ -51,7 +69,7 @@ class PatchTable:
         return self._held.index_select(0, send(places, self._device))
 
     def in_any_view(self, places: Tensor) -> Tensor:
-        """Each image as it is or in one of its views, all equally likely."""
+        """The features of each image as it is or in one of its views, all equally likely."""
         if self._views:
             places = places + len(self._keys) * torch.randint(1 + self._views, places.shape)
         return self.at(places)
@@ -66,34 +84,12 @@ class PatchTable:
         return send(np.concatenate(values), self._device)
 
 
-class FrameSampler:
-    def __init__(self, rows: Sequence[Row]) -> None:
-        """The rows of each frame must stand together."""
-        frames = by_frame(rows)
-        self._image_keys = [frame[0].image_key for frame in frames]
-        self._counts = torch.tensor([len(frame) for frame in frames])
-        self._starts = self._counts.cumsum(0) - self._counts
-
-    def draw(self, batch_size: int) -> tuple[list[str], Tensor, Tensor]:
-        """Half as many frames as `batch_size`. Each drawn row's frame among them, and position."""
-        frames = torch.randint(len(self._counts), (max(1, batch_size // 2),))
-        frame_of = torch.arange(len(frames)).repeat_interleave(QUESTIONS_A_FRAME)
-        offsets = torch.randint(2**31, frame_of.shape) % self._counts[frames][frame_of]
-        positions = self._starts[frames][frame_of] + offsets
-        return [self._image_keys[n] for n in frames.tolist()], frame_of, positions
-
-
-@dataclass(frozen=True)
-class Batch:
-    positions: Tensor  # in the dataset's rows
-    patches: Tensor
-    questions: Sequence[str]
-    labels: Tensor  # columns of the student's head
-
-
 class StepDataset:
+    """It serves a method's batches, and notes the terms of their loss for the curves."""
+
     def __init__(self, run: RunInputs, student: Student) -> None:
         self.run, self.rows, self.device = run, run.rows, student.head.weight.device
+        self._columns, self.answer_count = student.columns, len(student.answers)
         files = [Features(file) for file in run.features]
         files += [Features(run.transfer.features)] if run.transfer else []
         # By question key. The parent has those of old questions, so no old task need be read.
@@ -101,101 +97,73 @@ class StepDataset:
         for file in files:
             self.question_features |= file.questions
         self.validation = [(task.rows, Features(task.features)) for task in run.validation]
-        self._patches = PatchTable(files, len(run.views), self.device)
-        self._images = self._patches.places([row.image_key for row in run.rows])
-        self._questions = self._table_of(run.rows)
-        self._labels = student.columns([row.answer for row in run.rows])
+        self.labels = student.columns([row.answer for row in run.rows])
         # The terms of the last batch's loss, by name.
         self.terms: dict[str, Tensor] = {}
-        self._taught = None
-        if run.teachers:
-            self._taught = self._loss_of(
-                student, self._labels, run.alpha, run.teachers, run.distill
-            )
-        self._rehearsed = reader(run.rehearsal[1].logits) if run.rehearsal else None
-        self._transfer = self._transfer_batches(student, run.transfer) if run.transfer else None
+        self._patches = PatchTable(files, len(run.views), self.device)
+        self._images = self._patches.places([row.image_key for row in run.rows])
+        self._questions = self._question_table(run.rows)
+        self._rehearsed = {
+            step: reader(rehearsal.targets.logits) for step, rehearsal in run.rehearsals.items()
+        }
+        self._transfer_loss = None
+        if run.transfer:
+            questions, size = self._question_table(run.transfer.rows), run.training.batch_size
+            self._transfer_loss = TransferLoss(run.transfer, questions, student, size)
 
     def tensor(self, values: Values) -> Tensor:
         return send(torch.tensor(values), self.device)
 
     def patches(self, image_keys: Sequence[str]) -> Tensor:
-        """Of the images as they are, where a batch may have an augmented view."""
+        """The features of these images, never augmented, as a batch's may be."""
         return self._patches.at(self._patches.places(image_keys))
 
     def questions(self, texts: Sequence[str]) -> list[str]:
         """The texts as a student takes them: with their features, if there is a text encoder."""
         return with_features(texts, self.question_features, self.device)
 
+    def teachers(self) -> list[WeightedTeacher]:
+        """The cached teachers of the training rows, as `MultiTeacherLoss` takes them."""
+        return [
+            (self.tensor(weights), self._columns(targets.answers), reader(targets.logits))
+            for weights, targets in self.run.teachers
+        ]
+
     def batch(self, positions: Tensor) -> Batch:
+        """The training rows at these positions."""
         listed, there = positions.tolist(), send(positions, self.device)
         patches = self._patches.in_any_view(self._images[positions])
-        return Batch(there, patches, self._questions.some(listed, there), self._labels[there])
+        return Batch(there, patches, self._questions.some(listed, there), self.labels[there])
 
     def shuffled(self) -> Iterator[Batch]:
+        """The batches of one epoch."""
         return map(self.batch, torch.randperm(len(self.rows)).split(self.run.training.batch_size))
 
-    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Equation 2. Each teacher is matched over the answers that it knows, and no others."""
-        if not self._taught:
-            return self.term(TRUE_ANSWERS, self.run.alpha * cross_entropy(logits, batch.labels))
-        whole = self._taught(logits, batch.positions)
-        # The terms are summed before training, so the teachers' share is found by subtraction.
-        own = self.term(TRUE_ANSWERS, self.run.alpha * cross_entropy(logits.detach(), batch.labels))
-        self.term("teachers", whole.detach() - own)
-        return whole
+    def rehearsal_batches(self, count: int) -> Iterator[RehearsalBatch]:
+        """For each past student that the method gave rows to, `count` random ones of them."""
+        for step, rehearsal in self.run.rehearsals.items():
+            drawn = torch.randint(len(rehearsal.rows), (count,)).numpy()
+            rows = [rehearsal.rows[n] for n in drawn]
+            yield RehearsalBatch(
+                step=step,
+                patches=self.patches([row.image_key for row in rows]),
+                questions=self.questions([row.question for row in rows]),
+                columns=self._columns(rehearsal.targets.answers),
+                logits=self.tensor(self._rehearsed[step][drawn]),
+            )
+
+    def transfer_loss(self, student: Student) -> Tensor | int:
+        """The `TransferLoss` of a random batch of transfer rows, or 0 if the run has none."""
+        return self._transfer_loss(student, self._augmented) if self._transfer_loss else 0
 
     def term(self, name: str, value: Term) -> Term:
-        """Note a part of the batch's loss, with its weight, for the curves."""
+        """Note a weighted part of the batch's loss for the curves, and return it."""
         if isinstance(value, Tensor):
             self.terms[name] = value.detach()
         return value
 
-    def rehearsal_loss(self, student: Student, count: int) -> Tensor | int:
-        """Distillation on `count` rows drawn from the method's own, if it has any."""
-        if not self.run.rehearsal or self._rehearsed is None:
-            return 0
-        pairs, targets = self.run.rehearsal
-        drawn = torch.randint(len(pairs), (count,)).numpy()
-        patches = self.patches([pairs[n].image_key for n in drawn])
-        logits = student(patches, self.questions([pairs[n].question for n in drawn]))
-        known, cached = student.columns(targets.answers), self.tensor(self._rehearsed[drawn])
-        return distillation_loss(logits[:, known], cached, self.run.distill).mean()
+    def _augmented(self, image_keys: Sequence[str]) -> Tensor:
+        return self._patches.in_any_view(self._patches.places(image_keys))
 
-    def transfer_loss(self, student: Student) -> Tensor | int:
-        """Distillation on a batch that is drawn from the transfer rows, if there are any."""
-        if not self._transfer:
-            return 0
-        frames, questions, loss = self._transfer
-        image_keys, frame_of, positions = frames.draw(self.run.training.batch_size)
-        there = send(positions, self.device)
-        asked = questions.some(positions.tolist(), there)
-        patches = self._patches.in_any_view(self._patches.places(image_keys))
-        logits = student.by_frame(patches, send(frame_of, self.device), asked)
-        return loss(logits, there)
-
-    def _transfer_batches(
-        self, student: Student, transfer: Transfer
-    ) -> tuple[FrameSampler, QuestionTable, MultiTeacherLoss]:
-        count = len(transfer.rows)
-        teachers = [(np.full(count, share, np.float32), own) for share, own in transfer.teachers]
-        no_labels = torch.zeros(count, dtype=torch.long, device=self.device)
-        settings = DistillSettings(temperature=transfer.temperature)
-        loss = self._loss_of(student, no_labels, 0.0, teachers, settings)
-        return FrameSampler(transfer.rows), self._table_of(transfer.rows), loss
-
-    def _table_of(self, rows: Sequence[Row]) -> QuestionTable:
+    def _question_table(self, rows: Sequence[Row]) -> QuestionTable:
         return QuestionTable(questions_of(rows, self.question_features, self.device), self.device)
-
-    def _loss_of(
-        self,
-        student: Student,
-        labels: Tensor,
-        alpha: float,
-        teachers: Sequence[tuple[Values, Targets]],
-        settings: DistillSettings,
-    ) -> MultiTeacherLoss:
-        sent = [
-            (self.tensor(weights), student.columns(targets.answers), reader(targets.logits))
-            for weights, targets in teachers
-        ]
-        return MultiTeacherLoss(labels, len(student.answers), alpha, sent, settings)

@@ -1,7 +1,7 @@
 """What a student is trained from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,18 @@ class Validation:
         return digest(sorted([row.key, row.answer, *row.also_accepted] for row in self.rows))
 
 
+@dataclass(frozen=True)
+class Rehearsal:
+    """The rows that a method asked a past student about, and that student's logits on them."""
+
+    rows: Sequence[Row]
+    targets: Targets
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunInputs:
+    """The rows, features, settings and cached teachers of one method and seed at one step."""
+
     options: Any  # of the method
     seed: int
     step: int
@@ -38,12 +48,12 @@ class RunInputs:
     student: Architecture
     training: TrainSettings
     distill: DistillSettings
-    own_features: Sequence[str | None] = ()  # `Features.own_values` of each file
+    feature_values: Sequence[str | None] = ()  # each file's checksum, if its features are imported
     views: Sequence[str] = ()  # the fingerprint of each augmented view
     parent: Checkpoint | None = None  # the student of the step before
-    word_order: bool = True  # false only for a fitted teacher's heads that have no use for it
+    word_order: bool = True  # false only for fitted heads that have no use for it
     alpha: float = 1.0
     teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
-    rehearsal: tuple[Sequence[Row], Targets] | None = None
+    rehearsals: Mapping[int, Rehearsal] = field(default_factory=dict)  # by the past student's step
     transfer: Transfer | None = None
     validation: Sequence[Validation] = ()  # of the tasks so far, if it is scored after each epoch

@@ -1,17 +1,26 @@
-"""The losses of LMT++, equations 1 and 2."""
+"""The losses that methods share: equations 1 and 2 of LMT++, and distillation on transfer rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from logitbank.cache.matrix import Reader
+from logitbank.cache.matrix import Reader, reader
 from logitbank.cache.values import row_blocks
+from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.runtime.device import fits, send
 from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.words import QuestionTable
+from logitbank.pipeline.training.transfer import Transfer
 
+# The most memory that a CPU spends on holding summed targets.
 HELD_BYTES = 2**25
+QUESTIONS_A_FRAME = 4
+# A teacher's weight for each row, the student's columns that it knows, and its logits.
+WeightedTeacher = tuple[Tensor, Tensor, Reader]
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, settings: DistillSettings) -> Tensor:
@@ -34,10 +43,9 @@ class MultiTeacherLoss:
         labels: Tensor,
         answers: int,
         alpha: float,
-        teachers: Sequence[tuple[Tensor, Tensor, Reader]],
+        teachers: Sequence[WeightedTeacher],
         settings: DistillSettings,
     ) -> None:
-        """A teacher has a weight for each row, the columns that it knows, and its logits."""
         self._labels, self._alpha, self._teachers = labels, alpha, teachers
         self._delta = delta = settings.temperature
         self._factor = delta**2 if settings.scale_by_temperature else 1
@@ -60,6 +68,10 @@ class MultiTeacherLoss:
         totals = torch.addcmul(self._unknown, logits[:, None], self._scales).logsumexp(2)
         return ((self._weights[rows] * totals).sum(1) - (targets * logits).sum(1)).mean()
 
+    def __deepcopy__(self, _: object) -> Self:
+        """A method's copy shares it, as it never changes and may hold open files."""
+        return self
+
     def _targets(self, rows: Tensor) -> Tensor:
         targets = self._unknown.new_zeros(len(rows), self._unknown.shape[1])
         targets.scatter_(1, self._labels[rows, None], self._alpha)
@@ -67,3 +79,51 @@ class MultiTeacherLoss:
             chances = (send(logits[rows.cpu().numpy()], rows.device) / self._delta).softmax(1)
             targets[:, columns] += self._factor / self._delta * weight[rows, None] * chances
         return targets
+
+
+class FrameSampler:
+    """Draws several rows of each of a few frames, so that a student sees each frame only once."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        """The rows of each frame must stand together."""
+        frames = by_frame(rows)
+        self._image_keys = [frame[0].image_key for frame in frames]
+        self._counts = torch.tensor([len(frame) for frame in frames])
+        self._starts = self._counts.cumsum(0) - self._counts
+
+    def draw(self, batch_size: int) -> tuple[list[str], Tensor, Tensor]:
+        """The image keys of `batch_size` / 2 frames, and each drawn row's frame and position."""
+        frames = torch.randint(len(self._counts), (max(1, batch_size // 2),))
+        frame_of = torch.arange(len(frames)).repeat_interleave(QUESTIONS_A_FRAME)
+        offsets = torch.randint(2**31, frame_of.shape) % self._counts[frames][frame_of]
+        positions = self._starts[frames][frame_of] + offsets
+        return [self._image_keys[n] for n in frames.tolist()], frame_of, positions
+
+
+class TransferLoss:
+    """Distillation from the teachers of the transfer rows, on a batch that it draws from them."""
+
+    def __init__(
+        self, transfer: Transfer, questions: QuestionTable, student: Student, batch_size: int
+    ) -> None:
+        self._frames, self._questions = FrameSampler(transfer.rows), questions
+        self._batch_size, self._device = batch_size, student.head.weight.device
+        no_labels = torch.zeros(len(transfer.rows), dtype=torch.long, device=self._device)
+        teachers = [
+            (
+                torch.full(no_labels.shape, share, dtype=torch.float32, device=self._device),
+                student.columns(targets.answers),
+                reader(targets.logits),
+            )
+            for share, targets in transfer.teachers
+        ]
+        settings = DistillSettings(temperature=transfer.temperature)
+        self._loss = MultiTeacherLoss(no_labels, len(student.answers), 0.0, teachers, settings)
+
+    def __call__(self, student: Student, patches_of: Callable[[Sequence[str]], Tensor]) -> Tensor:
+        """`patches_of` gives the features of the images with these keys."""
+        image_keys, frame_of, positions = self._frames.draw(self._batch_size)
+        there = send(positions, self._device)
+        questions = self._questions.some(positions.tolist(), there)
+        logits = student.by_frame(patches_of(image_keys), send(frame_of, self._device), questions)
+        return self._loss(logits, there)

@@ -1,23 +1,20 @@
-"""The method seam."""
+"""`Method`, the base class of every way of learning continually. Importing it loads no torch.
+
+Its class methods describe a run: which teachers to cache, on which rows, and with what weights.
+Its instance methods take part in training: the loss, and what is kept for the next step.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from inspect import isfunction
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.settings import (
-    FREE_TEXT,
-    POOLING,
-    DistillSettings,
-    MethodOptions,
-    TrainSettings,
-)
+from logitbank.cache.matrix import Matrix, changed, whole
+from logitbank.pipeline.settings import POOLING_KINDS, DistillSettings, MethodOptions, TrainSettings
 from logitbank.pipeline.versions import VERSIONS, training_code
 from logitbank.pipeline.weights import Evidence, Weights
 
@@ -29,12 +26,20 @@ if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.training.dataset import Batch, StepDataset
+    from logitbank.pipeline.training.losses import MultiTeacherLoss
 
 TransferSource = Literal["teachers", "student", None]
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+
+
+def row_wise(hook: Hook) -> Hook:
+    """Mark a `vlm_logits` that treats each row by itself, and so can take a few rows at a time."""
+    vars(hook)["is_row_wise"] = True
+    return hook
 
 
 class Method:
-    """As it stands this is plain training. A method overrides what it does otherwise."""
+    """Plain training on the true answers. A subclass overrides what it does differently."""
 
     name: ClassVar[str] = "plain"
     # What it keeps from old tasks, beyond the student itself. A column of the report.
@@ -43,13 +48,15 @@ class Method:
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     # Its options' defaults with the pooling student, where a search found others to be better.
     with_pooling: ClassVar[Mapping[str, Any]] = {}
+    # Whether frozen teachers teach it on the training rows, from step 2 on.
     uses_vlm: ClassVar[bool] = False
     # Whether it can do with a VLM whose scores tell nothing, as a control can.
     takes_flat_vlm: ClassVar[bool] = False
-    # Who gives it logits on the transfer rows, if it learns from those.
+    # Who labels the transfer rows for it, or None if it does not learn from them.
     transfer_source: ClassVar[TransferSource] = None
-    # Whether it needs rows of old tasks, in its state or by reading them again.
+    # False if it needs rows of old tasks, in its state or by reading them again.
     exemplar_free: ClassVar[bool] = True
+    # Whether each step trains on the rows of all tasks so far.
     reads_old_rows: ClassVar[bool] = False
     # Whether its epochs at step 1 are those of plain training, so that they need run only once.
     # Each class that overrides a hook which takes `self`, a mixin too, has to say so.
@@ -63,30 +70,31 @@ class Method:
     source: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
+        """Withdraw the two shortcuts that a subclass's new hooks may have made wrong."""
         classes = [vars(kind) for kind in cls.__mro__[:-1] if kind is not Method]
         if "starts_plainly" not in vars(cls):
             hooked = [members for members in classes if HOOKS & members.keys()]
             if not all(members.get("starts_plainly") for members in hooked):
                 cls.starts_plainly = False
-        # What a class says of its `finish` does not hold for one that replaces it.
+        # A `validation_scores` that was written for one `finish` does not hold for another.
         nearest = next((c for c in classes if {"finish", "validation_scores"} & c.keys()), None)
         if nearest and "validation_scores" not in nearest:
             cls.validation_scores = Method.scores_of_finished_copy  # type: ignore[method-assign]
 
     @classmethod
     def answers_plainly(cls) -> bool:
-        """Whether it answers with the network as an epoch leaves it."""
+        """Whether `finish` leaves the student's answers as the last epoch made them."""
         return cls.validation_scores is Method.validation_scores
 
     @classmethod
     def code(cls) -> object:
-        """What stands for the code in a run's key: our version numbers, and the user's source."""
-        ours = [
-            vars(kind)["name"]
-            for kind in cls.__mro__
-            if kind.__module__.startswith("logitbank.") and vars(kind).get("name") in VERSIONS
+        """The code's part of a run's key: logitbank's version numbers, and the user's source."""
+        versioned = [
+            members["name"]
+            for members in map(vars, cls.__mro__)
+            if members.get("name") in VERSIONS and not members.get("source")
         ]
-        versions = training_code(cls.name, "training", "inference", *ours)
+        versions = training_code(cls.name, "training", "inference", *versioned)
         if not cls.source:
             return versions
         # These decide whether it shares step 1 and how its epochs are scored.
@@ -96,7 +104,7 @@ class Method:
     @classmethod
     def defaults_for(cls, student_kind: str) -> dict[str, Any]:
         """The options that differ from those of `Options` with this kind of student."""
-        return dict(cls.with_pooling) if student_kind in (POOLING.kind, FREE_TEXT.kind) else {}
+        return dict(cls.with_pooling) if student_kind in POOLING_KINDS else {}
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:
@@ -120,17 +128,34 @@ class Method:
 
     @classmethod
     def passes(cls, settings: TrainSettings, options: Any) -> int:
-        """For `plan`: about how many plain epochs its training is worth."""
+        """About how many plain epochs its training costs, for `plan`."""
         batches = {None: 1, "teachers": 2, "student": 3}[cls.transfer_source]
         return batches * cls.training(settings, options).epochs
 
     @classmethod
+    @row_wise
     def vlm_logits(cls, logits: Values) -> Values:
+        """A frozen teacher's logits on the training rows, as this method distils them."""
         return logits
 
     @classmethod
-    def rehearsal(cls, rows: Sequence[Row], parent: Checkpoint, options: Any) -> list[Row]:
-        """Rows of its own on this task's images. The last student's logits on them are cached."""
+    def vlm_matrix(cls, logits: Matrix) -> Matrix:
+        """`vlm_logits` of a matrix that may be on disk. Only a `row_wise` hook leaves it there."""
+        if getattr(cls.vlm_logits, "is_row_wise", False):
+            return changed(logits, lambda _, block: cls.vlm_logits(block))
+        return cls.vlm_logits(whole(logits))
+
+    @classmethod
+    def rehearsal_steps(cls, step: int) -> Sequence[int]:
+        """The steps whose students are passed to `rehearsal`. By default, only the last one."""
+        return range(1, step)[-1:]
+
+    @classmethod
+    def rehearsal(cls, rows: Sequence[Row], student: Checkpoint, options: Any) -> list[Row]:
+        """The rows to cache this past student's logits on. They use the images of `rows`.
+
+        `dataset.rehearsal_batches` serves them in training.
+        """
         return []
 
     def __init__(self, dataset: StepDataset, state: dict[str, Tensor]) -> None:
@@ -142,11 +167,33 @@ class Method:
         """Before the first epoch: the place to add a layer that trains with the student."""
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
-        """The place to add rows of the method's own, or a penalty."""
-        return self.dataset.loss(student(batch.patches, batch.questions), batch)
+        """The batch's loss. A subclass adds its terms to this, such as a penalty or a rehearsal."""
+        return self.loss_of_logits(student(batch.patches, batch.questions), batch)
+
+    def loss_of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Equation 2. Each teacher is matched over the answers that it knows, and no others."""
+        from torch.nn.functional import cross_entropy
+
+        run, term = self.dataset.run, self.dataset.term
+        if not run.teachers:
+            return term("true answers", run.alpha * cross_entropy(logits, batch.labels))
+        total = self._multi_teacher_loss(logits, batch.positions)
+        # The terms are summed before training, so the teachers' share is found by subtraction.
+        supervised = term("true answers", run.alpha * cross_entropy(logits.detach(), batch.labels))
+        term("teachers", total.detach() - supervised)
+        return total
+
+    @cached_property
+    def _multi_teacher_loss(self) -> MultiTeacherLoss:
+        from logitbank.pipeline.training.losses import MultiTeacherLoss
+
+        dataset, run = self.dataset, self.dataset.run
+        return MultiTeacherLoss(
+            dataset.labels, dataset.answer_count, run.alpha, dataset.teachers(), run.distill
+        )
 
     def finish(self, student: Student) -> None:
-        """After the last epoch: the place to update `state`, or to fit a head directly."""
+        """After the last epoch: the place to update `state`, or to set a `FittedHead`."""
 
     def validation_scores(self, student: Student) -> list[Values]:
         """Rows × answers for each task's validation rows, as if this epoch were the last.
@@ -182,17 +229,21 @@ class Method:
         return []
 
     def held_questions(self) -> list[str]:
-        """Those that it will ask at later steps. The checkpoint keeps their text features."""
+        """The questions that it asks at later steps. The checkpoint keeps their text features."""
         return []
 
 
-# Those that take `self`, and so take part in training. The class methods only describe a run.
+# The names of the instance methods. Overriding one may change how a student trains.
 HOOKS = frozenset(name for name, member in vars(Method).items() if isfunction(member))
 
 
 def pack(value: object) -> Tensor:
+    """A JSON value as a tensor of bytes, as a method's state can hold only tensors."""
+    import torch
+
     return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
 
 
 def unpack(tensor: Tensor) -> Any:
+    """The value that `pack` was given."""
     return json.loads(bytes(tensor.tolist()))

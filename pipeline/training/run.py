@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Run(RunInputs, TrainedOnce[Checkpoint]):
+    """A method with its inputs. `key` is a digest of all that decides the student."""
+
     method: type[Method]
     result = Checkpoint
 
@@ -38,27 +40,28 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             [list(targets.answers), matrix_digest(targets.logits, weights.tobytes())]
             for weights, targets in self.teachers
         ]
-        if self.rehearsal:
-            pairs, targets = self.rehearsal
-            teachers.append([[row.key for row in pairs], matrix_digest(targets.logits)])
+        teachers += [
+            [[row.key for row in rehearsal.rows], matrix_digest(rehearsal.targets.logits)]
+            for rehearsal in self.rehearsals.values()
+        ]
         # The factor is in `training.rate` already, at the steps where it counts.
         options = self.options.model_dump(exclude={"rate_factor"})
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
         text = [self.encoder["text"]["fingerprint"]] if "text" in self.encoder else []
-        own = raised("row-gradients") if isinstance(self.student, OwnStudent) else {}
+        validation = [task.key for task in self.validation]
         pools = self.word_order and self.student.kind in POOLING_KINDS
         return digest(
             {
                 "code": self.method.code(),
                 "run": [self.method.name, options, self.seed, self.step],
                 "rows": [[row.key, row.answer] for row in self.rows],
-                "encoder": [self.encoder["fingerprint"], list(self.own_features), *text],
+                "encoder": [self.encoder["fingerprint"], list(self.feature_values), *text],
                 "settings": [self.student.model_dump(), self.training.recipe],
                 "parent": self.parent and [self.parent.recipe, self.parent.files],
                 "loss": [self.alpha, teachers, softening if teachers else None],
-                **own,
+                **(raised("row-gradients") if isinstance(self.student, OwnStudent) else {}),
                 **(raised("pooling") if pools else {}),
-                **({"validation": [own.key for own in self.validation]} if self.validation else {}),
+                **({"validation": validation} if validation else {}),
                 **({"views": list(self.views)} if self.views else {}),
                 **({"transfer": self.transfer.key} if self.transfer else {}),
             }
@@ -75,7 +78,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
 
     @property
     def row_passes(self) -> int:
-        """About how much work it is, in rows of plain training, once any shared start is done."""
+        """The rows times the epochs that it trains for, apart from any shared start."""
         return 0 if self.shared_start else len(self.rows) * self.training.epochs
 
     def train(self, out: Path, bank: Bank) -> dict[str, Any]:
@@ -84,9 +87,9 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
 
         shared = self.shared_start
         start = Checkpoint(shared.finished(bank).folder, self.student) if shared else None
-        first = shared or self._untaught
+        first = shared or self._without_transfer
         about = train_student(
-            self.method, self._taught(bank), out, bank.unfinished(self.key), start
+            self.method, self._with_transfer_labels(bank), out, bank.unfinished(self.key), start
         )
         if start and file_digest(out / WEIGHTS) == start.files[WEIGHTS]:
             (out / WEIGHTS).unlink()
@@ -103,24 +106,26 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         }
 
     @property
-    def _untaught(self) -> "Run | None":
-        """Where the transfer rows have no teacher, the run without them, which is to label them."""
+    def _without_transfer(self) -> "Run | None":
+        """The run whose student labels the transfer rows, if they have no teacher."""
         is_unlabelled = self.transfer and not self.transfer.teachers
         return replace(self, transfer=None) if is_unlabelled else None
 
-    def _taught(self, bank: Bank) -> RunInputs:
-        from logitbank.pipeline.training.trainer import own_labels
+    def _with_transfer_labels(self, bank: Bank) -> RunInputs:
+        """These inputs, with the student's labels on transfer rows that have no teacher."""
+        from logitbank.pipeline.training.trainer import student_targets
 
-        if not (self.transfer and (untaught := self._untaught)):
+        if not (self.transfer and (untaught := self._without_transfer)):
             return self
         alone = Checkpoint(untaught.finished(bank).folder, self.student)
         answers = sorted({row.answer for row in self.rows})
-        labels = own_labels(alone, self.transfer.rows, Features(self.transfer.features), answers)
+        features = Features(self.transfer.features)
+        labels = student_targets(alone, self.transfer.rows, features, answers)
         return replace(self, transfer=replace(self.transfer, teachers=[(1.0, labels)]))
 
 
 def train_all(runs: Sequence[Run], bank: Bank, workers: Workers) -> None:
-    """Into the bank. The longest go first, so that no core is left to finish one alone."""
+    """Train the runs that the bank lacks, longest first, so that the cores finish together."""
     starts = {start.key: start for run in runs if (start := run.shared_start)}
     longest_first = sorted([*starts.values(), *runs], key=lambda run: -run.row_passes)
     long = [run.row_passes for run in longest_first if run.row_passes]

@@ -66,10 +66,10 @@ def train_student(
     return about | {"notes": notes} if (notes := method.notes()) else about
 
 
-def own_labels(
+def student_targets(
     student: Checkpoint, rows: Sequence[Row], features: Features, answers: Sequence[str]
 ) -> Targets:
-    """Its logits for these answers, with the same bytes whatever the process's threads."""
+    """A student's logits for these answers, with the same bytes at any number of threads."""
     with _one_at_a_time, repeatable():
         logits = logits_of(load_student(student), rows, features)
     columns = [student.answers.index(answer) for answer in as_stored(answers, student.answers)]

@@ -106,7 +106,8 @@ def test_the_heads_of_release_one_give_the_logits_that_they_gave(every_method):
 
 def test_old_questions_are_rehearsed_on_new_images_from_the_last_students_store(every_method):
     found = run_of("lmt-recall")
-    pairs, targets = found.rehearsal
+    assert list(found.rehearsals) == [2]
+    pairs, targets = found.rehearsals[2].rows, found.rehearsals[2].targets
     old = {row.question for step in (1, 2) for row in run_of("ft", step).rows}
     assert {pair.question for pair in pairs} <= old
     assert {pair.image_key for pair in pairs} == {row.image_key for row in found.rows}
@@ -123,6 +124,6 @@ def test_rehearsal_keeps_the_network_nearer_its_old_answers(every_method, bank):
         student = load_student(found.finished(bank))
         student.analytic = None
         torch.manual_seed(0)
-        return StepDataset(found, student).rehearsal_loss(student, 200)
+        return found.method(StepDataset(found, student), {}).rehearsal_loss(student, 200)
 
     assert distance(1.0) < distance(0) - 0.05

@@ -88,10 +88,11 @@ def test_distillation_over_a_grown_head_is_least_where_the_old_answers_agree(eve
     batch = dataset.batch(torch.arange(4))
     logits = 9 * torch.randn(4, len(student.answers), device=dataset.device)
     logits[:, old] = dataset.tensor(past.logits[:4]) + 3
-    least = dataset.loss(logits.requires_grad_(), batch)
+    loss = found.method(dataset, {}).loss_of_logits
+    least = loss(logits.requires_grad_(), batch)
     assert len(old) < len(student.answers)
     assert torch.autograd.grad(least, logits)[0].abs().max() < 1e-6
-    assert all(dataset.loss(logits + torch.randn_like(logits), batch) > least for _ in range(5))
+    assert all(loss(logits + torch.randn_like(logits), batch) > least for _ in range(5))
 
 
 def test_per_class_weights_come_from_each_answers_own_rows(project):

@@ -58,7 +58,9 @@ def test_equation_2_by_hand(run):
     from_past = 0.75 * math.log(3) + 0.25 * math.log(3 / 2)
     from_vlm = (math.log(6) + math.log(3) + math.log(2)) / 3
     expected = 0.8 * hard + 4 * (0.15 * from_past + 0.05 * from_vlm)
-    assert dataset.loss(logits, dataset.batch(torch.tensor([0]))).item() == pytest.approx(expected)
+    assert Method(dataset, {}).loss_of_logits(
+        logits, dataset.batch(torch.tensor([0]))
+    ).item() == pytest.approx(expected)
 
 
 def test_the_stores_give_the_loss_of_live_teachers(step, run):
@@ -81,9 +83,9 @@ def test_the_stores_give_the_loss_of_live_teachers(step, run):
     live += weights["chi"] * soft(
         1 / torch.tensor(vlm.score(rows, student.answers)), student.answers
     )
-    assert dataset.loss(logits, dataset.batch(torch.arange(3, 9))).item() == pytest.approx(
-        live.item()
-    )
+    assert Method(dataset, {}).loss_of_logits(
+        logits, dataset.batch(torch.arange(3, 9))
+    ).item() == pytest.approx(live.item())
 
 
 @pytest.mark.parametrize("which", [0, 1, 2], ids=["step 1", "step 2", "vlm"])
@@ -100,7 +102,11 @@ def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which)
         student = load_student(checkpoint)
         dataset = StepDataset(replace(run, alpha=0.0, teachers=[(whole, targets)]), student)
         batch = dataset.batch(torch.arange(len(run.rows)))
-        return dataset.loss(student(batch.patches, batch.questions), batch).item()
+        return (
+            Method(dataset, {})
+            .loss_of_logits(student(batch.patches, batch.questions), batch)
+            .item()
+        )
 
     assert loss(alone) < loss(untaught) - 1e-3
 

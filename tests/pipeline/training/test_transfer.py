@@ -14,8 +14,8 @@ from logitbank.pipeline.data.rows import by_frame, in_fixed_order
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import POOLING, DistillSettings
 from logitbank.pipeline.students.factory import load_student, logits_of, new_student
-from logitbank.pipeline.training.dataset import FrameSampler, StepDataset
-from logitbank.pipeline.training.losses import distillation_loss
+from logitbank.pipeline.training.dataset import StepDataset
+from logitbank.pipeline.training.losses import FrameSampler, distillation_loss
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer, transfer_rows
 
@@ -125,7 +125,7 @@ def test_each_head_learns_from_its_own_rows_and_the_student_keeps_their_mean(ban
     method.start(student)
     first, second = student.head, student.transfer_head
     method.loss(student, batch).backward()
-    labelled = dataset.loss(student(batch.patches, batch.questions), batch)
+    labelled = method.loss_of_logits(student(batch.patches, batch.questions), batch)
     torch.testing.assert_close(first.weight.grad, torch.autograd.grad(labelled, first.weight)[0])
     assert student.head is first and second.weight.grad.abs().sum() > 0
     mean = first.bias.detach() + 1
