@@ -11,8 +11,9 @@ from operator import attrgetter
 from pathlib import Path
 
 from logitbank.pipeline.data.rows import UNLABELLED
-from logitbank.pipeline.importers.datasets import cholect50, kvasir_seg, m2cai16, vqa_med
+from logitbank.pipeline.importers.datasets import box_sets
 from logitbank.pipeline.importers.datasets.assembly import assemble
+from logitbank.pipeline.importers.datasets.radiology import read_vqa_med
 from logitbank.pipeline.importers.datasets.source import Frame, Pair, Source
 
 NAMES = ["1-tools", "2-actions", "3-polyps", "4-radiology"]
@@ -22,7 +23,7 @@ LONG_SIDE = 320
 
 
 def radiology(source: Source) -> Source:
-    """Every other image, and the answers with 40 training rows or more. Its `val` set tests."""
+    """VQA-Med cut to every other image and the common answers, with its `val` set as the test."""
     closed = [
         replace(frame, pairs=[p for p in frame.pairs if p.columns["type"] != "abnormality"])
         for frame in source.frames
@@ -54,10 +55,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--unlabelled", action="store_true", help="Add frames without answers.")
     options, chance = parser.parse_args(arguments), random.Random(1)
     sources = [
-        m2cai16.read(options.sources / "m2cai16", chance),
-        cholect50.read(options.sources / "cholect50"),
-        kvasir_seg.read(options.sources / "kvasir-seg"),
-        radiology(vqa_med.read(options.sources / "vqa-med-2019")),
+        box_sets.read_m2cai16(options.sources / "m2cai16", chance),
+        box_sets.read_cholect50(options.sources / "cholect50"),
+        box_sets.read_kvasir_seg(options.sources / "kvasir-seg"),
+        radiology(read_vqa_med(options.sources / "vqa-med-2019")),
     ]
     for name, source in zip(NAMES, sources, strict=True):
         drawn = []

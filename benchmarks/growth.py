@@ -18,7 +18,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.keys import file_digest, key_array
 from logitbank.cache.shard import Shard
 from logitbank.cache.store import Store
-from logitbank.pipeline.data.writing import write_rows
+from logitbank.pipeline.data.task import write_rows
 from logitbank.pipeline.defaults import ENCODER
 
 FREE_TEACHER = """
@@ -76,7 +76,7 @@ def start_project(rows: int, answers: int, rows_a_frame: int) -> None:
 
 
 def scatter(store: Store) -> None:
-    """Its cells in the bank as a long pass of release 0.1.0 leaves them: in many small shards."""
+    """Rewrite the store's cells in the bank as many small shards, as release 0.1.0 left them."""
     partition = Bank().partition(store.fingerprint)
     origin, values = partition.shards()[-1].origin, store.read(store.keys)
     shutil.rmtree(partition.folder)

@@ -15,7 +15,7 @@ QUESTIONS, VIDEOS, ANSWERS = 8, 25, 59
 
 
 def make_table(folder: Path, rows: int) -> None:
-    """Its images are tiny, so that the time is the table's and not the decoder's."""
+    """Write a table with tiny images, so that the time is the table's and not the decoder's."""
     chance = np.random.default_rng(0)
     with (folder / "table.csv").open("w", newline="") as file:
         table = csv.writer(file)

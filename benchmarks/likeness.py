@@ -24,7 +24,7 @@ SIZES = (20, 40, 70, 140)
 
 
 def saved_again(row: Row) -> Row:
-    """At half its size, as a JPEG of quality 60."""
+    """The row with a copy of its image, at half the size and as a JPEG of quality 60."""
     open_image(row.path).reduce(2).save(content := io.BytesIO(), "JPEG", quality=60)
     signature = signature_of(Image.open(content))
     return replace(row, image_key=f"copy{row.image_key}", signature=signature)

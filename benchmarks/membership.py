@@ -33,7 +33,7 @@ def scores(model: Model, frames: Frames, bank: Path) -> NDArray[np.float64]:
 
 
 def auc(model: Model, frames: Frames, bank: Path) -> float:
-    """The first half of the frames were trained on."""
+    """The chance that a trained frame, which is in the first half, outscores one of the rest."""
     trained, others = np.split(scores(model, frames, bank), 2)
     return float((1 + np.sign(trained[:, None] - others).mean()) / 2)
 

@@ -27,7 +27,7 @@ def measure(rows: int) -> float:
             )
         started = time.perf_counter()
         (found,) = findings([scan_task(folder)])
-        assert found["rows"] == rows and not found["errors"]
+        assert found.rows == rows and not found.errors
         return time.perf_counter() - started
 
 

@@ -81,8 +81,8 @@ def print_shortlists(store: Store, rows: list[Row], spelled: dict[str, str]) -> 
     print("| Transform", *(f"Top {top}" for top in tops), "", sep=" | ")
     for transform in TRANSFORMS:
         found = [taught(transform, top) for top in tops]
-        chances = [softmax(own.logits / DistillSettings().temperature, 1) for own in found]
-        moved = [np.abs(own - chances[-1]).sum(1).mean() / 2 for own in chances]
+        chances = [softmax(targets.logits / DistillSettings().temperature, 1) for targets in found]
+        moved = [np.abs(shortlisted - chances[-1]).sum(1).mean() / 2 for shortlisted in chances]
         cells = (
             f"{t.is_right(rows).mean():.3f} ({m:.0%})" for t, m in zip(found, moved, strict=True)
         )

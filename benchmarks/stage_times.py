@@ -9,17 +9,17 @@ STAGE = re.compile(r"Running stage '(.+)':|Stage '.+' didn't change")
 
 
 def main() -> None:
-    marks: list[tuple[str | None, float]] = []
+    starts: list[tuple[str | None, float]] = []
     with subprocess.Popen(["dvc", "repro"], stdout=subprocess.PIPE, text=True) as dvc:
         for line in dvc.stdout or ():
             print(line, end="", flush=True)
             if found := STAGE.match(line):
-                marks.append((found[1], time.perf_counter()))
-    marks.append((None, time.perf_counter()))
-    for (stage, started), (_, ended) in itertools.pairwise(marks):
+                starts.append((found[1], time.perf_counter()))
+    starts.append((None, time.perf_counter()))
+    for (stage, started), (_, ended) in itertools.pairwise(starts):
         if stage:
             print(f"{stage:<20} {ended - started:7.1f} s")
-    print(f"{'all':<20} {marks[-1][1] - marks[0][1]:7.1f} s")
+    print(f"{'all':<20} {starts[-1][1] - starts[0][1]:7.1f} s")
     raise SystemExit(dvc.returncode)
 
 

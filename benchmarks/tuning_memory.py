@@ -56,7 +56,7 @@ class LivingBytes(TorchDispatchMode):
 
 
 def peak_bytes(width: int, height: int, image_tokens: int | None, checkpointing: bool) -> int:
-    """For frames of this size, in a later step, when AdamW has its two moments."""
+    """The peak memory of a step on frames of this size, once AdamW has its two moments."""
     config = transformers.Qwen2VLConfig(
         text_config=TEXT | {"rope_parameters": ROPE}, vision_config=TOWER
     )

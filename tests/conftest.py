@@ -32,7 +32,7 @@ from projects import (
 )
 
 from logitbank.cache.bank import Bank
-from logitbank.pipeline.generation import endpoint_client
+from logitbank.pipeline.generation import client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.report import figures
@@ -227,8 +227,8 @@ def server(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setenv(endpoint_client.KEY_VARIABLE, KEY)
-    monkeypatch.setattr(endpoint_client, "RETRIES", endpoint_client.RETRIES.new(backoff_factor=0))
+    monkeypatch.setenv(client.KEY_VARIABLE, KEY)
+    monkeypatch.setattr(client, "RETRIES", client.RETRIES.new(backoff_factor=0))
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.01]).start()
         state.options = "--model", "writer", "--endpoint", f"http://127.0.0.1:{http.server_port}/v1"

@@ -14,8 +14,7 @@ from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.tables.cells import ALSO_ACCEPTED
 from logitbank.pipeline.data.tables.table import as_json
-from logitbank.pipeline.data.task import Task
-from logitbank.pipeline.data.writing import new_task, write_rows
+from logitbank.pipeline.data.task import Task, new_task, write_rows
 
 if TYPE_CHECKING:
     import pandas as pd

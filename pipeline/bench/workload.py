@@ -8,8 +8,7 @@ from pathlib import Path
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.demo import DOMAINS, draw_task
 from logitbank.pipeline.data.rows import Row, by_frame
-from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.data.writing import write_rows
+from logitbank.pipeline.data.task import read_task, write_rows
 from logitbank.pipeline.defaults import PAPER_ANSWERS
 
 QUESTIONS = [

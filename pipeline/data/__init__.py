@@ -1,1 +1,1 @@
-"""Tasks: reading them, and drawing the demo's."""
+"""Tasks: reading, checking, splitting and preparing them, and scoring answers against them."""

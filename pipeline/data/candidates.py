@@ -13,7 +13,10 @@ FEWEST_FRAMES = 5
 
 
 class Candidates:
-    """A row's own frame is left out, so its true answer never makes itself a candidate."""
+    """Each question's candidate answers, from the training rows of other frames.
+
+    A row's frame is left out, so that its true answer never makes itself a candidate.
+    """
 
     def __init__(self, training: Sequence[Row], answers: Sequence[str]) -> None:
         self._width, column = len(answers), {answer: n for n, answer in enumerate(answers)}
@@ -49,7 +52,9 @@ class Candidates:
         return allowed
 
     def _columns(self, row: Row) -> list[int]:
-        frames, own = self._frames.get(row.question, set()), {row.image_key}
+        frames, this_frame = self._frames.get(row.question, set()), {row.image_key}
         if len(frames) - (row.image_key in frames) < FEWEST_FRAMES:
             return []
-        return [column for column, givers in self._givers[row.question].items() if givers != own]
+        return [
+            column for column, givers in self._givers[row.question].items() if givers != this_frame
+        ]

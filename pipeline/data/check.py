@@ -2,16 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.prepared import question_only_scores
-from logitbank.pipeline.data.problems import Problem
 from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split
 from logitbank.pipeline.data.splits.overlap import Overlap, overlaps
-from logitbank.pipeline.data.task import OVERLAP_NOTE, Task, list_problems
+from logitbank.pipeline.data.task import OVERLAP_NOTE, Problem, Task, list_problems
 from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.weights import imbalance_ratio
 
@@ -23,8 +21,28 @@ class Leaks:
     allowed: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Findings:
+    """What `check` says of one task. Its fields are the keys of `check --json`."""
+
+    task: str
+    rows: int
+    images: int
+    splits: dict[str, int]  # the number of rows in each
+    split: str  # how the split was made
+    overlap: list[str]  # that is allowed, in words
+    answers: dict[str, int]
+    types: dict[str, int]
+    imbalance: float | None
+    question_only_accuracy: float | None
+    unanswerable: int  # test rows whose answer no training row has
+    errors: list[Problem]
+    warnings: list[Problem]
+    notes: list[Problem]
+
+
 def find_leaks(tasks: Sequence[Task], involving: int | None = None) -> list[Leaks]:
-    """For each of a project's tasks. An error goes to a task that can still be edited.
+    """The leaks of each of a project's tasks. An error goes to a task that can still be edited.
 
     With `involving`, only the task at that position is compared, with itself and with the others.
     """
@@ -53,7 +71,7 @@ def require_no_leaks(tasks: Sequence[Task], involving: int | None = None) -> Non
 
 
 def _remedy(overlap: Overlap, task: Task, other: Task) -> str:
-    """What to do about it in `task`, which can be edited."""
+    """What to do about the overlap in `task`, which can be edited."""
     shared = "image" if overlap.unit == "image" else "video or patient"
     unsplit = {one.folder.name for one in (task, other) if not (one.marks_splits or one.frozen)}
     if overlap.other_split == UNLABELLED:
@@ -108,7 +126,7 @@ def _lines(overlap: Overlap, from_held_out: bool) -> Iterator[Problem]:
         yield Problem.at(row, kind, f"the {row.split} {what} {found}")
 
 
-def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str, Any]]:
+def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[Findings]:
     """What `check` says of each task, given in the order in which they are learnt.
 
     `learnt` has the answers of retired training rows.
@@ -123,22 +141,22 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[dict[str
         doubts = [] if task.frozen else _contradictions(task.rows)
         floor = question_only_scores(train, test) if train else None
         reports.append(
-            {
-                "task": str(task.folder),
-                "rows": task.listed_rows + len(task.unlabelled),
-                "images": len({row.image_key for row in task.with_unlabelled}),
-                "splits": dict(Counter(row.split for row in task.with_unlabelled)),
-                "split": task.how_split,
-                "overlap": leaks.allowed,
-                "answers": dict(task.listed_answers.most_common()),
-                "types": dict(Counter(row.type for row in task.rows if row.type).most_common()),
-                "imbalance": imbalance_ratio(counts) if train else None,
-                "question_only_accuracy": floor["accuracy"] if floor else None,
-                "unanswerable": len(_unanswerable(test, known)),
-                "errors": [asdict(problem) for problem in [*task.problems, *leaks.errors]],
-                "warnings": [asdict(problem) for problem in doubts],
-                "notes": [asdict(problem) for problem in _notes(task, train, test, known)],
-            }
+            Findings(
+                task=str(task.folder),
+                rows=task.listed_rows + len(task.unlabelled),
+                images=len({row.image_key for row in task.with_unlabelled}),
+                splits=dict(Counter(row.split for row in task.with_unlabelled)),
+                split=task.how_split,
+                overlap=leaks.allowed,
+                answers=dict(task.listed_answers.most_common()),
+                types=dict(Counter(row.type for row in task.rows if row.type).most_common()),
+                imbalance=imbalance_ratio(counts) if train else None,
+                question_only_accuracy=floor["accuracy"] if floor else None,
+                unanswerable=len(_unanswerable(test, known)),
+                errors=[*task.problems, *leaks.errors],
+                warnings=list(doubts),
+                notes=list(_notes(task, train, test, known)),
+            )
         )
     return reports
 

@@ -66,6 +66,6 @@ def content_of(turns: Sequence[Turn]) -> Any:
 
 
 def subject_of(turns: Sequence[Turn]) -> str:
-    """The first image's key. What is said about one image is run together."""
+    """The first image's key, by which all that is said about one image is run together."""
     images = images_in(turns)
     return images[0].image_key if images else digest(content_of(turns[:1]))

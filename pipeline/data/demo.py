@@ -28,7 +28,7 @@ JAWS = {"grasper": (0.5, 32, 10), "scissors": (0.3, 44, 5), "clipper": (0.9, 22,
 
 @dataclass(frozen=True)
 class Domain:
-    """`tools` gives how often each appears, so that some answers are rare."""
+    """What one task's scenes show. `tools` gives how often each appears, so that some are rare."""
 
     name: str
     organ: str
@@ -49,13 +49,13 @@ DOMAINS = (
         asks_count=True,
     ),
 )
-# Of each task. Labels are scarce, as they are in life, and the VLM takes seconds for each of those.
+# Each task's frames. Few have labels, as in life, and because the VLM takes seconds for each.
 FRAMES = {"train": 24, "val": 5, "test": 40, UNLABELLED: 150}
 
 
 def draw_demo(folder: Path) -> None:
     """Write the tasks under `folder`. They are the same every time."""
-    require_replaceable(folder, "the demo", holds_only(folder, {own.name for own in DOMAINS}))
+    require_replaceable(folder, "the demo", holds_only(folder, {domain.name for domain in DOMAINS}))
     with publishing(folder) as draft:
         for domain in DOMAINS:
             draw_task(draft / domain.name, domain, FRAMES)
@@ -89,7 +89,7 @@ def _choose_tools(domain: Domain, chance: random.Random) -> dict[str, str]:
 def _questions(
     domain: Domain, tools: dict[str, str], chance: random.Random
 ) -> list[tuple[str, str, str]]:
-    """Each with its answer, and the tool whose box goes with it, if any."""
+    """A scene's questions, each with its answer and the tool whose box goes with it, if any."""
     asked = chance.choice(list(domain.tools))
     pairs = [
         ("What organ is being operated on?", domain.organ, ""),
@@ -120,7 +120,7 @@ def _scene(
 
 
 def _draw_tool(pen: ImageDraw.ImageDraw, tool: str, corner: str, chance: random.Random) -> Box:
-    """Returns a box around its head."""
+    """Draw the tool, and return a box around its tip."""
     colour = TOOL_COLOURS[tool]
     base_x, base_y = (SIZE * side for side in CORNERS[corner])
     x, y = (abs(base - chance.uniform(0.22, 0.34) * SIZE) for base in (base_x, base_y))

@@ -25,11 +25,13 @@ from logitbank.pipeline.data.task import Task
 
 FORMAT_VERSION = 1
 COLUMNS = ("image", "image_key", "question", "answer")
-# With the value that each has in a file that lacks it.
+# The columns that later releases added, each with its value in a file that lacks it.
 LATER_COLUMNS = {"group": "", "group_inferred": False, "type": "", "also_accepted": (), "id": ""}
 
 
 class Prepared:
+    """The files that `prepare` writes for one task."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.totals_file = folder / "totals.json"
@@ -53,14 +55,14 @@ class Prepared:
         else:
             self.unlabelled_file.unlink(missing_ok=True)
         totals: dict[str, Any] = {"answers": dict(sorted(floor.answers.items()))}
-        totals |= {"split": asdict(task.split_record), "sizes": sizes_of(task.with_unlabelled)}
+        totals |= {"split": asdict(task.split_record), "sizes": _sizes_of(task.with_unlabelled)}
         totals["declares_overlap"] = task.declares_overlap
         write_sealed(self.totals_file, totals, FORMAT_VERSION)
         floors = {name: floor.scores(splits[name]) for name in SPLITS[1:]}
         write_sealed(self.floors_file, floors, FORMAT_VERSION)
 
     def rows(self, split: str, images: Path = Path()) -> list[Row]:
-        """`images` is the task's folder, for callers that will open them."""
+        """One split's rows. `images` is the task's folder, for callers that will open them."""
         return self._rows_in(self.rows_file(split), split, images)
 
     def unlabelled(self, images: Path = Path()) -> list[Row]:
@@ -74,17 +76,17 @@ class Prepared:
         return counts_by_name(self._read(self.totals_file)["answers"])
 
     def split_record(self) -> SplitRecord:
-        """Where none was written, the overlap is that of the rows that have not been retired."""
+        """How the task was split. Release 0.1.0 kept no record, so the rows left then tell."""
         if recorded := self._read(self.totals_file).get("split"):
             return SplitRecord(**recorded)
         return SplitRecord(overlap=overlap_within(self._rows_left()))
 
     def sizes(self) -> dict[str, dict[str, int]]:
-        """Where none were written, they are those of the rows that have not been retired."""
-        return self._read(self.totals_file).get("sizes") or sizes_of(self._rows_left())
+        """The counts of rows, images and groups by split: as written, or else of the rows left."""
+        return self._read(self.totals_file).get("sizes") or _sizes_of(self._rows_left())
 
     def floor_with(self, splits: Sequence[str]) -> Floor:
-        """It knows the questions that these held-out splits ask, and reads no training row."""
+        """The floor for the questions of these held-out splits. It reads no training row."""
         floor = Floor(self.answer_counts())
         for split in splits:
             if (kept := self._read(self.rows_file(split)).get("training_answers")) is None:
@@ -116,7 +118,7 @@ def _required(file: Path) -> Path:
 
 @lru_cache(maxsize=8)
 def _parsed_rows(file: Path, _digest: str, split: str, images: Path) -> tuple[Row, ...]:
-    """A stage asks for the same rows many times."""
+    """The rows in a file, cached by its digest because a stage asks for them many times."""
     columns = read_sealed(file, FORMAT_VERSION)
     count = len(columns["image"])
     columns = {name: [value] * count for name, value in LATER_COLUMNS.items()} | columns
@@ -142,16 +144,16 @@ def _write_rows(file: Path, rows: Sequence[Row], **more: object) -> None:
     write_sealed(file, columns | {"signatures": signatures} | more, FORMAT_VERSION)
 
 
-def sizes_of(rows: Sequence[Row]) -> dict[str, dict[str, int]]:
+def _sizes_of(rows: Sequence[Row]) -> dict[str, dict[str, int]]:
     by_split = grouped(rows, lambda row: row.split)
     return {
         split: {
-            "rows": len(own),
-            "images": len({row.image_key for row in own}),
-            "groups": len({row.group for row in own} - {""}),
+            "rows": len(members),
+            "images": len({row.image_key for row in members}),
+            "groups": len({row.group for row in members} - {""}),
         }
         for split in (*SPLITS, UNLABELLED)
-        if (own := by_split.get(split))
+        if (members := by_split.get(split))
     }
 
 

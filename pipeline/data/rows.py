@@ -75,7 +75,7 @@ class Row:
 
 
 def tidy(text: str) -> str:
-    """Text with one form for each accent, trimmed, and with runs of spaces made one."""
+    """The text trimmed, with one form for each accent, and with runs of spaces made one."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 

@@ -34,7 +34,7 @@ def balanced_accuracy(truth: Sequence[str], predicted: Sequence[str]) -> float:
 
 
 def token_f1(true: str, guess: str) -> float:
-    """Of their words, as in SQuAD: without punctuation, and without articles."""
+    """The F1 of two answers' words, as in SQuAD: without punctuation and without articles."""
     ours, theirs = (Counter(_words(text)) for text in (guess, true))
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
@@ -54,7 +54,7 @@ def scores_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, float]
 
 
 def measures_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, float]:
-    """The scores, and those that only some papers give."""
+    """Accuracy and macro F1, with balanced accuracy and token F1, which some papers give."""
     predicted = list(map(answer_name, predicted))
     overlaps = (
         max(token_f1(answer, guess) for answer in (row.answer, *row.also_accepted))
@@ -71,9 +71,9 @@ def marked(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, Any]:
     """The measures, over all the rows and for each type, with the predictions."""
     by_type = {}
     for kind, pairs in grouped(zip(rows, predicted, strict=True), lambda p: p[0].type).items():
-        own, guesses = zip(*pairs, strict=True)
+        of_type, guesses = zip(*pairs, strict=True)
         if kind:
-            by_type[kind] = {"rows": len(own), **measures_on(own, guesses)}
+            by_type[kind] = {"rows": len(of_type), **measures_on(of_type, guesses)}
     whole = {"rows": len(rows), **measures_on(rows, predicted)}
     return {**whole, "by_type": by_type, "predictions": list(map(answer_name, predicted))}
 
@@ -84,7 +84,7 @@ def _truth(rows: Sequence[Row], predicted: Sequence[str]) -> list[str]:
 
 @dataclass
 class Floor:
-    """It gives each question its commonest training answer, and a new one the commonest of all."""
+    """A guesser of each question's commonest training answer, or else the commonest of all."""
 
     answers: Counter[str] = field(default_factory=Counter)
     by_question: dict[str, Counter[str]] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Floor:
 
     @classmethod
     def pooled(cls, floors: Iterable["Floor"]) -> Self:
-        """As if it had been given the training rows of all of them."""
+        """The floor that the training rows of all these floors would give."""
         pooled = cls()
         for floor in floors:
             pooled.answers.update(floor.answers)
@@ -106,7 +106,7 @@ class Floor:
         return pooled
 
     def guesses(self, rows: Sequence[Row], among: Collection[str] | None = None) -> list[str]:
-        """With `among`, it may give only those answers, and gives none where none will do."""
+        """A guess for each row, which with `among` is one of those answers or else empty."""
         otherwise = _commonest(self.answers, among)
         asked = {row.question for row in rows}
         best = {text: _commonest(self.by_question.get(text, {}), among) for text in asked}

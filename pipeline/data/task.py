@@ -1,29 +1,35 @@
-"""A task: a folder with a table of questions, and the images that it names."""
+"""A task, which is a folder with a table of questions and their images: reading and writing one."""
 
+import csv
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import read_json
+from logitbank.cache.files import checksums, is_litter, publishing, read_json, write_json
 from logitbank.cache.keys import KEY_LENGTH, digest
 from logitbank.pipeline.data.images.stills import READING_VERSION, read_image
-from logitbank.pipeline.data.problems import MALFORMED, Problem, faulty
 from logitbank.pipeline.data.rows import MOST_ANSWERS, UNLABELLED, Row, tidy
 from logitbank.pipeline.data.splits.draw import place_frames, split_rows
-from logitbank.pipeline.data.splits.groups import Marks, with_marks, without_idle_split
+from logitbank.pipeline.data.splits.groups import (
+    SplitSources,
+    with_splits_and_groups,
+    without_idle_split,
+)
 from logitbank.pipeline.data.splits.likeness import SIGNATURE_VERSION, signature_of
 from logitbank.pipeline.data.splits.overlap import SplitRecord, overlap_within
 from logitbank.pipeline.data.splits.videos import SeriesJudge
 from logitbank.pipeline.data.tables import cells
+from logitbank.pipeline.data.tables.cells import REQUIRED
 from logitbank.pipeline.data.tables.choices import with_chosen_answers
+from logitbank.pipeline.data.tables.formats import LINE, guarded
 from logitbank.pipeline.data.tables.table import MissingColumnError, Record, read_table
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
@@ -39,6 +45,34 @@ LEFT_OUT_TABLE = "left-out.csv"
 OVERLAP_NOTE = "published-overlap.txt"
 PROBLEMS_SHOWN = 20
 Value = TypeVar("Value")
+MALFORMED = "a malformed cell"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that is wrong with a task, and the line of its table where that is."""
+
+    line: int | None
+    message: str
+    # What rows like this one have, to count them by. Empty for a problem of the whole task.
+    kind: str = ""
+    unit: str = LINE  # what `line` counts
+
+    @classmethod
+    def at(cls, row: Row | Record, kind: str, message: str) -> Self:
+        return cls(row.line, message, kind, row.unit)
+
+    @property
+    def where(self) -> str:
+        return f"{self.unit} {self.line}" if self.line else ""
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message}" if self.line else self.message
+
+
+def faulty(column: str) -> str:
+    """The kind of a problem with one cell."""
+    return "a missing or unreadable image" if column == "image" else f"an empty or faulty {column}"
 
 
 @dataclass
@@ -46,7 +80,7 @@ class Task:
     folder: Path
     rows: list[Row] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    # Of every labelled row in the table, also those that have a problem.
+    # These two count every labelled row in the table, also those that have a problem.
     listed_answers: Counter[str] = field(default_factory=Counter)
     listed_rows: int = 0
     marks_splits: bool = False
@@ -54,7 +88,7 @@ class Task:
     # Why no fair split could be drawn, if none could.
     obstacle: str = ""
     declares_overlap: bool = False
-    # What is left of a frozen step's task, which can no longer be edited.
+    # Whether this is what is left of a frozen step's task, which can no longer be edited.
     frozen: bool = False
     needs_answers: bool = True
     # Frames to ask teachers about. They have no answer, may have no question, and are not `rows`.
@@ -67,7 +101,7 @@ class Task:
         return [*self.rows, *self.unlabelled]
 
     def labelled_only(self) -> "Task":
-        """For a use that learns nothing from unlabelled frames, so that they cannot leak."""
+        """The task without its unlabelled frames, for a use in which they cannot leak."""
         return replace(self, unlabelled=[], left_out=[])
 
     @property
@@ -83,12 +117,12 @@ class Task:
         return rows
 
     def answers(self) -> list[str]:
-        """The training rows' answers: nothing from the other splits may leak into a model."""
+        """The training rows' answers. Nothing from the other splits may leak into a model."""
         return sorted({row.answer for row in self.split("train")})
 
 
 def origin(folder: Path, split: str) -> str:
-    """How the bank marks where cells came from, so that they can be retired."""
+    """The name under which the bank notes a split's cells, so that they can be retired."""
     return f"{digest(str(folder.resolve()))}/{_retired_with(split)}"
 
 
@@ -112,7 +146,7 @@ def source_note(folder: Path) -> dict[str, Any]:
 
 
 def declares_overlap(folder: Path) -> bool:
-    """A published set whose import did not look for overlap is taken as it was published."""
+    """Whether the task's splits may overlap: by its note, or as an unexamined published set."""
     note = source_note(folder)
     unexamined = "unmatched" in note and "overlap" not in note
     return unexamined or (folder / OVERLAP_NOTE).exists()
@@ -132,7 +166,7 @@ def read_task(folder: Path | str, bank: Bank | None = None, needs_answers: bool 
 
 
 def list_problems(task: Task, problems: Sequence[Problem] = ()) -> str:
-    """Those given, or else the task's own."""
+    """The message that refuses a task, for the given problems or else for all that it has."""
     problems = problems or task.problems
     shown = [f"  {problem}" for problem in problems[:PROBLEMS_SHOWN]]
     if (more := len(problems) - PROBLEMS_SHOWN) > 0:
@@ -159,7 +193,7 @@ def scan_task(
             main = with_chosen_answers(list(read_table(table, required, optional)))
             beside = _unlabelled_table(task.folder)
             more = [Record(0, {"split": UNLABELLED, "group": r.group}) for r in more_unlabelled]
-            records, marks = _marked(task, [*main, *beside, *more])
+            records, sources = _with_sources(task, [*main, *beside, *more])
             for record in records[: len(main)]:
                 task.problems += _add(task, record, images)
             for record in records[len(main) : len(main) + len(beside)]:
@@ -171,7 +205,7 @@ def scan_task(
             added = records[len(main) + len(beside) :]
             for row, record in zip(more_unlabelled, added, strict=True):
                 task.unlabelled.append(replace(row, group=record.cells["group"]))
-            _settle_split(task, marks, images, bank)
+            _settle_split(task, sources, images, bank)
             if not task.listed_rows and (needs_answers or not task.unlabelled):
                 kind = "labelled rows" if records else "rows"
                 raise LogitbankError(f"{table} has no {kind}. Add one for each question.")
@@ -198,34 +232,36 @@ def _unlabelled_table(folder: Path) -> list[Record]:
                 f"{table}, line {record.line}, has the split {record.cells['split']!r}, but every "
                 "row of this table is unlabelled. Move the row to the main table."
             )
-    return [replace(record, cells={**record.cells, "split": UNLABELLED}) for record in records]
+    return [record.with_cell("split", UNLABELLED) for record in records]
 
 
-def _marked(task: Task, records: list[Record]) -> tuple[list[Record], Marks | None]:
-    """Marks that are ambiguous are one problem more, so that the rows are still checked."""
+def _with_sources(task: Task, records: list[Record]) -> tuple[list[Record], SplitSources | None]:
+    """The records with their splits and groups. Doubt is a problem, and the rows are still read."""
     try:
-        return with_marks(records)
+        return with_splits_and_groups(records)
     except LogitbankError as error:
         task.problems.append(Problem(None, str(error)))
         return without_idle_split(records), None
 
 
-def _settle_split(task: Task, marks: Marks | None, images: "ImageKeys", bank: Bank | None) -> None:
-    if not (marks and task.rows):
+def _settle_split(
+    task: Task, sources: SplitSources | None, images: "ImageKeys", bank: Bank | None
+) -> None:
+    if not (sources and task.rows):
         task.rows, task.how_split = [], "No split was made."
         if task.needs_answers:
             task.unlabelled = []
         return
     judge = SeriesJudge(bank.memo(task.folder, "sequences") if bank else None)
-    settled = split_rows(task.rows, marks, judge, cache(images.of_file))
+    settled = split_rows(task.rows, sources, judge, cache(images.of_file))
     if task.unlabelled:
-        placed = place_frames(task.unlabelled, task.rows, settled.rows, marks, judge)
+        placed = place_frames(task.unlabelled, task.rows, settled.rows, sources, judge)
         task.unlabelled, task.left_out = placed.kept, placed.left_out
     if bank and bank.writable:
         judge.save()
     task.rows, task.obstacle = settled.rows, settled.obstacle
     task.how_split = f"{settled.how} {source_note(task.folder).get(HOW_SPLIT, '')}".strip()
-    task.marks_splits, task.declares_overlap = bool(marks.split), declares_overlap(task.folder)
+    task.marks_splits, task.declares_overlap = bool(sources.split), declares_overlap(task.folder)
 
 
 def table_in(folder: Path) -> Path:
@@ -261,7 +297,7 @@ class ImageKeys:
         return self._known[image]
 
     def of_file(self, image: str) -> str:
-        """The same whichever way the pixels are read, so a split drawn from it never moves."""
+        """The key of the file's bytes, so a drawn split never moves with how pixels are read."""
         key = self.of(image)
         return key if self._set else self._digests.of(self._folder / image)[:KEY_LENGTH]
 
@@ -329,3 +365,36 @@ def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -
         new_row = partial(new_row, type=cells.type_of(record.others), id=cells.id_of(record.others))
         task.rows.append(new_row(key, question, answer, split, box=box, also_accepted=also))
     return problems
+
+
+@contextmanager
+def new_task(out: Path, note: dict[str, Any]) -> Iterator[Path]:
+    """Yield a folder to fill. `note` may be added to meanwhile, and ends up in source.json."""
+    require_unedited(out)
+    with publishing(out) as draft:
+        draft.mkdir()
+        yield draft
+        write_json(draft / SOURCE_NOTE, {**note, "contents": _contents(draft)})
+        require_unedited(out)
+
+
+def require_unedited(out: Path) -> None:
+    """Refuse to replace anything but a task that we wrote and that nobody has edited since."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if source_note(out).get("contents") != _contents(out):
+        raise LogitbankError(f"{out} holds files of yours, or edits. Choose another --out.")
+
+
+def write_rows(folder: Path, rows: Sequence[Mapping[str, object]], file: str = "qa.csv") -> None:
+    """Write a task's table, without the optional columns that no row fills."""
+    columns = [name for name in rows[0] if name in REQUIRED or any(row[name] != "" for row in rows)]
+    with (folder / file).open("w", newline="", encoding="utf-8") as stream:
+        table = csv.writer(stream, lineterminator="\n")
+        table.writerow(map(guarded, columns))
+        table.writerows([guarded(row[name]) for name in columns] for row in rows)
+
+
+def _contents(folder: Path) -> str:
+    files = checksums(folder).items()
+    return digest({k: v for k, v in files if k != SOURCE_NOTE and not is_litter(Path(k))})

@@ -48,7 +48,7 @@ def read_fields(path: Path, count: int, may_be_empty: bool = False) -> Iterator[
 
 
 def read_labels(path: Path, task_answers: Collection[str] | None = None) -> list[str]:
-    """Answers in the user's own spelling, of which at least one must be in `task_answers`."""
+    """The answers in a file, as it spells them. At least one must be in `task_answers`."""
     labels = list(map(tidy, _listed_labels(path)))
     if not labels:
         raise LogitbankError(f"{path} lists no answers. {LABELS_FORM}")

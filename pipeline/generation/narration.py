@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def transcript_of(video: Path) -> Path:
-    """Several serve as one if they say the same, as Whisper's SRT and WebVTT do."""
+    """The transcript beside a video. Several count as one if they say the same."""
     pattern = re.compile(re.escape(video.stem) + AFTER_STEM, re.IGNORECASE)
     beside = sorted(video.parent.iterdir())
     # talk.end.srt is not a language of talk.mp4, if there is a talk.end.mp4.
@@ -66,7 +66,7 @@ class Segment:
 
 
 def read_segments(transcript: Path, seconds: float) -> list[Segment]:
-    """Cues are joined up to `seconds`, but not across a long pause."""
+    """The transcript's cues, joined up to `seconds` but not across a long pause."""
     text = TIMING.sub(lambda timing: TIME.sub(_in_full, timing[0]), read_text(transcript))
     kind = "vtt" if text.lstrip().startswith("WEBVTT") else "srt"
     if kind == "vtt":
@@ -94,7 +94,7 @@ def read_segments(transcript: Path, seconds: float) -> list[Segment]:
 
 
 def _in_full(time: re.Match[str]) -> str:
-    """Some programs write 0:0:9.4 for 00:00:09.400."""
+    """The time as 00:00:09.400, for which some programs write 0:0:9.4."""
     hours, minutes, seconds, fraction = time.groups("0")
     return f"{hours:0>2}:{minutes:0>2}:{seconds:0>2}.{fraction[:3]:0<3}"
 
@@ -119,9 +119,9 @@ def narrated_frames(
     images = frames_at(video, (seconds for seconds, _ in moments))
     kept: list[NDArray[np.float32]] = []
     beyond = 0
-    for text, own in groupby(moments, itemgetter(1)):
+    for text, of_segment in groupby(moments, itemgetter(1)):
         frames = {}
-        for seconds, _ in own:
+        for seconds, _ in of_segment:
             if (image := next(images)) is None:
                 beyond += 1
             elif _is_new(image, kept):

@@ -59,7 +59,7 @@ def read_examples(path: Path) -> Examples:
 
 
 def conversation(text: str, examples: Examples, labels: Sequence[str]) -> Messages:
-    """Each example is a turn already taken, which small models follow better than a list."""
+    """The messages that ask for pairs. Examples are turns, which small models follow best."""
     rule = f"must be one of: {'; '.join(labels)}" if labels else "is one to three words"
     instruction = (
         "Write questions about a surgical image that its description answers, each as a line "
@@ -100,13 +100,13 @@ def candidates(
 
 
 def _spelled(answer: str, labels: Sequence[str]) -> str:
-    """Without the model's punctuation, and as the user spells it."""
+    """The answer without the model's punctuation, and as the user spells it."""
     names = [answer_name(answer), answer_name(answer_name(answer).strip("*\"' "))]
     return next((label for label in labels if answer_name(label) in names), names[1])
 
 
 def _is_copied(question: str, answer: str, text: str, examples: Examples) -> bool:
-    """An example's own pair, about things that this text does not mention."""
+    """Whether the pair is an example's, about things that this text does not mention."""
 
     def words(of: str) -> set[str]:
         return set(re.findall(r"\w{4,}", of.lower()))

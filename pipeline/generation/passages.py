@@ -10,7 +10,7 @@ from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.images.stills import IMAGE_SUFFIXES, VIDEO_SUFFIXES, open_image
 from logitbank.pipeline.data.rows import Row, tidy
 from logitbank.pipeline.data.splits.draw import drawn_split
-from logitbank.pipeline.data.splits.groups import group_key, with_marks
+from logitbank.pipeline.data.splits.groups import group_key, with_splits_and_groups
 from logitbank.pipeline.data.splits.likeness import signature_of
 from logitbank.pipeline.data.splits.overlap import overlap_within
 from logitbank.pipeline.data.splits.videos import SeriesJudge, find_sequences
@@ -85,7 +85,7 @@ def _described(image: Path, text: str, group: str, where: Path | str) -> Passage
 def _tabled(file: Path) -> Iterator[Passage]:
     records = list(sound_records(file, ("image", "description"), ("split", "group")))
     try:
-        records, _ = with_marks(records)
+        records, _ = with_splits_and_groups(records)
     except LogitbankError as error:
         raise LogitbankError(f"{file}: {error}") from None
     for record in records:
@@ -99,7 +99,7 @@ def _tabled(file: Path) -> Iterator[Passage]:
 
 
 def _all_grouped(passages: list[Passage]) -> list[Passage]:
-    """An image with no group goes with the sequence that it is a frame of, or else by itself."""
+    """The passages, with each ungrouped image put in its sequence's group, or in one alone."""
     loose = {passage.images[0]: passage.split for passage in passages if not passage.group}
     rows = [replace(_row_of(image), split=split) for image, split in loose.items()]
     sequences = find_sequences(rows, SeriesJudge())

@@ -7,9 +7,14 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
 from logitbank.cache.replies import Address
 from logitbank.cache.values import Reply
-from logitbank.pipeline.generation.client import Client, Messages, Refusal, Request
-from logitbank.pipeline.generation.endpoint_client import EndpointClient
-from logitbank.pipeline.generation.local_client import LocalClient
+from logitbank.pipeline.generation.client import (
+    Client,
+    EndpointClient,
+    LocalClient,
+    Messages,
+    Refusal,
+    Request,
+)
 
 REMEDY = (
     "Try a larger model. If an endpoint's replies were refused, empty or cut off, mend the server "
@@ -26,7 +31,7 @@ def find_client(model: str, endpoint: str | None, bank: Bank, send_images: bool 
 
 
 def usable_text(reply: str, ended: bool) -> str:
-    """Without the model's thinking, and without the line that it was cut off in."""
+    """The reply without the model's thinking, and without the line that it was cut off in."""
     text = THINKING.sub("", reply)
     return (text if ended else text.rpartition("\n")[0]).strip()
 

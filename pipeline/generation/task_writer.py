@@ -4,9 +4,8 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
@@ -14,8 +13,7 @@ from logitbank.cache.files import write_bytes
 from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.images.stills import copy_of
 from logitbank.pipeline.data.splits.draw import splits_by_group
-from logitbank.pipeline.data.task import origin
-from logitbank.pipeline.data.writing import new_task, write_rows
+from logitbank.pipeline.data.task import new_task, origin, write_rows
 from logitbank.pipeline.generation.client import Client, Refusal
 from logitbank.pipeline.generation.pairs import (
     REQUEST,
@@ -32,6 +30,16 @@ REJECTED = "rejected.jsonl"
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Counts:
+    """What was kept and rejected. Its fields are the keys of `generate-qa --json`."""
+
+    replies: int
+    usable_replies: int
+    rows: int
+    rejected: dict[str, int]  # by reason
+
+
 def generate_task(
     passages: Sequence[Passage],
     client: Client,
@@ -39,7 +47,7 @@ def generate_task(
     labels: Sequence[str],
     out: Path,
     bank: Bank,
-) -> dict[str, Any]:
+) -> Counts:
     """Write the task, and return the counts of what was kept and rejected."""
     accepted, rejected, failed = [], [], 0
     with progress(client.name, len(passages), "passages") as done:
@@ -63,20 +71,21 @@ def generate_task(
             failed,
         )
 
-    counts = {
-        "replies": len(passages),
-        "usable_replies": len(accepted),
-        "rows": sum(len(passage.images) * len(pairs) for passage, pairs in accepted),
-        "rejected": dict(Counter(record["fault"] for record in rejected)),
-    }
+    counts = Counts(
+        replies=len(passages),
+        usable_replies=len(accepted),
+        rows=sum(len(passage.images) * len(pairs) for passage, pairs in accepted),
+        rejected=dict(Counter(record["fault"] for record in rejected)),
+    )
     review = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in rejected).encode()
-    with new_task(out, {"labels": "model-labelled", "model": client.name, **counts}) as draft:
+    note = {"labels": "model-labelled", "model": client.name, **asdict(counts)}
+    with new_task(out, note) as draft:
         write_bytes(draft / REJECTED, review)
         if accepted:
             write_rows(draft, _rows(accepted, client.name, draft))
         elif (out / "qa.csv").exists():
             raise LogitbankError(
-                f"No reply was usable ({counts['rejected']}), so {out} is unchanged. {REMEDY}"
+                f"No reply was usable ({counts.rejected}), so {out} is unchanged. {REMEDY}"
             )
     if not accepted:
         raise LogitbankError(f"No reply was usable: see {out / REJECTED}. {REMEDY}")

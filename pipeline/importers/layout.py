@@ -17,7 +17,7 @@ MALFORMED = (LookupError, ValueError, TypeError, AttributeError, SyntaxError, Ze
 
 
 def find(root: Path, pattern: str) -> list[Path]:
-    """At any depth, as archives unpack into folders of their own, and through linked folders.
+    """The files that match at any depth, also in linked folders, as archives unpack anywhere.
 
     Hidden files and folders are passed over, and so are the tasks that logitbank wrote, whose
     images are copies.
@@ -62,7 +62,7 @@ def find_some(root: Path, *patterns: str) -> list[Path]:
 
 
 def find_one(root: Path, *patterns: str) -> Path:
-    """The one that lies least deep. Another as deep must be a copy of it."""
+    """The matching file that lies least deep. Another as deep must be a copy of it."""
     first, *others = sorted(find_some(root, *patterns), key=lambda path: len(path.parts))
     for other in others:
         if len(other.parts) == len(first.parts) and other.read_bytes() != first.read_bytes():

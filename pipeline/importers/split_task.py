@@ -19,11 +19,13 @@ from logitbank.pipeline.data.task import (
     HOW_SPLIT,
     OVERLAP_NOTE,
     Task,
+    new_task,
+    require_unedited,
     set_without_images,
     source_note,
     table_in,
+    write_rows,
 )
-from logitbank.pipeline.data.writing import new_task, require_unedited, write_rows
 from logitbank.pipeline.scoring.features import FEATURES, SCORES
 
 FORMAT = "split-task"
@@ -40,9 +42,10 @@ def lines_of(task: Task) -> list[Line]:
 
 
 def with_validation(lines: Sequence[Line], share: float, seed: int) -> list[Line]:
-    """This share of the training groups validates. Their unlabelled frames are left out.
+    """The lines, with this share of the training groups moved to validation.
 
-    So is any other group of frames that looks like them. The frames in no group count as one.
+    Their unlabelled frames are left out, and so is any other group of frames that looks like them.
+    The frames in no group count as one.
     """
     rows = [row for row, _ in lines]
     _require_no_validation(rows)
@@ -66,7 +69,10 @@ def with_validation(lines: Sequence[Line], share: float, seed: int) -> list[Line
 
 
 def with_validation_rows(lines: Sequence[Line], share: float, seed: int) -> list[Line]:
-    """As a split does whose test rows ask about training images. Repeats of a row stay together."""
+    """The lines, with this share of the training rows moved to validation, repeats together.
+
+    This suits only a split whose test rows ask about training images.
+    """
     rows = [row for row, _ in lines]
     _require_no_validation(rows)
     trained = in_split(rows, "train")
@@ -83,7 +89,7 @@ def with_validation_rows(lines: Sequence[Line], share: float, seed: int) -> list
 
 
 def by_answer(lines: Sequence[Line], count: int, seed: int) -> dict[str, list[Line]]:
-    """Class-incremental: each task has as many answers, in a drawn order."""
+    """Class-incremental tasks by name, each with as many answers, in a drawn order."""
     answers = {row.answer for row, _ in lines if row.split == "train"}
     if 2 * count > len(answers):
         raise LogitbankError(f"{len(answers)} answers are too few for {count} tasks of two each.")
@@ -91,21 +97,21 @@ def by_answer(lines: Sequence[Line], count: int, seed: int) -> dict[str, list[Li
     parts = {answer: n * count // len(ranked) for n, answer in enumerate(ranked)}
 
     def part_of(row: Row) -> int:
-        """A held-out row whose answer is never trained on still counts, in some task."""
-        known = [parts[own] for own in (row.answer, *row.also_accepted) if own in parts]
+        """The row's task. A held-out row whose answer is never trained on is drawn into one."""
+        known = [parts[answer] for answer in (row.answer, *row.also_accepted) if answer in parts]
         return known[0] if known else int(digest([seed, row.answer]), 16) % count
 
     places = [None if row.split == UNLABELLED else part_of(row) for row, _ in lines]
     return {
         f"{n + 1}-answers": [
-            line for line, own in zip(lines, places, strict=True) if own in (n, None)
+            line for line, place in zip(lines, places, strict=True) if place in (n, None)
         ]
         for n in range(count)
     }
 
 
 def by_type(lines: Sequence[Line]) -> dict[str, list[Line]]:
-    """Type-incremental: a task for each type of question."""
+    """Type-incremental tasks by name, one for each type of question."""
     labelled = [row for row, _ in lines if row.split != UNLABELLED]
     if untyped := [row for row in labelled if not row.type]:
         raise LogitbankError(
@@ -124,7 +130,7 @@ def by_type(lines: Sequence[Line]) -> dict[str, list[Line]]:
 
 
 def write_tasks(task: Task, parts: dict[Path, list[Line]], how: str) -> list[str]:
-    """They name the images where they are. Returns a line about each."""
+    """Write the tasks, which name the images where they are, and return a line about each."""
     for out in parts:
         if task.folder.is_relative_to(out.resolve()):
             raise LogitbankError(f"{out} holds the task itself. Choose another --out.")
@@ -166,16 +172,16 @@ def _count(share: float, total: int) -> int:
 
 
 def _units(rows: Sequence[Row]) -> dict[str, str]:
-    """By image: its group, or else itself."""
+    """By image key, the image's group, or else the key itself."""
     frames = grouped(rows, lambda row: row.image_key)
-    return {key: max(row.group for row in own) or key for key, own in frames.items()}
+    return {key: max(row.group for row in frame) or key for key, frame in frames.items()}
 
 
 def _cells(row: Row, image: str) -> dict[str, object]:
-    own = {name: getattr(row, name) for name in ("question", "answer", "split", "group")}
+    copied = {name: getattr(row, name) for name in ("question", "answer", "split", "group")}
     accepted = {cells.ALSO_ACCEPTED: json.dumps(row.also_accepted) if row.also_accepted else ""}
     corners = dict(zip(cells.CORNERS, row.box or 4 * ("",), strict=True))
-    return {"image": Path(image).as_posix(), **own, **accepted, **corners}
+    return {"image": Path(image).as_posix(), **copied, **accepted, **corners}
 
 
 def _copy_what_came_with(task: Task, draft: Path) -> None:

@@ -44,9 +44,9 @@ SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 JPEG_QUALITY = 90
 # A table reads a backslash as a slash, and cannot hold the others.
 UNWRITABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]")
-log = logging.getLogger(__name__)
 HEADER = b"image,group\n"
 NOTHING_ADDED = "Nothing was added."
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ class Gatherer:
                 self.repeated += 1
                 continue
             self._known.add(key)
-            if own := self._place_in_task(file):
-                yield Row(self._folder, own, key, "", "", UNLABELLED, file.group)
+            if place := self._place_in_task(file):
+                yield Row(self._folder, place, key, "", "", UNLABELLED, file.group)
                 continue
             image = self._free_place(UNLABELLED / name, key, content)
             (self._draft / image).parent.mkdir(parents=True, exist_ok=True)
@@ -102,9 +102,13 @@ class Gatherer:
             yield Row(self._draft, image, key, "", "", UNLABELLED, file.group)
 
     def _frames(self, file: SourceFile) -> Iterator[tuple[PurePosixPath, str, bytes]]:
-        """An image keeps its bytes, by which a copy of a held-out image is recognised."""
+        """The file's frames, each with its name, key and bytes.
+
+        An image keeps its bytes, by which a copy of a held-out image is recognised.
+        """
         if not file.is_video:
-            key, (content, suffix) = read_image(file.path)[1], copy_of(file.path)
+            image, key = read_image(file.path)
+            content, suffix = copy_of(file.path, image)
             # The copy of a DICOM file is another image, which must not hide that the task has it.
             if suffix and key not in self._in_task and not self._place_in_task(file):
                 key = bytes_digest(content)[:KEY_LENGTH]
@@ -117,7 +121,7 @@ class Gatherer:
             yield file.name / f"{number:06d}.jpg", bytes_digest(content)[:KEY_LENGTH], content
 
     def _place_in_task(self, file: SourceFile) -> str | None:
-        """An image that lies in the task's folder needs no copy."""
+        """The image's path in the task's folder, if it lies there and so needs no copy."""
         path = file.path.resolve()
         if file.is_video or not path.is_relative_to(self._folder):
             return None
@@ -125,7 +129,7 @@ class Gatherer:
         return None if UNWRITABLE.search(place) or place != place.strip() else place
 
     def _free_place(self, place: PurePosixPath, key: str, content: bytes) -> str:
-        """No other picture is written over. An interrupted run may have left this very one."""
+        """The place, or another if a different picture has it. A rerun may find the same one."""
         taken = [path for root in (self._folder, self._draft) if (path := root / place).exists()]
         if any(path.read_bytes() != content for path in taken):
             place = place.with_stem(f"{place.stem}-{key}")
@@ -177,9 +181,10 @@ def add_frames(
     compare: bool = True,
     others: Sequence[Task] = (),
 ) -> str:
-    """Returns what there is to tell the user. `others` are the other tasks of its project.
+    """Add the frames to the task, and return what there is to tell the user.
 
-    With `compare`, frames that look like held-out images are refused whatever their group.
+    `others` are the other tasks of its project. With `compare`, frames that look like held-out
+    images are refused whatever their group.
     """
     if not 0 < every < float("inf"):
         raise LogitbankError("--every must be a number of seconds above 0.")
@@ -286,9 +291,9 @@ class _Table:
         self._content = self._read()
         self._appended: bytes | None = None
         first = self._content.decode("utf-8-sig").splitlines()[0]
-        for self._delimiter in DELIMITERS:
-            names = next(csv.reader([first], delimiter=self._delimiter, skipinitialspace=True), [])
-            self._columns = [tidy(name).lower() for name in names]
+        for delimiter in DELIMITERS:
+            names = next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])
+            self._delimiter, self._columns = delimiter, [tidy(name).lower() for name in names]
             if {"image", "group"} <= set(self._columns):
                 return
         raise LogitbankError(
@@ -320,7 +325,7 @@ class _Table:
 
 
 def _move_in(rows: Sequence[Row], folder: Path, table: _Table) -> None:
-    """The table is written last, so that it never names a missing image."""
+    """Move the frames into the task, and then write the table, which so names no missing image."""
     with ExitStack() as undo:
         for row in rows:
             if (target := folder / row.image).exists():

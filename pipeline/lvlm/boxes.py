@@ -1,21 +1,31 @@
-"""Boxes as corners x1, y1, x2, y2, in shares of the image's width and height."""
+"""Boxes: reading them from rows, measuring their overlap, and drawing them on an image.
 
-from collections import defaultdict
-from collections.abc import Sequence
+A box is its corners x1, y1, x2, y2, in shares of the image's width and height.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import publishing, require_replaceable
 from logitbank.pipeline.data.images.stills import load_image
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, grouped
 
 # Rows × 4, with NaN where a row has no box.
 Boxes = NDArray[np.float32]
 # The measures take NumPy's arrays and PyTorch's tensors alike, so training and scoring share them.
 Array = TypeVar("Array", bound=Any)
 TINY = 1e-9
+# Neither colour occurs in tissue, and they stay apart in colour blindness.
+TRUE, PREDICTED = "#ffe100", "#00d5ff"
+PICTURE_MARK = ("Software", "logitbank ask")
 
 
 def boxes_of(rows: Sequence[Row]) -> Boxes:
@@ -60,7 +70,7 @@ def plus_one_iou(first: Array, second: Array) -> Array:
 
 
 def box_scores(truth: Boxes, predicted: Boxes) -> dict[str, float | None]:
-    """Means over the rows that have a true box."""
+    """The mean IoU, true and as published, over the rows that have a true box."""
     known = has_box(truth)
     return {
         name: float(measure(truth[known], predicted[known]).mean()) if known.any() else None
@@ -70,11 +80,8 @@ def box_scores(truth: Boxes, predicted: Boxes) -> dict[str, float | None]:
 
 def question_only_boxes(training: Sequence[Row], boxes: Boxes, held_out: Sequence[Row]) -> Boxes:
     """The floor: each question's median training box."""
-    given = defaultdict(list)
-    for row, box in zip(training, boxes, strict=True):
-        if row.box:
-            given[row.question].append(box)
-    medians = {question: np.median(own, axis=0) for question, own in given.items()}
+    asked = grouped(np.flatnonzero(has_box(boxes)).tolist(), lambda n: training[n].question)
+    medians = {question: np.median(boxes[places], axis=0) for question, places in asked.items()}
     otherwise = np.nanmedian(boxes, axis=0)
     return np.array([medians.get(row.question, otherwise) for row in held_out], np.float32)
 
@@ -94,3 +101,33 @@ def _overlap_and_union(first: Array, second: Array) -> tuple[Array, Array]:
 
 def _misread(row: Row, how: str) -> LogitbankError:
     return LogitbankError(f"{row.folder}, line {row.line}: the box {how}.")
+
+
+def with_boxes(
+    image: Image.Image, boxes: Iterable[tuple[Sequence[float], str, str]]
+) -> Image.Image:
+    """A copy of the image with the boxes drawn, each given in pixels with a colour and a label."""
+    picture, line = image.copy(), max(2, max(image.size) // 200)
+    pen = ImageDraw.Draw(picture)
+    for box, colour, label in boxes:
+        pen.rectangle(list(box), outline=colour, width=line)
+        place = box[0] + 2 * line, box[1] + line
+        pen.text(place, label, colour, font_size=6 * line, stroke_width=1, stroke_fill="black")
+    return picture
+
+
+def require_room_for_picture(path: Path) -> None:
+    if path.suffix.lower() != ".png":
+        raise LogitbankError(f"The picture is a PNG file, so {path} must end in .png.")
+    is_ours = False
+    with suppress(OSError), Image.open(path) as earlier:
+        is_ours = earlier.info.get(PICTURE_MARK[0]) == PICTURE_MARK[1]
+    require_replaceable(path, "a picture that `ask` drew", is_ours)
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    require_room_for_picture(path)
+    mark = PngInfo()
+    mark.add_text(*PICTURE_MARK)
+    with publishing(path) as draft:
+        picture.save(draft, "PNG", pnginfo=mark)

@@ -13,7 +13,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.replies import Address
 from logitbank.cache.values import Reply, Values
 from logitbank.pipeline.data.conversations import Turn, asking, content_of, images_in, subject_of
-from logitbank.pipeline.data.rows import Row, answer_name, as_stored, pieces
+from logitbank.pipeline.data.rows import Row, answer_name, as_stored, grouped, pieces
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.workers import Workers
@@ -53,7 +53,7 @@ def generator_for(
 
 
 def as_tuned(model: str, bank: Bank | None) -> VlmSpec:
-    """An adapter runs at the precision that it was tuned at."""
+    """The model's spec. An adapter runs at the precision that it was tuned at."""
     precision = Adapter(model).about["precision"] if Adapter.is_at(model) else "float32"
     return VlmSpec.find(model, precision=precision, memo=bank)
 
@@ -79,7 +79,7 @@ class ReplyJob:
 
 
 class CachedGenerator:
-    """The model is loaded only if the bank lacks a reply."""
+    """A VLM's replies through the bank. The model is loaded only if the bank lacks one."""
 
     def __init__(self, spec: VlmSpec, bank: Bank, workers: Workers | None = None) -> None:
         self.spec, self._bank, self._workers = spec, bank, workers or Workers()
@@ -96,7 +96,7 @@ class CachedGenerator:
         return self.replies([asking(row, self.spec.prompt) for row in rows], SHORT_TOKENS)
 
     def answers(self, rows: Sequence[Row], known: Sequence[str]) -> list[Said]:
-        """Where a reply is none of the known answers, the one with the lowest V stands in.
+        """Each row's reply, and the known answer that it names, or else the one with the lowest V.
 
         An untuned model is then not marked down for its wording.
         """
@@ -124,10 +124,7 @@ class CachedGenerator:
         addresses = [self._address(turns, most_tokens) for turns in histories]
         found = zip(histories, addresses, self._bank.replies.find(addresses), strict=True)
         missing = {(subject_of(turns), at.entry): turns for turns, at, reply in found if not reply}
-        frames: dict[str, list[Turns]] = {}
-        for subject, entry in sorted(missing):
-            frames.setdefault(subject, []).append(missing[subject, entry])
-        return list(frames.values())
+        return list(grouped((missing[key] for key in sorted(missing)), subject_of).values())
 
     def _generate(self, frames: list[list[Turns]], most_tokens: int) -> None:
         self._bank.require_writable()
@@ -157,13 +154,13 @@ class CachedGenerator:
         self.release()
         best: dict[str, int] = {}
         for folder in {row.folder for row in rows}:
-            own = [row for row in rows if row.folder == folder]
-            cells, _ = fill(TeacherPass(self.spec, own, known), self._bank, self._workers)
+            of_task = [row for row in rows if row.folder == folder]
+            cells, _ = fill(TeacherPass(self.spec, of_task, known), self._bank, self._workers)
             best.update(zip(cells.keys, cells.read().argmin(1), strict=True))
         return [Reply(known[best[row.key]]) for row in rows]
 
     def _address(self, turns: Turns, limit: int | Sequence[str]) -> Address:
-        """`limit` is the most tokens that the reply may have, or the answers that it may be."""
+        """Where a reply is banked. `limit` is its most tokens, or the answers that it may be."""
         return Address(
             record=digest([self.spec.recipe, VERSIONS["replying"], subject_of(turns)]),
             entry=digest([content_of(turns), limit]),

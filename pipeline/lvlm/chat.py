@@ -26,7 +26,7 @@ class Response:
 
 
 class Chat:
-    """`folder` is an adapter's, which only replies, or a grounding model's."""
+    """A conversation with the model in `folder`: an adapter, or a grounding model with boxes."""
 
     def __init__(self, folder: Path, image: Path, verbatim: bool = False) -> None:
         self.image, key = read_image(image)
@@ -54,8 +54,8 @@ class Chat:
         logits, boxes = self._grounder(self._patches, [question], [reply])
         shares = corners(boxes)[0].clamp(0, 1).tolist()
         box = [round(c * side) for c, side in zip(shares, 2 * self.image.size, strict=True)]
-        own_answer = self._grounded.answers[int(logits.argmax())]
-        return Response(question, reply if self._generator else own_answer, box)
+        classified = self._grounded.answers[int(logits.argmax())]
+        return Response(question, reply if self._generator else classified, box)
 
     def _reply(self, question: str) -> str:
         if not self._generator:

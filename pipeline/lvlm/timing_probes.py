@@ -23,7 +23,7 @@ Frames = Sequence[Sequence[Row]]
 
 
 def seconds_to_encode_and_reply(base: VlmSpec, frames: Frames) -> dict[str, float]:
-    """For each frame: its `encoding` by the vision tower, and then the `replying`."""
+    """Seconds a frame for its `encoding` by the vision tower, and then for the `replying`."""
     vlm, rows = base.loaded(), [row for frame in frames for row in frame]
     generator = TrieGenerator(vlm, _knowing(vlm, frames))
     asked = [asking(row, base.prompt) for row in rows]
@@ -34,7 +34,7 @@ def seconds_to_encode_and_reply(base: VlmSpec, frames: Frames) -> dict[str, floa
 
 
 def seconds_to_tune(tuning: Tuning, frames: Frames) -> float:
-    """For each frame in each epoch, once its embeddings are known."""
+    """Seconds a frame in each epoch, once its embeddings are known."""
     vlm = tuning.base.stock()
     make_tunable(vlm, tuning.settings.shape(tuning.kind), tuning.settings.checkpointing)
     decoder, encoder = Decoder(vlm), _knowing(vlm, frames)
@@ -48,7 +48,7 @@ def seconds_to_tune(tuning: Tuning, frames: Frames) -> float:
 
 
 def seconds_to_ground(settings: GroundingSettings, grid: int, rows: Sequence[Row]) -> float:
-    """For one model, from one batch of made-up patches."""
+    """Seconds to train one grounding model, judged from one batch of made-up patches."""
     batch, device = rows[: settings.batch_size], best_device()
     model = Grounder(settings, "aligned", (grid**2, 384), 2, new_vit(settings, None))
     use_onednn(model.to(device))

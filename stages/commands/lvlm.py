@@ -202,7 +202,7 @@ def evaluate_lvlm(
     from logitbank.pipeline.data.text import read_labels
     from logitbank.pipeline.generation.replies import find_client
     from logitbank.pipeline.lvlm.conversations.files import read_conversations
-    from logitbank.pipeline.lvlm.examination import Examination, in_words
+    from logitbank.pipeline.lvlm.evaluation import Examination, in_words
 
     if not task:
         return run_stage(context)

@@ -71,19 +71,24 @@ def _converse(
     as_json: bool,
 ) -> None:
     from logitbank.pipeline.data.task import origin
-    from logitbank.pipeline.lvlm import pictures
+    from logitbank.pipeline.lvlm.boxes import (
+        PREDICTED,
+        require_room_for_picture,
+        save_picture,
+        with_boxes,
+    )
     from logitbank.pipeline.lvlm.chat import Chat
     from logitbank.stages.project.by_hand import note_output
 
     if picture:
-        pictures.require_room(picture)
+        require_room_for_picture(picture)
     chat, boxes = Chat(folder, image, verbatim), []
     for number, question in enumerate(questions, 1):
         said = chat.say(question)
         lines = [said.reply]
         if picture and said.box:
-            boxes.append((said.box, pictures.PREDICTED, str(number)))
-            pictures.save_picture(pictures.with_boxes(chat.image, boxes), picture)
+            boxes.append((said.box, PREDICTED, str(number)))
+            save_picture(with_boxes(chat.image, boxes), picture)
             # Any folder above the image may be a task.
             note_output(picture, [origin(top, "all") for top in image.resolve().parents], [image])
             lines.append(f"  box {number} in {picture}: {', '.join(map(str, said.box))}")
@@ -155,7 +160,7 @@ def explain(
     from logitbank.stages.project.by_hand import note_output
 
     project = open_continual()
-    # It needs what that stage needs.
+    # This refuses a step that the project lacks.
     project.stage("train-student", step)
     here = ProjectStep(project, step)
     require_images(here.task_folder, "There is nothing to draw.")

@@ -168,7 +168,7 @@ def average_orders(
     project = open_continual(bank, given_workers(workers, scheduler))
     survey = begin_outside_dvc(project)
     survey.require_sound_tasks()
-    if not any("test" in report["splits"] for report in survey.findings()):
+    if not any("test" in report.splits for report in survey.findings()):
         raise LogitbankError("No task has test rows, so there is nothing to average.")
     report = orders_report(results_in_orders(project, orders or max(2, len(project.params.tasks))))
     with publishing(ORDERS) as draft:

@@ -1,3 +1,5 @@
+"""The command `retire`: what it asks and says around stages/continual/retire."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,7 +36,10 @@ def retire(
     from logitbank.cache.bank import Bank
     from logitbank.stages.bank.garbage import rows_of_others
     from logitbank.stages.continual.retire.retirement import Retirement
-    from logitbank.stages.continual.retire.stopped_methods import needing_old_rows, stopping
+    from logitbank.stages.continual.retire.stopped_methods import (
+        methods_taken_out,
+        needing_old_rows,
+    )
     from logitbank.stages.kinds import as_continual, read_project
     from logitbank.stages.project.layout import RETIREMENTS
 
@@ -59,7 +64,7 @@ def retire(
         retirement = opened(read_only=False)
         retirement.require_ready(buffers_go=bool(methods))
     if methods:
-        with stopping(retirement.step.project, methods):
+        with methods_taken_out(retirement.step.project, methods):
             retirement = opened(read_only=False)
             retirement.require_ready()
     retirement.carry_out()

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
@@ -16,11 +16,11 @@ from logitbank.stages import options
 from logitbank.stages.options import AsJson, BankFolder, Endpoint
 
 if TYPE_CHECKING:
+    from logitbank.pipeline.data.check import Findings
     from logitbank.pipeline.data.task import Task
 
 ANSWERS_SHOWN = 8
 EXAMPLES_SHOWN = 3
-LEVELS = ("error", "warning", "note")
 FORMATS = f"{', '.join(get_args(DataSet))} or table"
 
 
@@ -44,29 +44,30 @@ def check(
     else:
         reports = findings([scan_task(folder)])
     if as_json:
-        print(json.dumps({"tasks": reports} if is_project else reports[0]))
+        documents = list(map(asdict, reports))
+        print(json.dumps({"tasks": documents} if is_project else documents[0]))
     else:
         print("\n\n".join(_in_words(report, every) for report in reports))
-    raise Exit(any(report["errors"] or report["warnings"] for report in reports))
+    raise Exit(any(report.errors or report.warnings for report in reports))
 
 
-def _in_words(report: dict[str, Any], every: bool) -> str:
-    splits = ", ".join(f"{count:,} {split}" for split, count in report["splits"].items())
+def _in_words(report: "Findings", every: bool) -> str:
+    splits = ", ".join(f"{count:,} {split}" for split, count in report.splits.items())
     lines = [
-        f"{report['rows']:,} rows ({splits or 'none usable'}) on {report['images']:,} images",
-        f"split: {report['split']}",
-        *(f"overlap: {overlap}" for overlap in report["overlap"]),
-        _commonest(report["answers"], "answers"),
+        f"{report.rows:,} rows ({splits or 'none usable'}) on {report.images:,} images",
+        f"split: {report.split}",
+        *(f"overlap: {overlap}" for overlap in report.overlap),
+        _commonest(report.answers, "answers"),
     ]
-    if report["types"]:
-        lines.append(_commonest(report["types"], "types"))
-    if report["imbalance"] is not None:
-        lines.append(f"imbalance ratio in train: {report['imbalance']:.1f}")
-    if report["question_only_accuracy"] is not None:
-        lines.append(f"question-only accuracy on test: {report['question_only_accuracy']:.3f}")
-    if count := report["unanswerable"]:
+    if report.types:
+        lines.append(_commonest(report.types, "types"))
+    if report.imbalance is not None:
+        lines.append(f"imbalance ratio in train: {report.imbalance:.1f}")
+    if report.question_only_accuracy is not None:
+        lines.append(f"question-only accuracy on test: {report.question_only_accuracy:.3f}")
+    if count := report.unanswerable:
         lines.append(f"test rows whose answer no training row has: {count:,}")
-    return "\n  ".join([report["task"], *lines, *_problems(report, every)])
+    return "\n  ".join([report.task, *lines, *_problems(report, every)])
 
 
 def _commonest(counts: dict[str, int], noun: str) -> str:
@@ -75,15 +76,15 @@ def _commonest(counts: dict[str, int], noun: str) -> str:
     return f"{len(counts):,} {noun}: {', '.join(shown)}{more}"
 
 
-def _problems(report: dict[str, Any], every: bool) -> list[str]:
-    """How many there are of each kind, and then those that are shown."""
-    from logitbank.pipeline.data.problems import Problem
+def _problems(report: "Findings", every: bool) -> list[str]:
+    """Lines that count the problems of each kind, and then list those that are shown."""
     from logitbank.pipeline.data.text import counted
 
     sums, listed = [], []
     counts = Counter[tuple[str, str]]()
-    for level in LEVELS:
-        for problem in (Problem(**found) for found in report[f"{level}s"]):
+    by_level = {"error": report.errors, "warning": report.warnings, "note": report.notes}
+    for level, problems in by_level.items():
+        for problem in problems:
             counts[level, problem.kind] += 1
             if every or not problem.kind or counts[level, problem.kind] <= EXAMPLES_SHOWN:
                 listed.append(f"{level}{', ' if problem.line else ': '}{problem}")
@@ -176,8 +177,8 @@ def generate_qa(
 ) -> None:
     """Have a language model write a task, from described images or narrated video."""
     from logitbank.cache.bank import Bank
+    from logitbank.pipeline.data.task import require_unedited
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.data.writing import require_unedited
     from logitbank.pipeline.generation import narration, pairs, passages
     from logitbank.pipeline.generation.replies import find_client
     from logitbank.pipeline.generation.task_writer import REJECTED, generate_task
@@ -191,15 +192,12 @@ def generate_qa(
         found = passages.gather(sources, transcript, cutting, Path(scratch))
         counts = generate_task(found, client, shown, allowed, out, opened)
     if as_json:
-        print(json.dumps(counts))
+        print(json.dumps(asdict(counts)))
         return
     print(
-        f"Wrote {counts['rows']:,} model-labelled rows to {out}. Review them before use.",
-        f"{counts['usable_replies']:,} of {counts['replies']:,} replies were usable.",
-        *(
-            f"Rejected, and kept in {REJECTED}: {n:,} × {why}"
-            for why, n in counts["rejected"].items()
-        ),
+        f"Wrote {counts.rows:,} model-labelled rows to {out}. Review them before use.",
+        f"{counts.usable_replies:,} of {counts.replies:,} replies were usable.",
+        *(f"Rejected, and kept in {REJECTED}: {n:,} × {why}" for why, n in counts.rejected.items()),
         sep="\n",
     )
 
@@ -222,7 +220,7 @@ def add_unlabelled(
 
 
 def _other_tasks(folder: Path) -> "list[Task]":
-    """Those of the project in the current folder, if it learns this task."""
+    """The other tasks of the project in the current folder, if it learns this task."""
     from logitbank.pipeline.data.task import scan_task
     from logitbank.stages.continual.overlap import every_task
     from logitbank.stages.continual.project import ContinualProject
@@ -232,14 +230,14 @@ def _other_tasks(folder: Path) -> "list[Task]":
 
     project = open_project(Path()) if PARAMS.is_file() else None
     steps = steps_of(project) if isinstance(project, ContinualProject) else []
-    if not (own := [step for step in steps if step.task_folder == folder]):
+    if not (using := [step for step in steps if step.task_folder == folder]):
         return []
-    if own[-1].frozen:
+    if using[-1].frozen:
         raise LogitbankError(
-            f"The step of {own[-1].task.name} is frozen, and would never learn from the frames. "
+            f"The step of {using[-1].task.name} is frozen, and would never learn from the frames. "
             "Add them to a later task."
         )
-    others = [step for step in steps if step not in own]
+    others = [step for step in steps if step not in using]
     return every_task(others, lambda step: scan_task(step.task_folder))
 
 
@@ -283,6 +281,6 @@ def split_task(
         parts = split_task.by_answer(lines, tasks, seed) if tasks else split_task.by_type(lines)
         how.append(f"divided the rows by {by} into {len(parts)} tasks")
     note = f"From {whole.folder.name}, split-task {' and '.join(how)}, with seed {seed}."
-    folders = {out / name: own for name, own in parts.items()}
+    folders = {out / name: part for name, part in parts.items()}
     written = split_task.write_tasks(whole, folders, note)
     print("Wrote:", *written, sep="\n  ")

@@ -16,11 +16,11 @@ def split_records(project: ContinualProject) -> dict[str, SplitRecord]:
     shared, retired = overlap_across(_rows_left(project)), project.frozen.get("overlap", {})
     records = {}
     for step in steps_of(project):
-        own, name = step.prepared.split_record(), step.task.name
-        how = own.how
+        recorded, name = step.prepared.split_record(), step.task.name
+        how = recorded.how
         if "train" not in _splits_left(step):
             how += " Its training rows are gone, so no new row can be compared with them."
-        overlap = [*own.overlap, *shared[name], *retired.get(name, [])]
+        overlap = [*recorded.overlap, *shared[name], *retired.get(name, [])]
         records[name] = SplitRecord(how, list(dict.fromkeys(overlap)))
     return records
 
@@ -38,7 +38,7 @@ def overlap_to_keep(step: Step, splits: Collection[str]) -> dict[str, list[str]]
 
 
 def every_task(steps: list[Step], scan: Callable[[Step], Task]) -> list[Task]:
-    """`scan` reads the task of a step that can still run."""
+    """Each step's task: read by `scan`, or for a frozen step, what is left of its rows."""
     tasks = {step: scan(step) for step in steps if not step.frozen}
     images = {row.image_key for task in tasks.values() for row in task.with_unlabelled}
     for step in steps:
@@ -62,7 +62,7 @@ def every_task(steps: list[Step], scan: Callable[[Step], Task]) -> list[Task]:
 
 
 def _known_as(row: Row, images: set[str]) -> Row:
-    """A frozen step may know a rescaled image by the key that it had before."""
+    """The row under the key that `images` has, as a rescaled image's key has changed."""
     twin = twin_key(row.image_key)
     return replace(row, image_key=twin) if twin in images else row
 
@@ -72,7 +72,7 @@ def _rows_left(project: ContinualProject) -> dict[str, list[Row]]:
 
 
 def _prepared_rows(step: Step, splits: Sequence[str]) -> list[Row]:
-    """A step that was frozen before rows had signatures gets them from the images that are left."""
+    """The splits' rows, with signatures from their images if they were frozen without any."""
     rows = step.rows_with_unlabelled(splits)
     if all(row.signature for row in rows):
         return rows

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json, write_json
-from logitbank.pipeline.data.check import findings, require_no_leaks
-from logitbank.pipeline.data.problems import Problem
-from logitbank.pipeline.data.task import require_images, scan_task
+from logitbank.pipeline.data.check import Findings, findings, require_no_leaks
+from logitbank.pipeline.data.task import Problem, require_images, scan_task
 from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.grounding.run import require_boxes
 from logitbank.stages.lvlm.project import LvlmProject, as_outside
@@ -27,7 +25,7 @@ class LvlmSurvey(Survey):
         local = [client.model for client in (params.writer, params.judge) if not client.endpoint]
         return [params.vlm.model, *params.rivals, *encoders, *local]
 
-    def findings(self) -> list[dict[str, Any]]:
+    def findings(self) -> list[Findings]:
         """As the project uses the tasks: all but the first are only tested on."""
         folders = [self.project.locate(task.path) for task in self.project.params.tasks]
         main, *others = (scan_task(folder).labelled_only() for folder in folders)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.problems import Problem
+from logitbank.pipeline.data.check import Findings
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.teacher_choice import peft_base
 from logitbank.stages.project.dvc import require_no_links
@@ -71,7 +71,7 @@ class Survey(ProjectStage):
         """The names in params.yaml of the models that a run would load."""
 
     @abstractmethod
-    def findings(self) -> list[dict[str, Any]]:
+    def findings(self) -> list[Findings]:
         """What `check` says of each task. It uses no bank."""
 
     @abstractmethod
@@ -176,12 +176,12 @@ def plan_project(project: Project[Any], probes: bool) -> Iterator[Estimate]:
             yield from stage.plan(planner)
 
 
-def warn(task: str, report: dict[str, Any]) -> None:
-    for found in report["warnings"][:WARNINGS_SHOWN]:
-        log.warning("Warning: %s, %s", task, Problem(**found))
-    if (more := len(report["warnings"]) - WARNINGS_SHOWN) > 0:
+def warn(task: str, report: Findings) -> None:
+    for problem in report.warnings[:WARNINGS_SHOWN]:
+        log.warning("Warning: %s, %s", task, problem)
+    if (more := len(report.warnings) - WARNINGS_SHOWN) > 0:
         log.warning("Warning: %s has %d more, which `logitbank check --all` lists", task, more)
-    for overlap in report["overlap"]:
+    for overlap in report.overlap:
         log.warning("Warning: in %s, %s. The results will say so", task, overlap)
-    if "test" not in report["splits"]:
+    if "test" not in report.splits:
         log.warning("Warning: %s has no test rows, so the results will leave it out", task)

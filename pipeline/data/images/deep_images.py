@@ -108,7 +108,7 @@ def rescaled(image: Image.Image, content: bytes, tags: Tags) -> Image.Image | No
 
 
 def high_byte(image: Image.Image) -> Image.Image:
-    """Pillow's `convert` would clip 16-bit grey at 255, and turn nearly all of it white."""
+    """The 16-bit grey image in 8 bits. Pillow's `convert` would turn nearly all of it white."""
     return Image.fromarray(_high_bits(np.asarray(image), 16))
 
 
@@ -139,7 +139,7 @@ def _stated_depth(kind: str | None, content: bytes, tags: Tags) -> tuple[int, bo
 
 
 def _depth_of(samples: Samples) -> int:
-    """The least that holds all but a label, which is then clipped to white."""
+    """The fewest bits that hold every sample but those of a burnt-in label."""
     for depth in DEPTHS[:-1]:
         above = samples[samples >= 2**depth]
         halo = np.count_nonzero((above > 2**depth) & (above < 2 ** (depth + 1)))
@@ -150,6 +150,7 @@ def _depth_of(samples: Samples) -> int:
 
 
 def _is_offset(samples: Samples) -> bool:
+    """Whether the samples are CT values that were stored without a sign, around 32768."""
     measured = samples[samples > 0].astype(np.int32)
     near = measured[np.abs(measured + PADDING) < CT_RANGE]
     is_narrow = near.size > (1 - LARGEST_LABEL) * measured.size
@@ -161,7 +162,7 @@ def _high_bits(samples: Samples, depth: int) -> NDArray[np.uint8]:
 
 
 def _signed(samples: Samples) -> NDArray[np.uint8]:
-    """Negative values have no set black, so the lowest is black and the highest white."""
+    """Signed samples in 8 bits, from the lowest as black, since they have no set black."""
     if samples.min() >= 0:
         return _high_bits(samples, min(_depth_of(samples), 15))
     measured = samples[samples != PADDING]
@@ -173,7 +174,7 @@ def _signed(samples: Samples) -> NDArray[np.uint8]:
 
 
 def _colour(image: Image.Image, content: bytes, tags: Tags, bits: int) -> Image.Image | None:
-    """Pillow keeps only the high byte of these."""
+    """A deep colour image in 8 bits, or None if the high bytes that Pillow keeps show it well."""
     orientation = image.getexif().get(Tag.Orientation, 1)
     by_pillow = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
     bright = by_pillow[..., :3] > FULL_RANGE_BYTE

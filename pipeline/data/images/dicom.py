@@ -17,13 +17,13 @@ Levels = NDArray[np.float64]
 
 
 def is_dicom(content: bytes, suffix: str) -> bool:
-    """An old file has no preamble, and starts with its first group of tags."""
+    """Whether the file is DICOM. An old one has no preamble, and starts with its first tags."""
     is_bare = suffix.lower() in SUFFIXES and content.startswith((b"\x02\x00", b"\x08\x00"))
     return is_bare or content[PREAMBLE : PREAMBLE + len(MAGIC)] == MAGIC
 
 
 def shown(content: bytes, most_pixels: int) -> Image.Image:
-    """8-bit grey or RGB. It raises ValueError with the cause."""
+    """The image in 8-bit grey or RGB. It raises ValueError with the cause."""
     import pydicom
 
     # Its warnings quote the tags that they are about.
@@ -67,7 +67,7 @@ def _pixels(tags: Any) -> NDArray[Any]:
 
 
 def _levels(tags: Any, pixels: NDArray[Any]) -> Levels:
-    """From 0 for black to 1 for white."""
+    """Each pixel's brightness, from 0 for black to 1 for white."""
     from pydicom.pixels import apply_color_lut
 
     if tags.PhotometricInterpretation == "PALETTE COLOR":
@@ -94,8 +94,8 @@ def _grey_levels(tags: Any, pixels: NDArray[Any]) -> Levels:
         return pixels / 255
     # Without a window, a viewer spreads the values that are not padding.
     padding = tags.get("PixelPaddingValue")
-    own = values if padding is None or (pixels == padding).all() else values[pixels != padding]
-    low, high = float(own.min()), float(own.max())
+    measured = values if padding is None or (pixels == padding).all() else values[pixels != padding]
+    low, high = float(measured.min()), float(measured.max())
     return (values.astype(float) - low) / ((high - low) or 1)
 
 
@@ -109,13 +109,13 @@ def _windowed(values: NDArray[Any], centre: float, width: float, function: str) 
 
 
 def _first(value: Any) -> float | None:
-    """A viewer opens on the first of several windows."""
+    """The first of a tag's values, as a viewer opens on the first of several windows."""
     return None if value in (None, "") else float(np.ravel(value)[0])
 
 
 def _with_square_pixels(picture: Image.Image, tags: Any) -> Image.Image:
     names = ("PixelSpacing", "ImagerPixelSpacing", "PixelAspectRatio")
-    sides = next((own for name in names if np.size(own := tags.get(name)) == 2), (1, 1))
+    sides = next((spacing for name in names if np.size(spacing := tags.get(name)) == 2), (1, 1))
     tall, wide = map(float, sides)
     if not (tall > 0 and wide > 0 and 0.1 < tall / wide < 10):
         return picture

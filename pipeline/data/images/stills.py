@@ -67,12 +67,12 @@ def open_image(path: Path) -> Image.Image:
     return read_image(path)[0]
 
 
-def copy_of(path: Path) -> tuple[bytes, str]:
+def copy_of(path: Path, decoded: Image.Image | None = None) -> tuple[bytes, str]:
     """What to write in a task, and a suffix to add to its name. DICOM goes in without its tags."""
     content = path.read_bytes()
     if not dicom.is_dicom(content, path.suffix):
         return content, ""
-    image = open_image(path)
+    image = decoded or open_image(path)
     is_grey = image.convert("L").convert("RGB") == image
     (image.convert("L") if is_grey else image).save(png := io.BytesIO(), "PNG")
     return png.getvalue(), ".png"
@@ -100,7 +100,7 @@ def load_image(row: Row) -> Image.Image:
 
 
 def drawn_image() -> Image.Image:
-    """One that is always the same, and shows no patient."""
+    """A fixed, made-up image to try models on, which shows no patient."""
     y, x = np.mgrid[:96, :128]
     return Image.fromarray(np.dstack([2 * x, x * y % 256, 255 - 2 * y]).astype(np.uint8))
 
@@ -124,9 +124,9 @@ def _decode(content: bytes) -> tuple[Image.Image, bool]:
         image = ImageOps.exif_transpose(opened)
     if image.mode in ("I", "F"):
         raise ValueError("32-bit pixels have no set range; save it with 8 or 16 bits")
-    return _on_white(
-        deep_images.high_byte(image) if image.mode.startswith("I;16") else image
-    ), False
+    if image.mode.startswith("I;16"):
+        image = deep_images.high_byte(image)
+    return _on_white(image), False
 
 
 def _require_within_limit(width: int, height: int) -> None:
@@ -142,7 +142,7 @@ def _on_white(image: Image.Image) -> Image.Image:
 
 
 def bare_jpeg(image: Image.Image, quality: int) -> str:
-    """In base64, and with none of the file's metadata: a comment there may name the patient."""
+    """The image as a JPEG in base64, without metadata: a comment there may name the patient."""
     bare, content = image.copy(), io.BytesIO()
     bare.info.clear()
     bare.save(content, "JPEG", quality=quality)
@@ -150,7 +150,7 @@ def bare_jpeg(image: Image.Image, quality: int) -> str:
 
 
 def view_of(image: Image.Image, image_key: str, number: int) -> Image.Image:
-    """Always the same for an image and a number, so that its features can be banked."""
+    """An augmented view, fixed by the image and the number so that its features can be banked."""
     chance = random.Random(f"{image_key} {number}")
     for change in CHANGES:
         image = change(image).enhance(chance.uniform(*FACTORS))

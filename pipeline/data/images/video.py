@@ -124,7 +124,7 @@ class Decoder:
 
     @property
     def end(self) -> float:
-        """Of what has been read. A file that was cut short still states its whole duration."""
+        """The second at which the frames read so far end. A cut file states a longer duration."""
         return max(self._seconds + self._step, self._last_packet_ends - self._origin)
 
     def __iter__(self) -> Iterator[Decoded]:
@@ -191,7 +191,7 @@ def sampled_frames(video: Path, every: float) -> Iterator[tuple[int, Image.Image
 
 
 def frames_at(video: Path, times: Iterable[float]) -> Iterator[Image.Image | None]:
-    """For times in rising order. There is no frame after the video's end."""
+    """The frame at each of the times, which must rise, or None after the video's end."""
     with closing(_showings(video)) as showings:
         showing: Showing | None = next(showings)
         for seconds in times:
@@ -259,7 +259,7 @@ def _form(frame: Any) -> tuple[int, int, str]:
 
 
 def _upright(image: Image.Image, frame: Any) -> Image.Image:
-    """Mirrored and turned as the frame's display matrix says."""
+    """The image, mirrored and turned as the frame's display matrix says."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return image
     a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()

@@ -63,7 +63,7 @@ def given_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
 
 
 def column_splits(records: Sequence[Record]) -> tuple[str, list[str]] | None:
-    """The same, from the records' other columns alone."""
+    """Which of the records' other columns gives the split, in words, and each record's split."""
     columns = other_columns(records)
     found = {
         f"the column `{name}`": _spelled_splits(name, values, records)
@@ -115,7 +115,7 @@ def _held_out_marks(name: str, values: set[str]) -> set[str]:
 
 
 def _options(name: str, values: list[str]) -> str:
-    """Those that make the column the split."""
+    """The options of `import table` that make the column the split."""
     options = ["--column", f"split={name}"]
     for value in (distinct := list(dict.fromkeys(values)))[:MOST_FOLDS]:
         splits = splits_in(value) or {"train"}
@@ -140,7 +140,7 @@ def _meaning(name: str, value: str) -> str:
 
 
 def _spells_splits(name: str, values: list[str]) -> bool:
-    """Under a name that means something else, such as `phase`, the values must leave no doubt."""
+    """Whether a column holds splits. Under a name such as `phase`, there must be no doubt."""
     spellings = {v for v in set(values) if _meaning(name, v) or squashed(v) in HELD_OUT}
     if SPLIT_COLUMN.fullmatch(squashed(name)):
         return bool(spellings)
@@ -150,7 +150,7 @@ def _spells_splits(name: str, values: list[str]) -> bool:
 
 
 def _may_be_split(name: str, values: set[str]) -> bool:
-    """Folds 0 to 4, or subsets A and B. A `set` or `dataset` is more likely a source."""
+    """Whether a column holds folds 0 to 4 or subsets A and B. A `dataset` is rather a source."""
     if name == "test":
         return any(BOOLEANS.get(value.lower()) for value in values) and len(values) <= 2
     named = SPLIT_COLUMN.fullmatch(squashed(name)) and re.search("split|fold|part|sub", name)
@@ -171,7 +171,7 @@ def _spelled_splits(name: str, values: list[str], records: Sequence[Record]) -> 
 def _flagged_splits(
     columns: dict[str, list[str]], records: Sequence[Record]
 ) -> dict[str, list[str]]:
-    """From columns such as `is_train`. A row with no flag set is in the split that has none."""
+    """The splits that columns such as `is_train` give. No flag means the split without one."""
     flags = {
         name: found[1] or found[2] or "test"
         for name, values in columns.items()
@@ -215,7 +215,7 @@ def _first_split(names: list[str]) -> str:
 
 
 def _file_splits(records: Sequence[Record]) -> list[str]:
-    """From names such as train_1.jpg, if every image has one."""
+    """The splits that names such as train_1.jpg give, if every image has one."""
     splits = []
     for record in records:
         words = re.findall(r"[a-z]+", posixpath.basename(record.cells["image"]).lower())

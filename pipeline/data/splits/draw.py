@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import SPLITS, Row, in_split
 from logitbank.pipeline.data.splits.groups import (
-    Marks,
+    SplitSources,
     group_key,
     is_divided,
     is_plain,
@@ -36,9 +36,9 @@ class Splitting:
 
 
 def split_rows(
-    rows: Sequence[Row], marks: Marks, judge: SeriesJudge, file_key: Callable[[str], str]
+    rows: Sequence[Row], sources: SplitSources, judge: SeriesJudge, file_key: Callable[[str], str]
 ) -> Splitting:
-    """`rows` have an empty split, or an empty group, where the table gives none.
+    """The rows, with the splits and groups that the table left empty filled in.
 
     An image in no group is drawn by `file_key` of its name.
     """
@@ -49,23 +49,23 @@ def split_rows(
         else row
         for row in rows
     ]
-    is_loose = bool(marks.group) and not is_plain(marks.group_column)
+    is_loose = bool(sources.group) and not is_plain(sources.group_column)
     needs_names = is_loose or not all(row.group for row in rows)
     sequences = find_sequences(rows, judge) if needs_names else {}
-    if is_loose and not marks.split and _adds_nothing(rows, sequences):
-        rows, marks = [replace(row, group="") for row in rows], Marks()
-    if marks.group_column not in ("", "group"):
-        rows = _within_names(rows, marks.group_column)
-    if marks.split or not marks.group:
+    if is_loose and not sources.split and _adds_nothing(rows, sequences):
+        rows, sources = [replace(row, group="") for row in rows], SplitSources()
+    if sources.group_column not in ("", "group"):
+        rows = _within_names(rows, sources.group_column)
+    if sources.split or not sources.group:
         rows = _with_sequences(rows, sequences)
-    groups = _groups_in_words(rows, marks)
-    if marks.split:
-        how = f"The split is given by {marks.split}, with {groups or 'no groups'}"
+    groups = _groups_in_words(rows, sources)
+    if sources.split:
+        how = f"The split is given by {sources.split}, with {groups or 'no groups'}"
         return Splitting(list(rows), f"{how}{_shared_with_val(rows)}.")
     units = [row.group or file_key(row.image) for row in rows]
     splits = splits_by_group(set(units)) if groups else {u: drawn_split(u) for u in set(units)}
     drawn = [replace(row, split=splits[unit]) for row, unit in zip(rows, units, strict=True)]
-    if obstacle := _obstacle(rows, marks, sequences):
+    if obstacle := _obstacle(rows, sources, sequences):
         training = [replace(row, split="train") for row in rows]
         return Splitting(training, "No split could be drawn.", obstacle)
     by = f"over {groups}" if groups else "image by image, as no videos or patients were found"
@@ -77,7 +77,7 @@ def drawn_split(group: str) -> str:
 
 
 def splits_by_group(groups: set[str]) -> dict[str, str]:
-    """Each is drawn by itself, but a few videos must still give one to train on and one to test."""
+    """Each group's drawn split, changed if need be so that one group trains and one tests."""
     ordered = sorted(groups, key=digest)
     splits = {group: drawn_split(group) for group in ordered}
     for wanted in ("train", "test") if len(groups) > 1 else ("train",):
@@ -95,7 +95,7 @@ def _adds_nothing(rows: Sequence[Row], sequences: dict[str, str]) -> bool:
 
 
 def _within_names(rows: Sequence[Row], column: str) -> Sequence[Row]:
-    """Groups such as clips give way to the video or patient that their paths name."""
+    """The rows, with groups such as clips replaced by the video or patient in their paths."""
     names = {
         key: match.string[: match.end()]
         for key, match in names_in_paths(rows).items()
@@ -106,7 +106,7 @@ def _within_names(rows: Sequence[Row], column: str) -> Sequence[Row]:
     if is_divided(groups, by=named):
         return rows  # The column is the coarser.
     parts = values_by(named, groups)
-    wholes = {group: name for name, own in parts.items() if len(own) > 1 for group in own}
+    wholes = {group: name for name, inner in parts.items() if len(inner) > 1 for group in inner}
     return [
         replace(row, group=wholes[row.group], group_inferred=True) if row.group in wholes else row
         for row in rows
@@ -114,7 +114,7 @@ def _within_names(rows: Sequence[Row], column: str) -> Sequence[Row]:
 
 
 def _with_sequences(rows: Sequence[Row], sequences: dict[str, str]) -> list[Row]:
-    """A frame in no group joins the one group of its sequence, or else the sequence is a group."""
+    """The rows, with each ungrouped frame put in its sequence's one group, or in a new one."""
     names = [sequences.get(row.image_key, "") for row in rows]
     given = values_by(names, [row.group for row in rows])
     groups = {name: joined.pop() for name, joined in given.items() if len(joined) == 1}
@@ -126,19 +126,20 @@ def _with_sequences(rows: Sequence[Row], sequences: dict[str, str]) -> list[Row]
     ]
 
 
-def _obstacle(rows: Sequence[Row], marks: Marks, sequences: dict[str, str]) -> str:
+def _obstacle(rows: Sequence[Row], sources: SplitSources, sequences: dict[str, str]) -> str:
+    """Why no fair split can be drawn, or nothing if one can."""
     if loose := [row for row in rows if not row.group and row.image_key in sequences]:
         return (
             f"The image {loose[0].image} on {loose[0].where} is one frame of a sequence, but "
-            f"has nothing in {marks.group}. Fill in its group, and that of the other frames "
+            f"has nothing in {sources.group}. Fill in its group, and that of the other frames "
             f"({len(loose):,} to mend)."
         )
     sizes = Counter({row.image_key: row.group or row.image_key for row in rows}.values())
     inferred = {row.group for row in rows if row.group_inferred}
-    if marks.group and len(sizes) == 1 and not inferred:
+    if sources.group and len(sizes) == 1 and not inferred:
         return (
-            f"Every row has the same value in {marks.group}, so none can be held out for testing. "
-            "Add another video or patient, or a column `split`."
+            f"Every row has the same value in {sources.group}, so none can be held out for "
+            "testing. Add another video or patient, or a column `split`."
         )
     ((largest, size),) = sizes.most_common(1)
     if largest in inferred and size > LARGEST_SHARE * sizes.total():
@@ -149,11 +150,13 @@ def _obstacle(rows: Sequence[Row], marks: Marks, sequences: dict[str, str]) -> s
     return ""
 
 
-def _groups_in_words(rows: Sequence[Row], marks: Marks) -> str:
+def _groups_in_words(rows: Sequence[Row], sources: SplitSources) -> str:
     if not (count := len({row.group for row in rows} - {""})):
         return ""
-    source = f"from {marks.group}" if marks.group else "inferred from the images' names and content"
-    if marks.group and any(row.group_inferred for row in rows):
+    source = (
+        f"from {sources.group}" if sources.group else "inferred from the images' names and content"
+    )
+    if sources.group and any(row.group_inferred for row in rows):
         source += " and the images' names"
     if loose := len({row.image_key for row in rows if not row.group}):
         source += f" and {counted(loose, 'image')} in no group"
@@ -177,11 +180,14 @@ def place_frames(
     frames: Sequence[Row],
     listed: Sequence[Row],
     settled: Sequence[Row],
-    marks: Marks,
+    sources: SplitSources,
     judge: SeriesJudge,
 ) -> Placement:
-    """`listed` has the labelled rows as the table gives them, and `settled` once they are split."""
-    relatives = _Relatives(frames, listed, settled, marks, judge)
+    """Give unlabelled frames their groups, and leave out those that a drawn split holds out.
+
+    `listed` has the labelled rows as the table gives them, and `settled` once they are split.
+    """
+    relatives = _Relatives(frames, listed, settled, sources, judge)
     placement = Placement()
     for frame in frames:
         relative = relatives.of(frame)
@@ -189,7 +195,7 @@ def place_frames(
             frame = replace(frame, group=relative.group, group_inferred=relative.group_inferred)
         elif not frame.group and (sequence := relatives.sequences.get(frame.image_key)):
             frame = replace(frame, group=sequence, group_inferred=True)
-        is_drawn_out = relative and relative.split != "train" and not marks.split
+        is_drawn_out = relative and relative.split != "train" and not sources.split
         (placement.left_out if is_drawn_out else placement.kept).append(frame)
     return placement
 
@@ -208,7 +214,7 @@ class _Relatives:
         frames: Sequence[Row],
         listed: Sequence[Row],
         settled: Sequence[Row],
-        marks: Marks,
+        sources: SplitSources,
         judge: SeriesJudge,
     ) -> None:
         # A later row takes an earlier one's place in each dictionary, so the test rows come last.
@@ -221,9 +227,9 @@ class _Relatives:
             **{group_key(name): r for was, r in pairs for name in (was.group, r.group) if name},
         }
         self._groups = {frame.image_key: frame.group for frame in frames if frame.group}
-        as_training = [replace(frame, split="train" if marks.split else "") for frame in frames]
+        as_training = [replace(frame, split="train" if sources.split else "") for frame in frames]
         # Under another name than `group`, a column may hold clips of the videos that paths name.
-        self._are_groups_whole = marks.group_column in ("", "group")
+        self._are_groups_whole = sources.group_column in ("", "group")
         self.sequences: dict[str, str] = {}
         if not (self._are_groups_whole and all(frame.group for frame in frames)):
             self.sequences = find_sequences([*listed, *as_training], judge)

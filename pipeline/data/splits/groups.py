@@ -44,7 +44,7 @@ LEVELS = (
     r"vid|recording|^v\d",
 )
 PART = len(LEVELS)
-MOST_KINDS = 10
+MOST_KINDS, MOST_RUNS_OF_A_GROUP = 10, 3
 # A number or a letter of its own, as in P07 or "case B", but not an MRI weighting.
 IDENTIFIER = re.compile(r"(?!t[12](?!\d))(.*\d.*|(.*[ _-])?[a-z])", re.IGNORECASE)
 # The words of a group's name that say only what kind of thing it is.
@@ -76,16 +76,16 @@ def one_spelling(names: Iterable[str]) -> dict[str, str]:
     return spellings
 
 
-def in_one_spelling(cells: Sequence[str]) -> list[str]:
+def _in_one_spelling(cells: Sequence[str]) -> list[str]:
     spellings = one_spelling(cells)
     return [spellings[cell] for cell in cells]
 
 
-def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
+def _given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     """The column's name and each record's group. Of nested columns, the coarsest counts."""
     images = [record.cells["image"] for record in records]
     named = {
-        name: in_one_spelling(values)
+        name: _in_one_spelling(values)
         for name, values in other_columns(records).items()
         if is_plain(name) or LOOSE_COLUMN.search(re.sub(r"[\W_]+", " ", name))
     }
@@ -97,7 +97,7 @@ def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     groups = found.pop(coarsest)
     for name, finer in found.items():
         parents = values_by(finer, groups)
-        if divided := next((value for value, own in parents.items() if len(own) > 1), None):
+        if divided := next((value for value, wholes in parents.items() if len(wholes) > 1), None):
             raise LogitbankError(
                 f"Both `{coarsest}` and `{name}` look like the column of videos or patients, and "
                 f"neither lies within the other: see the {name} {divided!r}. Name the one whose "
@@ -110,7 +110,7 @@ def given_groups(records: Sequence[Record]) -> tuple[str, list[str]] | None:
     return coarsest, groups
 
 
-def groups_beside(labelled: Sequence[Record], frames: Sequence[Record], column: str) -> list[str]:
+def _groups_beside(labelled: Sequence[Record], frames: Sequence[Record], column: str) -> list[str]:
     """The unlabelled frames' groups, where those of the labelled records come from `column`.
 
     A frame that names a video is in the group that the labelled rows put that video in.
@@ -120,7 +120,7 @@ def groups_beside(labelled: Sequence[Record], frames: Sequence[Record], column: 
     wholes = {
         group_key(name): within.pop()
         for values in finer.values()
-        for name, within in values_by(in_one_spelling(values), groups).items()
+        for name, within in values_by(_in_one_spelling(values), groups).items()
         # A bare number may as well be a patient's as a video's.
         if len(within) == 1 and not name.isdigit()
     }
@@ -136,17 +136,18 @@ def groups_beside(labelled: Sequence[Record], frames: Sequence[Record], column: 
 
 
 def is_plain(name: str) -> bool:
+    """Whether the column's whole name is a usual one for a video or a patient."""
     return bool(SURE_COLUMN.fullmatch(squashed(name)) or DOUBTFUL_COLUMN.fullmatch(squashed(name)))
 
 
 def level(name: str) -> int:
-    """Of a column, or of a name in a path: 0 for a patient, up to PART for a clip or series."""
+    """What a column or a name in a path stands for: 0 for a patient, up to PART for a clip."""
     words = squashed(name).removesuffix("path")
     return next((n for n, nouns in enumerate(LEVELS) if re.search(nouns, words)), PART)
 
 
 def _gives_way(name: str, columns: dict[str, list[str]]) -> bool:
-    """To a plainer column, or to one in which its numbering starts again, as clips' in videos."""
+    """Whether a column yields to a plainer one, or to one in which its numbering restarts."""
     values = columns[name]
     if not is_plain(name) and any(is_plain(c) and level(c) <= level(name) for c in columns):
         return True
@@ -164,7 +165,7 @@ def _holds_groups(name: str, values: list[str], images: list[str]) -> bool:
     if len(set(values)) == 1:  # A task of one video has VID74 throughout, not `all`, 0 or -1.
         return bool(SURE_COLUMN.fullmatch(squashed(name)) and re.match(r"[^-]*[1-9]", values[0]))
     of_image = values_by(images, values)
-    if 2 * sum(len(own) > 1 for own in of_image.values()) > len(of_image):
+    if 2 * sum(len(beside) > 1 for beside in of_image.values()) > len(of_image):
         return False  # It numbers the questions.
     word = squashed(name)
     if DOUBTFUL_COLUMN.fullmatch(word) and not SURE_COLUMN.fullmatch(word):
@@ -176,7 +177,7 @@ def _holds_groups(name: str, values: list[str], images: list[str]) -> bool:
 
 
 def _is_kind_or_count(word: str, values: list[str], images: list[str]) -> bool:
-    """A `case` may be elective, and `clips` may be counted. A real video's rows lie together."""
+    """Whether a column holds kinds, such as an elective `case`, or counts of `clips`."""
     distinct = set(values) - {""}
     if len(distinct) > MOST_KINDS:
         return False
@@ -184,17 +185,19 @@ def _is_kind_or_count(word: str, values: list[str], images: list[str]) -> bool:
         return bool(re.search("case|source", word))
     by_image = [value for _, value in sorted(zip(images, values, strict=True))]
     runs = min(len(list(groupby(filter(None, order)))) for order in (values, by_image))
-    return all(len(value) == 1 for value in distinct) and runs > 3 * len(distinct)
+    # A real video's rows lie together, while a count changes from row to row.
+    is_scattered = runs > MOST_RUNS_OF_A_GROUP * len(distinct)
+    return is_scattered and all(len(value) == 1 for value in distinct)
 
 
 def _fineness(values: list[str], columns: Iterable[list[str]]) -> tuple[int, int]:
-    """How many columns it divides, and then its size, which empty cells would make too small."""
+    """How fine a column is: how many columns it divides, and then how many values it has."""
     return sum(is_divided(column, values) for column in columns), len(set(values))
 
 
 def is_divided(column: list[str], by: list[str]) -> bool:
     """Whether rows that share a value in `column` ever differ in `by`."""
-    return any(len(own) > 1 for own in values_by(column, by).values())
+    return any(len(beside) > 1 for beside in values_by(column, by).values())
 
 
 def values_by(keys: list[str], values: list[str]) -> dict[str, set[str]]:
@@ -207,45 +210,45 @@ def values_by(keys: list[str], values: list[str]) -> dict[str, set[str]]:
 
 
 @dataclass(frozen=True)
-class Marks:
-    """Where the split and the groups come from. Empty if from nowhere."""
+class SplitSources:
+    """Where a table's split and its groups come from. Each is empty if the table has none."""
 
     split: str = ""  # in words, such as "the column `fold`"
     group_column: str = ""
 
     @property
     def group(self) -> str:
-        """In words, as `split` is."""
+        """Where the groups come from, in words."""
         return f"the column `{self.group_column}`" if self.group_column else ""
 
 
-def with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
+def with_splits_and_groups(records: Sequence[Record]) -> tuple[list[Record], SplitSources]:
     """The records with `split` and `group` cells. Columns with those very names always count.
 
-    Unlabelled records have no say in where the marks come from.
+    Unlabelled records have no say in where these come from.
     """
     records = without_idle_split(records)
     frames = [record for record in records if is_unlabelled(record.cells)]
     labelled = [record for record in records if not is_unlabelled(record.cells)]
-    labelled, marks = _with_marks(labelled)
+    labelled, sources = _with_splits_and_groups(labelled)
     if frames and labelled:
-        frames = _filled(frames, "group", groups_beside(labelled, frames, marks.group_column))
-    marked = {True: iter(frames), False: iter(labelled)}
-    return [next(marked[is_unlabelled(record.cells)]) for record in records], marks
+        frames = _filled(frames, "group", _groups_beside(labelled, frames, sources.group_column))
+    filled = {True: iter(frames), False: iter(labelled)}
+    return [next(filled[is_unlabelled(record.cells)]) for record in records], sources
 
 
 def without_idle_split(records: Sequence[Record]) -> list[Record]:
-    """A column `split` that marks only the unlabelled rows gives the others no split."""
+    """The records, without a column `split` if that marks only the unlabelled rows."""
     marked = [record for record in records if record.cells.get("split")]
     if not (marked and all(is_unlabelled(record.cells) for record in marked)):
         return list(records)
     return [r if is_unlabelled(r.cells) else _without(r, "split") for r in records]
 
 
-def _with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
+def _with_splits_and_groups(records: Sequence[Record]) -> tuple[list[Record], SplitSources]:
     sound = [record for record in records if _is_whole(record)]
     if not sound:
-        return list(records), Marks()
+        return list(records), SplitSources()
     split, column = "", ""
     if "split" in sound[0].cells:
         split = "the column `split`"
@@ -253,27 +256,26 @@ def _with_marks(records: Sequence[Record]) -> tuple[list[Record], Marks]:
         split, splits = given
         sound = _filled(sound, "split", splits)
     cells = [record.cells.get("group", "") for record in sound]
-    named = in_one_spelling(cells)
+    named = _in_one_spelling(cells)
     if any(named):
         column = "group"
-    elif given := given_groups(sound):
+    elif given := _given_groups(sound):
         column, named = given
     if named != cells:
         sound = _filled(sound, "group", named)
-    marked = iter(sound)
-    return [next(marked) if _is_whole(r) else r for r in records], Marks(split, column)
+    filled = iter(sound)
+    return [next(filled) if _is_whole(r) else r for r in records], SplitSources(split, column)
 
 
 def _is_whole(record: Record) -> bool:
-    """Other rows, such as a line of totals, are refused for what they lack, and tell nothing."""
+    """Whether the record has every required cell, as a line of totals does not."""
     required = (cell for name, cell in record.cells.items() if name not in OPTIONAL)
     return not record.fault and all(required)
 
 
 def _without(record: Record, name: str) -> Record:
-    return replace(record, cells={own: cell for own, cell in record.cells.items() if own != name})
+    return replace(record, cells={key: cell for key, cell in record.cells.items() if key != name})
 
 
 def _filled(records: list[Record], name: str, values: list[str]) -> list[Record]:
-    pairs = zip(records, values, strict=True)
-    return [replace(record, cells={**record.cells, name: value}) for record, value in pairs]
+    return [record.with_cell(name, value) for record, value in zip(records, values, strict=True)]

@@ -91,7 +91,7 @@ def _images(rows: Sequence[Row]) -> list[Row]:
 
 
 def _found_in(images: Sequence[Row], others: Sequence[Row]) -> list[Pair]:
-    """The look-alikes of all the images if there are too many, or else those of such groups."""
+    """The images that look like one of the others, where that is too common to be chance."""
     if not (images and others):
         return []
     sample = evenly_sampled(images, MOST_LOOKED_UP)

@@ -24,7 +24,7 @@ KEPT_APART = {
 
 @dataclass(frozen=True)
 class SplitRecord:
-    """It outlives `retire`, so it names no image, group, question or key."""
+    """How a task was split. It outlives `retire`, so it names no image, group, question or key."""
 
     how: str = "How the split was made was not recorded."
     overlap: list[str] = field(default_factory=list)

@@ -105,7 +105,7 @@ def names_in_paths(rows: Sequence[Row]) -> dict[str, re.Match[str]]:
 
 
 def _telling_paths(rows: Sequence[Row]) -> dict[str, Row]:
-    """Without folders such as train/, unless the numbering starts again in each of them."""
+    """The rows by path, less folders such as train/ unless the numbering restarts in each."""
     named = sorted({row.image: row for row in rows}.values(), key=lambda row: row.image)
     frames = list({row.image_key: row for row in named}.values())
     paths = below_common_folder([row.image for row in frames])
@@ -126,7 +126,7 @@ def _outermost_names(paths: dict[str, Row]) -> dict[str, re.Match[str]]:
 
 
 def _named(paths: dict[str, Row]) -> dict[str, list[Row]]:
-    """By the video or patient that their paths name. cut/VID7 and grasp/vid07 are one video."""
+    """The rows by the video or patient in their paths. cut/VID7 and grasp/vid07 are one video."""
     named, matches = [], _outermost_names(paths)
     for path, row in paths.items():
         if match := matches.get(path):
@@ -143,7 +143,7 @@ def _named(paths: dict[str, Row]) -> dict[str, list[Row]]:
 
 
 def _joined(series: dict[str, list[Row]]) -> dict[str, list[Row]]:
-    """cut/op7_* and grasp/op7_* are one video, unless the given split says that they are not."""
+    """The series, with cut/op7_* and grasp/op7_* made one unless the given split parts them."""
     found: dict[str, list[Row]] = {}
     for name, places in grouped(series, _series_name).items():
         frames = [row for place in places for row in series[place]]
@@ -178,17 +178,17 @@ def _series(paths: dict[str, Row]) -> dict[str, list[Row]]:
             for pieces, row in sorted(alike, key=lambda entry: float(entry[0][last])):
                 name = "".join([*pieces[:last], "*", *pieces[last + 1 :]])
                 series[posixpath.join(folder, name)].append(row)
-    return {name: own for name, own in series.items() if len(own) > 1}
+    return {name: frames for name, frames in series.items() if len(frames) > 1}
 
 
 def _evident(series: dict[str, list[Row]], judge: SeriesJudge) -> Iterator[str]:
     """The names of those series that are videos."""
     whole = {}
-    for name, own in series.items():
-        if not _crosses_split(own):
-            whole[name] = own
+    for name, frames in series.items():
+        if not _crosses_split(frames):
+            whole[name] = frames
         # One count may run through many videos, so only the frames that meet across the split tell.
-        elif judge.are_frames([pair for pair in pairwise(own) if _crosses_split(pair)]):
+        elif judge.are_frames([pair for pair in pairwise(frames) if _crosses_split(pair)]):
             yield name
     found = {name for name in whole if FRAME.search(name)}
     unnamed = [name for name in whole if name not in found]

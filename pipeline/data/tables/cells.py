@@ -104,13 +104,13 @@ def also_accepted_of(cells: dict[str, str]) -> tuple[str, ...]:
 
 
 def listed_answers(text: str) -> list[str] | None:
-    """From a JSON list, or from text with `#` between the answers, as VQA-Med has."""
+    """The answers in a JSON list, or in text with `#` between them, as VQA-Med has."""
     try:
         listed = json.loads(text) if text.startswith("[") else text.split("#")
     except ValueError:
         return None
     # VQAv2 and VizWiz have a record for each person's answer.
-    listed = [own.get("answer") if isinstance(own, dict) else own for own in listed]
+    listed = [item.get("answer") if isinstance(item, dict) else item for item in listed]
     is_text = all(isinstance(answer, str | int | float) for answer in listed)
     return list(map(str, listed)) if is_text else None
 
@@ -171,7 +171,7 @@ def split_of_folder(name: str) -> str | None:
 
 
 def splits_in(name: str) -> set[str]:
-    """Those that its words may stand for. `vqa_test_v2` has one, and `holdout` has two."""
+    """The splits that a name's words may mean. `vqa_test_v2` has one, and `holdout` has two."""
     words = [word.lower() for word in WORD.findall(SPACED_HOLDOUT.sub("holdout", name))]
     found = {s for word in words for s in WORDS.get(word) or filter(None, [split_of_folder(word)])}
     return {UNLABELLED} if UNLABELLED in found else found

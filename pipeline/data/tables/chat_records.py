@@ -40,7 +40,7 @@ def has_turns(record: Mapping[str, Any]) -> bool:
 
 
 def turns_of(record: Any) -> list[RecordedTurn]:
-    """A system turn if there is one, and then the user and the assistant in turn."""
+    """The record's turns: a system turn if there is one, then user and assistant by turns."""
     said = _first(record, *TURN_FIELDS) if isinstance(record, dict) else None
     if not isinstance(said, list) or not all(isinstance(turn, dict) for turn in said):
         raise LogitbankError(
@@ -91,7 +91,7 @@ def _require_no_other_medium(names: Iterable[str]) -> None:
 
 
 def _require_no_other_image_key(record: Mapping[str, Any]) -> None:
-    """The record would otherwise be tuned on as text, without the image that it is about."""
+    """Refuse an image under an unknown key, as the record would be tuned on without it."""
     for name, value in record.items():
         if name not in (*TURN_FIELDS, SYSTEM) and IMAGE_NAME.search(repr(value)):
             raise LogitbankError(f"it names an image only in `{name}`; put that in the key `image`")

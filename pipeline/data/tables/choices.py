@@ -45,10 +45,11 @@ class Choices:
 
     @cached_property
     def by_letter(self) -> dict[str, str]:
-        """Letters are cut off only if every choice starts with its own, as `E. coli` may not."""
+        """The choices by letter. Written letters are cut off only if every choice has one."""
         pairs = zip(ascii_lowercase if self.is_ordered else "", self.texts, strict=False)
         listed = {letter: text for letter, text in pairs if text}
         parts = [_lettered(text) for text in listed.values()]
+        # A choice such as `E. coli` only seems to have one.
         return dict(parts) if sorted(dict(parts)) == list(listed) else listed
 
     def has_place(self, mark: str) -> bool:
@@ -120,7 +121,7 @@ def _possible_columns(names: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def _are_choices(stem: str, columns: Sequence[str]) -> bool:
-    """Not `answer_1` and so on, which are as often several people's answers."""
+    """Whether the names say choices. `answer_1` and so on are as often people's answers."""
     is_short = stem in SHORT and len(columns) > 2 and squashed(columns[0]).endswith("a")
     return is_short or bool(NAMED.fullmatch(stem))
 
@@ -166,7 +167,7 @@ def _choices(record: Record, columns: Sequence[str]) -> Choices | None:
 
 
 def _parsed(cell: str) -> Any:
-    """From JSON, or from Python's notation, in which pandas saves a list. None if neither."""
+    """A cell as JSON, or in Python's notation as pandas saves a list. None if it is neither."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError):
             return parse(cell)
@@ -188,7 +189,10 @@ def _chosen(record: Record, choices: Choices, lead_of_letters: int) -> Record:
 
 
 def _meant(answer: str, choices: Choices, lead_of_letters: int) -> str:
-    """`lead_of_letters` is how many more of the table's answers are letters than are texts."""
+    """The text of the choice that the answer means.
+
+    `lead_of_letters` is how many more of the table's answers are letters than are texts.
+    """
     pointer, spelled = _pointer(answer), choices.spelled(answer)
     pointed = choices.by_letter.get(pointer, "")
     if spelled and pointed and not lead_of_letters and answer_name(spelled) != answer_name(pointed):

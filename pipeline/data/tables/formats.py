@@ -43,7 +43,7 @@ class Unreadable:
     reason: str
 
 
-def record_lists(document: Any, required: Collection[str]) -> list[list[Any]]:
+def _record_lists(document: Any, required: Collection[str]) -> list[list[Any]]:
     """Each list of records that the document may stand for. The header will tell which."""
     if not isinstance(document, dict) or _is_annotated(document):
         return [document if isinstance(document, list) else [document]]
@@ -54,14 +54,15 @@ def record_lists(document: Any, required: Collection[str]) -> list[list[Any]]:
     if len(lacking(document, required)) < len(required):
         return [_by_column(document) or [document]]
     lists = {key: value for key, value in document.items() if _all(value, dict)}
-    tables = {key: own for key, own in lists.items() if _is_table(own, required)}
+    tables = {key: records for key, records in lists.items() if _is_table(records, required)}
     if any(splits_in(key) - {"train"} for key in tables):
-        return [[_in_split(key, record) for key, own in tables.items() for record in own]]
+        return [[_in_split(key, record) for key, records in tables.items() for record in records]]
     if tables and "key" not in required:
         said = (document.get(name) for name in SPLIT_FIELDS)
         held_out = next((s for s in said if isinstance(s, str) and splits_in(s) - {"train"}), "")
         return [
-            [_in_split(held_out, r) for r in own] if held_out else own for own in tables.values()
+            [_in_split(held_out, r) for r in records] if held_out else records
+            for records in tables.values()
         ]
     keyed = [
         {_name_of(key): key, **record}
@@ -76,17 +77,19 @@ def record_lists(document: Any, required: Collection[str]) -> list[list[Any]]:
 
 
 def _is_table(records: list[Fields], required: Collection[str]) -> bool:
-    return any(not lacking(row, required) for own in records[:20] for row in rows_in(own, required))
+    return any(
+        not lacking(row, required) for record in records[:20] for row in _rows_in(record, required)
+    )
 
 
 def _in_split(name: str, record: Fields) -> Fields:
-    """A name that is no one split stays as it is, for the user to be asked about."""
+    """The record with the split in `name`. An unclear name stays, for the user to be asked."""
     split = min(splits) if len(splits := splits_in(name)) == 1 else name
     # A training list may hold validation rows.
     return {"split": split, **record} if split == "train" else {**record, "split": split}
 
 
-def rows_in(record: Fields, required: Collection[str]) -> Iterator[Fields]:
+def _rows_in(record: Fields, required: Collection[str]) -> Iterator[Fields]:
     """The record itself, unless its questions are in a conversation or a list within it."""
     if not (absent := lacking(record, required)):
         yield record
@@ -155,7 +158,7 @@ def _name_of(key: str) -> str:
 
 
 def _by_column(document: Fields) -> list[Fields]:
-    """As pandas writes a table: each column a list, or an object with the rows' numbers."""
+    """The rows of a table that pandas saved by column, each a list or an object by row."""
     columns = list(document.values())
     if _all(columns, list):
         if len(set(map(len, columns))) > 1:
@@ -171,7 +174,7 @@ def _exchanges(record: Fields, column: str) -> Iterator[Fields]:
     """A row for each question and its reply, with its image in `column`."""
     spent = (*chat_records.TURN_FIELDS, *chat_records.IMAGE_FIELDS, column)
     rest = {name: value for name, value in record.items() if name.lower() not in spent}
-    named = next(({"image": own} for name, own in record.items() if name.lower() == column), {})
+    named = next(({"image": cell} for name, cell in record.items() if name.lower() == column), {})
     try:
         turns = chat_records.turns_of(record | named)
     except LogitbankError as error:
@@ -192,9 +195,9 @@ def _exchanges(record: Fields, column: str) -> Iterator[Fields]:
 
 
 def grids(path: Path, required: Sequence[str]) -> tuple[list[Grid], str]:
-    """One for each delimiter, sheet or list, of which the header will tell which is meant.
+    """The file's possible grids, and what their rows' numbers count.
 
-    With them comes what the rows' numbers count.
+    There is one for each delimiter, sheet or list, and the header will tell which is meant.
     """
     suffix = path.suffix.lower()
     if suffix in DELIMITED:
@@ -204,7 +207,7 @@ def grids(path: Path, required: Sequence[str]) -> tuple[list[Grid], str]:
         if len(values := json_values(path)) != 1:
             return [_objects(path, values, required)], LINE
         try:
-            lists = record_lists(values[0][1], required)
+            lists = _record_lists(values[0][1], required)
         except LogitbankError as error:
             raise LogitbankError(f"{path} is not a table: {error}.") from None
         return [_objects(path, enumerate(records, 1), required) for records in lists], RECORD
@@ -233,13 +236,13 @@ def _objects(
     required: Sequence[str],
     named_by: int | None = None,
 ) -> Grid:
-    """The header has the fields of all the rows, or of the first `named_by`."""
+    """The records as a grid, under the fields of all the rows or of the first `named_by`."""
 
     def numbered_rows() -> Iterator[tuple[int, Fields]]:
         for number, record in records:
             if not isinstance(record, dict):
                 raise LogitbankError(f"{path}: entry {number} is not an object with named fields.")
-            yield from ((number, row) for row in rows_in(record, required))
+            yield from ((number, row) for row in _rows_in(record, required))
 
     rows = numbered_rows()
     first = list(itertools.islice(rows, named_by))
@@ -257,13 +260,13 @@ def _parquet(path: Path) -> Iterator[Fields]:
             classes = _class_names(file.schema_arrow.metadata or {})
             for batch in file.iter_batches(PARQUET_ROWS):
                 for row in batch.to_pylist():
-                    yield row | {name: own.get(row[name]) for name, own in classes.items()}
+                    yield row | {name: names.get(row[name]) for name, names in classes.items()}
     except ValueError as error:
         raise LogitbankError(f"{path} is not a Parquet file: {error}") from None
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
-    """The Hugging Face hub keeps a column of classes as numbers, and their names beside it."""
+    """By column, the names of the classes that the Hugging Face hub keeps as numbers."""
     features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
     return {
         name: dict(enumerate(feature["names"]))
@@ -304,6 +307,7 @@ def _shown(cell: Any, as_written: Any) -> Any:
 
 
 def guarded(cell: Cell) -> Cell | str:
+    """The cell, with an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
 

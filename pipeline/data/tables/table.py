@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from logitbank.pipeline.data.tables.formats import (
 # A spreadsheet may have a title and notes above its header.
 HEADER_WITHIN = 20
 NOT_TEXT = (Unreadable, list, dict, bytes)
-# Given a cell that is not text, it gives one that is, or that it could not read.
+# Turns a cell that is not text into text, or into an `Unreadable`.
 CellReader = Callable[[Any], Any]
 
 
@@ -55,6 +55,9 @@ class Record:
     def where(self) -> str:
         return f"{self.unit} {self.line}"
 
+    def with_cell(self, name: str, value: str) -> "Record":
+        return replace(self, cells={**self.cells, name: value})
+
 
 def read_table(
     path: Path,
@@ -78,7 +81,7 @@ def read_table(
     is_delimited = path.suffix.lower() in DELIMITED
     for line, cells in rows:
         texts = [_text(cell) for cell in cells] + [""] * (width - len(cells))
-        own = {name: texts[n] for name, n in places.items()}
+        named = {name: texts[n] for name, n in places.items()}
         if is_delimited:
             fault = _misquoted(texts, width)
         else:
@@ -86,14 +89,14 @@ def read_table(
             for name in readers.keys() & values.keys():
                 if isinstance(values[name], list | dict | bytes):
                     values[name] = readers[name](values[name])
-                    own[name] = _text(values[name])
+                    named[name] = _text(values[name])
             fault = _mistyped(values)
-        if fault or any(texts) or any(own.values()):
-            yield Record(line, own, fault, {name: texts[n] for name, n in rest.items()}, unit)
+        if fault or any(texts) or any(named.values()):
+            yield Record(line, named, fault, {name: texts[n] for name, n in rest.items()}, unit)
 
 
 def as_json(cell: Any) -> str:
-    """Empty for what JSON cannot hold, such as an image."""
+    """The cell as JSON, or nothing for what JSON cannot hold, such as an image."""
     try:
         return json.dumps(cell, ensure_ascii=False)
     except TypeError:
@@ -107,7 +110,7 @@ def other_columns(records: Sequence[Record]) -> dict[str, list[str]]:
 def sound_records(
     path: Path, required: Sequence[str], optional: Sequence[str] = ()
 ) -> Iterator[Record]:
-    """The same, for readers that stop at the first faulty row."""
+    """The records of `read_table`, for readers that stop at the first faulty row."""
     for record in read_table(path, required, optional):
         require_sound(path, record, required)
         yield record

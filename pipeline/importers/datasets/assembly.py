@@ -18,9 +18,8 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.images.stills import copy_of, open_image
 from logitbank.pipeline.data.rows import UNLABELLED, Row
 from logitbank.pipeline.data.tables.cells import CORNERS
-from logitbank.pipeline.data.task import OVERLAP_NOTE, SOURCE_NOTE, read_task
+from logitbank.pipeline.data.task import OVERLAP_NOTE, SOURCE_NOTE, new_task, read_task, write_rows
 from logitbank.pipeline.data.text import counted
-from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.importers.datasets.source import Frame, Pair, Source
 from logitbank.pipeline.importers.layout import find_images
@@ -95,7 +94,7 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
 
 
 def only_some(source: Source, only: Only) -> Source:
-    """Without the rows that `only` passes over, and without the frames that had no others."""
+    """The source without the rows that `only` passes over, or the frames left with none."""
     if not only.values:
         return source
     rows = [

@@ -7,13 +7,7 @@ from pathlib import Path
 from logitbank.pipeline.data.tables.table import sound_records
 from logitbank.pipeline.defaults import PAPER_ANSWERS
 from logitbank.pipeline.importers.datasets.source import Frame, Pair, Source
-from logitbank.pipeline.importers.layout import (
-    by_name,
-    find,
-    find_images,
-    find_one,
-    parsing,
-)
+from logitbank.pipeline.importers.layout import by_name, find, find_images, find_one, parsing
 
 # Their `val` is the paper's test set.
 SPLITS = {"train": "train", "val": "test", "test": "test"}
@@ -35,9 +29,9 @@ def _read(table: Path) -> Source:
     ids = {record.cells["path"] for record in records}
 
     def image_id(path: Path) -> str:
-        """An image is named by its id, or lies in a folder that is."""
-        is_in_own_folder = path.parent.name in ids and path.parent != table.parent
-        return path.parent.name if is_in_own_folder else path.stem
+        """The id that the image is named by, or that its folder is."""
+        is_in_named_folder = path.parent.name in ids and path.parent != table.parent
+        return path.parent.name if is_in_named_folder else path.stem
 
     images = by_name([path for path in found if image_id(path) in ids], image_id)
     pairs: dict[tuple[str, str], list[Pair]] = {}
@@ -51,7 +45,7 @@ def _read(table: Path) -> Source:
             split = SPLITS[cells["type"].lower()]
         pairs.setdefault((name, split), []).append(Pair(cells["q"], answer, losses=losses))
     frames = [
-        Frame(name, own, split, "", images.get(name), features.get(name))
-        for (name, split), own in pairs.items()
+        Frame(name, asked, split, "", images.get(name), features.get(name))
+        for (name, split), asked in pairs.items()
     ]
     return Source(frames, found, labels=PAPER_ANSWERS)

@@ -1,10 +1,8 @@
-"""What every reader gives, and how the sets of boxes are worded and split."""
+"""What every reader of a published data set gives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from logitbank.pipeline.data.rows import grouped
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +37,3 @@ class Source:
     root: Path = Path()
     # What the reader could not use: by what it is, where each stands.
     left_out: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-
-def quadrant(box: Sequence[float]) -> str:
-    x, y = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
-    return f"{'left' if x < 0.5 else 'right'}-{'top' if y < 0.5 else 'bottom'}"
-
-
-def split_by_video(frames: Sequence[Frame], test_video: str) -> list[Frame]:
-    """One whole video tests, and the last eighth of each other one validates."""
-    split = []
-    for video, own in sorted(grouped(frames, lambda frame: frame.group).items()):
-        for n, frame in enumerate(own):
-            name = "train" if n < len(own) * 7 // 8 else "val"
-            split.append(replace(frame, split="test" if video == test_video else name))
-    return split

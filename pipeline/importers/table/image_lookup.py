@@ -38,7 +38,10 @@ LONGEST_NAME = 60
 
 
 def look_up(names: Collection[str], base: Path, split: str, all_names: Collection[str]) -> Matches:
-    """By the strictest rule that finds half of them. `all_names` has the other splits' too."""
+    """The files that each name may mean, by the strictest rule that finds half of the names.
+
+    `all_names` has the other splits' names too.
+    """
     attempts = []
     for matches in _attempts(names, base, split, all_names):
         if 2 * sum(len(files) == 1 for files in matches.values()) >= len(names):
@@ -48,7 +51,7 @@ def look_up(names: Collection[str], base: Path, split: str, all_names: Collectio
 
 
 def _likeliest(name: str, split: str, files: list[Path]) -> list[Path]:
-    """Each split may have a folder with a 0.png, and one folder a 0.jpg beside its 0.png."""
+    """Of several files for a name, those in its split's folder, and then those of its suffix."""
     if len(files) > 1:
         paths = below_common_folder([file.as_posix() for file in files])
         in_folder = [split in map(split_of_folder, parts[:-1]) for parts in paths]
@@ -74,7 +77,7 @@ def _attempts(
 
 
 def _in_place(names: Collection[str], base: Path) -> Matches:
-    """The path from `base`, to which an image's suffix may have to be added."""
+    """Match each name as a path from `base`, with an image's suffix added if need be."""
 
     @cache
     def by_stem(folder: Path) -> Matches:
@@ -94,7 +97,7 @@ def _in_place(names: Collection[str], base: Path) -> Matches:
 def _anywhere(
     names: Collection[str], files: list[Path], base: Path, key_of: Callable[[str], Key]
 ) -> Matches:
-    """The name ends the file's path, or the file's path ends the name, as on another machine."""
+    """Match a name that ends a file's path, or that the path ends, as from another machine."""
     whole: dict[Key, list[Path]] = {}
     ends: dict[Key, list[Path]] = {}
     for file in files:
@@ -105,7 +108,7 @@ def _anywhere(
     keys, home = {name: key_of(name) for name in names}, key_of(base.name)
 
     def from_elsewhere(name: str, key: Key) -> list[Path]:
-        """video2/7.png is not the 7.png of a folder video1."""
+        """The files whose whole path ends the name, if it is absolute or passes through `base`."""
         is_absolute = PureWindowsPath(name).root
         starts = (n for n in range(1, len(key)) if is_absolute or key[n - 1 : n] == home)
         return next(filter(None, (whole.get(key[n:]) for n in starts)), [])
@@ -115,7 +118,7 @@ def _anywhere(
 
 
 def _by_address(names: Collection[str], files: list[Path], base: Path) -> Matches:
-    """A URL or an upload stands for the file whose path has the longest end in common with it."""
+    """Match a URL or an upload to the file whose path has the longest end in common with it."""
     ends: dict[Key, list[Path]] = {}
     for file in files:
         for end in _ends(_uploaded_parts(file.relative_to(base).as_posix())):
@@ -130,7 +133,7 @@ def _by_address(names: Collection[str], files: list[Path], base: Path) -> Matche
 
 
 def _path_in(address: str) -> str:
-    """With its host. Label Studio has the path of a local file after `?d=`."""
+    """The address's host and path. Label Studio has the path of a local file after `?d=`."""
     if not ADDRESS.match(address):
         return address
     path, _, query = address.partition("#")[0].partition("?")
@@ -138,7 +141,7 @@ def _path_in(address: str) -> str:
 
 
 def _by_number(names: Collection[str], files: list[Path]) -> Matches:
-    """A bare number is the one that ends a file's name, as 42 is in COCO_val2014_000042.jpg."""
+    """Match a bare number to the files that end in it, as 42 ends COCO_val2014_000042.jpg."""
     numbered: Matches = {}
     for file in files:
         if found := LAST_NUMBER.search(file.stem):
@@ -147,7 +150,7 @@ def _by_number(names: Collection[str], files: list[Path]) -> Matches:
 
 
 def _of_one_series(matches: Matches) -> Matches:
-    """Only the files that are named like most, so that mask_7 does not replace a lost frame_7."""
+    """The matches that are named like most, so that mask_7 does not replace a lost frame_7."""
     series = {
         name: re.sub(r"\d", "", str(files[0].with_suffix("")))
         for name, files in matches.items()
@@ -158,9 +161,13 @@ def _of_one_series(matches: Matches) -> Matches:
 
 
 def _uncontested(matches: Matches, keys: Mapping[str, Key]) -> Matches:
-    """video1/7.png and video2/7.png cannot both be the one 7.png."""
-    claims = Counter(file for file, _ in {(own[0], keys[n]) for n, own in matches.items() if own})
-    return {name: own if own and claims[own[0]] == 1 else [] for name, own in matches.items()}
+    """The matches, less a file that two names claim, such as video1/7.png and video2/7.png."""
+    claims = Counter(
+        file for file, _ in {(files[0], keys[n]) for n, files in matches.items() if files}
+    )
+    return {
+        name: files if files and claims[files[0]] == 1 else [] for name, files in matches.items()
+    }
 
 
 def _ends(key: Key) -> list[Key]:
@@ -173,17 +180,17 @@ def _parts(name: str) -> Key:
 
 
 def _loose_parts(name: str) -> Key:
-    """A spreadsheet drops the zeros before a number, and Windows does not mind the case."""
+    """The name's parts, without what spreadsheets and Windows lose: leading zeros and case."""
     return tuple(LEADING_ZEROS.sub("", part.lower()) for part in _parts(name))
 
 
 def _uploaded_parts(name: str) -> Key:
-    """An upload's name has `_` for each space, and loses marks such as brackets."""
+    """The name's parts as an upload has them: `_` for each space, and no brackets or such."""
     return tuple(re.sub(r"[^\w.-]", "", part.replace(" ", "_")) for part in _parts(name))
 
 
 class EmbeddedImages:
-    """Saves each different one in `folder`, and gives the path that stands for it."""
+    """Saves each distinct image that a table's cells hold in `folder`, and gives its path."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -194,15 +201,15 @@ class EmbeddedImages:
             if len(cell) > 1:
                 return Unreadable(f"one of {len(cell)}, and a row has only one")
             cell = next(iter(cell), "")
-        own = cell if isinstance(cell, dict) else {"bytes": cell}
-        if not isinstance(content := own.get("bytes"), bytes):
-            return own.get("path") or content or ""
+        fields = cell if isinstance(cell, dict) else {"bytes": cell}
+        if not isinstance(content := fields.get("bytes"), bytes):
+            return fields.get("path") or content or ""
         if (key := bytes_digest(content)) not in self._saved:
-            self._saved[key] = self._save(content, str(own.get("path") or ""))
+            self._saved[key] = self._save(content, str(fields.get("path") or ""))
         return str(self._saved[key])
 
     def _save(self, content: bytes, given: str) -> Path:
-        """Under its own name and folder, which may tell its video, or else in the table's order."""
+        """Save the image under its given folder and name, which may tell its video, or a number."""
         number = f"{len(self._saved):06d}"
         names = [re.sub(r"[^\w.-]", "_", part).strip(".") for part in re.split(r"[/\\]", given)]
         *folders, name = [name[-LONGEST_NAME:] for name in names if name][-2:] or [number]

@@ -11,18 +11,26 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import scratch_in
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.images.stills import copy_of
-from logitbank.pipeline.data.problems import MALFORMED, Problem, faulty
 from logitbank.pipeline.data.rows import grouped, tidy
 from logitbank.pipeline.data.tables import cells
 from logitbank.pipeline.data.tables.choices import with_chosen_answers
 from logitbank.pipeline.data.tables.table import Record, read_table
-from logitbank.pipeline.data.task import LEFT_OUT_TABLE, OVERLAP_NOTE, Task, scan_task
+from logitbank.pipeline.data.task import (
+    LEFT_OUT_TABLE,
+    MALFORMED,
+    OVERLAP_NOTE,
+    Problem,
+    Task,
+    faulty,
+    new_task,
+    scan_task,
+    write_rows,
+)
 from logitbank.pipeline.data.text import counted
-from logitbank.pipeline.data.writing import new_task, write_rows
 from logitbank.pipeline.importers.table.image_lookup import EmbeddedImages, look_up
 from logitbank.pipeline.importers.table.joins import Tables, with_file_splits
 from logitbank.pipeline.importers.table.options import COLUMNS, TableOptions
-from logitbank.pipeline.importers.table.records import marked, read_tables, rewritten
+from logitbank.pipeline.importers.table.records import read_tables, rewritten, with_sources
 
 EXAMPLES_SHOWN, LONGEST_SHOWN = 3, 200
 
@@ -46,7 +54,7 @@ class Entry:
 
 
 def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> list[str]:
-    """Returns what there is to tell the user."""
+    """Write the task, and return what there is to tell the user."""
     files = _distinct([*files, *options.splits], options)
     with new_task(out, {"format": "table"}) as draft:
         with scratch_in(draft, "embedded") as scratch:
@@ -57,7 +65,7 @@ def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> li
                 for file, records in rewritten(listed, options).items()
             }
             records, notes = with_file_splits(tables, options.splits)
-            records, marks = marked(records)
+            records, sources = with_sources(records)
             entries = list(map(Entry, records, _bases(tables, options.images)))
             notes += _find_images(entries)
             _require_most(entries)
@@ -72,7 +80,7 @@ def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> li
         lines.append(f"--only passed over {counted(passed_over, 'row')}.")
     lines += notes + [
         f"Our column `{name}` is taken from {origin}."
-        for name, origin in (("split", marks.split), ("group", marks.group))
+        for name, origin in (("split", sources.split), ("group", sources.group))
         if origin not in ("", f"the column `{name}`")
     ]
     stops = [task.obstacle] if task.obstacle else []
@@ -90,7 +98,7 @@ def _distinct(files: Sequence[Path], options: TableOptions) -> list[Path]:
             f"{folder} is a folder. Name the tables in it, as with {folder}/*.json. If it has a "
             "folder of images for each label, give --question TEXT."
         )
-    return [own[0] for own in grouped(files, lambda file: str(file.resolve())).values()]
+    return [same[0] for same in grouped(files, lambda file: str(file.resolve())).values()]
 
 
 def _bases(tables: Tables, images: Path | None) -> Iterator[Path]:
@@ -99,7 +107,7 @@ def _bases(tables: Tables, images: Path | None) -> Iterator[Path]:
 
 
 def _find_images(entries: Sequence[Entry]) -> list[str]:
-    """Returns an example for each split whose images are not just where its cells say."""
+    """Find each entry's image, and return a note for each split whose images lie elsewhere."""
     for entry in entries:
         if entry.record.fault:
             entry.leave_out(MALFORMED, entry.record.fault)
@@ -108,28 +116,28 @@ def _find_images(entries: Sequence[Entry]) -> list[str]:
     parts = grouped(_sound(entries), lambda entry: f"{entry.base} {entry.split}")
     all_names = {cells.image_of(entry.record.cells) for entry in _sound(entries)}
     elsewhere: dict[str, Path] = {}
-    for own in parts.values():
-        base, names = own[0].base, [cells.image_of(entry.record.cells) for entry in own]
-        matches = look_up(dict.fromkeys(names), base, own[0].split, all_names)
-        for entry, name in zip(own, names, strict=True):
+    for part in parts.values():
+        base, names = part[0].base, [cells.image_of(entry.record.cells) for entry in part]
+        matches = look_up(dict.fromkeys(names), base, part[0].split, all_names)
+        for entry, name in zip(part, names, strict=True):
             if len(files := matches[name]) == 1:
                 entry.source = files[0]
             else:
                 cause = f"may be {files[0]} or {files[1]}" if files else f"is not in {base}"
                 entry.leave_out(faulty("image"), f"the image {name[:LONGEST_SHOWN]} {cause}")
-        if own[0].source not in (None, base / names[0]):
-            elsewhere.setdefault(names[0], own[0].source or base)
+        if part[0].source not in (None, base / names[0]):
+            elsewhere.setdefault(names[0], part[0].source or base)
     return [f"The image {name} is taken to be {path}." for name, path in elsewhere.items()]
 
 
 def _copy_images(entries: Sequence[Entry], draft: Path, embedded: Path) -> None:
-    """The folders that tell images apart are kept, as they may name videos."""
+    """Copy the images into the task, with the folders that tell them apart and may name videos."""
     by_source = grouped(_sound(entries), lambda entry: str(entry.source))
     roots = [embedded, Path(os.path.commonpath({entry.base for entry in entries}))]
-    sources = list(map(Path, by_source))
-    outside = [source for source in sources if not any(map(source.is_relative_to, roots))]
+    files = list(map(Path, by_source))
+    outside = [source for source in files if not any(map(source.is_relative_to, roots))]
     shared = os.path.commonpath([source.parent for source in outside]) if outside else ""
-    for source, own in zip(sources, by_source.values(), strict=True):
+    for source, sharing in zip(files, by_source.values(), strict=True):
         root = next(filter(source.is_relative_to, roots), None)
         place = (
             source.relative_to(root) if root else digest(shared)[:8] / source.relative_to(shared)
@@ -137,7 +145,7 @@ def _copy_images(entries: Sequence[Entry], draft: Path, embedded: Path) -> None:
         try:
             content, suffix = copy_of(source)
         except LogitbankError as error:
-            for entry in own:
+            for entry in sharing:
                 entry.leave_out(faulty("image"), str(error))
             continue
         image = f"images/{place.as_posix()}{suffix}"
@@ -145,12 +153,12 @@ def _copy_images(entries: Sequence[Entry], draft: Path, embedded: Path) -> None:
             image += Path(image).suffix or "_"
         (draft / image).parent.mkdir(parents=True, exist_ok=True)
         (draft / image).write_bytes(content)
-        for entry in own:
+        for entry in sharing:
             entry.image = image
 
 
 def _write(entries: Sequence[Entry], draft: Path) -> Task:
-    """The task's own reader finds the rows that cannot be used, and they are then left out."""
+    """Write the task's table, without the rows that the task's reader finds unusable."""
     while True:
         _require_most(entries)
         kept = _sound(entries)
@@ -185,8 +193,8 @@ def _row(entry: Entry) -> dict[str, str]:
 
 def _left_out_row(entry: Entry) -> dict[str, str]:
     assert entry.problem
-    own = {name: entry.record.cells.get(name, "") for name in (*cells.REQUIRED, "split")}
-    return {"where": entry.record.where, "reason": entry.problem.message, **own}
+    given = {name: entry.record.cells.get(name, "") for name in (*cells.REQUIRED, "split")}
+    return {"where": entry.record.where, "reason": entry.problem.message, **given}
 
 
 def _sound(entries: Iterable[Entry]) -> list[Entry]:
@@ -194,7 +202,7 @@ def _sound(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _require_most(entries: Sequence[Entry]) -> None:
-    """Most rows at fault, of all or of one split, are a mistake in the command."""
+    """Refuse the import if most rows, of all or of one split, are at fault."""
     parts = {"": entries} | {
         f"{k} ": v for k, v in grouped(entries, lambda e: e.split).items() if k
     }
@@ -217,8 +225,8 @@ def _refusal(entries: Sequence[Entry], rows: str) -> str:
 
 def _left_out(entries: Sequence[Entry], lead: str = "Left out:") -> Iterator[str]:
     problems = [(entry.problem, entry.record) for entry in entries if entry.problem]
-    for kind, own in grouped(problems, lambda pair: pair[0].kind).items():
-        splits = Counter(record.cells.get("split", "") for _, record in own)
+    for kind, alike in grouped(problems, lambda pair: pair[0].kind).items():
+        splits = Counter(record.cells.get("split", "") for _, record in alike)
         shares = ", ".join(f"{count:,} {split}" for split, count in splits.items() if split)
-        yield f"{lead} {counted(len(own), 'row')} with {kind}{f' ({shares})' if shares else ''}."
-        yield from (f"  {problem}" for problem, _ in own[:EXAMPLES_SHOWN])
+        yield f"{lead} {counted(len(alike), 'row')} with {kind}{f' ({shares})' if shares else ''}."
+        yield from (f"  {problem}" for problem, _ in alike[:EXAMPLES_SHOWN])

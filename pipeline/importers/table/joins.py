@@ -33,27 +33,29 @@ def with_file_splits(
     """All the records, and what to tell the user. `chosen` has the splits that the user gave."""
     named = {
         file: {chosen[file.resolve()]} if file.resolve() in chosen else splits
-        for file, splits in zip(tables, named_splits(list(tables)), strict=True)
+        for file, splits in zip(tables, _named_splits(list(tables)), strict=True)
     }
     # Training files alone divide nothing, and leave the split to the rows or to a draw.
     if not chosen and all(splits in ({"train"}, {UNLABELLED}) for splits in named.values()):
         named = {file: splits & {UNLABELLED} for file, splits in named.items()}
     records, notes, unsplit = [], [], []
-    for file, own in tables.items():
+    for file, listed in tables.items():
         splits = named[file] - {DRAWN}
-        if splits and file.resolve() not in chosen and (marked := _marked(file, own, splits)):
-            own = marked
+        if splits and file.resolve() not in chosen and (marked := _marked(file, listed, splits)):
+            listed = marked
         elif len(splits) > 1:
             raise LogitbankError(f"The name of {file} may stand for two splits. {REMEDY}")
         elif splits:
             (split,) = splits
-            own = [r if is_unlabelled(r.cells) else _with_split(r, split) for r in own]
+            listed = [r if is_unlabelled(r.cells) else r.with_cell("split", split) for r in listed]
             notes.append(f"The rows of {file.name} are {split} rows.")
-        elif len(tables) > 1 and any(named.values()) and (marked := _marked(file, own, {"train"})):
-            own = marked
-        elif "split" not in own[0].cells:
+        elif (
+            len(tables) > 1 and any(named.values()) and (marked := _marked(file, listed, {"train"}))
+        ):
+            listed = marked
+        elif "split" not in listed[0].cells:
             unsplit.append(file)
-        records += own
+        records += listed
     is_divided = any("split" in r.cells and not is_unlabelled(r.cells) for r in records)
     if unsplit and is_divided:
         raise LogitbankError(f"The other files give their split, but not {unsplit[0]}. {REMEDY}")
@@ -62,18 +64,18 @@ def with_file_splits(
     return records, notes
 
 
-def named_splits(files: Sequence[Path]) -> list[set[str]]:
-    """From the words of each file's name, or else of the folders that tell the files apart."""
+def _named_splits(files: Sequence[Path]) -> list[set[str]]:
+    """The splits that each file's name speaks of, or else the folders that tell it apart."""
     paths = below_common_folder([file.resolve().as_posix() for file in files])
     found = [[splits_in(name) for name in (Path(p[-1]).stem, *p[-2::-1])] for p in paths]
     return [
-        next(filter(None, own), _beside_other_splits(file.resolve().parent))
-        for own, file in zip(found, files, strict=True)
+        next(filter(None, by_part), _beside_other_splits(file.resolve().parent))
+        for by_part, file in zip(found, files, strict=True)
     ]
 
 
 def _beside_other_splits(folder: Path) -> set[str]:
-    """By itself, a folder `test` is as likely to be where someone tries things."""
+    """The folder's split, if others lie beside it. A lone `test` may be where someone tries."""
     if not (split := split_of_folder(folder.name)):
         return set()
     others = {split_of_folder(path.name) for path in folder.parent.iterdir() if path.is_dir()}
@@ -91,7 +93,9 @@ def _marked(file: Path, records: list[Record], named: set[str]) -> list[Record]:
             require_none_held_out(labelled, [named == {"train"}] * len(labelled))
             return []
         splits = iter(given[1])
-        records = [r if is_unlabelled(r.cells) else _with_split(r, next(splits)) for r in records]
+        records = [
+            r if is_unlabelled(r.cells) else r.with_cell("split", next(splits)) for r in records
+        ]
     for record in records:
         if (
             "train" not in named
@@ -104,10 +108,6 @@ def _marked(file: Path, records: list[Record], named: set[str]) -> list[Record]:
     return records
 
 
-def _with_split(record: Record, split: str) -> Record:
-    return replace(record, cells={**record.cells, "split": split})
-
-
 def joined(questions: Tables, answers: Tables, chosen: Mapping[Path, str]) -> Tables:
     """Each question with its answer, under the file that tells their split.
 
@@ -117,7 +117,7 @@ def joined(questions: Tables, answers: Tables, chosen: Mapping[Path, str]) -> Ta
     files = list(questions | answers)
     splits = {
         file: splits_in(chosen[file.resolve()]) if file.resolve() in chosen else named
-        for file, named in zip(files, named_splits(files), strict=True)
+        for file, named in zip(files, _named_splits(files), strict=True)
     }
     by_id = {file: _by_id(file, records) for file, records in answers.items()}
     tables: Tables = {}
@@ -169,7 +169,7 @@ def _by_id(file: Path, records: list[Record]) -> dict[str, Record]:
 
 
 def _merged(file: Path, question: Record, answers_file: Path, answer: Record) -> Record:
-    """Where both halves name the image or the split, they must agree."""
+    """One record from both halves, which must agree where both name the image or the split."""
     for name, cell in answer.cells.items():
         if cell and (asked := question.cells.get(name)) and asked != cell:
             raise LogitbankError(

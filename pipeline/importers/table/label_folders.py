@@ -52,7 +52,7 @@ def _is_unlabelled(path: Path) -> bool:
 def _with_defaults(
     root: Path, levels: Mapping[str, set[str]], chosen: Mapping[str, str]
 ) -> dict[str, str]:
-    """The level for each of our columns. The labels are in the only level that can hold them."""
+    """The level of folders for each of our columns. Only one level may hold the labels."""
     if absent := [level for level in chosen.values() if level not in levels]:
         raise LogitbankError(f"--column, for {root}: {unknown('column', absent[0], list(levels))}")
     free = {level: names for level, names in levels.items() if level not in chosen.values()}

@@ -39,7 +39,9 @@ class Only:
         for column, values in self.values.items():
             require_present("--only", rows, column, values)
         wanted = self.values.items()
-        chosen = [all(plain(row.get(name, "")) in own for name, own in wanted) for row in rows]
+        chosen = [
+            all(plain(row.get(name, "")) in allowed for name, allowed in wanted) for row in rows
+        ]
         if rows and not any(chosen):
             raise LogitbankError("No row has all the values that --only asks for.")
         return chosen
@@ -47,8 +49,8 @@ class Only:
 
 @dataclass(frozen=True)
 class TableOptions:
-    columns: Mapping[str, str]  # theirs, by ours
-    values: Mapping[str, Mapping[str, str]]  # by column: ours, by theirs
+    columns: Mapping[str, str]  # for each of our columns, the table's name for it
+    values: Mapping[str, Mapping[str, str]]  # by column: for each of the table's values, ours
     splits: Mapping[Path, str]
     only: Only
     images: Path | None
@@ -78,7 +80,7 @@ class TableOptions:
 def require_present(
     option: str, rows: Sequence[Mapping[str, str]], column: str, values: set[str]
 ) -> None:
-    """An option that matches nothing is mistyped."""
+    """Refuse an option that names a column or a value that no row has, as it is mistyped."""
     if not (found := {row[column] for row in rows if column in row}):
         raise LogitbankError(f"{option}: {unknown('column', column, list(rows[0]))}")
     known = sorted(set(map(plain, found)))

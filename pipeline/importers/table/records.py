@@ -13,7 +13,11 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import UNLABELLED, tidy
-from logitbank.pipeline.data.splits.groups import Marks, with_marks, without_idle_split
+from logitbank.pipeline.data.splits.groups import (
+    SplitSources,
+    with_splits_and_groups,
+    without_idle_split,
+)
 from logitbank.pipeline.data.tables import cells
 from logitbank.pipeline.data.tables.cells import splits_in
 from logitbank.pipeline.data.tables.formats import DELIMITED, Unreadable
@@ -35,7 +39,10 @@ QUESTIONS = re.compile(r"q|query|prompt|instruction|problem|\w*ques(tions?)?(tex
 
 
 def read_tables(files: Sequence[Path], options: TableOptions, image_of: CellReader) -> Tables:
-    """`image_of` reads an image cell that is not text."""
+    """Each file's records, with questions and answers from separate files joined.
+
+    `image_of` reads an image cell that is not text.
+    """
     tables: Tables = {}
     halves: dict[str, Tables] = {"question": {}, "answer": {}}
     remedies = []
@@ -83,26 +90,29 @@ def _with_all_columns(tables: Tables) -> Tables:
 
 
 def rewritten(tables: Tables, options: TableOptions) -> Tables:
-    """With each `--value` applied, and then only the records that `--only` chooses."""
+    """The tables with each `--value` applied, and only the records that `--only` chooses."""
     ours = {theirs: name for name, theirs in options.columns.items()}
-    records = [record for own in tables.values() for record in own]
+    records = [record for listed in tables.values() for record in listed]
     for column, changes in options.values.items():
         name = ours.get(column, column)
         require_present("--value", _fields(records, [name]), name, set(changes))
         for record in records:
-            own = record.cells if name in record.cells else record.others
-            if name in own:
-                own[name] = changes.get(plain(own[name]), own[name])
+            holder = record.cells if name in record.cells else record.others
+            if name in holder:
+                holder[name] = changes.get(plain(holder[name]), holder[name])
     if not options.only.values:
         return tables
     only = replace(options.only, values={ours.get(k, k): v for k, v in options.only.values.items()})
     chosen = iter(only.chosen(_fields(records, list(only.values))))
-    kept = {file: [record for record in own if next(chosen)] for file, own in tables.items()}
-    return {file: own for file, own in kept.items() if own}
+    kept = {file: [record for record in listed if next(chosen)] for file, listed in tables.items()}
+    return {file: listed for file, listed in kept.items() if listed}
 
 
-def marked(records: list[Record]) -> tuple[list[Record], Marks]:
-    """A split that cannot be told stops the import, as leaving its rows out would change scores."""
+def with_sources(records: list[Record]) -> tuple[list[Record], SplitSources]:
+    """The records with their splits and groups, and where those come from.
+
+    A split that cannot be told stops the import, as leaving its rows out would change scores.
+    """
     blank = dict.fromkeys((name for record in records for name in record.cells), "")
     if any(len(record.cells) < len(blank) for record in records):
         records = [replace(record, cells=blank | record.cells) for record in records]
@@ -119,7 +129,7 @@ def marked(records: list[Record]) -> tuple[list[Record], Marks]:
                 f"{record.where}: {error}. Say which it is, as with {option}."
             ) from None
     try:
-        return with_marks(records)
+        return with_splits_and_groups(records)
     except LogitbankError as error:
         raise LogitbankError(
             f"{error} `--column split=NAME` or `--column group=NAME` also chooses one, and "
@@ -134,7 +144,7 @@ def _fields(records: Sequence[Record], names: Sequence[str]) -> list[Mapping[str
 
 
 def _needed(file: Path, options: TableOptions) -> dict[str, str]:
-    """The columns that a whole table must have: theirs, by ours."""
+    """For each of our columns that a whole table must have, the table's name for it."""
     if options.splits.get(file.resolve()) == UNLABELLED:
         return {"image": options.columns.get("image", "image")}
     required = [name for name in cells.REQUIRED if not (name == "question" and options.question)]
@@ -152,7 +162,7 @@ def _read(
         return records
     if asking := next((record for record in records if record.cells.get("question")), None):
         raise LogitbankError(f"{file}, {asking.where}, has a question, so leave out --question.")
-    return [replace(r, cells=r.cells | {"question": options.question}) for r in records]
+    return [record.with_cell("question", options.question) for record in records]
 
 
 def _read_file(
@@ -226,13 +236,11 @@ def _column_remedy(error: MissingColumnError, needed: Mapping[str, str]) -> str:
 
 
 def _renamed(record: Record, theirs: Mapping[str, str]) -> Record:
-    ours = {name: record.cells[own] for name, own in theirs.items() if own in record.cells}
-    others = {
-        f"{name} (source)" if name in COLUMNS else name: tidy(cell)
-        if len(cell) < LONGEST_KEPT
-        else ""
-        for name, cell in record.others.items()
-    }
+    ours = {name: record.cells[column] for name, column in theirs.items() if column in record.cells}
+    others = {}
+    for name, cell in record.others.items():
+        heading = f"{name} (source)" if name in COLUMNS else name
+        others[heading] = tidy(cell) if len(cell) < LONGEST_KEPT else ""
     others |= {name: ours.pop(name) for name in (cells.TYPE, ID) if name in ours}
     if "answer" in ours and theirs["answer"] == theirs.get(cells.ALSO_ACCEPTED):
         ours["answer"] = mode(cells.listed_answers(ours["answer"]) or [""])

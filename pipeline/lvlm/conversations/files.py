@@ -28,7 +28,7 @@ LLAVA_ROLES = {USER: "human", ASSISTANT: "gpt", SYSTEM: SYSTEM}
 
 
 def read_conversations(file: Path, images: Path | None, bank: Bank) -> list[Conversation]:
-    """Any layout. Images are relative to the folder `images`, or else to the file's own."""
+    """A file's conversations, in any layout. Images are relative to `images`, or to the file."""
     records = [value for _, value in json_values(file)]
     if not records:
         raise LogitbankError(f"{file} is empty.")
@@ -79,7 +79,7 @@ def as_json(conversations: Sequence[Conversation], layout: str, images: Path) ->
 def write_conversations(
     file: Path, conversations: Sequence[Conversation], layout: str, images: Path | None
 ) -> None:
-    """The file may have been corrected by hand, so one that differs is never replaced."""
+    """Write the file, unless a different one is there, which may have been corrected by hand."""
     content = as_json(conversations, layout, images or file.parent)
     if file.exists() and not (file.is_file() and file.read_bytes() == content):
         raise LogitbankError(f"{file} exists, and holds something else. Choose another --out.")

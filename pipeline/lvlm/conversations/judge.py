@@ -10,8 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import USER, Conversation, Exchange, subject_of
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import origin
-from logitbank.pipeline.generation.client import Client, Request
-from logitbank.pipeline.generation.local_client import LocalClient
+from logitbank.pipeline.generation.client import Client, LocalClient, Request
 from logitbank.pipeline.generation.replies import THINKING, cached_reply, has_failed, usable_text
 from logitbank.pipeline.lvlm.conversations.writer import facts_of
 from logitbank.pipeline.runtime.progress import progress
@@ -101,11 +100,11 @@ def judge_scores(
         if failed == len(exchanges):
             raise LogitbankError(f"{finding}. Mend the server or choose another, and run again.")
         log.warning("%s. Running this command again asks only for those.", finding)
-    return {kind: _score(own) for kind, own in marks.items()}
+    return {kind: _score(of_kind) for kind, of_kind in marks.items()}
 
 
 def _score(marks: list[tuple[float, float] | None]) -> dict[str, Any]:
-    """LLaVA averages an unreadable verdict in as −1. Here it is left out, and counted."""
+    """The judge score. LLaVA counts an unreadable verdict as −1; here it is left out."""
     read = [pair for pair in marks if pair]
-    score = 100 * sum(own for _, own in read) / sum(ref for ref, _ in read) if read else None
+    score = 100 * sum(mark for _, mark in read) / sum(ref for ref, _ in read) if read else None
     return {"score": score, "judged": len(read), "unreadable": len(marks) - len(read)}

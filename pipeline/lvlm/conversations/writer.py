@@ -11,7 +11,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Reply
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Conversation, Turn
-from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order
+from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, in_split
 from logitbank.pipeline.data.tables.chat_records import IMAGE_MARK
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.defaults import ConversationKind
@@ -76,7 +76,7 @@ def write_about(
 ) -> list[Conversation]:
     """One conversation of each kind for each frame and split, but for unusable replies."""
     splits = sorted({row.split for row in rows})
-    frames = [own for split in splits for own in by_frame(r for r in rows if r.split == split)]
+    frames = [frame for split in splits for frame in by_frame(in_split(rows, split))]
     jobs = list(product(zip(frames, map(facts_of, frames), strict=True), kinds))
     conversations, rejected = [], Counter[str]()
     with progress(client.name, len(jobs), "replies") as done:
@@ -91,7 +91,7 @@ def write_about(
             else:
                 name = f"{row.image_key[:12]}-{row.split}-{kind.replace(' ', '-')}"
                 label = f"model-labelled: {client.name}"
-                keys = tuple(sorted({own.key for own in frame}))
+                keys = tuple(sorted({labelled.key for labelled in frame}))
                 conversations.append(
                     Conversation(name, _turns(row, pairs), kind, row.split, label, keys)
                 )

@@ -28,7 +28,7 @@ class GroundingCheckpoint(LvlmModel):
         return self.folder / ADAPTER_FOLDER if self.design in WITH_REPLIES else None
 
     def publish(self, folder: Path, encoder: EncoderSpec, adapter: Adapter | None) -> None:
-        """With its adapter, so that `ask` needs this folder alone."""
+        """Copy it to `folder` with its encoder and adapter, so that `ask` needs that alone."""
         self.require_room(folder)
         with publishing(folder) as draft:
             self.copy_into(draft)

@@ -36,7 +36,7 @@ class Alignment(nn.Module):
         self.out = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor, present: Tensor) -> Tensor:
-        """Rows × tokens × width. Tokens that are not `present` have no effect on those that are."""
+        """Aligned tokens, rows × tokens × width. Those not `present` affect no others."""
         width, present = tokens.shape[-1], present[..., None]
         tokens = tokens + PROJECTED_SHARE * self.project(tokens)
         query, context, gates = self.split(tokens).split([width, width, len(KERNELS) + 1], dim=-1)
@@ -51,7 +51,7 @@ class Alignment(nn.Module):
 
 
 class CoAttention(nn.Module):
-    """The text attends to itself. The patches attend to themselves, and then to the final text."""
+    """Layers in which the text attends to itself, and the patches to themselves and the text."""
 
     def __init__(self, settings: GroundingSettings) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class CoAttention(nn.Module):
 
 
 class GatedFusion(nn.Module):
-    """`flat` takes each stream as one long vector, with one gate a row, as in the paper."""
+    """A gated mix of text and patches. `flat` has one gate a row, as in the paper."""
 
     def __init__(self, tokens: int, width: int, flat: bool) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class GatedFusion(nn.Module):
         self.gate = nn.Linear(2 * self.size, 1, bias=False)
 
     def forward(self, text: Tensor, patches: Tensor) -> Tensor:
-        """Both are rows × tokens × width, and so is the result."""
+        """The mix, which like both streams is rows × tokens × width."""
         said = self.text(text.reshape(len(text), -1, self.size)).tanh()
         seen = self.patches(patches.reshape(len(text), -1, self.size)).tanh()
         gate = self.gate(torch.cat([said, seen], dim=-1)).sigmoid()
@@ -90,7 +90,7 @@ class GatedFusion(nn.Module):
 
 
 def new_vit(settings: GroundingSettings, config: dict[str, Any] | None) -> Any:
-    """With random weights: of a saved `config`, or else of the settings' sizes."""
+    """A ViT with random weights, of a saved `config` or else of the settings' sizes."""
     sizes = {
         "model_type": "vit",
         "hidden_size": settings.width,

@@ -31,7 +31,7 @@ def require_boxes(training: Sequence[Row]) -> None:
 
 
 def training_order(rows: Sequence[Row]) -> list[Row]:
-    """An order that depends on content alone. Rows may differ only in their box."""
+    """The rows in an order that depends on content alone, with the box as the last key."""
     return sorted(rows, key=lambda row: (row.image_key, row.key, row.answer, row.box or ()))
 
 

@@ -70,7 +70,7 @@ def load_grounder(saved: GroundingCheckpoint) -> Grounder:
 
 @torch.no_grad()
 def predict(saved: GroundingCheckpoint, examples: Examples) -> tuple[list[str], Boxes]:
-    """The class head's answers, and the boxes."""
+    """The grounding model's answer and box for each row."""
     model = load_grounder(saved)
     batches = pieces(range(len(examples.rows)), ROWS_AT_ONCE)
     logits, boxes = map(torch.cat, zip(*(_run(model, examples, b) for b in batches), strict=True))

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import chain
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from logitbank.pipeline.data.conversations import (
     images_in,
     subject_of,
 )
-from logitbank.pipeline.data.rows import SPLITS, Row
+from logitbank.pipeline.data.rows import SPLITS, Row, grouped
 from logitbank.pipeline.data.splits.likeness import repeats
 from logitbank.pipeline.lvlm.optimiser import Fit
 from logitbank.pipeline.lvlm.settings import AdamWSettings, TuningSettings
@@ -57,17 +58,13 @@ class Tuning(TrainedOnce[Adapter]):
         exchanges += [
             exchange for conversation in self.conversations for exchange in conversation.exchanges()
         ]
-        frames: dict[str, list[Exchange]] = {}
-        for exchange in sorted(exchanges, key=_identity):
-            frames.setdefault(subject_of(exchange.turns), []).append(exchange)
+        frames = grouped(sorted(exchanges, key=_identity), lambda said: subject_of(said.turns))
         return [frames[key] for key in sorted(frames)]
 
     @property
     def images(self) -> list[Row]:
-        return [
-            *self.rows,
-            *(row for conversation in self.conversations for row in images_in(conversation.turns)),
-        ]
+        shown = (images_in(conversation.turns) for conversation in self.conversations)
+        return [*self.rows, *chain.from_iterable(shown)]
 
     @cached_property
     def about(self) -> dict[str, Any]:
@@ -96,14 +93,14 @@ class Tuning(TrainedOnce[Adapter]):
         unfinished, shape = bank.unfinished(self.key), self.settings.shape(self.kind)
         fit = Fit(self.kind, self.settings, self.seed, unfinished, self.about["held_images"])
         embeddings = BankedEmbeddings(self.base, bank)
-        given = self.base, shape, self.frames, embeddings, fit, self.settings.checkpointing
+        ran = tune(self.base, shape, self.frames, embeddings, fit, self.settings.checkpointing, out)
         signatures = {row.image_key: row.signature for row in self.images}
-        return self.about | {"signatures": dict(sorted(signatures.items()))} | tune(*given, out)
+        return self.about | {"signatures": dict(sorted(signatures.items()))} | ran
 
 
 def tune_all(tunings: Sequence[Tuning], bank: Bank, workers: Workers) -> list[Adapter]:
-    """Workers share the vision tower's pass, and then each tunes one adapter at a time."""
-    new = [own for own in tunings if own.kind != "none" and not own.kept(bank.run(own.key))]
+    """Each tuning's adapter. Workers share the vision tower's pass, and then tune one each."""
+    new = [one for one in tunings if one.kind != "none" and not one.kept(bank.run(one.key))]
     if new and not workers.in_process:
         log.info("Tuning on %s", workers.devices())
         bank.require_writable()
@@ -146,7 +143,7 @@ def require_tunable(base: VlmSpec) -> None:
 def in_split(
     conversations: Iterable[Conversation], rows: Sequence[Row], split: str, otherwise: str = "train"
 ) -> list[Conversation]:
-    """A conversation about a held-out image is held out, whatever its file says.
+    """The conversations of a split. One about a held-out image is held out, whatever it says.
 
     Those to be trained on are refused if their other images repeat the test images.
     """

@@ -79,7 +79,10 @@ def answer_losses(
     """Parts that add up to the mean loss of the replies' tokens. No other token has a loss."""
     images = encoder.of(row for frame in frames for said in frame for row in images_in(said.turns))
     tokens_of = decoder.vlm.tokenization.answer_tokens
-    pairs = [[(decoder.prompt(e.turns, images), tokens_of(e.reply)) for e in own] for own in frames]
+    pairs = [
+        [(decoder.prompt(e.turns, images), tokens_of(e.reply)) for e in exchanges]
+        for exchanges in frames
+    ]
     count = sum(len(reply) for frame in pairs for _, reply in frame)
     sizes = [tree_size([*prompt, *reply] for prompt, reply in frame) for frame in pairs]
     for part in within_budget(len(pairs), sizes.__getitem__, TOKENS_AT_ONCE):

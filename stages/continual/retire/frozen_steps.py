@@ -23,7 +23,7 @@ from logitbank.stages.project.stage import Stage
 
 
 def last_frozen(step: Step) -> int:
-    """Once this step's task is retired."""
+    """The number of the last step that is frozen once this step's task is retired."""
     return max(step.number, step.project.params.frozen_steps)
 
 
@@ -33,14 +33,14 @@ def frozen_with(step: Step) -> list[Stage]:
 
 
 def frozen_student(project: ContinualProject) -> Checkpoint | None:
-    """One of them. They all have the same architecture and encoders."""
+    """A student of a frozen step, if any. Any will do, as all share architecture and encoders."""
     if not project.params.frozen_steps:
         return None
     return Checkpoint(Step(project, 1).model(project.params.methods[0], project.params.seeds[0]))
 
 
 def require_frozen_steps(project: ContinualProject) -> None:
-    """They must have the settings and the outputs that they were frozen with."""
+    """Refuse frozen steps whose settings or outputs have changed since they were frozen."""
     require_frozen_settings(project.params, project.options, project.frozen)
     if project.frozen:
         from logitbank.stages.project import dvc
@@ -51,7 +51,7 @@ def require_frozen_steps(project: ContinualProject) -> None:
 
 
 def _require_same_student(now: OwnStudent, then: Architecture) -> None:
-    """The frozen students are loaded with the class as it is now, so it must not have changed."""
+    """Refuse a change to the user's student class, with which frozen students are loaded."""
     if now == then:
         return
     change = f"The file of the student {now.kind}, or one that it imports, has changed"
@@ -64,7 +64,7 @@ def _require_same_student(now: OwnStudent, then: Architecture) -> None:
 
 
 def require_retired_tasks_gone(project: ContinualProject) -> None:
-    """As in a clone that has pulled a retirement, or an experiment that was queued before one."""
+    """Refuse a retired task's data, as in a clone or an experiment from before it was retired."""
     provenance = Provenance.of(project_home())
     for step in steps_of(project):
         name, extent = step.task.name, step.task.retired
@@ -94,7 +94,9 @@ def require_freezable(step: Step) -> None:
     behind = dvc.out_of_date([stage.name for stage in to_freeze]) if to_freeze else []
     if not behind and _has_edited_student(step):
         behind = [f"train-student-{step.number}"]
-    if behind := behind or [f"prepare-{own.number}" for own in unfrozen if _is_edited(own)]:
+    if behind := behind or [
+        f"prepare-{earlier.number}" for earlier in unfrozen if _is_edited(earlier)
+    ]:
         raise LogitbankError(
             f"The stage {behind[0]} is not up to date, and could never run once {step.task.name} "
             "is retired. Run `dvc repro` first."
@@ -102,7 +104,7 @@ def require_freezable(step: Step) -> None:
 
 
 def freeze(step: Step, extent: str) -> ContinualProject:
-    """Returns the project as params.yaml now has it."""
+    """Freeze the steps up to this one, and return the project as params.yaml now has it."""
     from logitbank.stages.project import dvc
 
     project, last = step.project, last_frozen(step)
@@ -117,13 +119,13 @@ def freeze(step: Step, extent: str) -> ContinualProject:
 
 
 def keep_second_copies(stages: Iterable[Stage]) -> None:
-    """What a frozen stage made cannot be made again, so it shares no bytes with DVC's cache."""
+    """Unlink the stages' outputs from DVC's cache, as frozen outputs cannot be made again."""
     for out in (out for stage in stages for out in stage.outs()):
         unshare(out)
 
 
 def _has_edited_student(step: Step) -> bool:
-    """DVC cannot see this before a survey either."""
+    """Whether the user's student changed since training. DVC sees that only after a survey."""
     params, student = step.project.params, step.project.student
     if not isinstance(student, OwnStudent):
         return False
@@ -131,7 +133,10 @@ def _has_edited_student(step: Step) -> bool:
 
 
 def _is_edited(step: Step) -> bool:
-    """DVC cannot see this before a survey. A task whose files are deleted already is not."""
+    """Whether the task's rows changed since `prepare`. DVC sees that only after a survey.
+
+    A task whose files are deleted already does not count as edited.
+    """
     task = step.project.scanned(step.task)
     versions = task.with_unlabelled, step.rows_with_unlabelled(step.splits)
     now, then = ({(row.key, row.answer, row.split) for row in rows} for rows in versions)

@@ -28,7 +28,7 @@ from logitbank.stages.project.provenance import Provenance
 NOT_WALKED = {".git", ".dvc", PROVENANCE.name}
 # A folder that holds one of these is a store, bank, task, project or Python environment.
 NOT_ENTERED = {ROOT, MARKER, *TABLES, PROVENANCE.name, "pyvenv.cfg"}
-HEAD_BYTES = 4096
+START_BYTES = 4096
 PREDICTIONS = re.compile(rb"(\xef\xbb\xbf)?image,question,answer,prediction,probability,")
 PICTURE_SUFFIXES = (".png", ".pdf", ".svg")
 # A picture of `ask`, or one with the height that `explain` drew before it noted its pictures.
@@ -54,20 +54,22 @@ def walk(skipped: Collection[Path] = ()) -> Iterator[Path]:
 
 
 def banks_in_project() -> Iterator[Path]:
-    """Also those that a command started in a subfolder, of which nothing else may know."""
-    return (path for path in walk() if b'"logitbank.bank"' in _head(path / MARKER))
+    """The banks in the project's folder, also those that a command started in a subfolder."""
+    return (path for path in walk() if b'"logitbank.bank"' in _first_bytes(path / MARKER))
 
 
 def is_our_picture(path: Path) -> bool:
     """Whether `explain` or `ask` drew it, in the project of the current folder."""
-    head = _head(path)
+    start = _first_bytes(path)
     return bool(
-        PICTURE.search(head) or (head and content_digest(path) in Provenance.of(Path()).outputs)
+        PICTURE.search(start) or (start and content_digest(path) in Provenance.of(Path()).outputs)
     )
 
 
 @dataclass
 class Outputs:
+    """The files that commands made from a task, and whether `retire` may remove each."""
+
     project: ContinualProject
     provenance: Provenance
     trace: Trace
@@ -75,17 +77,17 @@ class Outputs:
     rows_left: Sequence[Sequence[Row]]  # of each task
     # The folders that the task has been in. All that lies in one is the user's own.
     places: Collection[str]
-    # If so, an output that is still noted may be of other images, put in the task's folder since.
+    # Once it is, a noted output may be of other images, put in the task's folder since.
     is_retired: bool
 
     @cached_property
     def digests(self) -> list[str]:
-        """Of each output that was ever noted as made from the task."""
+        """The digest of each output that was ever noted as made from the task."""
         notes = self.provenance.outputs.items()
         return [key for key, note in notes if not self.trace.origins.isdisjoint(note["origins"])]
 
     def noted(self) -> dict[Path, str]:
-        """Where those were written, with their digests, if something is still there."""
+        """The noted outputs' paths, with their digests, where something is still there."""
         folders = [Path(place) for place in self.places if not Path.cwd().is_relative_to(place)]
         written = ((p, key) for key in self.digests for p in self.provenance.outputs[key]["paths"])
         return {
@@ -98,12 +100,12 @@ class Outputs:
         return [path for path, key in self.noted().items() if not self._why_it_stays(path, key)]
 
     def removable_from_dvc(self) -> list[str]:
-        """The digests of those whose copies in DVC's cache go."""
+        """The digests of the outputs whose copies in DVC's cache go."""
         spared = self.noted().values() if self.is_retired else ()
         return [key for key in self.digests if key not in spared]
 
     def left_to_user(self, skipped: Collection[Path]) -> dict[Path, str]:
-        """Each with what it is. `skipped` has the paths that are looked after otherwise."""
+        """The outputs that stay, each with what it is. `skipped` are looked after elsewhere."""
         noted = self.noted()
         found = {path: self._why_it_stays(path, key) for path, key in noted.items()}
         outs = {out for stage in self.project.stages for out in stage.outs()}
@@ -127,18 +129,18 @@ class Outputs:
         return ""
 
     def _what_it_is(self, path: Path) -> str:
-        """For a path that no note has. It is empty if the path holds nothing of the task."""
-        head = _head(path)
-        if (keys := _keys_in(path, head)) is not None:
+        """What a path that no note has holds of the task, in words, or nothing."""
+        start = _first_bytes(path)
+        if (keys := _keys_in(path, start)) is not None:
             if not self.trace.keys.isdisjoint(keys):
                 return "holds some of its scores or features"
             is_unknown = not (keys and self._keys_left.issuperset(keys))
-        elif PREDICTIONS.match(head):
+        elif PREDICTIONS.match(start):
             is_unknown = not self._is_of_rows_left(path)
         elif path.suffix == ".json":
-            return "lists some of its images or rows" if head and self.trace.is_in(path) else ""
-        elif head and path.suffix.lower() in PICTURE_SUFFIXES:
-            is_unknown = bool(PICTURE.search(head))
+            return "lists some of its images or rows" if start and self.trace.is_in(path) else ""
+        elif start and path.suffix.lower() in PICTURE_SUFFIXES:
+            is_unknown = bool(PICTURE.search(start))
         else:
             return ""
         if (key := content_digest(path)) in self.digests:
@@ -162,17 +164,17 @@ class Outputs:
         return False
 
 
-def _head(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     if not (path.is_file() and os.access(path, os.R_OK)):
         return b""
     with path.open("rb") as file:
-        return file.read(HEAD_BYTES)
+        return file.read(START_BYTES)
 
 
-def _keys_in(path: Path, head: bytes) -> list[str] | None:
-    """Those of a store or a features file, which are none if it is damaged. Else it is None."""
+def _keys_in(path: Path, start: bytes) -> list[str] | None:
+    """The keys of a store or features file: none if it is damaged, and None for other files."""
     try:
-        if head.startswith(MAGIC):
+        if start.startswith(MAGIC):
             return Features(path).keys
         return Store(path).keys if (path / ROOT).is_file() and Store.is_at(path) else None
     except LogitbankError:

@@ -28,7 +28,7 @@ PREDICTIONS = RESULTS / "predictions.csv"
 
 
 class Remains:
-    """Of the retired splits of one task, or of those that are about to be retired."""
+    """What is left of one task's retired splits, or of those that are about to be retired."""
 
     def __init__(
         self,
@@ -87,8 +87,15 @@ class Remains:
 
     @cached_property
     def outputs(self) -> Outputs:
-        known = self._provenance, self.trace, self.banks, self._rows_left, self._places
-        return Outputs(self.step.project, *known, self._is_retired)
+        return Outputs(
+            self.step.project,
+            self._provenance,
+            self.trace,
+            self.banks,
+            self._rows_left,
+            self._places,
+            self._is_retired,
+        )
 
     def files(self, doubtful: bool = True) -> list[Path]:
         """What `retire` removes from the banks and the project, but for DVC's cache.
@@ -124,7 +131,7 @@ class Remains:
         return [*copies, *cache.strays(self.trace.is_in), *cache.files_of(going)]
 
     def frozen_outputs(self) -> list[Path]:
-        """Those that hold some of the task, and would stay because their step is frozen."""
+        """The outputs that hold some of the task, and would stay because their step is frozen."""
         outs = (out for stage in frozen_steps.frozen_with(self.step) for out in stage.outs())
         staying = (out for out in outs if not any(map(out.is_relative_to, self.folders)))
         return [out for out in staying if out.exists() and self.trace.is_in(out)]
@@ -178,7 +185,7 @@ class Remains:
         return sorted({*found, *map(Path.as_posix, outputs), *self.begun.get("git", ())})
 
     def _in_git(self) -> list[str]:
-        """Images that no row names any longer are known by the folder that they were in."""
+        """The task's files that Git has ever had. Images that no row names go by their folder."""
         homes, listed = self._provenance.homes, set(self.git_paths)
         tables = git.files_of_task(homes, self._places, ())
         folders = {PurePosixPath(table).parent for table in tables} - {PurePosixPath()}

@@ -24,13 +24,13 @@ STUDENTS_REMEMBER = (
 
 
 class Retirement(Remains):
-    """Nothing changes before `carry_out`.
+    """The removal of a task's remains. Nothing changes before `carry_out`.
 
     That starts by writing down what is to go, so that another attempt can finish it.
     """
 
     def require_ready(self, buffers_go: bool = False) -> None:
-        """`buffers_go` says that the methods which keep rows will be taken out first."""
+        """Refuse a project that is not ready. With `buffers_go`, replay buffers do not count."""
         if self.begun.get("task", self.name) != self.name:
             raise unfinished_retirement(self.begun["task"])
         frozen_steps.require_freezable(self.step)
@@ -107,7 +107,7 @@ class Retirement(Remains):
         }
 
     def _record(self, removed: object) -> None:
-        """It goes into Git, so it has counts and no paths: a file may be named after a patient."""
+        """Add to retirements.json, which is in Git and so has no paths: one may name a patient."""
         entry = {
             "task": self.name,
             "date": now(),

@@ -33,7 +33,7 @@ FILES = (FROZEN, STOPPED, RETIREMENTS, LOCK, GRAPH, PARAMS)
 REPLACED = PROVENANCE / "replaced"
 
 
-def undone_retirements(params: ContinualParams, home: Path) -> list[str]:
+def _undone_retirements(params: ContinualParams, home: Path) -> list[str]:
     """The tasks that are retired in this copy of the project, and that `params` would read."""
     provenance, marks = Provenance.of(home), {task.name: task.retired for task in params.tasks}
     folders = {str((home / Path(task.path).expanduser()).resolve()) for task in params.tasks}
@@ -47,7 +47,7 @@ def undone_retirements(params: ContinualParams, home: Path) -> list[str]:
 
 def require_retirements_stand(params: ContinualParams, root: Path) -> None:
     home = project_home() if root == Path() else root
-    if not (undone := undone_retirements(params, home)):
+    if not (undone := _undone_retirements(params, home)):
         return
     if home.resolve() != root.resolve():
         raise LogitbankError(
@@ -89,7 +89,7 @@ def can_put_back(task: str) -> bool:
     if not (is_retired and (COPIES / PARAMS).exists()):
         return False
     params = checked(ContinualParams, load_yaml(PARAMS))
-    return bool(undone_retirements(params, Path())) or not FROZEN.exists()
+    return bool(_undone_retirements(params, Path())) or not FROZEN.exists()
 
 
 def put_back() -> None:

@@ -44,11 +44,14 @@ def needing_old_rows(project: ContinualProject) -> list[type[Method]]:
 
 
 @contextmanager
-def stopping(project: ContinualProject, methods: list[type[Method]]) -> Iterator[None]:
-    """Keep their scores, and take them and their buffers out. If the rest fails, they come back."""
+def methods_taken_out(project: ContinualProject, methods: list[type[Method]]) -> Iterator[None]:
+    """Take methods and their buffers out, keeping their scores. A failure puts them back."""
     earlier, document = _read(project), load_yaml(PARAMS)
-    going_on = [own.name for own in project.methods if own not in methods]
-    record = {own.name: {"keeps": own.keeps, "steps": _scores(project, own)} for own in methods}
+    going_on = [method.name for method in project.methods if method not in methods]
+    record = {
+        method.name: {"keeps": method.keeps, "steps": _scores(project, method)}
+        for method in methods
+    }
     try:
         write_versioned(STOPPED, {"methods": earlier | record}, FORMAT_VERSION)
         save_yaml(PARAMS, changed(document, {"methods": going_on}))
@@ -68,7 +71,7 @@ def stopping(project: ContinualProject, methods: list[type[Method]]) -> Iterator
 def add_stopped_scores(
     project: ContinualProject, evaluations: dict[Step, Evaluation]
 ) -> dict[str, Stopped]:
-    """As far as the rows and the settings are still those that they were measured with."""
+    """Add stopped methods' scores to the evaluations, while rows and settings are unchanged."""
     stopped = {}
     for name, record in _read(project).items() if project.params.frozen_steps else ():
         if name in project.params.methods:
@@ -77,7 +80,7 @@ def add_stopped_scores(
             places = _rows_of(evaluation)
             if kept["settings"] != _settings_of(step) or not places.items() <= kept["of"].items():
                 break
-            evaluation["scores"] += [own for own in kept["scores"] if place_of(own) in places]
+            evaluation["scores"] += [score for score in kept["scores"] if place_of(score) in places]
             evaluation["forward"] += kept["forward"]
             stopped[name] = Stopped(record["keeps"], step.number)
     return stopped
@@ -87,13 +90,13 @@ def _scores(project: ContinualProject, method: type[Method]) -> list[dict[str, A
     steps = []
     for step in steps_of(project):
         found = read_versioned(step.evaluation_file, FORMAT_VERSION)
-        own = {part: [r for r in found[part] if r["method"] == method.name] for part in KEPT}
-        steps.append(own | {"of": _rows_of(found), "settings": _settings_of(step)})
+        kept = {part: [r for r in found[part] if r["method"] == method.name] for part in KEPT}
+        steps.append(kept | {"of": _rows_of(found), "settings": _settings_of(step)})
     return steps
 
 
 def _settings_of(step: Step) -> str:
-    """Without defaults, so that a setting which a later release adds does not count."""
+    """A digest of the settings that scores depend on. Defaults are left out, as new ones come."""
     params = step.project.params
     shared = params.model_dump(include=SHARED_SETTINGS, exclude_defaults=True)
     return digest([shared, params.training_of(step.task).recipe])
@@ -115,4 +118,4 @@ def place_of(record: dict[str, Any]) -> str:
 
 
 def _rows_of(evaluation: Evaluation) -> dict[str, str | None]:
-    return {place_of(own): own.get("of") for own in evaluation.get("floors", [])}
+    return {place_of(floor): floor.get("of") for floor in evaluation.get("floors", [])}

@@ -31,7 +31,7 @@ KEY_OR_ORIGIN = re.compile(rf"{KEY.pattern}(?:/[a-z]+)?".encode())
 NOT_SEARCHED = {"cells", "origins", "locks", "projects"}
 
 
-def names_in(file: Path) -> set[str]:
+def _names_in(file: Path) -> set[str]:
     """The keys and origins in a file. A file's whole digest starts with its key."""
     return {name.decode() for name in set(KEY_OR_ORIGIN.findall(file.read_bytes()))}
 
@@ -45,17 +45,17 @@ class Trace:
     live: frozenset[str]
 
     def followed_through(self, banks: list[Bank]) -> "Trace":
-        """With what the banks know: earlier versions of the images, and copies of the task."""
+        """The trace with what the banks know: the images' earlier versions, and task copies."""
         origins, keys = set(self.origins), set(self.keys)
         for bank in banks:
             for origin in origins:
                 keys |= bank.origins.images(origin)
             for memo in self._memos(bank):
-                keys |= names_in(memo)
+                keys |= _names_in(memo)
         keys -= self.live
         for bank in banks:
             images = {origin: bank.origins.images(origin) for origin in bank.origins}
-            origins.update(origin for origin, own in images.items() if own and own <= keys)
+            origins.update(origin for origin, noted in images.items() if noted and noted <= keys)
         for shard in chain.from_iterable(map(shards_in, banks)):
             if shard.origin in origins:
                 keys.update(key.decode() for key in shard.keys)
@@ -64,7 +64,7 @@ class Trace:
     def is_in(self, path: Path) -> bool:
         """Whether a file names any of it. A folder's JSON files describe its other ones."""
         files = path.rglob("*.json") if path.is_dir() else [path]
-        return any(not self._names.isdisjoint(names_in(f)) for f in files if f.is_file())
+        return any(not self._names.isdisjoint(_names_in(f)) for f in files if f.is_file())
 
     def rows_of(self, shard: Shard) -> NDArray[np.bool_]:
         found = np.searchsorted(self._sorted_keys, shard.keys).clip(max=len(self._sorted_keys) - 1)
@@ -105,7 +105,7 @@ def known_keys(step: Step, splits: Sequence[str], cache: DvcCache) -> Iterator[s
     """The keys of the rows that stages made up, and of these splits' images in DVC's cache."""
     if step.prepared.rows_file("train").exists():
         transfer = step.transfer_features.parent.glob("transfer*.zarr")
-        for path in (*step.past_stores.glob("*/*/rehearsal.zarr"), *transfer):
+        for path in (*step.past_stores.glob("*/*/rehearsal*.zarr"), *transfer):
             yield from Store(path).keys
     for output in cache.outputs:
         if cache.is_of(output, step.task.name, splits):
@@ -122,7 +122,7 @@ def rows_in_folder(step: Step, splits: Sequence[str], provenance: Provenance) ->
 
 
 def buffered_images(step: Step, cache: DvcCache, banks: Sequence[Bank]) -> Iterator[str]:
-    """Of the step's replay buffers. Release 0.1.0 left some, and nothing that led to them."""
+    """The image keys in the step's replay buffers, which release 0.1.0 left unrecorded."""
     for output in cache.outputs:
         if cache.is_of(output, step.task.name, ["buffers"]):
             yield from output.images

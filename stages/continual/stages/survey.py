@@ -3,12 +3,10 @@
 import difflib
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.check import findings
+from logitbank.pipeline.data.check import Findings, findings
 from logitbank.pipeline.data.images.stills import drawn_image
-from logitbank.pipeline.data.problems import Problem
 from logitbank.pipeline.data.task import Task, list_problems, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.features import imported_features
@@ -42,7 +40,7 @@ class ContinualSurvey(Survey):
             if "teachers" in self.project.transfer_sources and not step.frozen:
                 yield from (own.model for own in transfer_teachers_of(step))
 
-    def findings(self) -> list[dict[str, Any]]:
+    def findings(self) -> list[Findings]:
         return list(self._reports(lambda step: scan_task(step.task_folder)).values())
 
     def require_runnable(self) -> None:
@@ -56,9 +54,9 @@ class ContinualSurvey(Survey):
         project = self.project
         reports = self._reports(lambda step: project.scanned(step.task))
         tasks = {step: project.scanned(step.task) for step in reports if not step.frozen}
-        errors = {step: [Problem(**found) for found in reports[step]["errors"]] for step in tasks}
-        if broken := [list_problems(tasks[step], own) for step, own in errors.items() if own]:
-            raise LogitbankError("\n".join(broken))
+        if broken := [step for step in tasks if reports[step].errors]:
+            refusals = (list_problems(tasks[step], reports[step].errors) for step in broken)
+            raise LogitbankError("\n".join(refusals))
         for step, report in reports.items():
             warn(step.task.name, report)
         answers = [answer for task in tasks.values() for answer in task.listed_answers]
@@ -86,9 +84,9 @@ class ContinualSurvey(Survey):
         text = project.text_encoder()
         require_working(own, shape, text.load().encode(QUESTIONS).shape[1] if text else 0)
 
-    def _reports(self, scan: Callable[[Step], Task]) -> dict[Step, dict[str, Any]]:
+    def _reports(self, scan: Callable[[Step], Task]) -> dict[Step, Findings]:
         """Of the steps that can still run, and of any frozen one that overlaps with another."""
         steps = steps_of(self.project)
         known = {a for step in steps if step.frozen for a in step.prepared.answer_counts()}
         reports = zip(steps, findings(every_task(steps, scan), known), strict=True)
-        return {step: report for step, report in reports if not step.frozen or report["overlap"]}
+        return {step: report for step, report in reports if not step.frozen or report.overlap}
