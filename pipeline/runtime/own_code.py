@@ -1,17 +1,20 @@
 """The user's own Python files. Unlike our code they have no version, so their source keys them."""
 
 import ast
-import importlib.util
+import importlib
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import machinery
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError, OwnCodeError
 from logitbank.cache.keys import digest, file_digest
 
+# The folders whose Python files this process imports from their source alone.
+source_folders: set[Path] = set()
 # The project files that may have been imported, so that the next load reads them afresh.
 _sources: set[str] = set()
 _added_paths: set[str] = set()
@@ -22,14 +25,13 @@ def load_own_file(file: Path, project: Path) -> tuple[types.ModuleType, str]:
     import cloudpickle
 
     file, project = file.resolve(), project.resolve()
+    import_from_source([project])
     _start_afresh([file.parent, project])
-    _drop_bytecode(_with_imports({file}, project))
     before = set(sys.modules)
     name = f"logitbank_own_{file.stem}"
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(file)
-    with _no_new_bytecode():
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
 
     files = {file}
     for new, path in _module_files().items():
@@ -39,10 +41,19 @@ def load_own_file(file: Path, project: Path) -> tuple[types.ModuleType, str]:
             cloudpickle.register_pickle_by_value(sys.modules[new])
     files = _with_imports(files, project)
     _sources.update(map(str, files))
-    # A file that is imported by a computed name is known only now.
-    if _drop_bytecode(files):
-        return load_own_file(file, project)
     return module, digest(sorted(map(file_digest, files)))
+
+
+def import_from_source(projects: Iterable[Path]) -> None:
+    """From now on, neither read nor write a .pyc file for the user's code in these folders.
+
+    Python trusts one by its source's size and date, so it could be older than the keyed source.
+    """
+    if new := set(projects) - source_folders:
+        if not source_folders:
+            sys.path_hooks.insert(0, _source_finder)
+        source_folders.update(new)
+        sys.path_importer_cache.clear()
 
 
 @contextmanager
@@ -54,35 +65,34 @@ def blaming(who: str) -> Iterator[None]:
         if isinstance(error, LogitbankError) or type(error).__name__ == "OutOfMemoryError":
             raise
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if not _is_library(Path(f.filename).resolve())]
-        shown = [] if isinstance(error, SyntaxError) else own[-3:]
+        users_frames = [f for f in frames if not _is_library(Path(f.filename).resolve())]
+        shown = [] if isinstance(error, SyntaxError) else users_frames[-3:]
         lines = [*traceback.format_list(shown), *traceback.format_exception_only(error)]
         raise OwnCodeError(f"{who} failed:\n{''.join(lines).rstrip()}") from error
 
 
-def _drop_bytecode(sources: set[Path]) -> bool:
-    """Whether any had a .pyc, which goes by size and date, and so could be stale."""
-    cached = (Path(importlib.util.cache_from_source(str(source))) for source in sources)
-    found = [file for file in cached if file.exists()]
-    for file in found:
-        file.unlink(missing_ok=True)
-    return bool(found)
+class _SourceLoader(machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> types.CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
-@contextmanager
-def _no_new_bytecode() -> Iterator[None]:
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = before
+def _source_finder(folder: str) -> machinery.FileFinder:
+    """A hook for `sys.path_hooks`, which passes a folder on to the next by raising ImportError."""
+    if not (Path(folder).is_dir() and any(_is_own(Path(folder), root) for root in source_folders)):
+        raise ImportError(folder)
+    return machinery.FileFinder(
+        folder,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_SourceLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
 
 
 def _module_files() -> dict[str, str]:
     # Not by `getattr`, which makes a lazy module import all that it offers.
     found = {
-        name: getattr(one, "__dict__", {}).get("__file__")
-        for name, one in list(sys.modules.items())
+        name: getattr(module, "__dict__", {}).get("__file__")
+        for name, module in list(sys.modules.items())
     }
     return {name: file for name, file in found.items() if isinstance(file, str)}
 
@@ -100,7 +110,7 @@ def _start_afresh(folders: list[Path]) -> None:
 
 
 def _is_own(path: Path, project: Path) -> bool:
-    """The project's folder may also hold a virtual environment, or a clone of logitbank."""
+    """Whether it is the user's code, and not that of a virtual environment or of logitbank."""
     path = path.resolve()
     return path.is_relative_to(project) and not _is_library(path)
 
@@ -111,7 +121,7 @@ def _is_library(path: Path) -> bool:
 
 
 def _with_imports(files: set[Path], project: Path) -> set[Path]:
-    """Read from the text, as an import inside a function has not run yet."""
+    """The files and all that they import. Their text is read, as some imports have yet to run."""
     roots = [Path(entry) for entry in sys.path if _is_own(Path(entry), project)]
     found, waiting = set[Path](), list(files)
     while waiting:

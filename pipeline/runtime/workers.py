@@ -15,85 +15,25 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.runtime.own_code import import_from_source, source_folders
 
 Job = TypeVar("Job")
-# What a process that trains a student is allowed for.
-PROCESS_BYTES = 2 * 2**30
-log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+Packed = tuple[bytes, frozenset[Path]]
+# The memory that a process which trains a student is assumed to need.
+PROCESS_BYTES = 2 * 2**30
 LOOPBACK = "127.0.0.1"
 JOBS_IN_FLIGHT_PER_WORKER = 2
 RESTART_SECONDS = 60
-
-
-def usable_cores() -> int:
-    """As far as a container's or a batch job's limits, and the free memory, allow."""
-    import psutil
-    from dask.system import CPU_COUNT
-    from distributed.system import MEMORY_LIMIT
-
-    memory = min(MEMORY_LIMIT, psutil.virtual_memory().available)
-    return max(1, min(CPU_COUNT, memory // PROCESS_BYTES))
-
-
-def side_by_side(function: Callable[[Job], object], jobs: Sequence[Job], count: int) -> None:
-    """Each job keeps its own result, and must be safe to run again."""
-    try:
-        _in_processes(function, jobs, count)
-    except BrokenProcessPool:
-        log.warning("A process was killed, most likely for lack of memory. Going on in one.")
-        for job in jobs:
-            function(job)
-
-
-def packed(function: Callable[[Job], object], job: Job) -> bytes:
-    """With any of the user's own code, which another process could not import."""
-    import cloudpickle
-
-    return cloudpickle.dumps(partial(function, job))
-
-
-def unpack_and_run(job: bytes) -> Any:
-    """Left to a pool, a job that cannot be unpickled stops its process, and does not just fail."""
-    return pickle.loads(job)()
-
-
-def _in_processes(function: Callable[[Job], object], jobs: Sequence[Job], count: int) -> None:
-    context = multiprocessing.get_context("spawn")
-    watched, held = context.Pipe(duplex=False)
-    running: set[Future[None]] = set()
-    # `held` is closed first, so that after an error no job is waited for.
-    with watched, ProcessPoolExecutor(count, context, _start, (watched,)) as pool, held:
-        for number, job in enumerate(jobs, 1):
-            running.add(pool.submit(_run, packed(function, job)))
-            while len(running) > (count if number < len(jobs) else 0):
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                for future in done:
-                    future.result()
-
-
-def _run(job: bytes) -> None:
-    unpack_and_run(job)
-
-
-def _start(parent: Connection) -> None:
-    """The process ends when its parent lets go of the pipe, or is killed."""
-
-    def watch() -> None:
-        with suppress(EOFError):
-            parent.recv()
-        os._exit(0)
-
-    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+log = logging.getLogger(__name__)
 
 
 class Workers:
-    """A cluster starts on first use, so a run with nothing to do starts none."""
+    """Runs jobs here or on a Dask cluster, which starts only when the first job is given."""
 
     def __init__(self, count: int | None = 1, scheduler: str | None = None) -> None:
         """With a `count` of None, jobs run in this process, but training may use every core."""
@@ -126,7 +66,7 @@ class Workers:
         while True:
             room = JOBS_IN_FLIGHT_PER_WORKER * max(1, len(self._client.nthreads()))
             for job in itertools.islice(waiting, max(0, room - len(running))):
-                future = self._client.submit(unpack_and_run, packed(function, job), pure=False)
+                future = self._client.submit(_run, _packed(function, job), pure=False)
                 running[future] = job
                 finishing.add(future)
             if not running:
@@ -161,7 +101,7 @@ class Workers:
         self._open.close()
 
     def _next_of(self, finishing: Any) -> Any:
-        """Someone else's cluster may get new workers later. Ours would wait for ever."""
+        """The next future to finish. Raises if all of our workers die, as no others will join."""
         polls = itertools.count(1)
         while not finishing.has_ready():
             time.sleep(0.01)
@@ -190,7 +130,7 @@ class Workers:
 
 
 def worker_environments(count: int, gpus: list[str], cores: int) -> list[dict[str, str]]:
-    """One worker for each GPU at most, and an equal share of the cores for each worker."""
+    """Each worker's variables: a GPU to itself if there are any, and an equal share of cores."""
     pinned = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or [{} for _ in range(count)]
     threads = str(max(1, cores // len(pinned)))
     return [{**gpu, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} for gpu in pinned]
@@ -215,3 +155,67 @@ def _local_cluster(count: int) -> Any:
         },
         silence_logs=logging.ERROR,
     )
+
+
+def usable_cores() -> int:
+    """How many processes fit the free memory, and any limits of a container or a batch job."""
+    import psutil
+    from dask.system import CPU_COUNT
+    from distributed.system import MEMORY_LIMIT
+
+    memory = min(MEMORY_LIMIT, psutil.virtual_memory().available)
+    return max(1, min(CPU_COUNT, memory // PROCESS_BYTES))
+
+
+def side_by_side(function: Callable[[Job], object], jobs: Sequence[Job], count: int) -> None:
+    """Run the jobs in `count` processes. Each saves its result, and must be safe to run again.
+
+    This happens unasked, so it does not use Dask, whose ports any user of the machine can reach.
+    """
+    context = multiprocessing.get_context("spawn")
+    watched, held = context.Pipe(duplex=False)
+    running: set[Future[None]] = set()
+    try:
+        # `held` is closed first, so that after an error no job is waited for.
+        with watched, ProcessPoolExecutor(count, context, _start, (watched,)) as pool, held:
+            for number, job in enumerate(jobs, 1):
+                running.add(pool.submit(_run_without_result, _packed(function, job)))
+                while len(running) > (count if number < len(jobs) else 0):
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    for future in done:
+                        future.result()
+    except BrokenProcessPool:
+        log.warning("A process was killed, most likely for lack of memory. Going on in one.")
+        for job in jobs:
+            function(job)
+
+
+def _start(parent: Connection) -> None:
+    """Give a new process one thread, and end it when its parent closes the pipe or is killed."""
+
+    def watch() -> None:
+        with suppress(EOFError):
+            parent.recv()
+        os._exit(0)
+
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _packed(function: Callable[[Job], object], job: Job) -> Packed:
+    """The call, pickled with any of the user's code in it, and the folders that hold more."""
+    import cloudpickle
+
+    return cloudpickle.dumps(partial(function, job)), frozenset(source_folders)
+
+
+def _run(packed: Packed) -> Any:
+    """Unpickle a call and make it. If a pool did the unpickling, a failure would kill a process."""
+    call, folders = packed
+    import_from_source(folders)
+    return pickle.loads(call)()
+
+
+def _run_without_result(packed: Packed) -> None:
+    _run(packed)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import py_compile
 import shutil
 import signal
 import time
@@ -12,6 +13,7 @@ from helpers import contents
 from projects import run, set_params
 
 from logitbank.pipeline.runtime import workers
+from logitbank.pipeline.runtime.own_code import load_own_file
 from logitbank.pipeline.runtime.workers import side_by_side
 from logitbank.pipeline.training import run as runs
 
@@ -50,3 +52,13 @@ def test_the_jobs_of_a_killed_process_are_done_in_this_one():
 
     side_by_side(job, "abc", 2)
     assert all(map(os.path.exists, "abc"))
+
+
+def test_another_process_runs_no_stale_bytecode_of_the_users():
+    helper, file = Path("late_in_a_job.py"), Path("jobs.py")
+    file.write_text("def job(_):\n    import late_in_a_job\n")
+    helper.write_text("open('stale', 'w').close()")
+    py_compile.compile(helper, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
+    helper.write_text("open('fresh', 'w').close()")
+    side_by_side(load_own_file(file, Path())[0].job, [1], 1)
+    assert Path("fresh").exists() and not Path("stale").exists()
