@@ -1,7 +1,7 @@
 """A table in LaTeX, laid out to fit a two-column article. It needs only the package booktabs.
 
-Widths are estimated, in points. A table that is too wide is cut into panels, one above the other,
-and one that is too long goes on in further floats.
+The layout goes by counts of characters and lines. A table that is too wide is cut into panels, one
+above the other, and one that is too long goes on in further floats.
 """
 
 import math
@@ -14,19 +14,13 @@ from itertools import groupby
 
 from logitbank.pipeline.report.table import Cell, Spread, Table, shown
 
-# Of the class `article`, whose page is narrower than the journals'.
-COLUMN_WIDTH, TEXT_WIDTH = 229.0, 469.0
-PADDING = 4
+# In characters at \footnotesize: a column and a page of the class `article`, and between cells.
+COLUMN_WIDTH, PAGE_WIDTH, GAP = 48, 100, 2
+# No heading, and no cell of text, is wrapped to fewer characters.
+NARROWEST_HEADING, NARROWEST_TEXT = 11, 18
 LINES_A_FLOAT = 38
-# At \footnotesize. Every other character counts as wide as a digit.
-CHARACTER = 4.35
-WIDTHS = {**dict.fromkeys("iljtfr .,:;'-()[]!|", 3.2), **dict.fromkeys("mwMW%@&#<>+=±×−—~", 7.4)}
-CAPITAL = 6.6
-# Text that is wider is wrapped, if the table would not fit otherwise.
-NARROW_TEXT = 62.0
-HEAD_CHARACTERS = 11
-# Of a character beyond the Latin alphabets, which TeX may have to show by its code.
-CODE, LAST_LATIN = 19.0, "\u017f"
+# A character beyond the Latin alphabets may be shown by its code, which is this much wider.
+LAST_LATIN, CODE_WIDTH = "\u017f", 5
 # These are set as mathematics, which every TeX has the fonts for.
 SYMBOLS = {
     "αβγδεζηθικλμνξπρστυφχψω": "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda "
@@ -56,32 +50,29 @@ STAND_INS = (
     r"\expandafter\def\csname u8:\detokenize{#1}\endcsname{{\tiny[#2]}\allowbreak}\fi\fi}"
     r"\def\TextSymbolUnavailable#1{[?]}"
 )
+# TeX itself measures each panel, and scales down one that is too wide, if graphicx is loaded.
+FIT = (
+    r"\providecommand\resizebox[3]{#3}"
+    r"\def\fit#1{\sbox0{#1}\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\box0}\else\box0\fi}"
+)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Column:
     group: str
-    head: list[str]  # its lines
-    cells: list[str]  # in LaTeX
-    widths: list[float]
-    is_text: bool
-    wrapped_at: float | None = None
+    side: str  # "l" or "r"
+    heading: list[str]  # its lines, in LaTeX
+    cells: list[list[str]]  # the lines of each, in LaTeX
+    width: int  # in characters, with the gap
 
-    @property
-    def width(self) -> float:
-        head = max(map(_width, self.head), default=0)
-        return max(head, self.wrapped_at or max(self.widths, default=0)) + 2 * PADDING
 
-    def lines(self, row: int) -> int:
-        return math.ceil(1.15 * self.widths[row] / self.wrapped_at) if self.wrapped_at else 1
+# Some columns, and those of their rows that are in one float.
+Panel = tuple[list[Column], list[int]]
 
 
 def latex(table: Table) -> str:
-    first, *others = columns = list(_columns(table))
-    _wrap(columns)
-    panels = list(_panels(first, others))
-    is_narrow = max(sum(column.width for column in own) for own in panels) <= COLUMN_WIDTH
-    kind = "table" if is_narrow else "table*"
+    panels = list(_panels(list(_columns(table, _text_width(table)))))
+    kind = "table" if max(map(_total_width, panels)) <= COLUMN_WIDTH else "table*"
     floats = []
     for n, parts in enumerate(_floats(panels, len(table.rows))):
         caption = f"{table.heading} {table.caption}{_legend(table)}"
@@ -89,38 +80,12 @@ def latex(table: Table) -> str:
         label = re.sub(r"[^\w+-]", "-", table.name, flags=re.ASCII) + (f"-{n + 1}" if n else "")
         lines = [
             rf"\caption{{{_escaped(caption)}}}\label{{tab:{label}}}",
-            rf"\smallskip\footnotesize\setlength{{\tabcolsep}}{{{PADDING}pt}}",
-            "\n\\par\\medskip\n".join(_tabular(*part) for part in parts),
+            rf"\smallskip\footnotesize\setlength{{\tabcolsep}}{{4pt}}{FIT}",
+            "\n\\par\\medskip\n".join(rf"\leavevmode\fit{{{_tabular(*part)}}}" for part in parts),
         ]
         lines = [rf"\begin{{{kind}}}[tp]\centering", *_stand_ins("".join(lines)), *lines]
         floats.append("\n".join([*lines, rf"\end{{{kind}}}", ""]))
     return "\n".join(floats)
-
-
-def _stand_ins(text: str) -> list[str]:
-    """Lines after which any text compiles. A character that TeX cannot set is shown by its code."""
-    characters = sorted(c for c in set(text) if not c.isascii())
-    lines = [rf"\standin{{{character}}}{{{ord(character):04X}}}%" for character in characters]
-    return [f"{STAND_INS}%", *lines] if lines else []
-
-
-def _escaped(text: str) -> str:
-    return unicodedata.normalize("NFC", shown(text)).translate(ESCAPES)
-
-
-def _width(text: str) -> float:
-    def of(c: str) -> float:
-        if c > LAST_LATIN and ord(c) not in ESCAPES:
-            return CODE
-        return CAPITAL if c.isupper() or not c.isascii() else CHARACTER
-
-    return sum(WIDTHS.get(c) or of(c) for c in text)
-
-
-def _lines(text: str, characters: float) -> list[str]:
-    """The text in lines as wide as this many capitals, or narrower."""
-    widest = CODE if any(_width(c) == CODE for c in text) else CAPITAL
-    return textwrap.wrap(shown(text), max(1, int(characters * CAPITAL / widest)))
 
 
 def _legend(table: Table) -> str:
@@ -130,124 +95,135 @@ def _legend(table: Table) -> str:
     return f" Scores are in per cent.{bold}" if has_shares else ""
 
 
-def _columns(table: Table) -> Iterator[Column]:
+def _text_width(table: Table) -> int:
+    """The longest line that a cell may have, so that the table fits the page if it can."""
+    natural = [column.width - GAP for column in _columns(table, PAGE_WIDTH)]
+    for limit in range(PAGE_WIDTH, NARROWEST_TEXT, -1):
+        if sum(min(width, limit) + GAP for width in natural) <= PAGE_WIDTH:
+            return limit
+    return NARROWEST_TEXT
+
+
+def _columns(table: Table, text_width: int) -> Iterator[Column]:
     best, groups = table.best_cells(), table.groups or [""] * len(table.header)
     for n, (name, group) in enumerate(zip(table.header, groups, strict=True)):
         is_share = name not in table.not_shares
-        cells = [_cell(row[n], is_share, (m, n) in best) for m, row in enumerate(table.rows)]
-        widths = [width for _, width in cells]
-        room = int(min(max(widths, default=0), NARROW_TEXT) / CHARACTER)
-        head = _lines(name.removeprefix(f"{group}: "), max(HEAD_CHARACTERS, room))
-        yield Column(group, head, [text for text, _ in cells], widths, table.is_text[n])
+        texts = [_wrapped(_text(row[n], is_share), text_width) for row in table.rows]
+        width = max((_width(line) for lines in texts for line in lines), default=0)
+        heading = _wrapped(name.removeprefix(f"{group}: "), max(NARROWEST_HEADING, width))
+        cells = [
+            [_styled(line, row[n], (m, n) in best) for line in lines]
+            for m, (row, lines) in enumerate(zip(table.rows, texts, strict=True))
+        ]
+        width = max(width, *map(_width, heading)) + GAP
+        side = "l" if table.is_text[n] else "r"
+        yield Column(group, side, list(map(_escaped, heading)), cells, width)
 
 
-def _cell(cell: Cell, is_share: bool, is_best: bool) -> tuple[str, float]:
-    def number(value: float) -> str:
-        text = f"{100 * value:z.1f}" if is_share else f"{value:z.3f}"
-        return "" if math.isnan(value) else text.replace("-", "−")
-
-    if not isinstance(cell, float | Spread):
-        text = f"{cell:,}" if isinstance(cell, int) else shown(cell)
-        return _escaped(text), _width(text)
-    mean, spread = (cell.mean, number(cell.deviation)) if isinstance(cell, Spread) else (cell, "")
-    text, width = _escaped(number(mean)), 1.15 * _width(number(mean))
-    text = rf"\textbf{{{text}}}" if is_best else text
-    if spread:
-        return rf"{text}{{\tiny\,$\pm${spread}}}", width + 0.85 * _width(f"±{spread}")
-    return text, width
+def _text(cell: Cell, is_share: bool) -> str:
+    if isinstance(cell, Spread):
+        parts = _text(cell.mean, is_share), _text(cell.deviation, is_share)
+        return "±".join(filter(None, parts))
+    if isinstance(cell, float) and not math.isnan(cell):
+        return (f"{100 * cell:z.1f}" if is_share else f"{cell:z.3f}").replace("-", "−")
+    return f"{cell:,}" if isinstance(cell, int) else shown(cell)
 
 
-def _wrap(columns: Sequence[Column]) -> None:
-    """Long text shares what room the other columns leave."""
-    long = [c for c in columns if c.is_text and max(c.widths, default=0) > NARROW_TEXT]
-    room = TEXT_WIDTH - sum(column.width for column in columns if column not in long)
-    for n, column in enumerate(sorted(long, key=lambda column: column.width)):
-        share = max(1.3 * NARROW_TEXT, room / (len(long) - n) - 2 * PADDING)
-        column.wrapped_at = math.floor(share) if max(column.widths) > share else None
-        room -= column.width
+def _styled(text: str, cell: Cell, is_best: bool) -> str:
+    """A line of a cell in LaTeX. The best mean is bold, and a deviation is small."""
+    if not isinstance(cell, Spread):
+        return _escaped(text)
+    mean, _, deviation = text.partition("±")
+    mean = rf"\textbf{{{_escaped(mean)}}}" if is_best else _escaped(mean)
+    return rf"{mean}{{\tiny\,$\pm${deviation}}}" if deviation else mean
 
 
-def _panels(first: Column, others: Sequence[Column]) -> Iterator[list[Column]]:
-    """Each starts with the first column again. A group is divided only if it fits no panel."""
+def _width(text: str) -> int:
+    return sum(CODE_WIDTH if c > LAST_LATIN and ord(c) not in ESCAPES else 1 for c in text)
+
+
+def _total_width(columns: Sequence[Column]) -> int:
+    return sum(column.width for column in columns)
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    text = unicodedata.normalize("NFC", shown(text))
+    return textwrap.wrap(text, max(1, width * len(text) // _width(text))) if text else [""]
+
+
+def _panels(columns: Sequence[Column]) -> Iterator[list[Column]]:
+    """The columns in runs that fit the page, each after the first column. Groups stay whole."""
+    first, *others = columns
     panel = [first]
-    for group, members in groupby(others, lambda column: column.group):
-        columns = list(members)
-        is_whole = group and sum(column.width for column in (first, *columns)) <= TEXT_WIDTH
-        for piece in [columns] if is_whole else ([column] for column in columns):
-            if len(panel) > 1 and sum(column.width for column in (*panel, *piece)) > TEXT_WIDTH:
+    for group, grouped in groupby(others, lambda column: column.group):
+        members = list(grouped)
+        is_whole = group and _total_width([first, *members]) <= PAGE_WIDTH
+        for piece in [members] if is_whole else ([column] for column in members):
+            if len(panel) > 1 and _total_width([*panel, *piece]) > PAGE_WIDTH:
                 yield panel
                 panel = [first]
             panel += piece
     yield panel
 
 
-def _floats(
-    panels: list[list[Column]], rows: int
-) -> Iterator[list[tuple[list[Column], list[int]]]]:
+def _floats(panels: list[list[Column]], rows: int) -> Iterator[list[Panel]]:
     """Each float's panels, with the rows that they show."""
-    parts: list[tuple[list[Column], list[int]]] = []
+    parts: list[Panel] = []
     used = 0
     for panel in panels:
-        head = 2 + max(len(column.head) for column in panel)
-        heights = [max(column.lines(row) for column in panel) for row in range(rows)]
-        if parts and used + head + sum(heights) > LINES_A_FLOAT:
+        heading = 2 + max(len(column.heading) for column in panel)
+        heights = [max(len(column.cells[row]) for column in panel) for row in range(rows)]
+        if parts and used + heading + sum(heights) > LINES_A_FLOAT:
             yield parts
             parts, used = [], 0
-        parts, used = [*parts, (panel, [])], used + head
+        parts, used = [*parts, (panel, [])], used + heading
         for row, height in enumerate(heights):
             if parts[-1][1] and used + height > LINES_A_FLOAT:
                 yield parts
-                parts, used = [(panel, [])], head
+                parts, used = [(panel, [])], heading
             parts[-1][1].append(row)
             used += height
     yield parts
 
 
 def _tabular(columns: Sequence[Column], rows: Sequence[int]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        # Not \\, which \raggedright takes for itself.
-        return " & ".join(cells) + r" \tabularnewline"
-
-    kinds = [
-        f"p{{{c.wrapped_at}pt}}" if c.wrapped_at else "l" if c.is_text else "r" for c in columns
-    ]
-    lines = [rf"\begin{{tabular}}{{{''.join(kinds)}}}", r"\toprule"]
+    lines = [rf"\begin{{tabular}}{{{''.join(column.side for column in columns)}}}", r"\toprule"]
     if any(column.group for column in columns):
-        above, rules = _group_heads(columns)
-        lines += [line(above), rules]
-    lines += [line([_stacked(c.head, "l" if c.is_text else "r") for c in columns]), r"\midrule"]
-    lines += [line([_placed(column, row) for column in columns]) for row in rows]
+        lines += _group_headings(columns)
+    lines += [_row([_stacked(c.heading, c.side, "b") for c in columns]), r"\midrule"]
+    lines += [_row([_stacked(c.cells[row], c.side, "t") for c in columns]) for row in rows]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 
-def _group_heads(columns: Sequence[Column]) -> tuple[list[str], str]:
+def _group_headings(columns: Sequence[Column]) -> list[str]:
+    """The row of the groups' names, and the rules under them."""
     cells, rules, start = [], [], 1
-    for group, members in groupby(columns, lambda column: column.group):
-        widths = [column.width for column in members]
-        lines = _lines(group, (sum(widths) - 2 * PADDING) / CAPITAL)
-        cells.append(rf"\multicolumn{{{len(widths)}}}{{c}}{{{_stacked(lines, 'c')}}}")
-        rules += [rf"\cmidrule(lr){{{start}-{start + len(widths) - 1}}}"] if group else []
-        start += len(widths)
-    return cells, "".join(rules)
+    for group, grouped in groupby(columns, lambda column: column.group):
+        members = list(grouped)
+        lines = list(map(_escaped, _wrapped(group, _total_width(members) - GAP)))
+        cells.append(rf"\multicolumn{{{len(members)}}}{{c}}{{{_stacked(lines, 'c', 'b')}}}")
+        rules += [rf"\cmidrule(lr){{{start}-{start + len(members) - 1}}}"] if group else []
+        start += len(members)
+    return [_row(cells), "".join(rules)]
 
 
-def _stacked(lines: Sequence[str], side: str) -> str:
-    text = r"\\".join(map(_escaped, lines))
-    return (
-        rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{text}\end{{tabular}}"
-        if len(lines) > 1
-        else text
-    )
+def _row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
 
 
-def _placed(column: Column, row: int) -> str:
-    if not column.wrapped_at:
-        return column.cells[row]
-    # A model's name or a digest has no spaces to break at.
-    breakable = re.sub(r"\\[a-z]+|[/@]|\\_|[0-9A-Za-z]{12}", _with_break, column.cells[row])
-    return rf"\raggedright\hspace{{0pt}}{breakable}"
+def _stacked(lines: Sequence[str], side: str, anchor: str) -> str:
+    if len(lines) == 1:
+        return lines[0]
+    text = r"\\".join(lines)
+    return rf"\begin{{tabular}}[{anchor}]{{@{{}}{side}@{{}}}}{text}\end{{tabular}}"
 
 
-def _with_break(found: re.Match[str]) -> str:
-    is_command = found[0][1:2].isalpha() and found[0].startswith("\\")
-    return found[0] if is_command else rf"{found[0]}\allowbreak{{}}"
+def _escaped(text: str) -> str:
+    return unicodedata.normalize("NFC", shown(text)).translate(ESCAPES)
+
+
+def _stand_ins(text: str) -> list[str]:
+    """Lines after which any text compiles. A character that TeX cannot set is shown by its code."""
+    characters = sorted(c for c in set(text) if not c.isascii())
+    lines = [rf"\standin{{{character}}}{{{ord(character):04X}}}%" for character in characters]
+    return [f"{STAND_INS}%", *lines] if lines else []

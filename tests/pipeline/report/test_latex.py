@@ -13,10 +13,10 @@ from logitbank.pipeline.report.table import Spread, Table
 needs_tex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="TeX is not installed")
 
 
-def overflows(tables):
+def overflows(tables, packages="booktabs"):
     """What TeX finds too wide or too tall. It must compile."""
     body = "\n\\clearpage\n".join(tables)
-    head = r"\documentclass[twocolumn]{article}\usepackage{booktabs}\begin{document}"
+    head = rf"\documentclass[twocolumn]{{article}}\usepackage{{{packages}}}\begin{{document}}"
     Path("paper.tex").write_text(f"{head}\n{body}\n\\end{{document}}\n", encoding="utf-8")
     command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
@@ -49,6 +49,12 @@ def test_wide_long_and_awkward_tables_fit():
     ]
     assert overflows(map(latex, tables)) == []
     assert overflows([rf"\hbox to 1pt{{{20 * 'wide'}}}"])
+
+
+@needs_tex
+def test_with_graphicx_even_the_widest_letters_fit():
+    table = latex(Table("wide", "T", "", ["part", "value"], [["W", 90 * "W"]]))
+    assert overflows([table]) and overflows([table], "booktabs,graphicx") == []
 
 
 ANY_TEXT = [
