@@ -64,7 +64,7 @@ class Bank:
                 self._start()
 
     def __reduce__(self) -> tuple[type["Bank"], tuple[Path]]:
-        """A worker opens the bank anew, and has its own lease."""
+        """Pickle only the path, so that a worker opens the bank anew and takes its own lease."""
         return Bank, (self.root,)
 
     def require_writable(self) -> None:
@@ -72,7 +72,7 @@ class Bank:
             raise ReadOnlyError(self.root)
 
     def identity(self) -> str | None:
-        """Tells this bank from another that is later started at the same path."""
+        """A random name that tells this bank from one that is later started at the same path."""
         file = self.root / IDENTITY
         if self.writable and not file.exists():
             with self.claim(digest(IDENTITY)):
@@ -96,7 +96,7 @@ class Bank:
 
     def compact(self, partition: Partition, since: int = 0) -> None:
         """Merge its small shards from this place on, unless another process may be reading them."""
-        if self.writable and partition.is_scattered(since):
+        if self.writable and partition.has_many_shards(since):
             with self.lease.freeing() as leased:
                 if partition.folder.name not in leased:
                     partition.compact(since)

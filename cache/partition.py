@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Partition:
-    """A folder of shards. They are the truth; the manifest is there to notice a lost one."""
+    """A folder of shards. Its manifest lists them only so that a lost one is noticed."""
 
     def __init__(self, folder: Path, lock: Path | None, memo: Path) -> None:
         """Without a lock it can only be read. `memo` has the digests of unchanged shards."""
@@ -94,7 +94,7 @@ class Partition:
             return list(self._opened.values())
 
     def problems(self) -> list[DamageError]:
-        """Every byte is read."""
+        """Each damaged or missing file, found by reading every byte."""
         with self._lock:
             return list(self._problems(FileDigests(None)))
 
@@ -103,24 +103,21 @@ class Partition:
         with self._lock:
             shards = self.shards()
             marks = ((shard.path.name, unwanted(shard)) for shard in shards)
-            kept = {name: np.flatnonzero(~own) for name, own in marks if own.any()}
+            kept = {name: np.flatnonzero(~mark) for name, mark in marks if mark.any()}
             self._rewrite(_runs(shards, kept), kept)
 
-    def is_scattered(self, since: int = 0) -> bool:
-        """Whether it is worth compacting, from this place on."""
-        if sum(place_of(name) >= since for name in self._names()) <= WORTH_MERGING:
-            return False
-        return sum(len(run) - 1 for run in self._mergeable(since)) >= WORTH_MERGING
+    def has_many_shards(self, since: int = 0) -> bool:
+        """Whether there are enough from this place on for `compact` to help. None is opened."""
+        return sum(place_of(name) >= since for name in self._names()) > WORTH_MERGING
 
     def compact(self, since: int = 0) -> None:
-        """Merge the small shards from this place on. Nobody else may be reading them."""
+        """Merge the small shards from this place on, if worthwhile. Nobody may be reading them."""
         with self._lock:
-            self._rewrite(self._mergeable(since), {})
-
-    def _mergeable(self, since: int) -> list[list[Shard]]:
-        shards = self.shards()
-        names = {shard.path.name for shard in shards if place_of(shard.path.name) >= since}
-        return [run for run in _runs(shards, names) if len(run) > 1]
+            shards = self.shards()
+            names = {shard.path.name for shard in shards if place_of(shard.path.name) >= since}
+            runs = [run for run in _runs(shards, names) if len(run) > 1]
+            if sum(len(run) - 1 for run in runs) >= WORTH_MERGING:
+                self._rewrite(runs, {})
 
     def _rewrite(self, runs: list[list[Shard]], kept: Mapping[str, Positions]) -> None:
         """Each run becomes one shard, without the rows that `kept` leaves out of those it names.
@@ -159,11 +156,12 @@ class Partition:
         return read_sealed(self._manifest, FORMAT_VERSION)["batches"]
 
     def _names(self) -> list[str]:
-        """Not as paths, which take long to make and to sort."""
+        """The names of the shards, oldest first. Paths would take long to make and to sort."""
         found = os.listdir(self.folder) if self.folder.is_dir() else []  # noqa: PTH208
         return sorted(filter(NAME.fullmatch, found))
 
     def _write_manifest(self, without: Collection[str] = ()) -> None:
+        # Another process may have raised the version since this one last held the lock.
         with suppress(DamageError):
             on_disk = read_sealed(self._manifest, FORMAT_VERSION)["format_version"]
             self._version = max(self._version, on_disk)
@@ -172,7 +170,7 @@ class Partition:
 
 
 def _runs(shards: Sequence[Shard], names: Collection[str]) -> list[list[Shard]]:
-    """Of the named shards, those that can become one. As neighbours, they keep their order."""
+    """The named shards, in runs that can be merged. Only neighbours are, to keep their order."""
     runs: list[list[Shard]] = []
     size, last = 0, None
     for shard in shards:

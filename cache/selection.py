@@ -1,6 +1,6 @@
 """An index of where some rows × labels lie among a partition's shards."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -13,6 +13,8 @@ from logitbank.cache.software import Software, software
 from logitbank.cache.values import Positions, Values, row_blocks
 
 Labels = tuple[str, ...]
+# A shard, and the places of some rows: among those that were asked for, and in the shard.
+Entry = tuple[Shard, Positions, Positions]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,10 @@ class Misses:
 
 
 class Selection:
-    """Takes memory for each row, but none for each cell. A `shortlist` asks for only some cells."""
+    """Some rows × labels of a partition, or just those of their cells that a `shortlist` wants.
+
+    It takes memory for each row, but none for each cell.
+    """
 
     def __init__(
         self,
@@ -66,7 +71,7 @@ class Selection:
         return self._misses
 
     def cell_count(self) -> int:
-        """Of those that are wanted. Rows that repeat each other have one cell between them."""
+        """The number of cells that are wanted. A repeated row counts once."""
         width, wanted = len(self.labels), self.shortlist or Shortlist()
         counts = np.full(len(self._first), width)
         if wanted.candidates:
@@ -106,23 +111,23 @@ class Selection:
         positions = np.arange(*slice(start, stop).indices(len(self.keys)))
         if self.shortlist:
             return self.known(positions).shortlisted()[0]
-        values = self._values(positions, self.labels)
+        values = self._values(self._entries(positions), len(positions), self.labels)
         is_doubtful = any(self._lacking[n] for n in np.unique(self._lack[self._slot[positions]]))
         if is_doubtful and np.isnan(values).any():
             raise LookupError("the bank lacks some of these cells")
         return values
 
     def known(self, positions: Positions, labels: Labels | None = None) -> Known:
-        labels = labels or self.labels
+        labels, entries = labels or self.labels, self._entries(positions)
         floors = np.full((len(positions), len(labels)), -np.inf, np.float32)
-        for shard, rows, offsets in self._entries(positions):
+        for shard, rows, offsets in entries:
             if shard.is_sparse:
-                own = np.full(len(positions), -np.inf, np.float32)
-                np.maximum.at(own, rows, shard.sparse.floors[offsets])
+                of_rows = np.full(len(positions), -np.inf, np.float32)
+                np.maximum.at(of_rows, rows, shard.sparse.floors[offsets])
                 is_covered = self._columns(labels, shard.labels) >= 0
-                np.maximum(floors, own[:, None], where=is_covered, out=floors)
+                np.maximum(floors, of_rows[:, None], where=is_covered, out=floors)
         wanted = self.shortlist or Shortlist()
-        return Known.of(self._values(positions, labels), floors, wanted, positions)
+        return Known.of(self._values(entries, len(positions), labels), floors, wanted, positions)
 
     @cached_property
     def _misses(self) -> list[Misses]:
@@ -145,18 +150,17 @@ class Selection:
         return Misses(positions[counts > 0], labels, int(counts.sum()), is_ragged=True)
 
     def _note_sparse(self, shard: Shard, slots: Positions, offsets: Positions) -> None:
-        """Rows that were searched for just this need not be looked at cell by cell."""
+        """Mark the rows of a sparse shard, and settle those whose `top` best cells it has."""
         self._in_sparse[slots], wanted = True, self.shortlist
         if wanted and wanted.top and not wanted.candidates and shard.labels == self.labels:
             cells = shard.sparse[offsets]
             certain = cells.rows[cells.values <= cells.floors[cells.rows]]
             self._settled[slots[np.bincount(certain, minlength=len(slots)) >= wanted.top]] = True
 
-    def _values(self, positions: Positions, labels: Labels) -> Values:
-        """NaN where the bank has none."""
-        entries = list(self._entries(positions))
+    def _values(self, entries: list[Entry], height: int, labels: Labels) -> Values:
+        """The entries' values, as `height` rows × labels. A cell that the bank lacks is NaN."""
         cell_shape = entries[0][0].shape[2:] if entries else ()
-        values = np.full((len(positions), len(labels), *cell_shape), np.nan, np.float32)
+        values = np.full((height, len(labels), *cell_shape), np.nan, np.float32)
         # Newest first, so that the first value written is the one left standing.
         for shard, rows, offsets in reversed(entries):
             columns = self._columns(shard.labels, labels)
@@ -171,8 +175,8 @@ class Selection:
                 values[np.ix_(rows, columns[source])] = shard.rows(offsets)[:, source]
         return values
 
-    def _entries(self, positions: Positions) -> Iterator[tuple[Shard, Positions, Positions]]:
-        """Each shard that has some of the rows, with their places in `positions` and in it."""
+    def _entries(self, positions: Positions) -> list[Entry]:
+        """An entry for each shard that has some of these rows, oldest first."""
         slots = self._slot[positions].astype(np.int32)
         first = np.searchsorted(self._entry_slot, slots, "left")
         counts = np.searchsorted(self._entry_slot, slots, "right") - first
@@ -180,8 +184,8 @@ class Selection:
         numbers, offsets = self._entry_shard[entries], self._entry_offset[entries].astype(np.intp)
         order = np.lexsort([offsets, numbers])
         distinct, starts = np.unique(numbers[order], return_index=True)
-        for number, own in zip(distinct, np.split(order, starts[1:]), strict=False):
-            yield self._shards[number], rows[own], offsets[own]
+        by_shard = zip(distinct, np.split(order, starts[1:]), strict=False)
+        return [(self._shards[n], rows[found], offsets[found]) for n, found in by_shard]
 
 
 def _columns(labels: Labels, among: Labels) -> Positions:

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from logitbank.cache.partition import Partition
 from logitbank.cache.selection import Cells, Selection
 from logitbank.cache.shortlist import Shortlist, SparseCells
 from logitbank.cache.software import Software
-from logitbank.cache.values import Mask, Positions, Values, inverse
+from logitbank.cache.values import Mask, Positions, Values, inverse, row_blocks
 
 if TYPE_CHECKING:
     # Imported late: it takes longer than all else in a run that finds its store up to date.
@@ -102,26 +102,29 @@ class Store(Artifact):
         if not self.shortlist:
             partition.adopt(keys, self.labels, self.whole_chunks(), origin, self.software)
             return
-        cells, width = self.sparse()[places], len(self.labels)
+        cells = cache(lambda: self.sparse()[places])
 
         def candidates(rows: Positions) -> Mask:
-            own = cells[rows]
-            return np.isfinite(own.spread(width, np.inf)) | np.isfinite(own.floors)[:, None]
+            some = cells()[rows]
+            is_scored = np.isfinite(some.spread(len(self.labels), np.inf))
+            return is_scored | np.isfinite(some.floors)[:, None]
+
+        def chunks() -> Iterator[tuple[list[str], SparseCells]]:
+            yield keys, cells()
 
         has_candidates = "candidates" in self.shortlist
         wanted = Shortlist(self.shortlist.get("top"), candidates if has_candidates else None)
-        partition.adopt(keys, self.labels, [(keys, cells)], origin, self.software, wanted)
+        partition.adopt(keys, self.labels, chunks(), origin, self.software, wanted)
 
     def cell_count(self) -> int:
         return self.sparse().size if self.shortlist else len(self.keys) * len(self.labels)
 
     def sparse(self) -> SparseCells:
-        """Of a store with a shortlist, the V that it has."""
-        self.verify()
-        floors, parts, start = self._whole("floor"), [], 0
-        for _, values in self.whole_chunks():
-            own = floors[start : (start := start + len(values))]
-            parts.append(SparseCells.of(values, np.isfinite(values), own))
+        """The scored cells of a store that has a shortlist."""
+        floors, height, parts = self._whole("floor"), self._array(self.quantity).chunks[0], []
+        for number, start in enumerate(range(0, len(floors), height)):
+            values = self._chunk(self.quantity, number)
+            parts.append(SparseCells.of(values, np.isfinite(values), floors[start:][:height]))
         return SparseCells.joined(parts)
 
     def read(
@@ -213,7 +216,7 @@ def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
     quantity = about["quantity"]
     Store.require_room(path)
     rows, columns = len(cells.keys), len(cells.labels)
-    height = min(rows, max(1, CHUNK_CELLS // columns))
+    blocks = row_blocks(rows, columns, CHUNK_CELLS)
     with publishing(path) as draft:
         group = zarr.create_group(draft)
 
@@ -234,14 +237,13 @@ def write_store(path: Path, cells: Cells, about: Mapping[str, Any]) -> None:
                 array[start : start + length] = np.array(texts[start : start + length], object)
 
         # NaN, so that a lost chunk cannot pass for scores.
-        layout = {"chunks": (height, columns), "dtype": "float32", "fill_value": np.nan}
+        layout = {"chunks": (blocks[0].stop, columns), "dtype": "float32", "fill_value": np.nan}
         arrays = {
             name: create(name, ["row", "label"], shape=(rows, columns), **layout)
             for name in sorted({quantity, "logits"})
         }
         floors = np.empty(rows, np.float32)
-        for start in range(0, rows, height):
-            block = slice(start, min(start + height, rows))
+        for block in blocks:
             if isinstance(cells, Selection) and cells.shortlist:
                 values, floors[block] = cells.known(np.r_[block]).shortlisted()
             else:

@@ -24,6 +24,7 @@ def inverse(loss: Values) -> Values:
     return np.reciprocal(np.maximum(loss, np.float32(LOSS_FLOOR)))
 
 
-def row_blocks(rows: int, width: int) -> list[slice]:
-    height = max(1, BLOCK_CELLS // max(1, width))
+def row_blocks(rows: int, width: int, cells: int | None = None) -> list[slice]:
+    """Runs of rows with up to `cells` cells in each, or BLOCK_CELLS by default."""
+    height = max(1, (cells or BLOCK_CELLS) // max(1, width))
     return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]

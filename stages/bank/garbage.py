@@ -60,7 +60,7 @@ class Garbage:
     def free(self) -> None:
         for partition in self._partitions:
             partition.discard(self._unwanted)
-            if partition.is_scattered():
+            if partition.has_many_shards():
                 partition.compact()
         for path in [*self.runs, *self.leftovers]:
             remove(path)
@@ -96,7 +96,7 @@ def projects_on(bank: Bank) -> list[Path]:
 
 
 def _usage(root: Path, bank: Bank) -> Usage:
-    """Going by its params.yaml and its tasks. None of its code is run."""
+    """What a project needs of the bank, by its params.yaml and tasks. Its code is not run."""
     try:
         usage = Usage(bank)
         if (root / PARAMS).exists():
@@ -121,7 +121,7 @@ def _usage(root: Path, bank: Bank) -> Usage:
 
 
 def rows_of_others(bank: Bank) -> Iterator[Row]:
-    """Those in the tasks of the bank's other projects, as far as they can be read."""
+    """The rows of the bank's other projects, as far as their tasks can be read."""
     for root in set(bank.register.projects()) - {project_home().resolve()}:
         with suppress(LogitbankError, OSError):
             project = read_project(root, bank)
