@@ -62,14 +62,14 @@ def epochs(work: Workload) -> Iterator[Figure]:
 
     def taught(rows: Sequence[Row], vlm: Targets) -> Run:
         targets = [*(Targets(s.answers, logits_of(s, rows, features)) for s in past), vlm]
-        teachers = [(np.full(len(rows), WEIGHT, np.float32), own) for own in targets]
+        teachers = [(np.full(len(rows), WEIGHT, np.float32), target) for target in targets]
         return replace(plain, rows=rows, alpha=ALPHA, teachers=teachers)
 
     # The values of cached scores do not change their cost.
     cached = taught(rows, Targets(answers, np.ones((len(rows), len(answers)), np.float32)))
     with repeatable():
         runs = [_epoch(run, new(answers)) for run in (plain, cached)]
-        alone, with_teachers = (own[1:] for own in interleaved(1 + 3 * work.rounds, *runs))
+        alone, with_teachers = (times[1:] for times in interleaved(1 + 3 * work.rounds, *runs))
     title = "An epoch with 3 past students and the VLM, against an `ft` epoch"
     note = f"{median(with_teachers):.3g} s against {median(alone):.3g}, for {len(rows):,} rows"
     yield Figure(title, ratios(with_teachers, alone), "×", note)
@@ -108,8 +108,8 @@ def _plain_run(work: Workload, rows: Sequence[Row]) -> Run:
         rows=rows,
         features=[file],
         encoder=Features(file).description,
-        student=StudentSettings(),
-        training=TrainSettings(),
+        student=StudentSettings(kind="light"),
+        training=TrainSettings(rate=1e-3, epochs=10, curves=False),
         distill=DistillSettings(),
     )
 
