@@ -1,3 +1,4 @@
+format_version: 2 # of this file; keep it as it is
 demo: true # true draws synthetic tasks, and marks results
 tasks: # in order; after you change the list, run `logitbank write-dvc`
   - name: "synthetic-kidney"
@@ -28,11 +29,6 @@ teacher: # a change here scores the rows again
 transfer: # for lmt-transfer and lmt-self, which do not use `teacher`
   teachers: # they share the weight by their accuracies
     - model: "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e" # a hub name, a folder, a store, or a file in teachers/
-      prompt: "Question: {question} Short answer:"
-      top: null # scores only each row's K best answers
-      candidates: "all" # all or question; question scores only the answers that go with a row's question
-      precision: "float32" # float32, bfloat16 or int8; only float32 is exact
-      image_tokens: null # the most for an image, with Qwen-VL
       fitted: # true fits heads on its states, as an image encoder always needs
         grid: 4 # patches along each side
         size: 128 # of an encoder's images

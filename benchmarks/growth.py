@@ -19,7 +19,7 @@ from logitbank.cache.keys import file_digest, key_array
 from logitbank.cache.shard import Shard
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import write_rows
-from logitbank.pipeline.defaults import ENCODER
+from logitbank.pipeline.defaults import RESNET
 
 FREE_TEACHER = """
 import zlib
@@ -34,7 +34,7 @@ def load():
     return teacher
 """
 ROWS_A_SHARD = 4
-SETTINGS = [f"features.encoder={ENCODER}", "features.grid=5", "features.size=32", "train.epochs=1"]
+SETTINGS = [f"features.encoder={RESNET}", "features.grid=5", "features.size=32", "train.epochs=1"]
 
 
 def measured(*command: object) -> tuple[float, float]:
@@ -69,7 +69,7 @@ def start_project(rows: int, answers: int, rows_a_frame: int) -> None:
     draw_task(Path("b"), rows, answers, rows_a_frame)
     Path("teachers").mkdir()
     Path("teachers/free.py").write_text(FREE_TEACHER)
-    given = [f"--set={setting}" for setting in (*SETTINGS, "student.width=32", "transfer=null")]
+    given = [f"--set={setting}" for setting in (*SETTINGS, "student.width=32")]
     measured(
         "logitbank", "init", ".", "--task=a", "--task=b", "--teacher=free", "--method=lmt++", *given
     )

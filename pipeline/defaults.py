@@ -1,4 +1,7 @@
-"""The choices and defaults that the command line shows. It is light, so `--help` stays quick."""
+"""The choices and values that settings share with the command line.
+
+They are apart from `settings.py`, so that `--help` need not import pydantic.
+"""
 
 from typing import Literal
 
@@ -48,15 +51,14 @@ PROMPT = "Question: {question} Short answer:"
 # In its place, for a teacher that matches an image with a text, as CLIP does.
 CONTRASTIVE_PROMPT = "{question} {answer}"
 # Pinned, because students outlive their data and must keep the encoder that they were trained on.
-ENCODER = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
-GRID = 5
+DINOV2 = "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
+RESNET = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
+SIGLIP = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
+ENCODER = DINOV2
+GRID = 8
 # Convolutional encoders halve an image five times.
 SMALLEST_SIZE = 32
 FEWEST_IMAGE_TOKENS = 4
-DINOV2 = "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
-SIGLIP = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
-GROUNDING_ENCODER = DINOV2
-GROUNDING_GRID = 8
 # In place of a model's name: the features or scores that came with each task.
 IMPORTED = "imported"
 # The answers of the LMT++ paper, spelled and ordered as in its tables' `labels` and `t5_loss`.

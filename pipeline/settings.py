@@ -1,4 +1,7 @@
-"""Settings of the encoders, the student and its training, checked when they are made."""
+"""The settings of encoders, students, training and teachers, and their defaults.
+
+`init` writes these defaults, and params.yaml and the Python API take them for what is left out.
+"""
 
 import difflib
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -20,9 +23,13 @@ ImageTokens = Annotated[
 StudentKind = Literal["pooling", "pooling-standardised", "light", "visualbert", "visualbert-resmlp"]
 STUDENT_KINDS: tuple[str, ...] = get_args(StudentKind)
 POOLING_KINDS = ("pooling", "pooling-standardised")
+# Tasks with more answers than this are free text, where most answers go with an image or two.
+# It is low enough for one small task of free text, as `Trainer` chooses by the first task alone.
+FREE_TEXT_ANSWERS = 100
 
 
 def unknown(kind: str, name: str, known: list[str]) -> str:
+    """The message for a name that is not known, with the nearest one that is."""
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
     hint = hint if known else "There are none."
@@ -30,7 +37,7 @@ def unknown(kind: str, name: str, known: list[str]) -> str:
 
 
 class Settings(BaseModel):
-    """A field's `description` becomes its comment in params.yaml."""
+    """A checked, unchanging record. A field's `description` is its comment in params.yaml."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -49,7 +56,7 @@ Checked = TypeVar("Checked", bound=Settings)
 def checked(
     kind: type[Checked], document: Any, *section: str, source: str = "params.yaml"
 ) -> Checked:
-    """`section` says where in params.yaml the document stands."""
+    """The document as settings, or an error that names each mistake under its `section`."""
     try:
         return kind.model_validate(document)
     except ValidationError as error:
@@ -103,11 +110,31 @@ class TransformerSettings(Settings):
 
 
 class StudentSettings(TransformerSettings):
-    width: Count = 96
+    width: Count = 128
     heads: Count = 4
-    layers: Count = 2
-    dropout: Dropout = 0.1
-    kind: StudentKind = "light"
+    layers: Count = 1
+    dropout: Dropout = 0.3
+    kind: StudentKind = "pooling"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sized_for_kind(cls, given: Any) -> Any:
+        """The defaults above are the pooling student's. The other kinds have these."""
+        kind = given.get("kind") if isinstance(given, dict) else None
+        if kind == "pooling-standardised":
+            return {"width": 256, "dropout": 0.2, **given}
+        if kind in ("light", "visualbert", "visualbert-resmlp"):
+            return {"width": 96, "layers": 2, "dropout": 0.1, **given}
+        return given
+
+
+POOLING = StudentSettings()
+FREE_TEXT = StudentSettings(kind="pooling-standardised")
+
+
+def student_kind_for(answers: int) -> str:
+    """The kind that `init` and `Trainer` choose for tasks with this many training answers."""
+    return FREE_TEXT.kind if answers > FREE_TEXT_ANSWERS else POOLING.kind
 
 
 class FitSettings(Settings):
@@ -119,10 +146,17 @@ class FitSettings(Settings):
 
 
 class TrainSettings(FitSettings):
+    rate: Positive = 2e-3
+    epochs: Count = 24
     schedule: Literal["cosine", "constant"] = "cosine"
     weight_decay: float = Field(default=0.0, ge=0, description="as in AdamW")
-    curves: bool = Field(default=False, description="true scores validation rows after each epoch")
+    curves: bool = Field(default=True, description="true scores validation rows after each epoch")
     keep: Literal["last", "best"] = Field(default="last", description="epoch, by validation rows")
+
+    @staticmethod
+    def defaults_for(student_kind: str) -> dict[str, Any]:
+        """The defaults that differ from those above with this kind of student."""
+        return {"weight_decay": 0.3} if student_kind == FREE_TEXT.kind else {}
 
     @property
     def validates(self) -> bool:
@@ -130,37 +164,29 @@ class TrainSettings(FitSettings):
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """For a key. What release 0.1.0 lacked is named only where it is set, so its keys hold."""
+        """What goes into a run's key. Later settings count only where set, so old keys hold."""
         later = self.model_dump(include={"weight_decay", "keep"}, exclude_defaults=True)
         return self.model_dump(include={*FitSettings.model_fields, "schedule"}) | later
 
 
-# What a new project has. A setting that params.yaml leaves out has its class's default instead,
-# so that an existing project keeps its student.
-POOLING = StudentSettings(kind="pooling", width=128, heads=4, layers=1, dropout=0.3)
-POOLING_TRAINING = TrainSettings(rate=2e-3, epochs=24)
+POOLING_TRAINING = TrainSettings(curves=False)
 NEW_PROJECT: dict[str, dict[str, Any]] = {
-    "features": {"encoder": defaults.DINOV2, "grid": 8},
-    "student": POOLING.model_dump(),
-    "train": POOLING_TRAINING.model_dump() | {"curves": True},
+    "features": {},
+    "student": {"kind": "pooling"},
+    "train": {},
 }
-# And a new one whose tasks have more answers than this, most of which go with an image or two.
-# It is low enough for one small task of free text, as `Trainer` chooses by the first task alone.
-FREE_TEXT_ANSWERS = 100
-FREE_TEXT = StudentSettings(kind="pooling-standardised", width=256, heads=4, layers=1, dropout=0.2)
 NEW_FREE_TEXT_PROJECT = NEW_PROJECT | {
     "student": FREE_TEXT.model_dump(),
-    "train": NEW_PROJECT["train"] | {"weight_decay": 0.3},
+    "train": TrainSettings.defaults_for(FREE_TEXT.kind),
 }
 
 
 def new_project_settings(answers: int) -> dict[str, dict[str, Any]]:
-    """The sections that `init` and `Trainer` start from, for this many training answers."""
     return NEW_FREE_TEXT_PROJECT if answers > FREE_TEXT_ANSWERS else NEW_PROJECT
 
 
 class FittedSettings(Settings):
-    """Of the heads that make a teacher of a frozen model's states."""
+    """The settings of the fitted heads that make a teacher of a frozen model's states."""
 
     grid: Count = Field(default=8, description="patches along each side")
     size: int | None = Field(
@@ -182,7 +208,7 @@ class ShortlistSettings(Settings):
 
     @property
     def shortlist(self) -> dict[str, Any]:
-        """As a store records it."""
+        """The settings that shorten the list, as a store records them."""
         return self.model_dump(include={"top", "candidates"}, exclude_defaults=True)
 
 

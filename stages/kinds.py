@@ -8,7 +8,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.settings import checked
 from logitbank.stages.continual import graph
-from logitbank.stages.continual.params import ContinualParams
+from logitbank.stages.continual.frozen_settings import read_params
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.retire.rollback import require_retirements_stand
 from logitbank.stages.project.layout import PARAMS
@@ -27,7 +27,7 @@ def read_project(
         )
     document = load_yaml(root / PARAMS)
     if not (isinstance(document, dict) and "kind" in document):
-        params = checked(ContinualParams, document)
+        params = read_params(document, root)
         require_retirements_stand(params, root)
         return ContinualProject(params, graph.stages, root, bank, workers)
     from logitbank.stages.lvlm.graph import stages

@@ -51,6 +51,7 @@ from logitbank.stages.kinds import open_project
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 FILE = REPOSITORY / "tests" / "golden.json"
+SIZES = {"width": 8, "layers": 2, "dropout": 0.1}
 PROJECT = ["preparation", "encoding", "scoring", "inference", "training", "weights"]
 # What each computation's values are made from, apart from itself.
 INPUTS = {
@@ -142,7 +143,7 @@ def frozen_models():
     rows, answers = read_task("a").split("train")[:2], ["yes", "left-top"]
     patches = torch.linspace(-1, 1, 64).sin().view(1, 4, 16)
     students = [
-        fix_weights(factory.new_student(StudentSettings(kind=kind, width=8), (4, 16), answers))
+        fix_weights(factory.new_student(StudentSettings(kind=kind, **SIZES), (4, 16), answers))
         for kind in ("light", "visualbert", "visualbert-resmlp")
     ]
     asked = []
@@ -188,10 +189,10 @@ def with_other_encoders(values):
     patches, texts = torch.linspace(-1, 1, 128).sin().view(2, 4, 16), ["Where is it?", "Why?"]
     known = {question_key(text): np.cos(np.arange(6) * len(text)) for text in texts}
     batch = Batch(None, patches, with_features(texts, known, patches.device), torch.arange(2))
-    pooling = StudentSettings(kind="pooling", width=8)
+    ours = [StudentSettings(kind=kind, **SIZES) for kind in ("light", "pooling")]
     light, pooled, example = (
         fix_weights(factory.new_student(settings, (4, 16), ["yes", "no"], 6)).eval()
-        for settings in (StudentSettings(width=8), pooling, tiny_encoders.example_student(width=8))
+        for settings in (*ours, tiny_encoders.example_student(width=8))
     )
     pooled.order.swapped[bucket_of("is")] = pooled.order.swapped[bucket_of("it")] = True
     ordered = sample(pooled(patches, batch.questions).detach())

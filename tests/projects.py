@@ -76,10 +76,6 @@ def start_project(folder, tasks, model_folder):
     methods = "--method", "lmt++", "--method", "ft"
     assert run("init", folder, *listed, *methods, "--teacher", model_folder("idefics3")) == 0
     shrink(folder, model_folder("resnet"))
-    # As a project of the first release is, which also spares the tests a stage of each step.
-    set_params(folder, transfer=None)
-    with contextlib.chdir(folder):
-        assert run("write-dvc") == 0
     return folder
 
 

@@ -22,7 +22,8 @@ from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.training import loop
 from logitbank.pipeline.training.inputs import Validation
 
-STUDENT = StudentSettings(width=16, heads=2, layers=1, dropout=0)
+STUDENT = StudentSettings(kind="light", width=16, heads=2, layers=1, dropout=0)
+TRAINING = {"rate": 1e-3, "epochs": 10, "curves": False}
 
 
 def made_up_task(number, count=40, seed=0):
@@ -44,7 +45,7 @@ def run_on(task, bank, method="ft", parent=None, seed=0, student=STUDENT, val=()
     """At the rate given, whatever factor the method would apply to it."""
     rows, file = task
     counts = Counter(row.answer for row in rows)
-    settings, validation = TrainSettings(**training), [Validation(*own) for own in val]
+    settings, validation = TrainSettings(**TRAINING | training), [Validation(*own) for own in val]
     builder = RunBuilder(
         rows, file, counts, student, settings, has_own_rate=True, validation=validation
     )

@@ -10,12 +10,14 @@ keep it small, it lacks the figures, the fitted heads and the vision tower's out
 """
 
 import json
+import re
 import shutil
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 import zarr
 from helpers import (
     REPOSITORY,
@@ -26,23 +28,103 @@ from helpers import (
     read_csv,
     training_keys,
 )
-from projects import cells_scored, run, run_dvc, set_params, shell, students_trained
+from projects import cells_scored, run, run_dvc, set_params, shell, step_of, students_trained
 
 from logitbank.cache.files import remove
-from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.defaults import RESNET
+from logitbank.pipeline.settings import StudentSettings, checked
 from logitbank.pipeline.versions import VERSIONS
+from logitbank.stages.continual.params import ContinualParams
+from logitbank.stages.continual.retire.stopped_methods import _settings_of
 from logitbank.stages.kinds import open_project
 from logitbank.stages.project.params import load_yaml, save_yaml
 
+OLD_PARAMS = """\
+# My study.
+tasks:
+  - {name: a, path: a}
+methods: [lmt++]  # for now
+seeds: [0]
+teacher:
+  model: my/vlm
+
+# The small one.
+features: {}
+student:
+  heads: 3  # it divides 96, and not 128
+
+# Quick.
+train:
+  epochs: 3
+distill: {}
+options: {}
+"""
+
 
 @pytest.fixture
-def released(request, tmp_path, monkeypatch):
+def unpacked(request, tmp_path, monkeypatch):
     archive = REPOSITORY / "tests/fixtures" / getattr(request, "param", "v1") / "project.tar.xz"
     shutil.unpack_archive(archive, tmp_path / "released", filter="data")
     monkeypatch.chdir(tmp_path / "released")
     shell("git init --quiet")
-    assert run("write-dvc") == 0
     return tmp_path / "released"
+
+
+@pytest.fixture
+def released(unpacked):
+    assert run("write-dvc") == 0
+    return unpacked
+
+
+def test_an_old_params_yaml_keeps_its_values_and_comments(capsys):
+    file = Path("params.yaml")
+    file.write_text(OLD_PARAMS)
+    before = open_project().params
+    assert run("survey") == 1 and file.read_text() == OLD_PARAMS
+    refusal = capsys.readouterr().err
+    assert "features.encoder, features.grid, teacher.tested" in refusal and "write-dvc" in refusal
+
+    assert run("write-dvc") == 0 and "student.kind" in capsys.readouterr().out
+    document, text = load_yaml(file), file.read_text()
+    assert document["features"] == {"encoder": RESNET, "grid": 5}
+    assert document["teacher"] == {"model": "my/vlm", "tested": False}
+    sizes = {"width": 96, "heads": 3, "layers": 2, "dropout": 0.1}
+    assert document["student"] == {"kind": "light", **sizes}
+    assert document["train"] == {"rate": 0.001, "epochs": 3, "weight_decay": 0, "curves": False}
+    assert text.startswith("# My study.\nformat_version: 2") and "\n# Quick.\ntrain:\n" in text
+    assert re.findall("#.*", OLD_PARAMS) == re.findall("#(?! of this file).*", text)
+    assert open_project().params.model_dump() == before.model_dump()
+    assert run("write-dvc") == 0 and file.read_text() == text
+
+
+def test_a_student_of_the_users_own_gains_no_settings():
+    document = yaml.safe_load(OLD_PARAMS) | {"student": {"kind": "mine"}}
+    assert checked(ContinualParams, document).student.model_dump() == {"kind": "mine"}
+
+
+def test_a_params_yaml_of_a_later_release_is_refused(capsys):
+    Path("params.yaml").write_text(f"format_version: 3\nnovelty: 1\n{OLD_PARAMS}")
+    assert run("write-dvc") == 1 and "params.yaml has format version 3" in capsys.readouterr().err
+
+
+def test_a_left_out_setting_is_migrated_to_its_frozen_value(unpacked):
+    document, frozen = load_yaml(Path("params.yaml")), Path("frozen.json").read_bytes()
+    del document["student"]["width"], document["train"]["epochs"]
+    save_yaml(Path("params.yaml"), document)
+    assert run("write-dvc") == 0
+    document = load_yaml(Path("params.yaml"))
+    assert (document["student"]["width"], document["train"]["epochs"]) == (4, 2)
+    assert Path("frozen.json").read_bytes() == frozen
+
+
+@pytest.mark.parametrize(
+    ("unpacked", "recorded"),
+    [("v1", "e3e34253e1170408c7eadafae2374832"), ("v2", "5e80de1b8965f3566661119e794766c5")],
+    indirect=["unpacked"],
+)
+def test_a_stopped_methods_scores_still_match_their_settings(released, recorded):
+    """The digests are those that 6b8acb7 puts into stopped.json."""
+    assert _settings_of(step_of(3)) == recorded
 
 
 def test_a_released_project_goes_on_and_scores_nothing_again(released, capsys, monkeypatch):
@@ -68,7 +150,7 @@ def test_a_released_project_goes_on_and_scores_nothing_again(released, capsys, m
     assert run("retire", "a", "--yes") == 0 and holding(traces, ".") == []
 
 
-@pytest.mark.parametrize("released", ["v2"], indirect=True)
+@pytest.mark.parametrize("unpacked", ["v2"], indirect=True)
 def test_a_project_with_transfer_and_a_shortlist_goes_on_and_scores_nothing_again(
     released, capsys, monkeypatch, model_folder
 ):

@@ -202,13 +202,15 @@ def add_task(task: Annotated[Path, Argument(help="A folder with a qa.csv.")]) ->
 
 
 def write_dvc() -> None:
-    """Bring dvc.yaml and .gitignore up to date with params.yaml and this release."""
+    """Bring dvc.yaml, .gitignore and an older params.yaml up to date."""
     from logitbank.stages.kinds import open_project
     from logitbank.stages.project.common_stages import keep_data_out_of_git
     from logitbank.stages.project.dvc import undo_links
     from logitbank.stages.project.dvc_yaml import write_graph
 
     project = open_project()
+    if kept := project.migrate():
+        print(f"These defaults have changed, so params.yaml now has the old: {', '.join(kept)}.")
     keep_data_out_of_git(project)
     write_graph(project)
     undo_links()

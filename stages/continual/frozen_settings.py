@@ -8,7 +8,8 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned, write_versioned
 from logitbank.cache.software import software
-from logitbank.pipeline.settings import STUDENT_KINDS, Settings
+from logitbank.pipeline.settings import STUDENT_KINDS, Settings, checked
+from logitbank.stages.continual.migration import with_old_defaults
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.project.layout import FROZEN
 
@@ -17,20 +18,48 @@ STEPS = "tasks and train"
 Options = Mapping[str, Settings]  # by method
 
 
+def read_params(document: Any, root: Path) -> ContinualParams:
+    """The content of a project's params.yaml. What it leaves out keeps its frozen value, if any."""
+    params = checked(ContinualParams, document)
+    if not params.frozen_steps:
+        return params
+    frozen = read_frozen(root)
+    train = {
+        name: value
+        for task, recorded in zip(params.tasks, frozen[STEPS], strict=False)
+        for name, value in recorded.items()
+        if getattr(task, name, None) is None
+    }
+    sections = {"train": train, "distill": frozen["distill"]}
+    # The defaults of the user's own student are in its file, which is frozen too.
+    if {params.student.kind, frozen["student"]["kind"]} <= set(STUDENT_KINDS):
+        sections["student"] = frozen["student"]
+    updated = {}
+    for name, recorded in sections.items():
+        kind = type(getattr(params, name))
+        updated[name] = checked(kind, {**still_known(recorded, kind), **document[name]}, name)
+    return params.model_copy(update=updated)
+
+
 def read_frozen(root: Path) -> dict[str, Any]:
+    """The record. A setting that is newer than it was, in effect, at its first default."""
     if not (root / FROZEN).exists():
         raise LogitbankError(
             f"A task is retired, and {root / FROZEN} is missing. Nothing can make it again: "
             "restore it from Git or from a backup. Where the task was retired, `logitbank retire` "
             "for it puts a copy back."
         )
-    return read_versioned(root / FROZEN, FORMAT_VERSION)
+    record = read_versioned(root / FROZEN, FORMAT_VERSION)
+    return record | {
+        "student": with_old_defaults("student", record["student"]),
+        STEPS: [with_old_defaults("train", step) for step in record[STEPS]],
+    }
 
 
 def write_frozen(
     params: ContinualParams, options: Options, last: int, outputs: object, overlap: object
 ) -> None:
-    """With dvc.lock's entries for steps 1 to `last`, and the overlap that no row will show."""
+    """Record the settings of steps 1 to `last`, their entries in dvc.lock and their overlap."""
     record = {
         **params.model_dump(include={"methods", "seeds", "student", "distill"}),
         **{f"options.{name}": options[name].model_dump() for name in params.methods},
@@ -45,24 +74,6 @@ def write_frozen(
 
 def still_known(recorded: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
     return {name: value for name, value in recorded.items() if name in kind.model_fields}
-
-
-def with_frozen_values(params: ContinualParams, frozen: dict[str, Any]) -> ContinualParams:
-    """What params.yaml leaves out keeps its frozen value, whatever a later release's default."""
-    train = {
-        name: value
-        for task, recorded in zip(params.tasks, frozen[STEPS], strict=False)
-        for name, value in recorded.items()
-        if getattr(task, name, None) is None
-    }
-    sections = {}
-    # The defaults of the user's own student are in its file, which is frozen too.
-    is_ours = {params.student.kind, frozen["student"].get("kind", "light")} <= set(STUDENT_KINDS)
-    for name in ("student", "train", "distill") if is_ours else ("train", "distill"):
-        settings = getattr(params, name)
-        recorded = still_known(train if name == "train" else frozen[name], type(settings))
-        sections[name] = settings.model_validate(recorded | settings.model_dump(exclude_unset=True))
-    return params.model_copy(update=sections)
 
 
 def require_frozen_settings(
@@ -85,7 +96,7 @@ def _changes(params: ContinualParams, options: Options, then: dict[str, Any]) ->
     names = [step["name"] for step in then[STEPS]]
     if names != [task.name for task in params.tasks[: len(names)]]:
         yield f"Changing the first tasks from {', '.join(names)}"
-    if params.student.kind != (kind := then["student"].get("kind", "light")):
+    if params.student.kind != (kind := then["student"]["kind"]):
         yield f'Changing `student.kind` from "{kind}" to "{params.student.kind}"'
     elif isinstance(params.student, Settings):
         yield from _changed("student", params.student, then["student"])
@@ -99,7 +110,7 @@ def _changes(params: ContinualParams, options: Options, then: dict[str, Any]) ->
 
 
 def _changed(section: str, now: Settings, recorded: dict[str, Any]) -> Iterator[str]:
-    """A setting that a later release added was, in effect, at its default."""
+    """Each setting of a section that differs from the record, in words."""
     then = now.model_validate(still_known(recorded, type(now))).model_dump()
     for name, value in now.model_dump().items():
         if value != then[name]:

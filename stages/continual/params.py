@@ -1,10 +1,11 @@
 """params.yaml of a continual-learning project."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.settings import (
     STUDENT_KINDS,
@@ -18,6 +19,7 @@ from logitbank.pipeline.settings import (
     TrainSettings,
     TransferSettings,
 )
+from logitbank.stages.continual.migration import FORMAT_VERSION, VERSION_COMMENT, migrated
 from logitbank.stages.project.params import ProjectParams, Seed, TaskEntry, require_distinct
 
 
@@ -31,9 +33,12 @@ class TaskParams(TaskEntry):
 
 
 class TeacherParams(TeacherChoice):
+    model: Text = Field(
+        default=defaults.SMOLVLM, description=TeacherChoice.model_fields["model"].description
+    )
     spellings: dict[str, Text] = Field(default={}, description="answer: the text to score for it")
     others: list[TeacherChoice] = Field(default=[], description="more teachers, which share χ")
-    tested: bool = Field(default=False, description="true scores test rows too, for the report")
+    tested: bool = Field(default=True, description="true scores test rows too, for the report")
 
     @field_validator("spellings")
     @classmethod
@@ -49,6 +54,7 @@ class OwnStudentParams(BaseModel):
 
 
 class ContinualParams(ProjectParams):
+    format_version: int = Field(default=FORMAT_VERSION, description=VERSION_COMMENT, exclude=True)
     tasks: Sequence[TaskParams] = Field(
         min_length=1, description="in order; after you change the list, run `logitbank write-dvc`"
     )
@@ -64,14 +70,26 @@ class ContinualParams(ProjectParams):
     distill: DistillSettings = Field(description="a change here trains again, from the same scores")
     options: dict[str, dict[str, Any]] = Field(description="a method not listed has its defaults")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_version(cls, given: Any) -> Any:
+        return migrated(given) if isinstance(given, Mapping) else given
+
     @field_validator("student", mode="before")
     @classmethod
     def _by_kind(cls, given: Any) -> Any:
-        """Left to pydantic, a mistake in the settings of our students would pass as the user's."""
+        """Choose the class by `kind`, or a mistake in our student's would pass as the user's."""
         if isinstance(given, OwnStudentParams):
             return given
-        is_own = isinstance(given, dict) and given.get("kind", "light") not in STUDENT_KINDS
+        is_own = isinstance(given, dict) and given.get("kind") not in (None, *STUDENT_KINDS)
         return (OwnStudentParams if is_own else StudentSettings).model_validate(given)
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _suited_to_student(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, dict) and (student := info.data.get("student")):
+            return {**TrainSettings.defaults_for(student.kind), **given}
+        return given
 
     @model_validator(mode="after")
     def _student_reads_text_features(self) -> Self:
@@ -86,11 +104,11 @@ class ContinualParams(ProjectParams):
 
     @property
     def frozen_steps(self) -> int:
-        """A retired task's step can never be trained again, and so neither can those before it."""
+        """How many steps can never be trained again: those up to the last retired task."""
         return max((n for n, task in enumerate(self.tasks, 1) if task.retired), default=0)
 
     def teachers_of(self, task: TaskParams) -> list[TeacherChoice]:
-        """The task's own take the place of the project's."""
+        """A task's frozen teachers: those that it names, or else the project's."""
         main = self.teacher.model_copy(update={"model": task.teacher or self.teacher.model})
         return [
             main,
@@ -105,5 +123,5 @@ class ContinualParams(ProjectParams):
         return task.transfer_teachers or self.transfer_settings.teachers
 
     def training_of(self, task: TaskParams) -> TrainSettings:
-        own = task.model_dump(include={"rate", "epochs"}, exclude_none=True)
-        return self.train.model_copy(update=own)
+        overrides = task.model_dump(include={"rate", "epochs"}, exclude_none=True)
+        return self.train.model_copy(update=overrides)

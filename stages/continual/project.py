@@ -8,15 +8,16 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.methods import METHODS, Method, controlled_methods, with_own_methods
+from logitbank.pipeline.methods import Method, controlled_methods, with_own_methods
 from logitbank.pipeline.scoring.features import Encoders
 from logitbank.pipeline.settings import StudentSettings, checked, unknown
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.encoders import TextEncoderSpec
-from logitbank.stages.continual.frozen_settings import read_frozen, still_known, with_frozen_values
+from logitbank.stages.continual import migration
+from logitbank.stages.continual.frozen_settings import read_frozen, still_known
 from logitbank.stages.continual.params import ContinualParams, TaskParams
-from logitbank.stages.project.layout import OWN_METHODS, RESULTS, WORK, own_teacher_file
+from logitbank.stages.project.layout import OWN_METHODS, PARAMS, RESULTS, WORK, own_teacher_file
 from logitbank.stages.project.project import Project
 
 
@@ -27,8 +28,6 @@ class ContinualProject(Project[ContinualParams]):
         super().__post_init__()
         self.work = self.root / WORK
         self.frozen = read_frozen(self.root) if self.params.frozen_steps else {}
-        if self.frozen:
-            self.params = with_frozen_values(self.params, self.frozen)
         self._find_text_encoder = cache(TextEncoderSpec.find)
         self._scanned: dict[str, Task] = {}
 
@@ -42,6 +41,17 @@ class ContinualProject(Project[ContinualParams]):
         curves = {"x": "epoch", "y": "value", "template": (RESULTS / "epochs.vega.json").as_posix()}
         files = {"accuracy.csv": plot, "epochs.csv": curves}
         return {"plots": [{(RESULTS / name).as_posix(): own} for name, own in files.items()]}
+
+    def unused_sections(self) -> set[str]:
+        distils = self.uses_vlm or any(method.past_steps(2) for method in self.methods)
+        uses = {"teacher": self.uses_vlm, "transfer": self.transfer_sources, "distill": distils}
+        return {section for section, is_used in uses.items() if not is_used}
+
+    def migrate(self) -> list[str]:
+        return migration.migrate(self.root / PARAMS, self.params)
+
+    def require_migrated(self) -> None:
+        migration.require_migrated(self.root / PARAMS)
 
     def require_known_names(self) -> None:
         # Before the methods, as the folder that was loaded last is the one left to import from.
@@ -57,12 +67,6 @@ class ContinualProject(Project[ContinualParams]):
                     f"{control} is a control of {method}, so it runs with that method's options "
                     f"and can have no others. Set `options.{method}`, and not `options.{control}`."
                 )
-        users = [m.name for m in self.methods if m.transfer_source and m.name not in METHODS]
-        if users and not self.params.transfer:
-            raise LogitbankError(
-                f"The method {users[0]} learns from transfer rows. Add the section "
-                "`transfer: {}` to params.yaml, and run `logitbank write-dvc`."
-            )
 
     def text_encoder(self) -> TextEncoderSpec | None:
         """Frozen students cannot be trained again, so questions stay in the case that they had."""

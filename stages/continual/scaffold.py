@@ -1,7 +1,6 @@
 """A new continual-learning project."""
 
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.scoring.jobs import has_gpu
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
-from logitbank.pipeline.settings import checked, new_project_settings, unknown
+from logitbank.pipeline.settings import checked, student_kind_for, unknown
 from logitbank.stages.continual.graph import stages
+from logitbank.stages.continual.migration import FORMAT_VERSION
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.project.layout import own_teacher_file
@@ -43,19 +43,19 @@ def new_project(
     preset: str | None,
     changes: Mapping[str, Any],
 ) -> ContinualProject:
-    """The defaults, then the preset over them, and what the user gave over both."""
+    """The project that `init` writes: the defaults, then the preset, then the user's options."""
     entries: list[dict[str, str]] = []
     answers: set[str] = set()
     for task in map(read_task, tasks):
         entries.append(task_entry(root, task, [entry["name"] for entry in entries]))
         answers.update(task.answers())
     params: dict[str, Any] = empty_sections(ContinualParams) | {
+        "format_version": FORMAT_VERSION,
         "demo": not tasks,
         "tasks": entries or DEMO_TASKS,
         "methods": DEFAULT_METHODS,
         "seeds": [0],
-        "transfer": {},
-        **deepcopy(new_project_settings(len(answers))),
+        "student": {"kind": student_kind_for(len(answers))},
     }
     if not (tasks or preset):
         params |= demo(params["tasks"])
@@ -63,7 +63,8 @@ def new_project(
         if preset not in PRESETS:
             raise LogitbankError(unknown("preset", preset, [*PRESETS, *LVLM_PRESETS]))
         params |= PRESETS[preset](params["tasks"])
-    params["teacher"]["tested"] = bool(tasks)
+    if not tasks:
+        params["teacher"]["tested"] = False
     if any(map(set_without_images, tasks)):
         params["features"] |= {"encoder": IMPORTED, "views": 0}
         if all(map(set_without_images, tasks[1:])):
@@ -80,12 +81,23 @@ def new_project(
         asked_for = [METHODS[name] for name in params["methods"] if name in METHODS]
         if (methods or preset) and any(method.transfer_source for method in asked_for):
             params["transfer"] = {"teachers": [first, *others]}
-    else:
-        default = params["teacher"].get("model") or _best_teacher()
-        params["teacher"]["model"] = with_commit(default)
-    project = ContinualProject(checked(ContinualParams, changed(params, changes)), stages, root)
+    elif "model" in params["teacher"]:
+        params["teacher"]["model"] = with_commit(params["teacher"]["model"])
+    elif _can_hold_instructblip():
+        params["teacher"]["model"] = with_commit(defaults.INSTRUCTBLIP)
+    # `--set` edits the file as it would have been written, with the defaults filled in.
+    document = changed(params | checked(ContinualParams, params).model_dump(), changes)
+    project = ContinualProject(checked(ContinualParams, document), stages, root)
     project.require_known_names()
     # Written out, so that they can be edited, and swept with `dvc exp run -S`.
+    used: dict[str, Any] = {"options": _options_of(project)}
+    if project.transfer_sources:
+        used["transfer"] = project.params.transfer_settings
+    return project.with_params(project.params.model_copy(update=used))
+
+
+def _options_of(project: ContinualProject) -> dict[str, dict[str, Any]]:
+    """The section `options`. A control has none, and an ablation only those that it adds."""
     with_options = [project.taught_method(method) for method in project.methods]
     names = dict.fromkeys(method.varies or method.name for method in with_options)
     options = {name: project.options[name].model_dump() for name in names}
@@ -93,16 +105,15 @@ def new_project(
         shared = set(options[method.varies or method.name])
         if extra := project.options[method.name].model_dump(exclude=shared):
             options[method.name] = extra
-    return project.with_params(project.params.model_copy(update={"options": options}))
+    return options
 
 
 def _in_teachers_folder(root: Path, teacher: str) -> str:
-    own = root / own_teacher_file(teacher)
-    return str(own) if own.is_file() else teacher
+    file = root / own_teacher_file(teacher)
+    return str(file) if file.is_file() else teacher
 
 
-def _best_teacher() -> str:
+def _can_hold_instructblip() -> bool:
     import torch
 
-    fits = has_gpu() and torch.cuda.mem_get_info()[1] >= INSTRUCTBLIP_GPU_BYTES
-    return defaults.INSTRUCTBLIP if fits else defaults.SMOLVLM
+    return has_gpu() and torch.cuda.mem_get_info()[1] >= INSTRUCTBLIP_GPU_BYTES

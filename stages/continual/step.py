@@ -15,7 +15,6 @@ from logitbank.cache.files import keep_only, read_versioned, write_versioned
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.data.task import Task, list_problems, origin
-from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.training.transfer import transfer_rows
 from logitbank.stages.continual.project import ContinualProject
@@ -78,13 +77,9 @@ class Step:
 
     @property
     def has_transfer(self) -> bool:
-        """Whether it has the stage `cache-transfer`. A frozen step keeps the stages that it had."""
-        project = self.project
-        if self.frozen:
-            output = (WORK / self.transfer_file.relative_to(project.work)).as_posix()
-            return output in project.frozen.get("outputs", {})
-        ours = [METHODS[name] for name in project.params.methods if name in METHODS]
-        return bool(project.params.transfer) or any(method.transfer_source for method in ours)
+        """False for a step that was frozen before every project had the stage `cache-transfer`."""
+        output = (WORK / self.transfer_file.relative_to(self.project.work)).as_posix()
+        return not self.frozen or output in self.project.frozen.get("outputs", {})
 
     @property
     def task_folder(self) -> Path:

@@ -23,9 +23,8 @@ from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.data.text import read_lines
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.settings import checked
 from logitbank.stages.continual import graph
-from logitbank.stages.continual.frozen_settings import require_frozen_settings
+from logitbank.stages.continual.frozen_settings import read_params, require_frozen_settings
 from logitbank.stages.continual.params import ContinualParams, TaskParams
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.results import gather_results, set_up
@@ -65,7 +64,7 @@ class Trial:
         kind: type[ContinualProject] = ContinualProject,
     ) -> "Trial":
         """`document` takes the place of params.yaml. What is wrong with it is refused now."""
-        params, is_free = checked(ContinualParams, document), project.workers().is_free
+        params, is_free = read_params(document, project.root), project.workers().is_free
         trial = cls(project.root.resolve(), project.bank, params, kind, is_free)
         tried = trial._project()
         tried.require_known_names()

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.lvlm.settings import GroundingSettings, TuningSettings
-from logitbank.pipeline.settings import Count, EncoderSettings, ImageTokens, Settings, Text
+from logitbank.pipeline.settings import EncoderSettings, ImageTokens, Settings, Text
 from logitbank.stages.project.params import ProjectParams, Prompt, Seed, TaskEntry, require_distinct
 
 
@@ -44,17 +44,12 @@ class WriterParams(ClientParams):
     )
 
 
-class GroundingFeatures(EncoderSettings):
-    encoder: Text = defaults.GROUNDING_ENCODER
-    grid: Count = Field(default=defaults.GROUNDING_GRID, description="patches along each side")
-
-
 class LvlmParams(ProjectParams):
     kind: Literal["lvlm"]
     tasks: Sequence[LvlmTask] = Field(
         min_length=1, description="the first is trained on; each may name its `conversations`"
     )
-    features: GroundingFeatures = Field(description="for the grounding model")
+    features: EncoderSettings = Field(description="for the grounding model")
     adapters: list[defaults.AdapterKind] = Field(min_length=1)
     rivals: list[Text] = Field(description="other VLMs to score: hub names or folders")
     seed: Seed

@@ -32,6 +32,8 @@ def write_graph(project: Project[Any]) -> None:
 
 
 def require_current_graph(project: Project[Any]) -> None:
+    """Refuse a project that `write-dvc` has yet to bring up to date."""
+    project.require_migrated()
     if _ours(load_yaml(GRAPH)) != entries(project):
         raise LogitbankError(
             f"{GRAPH} no longer matches the tasks in params.yaml, or this version of logitbank. "

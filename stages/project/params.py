@@ -1,7 +1,7 @@
 """Reading and writing params.yaml."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
@@ -29,6 +29,8 @@ Prompt = Annotated[str, Field(pattern=r"\{question\}")]
 Seed = Annotated[int, Field(ge=0)]
 # Older YAML, which `dvc exp run -S` reads, takes these for true and false, and 1:30 for a number.
 BOOLEANS = ("y", "n", "yes", "no", "on", "off")
+# The order of settings: first what the rest is about, and last what decides no result.
+PLACES = {"format_version": -4, "kind": -3, "model": -2, "prompt": -1, "compute": 1}
 
 
 class TaskEntry(Settings):
@@ -42,7 +44,7 @@ class ComputeParams(Settings):
 
 
 class ProjectParams(Settings):
-    """Sections that a stage lists in dvc.yaml have no default, as DVC needs to find them."""
+    """What every params.yaml has. A section that dvc.yaml lists is required, as DVC needs it."""
 
     demo: bool = Field(default=False, description="true draws synthetic tasks, and marks results")
     tasks: Sequence[TaskEntry]
@@ -89,7 +91,7 @@ def changed(document: Any, changes: Mapping[str, Any]) -> Any:
 
 
 def load_yaml(path: Path) -> Any:
-    """With its comments, so that it can be edited and saved."""
+    """The content of a YAML file, with its comments, so that it can be edited and saved."""
     try:
         return _yaml().load(read_text(path))
     except YAMLError as error:
@@ -102,27 +104,44 @@ def save_yaml(path: Path, document: Any) -> None:
 
 
 def as_document(value: Any) -> Any:
-    """Settings as YAML, each with its choices and its description as a comment."""
+    """A value as YAML. An entry of a list, such as a task, shows only what it sets."""
     if isinstance(value, Settings):
-        document = CommentedMap()
-        # First what the rest is about, and last what decides no result.
-        places = {"kind": -3, "model": -2, "prompt": -1, "compute": 1}
-        fields = type(value).model_fields
-        for name, field in sorted(fields.items(), key=lambda pair: places.get(pair[0], 0)):
-            # An entry of a list shows only what it sets.
-            if getattr(value, name) is not None or not isinstance(value, TaskEntry):
-                document[name] = as_document(getattr(value, name))
-                if comment := _comment(field):
-                    document.yaml_add_eol_comment(f"# {comment}", name, column=0)
-        return document
+        return settings_document(value)
     if isinstance(value, dict):
         return {_key(k): as_document(v) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        items = CommentedSeq(map(as_document, value))
+        items = CommentedSeq(map(_as_brief_document, value))
         if not any(isinstance(item, dict) for item in items):
             items.fa.set_flow_style()
         return items
     return DoubleQuotedScalarString(value) if isinstance(value, str) else value
+
+
+def settings_document(settings: Settings, unused: Collection[str] = ()) -> CommentedMap:
+    """Every setting as YAML, with its choices and its description as a comment.
+
+    The `unused` sections show only what they set, and are left out where they are None.
+    """
+    document = CommentedMap()
+    for name in sorted(type(settings).model_fields, key=lambda name: PLACES.get(name, 0)):
+        value, comment = getattr(settings, name), _comment(type(settings).model_fields[name])
+        if name not in unused:
+            document[name] = as_document(value)
+        elif value is not None:
+            document[name] = _as_brief_document(value)
+        if comment and name in document:
+            document.yaml_add_eol_comment(f"# {comment}", name, column=0)
+    return document
+
+
+def _as_brief_document(value: Any) -> Any:
+    """A value as YAML, without the settings that are at their defaults."""
+    document = as_document(value)
+    if isinstance(value, Settings):
+        for name, field in type(value).model_fields.items():
+            if getattr(value, name) == field.default:
+                del document[name]
+    return document
 
 
 def _key(name: str) -> str:

@@ -47,6 +47,17 @@ class Project(Generic[Params]):
         """What a new dvc.yaml has beside its stages."""
         return {}
 
+    def unused_sections(self) -> set[str]:
+        """The sections of params.yaml that nothing reads, and that `init` does not write out."""
+        return set()
+
+    def migrate(self) -> list[str]:
+        """Update a params.yaml of an earlier release. Returns the settings that it gained."""
+        return []
+
+    def require_migrated(self) -> None:
+        """Refuse a params.yaml that needs `migrate`."""
+
     def require_known_names(self) -> None:
         """Check the names in params.yaml that only the user's code can tell."""
 

@@ -16,11 +16,11 @@ from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, LmtPlusPlus
-from logitbank.pipeline.settings import NEW_PROJECT, Settings
+from logitbank.pipeline.settings import Settings
 from logitbank.stages.project.common_stages import keep_data_out_of_git
 from logitbank.stages.project.dvc_yaml import write_graph
 from logitbank.stages.project.layout import DEMO, GRAPH, PARAMS, RESULTS, WORK
-from logitbank.stages.project.params import as_document, save_yaml
+from logitbank.stages.project.params import save_yaml, settings_document
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.project import Project
 from logitbank.stages.project.provenance import Provenance
@@ -44,7 +44,7 @@ LVLM_PAPER = {
         # At the input, the VSS blocks of this model would have 10 billion weights.
         "placement": "low-rank",
     },
-    "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
+    "features": {"encoder": defaults.RESNET, "grid": 5},
     "grounding": {
         **{"rate": 1e-5, "epochs": 20, "batch_size": 16, "weight_decay": 0.0},
         **{"width": 768, "heads": 8, "coattention_layers": 6, "encoder_layers": 12},
@@ -65,10 +65,9 @@ def paper(tasks: list[dict[str, Any]]) -> dict[str, Any]:
             "model": defaults.INSTRUCTBLIP,
             "spellings": {answer_name(text): text for text in PAPER_SPELLINGS},
         },
-        "transfer": None,
-        "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID},
+        "features": {"encoder": defaults.RESNET, "grid": 5},
         "student": {"kind": "visualbert", "width": 2048, "layers": 6, "heads": 8},
-        "train": {"schedule": "constant"},
+        "train": {"rate": 1e-3, "epochs": 10, "schedule": "constant", "curves": False},
     }
 
 
@@ -76,7 +75,7 @@ def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     """`lmt-transfer`, its controls and a baseline, on a cheaper encoder than its teachers'."""
     return {
         "methods": [method.name for method in TRANSFER],
-        "features": {"encoder": defaults.ENCODER, "grid": defaults.GRID, "views": 2},
+        "features": {"encoder": defaults.RESNET, "grid": 5, "views": 2},
         "teacher": {"model": defaults.DINOV2},
         # The best of this baseline's candidates, on this encoder.
         "options": {"lmt-recall": {"strength": 300, "rehearsal": 0.3}},
@@ -84,17 +83,17 @@ def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    """With one control and LMT++, in minutes: one encoder serves at two sizes of image."""
-    teacher = {"model": defaults.ENCODER, "fitted": {"grid": 4, "size": 128, "folds": 2}}
+    """The preset `transfer` and LMT++, made small. One encoder serves at two sizes of image."""
+    teacher = {"model": defaults.RESNET, "fitted": {"grid": 4, "size": 128, "folds": 2}}
     small = {"features": 1024, "analytic_share": 0.2}
     return transfer(tasks) | {
         "methods": ["lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft"],
         "seeds": [0, 1, 2],
-        "features": {"encoder": defaults.ENCODER, "grid": 2, "size": 64},
+        "features": {"encoder": defaults.RESNET, "grid": 2, "size": 64},
         "teacher": {"model": defaults.SMOLVLM},
         "transfer": {"teachers": [teacher]},
-        "student": NEW_PROJECT["student"] | {"width": 64},
-        "train": {"rate": 5e-3, "epochs": 40},
+        "student": {"width": 64},
+        "train": {"rate": 5e-3, "epochs": 40, "curves": False},
         "options": {"lmt-recall": small, "lmt-transfer": small | {"epoch_factor": 3}},
     }
 
@@ -108,7 +107,7 @@ def empty_sections(kind: type[Settings]) -> dict[str, Any]:
 
 
 def model_entry(root: Path, model: str) -> str:
-    """Weights outside the project belong to the machine, and keep their whole path."""
+    """A model as params.yaml names it. One outside the project keeps its whole path."""
     root, found = root.resolve(), Path(model).expanduser()
     if not found.exists():
         return with_commit(model)
@@ -142,7 +141,7 @@ def write_project(project: Project[Any]) -> None:
     _start_repository(root)
     keep_data_out_of_git(project)
     write_graph(project)
-    save_yaml(root / PARAMS, as_document(project.params))
+    save_yaml(root / PARAMS, settings_document(project.params, project.unused_sections()))
 
 
 def _start_repository(root: Path) -> None:
@@ -162,7 +161,10 @@ def _start_repository(root: Path) -> None:
 
 
 def _seen_from(root: Path, folder: Path) -> str:
+    """A task's path from the project, so that the two can be moved or shared together.
+
+    It is the whole path where they have only the file system's root in common.
+    """
     root, folder = root.resolve(), folder.expanduser().resolve()
-    # So that the two can be moved or shared together. What has only the root in common is apart.
-    shared = [own for own in (root, *root.parents[:-1]) if folder.is_relative_to(own)]
+    shared = any(map(folder.is_relative_to, (root, *root.parents[:-1])))
     return Path(os.path.relpath(folder, root) if shared else folder).as_posix()

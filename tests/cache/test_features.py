@@ -20,7 +20,7 @@ OUT = Path("features.h5")
 
 @pytest.fixture
 def cache(task, model_folder, bank):
-    spec = EncoderSpec.find(str(model_folder("resnet")))
+    spec = EncoderSpec.find(str(model_folder("resnet")), 5)
     return lambda bank=bank: cache_features(spec, read_task(task).rows, OUT, bank).scored
 
 

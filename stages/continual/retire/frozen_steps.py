@@ -10,7 +10,11 @@ from logitbank.cache.files import unshare
 from logitbank.pipeline.settings import checked
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture, OwnStudent
-from logitbank.stages.continual.frozen_settings import require_frozen_settings, write_frozen
+from logitbank.stages.continual.frozen_settings import (
+    read_params,
+    require_frozen_settings,
+    write_frozen,
+)
 from logitbank.stages.continual.overlap import overlap_to_keep
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
@@ -114,7 +118,7 @@ def freeze(step: Step, extent: str) -> ContinualProject:
     document = load_yaml(PARAMS)
     document["tasks"][step.number - 1]["retired"] = extent
     save_yaml(PARAMS, document)
-    write_graph(frozen := project.with_params(checked(ContinualParams, document)))
+    write_graph(frozen := project.with_params(read_params(document, project.root)))
     return frozen
 
 

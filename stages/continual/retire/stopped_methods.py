@@ -12,12 +12,13 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_versioned, write_versioned
 from logitbank.cache.keys import digest
 from logitbank.pipeline.methods import Method
+from logitbank.stages.continual.migration import changed_from_old_defaults
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
 from logitbank.stages.project.layout import PARAMS, STOPPED
 from logitbank.stages.project.params import changed, load_yaml, save_yaml
 
-SHARED_SETTINGS = {"seeds", "features", "student", "distill"}
+SECTIONS = ("features", "student", "distill")
 KEPT = ("scores", "forward")
 Evaluation = dict[str, Any]
 
@@ -98,8 +99,8 @@ def _scores(project: ContinualProject, method: type[Method]) -> list[dict[str, A
 def _settings_of(step: Step) -> str:
     """A digest of the settings that scores depend on. Defaults are left out, as new ones come."""
     params = step.project.params
-    shared = params.model_dump(include=SHARED_SETTINGS, exclude_defaults=True)
-    return digest([shared, params.training_of(step.task).recipe])
+    shared = {name: changed_from_old_defaults(name, getattr(params, name)) for name in SECTIONS}
+    return digest([{"seeds": params.seeds, **shared}, params.training_of(step.task).recipe])
 
 
 def _repro(project: ContinualProject) -> int:

@@ -76,7 +76,9 @@ def test_int8_is_refused_where_it_would_be_slow_and_its_banked_scores_still_serv
 
 
 def test_a_students_gradients_are_the_same_without_them():
-    student = new_student(StudentSettings(width=16), (4, 8), ["no", "yes"]).cpu().eval()
+    student = (
+        new_student(StudentSettings(kind="light", width=16), (4, 8), ["no", "yes"]).cpu().eval()
+    )
     patches = torch.randn(2, 4, 8)
 
     def gradients():

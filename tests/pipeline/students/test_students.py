@@ -67,9 +67,8 @@ def test_it_learns_where_things_are_unless_it_is_visualbert(student, patches):
     ("kind", "published"), [("visualbert", 184_186_900), ("visualbert-resmlp", 159_054_808)]
 )
 def test_the_papers_students_have_their_published_size(kind, published):
+    settings = StudentSettings(kind=kind, width=2048, layers=6, heads=8)
     with torch.device("meta"):
-        student = KINDS[kind](
-            StudentSettings(width=2048, layers=6, heads=8), 25, 512, [*map(str, range(20))]
-        )
+        student = KINDS[kind](settings, 25, 512, [*map(str, range(20))])
     # 4,096 hashed word pieces stand where the paper has a vocabulary of 244.
     assert sum(weight.numel() for weight in student.parameters()) == published + (4096 - 244) * 2048

@@ -17,7 +17,7 @@ from logitbank.cache.selection import LooseCells
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.scoring.teacher_choice import find_teacher, for_task
-from logitbank.pipeline.settings import FREE_TEXT, POOLING, POOLING_TRAINING, FittedSettings
+from logitbank.pipeline.settings import FREE_TEXT, POOLING, FittedSettings
 from logitbank.pipeline.students import task_heads, word_order
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.factory import KINDS, load_student, logits_of, new_student
@@ -51,7 +51,7 @@ def scenes(questions, seed=0, count=48):
 
 def recall(task, bank, parent=None, student=POOLING):
     """A step of `lmt-recall`, with a new project's settings."""
-    run = run_on(task, bank, "lmt-recall", parent, student=student, **POOLING_TRAINING.model_dump())
+    run = run_on(task, bank, "lmt-recall", parent, student=student, rate=2e-3, epochs=24)
     defaults = run.method.defaults_for(student.kind)
     return replace(run, options=run.options.model_copy(update=defaults)).finished(bank)
 

@@ -11,18 +11,19 @@ from PIL import Image
 from projects import cells_scored, run
 
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.defaults import RESNET
 from logitbank.pipeline.teachers.encoders import EncoderSpec
 
 OUT = Path("features.h5")
 
 
 @pytest.mark.network
-def test_the_default_is_resnet_18_pooled_to_5_by_5(task, capsys):
-    assert run("cache-features", task, "--out", OUT) == 0
+def test_resnet_18_is_pooled_to_5_by_5(task, capsys):
+    assert run("cache-features", task, "--out", OUT, "--encoder", RESNET, "--grid", 5) == 0
     assert cells_scored(capsys.readouterr().err) == 7
     image = Image.open(task / "images/train-000.png").resize((256, 300), Image.BILINEAR)
     pixels = (np.asarray(image) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    resnet = transformers.ResNetModel.from_pretrained(EncoderSpec.find().files.fetch())
+    resnet = transformers.ResNetModel.from_pretrained(EncoderSpec.find(RESNET).files.fetch())
     grid = resnet(torch.tensor(pixels).permute(2, 0, 1)[None].float()).last_hidden_state[0]
     with h5py.File(OUT) as file:
         assert file["patches"].shape == (7, 25, 512) and grid.shape == (512, 10, 8)

@@ -32,7 +32,7 @@ def test_fisher_values_match_a_loop_over_rows_at_every_batch_size(project, kind)
 
 
 def test_the_ewc_penalty_by_hand_leaves_new_head_rows_free():
-    student = new_student(StudentSettings(), (4, 8), ["a", "b"]).cpu()
+    student = new_student(StudentSettings(kind="light"), (4, 8), ["a", "b"]).cpu()
     student.grow(["c"])
     student.head.bias.data = torch.tensor([1.0, 5.0, 100.0])
     state = {

@@ -11,11 +11,11 @@ from PIL import Image
 from projects import run, run_stages, shrink
 
 from logitbank.pipeline.api import Model
-from logitbank.pipeline.defaults import ENCODER
+from logitbank.pipeline.defaults import RESNET
 from logitbank.pipeline.report import lvlm as lvlm
 
 
-@pytest.mark.parametrize("encoder", ["folder", pytest.param(ENCODER, marks=pytest.mark.network)])
+@pytest.mark.parametrize("encoder", ["folder", pytest.param(RESNET, marks=pytest.mark.network)])
 @pytest.mark.slow
 def test_ask_needs_only_the_checkpoint(tmp_path, model_folder, monkeypatch, capsys, encoder):
     task = make_task(tmp_path / "task", train=12)

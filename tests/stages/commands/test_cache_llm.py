@@ -26,7 +26,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.cache.values import inverse
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.defaults import ENCODER
+from logitbank.pipeline.defaults import RESNET
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.teachers.row_scorers import PlainScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -160,11 +160,11 @@ def test_other_weights_under_the_same_hub_name_are_scored_again(
 
 @pytest.mark.network
 def test_a_hub_model_is_fingerprinted_without_its_weights(tmp_path, monkeypatch):
-    downloaded = ModelFiles.find(ENCODER).fetch()
+    downloaded = ModelFiles.find(RESNET).fetch()
     cached, no_weights = downloaded.parents[1], shutil.ignore_patterns("*.safetensors", "blobs")
     shutil.copytree(cached, tmp_path / "hub" / cached.name, ignore=no_weights)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    assert ModelFiles.find(ENCODER).digests == ModelFiles.find(str(downloaded)).digests
+    assert ModelFiles.find(RESNET).digests == ModelFiles.find(str(downloaded)).digests
     assert not list(tmp_path.rglob("*.safetensors"))
 
 

@@ -129,7 +129,8 @@ LVLM_CHANGES = [
 
 
 def test_every_section_that_decides_a_result_is_changed_below():
-    assert set(ContinualParams.model_fields) == {*dict(CONTINUAL_CHANGES), "transfer", "compute"}
+    others = "transfer", "compute", "format_version"
+    assert set(ContinualParams.model_fields) == {*dict(CONTINUAL_CHANGES), *others}
     assert set(LvlmParams.model_fields) == {*dict(LVLM_CHANGES), "kind", "compute"}
 
 

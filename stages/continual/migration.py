@@ -1,0 +1,96 @@
+"""Keeping the values of a params.yaml that was written before the defaults changed.
+
+Such a file has no `format_version`. What it leaves out is always read with its old value, so an
+old commit, an old experiment or another project on the bank means what it meant. `write-dvc`
+writes those values into it. A stage cannot do that, as DVC has read the file by then.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from logitbank.cache.errors import LogitbankError, require_format
+from logitbank.pipeline.defaults import RESNET
+from logitbank.pipeline.settings import STUDENT_KINDS, Settings
+from logitbank.stages.project.layout import PARAMS
+from logitbank.stages.project.params import as_document, load_yaml, save_yaml
+
+FORMAT_VERSION = 2
+VERSION_COMMENT = "of this file; keep it as it is"
+# By section, the defaults of version 1 that can differ from today's.
+OLD_DEFAULTS: dict[str, dict[str, Any]] = {
+    "features": {"encoder": RESNET, "grid": 5},
+    "teacher": {"tested": False},
+    "student": {"kind": "light", "width": 96, "heads": 4, "layers": 2, "dropout": 0.1},
+    "train": {"rate": 1e-3, "epochs": 10, "weight_decay": 0.0, "curves": False},
+}
+
+
+def with_old_defaults(section: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A section of version 1, with what it leaves out. A user's student has its own defaults."""
+    filled = OLD_DEFAULTS[section] | dict(given)
+    return dict(given) if section == "student" and filled["kind"] not in STUDENT_KINDS else filled
+
+
+def migrated(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of a params.yaml of any version, as the present version would say it."""
+    filled = {name: with_old_defaults(name, document[name]) for name in _old_sections(document)}
+    return {**document, **filled, "format_version": FORMAT_VERSION}
+
+
+def require_migrated(file: Path) -> None:
+    """Refuse an old file that leaves out a setting whose default has changed."""
+    if left_out := _left_out(load_yaml(file)):
+        raise LogitbankError(
+            f"{PARAMS} is from an earlier release, and leaves out settings whose defaults have "
+            f"changed: {', '.join(map('.'.join, left_out))}. Run `logitbank write-dvc`, which "
+            "writes their old values into it, and then `dvc repro` again. For today's defaults "
+            f"instead, add the line `format_version: {FORMAT_VERSION}`."
+        )
+
+
+def migrate(file: Path, params: Settings) -> list[str]:
+    """Bring an old file up to date, and return the names of the settings that it gained.
+
+    The values come from `params`, as it was read, because a frozen step's overrule the defaults.
+    """
+    document = load_yaml(file)
+    if _is_current(document):
+        return []
+    left_out = _left_out(document)
+    # At the top of a section, as a comment at its end belongs to the next one.
+    for section, name in reversed(left_out):
+        document[section].insert(0, name, as_document(getattr(getattr(params, section), name)))
+    document.insert(0, "format_version", FORMAT_VERSION, comment=VERSION_COMMENT)
+    save_yaml(file, document)
+    return list(map(".".join, left_out))
+
+
+def changed_from_old_defaults(section: str, settings: Any) -> dict[str, Any]:
+    """The settings that differ from version 1's defaults, which stored digests were made from."""
+    old = OLD_DEFAULTS.get(section, {}) if isinstance(settings, Settings) else {}
+    values = settings.model_dump(include=set(old))
+    changed = {name: value for name, value in values.items() if value != old[name]}
+    return settings.model_dump(exclude=set(old), exclude_defaults=True) | changed
+
+
+def _is_current(document: Mapping[str, Any]) -> bool:
+    version = document.get("format_version", 1)
+    require_format(PARAMS, version, FORMAT_VERSION)
+    return version == FORMAT_VERSION
+
+
+def _old_sections(document: Mapping[str, Any]) -> list[str]:
+    """Those that need old defaults. One that is missing or malformed is refused later, by name."""
+    sections = () if _is_current(document) else OLD_DEFAULTS
+    return [name for name in sections if isinstance(document.get(name), Mapping)]
+
+
+def _left_out(document: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The section and the name of each setting that takes an old default."""
+    return [
+        (section, name)
+        for section in _old_sections(document)
+        for name in with_old_defaults(section, document[section])
+        if name not in document[section]
+    ]
