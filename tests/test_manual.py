@@ -10,7 +10,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from helpers import code_blocks, make_task, noise_image, read_csv
+from helpers import REPOSITORY, code_blocks, make_task, noise_image, read_csv
 from projects import commit_all, run, run_dvc, set_params, shell, shrink, students_trained
 
 from logitbank.cache.store import Store
@@ -102,6 +102,23 @@ def test_the_tutorial_leads_from_two_folders_to_a_table(
     assert students_trained(capsys.readouterr().err) == [2, 2, 7, 7]
     assert "\\toprule" in printed and "lmt-recall" in printed
     assert re.search(r"0\.\d+|\d%", shell(["bash", "-ec", asking]))
+
+
+def anchors_of(page):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    pages = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]
+    broken = []
+    for page in pages:
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert len(pages) > 20 and broken == []
 
 
 def lay_downloads(root):

@@ -38,14 +38,14 @@ IN_ANOTHER_PROCESS = """
 import sys
 from helpers import *
 from logitbank.cache.bank import Bank
-from logitbank.pipeline.scoring import agreement, publishing, shard_writer
+from logitbank.pipeline.scoring import fill, jobs, publish
 from logitbank.pipeline.scoring.passes import TeacherPass
 jobs.SAVE_EVERY_SECONDS = 0
-agreement.Agreement.require = lambda *_: None
+fill.Agreement.require = lambda *_: None
 teacher = KnownTeacher(Path("teacher.log"), seconds=0.05)
 rows = made_up_rows(range(int(sys.argv[1]), int(sys.argv[2])))
 wanted = TeacherPass(teacher, rows, ["a", "b", "c"])
-publishing.cache_scores(wanted, Path(sys.argv[3]), Bank("bank"))
+publish.cache_scores(wanted, Path(sys.argv[3]), Bank("bank"))
 """
 
 
