@@ -23,10 +23,10 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.scoring.jobs import has_gpu
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publish import cache_scores
-from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 
 
-class FreeTeacher:
+class FreeTeacher(TeacherSpec, Teacher):
     name, quantity, call_size = "free", "loss", CallSize(rows=1024, gpu_rows=1024)
     tolerance, reads_images = float("inf"), False
 

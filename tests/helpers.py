@@ -19,7 +19,7 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data.demo import DOMAINS, draw_task
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 
 REPOSITORY = Path(__file__).parent.parent
 KEY = "sk-not/a-real-key"
@@ -91,7 +91,7 @@ def true_scores(rows, answers, version=1):
 
 
 @dataclass(frozen=True)
-class KnownTeacher:
+class KnownTeacher(TeacherSpec, Teacher):
     """Writes each load and call to `log`, so that they can be counted across processes."""
 
     log: Path

@@ -9,12 +9,13 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.row_scorers import CopiedCacheScorer
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.t5 import t5_vocabulary
 
 
-class LavisScorer:
+class LavisScorer(Teacher):
     """InstructBLIP as LAVIS's `predict_class` runs it.
 
     The vision tower, Q-Former and encoder run once a question. The decoder then runs once for each

@@ -26,6 +26,7 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import PAPER_ANSWERS
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publish import cache_scores
+from logitbank.pipeline.teachers.base import TowerOutput
 from logitbank.pipeline.teachers.trie_scorers import InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
@@ -42,11 +43,13 @@ class Metered:
 class TimedScorer(InstructBlipScorer):
     seconds = 0.0
 
-    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+    def score_with_tower(
+        self, rows: Sequence[Row], answers: Sequence[str]
+    ) -> tuple[Values, TowerOutput]:
         started = time.perf_counter()
-        values = super().score(rows, answers)
+        scored = super().score_with_tower(rows, answers)
         self.seconds += time.perf_counter() - started
-        return values
+        return scored
 
 
 def commands(work: Workload) -> Iterator[Figure]:

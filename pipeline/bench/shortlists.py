@@ -50,7 +50,8 @@ def searching(
         nothing = np.full((len(rows), len(answers)), np.nan, np.float32)
         floors = np.full_like(nothing, -np.inf)
         known = Known.of(nothing, floors, Shortlist(TOP), np.arange(len(rows)))
-        return known.with_found(*scorer.score_lacking(rows, answers, known)).shortlisted()[0]
+        found, floors, _ = scorer.score_lacking(rows, answers, known)
+        return known.with_found(found, floors).shortlisted()[0]
 
     return search
 

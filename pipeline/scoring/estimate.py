@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.keys import digest
 from logitbank.pipeline.scoring.jobs import HalvingTeacher, ScoringJob, has_gpu, whole_frames
 from logitbank.pipeline.scoring.passes import TeacherPass, jobs_for
-from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.scoring.tower import with_banked_tower
 
 # A timing probe takes whole frames, and doubles them until it fills a call or runs this long.
@@ -46,7 +44,7 @@ class Planner:
         hits = wanted.hits(cells := wanted.banked(self.bank))
 
         def seconds() -> float:
-            if isinstance(wanted.spec, StoreSpec):
+            if wanted.spec.stored_at:
                 return 0.0
             blank = ScoringJob("", with_banked_tower(wanted.spec, self.bank), (), ())
             jobs = (next(jobs_for(blank, wanted, cells, m, has_gpu())) for m in cells.misses())
@@ -59,7 +57,7 @@ class Planner:
     def _seconds_a_cell(self, job: ScoringJob) -> float:
         from logitbank.pipeline.runtime.device import seconds
 
-        if (key := digest(job.spec.recipe)) not in self._loaded:
+        if (key := job.spec.fingerprint) not in self._loaded:
             # One model at a time, as in the run itself. The first call is always slow.
             self._loaded.clear()
             self._loading[key] = seconds(

@@ -41,7 +41,7 @@ from logitbank.pipeline.scoring.jobs import (
     unload,
 )
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass, jobs_for
-from logitbank.pipeline.scoring.tower import TowerKeeper, fast_vlm_of, with_banked_tower
+from logitbank.pipeline.scoring.tower import TowerWriter, room_for, with_banked_tower
 from logitbank.pipeline.teachers.base import TeacherSpec
 
 PROBED_ROWS, PROBED_LABELS = 2, 4
@@ -129,18 +129,21 @@ def fill(
 def _score_misses(wanted: TeacherPass, cells: Selection, bank: Bank, workers: Workers) -> None:
     # What the jobs of this pass have in common.
     blank = ScoringJob(uuid.uuid4().hex, with_banked_tower(wanted.spec, bank), (), ())
-    vlm, source, name = fast_vlm_of(wanted.spec), origin_of(wanted.rows), wanted.spec.name
+    tower, source, name = wanted.spec.tower, origin_of(wanted.rows), wanted.spec.name
     on_gpu = all(workers.everywhere(has_gpu))
     if not workers.in_process:
         log.info("Loading %s on %s", name, workers.devices())
     with ExitStack() as stack:
         stack.callback(workers.everywhere, unload, blank.load_id)
-        tower = stack.enter_context(TowerKeeper(vlm, bank, source)) if vlm else None
+        keeper = None
+        if tower:
+            room = room_for(tower.fingerprint, bank)
+            keeper = stack.enter_context(TowerWriter(bank, tower.fingerprint, source, room))
         _agreement(wanted, bank, workers, blank).require(cells, wanted.rows)
         writer = stack.enter_context(ShardWriter(bank, wanted.fingerprint, source))
         done = stack.enter_context(progress(name, wanted.hits(cells).scored, "cells"))
         jobs: Iterator[ScoringJob] = (
-            replace(job, gives_images=bool(tower and tower.has_room))
+            replace(job, gives_images=bool(keeper and keeper.has_room))
             for miss in cells.misses()
             for job in jobs_for(blank, wanted, cells, miss, on_gpu)
         )
@@ -150,17 +153,18 @@ def _score_misses(wanted: TeacherPass, cells: Selection, bank: Bank, workers: Wo
         for job, found in workers.map(score_job, jobs):
             keys = list(map(wanted.key_of, job.rows))
             writer.add(keys, job.answers, _to_keep(job, found, wanted), found.seconds)
-            if tower:
-                tower.keep(found.images)
+            if keeper:
+                # The time of the cells that they were made for includes theirs.
+                keeper.add(found.images, seconds=0)
             done(job.cell_count)
 
 
 def _agreement(wanted: TeacherPass, bank: Bank, workers: Workers, blank: ScoringJob) -> Agreement:
-    spec, vlm, tower = wanted.spec, fast_vlm_of(wanted.spec), None
+    spec, tower, of_tower = wanted.spec, wanted.spec.tower, None
 
     @cache
     def scored(rows: tuple[Row, ...], labels: tuple[str, ...]) -> Scored:
-        job = replace(blank, rows=rows, answers=labels, gives_images=bool(vlm))
+        job = replace(blank, rows=rows, answers=labels, gives_images=bool(tower))
         ((_, found),) = workers.map(score_job, [job])
         return found
 
@@ -171,10 +175,9 @@ def _agreement(wanted: TeacherPass, bank: Bank, workers: Workers, blank: Scoring
         found = scored(tuple(rows), tuple(wanted.labels[:PROBED_LABELS]))
         return found.images[rows[0].image_key][None, None]
 
-    if vlm:
-        partition = bank.partition(vlm.vision_fingerprint)
-        tower = Agreement(vlm, bank, partition, image, f"{vlm.name} (vision tower)")
-    return Agreement(spec, bank, bank.partition(wanted.fingerprint), cells, spec.name, tower)
+    if tower:
+        of_tower = Agreement(spec, bank, bank.partition(tower.fingerprint), image, tower.name)
+    return Agreement(spec, bank, bank.partition(wanted.fingerprint), cells, spec.name, of_tower)
 
 
 def _to_keep(job: ScoringJob, found: Scored, wanted: TeacherPass) -> Values | SparseCells:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.shortlist import Known, SparseCells, joined
 from logitbank.cache.values import Mask, Values
 from logitbank.pipeline.data.rows import Row, by_frame, grouped, pieces
-from logitbank.pipeline.teachers.base import Teacher, TeacherSpec
-
-if TYPE_CHECKING:
-    from logitbank.pipeline.teachers.trie_scorers import TrieScorer
+from logitbank.pipeline.teachers.base import Teacher, TeacherSpec, TowerOutput
 
 # What a crash can lose, beyond the jobs that are running.
 SAVE_EVERY_SECONDS = 10.0
@@ -84,7 +81,7 @@ class ScoringJob:
 @dataclass(frozen=True)
 class Scored:
     cells: Values | SparseCells  # for a job with `known`, those that are news
-    images: dict[str, Values]
+    images: dict[str, Values]  # for a job that `gives_images`, by image key
     seconds: float  # that the scoring took, once the teacher was loaded
 
 
@@ -95,30 +92,27 @@ class HalvingTeacher:
         self.teacher = teacher
         self._most_rows = self._most_answers = 2**31
 
-    def expect(self, rows: Sequence[Row]) -> None:
-        if expect := getattr(self.teacher, "expect", None):
-            expect(rows)
-
-    def run(self, job: ScoringJob) -> Values | SparseCells:
+    def run(self, job: ScoringJob) -> tuple[Cells, TowerOutput]:
+        """The job's cells, and what the vision tower gave on the way."""
+        rows, answers = job.rows, job.answers
         if not (known := job.known):
-            values = self.score(job.rows, job.answers).astype(np.float32, copy=False)
-            _require_finite(job, ~np.isfinite(values))
-            return values
+            parts = self._in_parts(rows, len(answers), lambda at: self._across(rows[at], answers))
+            values, towers = zip(*parts, strict=True)
+            cells = np.concatenate(values).astype(np.float32, copy=False)
+            _require_finite(job, ~np.isfinite(cells))
+            return cells, _merged(towers)
         # A search takes all the answers, and keeps to its own budget of nodes.
-        answers = 1 if hasattr(self.teacher, "score_lacking") else job.spec.call_size.answers
-        parts = self._in_parts(
-            job.rows,
-            min(answers, len(job.answers)),
-            lambda part: self._lacking(job, part, known[part]),
-        )
-        found, floors = map(np.concatenate, zip(*parts, strict=True))
-        after = known.with_found(found, floors)
+        at_once = 1 if self.teacher.can_search else min(job.spec.call_size.answers, len(answers))
+        searched = self._in_parts(rows, at_once, lambda at: self._lacking(job, at, known[at]))
+        values, floors, towers = zip(*searched, strict=True)
+        found = np.concatenate(values)
+        after = known.with_found(found, np.concatenate(floors))
         _require_finite(job, np.isnan(found) | after.lacking)
-        return after.news_since(known)
+        return after.news_since(known), _merged(towers)
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        parts = self._in_parts(rows, len(answers), lambda part: self._across(rows[part], answers))
-        return np.concatenate(parts)
+        parts = self._in_parts(rows, len(answers), lambda at: self._across(rows[at], answers))
+        return np.concatenate([values for values, _ in parts])
 
     def _in_parts(
         self, rows: Sequence[Row], answers: int, work: Callable[[slice], Result]
@@ -134,10 +128,12 @@ class HalvingTeacher:
             # Outside the handler, whose traceback holds on to the failed call's tensors.
             torch.cuda.empty_cache()
 
-    def _lacking(self, job: ScoringJob, part: slice, known: Known) -> tuple[Values, Values]:
+    def _lacking(
+        self, job: ScoringJob, part: slice, known: Known
+    ) -> tuple[Values, Values, TowerOutput]:
         rows = job.rows[part]
-        if score_lacking := getattr(self.teacher, "score_lacking", None):
-            return score_lacking(rows, job.answers, known)
+        if self.teacher.can_search:
+            return self.teacher.score_lacking(rows, job.answers, known)
         # Any other teacher can rule nothing out.
         found = np.full(known.values.shape, np.inf, np.float32)
         for places in grouped(
@@ -146,12 +142,14 @@ class HalvingTeacher:
             lacking = np.flatnonzero(known.lacking[places[0]]).tolist()
             for columns in pieces(lacking, job.spec.call_size.answers):
                 cells = [rows[n] for n in places], [job.answers[n] for n in columns]
-                found[np.ix_(places, columns)] = self._across(*cells)
-        return found, np.full(len(rows), -np.inf, np.float32)
+                found[np.ix_(places, columns)] = self._across(*cells)[0]
+        return found, np.full(len(rows), -np.inf, np.float32), {}
 
-    def _across(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        parts = [self.teacher.score(rows, some) for some in pieces(answers, self._most_answers)]
-        return np.concatenate(parts, axis=1)
+    def _across(self, rows: Sequence[Row], answers: Sequence[str]) -> tuple[Values, TowerOutput]:
+        groups = pieces(answers, self._most_answers)
+        parts = [self.teacher.score_with_tower(rows, some) for some in groups]
+        values, towers = zip(*parts, strict=True)
+        return np.concatenate(values, axis=1), _merged(towers)
 
     def _halve(self, rows: int, answers: int) -> None:
         rows, answers = min(rows, self._most_rows), min(answers, self._most_answers)
@@ -178,15 +176,14 @@ def loaded(load_id: str, load: Callable[[], Model]) -> Iterator[Model]:
 def score_job(job: ScoringJob) -> Scored:
     with loaded(job.load_id, lambda: HalvingTeacher(job.spec.load())) as halving:
         started = time.monotonic()
-        halving.expect([*job.rows, *job.upcoming])
-        if not job.gives_images:
-            return Scored(halving.run(job), {}, time.monotonic() - started)
-        encoder = cast("TrieScorer", halving.teacher).encoder
-        encoder.encoded = {}
-        cells = halving.run(job)
-        images, encoder.encoded = encoder.encoded, None
-        values = {key: image.values for key, image in images.items()}
-        return Scored(cells, values, time.monotonic() - started)
+        halving.teacher.expect([*job.rows, *job.upcoming])
+        cells, tower = halving.run(job)
+        images = {key: image.values for key, image in tower.items()} if job.gives_images else {}
+        return Scored(cells, images, time.monotonic() - started)
+
+
+def _merged(parts: Sequence[TowerOutput]) -> TowerOutput:
+    return {key: image for part in parts for key, image in part.items()}
 
 
 def _require_finite(job: ScoringJob, faulty: Mask) -> None:

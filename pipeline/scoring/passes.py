@@ -19,7 +19,7 @@ from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, pieces
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.processors import CORRECTIONS
 from logitbank.pipeline.scoring.jobs import ScoringJob, whole_frames
-from logitbank.pipeline.teachers.base import Correctable, TeacherSpec
+from logitbank.pipeline.teachers.base import TeacherSpec
 
 # A search's rounds have few nodes for each row, so a call has this many times the rows.
 SEARCH_ROWS = 2
@@ -65,7 +65,7 @@ class TeacherPass:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.spec.recipe)
+        return self.spec.fingerprint
 
     @cached_property
     def keys(self) -> list[str]:
@@ -89,7 +89,7 @@ class TeacherPass:
         A teacher's corrections give it a new fingerprint, so those are copied from its old one.
         """
         spec = self.spec
-        if not (isinstance(spec, Correctable) and cells.misses() and CORRECTIONS in spec.recipe):
+        if not (CORRECTIONS in spec.recipe and cells.misses()):
             return cells
         recipe = {name: value for name, value in spec.recipe.items() if name != CORRECTIONS}
         lacking = {self.keys[n]: self.rows[n] for miss in cells.misses() for n in miss.positions}

@@ -24,10 +24,7 @@ from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
-from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec
-from logitbank.pipeline.teachers.own import OwnSpec
-from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.teachers.vlm_states import PatchStatesSpec
+from logitbank.pipeline.teachers.base import TeacherSpec
 
 NOTE_VERSION = 1
 log = logging.getLogger(__name__)
@@ -55,12 +52,12 @@ def cache_scores(
     if _is_current(out, note, request) and not (cells := wanted.banked(bank)).misses():
         return wanted.hits(cells)
     adopt_rows(Store, out, rows, bank)
-    if isinstance(spec, OwnSpec) and wanted.banked(bank).misses():
+    if spec.needs_check and wanted.banked(bank).misses():
         spec.check(rows, labels)
-    tokens = _token_counts(spec, labels, bank) if isinstance(spec, VlmSpec) else {}
+    tokens = _token_counts(spec, labels, bank) if spec.counts_tokens else {}
     cells, hits = fill(wanted, bank, workers)
     about = {
-        "teacher": {"name": spec.name, **spec.recipe},
+        "teacher": spec.description,
         "fingerprint": wanted.fingerprint,
         "quantity": spec.quantity,
         "accuracy": teacher_accuracy(cells, rows, spec.quantity, spellings),
@@ -73,7 +70,7 @@ def cache_scores(
 
 
 def cache_features(
-    spec: EncoderSpec | PatchStatesSpec,
+    spec: TeacherSpec,
     rows: Sequence[Row],
     out: Path,
     bank: Bank,
@@ -90,7 +87,7 @@ def cache_features(
 
 
 def encode_questions(
-    spec: TextEncoderSpec, rows: Sequence[Row], bank: Bank, workers: Workers | None = None
+    spec: TeacherSpec, rows: Sequence[Row], bank: Bank, workers: Workers | None = None
 ) -> QuestionCells:
     """The features of the rows' questions, for a features file."""
     wanted = TeacherPass.of_questions(spec, rows)
@@ -121,11 +118,10 @@ def _is_current(out: Path, note: Path, request: str) -> bool:
     return False
 
 
-def _token_counts(spec: VlmSpec, labels: Sequence[str], bank: Bank) -> dict[str, int]:
-    """A new answer is tokenized here, so an unusable one is found before any weight is loaded."""
-    partition = bank.partition(digest(spec.recipe))
+def _token_counts(spec: TeacherSpec, labels: Sequence[str], bank: Bank) -> dict[str, int]:
+    """Each label's number of tokens. An unusable label is found here, before any weight loads."""
+    partition = bank.partition(spec.fingerprint)
     for miss in partition.select([TOKEN_COUNTS], labels).misses():
-        tokens_of = spec.tokenization().answer_tokens
-        keep_token_counts({answer: len(tokens_of(answer)) for answer in miss.labels}, partition)
+        keep_token_counts(spec.token_counts(miss.labels), partition)
     counts = partition.select([TOKEN_COUNTS], labels).read()[0]
     return dict(zip(labels, map(int, counts), strict=True))

@@ -22,7 +22,7 @@ from logitbank.pipeline.data.tables.table import Record, sound_records
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.defaults import ScoreKind
 from logitbank.pipeline.scoring.publish import teacher_accuracy
-from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 
 # The logit of an answer whose probability is 0.
 RULED_OUT = -100
@@ -145,14 +145,13 @@ def read_logits(task: Task, file: Path) -> tuple[list[Row], list[str], Values]:
 
 
 @dataclass(frozen=True)
-class StoreSpec:
+class StoreSpec(TeacherSpec, Teacher):
     """A store as a teacher, which can give only the cells that it has."""
 
     path: Path
-    name: str
-    recipe: dict[str, Any]
-    quantity: str
-    shortlist: dict[str, Any]
+    teacher: dict[str, Any]  # what the store records of the teacher that made it
+    stored_quantity: str
+    is_shortlisted: bool
     reads_images = False
     tolerance = math.inf  # nothing is computed
     call_size = CallSize(rows=2**16, gpu_rows=2**16, answers=2**31, usual_answers=128)
@@ -160,8 +159,23 @@ class StoreSpec:
     @classmethod
     def at(cls, path: Path) -> "StoreSpec":
         store = Store(path)
-        recipe = {key: value for key, value in store.teacher.items() if key != "name"}
-        return cls(path.resolve(), store.teacher["name"], recipe, store.quantity, store.shortlist)
+        return cls(path.resolve(), store.teacher, store.quantity, bool(store.shortlist))
+
+    @property
+    def name(self) -> str:
+        return self.teacher["name"]
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {key: value for key, value in self.teacher.items() if key != "name"}
+
+    @property
+    def quantity(self) -> str:
+        return self.stored_quantity
+
+    @property
+    def stored_at(self) -> Path:
+        return self.path
 
     @property
     def answers(self) -> Sequence[str] | None:
@@ -183,7 +197,7 @@ class StoreSpec:
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         values = Store(self.path).read([row.key for row in rows], answers, self.quantity)
-        if self.shortlist and np.isinf(values).any():
+        if self.is_shortlisted and np.isinf(values).any():
             raise LogitbankError(
                 f"{self.path} has only some answers of each row, and not those that are needed "
                 "here. Name the model that made it as the teacher: the store's cells are reused."

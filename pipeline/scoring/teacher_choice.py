@@ -1,10 +1,8 @@
-"""From a teacher's name to its spec, and to the passes that a step needs of it.
-
-A new kind of teacher is one file in teachers/, and one line in `find_teacher`.
-"""
+"""From what a user names as a teacher to its spec, and from a task's answers to its labels."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import DigestMemo
@@ -14,18 +12,24 @@ from logitbank.pipeline import defaults
 from logitbank.pipeline.data.candidates import Candidates
 from logitbank.pipeline.data.rows import Row, answer_name, answers_named, as_stored, in_split
 from logitbank.pipeline.data.task import require_images, scan_task
-from logitbank.pipeline.runtime.model_files import Location, ModelFiles
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.settings import FittedSettings, ShortlistSettings
-from logitbank.pipeline.teachers.base import FrozenTeacher
-from logitbank.pipeline.teachers.contrastive import CONTRASTIVE, ContrastiveSpec
-from logitbank.pipeline.teachers.encoders import ENCODERS, EncoderSpec
-from logitbank.pipeline.teachers.fitted import FittedSpec
+from logitbank.pipeline.teachers.base import TeacherRequest, TeacherSpec
+from logitbank.pipeline.teachers.contrastive import ContrastiveSpec
+from logitbank.pipeline.teachers.fitted import FITTED, FittedSpec
 from logitbank.pipeline.teachers.own import Function, OwnSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.pipeline.vlm.adapters.peft_adapter import PeftAdapter
+
+# By the `kind` in their recipes, and in the order in which they are tried on a model's name. A VLM
+# comes last, as it takes any name. A new kind of teacher is one file in teachers/ and a line here.
+MODEL_KINDS: dict[str, type[TeacherSpec]] = {
+    "contrastive": ContrastiveSpec,
+    FITTED: FittedSpec,
+    "vlm": VlmSpec,
+}
 
 
 def find_teacher(
@@ -36,10 +40,10 @@ def find_teacher(
     pinned: Callable[[str], str] = str,
     fitted: FittedSettings | None = None,
     image_tokens: int | None = None,
-) -> FrozenTeacher:
-    """A hub name, a model's or an adapter's folder, a Python file, a store, or a Python object.
+) -> TeacherSpec:
+    """The spec of a hub model, a model's or adapter's folder, a Python file or object, or a store.
 
-    With `fitted`, and for an image encoder, it is heads on the model's states: see `for_task`.
+    With `fitted`, it is fitted heads on the model's states, which `fitted_on` gives their rows.
     """
     if isinstance(teacher, Store):
         teacher = teacher.path
@@ -57,51 +61,42 @@ def find_teacher(
         return OwnSpec.from_file(path, memo)
     if is_store(name):
         return StoreSpec.at(path)
-    location = None if Adapter.is_at(name) else _location_of(name)
-    if location and not location.has_only_adapter():
-        files = ModelFiles.at(location, memo)
-        kind = files.config.get("model_type")
-        if kind in CONTRASTIVE and not fitted:
-            return ContrastiveSpec.of(files, prompt, precision)
-        if kind in ENCODERS:
-            if precision != "float32":
-                raise LogitbankError(f"The encoder {name} runs in float32, not in {precision}.")
-            fitted = fitted or FittedSettings()
-            return FittedSpec.of(EncoderSpec.of(files, fitted.grid, fitted.size), fitted)
-    vlm = VlmSpec.find(name, prompt, precision, memo, pinned, location).capped(image_tokens)
-    return FittedSpec.of(vlm, fitted) if fitted else vlm
+    request = TeacherRequest(name, prompt, precision, memo, pinned, image_tokens)
+    if fitted:
+        return FittedSpec.of(request, fitted)
+    return next(spec for kind in MODEL_KINDS.values() if (spec := kind.requested(request)))
 
 
-def for_task(teacher: FrozenTeacher, train: Sequence[Row]) -> FrozenTeacher:
+def expected_description(
+    request: TeacherRequest, fitted: FittedSettings | None, kind: str
+) -> dict[str, Any]:
+    """What a store of this `kind` must record of its teacher, if it answers the request.
+
+    No model is read and none of the user's code runs, so it serves where those are gone.
+    """
+    if is_own_file(request.model):
+        return {"name": Path(request.model).stem}
+    if is_store(request.model):
+        return {}
+    if fitted:
+        return FittedSpec.expected_description(request, fitted)
+    return MODEL_KINDS.get(kind, VlmSpec).expected_description(request)
+
+
+def for_task(teacher: TeacherSpec, train: Sequence[Row]) -> TeacherSpec:
     """The teacher as it is for a task with these training rows, on which it may be fitted."""
-    if train and (teacher.reads_images or isinstance(teacher, FittedSpec)):
+    if train and (teacher.reads_images or teacher.fitting):
         require_images(train[0].folder, f"{teacher.name} needs them.")
-    if not isinstance(teacher, FittedSpec):
-        return teacher
-    if (adapter := adapter_of(teacher)) and adapter.tuned_on(train):
-        raise LogitbankError(
-            f"{teacher.model} was tuned on these training rows, so no fold of them is new to it. "
-            "Let it teach as it is, or fit heads on the model that it was tuned from."
-        )
-    return teacher.on(train)
+    return teacher.fitted_on(train)
 
 
 def peft_base(model: str, memo: DigestMemo | None = None) -> str | None:
     """The base that this model names, if it is a peft adapter. A project pins that too."""
-    if model == defaults.IMPORTED or is_own_file(model) or is_store(model) or Adapter.is_at(model):
+    if model == defaults.IMPORTED or is_own_file(model) or is_store(model):
         return None
-    location = _location_of(model)
-    return PeftAdapter.at(location, memo).base_name if location.has_only_adapter() else None
-
-
-def _location_of(name: str) -> Location:
-    if Path(name).expanduser().is_file():
-        raise LogitbankError(
-            f"{name} is a file, and cannot teach as it is. For a table of logits, name the store "
-            "that `logitbank import-scores` makes of it. For weights, name a transformers "
-            "model's folder, or a Python file whose `load()` loads them."
-        )
-    return Location.find(name)
+    if (location := TeacherRequest(model).location) and location.has_only_adapter():
+        return PeftAdapter.at(location, memo).base_name
+    return None
 
 
 def is_own_file(name: str) -> bool:
@@ -112,16 +107,13 @@ def is_store(name: str) -> bool:
     return name.endswith(".zarr") or Store.is_at(Path(name).expanduser())
 
 
-def adapter_of(teacher: FrozenTeacher) -> Adapter | None:
-    """A model that we tuned knows what it was tuned on. No other teacher can say."""
-    if isinstance(teacher, FittedSpec):
-        return teacher.prompts.vlm.adapter if teacher.prompts else None
-    return teacher.adapter if isinstance(teacher, VlmSpec) else None
+def adapter_of(teacher: TeacherSpec) -> Adapter | None:
+    return teacher.tuned_adapter
 
 
-def require_no_test_rows_met(teacher: FrozenTeacher, rows: Sequence[Row], bank: Bank) -> None:
+def require_no_test_rows_met(teacher: TeacherSpec, rows: Sequence[Row], bank: Bank) -> None:
     """Refuse a teacher that we tuned on test rows, of these rows or of the tasks they are from."""
-    if not (adapter := adapter_of(teacher)):
+    if not (adapter := teacher.tuned_adapter):
         return
     folders = sorted({row.folder for row in rows})
     rows = [*rows, *(row for folder in folders for row in scan_task(folder, bank).rows)]
@@ -138,10 +130,10 @@ def spelled_for(known: Sequence[str] | None, spelled: Mapping[str, str]) -> dict
     return labels | {label: label for label in known if label in labels}
 
 
-def labels_for(teacher: FrozenTeacher, answers: Sequence[str]) -> list[str]:
+def labels_for(teacher: TeacherSpec, answers: Sequence[str]) -> list[str]:
     """The answers, or for a teacher that knows only some, its own spellings of those."""
     if teacher.answers is None:
-        stored = Store(teacher.path).labels if isinstance(teacher, StoreSpec) else []
+        stored = Store(teacher.stored_at).labels if teacher.stored_at else []
         return list(dict.fromkeys(as_stored(answers, stored)))
     wanted = set(map(answer_name, answers))
     labels = [label for label in teacher.answers if answer_name(label) in wanted]
@@ -154,7 +146,7 @@ def labels_for(teacher: FrozenTeacher, answers: Sequence[str]) -> list[str]:
 
 
 def scoring_pass(
-    teacher: FrozenTeacher,
+    teacher: TeacherSpec,
     rows: Sequence[Row],
     labels: Sequence[str],
     wanted: ShortlistSettings,
@@ -165,15 +157,15 @@ def scoring_pass(
     # Logits come for all answers at once, so a shortlist would save nothing.
     if teacher.quantity != "loss":
         return TeacherPass(teacher, rows, labels)
-    if isinstance(teacher, StoreSpec) and not wanted.shortlist:
-        wanted = ShortlistSettings(**teacher.shortlist)
+    if teacher.stored_at and not wanted.shortlist:
+        wanted = ShortlistSettings(**Store(teacher.stored_at).shortlist)
     by_question = wanted.candidates == "question"
     candidates = Candidates(train, answers_named(labels, spellings)) if by_question else None
     return TeacherPass(teacher, rows, labels, top=wanted.top, candidates=candidates)
 
 
 def step_passes(
-    teacher: FrozenTeacher,
+    teacher: TeacherSpec,
     train: Sequence[Row],
     val: Sequence[Row],
     spelled: Mapping[str, str],
@@ -183,7 +175,7 @@ def step_passes(
     answers = spelled.values() if teacher.answers is None else spelled.keys()
     labels = labels_for(teacher, list(dict.fromkeys(answers)))
     passes = [scoring_pass(teacher, train, labels, wanted, train, spelled)]
-    adapter = adapter_of(teacher)
+    adapter = teacher.tuned_adapter
     if not (adapter and adapter.tuned_on(train)):
         return passes
     if not val:

@@ -20,7 +20,7 @@ from logitbank.pipeline.runtime.processors import (
     needs_lower_case,
     noise,
 )
-from logitbank.pipeline.teachers.base import CallSize, Teacher, Unmoved
+from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherRequest, TeacherSpec, Unmoved
 from logitbank.pipeline.versions import VERSIONS
 
 # By `model_type`. Each one's logit is a cosine, times a scale, plus any bias.
@@ -42,18 +42,18 @@ def contrastive_prompt(prompt: str) -> str:
 
 
 @dataclass(frozen=True)
-class ContrastiveSpec:
+class ContrastiveSpec(TeacherSpec):
     files: ModelFiles
     prompt: str
     precision: str
-    quantity = "logits"
-    reads_images = True
-    answers = None
     # A frame is never divided, so that its image is encoded once.
     call_size = CallSize(rows=64, gpu_rows=1024, answers=2**31, frame_rows=2**31)
 
     @classmethod
-    def of(cls, files: ModelFiles, prompt: str, precision: str) -> Self:
+    def requested(cls, request: TeacherRequest) -> Self | None:
+        files, prompt, precision = request.files, request.prompt, request.precision
+        if not files or files.config.get("model_type") not in CONTRASTIVE:
+            return None
         spec = cls(files, contrastive_prompt(prompt), precision)
         if "{answer}" not in spec.prompt:
             raise LogitbankError(
@@ -63,6 +63,11 @@ class ContrastiveSpec:
         if precision not in TOLERANCES:
             raise LogitbankError(f"{spec.name} runs in float32 or bfloat16, not in {precision}.")
         return spec
+
+    @classmethod
+    def expected_description(cls, request: TeacherRequest) -> dict[str, Any]:
+        prompt = contrastive_prompt(request.prompt)
+        return {"name": short_name(request.model), "prompt": prompt, "precision": request.precision}
 
     @property
     def name(self) -> str:

@@ -15,6 +15,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_processor
 from logitbank.pipeline.runtime.processors import require_edges, show_whole
+from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.vlm.images import Prefetcher
 
 IMAGES_AT_ONCE, TEXTS_AT_ONCE = 16, 128
@@ -63,7 +64,7 @@ class ContrastiveProcessor:
         return self.processor(text=list(texts), return_tensors="pt", **self._padding)
 
 
-class ContrastiveScorer:
+class ContrastiveScorer(Teacher):
     def __init__(self, folder: Path, text: Callable[[str, str], str], precision: str) -> None:
         """`text` gives the text for a question and an answer."""
         self._text, self._processor = text, ContrastiveProcessor(folder)

@@ -26,7 +26,7 @@ from logitbank.pipeline.runtime.model_folder import (
     require_inside,
 )
 from logitbank.pipeline.runtime.processors import CORRECTIONS, corrections_entry, needs_lower_case
-from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 from logitbank.pipeline.versions import VERSIONS, raised
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ ENCODERS = CONVOLUTIONAL | TRANSFORMERS | IMAGE_TOWERS.keys()
 
 
 @dataclass(frozen=True)
-class EncoderSpec:
+class EncoderSpec(TeacherSpec):
     """Banked like a teacher with one answer, whose cell is an image's patches."""
 
     files: ModelFiles
@@ -94,7 +94,6 @@ class EncoderSpec:
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
     tolerance = 0.002
-    reads_images = True
 
     @classmethod
     def find(
@@ -191,7 +190,7 @@ def include_encoder(
                 shutil.copyfile(Path(source, name), copy)
 
 
-class Encoder:
+class Encoder(Teacher):
     def __init__(self, folder: Path, grid: int, size: int | None = None, view: int = 0) -> None:
         import transformers
 
@@ -236,7 +235,7 @@ class Encoder:
 
 
 @dataclass(frozen=True)
-class TextEncoderSpec:
+class TextEncoderSpec(TeacherSpec):
     """Banked like a teacher with one answer, whose cell is a question's vector."""
 
     files: ModelFiles
@@ -245,8 +244,6 @@ class TextEncoderSpec:
     quantity = "question"
     call_size = CallSize(rows=64, gpu_rows=512)
     tolerance = 0.002
-    # It can encode any row, so the bank's drawn one serves to check it too.
-    reads_images = True
 
     @classmethod
     def find(cls, model: str, memo: DigestMemo | None = None) -> Self:
@@ -298,7 +295,7 @@ class TextEncoderSpec:
         return TextEncoder(self.files.fetch(), self.lower_case)
 
 
-class TextEncoder:
+class TextEncoder(Teacher):
     def __init__(self, folder: Path, lower_case: bool = False) -> None:
         import transformers
 

@@ -18,22 +18,25 @@ from logitbank.cache.features import Features
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame, grouped, in_fixed_order, pieces
-from logitbank.pipeline.settings import POOLING, POOLING_TRAINING, FittedSettings, TrainSettings
+from logitbank.pipeline.runtime.model_files import short_name
+from logitbank.pipeline.settings import POOLING, FittedSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.swapped_words import swapped_words
-from logitbank.pipeline.teachers.base import CallSize
-from logitbank.pipeline.teachers.encoders import EncoderSpec
+from logitbank.pipeline.teachers.base import CallSize, Fitting, Teacher, TeacherRequest, TeacherSpec
+from logitbank.pipeline.teachers.encoders import ENCODERS, EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import (
     ImageStatesSpec,
-    PatchStatesSpec,
     PromptStateSpec,
     TowerStatesSpec,
 )
 from logitbank.pipeline.versions import VERSIONS, raised
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 FITTED = "fitted"
 NO_FOLD = -1
+# Spelled out, as it is part of the teacher's key.
+HEAD_TRAINING = TrainSettings(rate=2e-3, epochs=24, batch_size=32, curves=False)
 # The usual epochs of a small task are too few for a head to learn what it can.
 FEWEST_UPDATES = 300
 # Of an answer that no head gives a chance, so that its logit is finite.
@@ -41,25 +44,50 @@ LEAST_CHANCE = 1e-6
 
 
 @dataclass(frozen=True)
-class FittedSpec:
-    """It can score once it has `rows`, and has been made ready, which gives it the rest."""
+class FittedSpec(TeacherSpec):
+    """It gets `rows` from `fitted_on`, and can score once its `fitting` is finished."""
 
     model: str  # the frozen model's name
-    images: EncoderSpec | PatchStatesSpec
-    prompts: PromptStateSpec | None
+    images: TeacherSpec
+    prompts: TeacherSpec | None
     settings: FittedSettings
     rows: Sequence[Row] = ()
     heads: Sequence[Checkpoint] = ()
     states: Path = Path()  # a features file, of the rows to be scored
-    quantity = "logits"
     call_size = CallSize(rows=2048, gpu_rows=8192, answers=2**31)
-    tolerance = 0.02
     reads_images = False
 
     @classmethod
-    def of(cls, model: EncoderSpec | VlmSpec, settings: FittedSettings) -> Self:
-        if isinstance(model, EncoderSpec):
-            return cls(model.name, model, None, settings)
+    def requested(cls, request: TeacherRequest) -> Self | None:
+        """An image encoder can teach in no other way, so it is fitted without being asked."""
+        return cls._of_encoder(request, FittedSettings())
+
+    @classmethod
+    def expected_description(
+        cls, request: TeacherRequest, settings: FittedSettings | None = None
+    ) -> dict[str, Any]:
+        settings = settings or FittedSettings()
+        return {"name": fitted_name(short_name(request.model)), "settings": settings.model_dump()}
+
+    @classmethod
+    def of(cls, request: TeacherRequest, settings: FittedSettings) -> Self:
+        """Fitted heads on the requested image encoder or VLM."""
+        return cls._of_encoder(request, settings) or cls._of_vlm(request, settings)
+
+    @classmethod
+    def _of_encoder(cls, request: TeacherRequest, settings: FittedSettings) -> Self | None:
+        if not request.files or request.files.config.get("model_type") not in ENCODERS:
+            return None
+        if request.precision != "float32":
+            raise LogitbankError(
+                f"The encoder {request.model} runs in float32, not in {request.precision}."
+            )
+        encoder = EncoderSpec.of(request.files, settings.grid, settings.size)
+        return cls(encoder.name, encoder, None, settings)
+
+    @classmethod
+    def _of_vlm(cls, request: TeacherRequest, settings: FittedSettings) -> Self:
+        model = VlmSpec.requested(request)
         if settings.size:
             raise LogitbankError(f"{model.name} resizes images itself. Set `fitted.size` to null.")
         if settings.states == "tower":
@@ -67,11 +95,18 @@ class FittedSpec:
         images = ImageStatesSpec(model, settings.grid)
         return cls(model.name, images, PromptStateSpec(model), settings)
 
-    def on(self, rows: Sequence[Row]) -> Self:
+    def fitted_on(self, rows: Sequence[Row]) -> Self:
         """The teacher that is fitted on these training rows."""
+        if (adapter := self.tuned_adapter) and adapter.tuned_on(rows):
+            raise LogitbankError(
+                f"{self.model} was tuned on these training rows, so no fold of them is new to it. "
+                "Let it teach as it is, or fit heads on the model that it was tuned from."
+            )
         if len(by_frame(rows)) < 2:
             raise LogitbankError(f"{self.name} needs the training rows of at least two images.")
         return replace(self, rows=in_fixed_order(rows))
+
+    on = fitted_on
 
     @property
     def name(self) -> str:
@@ -87,11 +122,14 @@ class FittedSpec:
         return folds_of(self.rows, self.settings.folds)
 
     @property
-    def training(self) -> TrainSettings:
-        """Of each head."""
-        batches = math.ceil(len(self.rows) / POOLING_TRAINING.batch_size)
-        usual = max(POOLING_TRAINING.epochs, FEWEST_UPDATES // max(1, batches))
-        return POOLING_TRAINING.model_copy(update={"epochs": self.settings.epochs or usual})
+    def tuned_adapter(self) -> Adapter | None:
+        """None for the tower's states, which our adapters leave alone."""
+        return self.prompts.tuned_adapter if self.prompts else None
+
+    @property
+    def epochs(self) -> int:
+        batches = math.ceil(len(self.rows) / HEAD_TRAINING.batch_size)
+        return self.settings.epochs or max(HEAD_TRAINING.epochs, FEWEST_UPDATES // max(1, batches))
 
     @cached_property
     def word_order(self) -> bool:
@@ -111,22 +149,43 @@ class FittedSpec:
     def recipe(self) -> dict[str, Any]:
         return {
             "kind": FITTED,
-            "states": [digest(spec.recipe) for spec in (self.images, self.prompts) if spec],
+            "states": [spec.fingerprint for spec in (self.images, self.prompts) if spec],
             "rows": digest([[row.key, row.answer, self.folds[row.key]] for row in self.rows]),
             "answers": self.answers,
             "settings": self.settings.model_dump(),
-            "heads": [POOLING.model_dump(), self.training.recipe],
+            "heads": [POOLING.model_dump(), head_training(self.epochs).recipe],
             "fitting_version": VERSIONS["fitted-head"],
             **raised("training", "inference"),
             **(raised("pooling") if self.word_order else {}),
         }
 
+    @property
+    def fitting(self) -> Fitting:
+        return Fitting(
+            images=self.images,
+            prompts=self.prompts,
+            patches=self.settings.grid**2,
+            rows=self.rows,
+            rows_by_head=[
+                [row for row in self.rows if self.folds[row.key] != fold] for fold in self.left_out
+            ],
+            epochs=self.epochs,
+            word_order=self.word_order,
+            finished=self._with_heads,
+        )
+
+    def _with_heads(self, heads: Sequence[Path], states: Path) -> Self:
+        return replace(self, heads=list(map(Checkpoint, heads)), states=states)
+
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
-        if isinstance(self.images, PatchStatesSpec):
-            self.images.vlm.check(rows, [])
+        self.images.check(rows, answers)
 
     def load(self) -> "FittedTeacher":
         return FittedTeacher(self)
+
+
+def head_training(epochs: int) -> TrainSettings:
+    return HEAD_TRAINING.model_copy(update={"epochs": epochs})
 
 
 def fitted_name(model: str) -> str:
@@ -149,7 +208,7 @@ def folds_of(rows: Sequence[Row], count: int) -> dict[str, int]:
     return folds
 
 
-class FittedTeacher:
+class FittedTeacher(Teacher):
     def __init__(self, spec: FittedSpec) -> None:
         from logitbank.pipeline.students.factory import load_student
 

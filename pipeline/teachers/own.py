@@ -4,6 +4,7 @@ It is called as `teacher(images, questions, answers)`, and gives rows × answers
 has an attribute `answers` is called without them, and gives a logit for each of its own.
 """
 
+import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +23,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.images.stills import drawn_image, load_image
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.runtime.own_code import blaming, load_own_file
-from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.teachers.base import Teacher, TeacherSpec
 from logitbank.pipeline.versions import VERSIONS
 
 if TYPE_CHECKING:
@@ -32,18 +33,16 @@ Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class OwnSpec:
-    name: str
+class OwnSpec(TeacherSpec):
+    called: str  # after its file, function or class
     make: Callable[[], Function]  # on a worker
     source: str | None  # the digest of its file, and of those that it imports
     state: str  # the digest of its weights and all else that it holds
-    answers: Sequence[str] | None
+    fixed_answers: Sequence[str] | None
     # The one that was fingerprinted, in the process that did so.
     made: Function | None = field(default=None, compare=False)
-    quantity = "logits"
-    reads_images = True
     tolerance = 0.05
-    call_size = CallSize(rows=32, gpu_rows=128, answers=2**31)
+    needs_check = True
 
     @classmethod
     def from_file(cls, file: Path, memo: DigestMemo | None = None) -> Self:
@@ -67,6 +66,14 @@ class OwnSpec:
         return cls(name, lambda: teacher, None, state, _answers_of(teacher), teacher)
 
     @property
+    def name(self) -> str:
+        return self.called
+
+    @property
+    def answers(self) -> Sequence[str] | None:
+        return self.fixed_answers
+
+    @property
     def recipe(self) -> dict[str, Any]:
         return {
             "kind": "own",
@@ -79,6 +86,16 @@ class OwnSpec:
     def __getstate__(self) -> dict[str, Any]:
         """A worker makes its own, once."""
         return vars(replace(self, made=None))
+
+    def saved_in(self, folder: Path) -> Self:
+        """An object is pickled there. A teacher that has a file is made from that."""
+        import cloudpickle
+
+        if self.source:
+            return self
+        with (folder / "teacher").open("wb") as file:
+            cloudpickle.dump(self.made, file)
+        return replace(self, make=partial(_unpickled, folder / "teacher"))
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         # Spread out, as neighbouring rows show one image.
@@ -120,7 +137,7 @@ class OwnSpec:
             return OwnTeacher(self.name, self.make() if self.made is None else self.made)
 
 
-class OwnTeacher:
+class OwnTeacher(Teacher):
     def __init__(self, name: str, function: Function) -> None:
         from logitbank.pipeline.runtime.object_state import running_statistics
 
@@ -162,6 +179,11 @@ def _seeded(function: Function) -> Any:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
     return function()
+
+
+def _unpickled(path: Path) -> Function:
+    with path.open("rb") as file:
+        return pickle.load(file)
 
 
 def _answers_of(teacher: object) -> list[str] | None:

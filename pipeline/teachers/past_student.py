@@ -10,18 +10,16 @@ from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.teachers.base import CallSize
+from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 from logitbank.pipeline.versions import raised
 
 
 @dataclass(frozen=True)
-class StudentSpec:
+class StudentSpec(TeacherSpec):
     checkpoint: Checkpoint
     features: Path
     own_values: str | None  # what tells these features from those that it was trained on
-    quantity = "logits"
     call_size = CallSize(rows=256, gpu_rows=256, answers=2**31)
-    tolerance = 0.02
     reads_images = False
 
     @classmethod
@@ -47,7 +45,7 @@ class StudentSpec:
         return PastStudent(self.checkpoint, Features(self.features))
 
 
-class PastStudent:
+class PastStudent(Teacher):
     def __init__(self, checkpoint: Checkpoint, features: Features) -> None:
         from logitbank.pipeline.students.factory import load_student
 

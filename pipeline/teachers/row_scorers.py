@@ -3,7 +3,7 @@
 import copy
 import inspect
 import logging
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +19,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.runtime.device import fits
+from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.trie import Tokens
@@ -40,7 +41,7 @@ def summed(losses: Tensor, real: Tensor) -> Tensor:
     return losses.new_zeros(real.shape).masked_scatter(real, losses).sum(1)
 
 
-class RowScorer(ABC):
+class RowScorer(Teacher):
     def __init__(self, vlm: LoadedVlm) -> None:
         self.vlm = vlm
 

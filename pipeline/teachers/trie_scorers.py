@@ -1,6 +1,6 @@
 """The fast scorers. Once a prompt has run, its answers branch from it in a trie."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,9 +18,10 @@ from logitbank.cache.values import Mask, Positions, Values
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.rows import Row, grouped
 from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.teachers.base import Teacher, TowerOutput
 from logitbank.pipeline.vlm.answer_spans import AnswerSpans, Vocabulary
 from logitbank.pipeline.vlm.decoder import Decoder
-from logitbank.pipeline.vlm.images import ImageEmbeddings, ImageEncoder
+from logitbank.pipeline.vlm.images import ImageEncoder, Images
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.search import AnswerTree, Search, search_together
 from logitbank.pipeline.vlm.t5 import Encoded, T5Decoder, t5_vocabulary
@@ -45,7 +46,8 @@ class Prompted:
     ends: Mapping[int, int]  # for each row's place in the call, the node that its answers follow
 
 
-class TrieScorer(ABC):
+class TrieScorer(Teacher):
+    can_search = True
     vocabulary: Vocabulary
 
     def __init__(
@@ -58,37 +60,43 @@ class TrieScorer(ABC):
         self.encoder = ImageEncoder(vlm, embeddings)
 
     @abstractmethod
-    def prompted(self, rows: Sequence[Row]) -> Iterator[Prompted]:
+    def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
         """All the rows, as many at a time as there is room for."""
 
     def expect(self, rows: Sequence[Row]) -> None:
         self.encoder.expect(rows)
 
-    @torch.inference_mode()
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        return self.score_with_tower(rows, answers)[0]
+
+    @torch.inference_mode()
+    def score_with_tower(
+        self, rows: Sequence[Row], answers: Sequence[str]
+    ) -> tuple[Values, TowerOutput]:
         tokens, wanted = self._tokens(answers), np.ones((len(rows), len(answers)), bool)
-        parts = [own for some in self.prompted(rows) for own in self._whole(some, tokens, wanted)]
-        return _placed(parts, wanted.shape)
+        images, parts = self.encoder.of(rows), list[Part]()
+        for some in self.prompted(rows, images):
+            parts += self._whole(some, tokens, wanted)
+        return _placed(parts, wanted.shape), self.encoder.new_among(images)
 
     @torch.inference_mode()
     def score_lacking(
         self, rows: Sequence[Row], answers: Sequence[str], known: Known
-    ) -> tuple[Values, Values]:
-        """V, which is infinite where it was not needed, and each row's floor under those cells."""
+    ) -> tuple[Values, Values, TowerOutput]:
         tokens, whole = self._tokens(answers), known.lacking & ~known.searched[:, None]
         searches = {
             row: Search(_tree_of(tokens), known.lacking[row], known.best[row])
             for row in np.flatnonzero(known.searched & known.lacking.any(1)).tolist()
         }
-        parts: list[Part] = []
-        for some in self.prompted(rows):
+        images, parts = self.encoder.of(rows), list[Part]()
+        for some in self.prompted(rows, images):
             parts += self._whole(some, tokens, whole)
             own = {row: searches[row] for row in some.ends if row in searches}
             search_together(own, _Rounds(some, self.vocabulary, self.node_budget).losses)
         losses, floors = _placed(parts, whole.shape), np.full(len(rows), np.inf, np.float32)
         for row, search in searches.items():
             losses[row], floors[row] = search.losses, search.floor
-        return losses, floors
+        return losses, floors, self.encoder.new_among(images)
 
     def _tokens(self, answers: Sequence[str]) -> tuple[Tokens, ...]:
         return tuple(tuple(self.vlm.tokenization.answer_tokens(answer)) for answer in answers)
@@ -153,11 +161,11 @@ class DecoderScorer(TrieScorer):
         self.decoder = Decoder(vlm)
         self.vocabulary = self.decoder.vocabulary
 
-    def prompted(self, rows: Sequence[Row]) -> Iterator[Prompted]:
-        return self.having_read(rows, self.prompts(rows))
+    def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
+        return self.having_read(rows, self.prompts(rows, images))
 
-    def prompts(self, rows: Sequence[Row]) -> list[Prompt]:
-        images, template = self.encoder.of(rows), self.vlm.tokenization.prompt
+    def prompts(self, rows: Sequence[Row], images: Images) -> list[Prompt]:
+        template = self.vlm.tokenization.prompt
         return [self.decoder.prompt(asking(row, template), images) for row in rows]
 
     def having_read(self, rows: Sequence[Row], prompts: Sequence[Prompt]) -> Iterator[Prompted]:
@@ -183,22 +191,21 @@ class InstructBlipScorer(TrieScorer):
         self._t5 = vlm.model.language_model
         self.vocabulary = t5_vocabulary(self._t5)
 
-    def prompted(self, rows: Sequence[Row]) -> Iterator[Prompted]:
-        for places, embedded, lengths in self.embedded(rows):
+    def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
+        for places, embedded, lengths in self.embedded(rows, images):
             decoding = Decoding(T5Decoder(self._t5, Encoded(self._t5, embedded, lengths)))
             decoding.advance()
             yield Prompted(decoding, {place: root for root, place in enumerate(places)})
 
-    def embedded(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Tensor, list[int]]]:
+    def embedded(
+        self, rows: Sequence[Row], images: Images
+    ) -> Iterator[tuple[list[int], Tensor, list[int]]]:
         """For some rows at a time: their places, what T5's encoder reads, and its lengths."""
-        images = self.encoder.of(rows)
         passes = min(len(rows), -(-len(rows) * ROW_TOKENS // self.node_budget))
         for places in np.array_split(np.arange(len(rows)), passes):
             yield places.tolist(), *self._embed([rows[n] for n in places], images)
 
-    def _embed(
-        self, rows: Sequence[Row], images: Mapping[str, ImageEmbeddings]
-    ) -> tuple[Tensor, list[int]]:
+    def _embed(self, rows: Sequence[Row], images: Images) -> tuple[Tensor, list[int]]:
         """The queries come first, and the padding last."""
         model, processor, device = self.vlm.model, self.vlm.processor, self.vlm.model.device
         prompts = [self.vlm.tokenization.prompt_text(row.question) for row in rows]

@@ -27,7 +27,14 @@ from logitbank.pipeline.runtime.processors import (
     noise,
     require_edges,
 )
-from logitbank.pipeline.teachers.base import CallSize, Teacher, Unmoved
+from logitbank.pipeline.teachers.base import (
+    CallSize,
+    Teacher,
+    TeacherRequest,
+    TeacherSpec,
+    Tower,
+    Unmoved,
+)
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.pipeline.vlm.adapters.peft_adapter import PeftAdapter
@@ -57,7 +64,7 @@ def prompt_for(model: str, prompt: str) -> str:
 
 
 @dataclass(frozen=True)
-class VlmSpec:
+class VlmSpec(TeacherSpec):
     files: ModelFiles
     prompt: str
     precision: str
@@ -69,8 +76,21 @@ class VlmSpec:
     # The most tokens that an image is given, for a model that gives a larger image more.
     image_tokens: int | None = None
     quantity = "loss"
-    reads_images = True
-    answers = None
+    counts_tokens = True
+
+    @classmethod
+    def requested(cls, request: TeacherRequest) -> Self:
+        """Any model is taken for a VLM, and refused with the reason if it is none."""
+        model, location = request.model, request.location
+        spec = cls.find(
+            model, request.prompt, request.precision, request.memo, request.pinned, location
+        )
+        return spec.capped(request.image_tokens)
+
+    @classmethod
+    def expected_description(cls, request: TeacherRequest) -> dict[str, Any]:
+        prompt = prompt_for(request.model, request.prompt)
+        return {"name": short_name(request.model), "prompt": prompt, "precision": request.precision}
 
     @classmethod
     def find(
@@ -159,6 +179,24 @@ class VlmSpec:
     @property
     def tolerance(self) -> float:
         return TOLERANCES[self.precision]
+
+    @property
+    def tuned_adapter(self) -> Adapter | None:
+        return self.adapter
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [self.fingerprint, *self.vision_fingerprints]
+
+    @property
+    def tower(self) -> Tower | None:
+        """None but for the fast scorers, which alone run the tower apart from the rest."""
+        if not self.is_fast:
+            return None
+        return Tower(f"{self.name} (vision tower)", self.vision_fingerprint)
+
+    def with_embeddings(self, embeddings: Mapping[str, Values]) -> Self:
+        return replace(self, embeddings=embeddings)
 
     @property
     def vision_fingerprint(self) -> str:
@@ -267,6 +305,10 @@ class VlmSpec:
         from logitbank.pipeline.vlm.tokenization import Tokenization
 
         return Tokenization.load(self.files.fetch(weights=False), self.prompt, self._peft_folder())
+
+    def token_counts(self, answers: Sequence[str]) -> dict[str, int]:
+        tokens_of = self.tokenization().answer_tokens
+        return {answer: len(tokens_of(answer)) for answer in answers}
 
     def stock(self) -> "LoadedVlm":
         """The model, with its adapter, on PyTorch's own kernels."""

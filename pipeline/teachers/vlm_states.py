@@ -1,13 +1,16 @@
 """A frozen VLM's inner states, banked as an encoder's features are, for heads to be fitted on."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.teachers.base import CallSize, Teacher, Unmoved
+from logitbank.cache.values import Values
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec, Tower, Unmoved
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import VERSIONS
+from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 if TYPE_CHECKING:
     from logitbank.pipeline.teachers.state_readers import StateReader
@@ -17,7 +20,7 @@ FIXED_TEXT = "Describe the image."
 
 
 @dataclass(frozen=True)
-class StatesSpec(ABC):
+class StatesSpec(TeacherSpec):
     """Banked like a teacher with one answer, whose cell is some of the VLM's states."""
 
     vlm: VlmSpec
@@ -27,7 +30,6 @@ class StatesSpec(ABC):
     unaffected_by: ClassVar[tuple[str, ...]] = ()
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
-    reads_images = True
 
     def __post_init__(self) -> None:
         if not self.vlm.is_fast:
@@ -53,8 +55,23 @@ class StatesSpec(ABC):
     def tolerance(self) -> float:
         return self.vlm.tolerance
 
-    @abstractmethod
-    def load(self) -> Teacher: ...
+    @property
+    def fingerprints(self) -> list[str]:
+        return [self.fingerprint, *self.vlm.fingerprints]
+
+    @property
+    def tuned_adapter(self) -> Adapter | None:
+        return self.vlm.adapter
+
+    @property
+    def tower(self) -> Tower | None:
+        return self.vlm.tower
+
+    def with_embeddings(self, embeddings: Mapping[str, Values]) -> Self:
+        return replace(self, vlm=self.vlm.with_embeddings(embeddings))
+
+    def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
+        self.vlm.check(rows, [])
 
     def unmoved(self) -> Unmoved | None:
         """No answer has a bearing on a state."""
@@ -99,7 +116,9 @@ class TowerStatesSpec(PatchStatesSpec):
         from logitbank.pipeline.teachers.state_readers import StateCells
 
         reader = self._reader()
-        return StateCells(reader, reader.given_to_language_model, FIXED_TEXT, self.grid)
+        return StateCells(
+            reader.scorer.encoder, reader.given_to_language_model, FIXED_TEXT, self.grid
+        )
 
 
 class ImageStatesSpec(PatchStatesSpec):
@@ -112,7 +131,7 @@ class ImageStatesSpec(PatchStatesSpec):
         from logitbank.pipeline.teachers.state_readers import StateCells
 
         reader = self._reader()
-        return StateCells(reader, reader.at_image, FIXED_TEXT, self.grid)
+        return StateCells(reader.scorer.encoder, reader.at_image, FIXED_TEXT, self.grid)
 
 
 class PromptStateSpec(StatesSpec):
@@ -126,4 +145,4 @@ class PromptStateSpec(StatesSpec):
         from logitbank.pipeline.teachers.state_readers import StateCells
 
         reader = self._reader()
-        return StateCells(reader, reader.after_prompt)
+        return StateCells(reader.scorer.encoder, reader.after_prompt)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import QUESTION_LABELS, Features, QuestionCells
 from logitbank.cache.files import scratch_in
-from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publish import cache_features
 from logitbank.pipeline.settings import POOLING, DistillSettings
-from logitbank.pipeline.teachers.fitted import FittedSpec
+from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.teachers.fitted import head_training
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run, train_all
 
@@ -37,64 +37,71 @@ class HeadTraining(Method):
         return sorted({row.image_key for row in self.dataset.rows})
 
 
-def state_passes(spec: FittedSpec, rows: Sequence[Row]) -> list[TeacherPass]:
-    """What the frozen model must give for these rows."""
-    passes = [TeacherPass.of_images(spec.images, rows)]
-    if spec.prompts:
+def state_passes(spec: TeacherSpec, rows: Sequence[Row]) -> list[TeacherPass]:
+    """What the frozen model under the teacher's fitted heads, if any, must give for these rows."""
+    if not (fitting := spec.fitting):
+        return []
+    passes = [TeacherPass.of_images(fitting.images, rows)]
+    if fitting.prompts:
         distinct = list({row.key: row for row in rows}.values())
-        passes.append(TeacherPass(spec.prompts, distinct, QUESTION_LABELS, unit="prompts"))
+        passes.append(TeacherPass(fitting.prompts, distinct, QUESTION_LABELS, unit="prompts"))
     return passes
 
 
-def head_runs(spec: FittedSpec) -> list[Run]:
-    """One for each head. They have their keys, but lack the states to be trained on."""
-    states = {"fingerprint": digest(spec.images.recipe)}
-    prompts = {"text": {"fingerprint": digest(spec.prompts.recipe)}} if spec.prompts else {}
+def head_runs(spec: TeacherSpec) -> list[Run]:
+    """A run for each fitted head, if any. It has its key, but lacks the states to be trained on."""
+    if not (fitting := spec.fitting):
+        return []
+    states = {"fingerprint": fitting.images.fingerprint}
+    prompts = {"text": {"fingerprint": fitting.prompts.fingerprint}} if fitting.prompts else {}
     return [
         Run(
             method=HeadTraining,
             options=HeadTraining.Options(),
             seed=seed,
             step=0,
-            rows=[row for row in spec.rows if spec.folds[row.key] != fold],
+            rows=rows,
             features=[],
             encoder=states | prompts,
             student=POOLING,
-            word_order=spec.word_order,
-            training=spec.training,
+            word_order=fitting.word_order,
+            training=head_training(fitting.epochs),
             distill=DistillSettings(),
         )
-        for seed, fold in enumerate(spec.left_out)
+        for seed, rows in enumerate(fitting.rows_by_head)
     ]
 
 
 @contextmanager
 def ready(
-    spec: FittedSpec, rows: Sequence[Row], bank: Bank, workers: Workers
-) -> Iterator[FittedSpec]:
+    spec: TeacherSpec, rows: Sequence[Row], bank: Bank, workers: Workers
+) -> Iterator[TeacherSpec]:
     """The teacher, able to score these rows. Only what the bank lacks is computed."""
+    if not (fitting := spec.fitting):
+        yield spec
+        return
     bank.require_writable()
     with scratch_in(bank.root, "states") as scratch:
         runs = head_runs(spec)
         if untrained := [run for run in runs if not run.kept(bank.run(run.key))]:
-            states = _states(spec, spec.rows, scratch / "train.h5", bank, workers)
-
+            states = _states(spec, fitting.rows, scratch / "train.h5", bank, workers)
             trainable = [
                 replace(run, features=[states.path], encoder=states.description)
                 for run in untrained
             ]
             train_all(trainable, bank, workers)
         states = _states(spec, rows, scratch / "asked.h5", bank, workers)
-        yield replace(spec, heads=[run.finished(bank) for run in runs], states=states.path)
+        yield fitting.finished([run.finished(bank).folder for run in runs], states.path)
 
 
 def _states(
-    spec: FittedSpec, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers
+    spec: TeacherSpec, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers
 ) -> Features:
+    """The frozen model's states for these rows, as the features file `out`."""
+    of_images, *of_prompts = state_passes(spec, rows)
     prompts = None
-    if spec.prompts:
-        wanted = state_passes(spec, rows)[1]
+    for wanted in of_prompts:
         cells, _ = fill(wanted, bank, workers)
-        prompts = QuestionCells(cells, spec.prompts.description, wanted.fingerprint)
-    cache_features(spec.images, rows, out, bank, workers, prompts)
+        prompts = QuestionCells(cells, wanted.spec.description, wanted.fingerprint)
+    cache_features(of_images.spec, rows, out, bank, workers, prompts)
     return Features(out)

@@ -10,8 +10,6 @@ from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.publish import adopt_rows, cache_scores
-from logitbank.pipeline.scoring.tables import StoreSpec
-from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.training.fitted_heads import head_runs, ready, state_passes
 
 
@@ -24,10 +22,10 @@ def cache_pass(
 ) -> HitCounts:
     """Write the wanted cells to the store `out`. No head is fitted if the bank has them all."""
     spec, workers = wanted.spec, workers or Workers()
-    if isinstance(spec, StoreSpec) and spec.shortlist:
+    if spec.stored_at and Store(spec.stored_at).shortlist:
         # Its `score` could not say which answers were ruled out.
-        adopt_rows(Store, spec.path, wanted.rows, bank)
-    if isinstance(spec, FittedSpec):
+        adopt_rows(Store, spec.stored_at, wanted.rows, bank)
+    if spec.fitting:
         Store.require_room(out)
         adopt_rows(Store, out, wanted.rows, bank)
         if wanted.banked(bank).misses():
@@ -39,7 +37,7 @@ def cache_pass(
 def estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iterator[Estimate]:
     """Of a fitted teacher, the states and the heads. Its own scoring is slight beside those."""
     spec = wanted.spec
-    if not isinstance(spec, FittedSpec):
+    if not (fitting := spec.fitting):
         yield planner.teacher_pass(stage, wanted)
         return
     is_banked = not wanted.banked(planner.bank).misses()
@@ -53,7 +51,7 @@ def estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iterator[Est
         from logitbank.pipeline.training.timing_probe import seconds_a_row
 
         student, training = runs[0].student, runs[0].training
-        a_row = seconds_a_row(student, spec.settings.grid**2, training.batch_size, False)
+        a_row = seconds_a_row(student, fitting.patches, training.batch_size, False)
         return a_row * training.epochs * sum(len(run.rows) for run in to_do)
 
     yield planner.estimate(stage, "heads", len(runs), len(to_do), seconds)
@@ -61,8 +59,9 @@ def estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iterator[Est
 
 def seconds_spent(passes: Sequence[TeacherPass], bank: Bank) -> float | None:
     """What these cells cost to score, a fitted teacher's states included, if the bank knows."""
-    if passes and isinstance(spec := passes[0].spec, FittedSpec):
-        passes = [*passes, *state_passes(spec, [row for wanted in passes for row in wanted.rows])]
+    if passes:
+        rows = [row for wanted in passes for row in wanted.rows]
+        passes = [*passes, *state_passes(passes[0].spec, rows)]
     banked = [wanted.banked(bank) for wanted in passes]
     times = [None if cells.misses() else cells.seconds() for cells in banked]
     return None if None in times else sum(filter(None, times))

@@ -76,6 +76,9 @@ class ImageEmbeddings:
         return self.embeddings.float().cpu().numpy()
 
 
+Images = Mapping[str, ImageEmbeddings]  # by image key
+
+
 def pixels_of(vlm: LoadedVlm, image: Image) -> dict[str, Tensor]:
     """It needs no weights, and so can run ahead of the model."""
     pixels = dict(vlm.processor.image_processor([[image]], return_tensors="pt"))
@@ -119,8 +122,6 @@ class ImageEncoder:
         self._vlm, self._known = vlm, {} if known is None else known
         self._prefetcher = Prefetcher(partial(pixels_of, vlm), vlm.model.device.type)
         self._batch_bytes = BATCH_BYTES[vlm.model.device.type]
-        # While this is a dict, it is given whatever the tower encodes, for the bank to keep.
-        self.encoded: dict[str, ImageEmbeddings] | None = None
 
     def expect(self, rows: Iterable[Row]) -> None:
         self._prefetcher.expect(row for row in rows if row.image_key not in self._known)
@@ -131,11 +132,12 @@ class ImageEncoder:
         self.expect(frames.values())
         found = {key: self._banked(key) for key in frames if key in self._known}
         for batch in self._batches(row for key, row in frames.items() if key not in found):
-            new = dict(zip(batch, self._encoded(list(batch.values())), strict=True))
-            found.update(new)
-            if self.encoded is not None:
-                self.encoded.update(new)
+            found.update(zip(batch, self._encoded(list(batch.values())), strict=True))
         return {key: found[key] for key in frames}
+
+    def new_among(self, images: Images) -> Images:
+        """Those that were not known, so that the tower had to encode them."""
+        return {key: image for key, image in images.items() if key not in self._known}
 
     def _encoded(self, batch: list[Pixels]) -> list[ImageEmbeddings]:
         """Out of GPU memory, it halves the batch, and stays at that size."""

@@ -10,14 +10,11 @@ from typing import ClassVar, TypeVar
 from logitbank.cache.artifact import TrainedModel
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import DamageError
-from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import scan_task
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import HitCounts
 from logitbank.pipeline.teachers.base import TeacherSpec
-from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.teachers.vlm_states import StatesSpec
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.stages.project.layout import INPUTS
 
@@ -48,14 +45,10 @@ class Usage:
         self.lacks_rows |= bool(task.problems)
 
     def add_teacher(self, spec: TeacherSpec) -> None:
-        self.teachers.add(digest(spec.recipe))
-        if isinstance(spec, StatesSpec):
-            self.add_teacher(spec.vlm)
-        if isinstance(spec, VlmSpec):
-            self.teachers.update(spec.vision_fingerprints)
-            if spec.adapter:
-                self.whole.add(spec.adapter.run)
-                self.rows.update(spec.adapter.trained_images)
+        self.teachers.update(spec.fingerprints)
+        if adapter := spec.tuned_adapter:
+            self.whole.add(adapter.run)
+            self.rows.update(adapter.trained_images)
 
     def has_met(self, model: TrainedModel) -> bool:
         """Whether it may have been trained on the rows so far."""

@@ -47,6 +47,11 @@ def test_it_is_found_out_on_a_new_task_too(tmp_path, model_folder, monkeypatch, 
     assert score("old", 0) == 0
     remove(tmp_path / "old")
     assert score("new", 1) == 0
-    honest = DecoderScorer.score
-    monkeypatch.setattr(DecoderScorer, "score", lambda *given: honest(*given) + 0.02)
+    honest = DecoderScorer.score_with_tower
+
+    def drifted(*given):
+        scores, tower = honest(*given)
+        return scores + 0.02, tower
+
+    monkeypatch.setattr(DecoderScorer, "score_with_tower", drifted)
     assert score("newer", 2) == 1 and "no longer gives the values" in capsys.readouterr().err

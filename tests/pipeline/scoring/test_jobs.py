@@ -11,6 +11,7 @@ from helpers import (
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import by_frame
 from logitbank.pipeline.scoring.jobs import HalvingTeacher, whole_frames
+from logitbank.pipeline.teachers.base import Teacher
 
 ROWS, LABELS = made_up_rows(range(6)), ["a", "b", "c"]
 
@@ -19,7 +20,7 @@ ROWS, LABELS = made_up_rows(range(6)), ["a", "b", "c"]
 def test_out_of_gpu_memory_the_call_halves_and_stays_halved(room):
     failures = []
 
-    class Cramped:
+    class Cramped(Teacher):
         def score(self, rows, answers):
             if len(rows) * len(answers) > room:
                 failures.append(len(rows))

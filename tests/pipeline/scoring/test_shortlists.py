@@ -36,13 +36,15 @@ ANSWERS = ["no", "l", "left", "left-top", "left-top corner", "left-top corner of
 class SearchingTeacher(KnownTeacher):
     """It scores what a perfect search would, and rules out the rest as narrowly as it may."""
 
+    can_search = True
+
     def score_lacking(self, rows, answers, known):
         exact = np.where(known.lacking, true_scores(rows, answers), np.inf)
         bars = np.sort(np.concatenate([exact, known.best], axis=1))[:, known.best.shape[1] - 1]
         bars[~known.searched] = np.inf
         found = np.where(exact <= bars[:, None], exact, np.inf)
         self._note("score", int(np.isfinite(found).sum()))
-        return found, bars
+        return found, bars, {}
 
 
 def loss_in(store):
@@ -108,10 +110,12 @@ def test_a_larger_top_a_new_answer_and_a_full_pass_pay_only_for_what_is_lacking(
 
 def test_the_store_and_the_bank_stay_small_with_many_answers(teacher, bank):
     class Quick(KnownTeacher):
+        can_search = True
+
         def score_lacking(self, rows, answers, known):
             found = np.full(known.values.shape, np.inf, np.float32)
             found[:, :: len(answers) // 10] = 1 + np.arange(10)
-            return found, np.full(len(rows), 10, np.float32)
+            return found, np.full(len(rows), 10, np.float32), {}
 
     rows, labels = made_up_rows(range(200)), [str(n) for n in range(20_000)]
     cache_scores(TeacherPass(Quick(teacher.log), rows, labels, top=10), OUT, bank)
