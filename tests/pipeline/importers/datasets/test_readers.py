@@ -16,7 +16,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
-from logitbank.pipeline.defaults import ENCODER, PAPER_ANSWERS
+from logitbank.pipeline.defaults import PAPER_ANSWERS, RESNET
 
 DAISI = REPOSITORY.parent / "shared/data/daisi/daisi_data.csv"
 
@@ -380,7 +380,7 @@ def test_the_authors_features_and_scores_train_with_no_image_and_no_model(
 
     assert run("add-task", task) == 0 and run("survey") == 1
     assert "cannot be mixed" in capsys.readouterr().err
-    set_params(features={"encoder": ENCODER})
+    set_params(features={"encoder": RESNET})
     assert run("survey") == 1 and "imported without images" in capsys.readouterr().err
 
 

@@ -12,6 +12,7 @@ from torch.nn.functional import gelu
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.defaults import RESNET
 from logitbank.pipeline.lvlm.boxes import (
     box_scores,
     question_only_boxes,
@@ -83,7 +84,7 @@ def test_the_papers_sizes():
 @pytest.mark.slow
 def test_it_learns_to_find_the_demos_tools_with_a_real_encoder(bank):
     task = read_task(make_task(Path("task"), train=48, test=12))
-    encoder = EncoderSpec.find(memo=bank)
+    encoder = EncoderSpec.find(RESNET, 5, bank)
     training, test = (
         [r for r in task.split(s) if "Where" in r.question] for s in ("train", "test")
     )
