@@ -25,7 +25,7 @@ from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.students.checkpoint import METHOD_STATE, Checkpoint
 from logitbank.stages.app import main
 from logitbank.stages.continual.frozen_settings import write_frozen
-from logitbank.stages.continual.runs import StepRuns
+from logitbank.stages.continual.runs import builder_of, weighted_run
 from logitbank.stages.continual.step import Step
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml, save_yaml
@@ -168,7 +168,8 @@ def mark_as_retired(number, overlap=None):
 
 
 def run_of(name, step=3, **options):
-    found = StepRuns(step_of(step)).run(METHODS[name], 0)
+    at = step_of(step)
+    found = weighted_run(at, builder_of(at), METHODS[name], 0)
     return replace(found, options=found.options.model_copy(update=options))
 
 

@@ -47,12 +47,12 @@ def run_on(task, bank, method="ft", parent=None, seed=0, student=STUDENT, val=()
     counts = Counter(row.answer for row in rows)
     settings, validation = TrainSettings(**TRAINING | training), [Validation(*own) for own in val]
     builder = RunBuilder(
-        rows, file, counts, student, settings, has_own_rate=True, validation=validation
+        rows, file, counts, student, settings, has_task_rate=True, validation=validation
     )
     earlier = [parent.folder] if parent else []
     learner = Learner(METHODS[method], METHODS[method].Options(), seed, earlier, Path("past"))
     builder.cache_past_students(learner, bank)
-    return builder.run(learner)
+    return builder.run(learner, builder.weights(learner))
 
 
 def accuracy_on(task, checkpoint):

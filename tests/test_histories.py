@@ -28,7 +28,7 @@ from logitbank.cache.partition import Partition
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.step import steps_of
-from logitbank.stages.continual.teachers import StepTeacher
+from logitbank.stages.continual.teachers import ListedTeacher
 from logitbank.stages.kinds import open_project, read_project
 from logitbank.stages.project.params import load_yaml, save_yaml
 
@@ -62,7 +62,7 @@ class History:
             rows = read_task(self.tasks / step.task.name).rows
             answers.update(row.answer for row in rows if row.split == "train")
             if not step.frozen:
-                teacher = StepTeacher(step, 1, project.params.teacher).spec()
+                teacher = ListedTeacher(step, 1, project.params.teacher).ready.spec
                 encoder, vlm = (digest(spec.recipe) for spec in (project.encoder(), teacher))
                 cells.update((encoder, row.image_key, "patches") for row in rows)
                 taught = [row for row in rows if row.split == "train" and step.number > 1]

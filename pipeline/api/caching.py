@@ -20,15 +20,9 @@ from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.tables import write_logits
-from logitbank.pipeline.scoring.teacher_choice import (
-    find_teacher,
-    for_task,
-    labels_for,
-    require_no_test_rows_met,
-    scoring_pass,
-)
-from logitbank.pipeline.settings import FittedSettings, ShortlistSettings, checked
-from logitbank.pipeline.teachers.base import FrozenTeacher
+from logitbank.pipeline.settings import checked
+from logitbank.pipeline.step.teachers import DirectChoice, direct_pass
+from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.own import Function, OwnSpec
 from logitbank.pipeline.training.frozen_teachers import cache_pass
 
@@ -55,17 +49,19 @@ def cache_llm(
     answers = list(map(str, answers))
     if not answers or len(set(answers)) < len(answers):
         raise LogitbankError("Give at least one answer, and no answer twice.")
-    wanted = checked(ShortlistSettings, {"top": top, "candidates": candidates}, source="the call")
-    opened = Bank(bank)
-    given = {} if fitted is True else fitted
-    heads = None if given is False else checked(FittedSettings, given, source="`fitted`")
-    found = find_teacher(model, prompt, precision, opened, fitted=heads, image_tokens=image_tokens)
-    train = [row for row in rows if row.split == "train" and row.answer]
-    require_no_test_rows_met(found, rows, opened)
-    found = for_task(found, train)
-    with Workers(workers, scheduler) as pool, _for_workers(found, pool, opened) as spec:
-        cells = scoring_pass(spec, rows, labels_for(spec, answers), wanted, train)
-        cache_pass(cells, Path(out), opened, pool)
+    given = {
+        "model": model,
+        "prompt": prompt,
+        "precision": precision,
+        "image_tokens": image_tokens,
+        "fitted": fitted,
+        "top": top,
+        "candidates": candidates,
+    }
+    choice, opened = checked(DirectChoice, given, source="the call"), Bank(bank)
+    wanted = direct_pass(choice, rows, answers, rows, opened)
+    with Workers(workers, scheduler) as pool, _for_workers(wanted.spec, pool, opened) as spec:
+        cache_pass(replace(wanted, spec=spec), Path(out), opened, pool)
     return Store(out)
 
 
@@ -105,7 +101,7 @@ def _by_name(frame: Any, answers: Sequence[str]) -> ArrayLike:
 
 
 @contextmanager
-def _for_workers(spec: FrozenTeacher, workers: Workers, bank: Bank) -> Iterator[FrozenTeacher]:
+def _for_workers(spec: TeacherSpec, workers: Workers, bank: Bank) -> Iterator[TeacherSpec]:
     """An object goes to each worker once, by way of a file, and not with every job."""
     if workers.in_process or not isinstance(spec, OwnSpec) or spec.source:
         yield spec

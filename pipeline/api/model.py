@@ -112,8 +112,8 @@ class Model:
         questions = with_features(texts, self._question_features(texts), patches.device)
         with torch.no_grad():
             chances = self._student(patches, questions).softmax(1).tolist()
-        named = (zip(self._student.answers, own, strict=True) for own in chances)
-        return [dict(sorted(own, key=lambda pair: -pair[1])) for own in named]
+        named = (zip(self._student.answers, of_pair, strict=True) for of_pair in chances)
+        return [dict(sorted(items, key=lambda item: -item[1])) for items in named]
 
     def _question_features(self, texts: Sequence[str]) -> dict[str, Values]:
         if not self._text_encoder:

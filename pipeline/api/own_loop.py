@@ -44,7 +44,7 @@ class WithLogits:
         self.dataset = dataset
         self._teachers = [
             unpacked(store, store.positions(keys), _labels(store, answers), array, opened.root)
-            for store in (own if isinstance(own, Store) else Store(own) for own in stores)
+            for store in (given if isinstance(given, Store) else Store(given) for given in stores)
         ]
 
     def __len__(self) -> int:
@@ -54,7 +54,7 @@ class WithLogits:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, ...]]:
-        """A `DataLoader` asks for a batch in this way."""
+        """The items of a batch, which a `DataLoader` asks for at once."""
         from torch import from_numpy
 
         if batched := getattr(self.dataset, "__getitems__", None):
@@ -66,11 +66,11 @@ class WithLogits:
 
 
 def _labels(store: Store, answers: Sequence[str] | None) -> list[str]:
-    """A classifier or a table spells the answers its own way. To any other, spelling matters."""
+    """The store's labels for these answers. A classifier or a table has its own spellings."""
     if answers is None:
         return list(store.labels)
-    own = {answer_name(label): label for label in store.teacher.get("answers") or ()}
-    return as_stored((own.get(answer_name(a), a) for a in map(str, answers)), store.labels)
+    spelled = {answer_name(label): label for label in store.teacher.get("answers") or ()}
+    return as_stored((spelled.get(answer_name(a), a) for a in map(str, answers)), store.labels)
 
 
 def distillation_loss(

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +14,9 @@ from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import holds_only, publishing, require_replaceable, scratch_in
 from logitbank.cache.keys import digest
+from logitbank.cache.store import Store
 from logitbank.pipeline.api.history import HISTORY, History, PastStep
 from logitbank.pipeline.api.model import Model
-from logitbank.pipeline.api.teachers import AnyTeacher, StepTeachers
 from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import Task, read_task, scan_task
@@ -33,19 +33,31 @@ from logitbank.pipeline.settings import (
     DistillSettings,
     FeatureSettings,
     StudentSettings,
+    TeacherChoice,
     TrainSettings,
     TransferSettings,
     checked,
     new_project_settings,
     unknown,
 )
-from logitbank.pipeline.step.builder import Learner, RunBuilder
+from logitbank.pipeline.step.builder import EncodedRows, Learner, RunBuilder
+from logitbank.pipeline.step.teachers import (
+    DirectChoice,
+    StepRows,
+    StepTeacher,
+    StorePaths,
+    TeacherStores,
+    find_chosen,
+    for_step,
+)
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec, include_encoder
+from logitbank.pipeline.teachers.own import Function
 from logitbank.pipeline.training.inputs import Validation
-from logitbank.pipeline.training.transfer import CachedTransfer, transfer_rows
+from logitbank.pipeline.training.transfer import transfer_rows
 
+AnyTeacher = str | Path | Store | Function | Mapping[str, Any] | TeacherChoice
 Section = Mapping[str, Any] | None
 POOLING_KINDS = (POOLING.kind, FREE_TEXT.kind)
 SOURCE = "the arguments of Trainer"
@@ -176,37 +188,58 @@ class Trainer:
         students = [step.student for step in history.steps]
         parent = Checkpoint(students[-1]) if students else None
         student, training = self._student_and_training(parent, len(counts))
-        cached = StepTeachers(tasks, bank, scratch)
-        is_taught = method.uses_vlm and bool(history.steps)
-        frozen = [cached.of(own, counts, self._distill) for own in (teachers if is_taught else ())]
-        encoders = self._encoders(parent)
-        rows, features = _encoded(task.split("train"), scratch / "features.h5", encoders, bank)
-        settings = student, training, self._distill
+        encoders, pairs = self._encoders(parent), list[Row]()
+        if method.transfer_source:
+            pairs = transfer_rows(task.with_unlabelled, self._transfer.questions_per_frame)
         banks, without_views = [*[old_bank] * len(tasks[:-1]), bank], replace(encoders, views=0)
-        validation = [
-            Validation(*_encoded(val, scratch / f"val-{n}.h5", without_views, banks[n]))
-            for n, validated in enumerate(tasks)
-            if training.validates and (val := in_split(validated.rows, "val"))
-        ]
+
+        def old_tasks() -> Iterator[EncodedRows]:
+            for n, step in enumerate(history.steps):
+                old_rows = read_task(step.task, old_bank).split("train")
+                yield _encoded(old_rows, scratch / f"old-{n}.h5", encoders, old_bank)
+
+        rows, features = _encoded(task.split("train"), scratch / "features.h5", encoders, bank)
         builder = RunBuilder(
-            rows, features, counts, *settings, views=self._features.views, validation=validation
+            rows=rows,
+            features_file=features,
+            answer_counts=counts,
+            student=student,
+            training=training,
+            distill=self._distill,
+            views=self._features.views,
+            validation=[
+                Validation(*_encoded(val, scratch / f"val-{n}.h5", without_views, banks[n]))
+                for n, validated in enumerate(tasks)
+                if training.validates and (val := in_split(validated.rows, "val"))
+            ],
+            frozen_teachers=lambda: self._stores(teachers, tasks, counts, scratch / "vlm"),
+            old_tasks=lambda: list(old_tasks()),
+            transfer_rows=lambda: _encoded(pairs, scratch / "transfer.h5", encoders, bank),
+            transfer_teachers=lambda: self._stores(
+                teachers or self._transfer.teachers, tasks, task.answers(), scratch, pairs
+            ),
         )
         learner = Learner(method, self._options, self._seed, students, scratch / "past")
         builder.cache_past_students(learner, bank)
-        old_tasks = []
-        for n, step in enumerate(history.steps if method.reads_old_rows else []):
-            old_rows = read_task(step.task, old_bank).split("train")
-            old_tasks.append(_encoded(old_rows, scratch / f"old-{n}.h5", encoders, old_bank))
-        transfer = None
-        if method.transfer_source:
-            pairs = transfer_rows(task.with_unlabelled, self._transfer.questions_per_frame)
-            asked = (teachers or self._transfer.teachers) if pairs else ()
-            taught = [
-                cached.on(own, pairs) for own in asked if method.transfer_source == "teachers"
-            ]
-            encoded = _encoded(pairs, scratch / "transfer.h5", encoders, bank)
-            transfer = CachedTransfer(*encoded, taught)
-        return builder.run(learner, frozen, old_tasks, transfer).finished(bank)
+        return builder.run(learner, builder.weights(learner)).finished(bank)
+
+    def _stores(
+        self,
+        teachers: Sequence[AnyTeacher],
+        tasks: Sequence[Task],
+        answers: Iterable[str],
+        folder: Path,
+        pairs: Sequence[Row] = (),
+    ) -> list[TeacherStores]:
+        """Cache the teachers of the last task into `folder`, with any transfer rows `pairs`."""
+        bank, earlier = self._bank, [row for task in tasks[:-1] for row in task.rows]
+        rows = StepRows.outside_project(tasks[-1].rows, bank, earlier)
+        spelled, stores = {answer: answer for answer in sorted(answers)}, []
+        for number, choice in enumerate(map(_choice, teachers), 1):
+            spec = for_step(find_chosen(choice, bank), rows)
+            teacher = StepTeacher(choice, spec, rows, spelled, pairs)
+            stores.append(teacher.write_stores(StorePaths.numbered(folder, number), bank))
+        return stores
 
     def _encoders(self, parent: Checkpoint | None) -> Encoders:
         given, bank, images, text = self._features, self._bank, None, None
@@ -228,7 +261,7 @@ class Trainer:
             history.save(draft)
 
 
-def _encoded(rows: list[Row], file: Path, encoders: Encoders, bank: Bank) -> tuple[list[Row], Path]:
+def _encoded(rows: list[Row], file: Path, encoders: Encoders, bank: Bank) -> EncodedRows:
     """The rows, and the file that now has their features."""
     if rows:
         encoders.write(rows, file, bank)
@@ -241,6 +274,12 @@ def _earlier_tasks(history: History, task: Task, bank: Bank) -> list[Task]:
     for gone in (old.folder for old in earlier if not old.rows):
         log.warning("Warning: %s cannot be read, so no overlap with it can be found.", gone)
     return [old for old in earlier if old.rows]
+
+
+def _choice(teacher: AnyTeacher) -> TeacherChoice:
+    if isinstance(teacher, Mapping):
+        return checked(TeacherChoice, teacher, source="a teacher's entry")
+    return teacher if isinstance(teacher, TeacherChoice) else DirectChoice(model=teacher)
 
 
 def _named(method: str | type[Method]) -> type[Method]:

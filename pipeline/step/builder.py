@@ -1,6 +1,6 @@
 """Putting equation 2 together: a step's cached teachers and their weights make up a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from logitbank.pipeline.data.rows import Row, in_fixed_order
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.publish import cache_scores
 from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
+from logitbank.pipeline.step.teachers import TeacherStores
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.teachers.past_student import StudentSpec
@@ -27,9 +28,13 @@ from logitbank.pipeline.training.inputs import Rehearsal, Validation
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
-from logitbank.pipeline.training.transfer import CachedTransfer, Transfer
+from logitbank.pipeline.training.transfer import CachedTransfer, Transfer, transfer_reading
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio, shares_by_accuracy
 
+# Some rows, and the file that has their features.
+EncodedRows = tuple[Sequence[Row], Path]
+# α, β and χ with the evidence for them, by name, as weights.json has them for one run.
+WeightsRecord = dict[str, Any]
 NO_VALIDATION = (
     "`train.keep: best` needs validation rows. Mark some as `val`, or draw them with "
     "`logitbank split-task --validation 0.15`."
@@ -60,9 +65,21 @@ class PastStore:
     rows: Sequence[Row]
 
 
+def read_teacher(
+    stores: TeacherStores, train: Sequence[Row], reading: DistillSettings
+) -> CachedTeacher:
+    """A frozen teacher's logits and accuracy, from its stores."""
+    return CachedTeacher(stores.train, train, stores.spelled, reading, stores.validation)
+
+
+def read_transfer_teacher(stores: TeacherStores, train: Sequence[Row]) -> CachedTeacher:
+    """The same for a transfer teacher, whose reading `distill` does not set."""
+    return read_teacher(stores, train, transfer_reading(stores.train.teacher["kind"]))
+
+
 @dataclass
 class RunBuilder:
-    """Of one step. Once the past students are cached, it reads stores and never a teacher."""
+    """Makes the runs of one step, from what is cached for it."""
 
     rows: Sequence[Row]  # the task's training rows
     features_file: Path
@@ -70,9 +87,14 @@ class RunBuilder:
     student: Architecture = field(default_factory=StudentSettings)
     training: TrainSettings = field(default_factory=TrainSettings)
     distill: DistillSettings = field(default_factory=DistillSettings)
-    has_own_rate: bool = False  # which a method's `rate_factor` then leaves alone
+    has_task_rate: bool = False  # a method's `rate_factor` leaves a task's rate alone
     views: int = 0  # of each image, which lie beside each features file
     validation: Sequence[Validation] = ()  # of each task so far that has such rows
+    # Each of these is called only for a method that needs it.
+    frozen_teachers: Callable[[], Sequence[TeacherStores]] = tuple
+    old_tasks: Callable[[], Sequence[EncodedRows]] = tuple  # each earlier task's training rows
+    transfer_rows: Callable[[], EncodedRows] | None = None
+    transfer_teachers: Callable[[], Sequence[TeacherStores]] = tuple
     _read: dict[Path, Targets] = field(default_factory=dict, init=False)  # past students' stores
 
     def cache_past_students(self, learner: Learner, bank: Bank) -> dict[Path, HitCounts]:
@@ -85,20 +107,44 @@ class RunBuilder:
             )
         return hits
 
-    def weights(self, learner: Learner, frozen: Sequence[CachedTeacher] = ()) -> dict[str, Any]:
-        """α, β and χ, with the evidence for them. `frozen` is for a method that `uses_vlm`."""
-        return self._weights(learner, self._past_targets(learner), frozen)
+    def weights(self, learner: Learner) -> WeightsRecord:
+        """Measure the learner's teachers on the training rows, and weigh them."""
+        method, settings = learner.method, learner.method.distillation(self.distill)
+        past, frozen = self._past_targets(learner), self._frozen_of(learner)
+        imbalance = imbalance_ratio(self.answer_counts)
+        past_right = np.array([targets.is_right(self._ordered) for targets in past])
+        answers = np.array([row.answer for row in self._ordered])
 
-    def run(
-        self,
-        learner: Learner,
-        frozen: Sequence[CachedTeacher] = (),
-        old_tasks: Sequence[tuple[Sequence[Row], Path]] = (),
-        transfer: CachedTransfer | None = None,
-    ) -> Run:
-        """For a method that reads old rows, `old_tasks` has each task's, and their features."""
-        method, past = learner.method, self._past_targets(learner)
-        weights = self._weights(learner, past, frozen)
+        def over(answer: str) -> WeightsRecord:
+            """The weights from the rows that have this answer, or from all if it is empty."""
+            rows = answers == answer if answer else slice(None)
+            accuracies = [
+                teacher.accuracy_by_answer.get(answer, teacher.accuracy) for teacher in frozen
+            ]
+            evidence = Evidence(
+                acc_past=float(past_right[:, rows].mean()) if past else None,
+                acc_llm=fmean(accuracies) if frozen else None,
+                imbalance=imbalance,
+            )
+            weights = Weights()
+            if learner.step > 1:
+                weights = method.weights(evidence, settings, learner.options)
+            beta_i = weights.beta / max(1, len(past))
+            found = {**asdict(weights), "beta_i": beta_i, **asdict(evidence)}
+            if len(frozen) > 1:
+                for n, share in enumerate(shares_by_accuracy(accuracies), 1):
+                    found |= {f"chi_{n}": share * weights.chi, f"acc_llm_{n}": accuracies[n - 1]}
+            # Rounded, so that the last bit of a logarithm does not differ between machines.
+            return {name: round(value, 12) for name, value in found.items() if value is not None}
+
+        record = over("")
+        if settings.per_class and (past or frozen):
+            record["by_answer"] = {name: over(name) for name in np.unique(answers).tolist()}
+        return record
+
+    def run(self, learner: Learner, weights: WeightsRecord) -> Run:
+        """The run in which the learner's teachers have these weights."""
+        method, past, frozen = learner.method, self._past_targets(learner), self._frozen_of(learner)
         teachers = [(self._by_row(weights, "beta_i"), targets) for targets in past]
         for n, teacher in enumerate(frozen, 1):
             targets = replace(teacher.targets, logits=method.vlm_matrix(teacher.targets.logits))
@@ -106,12 +152,13 @@ class RunBuilder:
             teachers.append((self._by_row(weights, share), targets))
         training = method.training(self.training, learner.options)
         rate = training.rate
-        if learner.step > 1 and not self.has_own_rate:
+        if learner.step > 1 and not self.has_task_rate:
             rate *= learner.options.rate_factor
+        old_tasks = self._old_tasks if method.reads_old_rows else []
         old_rows = in_fixed_order(row for rows, _ in old_tasks for row in rows)
         features = [self.features, *(Features(file) for _, file in old_tasks)]
         feature_values = [file.own_values for file in features]
-        taught = self._transfer(learner, transfer)
+        taught = self._transfer_of(learner)
         if taught and self.features.own_values:
             feature_values.append(Features(taught.features).own_values)
         rehearsals = {
@@ -151,65 +198,64 @@ class RunBuilder:
     def _ordered(self) -> list[Row]:
         return in_fixed_order(self.rows)
 
-    def _weights(
-        self, learner: Learner, past: list[Targets], frozen: Sequence[CachedTeacher]
-    ) -> dict[str, Any]:
-        method, settings = learner.method, learner.method.distillation(self.distill)
-        if bool(frozen) != (method.uses_vlm and learner.step > 1):
-            need = "no frozen teacher" if frozen else "a frozen teacher, such as a VLM,"
-            raise LogitbankError(f"The method {method.name} takes {need} at step {learner.step}.")
-        for teacher in frozen:
+    @cached_property
+    def _old_tasks(self) -> Sequence[EncodedRows]:
+        return self.old_tasks()
+
+    @cached_property
+    def _frozen(self) -> list[CachedTeacher]:
+        return [read_teacher(stores, self.rows, self.distill) for stores in self.frozen_teachers()]
+
+    def _frozen_of(self, learner: Learner) -> list[CachedTeacher]:
+        method = learner.method
+        if not method.uses_vlm or learner.step == 1:
+            return []
+        if not self._frozen:
+            raise LogitbankError(
+                f"The method {method.name} takes a frozen teacher, such as a VLM, at step "
+                f"{learner.step}."
+            )
+        for teacher in self._frozen:
             if teacher.fault and not method.takes_flat_vlm:
                 raise LogitbankError(
                     f"{teacher.store.teacher['name']}, a teacher of step {learner.step}, "
                     f"{teacher.fault}, so it has nothing to teach. Choose another, import each "
                     "row's own scores, or list only methods that need none, such as `no-llm`."
                 )
-        imbalance = imbalance_ratio(self.answer_counts)
-        past_right = np.array([targets.is_right(self._ordered) for targets in past])
-        answers = np.array([row.answer for row in self._ordered])
-
-        def over(answer: str) -> dict[str, Any]:
-            """From the rows that have this answer, or from all if it is empty."""
-            rows = answers == answer if answer else slice(None)
-            accuracies = [own.accuracy_by_answer.get(answer, own.accuracy) for own in frozen]
-            evidence = Evidence(
-                acc_past=float(past_right[:, rows].mean()) if past else None,
-                acc_llm=fmean(accuracies) if frozen else None,
-                imbalance=imbalance,
-            )
-            weights = Weights()
-            if learner.step > 1:
-                weights = method.weights(evidence, settings, learner.options)
-            beta_i = weights.beta / max(1, len(past))
-            found = {**asdict(weights), "beta_i": beta_i, **asdict(evidence)}
-            if len(frozen) > 1:
-                for n, share in enumerate(shares_by_accuracy(accuracies), 1):
-                    found |= {f"chi_{n}": share * weights.chi, f"acc_llm_{n}": accuracies[n - 1]}
-            # Rounded, so that the last bit of a logarithm does not differ between machines.
-            return {name: round(value, 12) for name, value in found.items() if value is not None}
-
-        record = over("")
-        if settings.per_class and (past or frozen):
-            record["by_answer"] = {name: over(name) for name in np.unique(answers).tolist()}
-        return record
+        return self._frozen
 
     def _validation(self, training: TrainSettings) -> Sequence[Validation]:
         if training.keep == "best" and not self.validation:
             raise LogitbankError(NO_VALIDATION)
         return self.validation if training.validates else ()
 
-    def _transfer(self, learner: Learner, cached: CachedTransfer | None) -> Transfer | None:
+    def _transfer_of(self, learner: Learner) -> Transfer | None:
         if not (source := learner.method.transfer_source):
             return None
-        if not cached:
-            raise LogitbankError(f"The method {learner.method.name} needs the transfer rows.")
+        cached = self._taught_transfer if source == "teachers" else self._untaught_transfer
         temperature = getattr(learner.options, "temperature", self.distill.temperature)
         return cached.for_run(source, temperature)
 
-    def _by_row(self, weights: dict[str, Any], name: str) -> Values:
-        own = weights.get("by_answer", {})
-        return np.array([own.get(row.answer, weights)[name] for row in self._ordered], np.float32)
+    @cached_property
+    def _untaught_transfer(self) -> CachedTransfer:
+        if not self.transfer_rows:
+            raise LogitbankError("The method needs the transfer rows.")
+        return CachedTransfer(*self.transfer_rows())
+
+    @cached_property
+    def _taught_transfer(self) -> CachedTransfer:
+        cached = self._untaught_transfer
+        teachers = [
+            (read_transfer_teacher(stores, self.rows), stores.transfer)
+            for stores in (self.transfer_teachers() if cached.rows else ())
+            if stores.transfer
+        ]
+        return replace(cached, teachers=teachers)
+
+    def _by_row(self, weights: WeightsRecord, name: str) -> Values:
+        by_answer = weights.get("by_answer", {})
+        values = [by_answer.get(row.answer, weights)[name] for row in self._ordered]
+        return np.array(values, np.float32)
 
     def _student_at(self, learner: Learner, step: int) -> Checkpoint:
         return Checkpoint(learner.students[step - 1], self.student)

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Context, Option
 
 from logitbank.pipeline import defaults
 from logitbank.stages import options
-from logitbank.stages.commands.stages import refuse_options, teacher_pass
+from logitbank.stages.commands.stages import pass_of_options, refuse_options
 from logitbank.stages.options import AsJson
 
 
@@ -41,19 +41,7 @@ def plan(
     device = device_name()
     if task and model:
         opened = Bank(bank)
-        wanted = teacher_pass(
-            task,
-            model,
-            labels,
-            split,
-            prompt,
-            precision,
-            opened,
-            fitted,
-            image_tokens,
-            top,
-            candidates,
-        )
+        wanted = pass_of_options(context, task, opened)
         items = list(estimates(Planner(opened, trial), "cache-llm", wanted))
     elif task:
         raise BadParameter("Give --model with a TASK.")

@@ -46,14 +46,14 @@ def run_stage(context: Context, *also: str) -> None:
 
 
 def given_workers(count: int | None, scheduler: str | None) -> "Workers | None":
-    """With neither option, a project has those of its params.yaml."""
+    """The workers that the options name. With None, a project takes those of its params.yaml."""
     from logitbank.pipeline.runtime.workers import Workers
 
     return Workers(count or 1, scheduler) if count or scheduler else None
 
 
 def refuse_options(context: Context, *allowed: str) -> None:
-    """In a project the settings come from params.yaml, so any other option would be ignored."""
+    """Refuse all other options, which a project would ignore in favour of params.yaml."""
     names = [
         option.opts[0]
         for option in context.command.params
@@ -224,9 +224,7 @@ def cache_llm(
     from logitbank.pipeline.training.frozen_teachers import cache_pass
 
     opened = Bank(bank)
-    wanted = teacher_pass(
-        task, model, labels, split, prompt, precision, opened, fitted, image_tokens, top, candidates
-    )
+    wanted = pass_of_options(context, task, opened)
     with Workers(workers, scheduler) as pool:
         hits = cache_pass(wanted, out, opened, pool)
     log.info("%s", hits)
@@ -234,42 +232,19 @@ def cache_llm(
         print(json.dumps(asdict(hits)))
 
 
-def teacher_pass(
-    task: Path,
-    model: str,
-    labels: Path | None,
-    split: str,
-    prompt: str,
-    precision: str,
-    bank: "Bank",
-    fitted: bool,
-    image_tokens: int | None,
-    top: int | None,
-    candidates: defaults.CandidateChoice,
-) -> "TeacherPass":
-    """What `cache-llm` scores by hand, and so what `plan` estimates."""
-    from logitbank.pipeline.data.task import read_task, require_images
+def pass_of_options(context: Context, task: Path, bank: "Bank") -> "TeacherPass":
+    """What `cache-llm` scores by hand with the command's options, and so what `plan` estimates."""
+    from logitbank.pipeline.data.task import read_task
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.scoring.teacher_choice import (
-        find_teacher,
-        for_task,
-        labels_for,
-        require_no_test_rows_met,
-        scoring_pass,
-    )
-    from logitbank.pipeline.settings import FittedSettings, ShortlistSettings
+    from logitbank.pipeline.settings import checked
+    from logitbank.pipeline.step.teachers import DirectChoice, direct_pass
 
-    heads = FittedSettings() if fitted else None
-    spec = find_teacher(model, prompt, precision, bank, fitted=heads, image_tokens=image_tokens)
-    if spec.reads_images:
-        require_images(task, "Its scores, if any, are in its teacher.zarr.")
-    found = read_task(task, bank)
-    require_no_test_rows_met(spec, found.rows, bank)
-    trained = [row for row in found.rows if row.split == "train"]
-    spec = for_task(spec, trained)
-    answers = read_labels(labels, {r.answer for r in found.rows}) if labels else found.answers()
-    wanted = ShortlistSettings(top=top, candidates=candidates)
-    return scoring_pass(spec, found.split(split), labels_for(spec, answers), wanted, trained)
+    given, found = context.params, read_task(task, bank)
+    settings = {name: given[name] for name in DirectChoice.model_fields}
+    choice, labels = checked(DirectChoice, settings, source="the options"), given["labels"]
+    known = {row.answer for row in found.rows}
+    answers = read_labels(Path(labels), known) if labels else found.answers()
+    return direct_pass(choice, found.split(given["split"]), answers, found.rows, bank)
 
 
 def cache_teacher(
@@ -297,10 +272,8 @@ def cache_teacher(
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.teachers.past_student import StudentSpec
 
-    opened, spec = (
-        Bank(bank),
-        StudentSpec.on(Checkpoint.with_code(student, code), Features(features)),
-    )
+    opened = Bank(bank)
+    spec = StudentSpec.on(Checkpoint.with_code(student, code), Features(features))
     rows = read_task(task, opened).split(split)
     hits = cache_scores(TeacherPass(spec, rows, spec.checkpoint.answers), out, opened)
     log.info("%s: %s", out, hits)

@@ -11,7 +11,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import LmtPlusPlus
 from logitbank.pipeline.report.figures import TeacherLogits, logits_table
 from logitbank.pipeline.students.factory import load_student, logits_of
-from logitbank.stages.continual.runs import StepRuns
+from logitbank.stages.continual.runs import builder_of, weighted_run
 from logitbank.stages.continual.step import Step
 from logitbank.stages.continual.teachers import teachers_of
 
@@ -23,17 +23,18 @@ def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.Da
     if name not in params.methods or seed not in params.seeds:
         raise LogitbankError(f"params.yaml lists no run of {name} with seed {seed}.")
     method = step.project.methods[params.methods.index(name)]
-    run = StepRuns(step).run(method, seed)
+    run = weighted_run(step, builder_of(step), method, seed)
     checkpoint = step.checkpoint(name, seed)
     if checkpoint.run != run.key:
         raise LogitbankError(f"{checkpoint.folder} was trained otherwise. Run `dvc repro` first.")
     place = list(run.rows).index(row)
     names = [f"student of step {n}" for n in method.past_steps(step.number)]
     if method.uses_vlm:
-        frozen = [Store(teacher.store).teacher["name"] for teacher in teachers_of(step)]
+        frozen = [Store(teacher.paths.train).teacher["name"] for teacher in teachers_of(step)]
         # One model may teach twice, with two prompts.
         names += [
-            own if frozen.count(own) == 1 else f"{own} ({n})" for n, own in enumerate(frozen, 1)
+            model if frozen.count(model) == 1 else f"{model} ({n})"
+            for n, model in enumerate(frozen, 1)
         ]
     teachers = [
         TeacherLogits(

@@ -1,57 +1,41 @@
 """A step's frozen teachers: what params.yaml says of each, and where its scores lie."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
+from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.runtime.model_files import short_name
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.teacher_choice import (
-    adapter_of,
-    for_task,
-    is_own_file,
-    is_store,
-    spelled_for,
-    step_passes,
-)
-from logitbank.pipeline.settings import (
-    DistillSettings,
-    FittedSettings,
-    TeacherChoice,
+from logitbank.pipeline.scoring.teacher_choice import is_own_file, is_store
+from logitbank.pipeline.settings import DistillSettings, FittedSettings, TeacherChoice
+from logitbank.pipeline.step.builder import read_teacher, read_transfer_teacher
+from logitbank.pipeline.step.teachers import (
+    StepRows,
+    StepTeacher,
+    StorePaths,
+    TaskRows,
+    TeacherStores,
+    find_chosen,
+    for_step,
 )
 from logitbank.pipeline.teachers.base import FrozenTeacher
 from logitbank.pipeline.teachers.contrastive import contrastive_prompt
 from logitbank.pipeline.teachers.fitted import FITTED, fitted_name
 from logitbank.pipeline.teachers.vlm import prompt_for
 from logitbank.pipeline.training.targets import CachedTeacher
-from logitbank.pipeline.training.transfer import transfer_reading
-from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.continual.step import Step, steps_of
 
 
-def require_fair(adapter: Adapter, step: Step) -> None:
-    steps = [other.foreseen for other in steps_of(step.project)]
-    rows = {other.number: other.rows_with_unlabelled(other.splits) for other in steps}
-    so_far = [row for n in range(1, step.number + 1) for row in rows[n] if row.split == "train"]
-    for other in steps:
-        own, name = rows[other.number], other.task.name
-        tested = [row for row in own if row.split == "test"]
-        # Retired training rows may have shared these images, and can no longer say so.
-        shared = [replace(row, question="") for row in tested if other.task.retired]
-        adapter.require_unseen(tested, so_far + shared, f"test rows of {name}")
-        if other.number > step.number:
-            adapter.require_unseen(own, so_far, f"rows of the later task {name}")
-    if adapter.tuned_on(step.rows("train")):
-        adapter.require_unseen(step.rows("val"), so_far, f"validation rows of {step.task.name}")
-
-
 @dataclass(frozen=True)
-class StepTeacher:
-    """One that teaches on the training rows, as in LMT++."""
+class ListedTeacher:
+    """A teacher that params.yaml lists for a step's training rows, as LMT++ has them."""
 
     step: Step
     number: int  # among the step's teachers, from 1
@@ -64,7 +48,7 @@ class StepTeacher:
 
     @property
     def is_imported(self) -> bool:
-        """Without images, a task has the scores that came with it, unless a store is named."""
+        """Whether its scores came with the task, as is the default for one without images."""
         has_no_images = set_without_images(self.step.task_folder) is not None
         by_default = has_no_images and self.number == 1 and not is_store(self.model)
         return self.model == IMPORTED or by_default
@@ -79,71 +63,65 @@ class StepTeacher:
         return self.step.vlm_store.parent
 
     @property
-    def store(self) -> Path:
-        return self._numbered(self.step.vlm_store.name)
-
-    @property
-    def validation_store(self) -> Path:
-        """It is there only for a teacher that was tuned on the step's training rows."""
-        return self._numbered(self.step.validation_store.name)
+    def paths(self) -> StorePaths:
+        return StorePaths.numbered(self.folder, self.number)
 
     @property
     def taught_stores(self) -> list[Path]:
-        """Those whose cells go with the step's training rows."""
-        return [self.store]
+        """The stores whose cells go with the step's training rows."""
+        return [self.paths.train]
 
     @property
     def is_published(self) -> bool:
         with suppress(LogitbankError):
-            return bool(self.opened(self.store))
+            return bool(self._opened(self.paths.train))
         return False
 
     def answers(self) -> dict[str, str]:
         """Each answer that it is asked about, and the text that a VLM scores for it."""
         return self.step.spelled_answers()
 
-    def spec(self) -> FrozenTeacher:
-        """For a teacher of the user's own, this runs their code."""
-        return for_task(self.found(self.model), self.step.rows("train"))
+    def transfer_rows(self) -> Sequence[Row]:
+        return ()
 
     def found(self, model: str) -> FrozenTeacher:
-        """The teacher, before it is fitted on any rows."""
-        project, choice = self.step.project, self.choice
-        given = model, choice.prompt, choice.precision, project.bank
-        return project.find_teacher(*given, fitted=choice.fitted, image_tokens=choice.image_tokens)
+        """The teacher with this model, before it is fitted. This runs a user's own teacher."""
+        project, choice = self.step.project, self.choice.model_copy(update={"model": model})
+        return find_chosen(choice, project.bank, project.find_teacher)
+
+    @cached_property
+    def ready(self) -> StepTeacher:
+        step = self.step
+        rows = StepRows(step.rows("train"), step.rows("val"), partial(_every_task, step))
+        spec = for_step(self.found(self.model), rows)
+        return StepTeacher(self.choice, spec, rows, self.answers(), self.transfer_rows())
 
     def passes(self) -> dict[Path, TeacherPass]:
-        """What each of its stores is to hold."""
-        step, spec = self.step, self.spec()
-        if adapter := adapter_of(spec):
-            require_fair(adapter, step)
-        passes = step_passes(
-            spec, step.rows("train"), step.rows("val"), self.answers(), self.choice
-        )
-        return dict(zip((self.store, self.validation_store), passes, strict=False))
+        return self.ready.passes(self.paths)
 
     def test_pass(self) -> TeacherPass | None:
-        """None if it is not to be tested, or cannot be, as a store without those rows."""
+        """Its pass over the test rows. None if that is not wanted, or its store lacks them."""
         if not (self.is_tested and (rows := self.step.rows("test"))):
             return None
-        wanted = self.passes()[self.store].on(rows)
+        wanted = self.ready.training_pass.on(rows)
         if is_store(self.model) and not {*wanted.keys} <= {*Store(self.model).keys}:
             return None
         return wanted
 
-    def spellings(self) -> dict[str, str]:
-        return spelled_for(self.spec().answers, self.answers())
+    def stores(self) -> TeacherStores:
+        """What its stage has published."""
+        paths, validation = self.paths, None
+        if paths.validation.exists():
+            validation = self._opened(paths.validation), self.step.rows("val")
+        transfer = self._opened(paths.transfer) if self.transfer_rows() else None
+        return TeacherStores(self._opened(paths.train), self.answers(), validation, transfer)
 
-    def cached(self, reading: DistillSettings | None = None) -> CachedTeacher:
-        """With its scores read as the project's `distill` says, unless `reading` is given."""
-        step, validation = self.step, None
-        if self.validation_store.exists():
-            validation = self.opened(self.validation_store), step.rows("val")
-        store, reading = self.opened(self.store), reading or step.project.params.distill
-        return CachedTeacher(store, step.rows("train"), self.answers(), reading, validation)
+    def for_report(self) -> CachedTeacher:
+        """Its stores, read with the default `distill`, so that a change there reruns no teacher."""
+        return read_teacher(self.stores(), self.step.rows("train"), DistillSettings())
 
-    def opened(self, path: Path) -> Store:
-        """A whole store. No teacher is loaded, so it is known by its name and settings."""
+    def _opened(self, path: Path) -> Store:
+        """The store, verified. No teacher is loaded, so it is known by its name and settings."""
         store = Store(path)
         store.verify()
         wanted = self._recipe_for(store.teacher["kind"])
@@ -171,13 +149,9 @@ class StepTeacher:
         prompt = contrastive_prompt(prompt) if kind == "contrastive" else prompt_for(model, prompt)
         return {"name": short_name(model), "prompt": prompt, "precision": self.choice.precision}
 
-    def _numbered(self, name: str) -> Path:
-        path = self.folder / name
-        return path if self.number == 1 else path.with_stem(f"{path.stem}-{self.number}")
 
-
-class TransferTeacher(StepTeacher):
-    """One that teaches on the transfer rows. Its scores on labelled rows serve to weigh it."""
+class TransferTeacher(ListedTeacher):
+    """A teacher of the transfer rows. Its scores on the labelled rows serve to weigh it."""
 
     command = "cache-transfer"
 
@@ -194,34 +168,38 @@ class TransferTeacher(StepTeacher):
         return self.step.transfer_features.parent
 
     @property
-    def transfer_store(self) -> Path:
-        return self._numbered("transfer.zarr")
-
-    @property
     def taught_stores(self) -> list[Path]:
-        return [self.store, self.transfer_store]
-
-    def cached(self, reading: DistillSettings | None = None) -> CachedTeacher:
-        return super().cached(transfer_reading(Store(self.store).teacher["kind"]))
+        return [self.paths.train, self.paths.transfer]
 
     def answers(self) -> dict[str, str]:
-        own = sorted({row.answer for row in self.step.rows("train")})
+        answers = sorted({row.answer for row in self.step.rows("train")})
         spellings = self.step.project.params.teacher.spellings
-        return {answer: spellings.get(answer, answer) for answer in own}
+        return {answer: spellings.get(answer, answer) for answer in answers}
 
-    def passes(self) -> dict[Path, TeacherPass]:
-        passes = super().passes()
-        if rows := self.step.transfer_rows:
-            passes[self.transfer_store] = passes[self.store].on(rows)
-        return passes
+    def transfer_rows(self) -> Sequence[Row]:
+        return self.step.transfer_rows
+
+    def for_report(self) -> CachedTeacher:
+        return read_transfer_teacher(self.stores(), self.step.rows("train"))
 
 
-def teachers_of(step: Step) -> list[StepTeacher]:
-    """Step 1 has none."""
+def teachers_of(step: Step) -> list[ListedTeacher]:
+    """The teachers of the step's training rows. Step 1 has none."""
     choices = step.project.params.teachers_of(step.task) if step.number > 1 else []
-    return [StepTeacher(step, number, choice) for number, choice in enumerate(choices, 1)]
+    return [ListedTeacher(step, number, choice) for number, choice in enumerate(choices, 1)]
 
 
 def transfer_teachers_of(step: Step) -> list[TransferTeacher]:
     choices = step.project.params.transfer_teachers_of(step.task) if step.has_transfer else []
     return [TransferTeacher(step, number, choice) for number, choice in enumerate(choices, 1)]
+
+
+def _every_task(step: Step) -> list[TaskRows]:
+    """The project's tasks as they are now, for the leak check of this step's teachers."""
+    tasks = []
+    for other in (listed.foreseen for listed in steps_of(step.project)):
+        rows = other.rows_with_unlabelled(other.splits)
+        # Retired training rows may have shared the test rows' images, and can no longer say so.
+        shared = [replace(row, question="") for row in in_split(rows, "test") if other.task.retired]
+        tasks.append(TaskRows(other.task.name, rows, other.number > step.number, shared))
+    return tasks

@@ -33,7 +33,7 @@ class CacheFeatures(StepStage, BankingStage):
         return [self.step.features(split).parent for split in SPLITS]
 
     def stamps(self) -> dict[Path, object]:
-        """All steps share the encoder's stamp, so the first that can run makes it."""
+        """The stamps of all steps, which share them, if this is the first that is not frozen."""
         if self.step.number > self.project.params.frozen_steps + 1:
             return {}
         images, text = self._stamp_of_images(), self.project.text_encoder()
@@ -83,7 +83,9 @@ class CacheFeatures(StepStage, BankingStage):
         step = self.step
         if not self._is_imported:
             usage.teachers.add(digest(self.project.encoder().recipe))
-            usage.teachers.update(digest(own.recipe) for own in self.project.encoders().view_specs)
+            usage.teachers.update(
+                digest(view.recipe) for view in self.project.encoders().view_specs
+            )
         if text := self.project.text_encoder():
             usage.teachers.add(digest(text.recipe))
         if not step.frozen:

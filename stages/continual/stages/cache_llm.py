@@ -7,7 +7,7 @@ from pathlib import Path
 from logitbank.pipeline.scoring.passes import HitCounts
 from logitbank.stages.continual.stages.teacher_stage import TEACHING, TeacherStage
 from logitbank.stages.continual.step import Step, images_of
-from logitbank.stages.continual.teachers import StepTeacher, teachers_of
+from logitbank.stages.continual.teachers import ListedTeacher, teachers_of
 from logitbank.stages.project.layout import INPUTS
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ class CacheLlm(TeacherStage):
     command, computes = "cache-llm", TEACHING
     params = ("teacher",)
 
-    def named(self, step: Step) -> Sequence[StepTeacher]:
+    def named(self, step: Step) -> Sequence[ListedTeacher]:
         return teachers_of(step)
 
     @property
@@ -42,15 +42,14 @@ class CacheLlm(TeacherStage):
         with self.project.workers() as workers:
             for teacher in teachers:
                 hits |= self.publish(teacher, workers)
-            is_validated = any(teacher.validation_store in hits for teacher in teachers)
+            is_validated = any(teacher.paths.validation in hits for teacher in teachers)
             rows = [*step.rows("train"), *(step.rows("val") if is_validated else ())]
             step.finish_output("train", step.vlm_store.parent, images_of(rows), hits)
-            self.record(
-                teachers, [self.on_test_rows(own, workers) for own in teachers], step.teacher_file
-            )
-        self.hits = [hits[teacher.store] for teacher in teachers] or [HitCounts(0, 0, 0, 0)]
-        for own in self.hits:
-            log.info("%s", own)
+            tested = [self.on_test_rows(teacher, workers) for teacher in teachers]
+            self.record(teachers, tested, step.teacher_file)
+        self.hits = [hits[teacher.paths.train] for teacher in teachers] or [HitCounts(0, 0, 0, 0)]
+        for counts in self.hits:
+            log.info("%s", counts)
 
 
 def teacher_stamp(step: Step) -> Path:

@@ -11,7 +11,7 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import HitCounts
-from logitbank.stages.continual.runs import StepRuns
+from logitbank.stages.continual.runs import builder_of, learner_of
 from logitbank.stages.continual.step import StepStage, images_of
 from logitbank.stages.project.stage import BankingStage, Usage
 
@@ -31,18 +31,18 @@ class CacheTeacher(StepStage, BankingStage):
         return [self.step.past_stores]
 
     def run(self) -> None:
-        step, runs, hits = self.step, StepRuns(self.step), dict[Path, HitCounts]()
-        if step.origin_of_output(step.past_stores, "train") != origin_of(runs.builder.rows):
+        step, builder, hits = self.step, builder_of(self.step), dict[Path, HitCounts]()
+        if step.origin_of_output(step.past_stores, "train") != origin_of(builder.rows):
             remove(step.past_stores)
         for method, seed in self.project.runs:
-            hits |= runs.builder.cache_past_students(runs.learner(method, seed), self.project.bank)
-        step.finish_output("train", step.past_stores, images_of(runs.builder.rows), hits)
+            hits |= builder.cache_past_students(learner_of(step, method, seed), self.project.bank)
+        step.finish_output("train", step.past_stores, images_of(builder.rows), hits)
         self.hits = list(hits.values())
-        for store, own in hits.items():
-            log.info("%s: %s", store, own)
+        for store, counts in hits.items():
+            log.info("%s: %s", store, counts)
 
     def plan(self, planner: Planner) -> Iterable[Estimate]:
-        """A student's pass takes seconds, and cannot be counted before it is trained."""
+        """Nothing: a student's pass takes seconds, and cannot be counted before training."""
         return ()
 
     def keep(self, usage: Usage) -> None:

@@ -22,7 +22,7 @@ from logitbank.pipeline.training.targets import mixture
 from logitbank.pipeline.weights import shares_by_accuracy
 from logitbank.stages.continual.stages.teacher_stage import TEACHING, TeacherStage
 from logitbank.stages.continual.step import Step, images_of
-from logitbank.stages.continual.teachers import StepTeacher, transfer_teachers_of
+from logitbank.stages.continual.teachers import ListedTeacher, transfer_teachers_of
 from logitbank.stages.project.layout import INPUTS
 from logitbank.stages.project.stage import Usage
 
@@ -37,7 +37,7 @@ class CacheTransfer(TeacherStage):
         ("transfer-rows", "encoding", "views", "text-encoding", *TEACHING),
     )
 
-    def named(self, step: Step) -> Sequence[StepTeacher]:
+    def named(self, step: Step) -> Sequence[ListedTeacher]:
         return transfer_teachers_of(step)
 
     @property
@@ -56,7 +56,9 @@ class CacheTransfer(TeacherStage):
             self._require_features(step)
             settings = project.params.transfer_settings.questions_per_frame
             stamp = [settings, project.encoders().recipes(step.task_folder)]
-            stamp += [[self.stamp_of(own), own.answers()] for own in self.teachers(step)]
+            stamp += [
+                [self.stamp_of(teacher), teacher.answers()] for teacher in self.teachers(step)
+            ]
         return super().stamps() | {self._stamp: stamp}
 
     def run(self) -> None:
@@ -71,13 +73,13 @@ class CacheTransfer(TeacherStage):
             files = project.encoders().write(rows, features, project.bank, workers) if rows else []
             for teacher in teachers:
                 hits |= self.publish(teacher, workers)
-            is_validated = any(teacher.validation_store in hits for teacher in teachers)
+            is_validated = any(teacher.paths.validation in hits for teacher in teachers)
             used = step.rows_with_unlabelled(["train", "val"] if is_validated else ["train"])
             step.finish_output("train", features.parent, images_of(used), [*hits, *files])
             self._record(teachers, workers)
         self.hits = list(hits.values())
-        for store, own in hits.items():
-            log.info("%s: %s", store, own)
+        for store, counts in hits.items():
+            log.info("%s: %s", store, counts)
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         step = self.step.foreseen
@@ -96,16 +98,16 @@ class CacheTransfer(TeacherStage):
                 usage.add_rows(self.step.foreseen.transfer_rows)
         for teacher in transfer_teachers_of(self.step):
             with suppress(LogitbankError):
-                usage.rows.update(Store(teacher.transfer_store).keys)
+                usage.rows.update(Store(teacher.paths.transfer).keys)
 
-    def is_unmet(self, teacher: StepTeacher) -> bool:
-        """Every new project names these models, and one that no method has used is not here."""
+    def was_never_used(self, teacher: ListedTeacher) -> bool:
+        """True of a default teacher that no method needs and that was never downloaded."""
         methods = [METHODS.get(name) for name in self.project.params.methods]
-        is_used = any(own and own.transfer_source == "teachers" for own in methods)
+        is_used = any(method and method.transfer_source == "teachers" for method in methods)
         is_default = teacher.choice in TransferSettings().teachers
-        return is_default and not (
-            is_used or teacher.store.exists() or hub.snapshots(teacher.model.partition("@")[0])
-        )
+        if is_used or not is_default or teacher.paths.train.exists():
+            return False
+        return not hub.snapshots(teacher.model.partition("@")[0])
 
     def adopt(self) -> None:
         super().adopt()
@@ -140,13 +142,13 @@ class CacheTransfer(TeacherStage):
                 "`logitbank add-unlabelled` adds some."
             )
 
-    def _record(self, teachers: Sequence[StepTeacher], workers: Workers) -> None:
-        """With several teachers, also how their mixture does, which is what the student sees."""
+    def _record(self, teachers: Sequence[ListedTeacher], workers: Workers) -> None:
+        """Write transfer.json. Several teachers are also tested as the mixture that teaches."""
         tested = [self.on_test_rows(teacher, workers) for teacher in teachers]
         more: dict[str, Any] = {}
         if teachers:
             more["unlabelled"] = len(images_of(self.step.unlabelled()))
         if len(teachers) > 1 and all(tested):
-            shares = shares_by_accuracy([teacher.cached().accuracy for teacher in teachers])
+            shares = shares_by_accuracy([teacher.for_report().accuracy for teacher in teachers])
             more["together"] = self.test_scores(mixture(list(filter(None, tested)), shares))
         self.record(teachers, tested, self.step.transfer_file, **more)

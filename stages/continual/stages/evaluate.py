@@ -38,7 +38,7 @@ class Evaluate(StepStage):
             for split in earlier.held_out
             if (rows := earlier.rows(split))
         }
-        floors = [own.prepared.floor_with(own.held_out) for own in step.so_far]
+        floors = [earlier.prepared.floor_with(earlier.held_out) for earlier in step.so_far]
         floor = Floor.pooled(floors)
         records = Records(floors=[], students=[], scores=[], forward=[])
         trained_on = sorted(step.answer_counts().items())
@@ -50,7 +50,7 @@ class Evaluate(StepStage):
         found: dict[tuple[str, int, str], dict[str, Any]] = {}
 
         def scores(student: Checkpoint, task: int, split: str) -> dict[str, Any]:
-            """Most methods have the very same student at step 1."""
+            """Its scores, worked out once, as most methods have the same student at step 1."""
             if (key := (digest(student.recipe), task, split)) not in found:
                 found[key] = scored(student, *held_out[task, split])
             return found[key]
@@ -58,8 +58,10 @@ class Evaluate(StepStage):
         for method, seed in self.project.runs:
             run, student = {"method": method.name, "seed": seed}, step.checkpoint(method.name, seed)
             # With its key, so that the report, which times the students, runs when one has changed.
-            told = {name: student.about.get(name) for name in ("run", "device", "losses", "curves")}
-            records["students"].append(run | told)
+            summary = {
+                name: student.about.get(name) for name in ("run", "device", "losses", "curves")
+            }
+            records["students"].append(run | summary)
             if notes := student.about.get("notes"):
                 records.setdefault("notes", []).append(run | notes)
             for task, split in held_out:

@@ -65,7 +65,7 @@ class ContinualReporting(Reporting):
         return deps
 
     def stamped(self) -> object:
-        """It states what tasks share with training rows, which it does not depend on."""
+        """What the report states beyond its dependencies, such as the overlap between tasks."""
         tasks = [step.read_task() for step in steps_of(self.project) if not step.frozen]
         rows = [
             [(row.image_key, row.split, row.group) for row in task.with_unlabelled]

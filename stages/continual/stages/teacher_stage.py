@@ -16,13 +16,12 @@ from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.features import copy_scores, imported_scores
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.teacher_choice import is_own_file
-from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.teachers.fitted import FITTED, FittedSpec
 from logitbank.pipeline.training.fitted_heads import head_runs, state_passes
-from logitbank.pipeline.training.frozen_teachers import cache_pass, estimates, seconds_spent
+from logitbank.pipeline.training.frozen_teachers import estimates, seconds_spent
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, StepStage, steps_of
-from logitbank.stages.continual.teachers import StepTeacher
+from logitbank.stages.continual.teachers import ListedTeacher
 from logitbank.stages.project.pins import as_last_used
 from logitbank.stages.project.stage import BankingStage, Usage
 
@@ -35,13 +34,11 @@ TEACHING = (
     "pooling",
     "weights",
 )
-# The report has each teacher's own best answer, so that `distill` reruns none of these stages.
-PLAIN = DistillSettings()
 
 
 class TeacherStage(StepStage, BankingStage):
     @abstractmethod
-    def named(self, step: Step) -> Sequence[StepTeacher]:
+    def named(self, step: Step) -> Sequence[ListedTeacher]:
         """The teachers that params.yaml gives this stage."""
 
     @property
@@ -49,50 +46,49 @@ class TeacherStage(StepStage, BankingStage):
     def is_needed(self) -> bool:
         """Whether any method learns from them."""
 
-    def teachers(self, step: Step) -> Sequence[StepTeacher]:
+    def teachers(self, step: Step) -> Sequence[ListedTeacher]:
         return self.named(step) if self.is_needed else []
 
-    def stamp_of(self, teacher: StepTeacher) -> object:
-        """It also refuses a teacher that could not score what the bank lacks."""
+    def stamp_of(self, teacher: ListedTeacher) -> object:
+        """What decides its stores. A teacher that could not score them is refused."""
         step = teacher.step
         if teacher.is_imported:
             store = imported_scores(step.task_folder)
             store.read([row.key for row in step.rows("train")], store.labels[:1])
             return store.fingerprint
-        spec, passes = teacher.spec(), self._all_passes(teacher)
+        spec, passes = teacher.ready.spec, self._all_passes(teacher)
         for wanted in passes:
-            if wanted.banked(self.project.bank).misses():
-                spec.check(wanted.rows, wanted.labels)
+            teacher.ready.require_able(wanted, self.project.bank)
         rows = [row for wanted in passes for row in wanted.rows if row.split in step.held_out]
-        said = [[row.key, row.answer, *row.also_accepted] for row in rows]
-        return [spec.name, spec.recipe, said, teacher.choice.shortlist]
+        truth = [[row.key, row.answer, *row.also_accepted] for row in rows]
+        return [spec.name, spec.recipe, truth, teacher.choice.shortlist]
 
-    def publish(self, teacher: StepTeacher, workers: Workers) -> dict[Path, HitCounts]:
+    def publish(self, teacher: ListedTeacher, workers: Workers) -> dict[Path, HitCounts]:
         """Write its stores."""
         if teacher.is_imported:
             rows = self.step.rows("train")
-            copy_scores(self.step.task_folder, rows, teacher.store)
-            labels = len(Store(teacher.store).labels)
-            return {teacher.store: HitCounts(len(rows), labels, 0, len(rows) * labels)}
+            copy_scores(self.step.task_folder, rows, teacher.paths.train)
+            labels = len(Store(teacher.paths.train).labels)
+            return {teacher.paths.train: HitCounts(len(rows), labels, 0, len(rows) * labels)}
         return {
-            out: cache_pass(wanted, out, self.project.bank, workers, teacher.spellings())
+            out: teacher.ready.cache(wanted, out, self.project.bank, workers)
             for out, wanted in teacher.passes().items()
         }
 
-    def on_test_rows(self, teacher: StepTeacher, workers: Workers) -> Targets | None:
-        """They stay in the bank, as only their scores are published."""
+    def on_test_rows(self, teacher: ListedTeacher, workers: Workers) -> Targets | None:
+        """Its logits on the test rows, if it is tested. Their cells stay in the bank alone."""
         bank = self.project.bank
         if not (wanted := teacher.test_pass()):
             return None
         with scratch_in(teacher.folder.parent, "test") as scratch:
-            cache_pass(wanted, scratch / "test.zarr", bank, workers, teacher.spellings())
+            teacher.ready.cache(wanted, scratch / "test.zarr", bank, workers)
             bank.memo(scratch / "test.zarr").unlink(missing_ok=True)
-            found = teacher.cached(PLAIN).targets_for(Store(scratch / "test.zarr"), wanted.rows)
+            found = teacher.for_report().targets_for(Store(scratch / "test.zarr"), wanted.rows)
             return Targets(found.answers, whole(found.logits))
 
     def record(
         self,
-        teachers: Sequence[StepTeacher],
+        teachers: Sequence[ListedTeacher],
         tested: Sequence[Targets | None],
         file: Path,
         **more: object,
@@ -102,10 +98,10 @@ class TeacherStage(StepStage, BankingStage):
         first, *others = records or [{}]
         write_versioned(file, first | ({"others": others} if others else {}) | more, FORMAT_VERSION)
 
-    def _about(self, teacher: StepTeacher, tested: Targets | None, file: Path) -> dict[str, Any]:
-        bank, store = self.project.bank, Store(teacher.store)
+    def _about(self, teacher: ListedTeacher, tested: Targets | None, file: Path) -> dict[str, Any]:
+        bank, store = self.project.bank, Store(teacher.paths.train)
         stores = [Store(path) for path in teacher.taught_stores if path.exists()]
-        cells = sum(own.cell_count() for own in stores)
+        cells = sum(taught.cell_count() for taught in stores)
         about: dict[str, Any] = {"fingerprint": store.fingerprint, "cells": cells}
         passes = [] if teacher.is_imported else list(teacher.passes().values())
         seconds = seconds_spent(passes, bank)
@@ -117,8 +113,8 @@ class TeacherStage(StepStage, BankingStage):
         split = "out of fold" if store.teacher["kind"] == FITTED else "train"
         about |= {
             "name": store.teacher["name"],
-            "accuracy": teacher.cached(PLAIN).accuracy,
-            "split": "val" if teacher.validation_store.exists() else split,
+            "accuracy": teacher.for_report().accuracy,
+            "split": "val" if teacher.paths.validation.exists() else split,
             "seconds": seconds or None,
         }
         if tested and (wanted := teacher.test_pass()):
@@ -140,13 +136,13 @@ class TeacherStage(StepStage, BankingStage):
                 yield from estimates(planner, name, first.on(rows))
 
     def keep(self, usage: Usage) -> None:
-        """Also while no method uses the scores, as they are the costliest thing in the bank."""
+        """Keep their scores even while no method uses them, as they cost the most to make."""
         teachers = self.named(self.step)
         for path in teachers[0].folder.glob("*.zarr") if teachers else ():
             with suppress(DamageError):
                 usage.teachers.add(Store(path).fingerprint)
         for teacher in () if self.frozen else teachers:
-            if teacher.is_imported or self.is_unmet(teacher):
+            if teacher.is_imported or self.was_never_used(teacher):
                 continue
             if not is_own_file(teacher.model):
                 self._keep_model(teacher, usage)
@@ -154,19 +150,19 @@ class TeacherStage(StepStage, BankingStage):
                 # Only its code could tell its fingerprint, so it may be any that was ever used.
                 usage.teachers |= usage.bank.register.used(self.project.root) or set()
 
-    def is_unmet(self, teacher: StepTeacher) -> bool:
+    def was_never_used(self, teacher: ListedTeacher) -> bool:
         """Whether it surely has no cells, so that `gc` need not ask the hub about it."""
         return False
 
     def adopt(self) -> None:
-        """Every step's stores, as the tasks may have been reordered since they were pulled."""
+        """Bank every step's stores, as the tasks may have been reordered since a `dvc pull`."""
         for step in steps_of(self.project):
             for teacher in self.named(step):
                 origin = step.origin_of_output(teacher.folder, "train")
                 for path in () if teacher.is_imported else teacher.taught_stores:
                     Store.adopt(path, self.project.bank, origin)
 
-    def _keep_model(self, teacher: StepTeacher, usage: Usage) -> None:
+    def _keep_model(self, teacher: ListedTeacher, usage: Usage) -> None:
         spec = teacher.found(as_last_used(teacher.model, usage.bank))
         if not isinstance(spec, FittedSpec):
             usage.add_teacher(spec)
@@ -180,5 +176,5 @@ class TeacherStage(StepStage, BankingStage):
                 usage.add_teacher(fitted)
                 usage.whole.update(run.key for run in head_runs(fitted))
 
-    def _all_passes(self, teacher: StepTeacher) -> list[TeacherPass]:
+    def _all_passes(self, teacher: ListedTeacher) -> list[TeacherPass]:
         return [*teacher.passes().values(), *filter(None, [teacher.test_pass()])]

@@ -21,7 +21,7 @@ from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoders import include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.run import train_all
-from logitbank.stages.continual.runs import StepRuns, teachers_outputs
+from logitbank.stages.continual.runs import builder_of, teachers_outputs, weighted_run
 from logitbank.stages.continual.step import Step, StepStage
 from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
 from logitbank.stages.project.stage import BankingStage, Usage, models_in
@@ -41,10 +41,10 @@ class TrainStudent(StepStage, BankingStage):
 
     def deps(self) -> list[Path]:
         step, parents = self.step, [earlier.models for earlier in self.step.earlier[-1:]]
-        own = step.rows_folder("train"), step.features("train").parent
+        train = step.rows_folder("train"), step.features("train").parent
         transfer = [step.transfer_features.parent] if step.has_transfer else []
         val = [f for s in step.validated for f in (s.rows_folder("val"), s.features("val").parent)]
-        return [*own, *val, *transfer, *teachers_outputs(step), step.weights_file, *parents]
+        return [*train, *val, *transfer, *teachers_outputs(step), step.weights_file, *parents]
 
     def writes(self) -> list[Path]:
         return [self.step.models]
@@ -63,8 +63,11 @@ class TrainStudent(StepStage, BankingStage):
 
     def run(self) -> None:
         step, project = self.step, self.project
-        bank, step_runs = project.bank, StepRuns(step)
-        runs = {step.model(m.name, seed): step_runs.run(m, seed) for m, seed in project.runs}
+        bank, builder = project.bank, builder_of(step)
+        runs = {
+            step.model(method.name, seed): weighted_run(step, builder, method, seed)
+            for method, seed in project.runs
+        }
         for folder in step.models.glob("*/seed-*"):
             Checkpoint.adopt(folder, bank)
         if new := [run for run in runs.values() if not run.kept(bank.run(run.key))]:
@@ -101,7 +104,7 @@ class TrainStudent(StepStage, BankingStage):
         yield planner.estimate(self.name, "students", total, to_train, seconds)
 
     def keep(self, usage: Usage) -> None:
-        """The students in work/. In place of one that is absent, each that could be it."""
+        """Keep the students in work/. For one that is absent, keep each that could be it."""
         step, params = self.step, self.project.params
         students = list(models_in(Checkpoint, step.models.glob("*/seed-*")))
         lacking = {(method, seed) for method in params.methods for seed in params.seeds}
@@ -119,17 +122,17 @@ class TrainStudent(StepStage, BankingStage):
         step, previous, done = self.step.foreseen, self._previous, []
         # A run whose parent is to be trained again is not done either.
         candidates = previous.published if previous and not previous.frozen else self.project.runs
-        runs = StepRuns(step)
+        builder = builder_of(step)
         for method, seed in candidates:
             with suppress(LogitbankError):
-                run = runs.run(method, seed)
+                run = weighted_run(step, builder, method, seed)
                 is_published = run.key == Checkpoint(step.model(method.name, seed)).run
                 if is_published and self._has_current_teachers(method, run.encoder):
                     done.append((method, seed))
         return done
 
     def _may_be_ours(self, student: Checkpoint) -> bool:
-        """Without running the user's code, only the kind of their student can be told."""
+        """Whether it has our settings. The user's code is not run, so theirs goes by its kind."""
         ours, its = self.project.params.student, student.settings
         return its.kind == ours.kind if isinstance(its, OwnStudent) else its == ours
 
@@ -141,10 +144,14 @@ class TrainStudent(StepStage, BankingStage):
         text = project.text_encoder()
         if features.get("text", {}).get("fingerprint") != (text and digest(text.recipe)):
             return False
-        teachers = [own for own in teachers_of(step) if method.uses_vlm and not own.is_imported]
+        teachers = teachers_of(step) if method.uses_vlm else []
         if method.transfer_source == "teachers":
             teachers += transfer_teachers_of(step.foreseen)
-        return all(Store(own.store).fingerprint == digest(own.spec().recipe) for own in teachers)
+        return all(
+            Store(teacher.paths.train).fingerprint == digest(teacher.ready.spec.recipe)
+            for teacher in teachers
+            if not teacher.is_imported
+        )
 
 
 def _run_of(student: Checkpoint) -> tuple[str, int]:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.files import write_versioned
-from logitbank.stages.continual.runs import StepRuns, teachers_outputs
+from logitbank.stages.continual.runs import builder_of, learner_of, teachers_outputs
 from logitbank.stages.continual.stages.cache_llm import teacher_stamp
 from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
 
@@ -15,7 +15,7 @@ class WeighTeachers(StepStage):
     params = ("methods", "seeds", "options", "distill", "teacher")
 
     def deps(self) -> list[Path]:
-        step, totals = self.step, [own.prepared.totals_file for own in self.step.so_far]
+        step, totals = self.step, [step.prepared.totals_file for step in self.step.so_far]
         stamps = [teacher_stamp(step)] if step.number > 1 else []
         return [step.rows_folder("train"), *totals, *teachers_outputs(step), *stamps]
 
@@ -26,8 +26,9 @@ class WeighTeachers(StepStage):
         return [super().stamped(), self.project.params.demo]
 
     def run(self) -> None:
-        runs, record = StepRuns(self.step), dict[str, Any]()
+        builder, record = builder_of(self.step), dict[str, Any]()
         for method, seed in self.project.runs:
-            record.setdefault(method.name, {})[f"seed-{seed}"] = runs.weights(method, seed)
+            weights = builder.weights(learner_of(self.step, method, seed))
+            record.setdefault(method.name, {})[f"seed-{seed}"] = weights
         marked = {"synthetic": record} if self.project.params.demo else record
         write_versioned(self.step.weights_file, marked, FORMAT_VERSION)

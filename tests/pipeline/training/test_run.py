@@ -25,7 +25,7 @@ from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.training import loop
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.targets import Targets
-from logitbank.stages.continual.runs import StepRuns
+from logitbank.stages.continual.runs import builder_of, weighted_run
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def step(project):
 
 @pytest.fixture
 def run(step):
-    return StepRuns(step).run(METHODS["lmt++"], 0)
+    return weighted_run(step, builder_of(step), METHODS["lmt++"], 0)
 
 
 def test_equation_2_by_hand(run):
@@ -93,7 +93,7 @@ def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which)
     targets, whole = run.teachers[which][1], np.ones(len(run.rows), np.float32)
     settings = TrainSettings(epochs=20)
     # A parent whose logits are no teacher's already.
-    earlier = StepRuns(step_of(2)).run(METHODS["ft"], 0)
+    earlier = weighted_run(step_of(2), builder_of(step_of(2)), METHODS["ft"], 0)
     run = replace(run, parent=replace(earlier, training=TrainSettings(epochs=20)).finished(bank))
     alone = replace(run, alpha=0.0, teachers=[(whole, targets)], training=settings).finished(bank)
     untaught = replace(run, alpha=0.0, teachers=[], training=settings).finished(bank)
@@ -125,7 +125,7 @@ def test_a_seed_repeats_and_another_differs(step, run, bank):
 
 
 def test_a_setting_that_a_run_does_not_use_is_not_in_its_key(step):
-    plain = StepRuns(step).run(METHODS["ft"], 0)
+    plain = weighted_run(step, builder_of(step), METHODS["ft"], 0)
     assert replace(plain, distill=DistillSettings(temperature=4)).key == plain.key
 
 

@@ -47,7 +47,7 @@ def test_teachers_teach_from_step_one_on_frames_that_are_not_held_out(taught):
         assert {row.image_key for row in task.unlabelled} <= frames
         assert frames <= {row.image_key for row in (*task.split("train"), *task.unlabelled)}
         assert [list(own.answers) for _, own in transfer.teachers] == 2 * [task.answers()]
-        accuracies = [own.cached().accuracy for own in transfer_teachers_of(step_of(step))]
+        accuracies = [own.for_report().accuracy for own in transfer_teachers_of(step_of(step))]
         shares = [share for share, _ in transfer.teachers]
         assert shares == pytest.approx(np.divide(accuracies, sum(accuracies)))
         control = run_of("lmt-self", step)
