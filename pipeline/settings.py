@@ -138,10 +138,10 @@ def student_kind_for(answers: int) -> str:
 
 
 class FitSettings(Settings):
-    """What the training loop needs, whatever it trains."""
+    """What the training loop needs, whatever it trains. Each subclass has its usual epochs."""
 
     rate: Positive = 1e-3
-    epochs: Count = 10
+    epochs: Count
     batch_size: Count = 32
 
 
@@ -169,7 +169,6 @@ class TrainSettings(FitSettings):
         return self.model_dump(include={*FitSettings.model_fields, "schedule"}) | later
 
 
-POOLING_TRAINING = TrainSettings(curves=False)
 NEW_PROJECT: dict[str, dict[str, Any]] = {
     "features": {},
     "student": {"kind": "pooling"},
@@ -213,6 +212,8 @@ class ShortlistSettings(Settings):
 
 
 class TeacherChoice(ShortlistSettings):
+    """A frozen teacher, as params.yaml or a call names it. Its model's name alone will do."""
+
     model: Text = Field(description="a hub name, a folder, a store, or a file in teachers/")
     prompt: Annotated[str, Field(pattern=r"\{(question|answer)\}")] = defaults.PROMPT
     precision: defaults.Precision = Field(default="float32", description="only float32 is exact")

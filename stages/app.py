@@ -57,7 +57,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
 
 
 def _watched(command: Callable[..., None]) -> Callable[..., None]:
-    """Whatever a command makes from a task that it is given, `retire` must be able to find."""
+    """The command, made to note what it writes from a given task, so that `retire` finds it."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:

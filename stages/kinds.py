@@ -19,7 +19,7 @@ from logitbank.stages.project.project import Project
 def read_project(
     root: Path = Path(), bank: Bank | Path | None = None, workers: Workers | None = None
 ) -> Project[Any]:
-    """It runs none of the user's code, and so leaves the names of their methods unchecked."""
+    """The project in a folder. None of the user's code runs, so its names are not checked."""
     if not (root / PARAMS).is_file():
         raise LogitbankError(
             f"There is no {PARAMS} here. Give a TASK if the command takes one, go to a project's "
@@ -40,6 +40,7 @@ def read_project(
 def open_project(
     root: Path = Path(), bank: Path | None = None, workers: Workers | None = None
 ) -> Project[Any]:
+    """The project in a folder, with the user's student and methods loaded and checked."""
     project = read_project(root, bank, workers)
     project.require_known_names()
     return project

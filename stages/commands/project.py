@@ -11,7 +11,6 @@ from typer import Argument, BadParameter, Option
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.stages import options
-from logitbank.stages.options import SettingList
 
 
 def init(
@@ -35,7 +34,7 @@ def init(
             "paper: LMT++ as published. lvlm: tune and ground a VLM. lvlm-paper: at full size."
         ),
     ] = None,
-    settings: SettingList = None,
+    settings: options.SettingList = None,
 ) -> None:
     """Write a project that `dvc repro` runs."""
     from logitbank.pipeline.runtime.device import device_name
@@ -67,7 +66,7 @@ def init(
         if project.uses_vlm:
             models.append(params.teacher.model)
         if "teachers" in project.transfer_sources:
-            models += [own.model for own in params.transfer_settings.teachers]
+            models += [choice.model for choice in params.transfer_settings.teachers]
         taught = f", taught by {' and '.join(dict.fromkeys(models))}" if models else ""
         print(f"Wrote a project with {len(params.tasks)} tasks{taught}.")
     print(f"It will run on {device}. Next:")
@@ -128,18 +127,16 @@ def search(
     candidates = trials.grid(settings or [], method or [], project.params.methods)
     if file:
         listed = trials.listed_in(file)
-        candidates = [own for own in listed if not method or own.methods[0] in method]
+        candidates = [entry for entry in listed if not method or entry.methods[0] in method]
     if not candidates:
         raise BadParameter("There is no candidate to try.")
     begin_outside_dvc(project).require_sound_tasks()
     scores = {}
     for candidate, accuracies in trials.tried(project, candidates, seed or []):
-        scores[id(candidate)], by_task = fmean(accuracies), " ".join(f"{a:.3f}" for a in accuracies)
-        print(
-            f"{fmean(accuracies):.3f} ({by_task}) {', '.join(candidate.methods)}: {candidate}",
-            flush=True,
-        )
-    chosen = trials.winners([(own, scores[id(own)]) for own in candidates])
+        scores[candidate] = mean = fmean(accuracies)
+        by_task = " ".join(f"{accuracy:.3f}" for accuracy in accuracies)
+        print(f"{mean:.3f} ({by_task}) {', '.join(candidate.methods)}: {candidate}", flush=True)
+    chosen = trials.winners([(candidate, scores[candidate]) for candidate in candidates])
     for best in chosen:
         print(f"The best for {', '.join(best.methods)} is {best}.")
     if write:
@@ -181,7 +178,6 @@ def average_orders(
 
 def add_task(task: Annotated[Path, Argument(help="A folder with a qa.csv.")]) -> None:
     """Append a task to the project. `dvc repro` then trains the new step alone."""
-    from logitbank.cache.errors import LogitbankError
     from logitbank.pipeline.data.task import read_task
     from logitbank.stages.kinds import open_continual
     from logitbank.stages.project.layout import PARAMS
@@ -210,7 +206,7 @@ def write_dvc() -> None:
 
     project = open_project()
     if kept := project.migrate():
-        print(f"These defaults have changed, so params.yaml now has the old: {', '.join(kept)}.")
+        print(f"Wrote into params.yaml the values that it had left out: {', '.join(kept)}.")
     keep_data_out_of_git(project)
     write_graph(project)
     undo_links()

@@ -1,5 +1,6 @@
 """A continual-learning project: its params, and the methods and tasks that they name."""
 
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -21,26 +22,30 @@ from logitbank.stages.project.layout import OWN_METHODS, PARAMS, RESULTS, WORK, 
 from logitbank.stages.project.project import Project
 
 
+@dataclass(eq=False)
 class ContinualProject(Project[ContinualParams]):
-    """Asking for its student, its methods or their options runs the user's code."""
+    """A project with steps. Asking for its student, methods or options runs the user's code."""
+
+    given_work: Path | None = None  # a trial's folder, in place of work/
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.work = self.root / WORK
+        self.work = self.given_work or self.root / WORK
         self.frozen = read_frozen(self.root) if self.params.frozen_steps else {}
         self._find_text_encoder = cache(TextEncoderSpec.find)
         self._scanned: dict[str, Task] = {}
+        self._student: Architecture | None = None
 
     def task_folders(self) -> dict[str, Path]:
         live = self.params.tasks[self.params.frozen_steps :]
         return {task.name: self.folder_of(task) for task in live}
 
-    def dvc_extras(self) -> dict[str, Any]:
-        template = (RESULTS / "accuracy.vega.json").as_posix()
-        plot = {"x": "step", "y": "accuracy", "template": template}
-        curves = {"x": "epoch", "y": "value", "template": (RESULTS / "epochs.vega.json").as_posix()}
-        files = {"accuracy.csv": plot, "epochs.csv": curves}
-        return {"plots": [{(RESULTS / name).as_posix(): own} for name, own in files.items()]}
+    def plots(self) -> dict[str, dict[str, str]]:
+        axes = {"accuracy": {"x": "step", "y": "accuracy"}, "epochs": {"x": "epoch", "y": "value"}}
+        return {
+            f"{RESULTS}/{name}.csv": {**columns, "template": f"{RESULTS}/{name}.vega.json"}
+            for name, columns in axes.items()
+        }
 
     def unused_sections(self) -> set[str]:
         distils = self.uses_vlm or any(method.past_steps(2) for method in self.methods)
@@ -55,7 +60,7 @@ class ContinualProject(Project[ContinualParams]):
 
     def require_known_names(self) -> None:
         # Before the methods, as the folder that was loaded last is the one left to import from.
-        _ = self.student
+        self._load_student()
         known = list(self.options)
         named = (*self.params.methods, *self.params.options)
         if typos := [name for name in named if name not in known]:
@@ -69,7 +74,7 @@ class ContinualProject(Project[ContinualParams]):
                 )
 
     def text_encoder(self) -> TextEncoderSpec | None:
-        """Frozen students cannot be trained again, so questions stay in the case that they had."""
+        """The encoder of questions, if any. It keeps the letter case that frozen students saw."""
         if not (name := self.params.features.text_encoder):
             return None
         spec = self._find_text_encoder(self.locate(name), self.bank)
@@ -82,12 +87,9 @@ class ContinualProject(Project[ContinualParams]):
         images = None if is_imported else self.encoder()
         return Encoders(images, self.text_encoder(), self.params.features.views)
 
-    @cached_property
+    @property
     def student(self) -> Architecture:
-        given = self.params.student
-        if isinstance(given, StudentSettings):
-            return given
-        return own_student(given.model_dump(), self.root / OWN_STUDENTS)
+        return self._load_student()
 
     @cached_property
     def methods(self) -> list[type[Method]]:
@@ -95,6 +97,7 @@ class ContinualProject(Project[ContinualParams]):
 
     @cached_property
     def options(self) -> dict[str, Any]:
+        """Each known method's options: its defaults, then its frozen values, then params.yaml's."""
         options = {}
         for name, method in self._known_methods.items():
             values = method.defaults_for(self.params.student.kind)
@@ -136,7 +139,7 @@ class ContinualProject(Project[ContinualParams]):
 
     @property
     def transfer_sources(self) -> set[str]:
-        """Who gives logits on the transfer rows, for any of the methods."""
+        """Whose logits on the transfer rows the methods need: `teachers`, `student` or both."""
         return {method.transfer_source for method in self.methods if method.transfer_source}
 
     @property
@@ -147,8 +150,8 @@ class ContinualProject(Project[ContinualParams]):
         return Path(self.locate(task.path)).expanduser().resolve()
 
     def locate_teacher(self, name: str) -> str:
-        own = self.locate(str(own_teacher_file(name)))
-        return own if Path(own).is_file() else self.locate(name)
+        file = self.locate(str(own_teacher_file(name)))
+        return file if Path(file).is_file() else self.locate(name)
 
     def withheld(self, task: TaskParams) -> list[Row]:
         """Rows that are left out of `scanned`, and whose pairs may still not be trained on."""
@@ -159,6 +162,13 @@ class ContinualProject(Project[ContinualParams]):
         if task.name not in self._scanned:
             self._scanned[task.name] = scan_task(self.folder_of(task), self.bank)
         return self._scanned[task.name]
+
+    def _load_student(self) -> Architecture:
+        given = self.params.student
+        if isinstance(given, StudentSettings):
+            return given
+        self._student = self._student or own_student(given.model_dump(), self.root / OWN_STUDENTS)
+        return self._student
 
     @cached_property
     def _known_methods(self) -> dict[str, type[Method]]:

@@ -30,7 +30,7 @@ from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.results import gather_results, set_up
 from logitbank.stages.continual.stages.evaluate import Evaluate, scored
 from logitbank.stages.continual.step import StepStage, steps_of
-from logitbank.stages.project.layout import PARAMS
+from logitbank.stages.project.layout import PARAMS, WORK
 from logitbank.stages.project.params import assigned, changed, load_yaml
 
 # A change to these would not be compared on the same rows, or would be undone by the search.
@@ -38,6 +38,8 @@ FIXED = ("methods", "seeds", "demo", "compute")
 
 
 class WithoutTestRows(ContinualProject):
+    """The project as `search` runs it, so that test rows can choose nothing."""
+
     def withheld(self, task: TaskParams) -> list[Row]:
         return in_split(super().scanned(task).rows, "test")
 
@@ -46,9 +48,9 @@ class WithoutTestRows(ContinualProject):
         return replace(whole, rows=[row for row in whole.rows if row.split != "test"])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
-    """It can be sent to a worker."""
+    """One run of the project with other params. It holds only what can be sent to a worker."""
 
     root: Path
     bank: Bank
@@ -63,7 +65,7 @@ class Trial:
         document: Any,
         kind: type[ContinualProject] = ContinualProject,
     ) -> "Trial":
-        """`document` takes the place of params.yaml. What is wrong with it is refused now."""
+        """The trial in which `document` stands for params.yaml. A mistake is refused now."""
         params, is_free = read_params(document, project.root), project.workers().is_free
         trial = cls(project.root.resolve(), project.bank, params, kind, is_free)
         tried = trial._project()
@@ -74,26 +76,29 @@ class Trial:
     @contextmanager
     def run(self, skipped: Collection[str] = ()) -> Iterator[ContinualProject]:
         """The project, once each step's stages have run, but for the `skipped` commands."""
-        project = self._project()
-        frozen = [step.folder for step in steps_of(project) if step.frozen]
         self.bank.require_writable()
         # In the bank, where `retire` finds what a killed run has left.
-        with scratch_in(self.bank.root, "trial") as project.work:
-            for folder in frozen:
-                (project.work / folder.name).symlink_to(folder)
+        with scratch_in(self.bank.root, "trial") as scratch:
+            project = self._project(scratch)
+            for step in steps_of(project):
+                if step.frozen:
+                    step.folder.symlink_to(self.root / WORK / step.folder.name)
             for stage in project.stages:
                 if isinstance(stage, StepStage) and not (stage.frozen or stage.command in skipped):
                     stage.run()
             yield project
 
-    def _project(self) -> ContinualProject:
+    def _project(self, work: Path | None = None) -> ContinualProject:
         workers = Workers(None if self.takes_every_core else 1)
-        return self.kind(self.params, graph.stages, self.root, self.bank, workers)
+        return self.kind(self.params, graph.stages, self.root, self.bank, workers, work)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
-    """Those with the same methods compete, by the methods' mean."""
+    """Changes to params.yaml, and the methods whose mean accuracy judges them.
+
+    The candidates that have the same methods make one contest.
+    """
 
     methods: tuple[str, ...]
     changes: Mapping[str, Any]
@@ -112,16 +117,17 @@ def grid(
         raise LogitbankError(f"The options of {min(absent)} need --method {min(absent)}.")
     contests = {tuple(dict.fromkeys(methods or [*listed, *owners.values()])): list(values)}
     if len(owners) == len(values) and not methods:
-        contests = {(own,): names for own, names in grouped(owners, owners.__getitem__).items()}
+        by_method = grouped(owners, owners.__getitem__)
+        contests = {(method,): names for method, names in by_method.items()}
     return [
-        Candidate(runs, dict(zip(names, own, strict=True)))
+        Candidate(runs, dict(zip(names, combination, strict=True)))
         for runs, names in contests.items()
-        for own in product(*(values[name] for name in names))
+        for combination in product(*(values[name] for name in names))
     ]
 
 
 def listed_in(file: Path) -> list[Candidate]:
-    """Each line is a method, and then its NAME=VALUE."""
+    """The candidates in a file. Each line has a method, and then any number of NAME=VALUE."""
     candidates = []
     for number, line in read_lines(file):
         try:
@@ -136,7 +142,7 @@ def listed_in(file: Path) -> list[Candidate]:
 def tried(
     project: ContinualProject, candidates: Sequence[Candidate], seeds: Sequence[int]
 ) -> Iterator[tuple[Candidate, list[float]]]:
-    """Each, as it finishes, with each task's validation accuracy after the last step."""
+    """Each candidate as it finishes, with each task's validation accuracy after the last step."""
     _require_validation_rows(project)
     document, trials = load_yaml(project.root / PARAMS), {}
     for candidate in candidates:
@@ -144,23 +150,23 @@ def tried(
             _require_searchable(project, name)
         runs = {"methods": list(candidate.methods), "seeds": list(seeds or project.params.seeds)}
         trial = Trial.of(project, changed(document, {**candidate.changes, **runs}), WithoutTestRows)
-        trials[id(trial)] = trial, candidate
+        trials[trial] = candidate
     with project.workers() as workers:
-        for trial, accuracies in workers.map(_validate, [trial for trial, _ in trials.values()]):
-            yield trials[id(trial)][1], accuracies
+        for trial, accuracies in workers.map(_validate, list(trials)):
+            yield trials[trial], accuracies
 
 
 def winners(results: Sequence[tuple[Candidate, float]]) -> list[Candidate]:
-    """Of each contest. Of equals, the first that was given wins."""
+    """The best candidate of each contest. Of equals, the first that was given wins."""
     contests = grouped(results, lambda result: " ".join(result[0].methods))
-    return [max(own, key=itemgetter(1))[0] for own in contests.values()]
+    return [max(contest, key=itemgetter(1))[0] for contest in contests.values()]
 
 
 def changes_of(chosen: Sequence[Candidate]) -> dict[str, Any]:
-    """A setting that all methods share is changed only if each of them won with it."""
-    changes = {name: value for own in chosen for name, value in own.changes.items()}
+    """The winners' changes together. They must agree on any setting that the methods share."""
+    changes = {name: value for winner in chosen for name, value in winner.changes.items()}
     for name in (name for name in changes if not name.startswith("options.")):
-        if not all((name, changes[name]) in own.changes.items() for own in chosen):
+        if not all((name, changes[name]) in winner.changes.items() for winner in chosen):
             raise LogitbankError(
                 f"The methods share {name}, and their best candidates differ in it. params.yaml is "
                 "unchanged. Edit it yourself, or search that setting for all of them together."
@@ -196,7 +202,7 @@ def _validate(trial: Trial) -> list[float]:
         last = steps_of(project)[-1]
         students = [last.checkpoint(method.name, seed) for method, seed in project.runs]
         tasks = [(step.rows("val"), Features(step.features("val"))) for step in last.validated]
-        return [fmean(scored(own, *task)["accuracy"] for own in students) for task in tasks]
+        return [fmean(scored(student, *task)["accuracy"] for student in students) for task in tasks]
 
 
 def orders_of(tasks: int, count: int) -> list[tuple[int, ...]]:
@@ -219,9 +225,9 @@ def results_in_orders(project: ContinualProject, count: int) -> list[Results]:
         for order in orders_of(len(tasks), count)
     ]
     with project.workers() as workers:
-        found = {id(trial): results for trial, results in workers.map(_results, trials)}
+        found = dict(workers.map(_results, trials))
     settings = set_up(project)
-    return [replace(found[id(trial)], set_up=settings) for trial in trials]
+    return [replace(found[trial], set_up=settings) for trial in trials]
 
 
 def _results(trial: Trial) -> Results:

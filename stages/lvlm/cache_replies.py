@@ -29,7 +29,8 @@ class CacheReplies(LvlmStage, BankingStage):
     def run(self) -> None:
         project, workers = self.project, self.project.workers()
         generators = project.generators(workers)
-        histories = [said.turns for own in project.judged_exchanges().values() for said in own]
+        judged = project.judged_exchanges().values()
+        histories = [exchange.turns for exchanges in judged for exchange in exchanges]
         held_out = [row for row in project.used_rows if row.split != "train"]
         with workers, project.bank.replies.exported_to(REPLIES / BANKED):
             for name, generator in generators.items():
@@ -42,7 +43,7 @@ class CacheReplies(LvlmStage, BankingStage):
         keep_only(REPLIES, [REPLIES / BANKED])
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
-        """Rivals, and replies for the judge, are left out."""
+        """The work on each adapter's replies. Rivals, and replies for the judge, are left out."""
         project, base, bank = self.project, self.project.vlm(), self.project.bank
         frames = by_frame(project.used_rows)
         unasked = {kind: count for kind, _, count in project.unasked(project.used_rows)}

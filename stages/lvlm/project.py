@@ -68,7 +68,7 @@ class LvlmProject(Project[LvlmParams]):
                 [r.image, r.key, r.answer, r.split, r.box, r.group, *r.also_accepted]
                 for r in task.rows
             ]
-            said = [[content_of(t.turns), t.kind, t.split] for t in self.own_conversations(name)]
+            said = [[content_of(t.turns), t.kind, t.split] for t in self._users_conversations(name)]
             parts.append([name, rows, asdict(task.split_record), said])
         return digest(parts)
 
@@ -79,14 +79,14 @@ class LvlmProject(Project[LvlmParams]):
     def written_file(self, number: int) -> Path:
         return self.root / CONVERSATIONS / f"task-{number}.json"
 
-    def own_conversations(self, name: str) -> list[Conversation]:
+    def _users_conversations(self, name: str) -> list[Conversation]:
         file = next(task.conversations for task in self.params.tasks if task.name == name)
         folder = self.tasks[name].folder
         return read_conversations(Path(self.locate(file)), folder, self.bank) if file else []
 
     def conversations(self, name: str, split: str, written: bool = True) -> list[Conversation]:
-        """The user's own, and unless `written` is false, the writer's."""
-        task, conversations = self.tasks[name], self.own_conversations(name)
+        """A split's conversations: the user's, and unless `written` is false, the writer's."""
+        task, conversations = self.tasks[name], self._users_conversations(name)
         if written:
             file = needed(
                 self.written_file(list(self.tasks).index(name) + 1), "write-conversations"
@@ -117,8 +117,11 @@ class LvlmProject(Project[LvlmParams]):
     def foreseen_tunings(self) -> dict[str, tuple[Tuning, Adapter | None]]:
         """For `plan`: each kind's tuning, and its adapter if that is in work/ or in the bank."""
         return {
-            own.kind: (own, own.kept(self.adapter_folder(own.kind), self.bank.run(own.key)))
-            for own in self.tunings(written=self.written_file(1).exists())
+            tuning.kind: (
+                tuning,
+                tuning.kept(self.adapter_folder(tuning.kind), self.bank.run(tuning.key)),
+            )
+            for tuning in self.tunings(written=self.written_file(1).exists())
         }
 
     def unasked(self, rows: Sequence[Row]) -> Iterator[tuple[str, CachedGenerator, int]]:
@@ -140,7 +143,7 @@ class LvlmProject(Project[LvlmParams]):
         }
 
     def generators(self, workers: Workers | None = None) -> dict[str, CachedGenerator]:
-        """Of the tuned models and their rivals. The replies in work/ are taken into the bank."""
+        """A generator for each tuned model and rival. The replies in work/ are banked first."""
         self.bank.replies.adopt(self.root / REPLIES / BANKED)
         folders = {
             k: str(needed(self.adapter_folder(k), "tune-lvlm")) for k in self.params.adapters
@@ -170,7 +173,7 @@ class LvlmProject(Project[LvlmParams]):
 
 
 class LvlmStage(Stage):
-    """Adapters and tasks are loops inside a stage, so the graph never changes."""
+    """A stage of an `lvlm` project. It loops over adapters and tasks, so the graph is fixed."""
 
     reads: ClassVar[Sequence[Path]] = ()
     writes: ClassVar[Path]
@@ -186,12 +189,15 @@ class LvlmStage(Stage):
         return [self.writes]
 
     def stamps(self) -> dict[Path, object]:
-        """Each of them reads the tasks."""
-        return {path: [self.project.content, own] for path, own in super().stamps().items()}
+        """The usual stamps, each with the tasks' digest, as every stage reads the tasks."""
+        return {path: [self.project.content, stamp] for path, stamp in super().stamps().items()}
 
 
 def as_outside(task: Task, main: Task) -> Task:
-    """Its test rows, or all if it marks no split, less those on images that are trained on."""
+    """A task as an outside test set.
+
+    It keeps its test rows, or all if it marks no split, but none on an image that is trained on.
+    """
     rows = task.split("test") if task.marks_splits else task.rows
     trained_on = {row.image_key for row in main.rows if row.split == "train"}
     kept = [replace(row, split="test") for row in rows if row.image_key not in trained_on]

@@ -26,7 +26,7 @@ class LvlmSurvey(Survey):
         return [params.vlm.model, *params.rivals, *encoders, *local]
 
     def findings(self) -> list[Findings]:
-        """As the project uses the tasks: all but the first are only tested on."""
+        """What `check` says of each task, where all but the first are only tested on."""
         folders = [self.project.locate(task.path) for task in self.project.params.tasks]
         main, *others = (scan_task(folder).labelled_only() for folder in folders)
         tasks = [main]

@@ -39,7 +39,7 @@ class TrainGrounding(LvlmStage, BankingStage):
         wanted = TeacherPass.of_images(project.encoder(), project.used_rows)
         features = planner.teacher_pass(f"{self.name}: features", wanted)
         yield features
-        ready = {kind: own for kind, own, count in project.unasked(training) if not count}
+        ready = {kind: model for kind, model, count in project.unasked(training) if not count}
         total = to_train = len(project.groundings())
         if not features.to_do:
             for _, folder, grounding in self._groundings(ready):
@@ -54,7 +54,7 @@ class TrainGrounding(LvlmStage, BankingStage):
         yield planner.estimate(self.name, "models", total, to_train, seconds)
 
     def keep(self, usage: Usage) -> None:
-        """A banked model of these settings and images counts, whatever work/ holds."""
+        """Keep the published models, and any banked one of these settings and images."""
         usage.teachers.add(digest(self.project.encoder().recipe))
         published = models_in(GroundingCheckpoint, (self.project.root / GROUNDING).glob("[!.]*"))
         usage.whole.update(model.run for model in published)

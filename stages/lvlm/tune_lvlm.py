@@ -50,7 +50,7 @@ class TuneLvlm(LvlmStage, BankingStage):
                 yield planner.estimate(name, "frames × epochs", passes, to_do, probe)
 
     def keep(self, usage: Usage) -> None:
-        """A banked adapter of these settings and images counts, whatever work/ holds."""
+        """Keep the published adapters, and any banked one of these settings and images."""
         project, params = self.project, self.project.params
         for task in params.tasks:
             usage.add_task(Path(project.locate(task.path)))

@@ -76,7 +76,7 @@ def projects_near(paths: Iterable[Path]) -> set[Path]:
 
 
 def content_digest(path: Path) -> str:
-    """For a file it is the MD5, which is also its name in DVC's cache."""
+    """A digest of a folder or a file. A file's is its MD5, which names it in DVC's cache."""
     if path.is_dir():
         return digest(checksums(path))
     with path.open("rb") as file:
@@ -84,7 +84,7 @@ def content_digest(path: Path) -> str:
 
 
 def image_sets(rows: Iterable[Row]) -> set[str]:
-    """One digest for all the images of each split. It knows a task again, but no single image."""
+    """One digest for each split's images, which identifies the task but no single image."""
     by_split = grouped(rows, lambda row: row.split).values()
     return {digest(sorted({row.image_key for row in split})) for split in by_split}
 
@@ -113,5 +113,5 @@ def _holds_tasks(folder: Path) -> bool:
 
 
 def _from(home: Path, path: Path) -> str:
-    """A path inside the project is noted by its place there, so that the project can move."""
+    """The path from the project's folder if it lies inside, so that the project can move."""
     return str(path.relative_to(home) if path.is_relative_to(home) else path)

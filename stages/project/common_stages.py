@@ -111,7 +111,7 @@ class Survey(ProjectStage):
 class Reporting(ProjectStage):
     command = "report"
     files: ClassVar[Sequence[str]]  # that its report has, beside the page, tables and metrics
-    # Those that quote rows. DVC's cache keeps them, so that they follow the experiment as well.
+    # The files that quote rows. DVC's cache keeps them, so they follow the experiment too.
     private: ClassVar[Sequence[str]] = ("predictions.csv",)
     written_by_commands: ClassVar[Sequence[Path]] = ()  # other results, which no stage writes
 
@@ -158,7 +158,7 @@ def keep_data_out_of_git(project: Project[Any]) -> None:
 
 
 def begin_outside_dvc(project: Project[Any]) -> Survey:
-    """What must be done before any stage's work, for a command that does some of it itself."""
+    """Check the project and pin its models, for a command that does stages' work without DVC."""
     if project.params.demo and not DEMO.exists():
         DrawDemo().run()
     survey = Survey.of(project)

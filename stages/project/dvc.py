@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class _UnstampedRepo(Repo):  # type: ignore[misc]
-    """Opening it writes no file. DVC's own class stamps .dvc/tmp with the time of its first use."""
+    """A repository that opens without writing. DVC's stamps .dvc/tmp at its first use."""
 
     _btime = None
 
@@ -51,7 +51,7 @@ def out_of_date(stages: Sequence[str]) -> list[str]:
 
 
 def unfinished_stages() -> list[str]:
-    """Those of ours that `dvc repro` would run, if the project has ever run under DVC."""
+    """The stages of ours that `dvc repro` would run, if the project has ever run under DVC."""
     if not LOCK.exists():
         return []
     with repository() as repo:
@@ -139,6 +139,15 @@ def experiment_copies() -> dict[Path, bool]:
 
 
 @dataclass(frozen=True)
+class ImageList:
+    """What an output was made from, as its images.json says."""
+
+    task: str | None = None
+    split: str | None = None
+    images: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class CachedOutput:
     """One version of a folder in DVC's cache. It may be one of the user's own."""
 
@@ -147,18 +156,20 @@ class CachedOutput:
     current_at: Path | None  # the output that has this version now
 
     @cached_property
-    def made_from(self) -> dict[str, Any]:
+    def made_from(self) -> ImageList:
         with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
             found = json.loads(self.files[IMAGE_LIST].read_bytes())
-            return {name: found[name] for name in ("task", "split", "images")}
-        return {"task": None, "split": None, "images": []}
+            return ImageList(found["task"], found["split"], found["images"])
+        return ImageList()
 
     @property
-    def images(self) -> list[str]:
-        return self.made_from["images"]
+    def images(self) -> Sequence[str]:
+        return self.made_from.images
 
 
 class DvcCache:
+    """DVC's cache of this project, in which `retire` looks for a task's data."""
+
     def __init__(self) -> None:
         with repository(_UnstampedRepo) as repo:
             self._folder = Path(repo.cache.local.path)
@@ -172,7 +183,7 @@ class DvcCache:
 
     @property
     def outputs(self) -> list[CachedOutput]:
-        """As they are on disk now."""
+        """Every version of every folder that the cache holds now."""
         return list(map(self._output, sorted(self._folder.glob("*/*.dir"))))
 
     def added_by_user(self) -> list[Path]:
@@ -183,12 +194,12 @@ class DvcCache:
         return [path for path in map(self._object, md5s) if path.exists()]
 
     def is_of(self, output: CachedOutput, task: str, splits: Sequence[str]) -> bool:
-        """In a cache that projects share, a task's name may be another's too."""
-        is_ours = output.made_from["task"] == task and not self._is_shared
-        return is_ours and output.made_from["split"] in splits
+        """Whether it was made from these splits. In a shared cache, a task's name cannot tell."""
+        is_ours = output.made_from.task == task and not self._is_shared
+        return is_ours and output.made_from.split in splits
 
     def files_of(self, going: Sequence[CachedOutput]) -> list[Path]:
-        """Those that no other output has, in an order that a second attempt can finish."""
+        """The files that only these outputs have, ordered so that a second attempt can finish."""
         listings = [output.listing for output in going]
         needed = set(self._current) - set(listings)
         for output in self.outputs:
@@ -226,8 +237,8 @@ class DvcCache:
 
 
 def require_no_links() -> None:
-    """A running DVC has read its settings already, so a stage cannot turn the links off."""
-    if _are_turned_on():
+    """Refuse hard links. A stage cannot turn them off, as DVC has read its settings by then."""
+    if _links_are_on():
         raise LogitbankError(
             "An earlier release made DVC link files to its cache, where an edit can overwrite an "
             "old version. Run `logitbank write-dvc`, which undoes that, and then `dvc repro` again."
@@ -240,7 +251,7 @@ def undo_links() -> None:
 
     if not Path(".dvc").is_dir():
         return
-    turned_on = _are_turned_on()
+    turned_on = _links_are_on()
     if not turned_on and "hardlink" in Config(".dvc")["cache"].get("type", ()):
         return
     with repository() as repo:
@@ -261,7 +272,7 @@ def undo_links() -> None:
             del config["cache"]["type"]
 
 
-def _are_turned_on() -> bool:
+def _links_are_on() -> bool:
     from dvc.config import Config
 
     return Config(".dvc").read("repo")["cache"].get("type") == EARLIER_CACHE_TYPE

@@ -19,22 +19,21 @@ from logitbank.stages.project.stage import Stage
 
 def write_graph(project: Project[Any]) -> None:
     """Write our stages. Any that the user has added stay."""
-    path = project.root / GRAPH
-    document = load_yaml(path) if path.exists() else {"stages": {}, **project.dvc_extras()}
-    document["stages"] = entries(project) | _theirs(document)
-    # A project from an earlier release gets the plots that have been added since.
-    for plot in project.dvc_extras().get("plots", []) if "plots" in document else ():
-        if not any(
-            isinstance(own, Mapping) and own.keys() == plot.keys() for own in document["plots"]
-        ):
-            document["plots"].append(plot)
+    path, plots = project.root / GRAPH, project.plots()
+    empty: Any = {"stages": {}, "plots": []} if plots else {"stages": {}}
+    document = load_yaml(path) if path.exists() else empty
+    document["stages"] = entries(project) | _users_stages(document)
+    # A user who has deleted the whole section gets no plots back.
+    if (listed := document.get("plots")) is not None:
+        drawn = {file for plot in listed if isinstance(plot, Mapping) for file in plot}
+        listed.extend({file: plot} for file, plot in plots.items() if file not in drawn)
     save_yaml(path, document)
 
 
 def require_current_graph(project: Project[Any]) -> None:
     """Refuse a project that `write-dvc` has yet to bring up to date."""
     project.require_migrated()
-    if _ours(load_yaml(GRAPH)) != entries(project):
+    if _our_stages(load_yaml(GRAPH)) != entries(project):
         raise LogitbankError(
             f"{GRAPH} no longer matches the tasks in params.yaml, or this version of logitbank. "
             "Run `logitbank write-dvc`, and then `dvc repro` again."
@@ -50,14 +49,14 @@ def users_outputs_in_git(root: Path) -> Iterator[str]:
 
     document = load_yaml(root / GRAPH) if (root / GRAPH).exists() else {}
     paths = [Path(path) for path in document.get("metrics", ())]
-    paths += users_uncached_outputs(root) if _theirs(document) else []
+    paths += users_uncached_outputs(root) if _users_stages(document) else []
     for path in paths:
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", path.as_posix())
         yield from (pattern, f"{pattern}/**")
 
 
 def entries(project: Project[Any]) -> dict[str, dict[str, Any]]:
-    """With paths from the project's folder. A stage whose outputs are all retired is left out."""
+    """Our stages as dvc.yaml has them. One whose outputs are all retired is left out."""
     stages = replace(project, root=Path(), given_bank=None).stages
     return {stage.name: _entry(stage) for stage in stages if stage.outs() or stage.metrics()}
 
@@ -82,14 +81,15 @@ def _marked(stage: Stage, outs: Sequence[Path]) -> list[Any]:
     return [{path: marks} if marks else path for path, marks in marked.items()]
 
 
-def _theirs(document: Any) -> dict[str, Any]:
-    ours = _ours(document)
+def _users_stages(document: Any) -> dict[str, Any]:
+    ours = _our_stages(document)
     return {name: entry for name, entry in document.get("stages", {}).items() if name not in ours}
 
 
-def _ours(document: Any) -> dict[str, Any]:
+def _our_stages(document: Any) -> dict[str, Any]:
     def is_ours(name: str, command: object) -> bool:
         kind, _, number = name.rpartition("-")
         return command in (f"logitbank {name}", f"logitbank {kind} --step {number}")
 
-    return {k: v for k, v in document.get("stages", {}).items() if is_ours(k, v.get("cmd"))}
+    stages = document.get("stages", {})
+    return {name: entry for name, entry in stages.items() if is_ours(name, entry.get("cmd"))}

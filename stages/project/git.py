@@ -53,7 +53,7 @@ def write_ignore_file(root: Path, outputs: Iterable[str]) -> None:
 
 
 def _name_files_taken_earlier(root: Path) -> None:
-    """Git goes on tracking a file that it already has, whatever .gitignore says."""
+    """Warn of ignored files that Git already has, as it goes on tracking them."""
     if tracked := _listed(root, "ls-files", "--cached", "--ignored", "--exclude-standard"):
         more = f" and {len(tracked) - NAMES_SHOWN:,} more" if len(tracked) > NAMES_SHOWN else ""
         log.warning(
@@ -73,7 +73,7 @@ def files_of_task(
 
 
 def paths_ever_added() -> set[str]:
-    """In the index, or in any commit that Git still has a way to."""
+    """The paths in the index, or in any commit that Git can still reach."""
     history = "log", "--all", "--reflog", "--name-only", "--no-renames", "--format=", "-m"
     return {*_listed(Path(), "ls-files"), *_listed(Path(), *history)}
 
@@ -85,6 +85,6 @@ def _listed(folder: Path, *command: str) -> list[str]:
 
 
 def _inside(root: Path, path: Path) -> list[Path]:
-    """Its place in the repository, and that of what it links to."""
+    """The path and what it links to, each from `root`, as far as they lie inside it."""
     places = dict.fromkeys([Path(os.path.normpath(path)), path.resolve()])
     return [place.relative_to(root) for place in places if place.is_relative_to(root)]

@@ -53,6 +53,7 @@ class ProjectParams(Settings):
 
 
 def require_distinct(**lists: Iterable[object]) -> None:
+    """Refuse a list that has an item twice. Each is given under its section's name."""
     for section, listed in lists.items():
         if repeated := [item for item, count in Counter(map(str, listed)).items() if count > 1]:
             raise ValueError(f"{section}: {repeated[0]} is listed twice. Keep one.")
@@ -74,7 +75,7 @@ def assigned(assignment: str, template: str = "{}") -> tuple[str, Any]:
 
 
 def changed(document: Any, changes: Mapping[str, Any]) -> Any:
-    """A copy, with each setting that is named as `train.rate` or `tasks.0.epochs` set."""
+    """A copy of the document with these changes, named as `train.rate` or `tasks.0.epochs`."""
     document = deepcopy(document)
     for name, value in changes.items():
         *sections, last = name.split(".")

@@ -59,14 +59,14 @@ def _can_move(name: str) -> bool:
 
 
 def _commit_last_used(name: str, bank: Bank) -> str | None:
-    """A project that has run before keeps the commit that it scored with, if the hub moved on."""
+    """The commit that the bank last saw, which a project keeps though the hub has moved on."""
     memos = {folder.name: bank.memo(folder) for folder in hub.snapshots(name)}
     used = {commit: memo.stat().st_mtime_ns for commit, memo in memos.items() if memo.exists()}
     return max(used, key=used.__getitem__, default=None)
 
 
 def _pins(root: Path) -> dict[str, str]:
-    """An experiment's copy lacks those that are not committed yet."""
+    """The commits by name, also from the real folder, as an experiment has only those in Git."""
     is_running_here = root.resolve() == Path.cwd()
     return (_read(project_home() / PINS) if is_running_here else {}) | _read(root / PINS)
 

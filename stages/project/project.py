@@ -23,7 +23,7 @@ Params = TypeVar("Params", bound=ProjectParams)
 
 @dataclass(eq=False)
 class Project(Generic[Params]):
-    """Making one runs none of the user's code, and changes nothing."""
+    """A folder with a params.yaml. Making one runs none of the user's code, and changes nothing."""
 
     params: Params
     graph: Callable[[Any], Iterable[Stage]]  # gives a project of this kind its stages, in order
@@ -43,8 +43,8 @@ class Project(Generic[Params]):
         """By name, the tasks that stages may read and that `retire` may have to trace."""
         return {}
 
-    def dvc_extras(self) -> dict[str, Any]:
-        """What a new dvc.yaml has beside its stages."""
+    def plots(self) -> dict[str, dict[str, str]]:
+        """The plots of dvc.yaml, by the file that each is drawn from."""
         return {}
 
     def unused_sections(self) -> set[str]:
@@ -70,16 +70,16 @@ class Project(Generic[Params]):
         return list(self.graph(self))
 
     def stage(self, command: str, step: int | None = None) -> Stage:
-        """One that may run."""
-        kin = [stage for stage in self.stages if stage.command == command]
-        stage = next((stage for stage in kin if stage.number == step), None)
-        if not kin:
+        """The stage of this command and step. It is refused if it is missing or frozen."""
+        candidates = [stage for stage in self.stages if stage.command == command]
+        stage = next((stage for stage in candidates if stage.number == step), None)
+        if not candidates:
             raise LogitbankError(
                 f"This project has no stage `{command}`. Give a TASK if the command takes one, "
                 "or go to another project."
             )
         if not stage:
-            first, last = kin[0].number, kin[-1].number
+            first, last = candidates[0].number, candidates[-1].number
             raise LogitbankError(f"There is no step {step}: `{command}` has {first} to {last}.")
         if stage.frozen:
             raise LogitbankError(f"Step {step} is frozen: it would need a retired task's rows.")
@@ -87,7 +87,10 @@ class Project(Generic[Params]):
 
     @cached_property
     def bank(self) -> Bank:
-        """Noted on both sides: `gc` spares a bank's projects, and `retire` cleans each bank."""
+        """The project's bank.
+
+        The two note each other, so that `gc` can spare the project and `retire` can clean the bank.
+        """
         if isinstance(self.given_bank, Bank):
             return self.given_bank
         home = project_home().resolve()
@@ -107,7 +110,10 @@ class Project(Generic[Params]):
         return bank
 
     def locate(self, name: str) -> str:
-        """A path or hub model in params.yaml. An experiment's copy holds no untracked path."""
+        """A name in params.yaml as a path that exists, or else as a pinned hub model.
+
+        An experiment's copy lacks untracked files, so the project's real folder is tried too.
+        """
         for base in (self.root, project_home()) if self.root == Path() else (self.root,):
             if (found := base / Path(name).expanduser()).exists():
                 return str(found)

@@ -25,11 +25,14 @@ FIRST_BANK_LIST = WORK / "banks.json"
 
 @dataclass
 class Provenance:
+    """The record in .provenance/, which Git and DVC leave alone."""
+
     homes: list[str] = field(default_factory=list)
     # The path of each, from the project's folder if it lies inside, and the identities met there.
     banks: dict[str, list[str]] = field(default_factory=dict)
     folders: dict[str, list[str]] = field(default_factory=dict)  # by the task's name
-    retired: dict[str, str] = field(default_factory=dict)  # here, and to the end
+    # The extent of each retirement that has been carried out in this copy, by the task's name.
+    retired: dict[str, str] = field(default_factory=dict)
     identity: str = ""  # tells it from another project that is later started at the same path
     # By the name of a retired task, one digest for all the images of each of its splits.
     image_sets: dict[str, list[str]] = field(default_factory=dict)
@@ -62,7 +65,7 @@ class Provenance:
                 (home / FIRST_BANK_LIST).unlink(missing_ok=True)
 
     def add_bank(self, bank: Bank, home: Path) -> None:
-        """Also registers the project with the bank, and tells it of any move."""
+        """Note the bank, register the project with it, and tell it if the project has moved."""
         self.identity = self.identity or uuid.uuid4().hex[:8]
         bank.serve(home, self.identity)
         _add(self.homes, str(home))
@@ -89,7 +92,7 @@ class Provenance:
         _add(self.banks_by_hand.setdefault(path, []), str(task))
 
     def add_output(self, path: str, content: str, origins: Iterable[str]) -> None:
-        """It has replaced whatever was at its path."""
+        """Note what a command wrote, in place of whatever was noted at its path."""
         for note in self.outputs.values():
             note["paths"] = [other for other in note["paths"] if other != path]
         note = self.outputs.setdefault(content, {"paths": [], "origins": []})
@@ -104,7 +107,7 @@ class Provenance:
         folders = {*self.folders.get(name, ())}
         folders.update(str(Path(home, Path(path).expanduser())) for home in self.homes)
         linked = list(map(set, self.folders.values()))
-        while more := [own for own in linked if own & folders and not own <= folders]:
+        while more := [group for group in linked if group & folders and not group <= folders]:
             folders.update(*more)
         return folders
 

@@ -28,7 +28,7 @@ PERSIST = {"persist": True}
 
 @dataclass
 class Usage:
-    """These teachers' cells on these rows, and all that is under a key in `whole`."""
+    """What a project needs of a bank: these teachers' cells on these rows, and all of `whole`."""
 
     bank: Bank
     teachers: set[str] = field(default_factory=set)
@@ -51,7 +51,7 @@ class Usage:
             self.rows.update(adapter.trained_images)
 
     def has_met(self, model: TrainedModel) -> bool:
-        """Whether it may have been trained on the rows so far."""
+        """Whether the model may have been trained on any of the rows added so far."""
         return self.lacks_rows or not self.rows.isdisjoint(model.trained_images)
 
     def banked(self, kind: type[Model]) -> Iterator[Model]:
@@ -65,7 +65,7 @@ def models_in(kind: type[Model], folders: Iterable[Path]) -> Iterator[Model]:
 
 
 class Stage(ABC):
-    """Making one, or asking for its files, runs none of the user's code."""
+    """One stage of dvc.yaml. Making it, or asking for its files, runs none of the user's code."""
 
     command: ClassVar[str]  # as in `logitbank COMMAND`
     # The computations in `VERSIONS` that it does itself. A stage with none has no code stamp.
