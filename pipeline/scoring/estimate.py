@@ -25,7 +25,7 @@ class Estimate:
 
 
 class Planner:
-    """With `probes`, a little of the missing work is done on this machine, and timed."""
+    """Estimates the work that the bank lacks. With `probes`, it does and times a little of it."""
 
     def __init__(self, bank: Bank, probes: bool) -> None:
         self.bank, self._probes = bank, probes
@@ -35,7 +35,7 @@ class Planner:
     def estimate(
         self, stage: str, unit: str, total: int, to_do: int, seconds: Callable[[], float]
     ) -> Estimate:
-        """`seconds` is the timing probe. It says how long what is to do would take."""
+        """A line of the plan. `seconds` times the work to do, and is called only with `probes`."""
         if not to_do:
             return Estimate(stage, unit, total, 0, 0.0)
         return Estimate(stage, unit, total - to_do, to_do, seconds() if self._probes else None)

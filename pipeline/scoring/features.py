@@ -85,9 +85,11 @@ def write_scores(
 
 @dataclass(frozen=True)
 class Encoders:
+    """A student's image and text encoders, which together write its features file."""
+
     images: EncoderSpec | None  # with none, the features are those that came with the task
     text: TextEncoderSpec | None
-    views: int = 0  # of each image that is trained on
+    views: int = 0  # the augmented views of each image that is trained on
 
     @classmethod
     def saved_with(cls, student: Checkpoint, bank: Bank) -> Self:
@@ -122,7 +124,7 @@ class Encoders:
     def write(
         self, rows: Sequence[Row], out: Path, bank: Bank, workers: Workers | None = None
     ) -> list[Path]:
-        """Returns `out`, and the file of each view beside it."""
+        """Write the rows' features. Returns `out`, and the file of each view beside it."""
         questions = encode_questions(self.text, rows, bank, workers) if self.text else None
         if not self.images:
             copy_features(rows[0].folder, rows, out, questions)

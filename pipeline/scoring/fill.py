@@ -53,16 +53,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Agreement:
+    """The check that a loaded teacher still gives the values that the bank has of it."""
+
     spec: TeacherSpec
     bank: Bank
     partition: Partition
     score: Scorer
     name: str
-    # Of a VLM's vision tower, whose banked output may come from another teacher's pass.
+    # The same check of its vision tower, whose banked output may come from another teacher's pass.
     tower: "Agreement | None" = None
 
     def require(self, cells: Selection, rows: Sequence[Row]) -> None:
-        """`cells` has what the bank holds of `rows`."""
+        """Raise unless the teacher agrees with `cells`, which the bank holds of `rows`."""
         if self.tower:
             self.tower.probe(LABELS)
         positions, labels = cells.banked()
@@ -101,7 +103,7 @@ class Agreement:
 
 
 def _probe_row(bank: Bank) -> Row:
-    """Its file is in the bank, where every worker can read it."""
+    """A row that shows the drawn image, whose file is in the bank for every worker to read."""
     content = io.BytesIO()
     drawn_image().save(content, "PPM")
     file = bank.root / PROBE
@@ -113,7 +115,7 @@ def _probe_row(bank: Bank) -> Row:
 def fill(
     wanted: TeacherPass, bank: Bank, workers: Workers | None = None
 ) -> tuple[Selection, HitCounts]:
-    """The wanted cells. The teacher is loaded only if the bank lacks some."""
+    """The wanted cells, and their counts. The teacher is loaded only if the bank lacks some."""
     note_origins(bank, wanted.rows)
     rows_digest = bytes_digest(np.unique(key_array(wanted.keys)).tobytes())
     with bank.claim(digest([wanted.fingerprint, rows_digest])):
@@ -121,12 +123,14 @@ def fill(
         hits = wanted.hits(cells := wanted.carry_over(wanted.banked(bank), bank))
         if hits.scored:
             bank.require_writable()
-            _score_misses(wanted, cells, bank, workers or Workers())
+            _score_misses(wanted, cells, hits.scored, bank, workers or Workers())
             cells = wanted.banked(bank)
     return cells, hits
 
 
-def _score_misses(wanted: TeacherPass, cells: Selection, bank: Bank, workers: Workers) -> None:
+def _score_misses(
+    wanted: TeacherPass, cells: Selection, count: int, bank: Bank, workers: Workers
+) -> None:
     # What the jobs of this pass have in common.
     blank = ScoringJob(uuid.uuid4().hex, with_banked_tower(wanted.spec, bank), (), ())
     tower, source, name = wanted.spec.tower, origin_of(wanted.rows), wanted.spec.name
@@ -141,7 +145,7 @@ def _score_misses(wanted: TeacherPass, cells: Selection, bank: Bank, workers: Wo
             keeper = stack.enter_context(TowerWriter(bank, tower.fingerprint, source, room))
         _agreement(wanted, bank, workers, blank).require(cells, wanted.rows)
         writer = stack.enter_context(ShardWriter(bank, wanted.fingerprint, source))
-        done = stack.enter_context(progress(name, wanted.hits(cells).scored, "cells"))
+        done = stack.enter_context(progress(name, count, "cells"))
         jobs: Iterator[ScoringJob] = (
             replace(job, gives_images=bool(keeper and keeper.has_room))
             for miss in cells.misses()
@@ -181,7 +185,7 @@ def _agreement(wanted: TeacherPass, bank: Bank, workers: Workers, blank: Scoring
 
 
 def _to_keep(job: ScoringJob, found: Scored, wanted: TeacherPass) -> Values | SparseCells:
-    """Rows that are now whole are kept whole, which is quicker to look up."""
+    """The job's cells to bank. Rows that are now whole go in whole, as that is quicker to read."""
     if not (job.known and isinstance(found.cells, SparseCells)) or wanted.shortlist:
         return found.cells
     return np.where(job.known.lacking, found.cells.spread(len(job.answers), 0), job.known.values)

@@ -1,7 +1,8 @@
-"""How good a teacher a store is."""
+"""What a store holds, and how good a teacher it is."""
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,25 @@ def teacher_fault(blocks: Iterable[Values]) -> str | None:
     return "gives every row the same scores, whatever its image and question" if rows > 1 else None
 
 
-def describe_store(store: Store) -> dict[str, Any]:
-    """Entropy is the median over rows, at temperature 1, as a share of a uniform guess's."""
+@dataclass(frozen=True)
+class StoreSummary:
+    """What `inspect` shows. Its fields are the keys of `inspect --json`."""
+
+    teacher: dict[str, Any]
+    fingerprint: str
+    software: list[dict[str, str]]
+    fault: str | None
+    shortlist: dict[str, Any]
+    rows: int
+    labels: int
+    bytes: int
+    accuracy: float
+    # By transform: the median over rows, at temperature 1, as a share of a uniform guess's.
+    entropy: dict[str, float]
+    favourites: dict[str, float]  # the share of rows in which each label scores best
+
+
+def describe_store(store: Store) -> StoreSummary:
     from scipy.special import entr, softmax
 
     store.verify()
@@ -44,16 +62,16 @@ def describe_store(store: Store) -> dict[str, Any]:
         for name, logits in forms.items():
             entropies.setdefault(name, []).append(entr(softmax(logits, axis=1)).sum(axis=1))
     most = np.log(max(2, len(store.labels)))
-    return {
-        "teacher": store.teacher,
-        "fingerprint": store.fingerprint,
-        "software": store.software,
-        "fault": teacher_fault(values for _, values in store.whole_chunks()),
-        "shortlist": store.shortlist,
-        "rows": len(store.keys),
-        "labels": len(store.labels),
-        "bytes": size_of(store.path),
-        "accuracy": store.accuracy,
-        "entropy": {k: float(np.median(np.concatenate(v)) / most) for k, v in entropies.items()},
-        "favourites": {k: n / len(store.keys) for k, n in favourites.most_common(FAVOURITES)},
-    }
+    return StoreSummary(
+        teacher=store.teacher,
+        fingerprint=store.fingerprint,
+        software=store.software,
+        fault=teacher_fault(values for _, values in store.whole_chunks()),
+        shortlist=store.shortlist,
+        rows=len(store.keys),
+        labels=len(store.labels),
+        bytes=size_of(store.path),
+        accuracy=store.accuracy,
+        entropy={k: float(np.median(np.concatenate(v)) / most) for k, v in entropies.items()},
+        favourites={k: n / len(store.keys) for k, n in favourites.most_common(FAVOURITES)},
+    )

@@ -44,7 +44,7 @@ class ShardWriter:
         self._size += cells.size
         if self._size >= SHARD_VALUES or time.monotonic() - self._saved >= SAVE_EVERY_SECONDS:
             self._save()
-            # Only its own, as its caller may still be reading the earlier ones.
+            # Only the shards that it wrote, as its caller may still be reading the earlier ones.
             self._bank.compact(self._partition, since=self._first_place)
 
     def _save(self) -> None:
@@ -63,6 +63,8 @@ class ShardWriter:
 
 @dataclass(frozen=True)
 class ScoringJob:
+    """The rows × answers that a worker scores in one go."""
+
     load_id: str  # the jobs that have the same one share a loaded teacher
     spec: TeacherSpec
     rows: Sequence[Row]
@@ -80,13 +82,13 @@ class ScoringJob:
 
 @dataclass(frozen=True)
 class Scored:
-    cells: Values | SparseCells  # for a job with `known`, those that are news
+    cells: Values | SparseCells  # for a job with `known`, only what it did not know
     images: dict[str, Values]  # for a job that `gives_images`, by image key
-    seconds: float  # that the scoring took, once the teacher was loaded
+    seconds: float  # the time that scoring took, once the teacher was loaded
 
 
 class HalvingTeacher:
-    """Out of GPU memory, halves the rows of a call, then its answers, and stays at that size."""
+    """Calls a teacher. If the GPU's memory runs out, it halves the rows, then the answers."""
 
     def __init__(self, teacher: Teacher) -> None:
         self.teacher = teacher

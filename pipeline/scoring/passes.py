@@ -117,7 +117,7 @@ class TeacherPass:
         return self.banked(bank)
 
     def hits(self, cells: Selection) -> HitCounts:
-        """Of filling the bank from the state that `cells` shows."""
+        """How many cells must be scored and how many are reused, if the bank holds `cells`."""
         missing = sum(miss.cells for miss in cells.misses())
         return HitCounts(len(self.rows), len(self.labels), missing, cells.cell_count() - missing)
 

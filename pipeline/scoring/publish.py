@@ -99,7 +99,7 @@ def encode_questions(
 def teacher_accuracy(
     cells: Cells, rows: Sequence[Row], quantity: str, spellings: Mapping[str, str] | None = None
 ) -> float:
-    """Taken now, because a store keeps no row's true answer."""
+    """The share of rows whose best label is right. It is stored, as true answers are not."""
     names, right = answers_named(cells.labels, spellings), 0
     for block in row_blocks(len(rows), len(names)):
         values = cells.read(block.start, block.stop)

@@ -36,7 +36,10 @@ def write_logits(
     name: str,
     kind: ScoreKind | None = None,
 ) -> None:
-    """`logits` is rows × answers, or what `kind` says. Neither's order changes the store."""
+    """Write a store of `logits`, which are rows × answers, or else what `kind` says.
+
+    The order of the rows and of the answers does not change the store.
+    """
     values = np.asarray(logits, np.float32)
     if values.shape != (len(rows), len(answers)) or not values.size:
         raise LogitbankError(
@@ -216,7 +219,7 @@ def _logit(record: Record, answer: str, file: Path) -> float:
 
 
 def _number(text: str) -> float:
-    """No logit has a thousands separator, so a comma stands before its decimals."""
+    """The number in a cell. A comma is a decimal mark, as no logit has a thousands separator."""
     return float(text.replace("\N{MINUS SIGN}", "-").replace(",", "."))
 
 

@@ -1,15 +1,19 @@
 """A contrastive model as a teacher: CLIP, SigLIP and their kin, which match images with texts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from PIL.Image import Image
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images.stills import load_image
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.runtime.layer_names import may_have_old_names
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
 from logitbank.pipeline.runtime.model_folder import image_settings
@@ -19,9 +23,14 @@ from logitbank.pipeline.runtime.processors import (
     cuts_images,
     needs_lower_case,
     noise,
+    require_edges,
+    show_whole,
 )
 from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherRequest, TeacherSpec, Unmoved
 from logitbank.pipeline.versions import VERSIONS
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # By `model_type`. Each one's logit is a cosine, times a scale, plus any bias.
 CONTRASTIVE = {
@@ -34,15 +43,20 @@ CONTRASTIVE = {
     "vision-text-dual-encoder",
 }
 TOLERANCES = {"float32": 0.005, "bfloat16": 1.0}
+IMAGES_AT_ONCE, TEXTS_AT_ONCE = 16, 128
+# Texts whose embeddings are kept. Free-text questions × many answers would fill the memory.
+MOST_TEXTS_KEPT = 2**18
 
 
 def contrastive_prompt(prompt: str) -> str:
-    """A VLM's default prompt has no place for the answer."""
+    """The prompt to use. A VLM's default one is replaced, as it has no place for the answer."""
     return defaults.CONTRASTIVE_PROMPT if prompt == defaults.PROMPT else prompt
 
 
 @dataclass(frozen=True)
 class ContrastiveSpec(TeacherSpec):
+    """A contrastive model, and the prompt that makes a text of a question and an answer."""
+
     files: ModelFiles
     prompt: str
     precision: str
@@ -100,13 +114,11 @@ class ContrastiveSpec(TeacherSpec):
         return text.lower() if needs_lower_case(self.files) else text
 
     def _filled(self, question: str, answer: str) -> str:
-        """In one pass, so that braces in a question stay text."""
+        """The prompt with both filled in, in one pass so that braces in a question stay text."""
         parts = {"{question}": question, "{answer}": answer}
         return re.sub("|".join(map(re.escape, parts)), lambda found: parts[found[0]], self.prompt)
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
-        from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveProcessor
-
         question = max((row.question for row in rows), key=len)
         processor = ContrastiveProcessor(self.files.fetch(weights=False))
         processor.tokens([self.text(question, answer) for answer in answers])
@@ -115,7 +127,6 @@ class ContrastiveSpec(TeacherSpec):
     def unmoved(self) -> Unmoved | None:
         """The cells for which the model gets the same pixels and tokens as before."""
         from logitbank.pipeline.runtime.pretrained import load_processor
-        from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveProcessor
 
         if may_have_old_names(self.files):
             return None
@@ -138,6 +149,108 @@ class ContrastiveSpec(TeacherSpec):
         return Unmoved(is_same_row, reads_alike)
 
     def load(self) -> Teacher:
-        from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveScorer
-
         return ContrastiveScorer(self.files.fetch(), self.text, self.precision)
+
+
+class ContrastiveProcessor:
+    """Makes the model's inputs. It needs none of the weights."""
+
+    def __init__(self, folder: Path) -> None:
+        from logitbank.pipeline.runtime.pretrained import load_config, load_processor
+
+        self.processor, config = load_processor(folder), load_config(folder)
+        if not all(hasattr(self.processor, part) for part in ("tokenizer", "image_processor")):
+            raise LogitbankError(f"{folder} lacks its tokenizer or its image processor.")
+        show_whole(self.processor.image_processor, config)
+        require_edges(self.pixels, folder)
+        positions = config.text_config.max_position_embeddings
+        self._most = min(positions, self.processor.tokenizer.model_max_length)
+        # SigLIP reads its last position, and was trained with every text padded to full length.
+        self._padding: dict[str, Any] = {"padding": True}
+        if config.model_type.startswith("siglip"):
+            self._padding = {"padding": "max_length", "max_length": self._most}
+
+    def pixels(self, image: Image) -> dict[str, "Tensor"]:
+        return dict(self.processor(images=image, return_tensors="pt"))
+
+    def require_writable(self, answers: Sequence[str]) -> None:
+        """Refuse answers that the tokenizer cannot write, which would all get the same score."""
+        tokenizer = self.processor.tokenizer
+        written = tokenizer(list(answers), add_special_tokens=False).input_ids
+        for answer, tokens in zip(answers, written, strict=True):
+            if tokenizer.unk_token_id in tokens:
+                raise LogitbankError(
+                    f"The teacher has no token for part of the answer {answer!r}, so its score "
+                    "would mean nothing. Give another spelling, with --labels or teacher.spellings."
+                )
+
+    def tokens(self, texts: Sequence[str]) -> Any:
+        tokenizer = self.processor.tokenizer
+        for text, tokens in zip(texts, tokenizer(list(texts)).input_ids, strict=True):
+            if len(tokens) > self._most:
+                raise LogitbankError(
+                    f"The teacher reads {self._most} tokens, and {text!r} has {len(tokens)}. "
+                    "Shorten it, or leave {question} out of the prompt."
+                )
+        return self.processor(text=list(texts), return_tensors="pt", **self._padding)
+
+
+class ContrastiveScorer(Teacher):
+    """Gives the model's logits. Each image and each text is encoded once."""
+
+    def __init__(self, folder: Path, text: Callable[[str, str], str], precision: str) -> None:
+        """`text` gives the text for a question and an answer."""
+        import transformers
+
+        from logitbank.pipeline.runtime.pretrained import load_model
+        from logitbank.pipeline.vlm.images import Prefetcher
+
+        self._text, self._processor = text, ContrastiveProcessor(folder)
+        self.model = load_model(transformers.AutoModel, folder, precision)
+        self._prefetcher = Prefetcher(self._processor.pixels, self.model.device.type)
+        self._texts: dict[str, Tensor] = {}
+
+    def expect(self, rows: Sequence[Row]) -> None:
+        self._prefetcher.expect(rows)
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        import torch
+
+        self._processor.require_writable(answers)
+        self.expect(rows)
+        with torch.inference_mode():
+            images, questions = self._images(rows), dict.fromkeys(row.question for row in rows)
+            texts = {q: self._embedded([self._text(q, a) for a in answers]) for q in questions}
+            cosines = torch.stack([texts[row.question] @ images[row.image_key] for row in rows])
+            scale, bias = self.model.logit_scale.float().exp(), getattr(self.model, "logit_bias", 0)
+            return (cosines * scale + bias).cpu().numpy()
+
+    def _images(self, rows: Sequence[Row]) -> dict[str, "Tensor"]:
+        import torch
+        import transformers
+        from torch.nn.functional import normalize
+
+        model = self.model
+        embedded: dict[str, Tensor] = {}
+        for some in pieces((frame[0] for frame in by_frame(rows)), IMAGES_AT_ONCE):
+            each = [self._prefetcher.take(row) for row in some]
+            batch = {name: torch.cat([pixels[name] for pixels in each]) for name in each[0]}
+            inputs = transformers.BatchFeature(batch).to(model.device, model.dtype)
+            features = model.get_image_features(**inputs, return_dict=True).pooler_output
+            embedded.update(
+                zip((r.image_key for r in some), normalize(features.float()), strict=True)
+            )
+        return embedded
+
+    def _embedded(self, texts: list[str]) -> "Tensor":
+        import torch
+        from torch.nn.functional import normalize
+
+        if len(self._texts) > MOST_TEXTS_KEPT:
+            self._texts.clear()
+        new = (text for text in dict.fromkeys(texts) if text not in self._texts)
+        for some in pieces(new, TEXTS_AT_ONCE):
+            inputs = self._processor.tokens(some).to(self.model.device)
+            features = self.model.get_text_features(**inputs, return_dict=True).pooler_output
+            self._texts.update(zip(some, normalize(features.float()), strict=True))
+        return torch.stack([self._texts[text] for text in texts])

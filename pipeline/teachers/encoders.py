@@ -47,6 +47,8 @@ VOCABULARIES = (FAST_TOKENIZER, "vocab.txt", "vocab.json", ".model")
 
 @dataclass(frozen=True)
 class Family:
+    """What is needed to load one tower of a contrastive model by itself."""
+
     image_tower: str  # the classes in transformers
     text_tower: str
     # For files that leave out what is at transformers' default.
@@ -55,7 +57,7 @@ class Family:
     deviation: tuple[float, ...]
 
     def pixel_statistics(self, folder: Path) -> tuple[Any, Any]:
-        """From the file, as the processor would also load a tokenizer that may not be installed."""
+        """The pixels' mean and deviation, read without the processor, which needs a tokenizer."""
         found = image_settings(other_settings(folder))
         return found.get("image_mean", self.mean), found.get("image_std", self.deviation)
 
@@ -78,14 +80,12 @@ IMAGE_TOWERS = {
     "siglip_vision_model": SIGLIP,
 }
 TEXT_TOWERS = {"clip": CLIP, "clip_text_model": CLIP, "siglip": SIGLIP, "siglip_text_model": SIGLIP}
-
-
 ENCODERS = CONVOLUTIONAL | TRANSFORMERS | IMAGE_TOWERS.keys()
 
 
 @dataclass(frozen=True)
 class EncoderSpec(TeacherSpec):
-    """Banked like a teacher with one answer, whose cell is an image's patches."""
+    """An image encoder. It is banked like a teacher with one answer, whose cell is the patches."""
 
     files: ModelFiles
     grid: int
@@ -129,7 +129,7 @@ class EncoderSpec(TeacherSpec):
         cls, model: Path, description: dict[str, Any], memo: DigestMemo | None = None
     ) -> Self:
         """The encoder that a trained model's folder describes, and may hold."""
-        files = saved_files(model / ENCODER_FOLDER, description, memo)
+        files = _saved_files(model / ENCODER_FOLDER, description, memo)
         return cls(files, description["grid"], description.get("size"))
 
     @property
@@ -149,7 +149,7 @@ class EncoderSpec(TeacherSpec):
 
     @property
     def description(self) -> dict[str, Any]:
-        """Enough to fetch it again."""
+        """What a features file records of it, which is enough to fetch it again."""
         return {"name": self.name, "revision": self.files.revision, **self.recipe}
 
     def load(self) -> "Encoder":
@@ -169,7 +169,7 @@ def _patch_size(config: dict[str, Any]) -> int:
     return 1 if config["model_type"] in CONVOLUTIONAL else config.get("patch_size", 1)
 
 
-def saved_files(copy: Path, description: dict[str, Any], memo: DigestMemo | None) -> ModelFiles:
+def _saved_files(copy: Path, description: dict[str, Any], memo: DigestMemo | None) -> ModelFiles:
     """An encoder's files on the hub, or else in the `copy` that a trained model holds."""
     revision = description["revision"]
     name = description["name"] if revision else str(copy)
@@ -236,7 +236,7 @@ class Encoder(Teacher):
 
 @dataclass(frozen=True)
 class TextEncoderSpec(TeacherSpec):
-    """Banked like a teacher with one answer, whose cell is a question's vector."""
+    """A text encoder. It is banked like a teacher with one answer, whose cell is a vector."""
 
     files: ModelFiles
     # Whether questions are put in lower case. A trained student keeps what it was trained with.
@@ -264,11 +264,11 @@ class TextEncoderSpec(TeacherSpec):
         cls, model: Path, description: dict[str, Any], memo: DigestMemo | None = None
     ) -> Self:
         """The text encoder that a trained model's folder describes, and may hold."""
-        files = saved_files(model / TEXT_ENCODER_FOLDER, description, memo)
+        files = _saved_files(model / TEXT_ENCODER_FOLDER, description, memo)
         return cls(files).cased_as(description)
 
     def cased_as(self, description: dict[str, Any] | None) -> Self:
-        """With the case of the encoder that a student was trained on, if it had one."""
+        """The encoder that cases questions as the described one did, if a student had one."""
         if not description:
             return self
         return replace(self, lower_case="lower_case" in description.get(CORRECTIONS, {}))
@@ -288,7 +288,7 @@ class TextEncoderSpec(TeacherSpec):
 
     @property
     def description(self) -> dict[str, Any]:
-        """Enough to fetch it again."""
+        """What a features file records of it, which is enough to fetch it again."""
         return {"name": self.name, "revision": self.files.revision, **self.recipe}
 
     def load(self) -> "TextEncoder":
@@ -303,7 +303,7 @@ class TextEncoder(Teacher):
 
         self._lower_case = lower_case
         self._tower = TEXT_TOWERS.get(load_config(folder).model_type)
-        # SigLIP's own tokenizer class needs sentencepiece, and its tokenizer.json does not.
+        # SigLIP's tokenizer class needs sentencepiece, and its tokenizer.json does not.
         by_file = self._tower is SIGLIP and (folder / FAST_TOKENIZER).is_file()
         loader = transformers.PreTrainedTokenizerFast if by_file else transformers.AutoTokenizer
         self._tokenizer = load_tokenizer(loader, folder)

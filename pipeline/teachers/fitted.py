@@ -37,15 +37,18 @@ FITTED = "fitted"
 NO_FOLD = -1
 # Spelled out, as it is part of the teacher's key.
 HEAD_TRAINING = TrainSettings(rate=2e-3, epochs=24, batch_size=32, curves=False)
-# The usual epochs of a small task are too few for a head to learn what it can.
+# The usual epochs of a small task are too few for a fitted head to learn what it can.
 FEWEST_UPDATES = 300
-# Of an answer that no head gives a chance, so that its logit is finite.
+# The chance of an answer that no fitted head knows, so that its logit is finite.
 LEAST_CHANCE = 1e-6
 
 
 @dataclass(frozen=True)
 class FittedSpec(TeacherSpec):
-    """It gets `rows` from `fitted_on`, and can score once its `fitting` is finished."""
+    """Fitted heads on a frozen model.
+
+    It gets its `rows` from `fitted_on`, and can score once its `fitting` is finished.
+    """
 
     model: str  # the frozen model's name
     images: TeacherSpec
@@ -59,7 +62,7 @@ class FittedSpec(TeacherSpec):
 
     @classmethod
     def requested(cls, request: TeacherRequest) -> Self | None:
-        """An image encoder can teach in no other way, so it is fitted without being asked."""
+        """Fitted heads on an image encoder, which can teach in no other way."""
         return cls._of_encoder(request, FittedSettings())
 
     @classmethod
@@ -118,12 +121,12 @@ class FittedSpec(TeacherSpec):
 
     @cached_property
     def folds(self) -> dict[str, int]:
-        """By the key of each training row."""
+        """Each training row's fold, by its key."""
         return folds_of(self.rows, self.settings.folds)
 
     @property
     def tuned_adapter(self) -> Adapter | None:
-        """None for the tower's states, which our adapters leave alone."""
+        """The VLM's adapter, unless only the tower's states are read, which it leaves alone."""
         return self.prompts.tuned_adapter if self.prompts else None
 
     @property
@@ -133,16 +136,16 @@ class FittedSpec(TeacherSpec):
 
     @cached_property
     def word_order(self) -> bool:
-        """Whether its heads read the order of words.
+        """Whether its fitted heads read the order of words.
 
-        It is asked only its own task's questions, so they do where those swap words. Any other
-        teacher is as earlier releases fitted it, and its cells are reused.
+        It is asked only its task's questions, so they do only where those swap words. Any other
+        teacher keeps the fingerprint of earlier releases, so that its cells are reused.
         """
         return bool(swapped_words(self.rows))
 
     @property
     def left_out(self) -> list[int]:
-        """For each head, the fold that it is trained without."""
+        """For each fitted head, the fold that it is trained without."""
         return [NO_FOLD] * self.settings.heads + sorted(set(self.folds.values()))
 
     @cached_property
@@ -216,7 +219,7 @@ class FittedTeacher(Teacher):
         self._heads = list(map(load_student, spec.heads))
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        """Log-probabilities. A head gives no chance to an answer that its rows never had."""
+        """Log-probabilities. A fitted head gives no chance to an answer that it never saw."""
         from scipy.special import softmax
 
         from logitbank.pipeline.students.factory import logits_of
@@ -226,8 +229,8 @@ class FittedTeacher(Teacher):
         for head, fold in zip(self._heads, left_out, strict=True):
             (places,) = (folds == fold).nonzero()
             if len(places):
-                own = softmax(logits_of(head, [rows[n] for n in places], self._states), axis=1)
+                by_head = softmax(logits_of(head, [rows[n] for n in places], self._states), axis=1)
                 known = [n for n, answer in enumerate(answers) if answer in head.answers]
                 columns = [head.answers.index(answers[n]) for n in known]
-                chances[np.ix_(places, known)] += own[:, columns] / left_out.count(fold)
+                chances[np.ix_(places, known)] += by_head[:, columns] / left_out.count(fold)
         return np.log(np.maximum(chances, LEAST_CHANCE))

@@ -1,7 +1,7 @@
 """A teacher of the user's own: a Python file, or an `nn.Module` or function from the API.
 
 It is called as `teacher(images, questions, answers)`, and gives rows × answers logits. One that
-has an attribute `answers` is called without them, and gives a logit for each of its own.
+has an attribute `answers` is called without them, and gives a logit for each that it lists.
 """
 
 import pickle
@@ -34,6 +34,8 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class OwnSpec(TeacherSpec):
+    """The user's teacher, identified by its source and by all that it holds."""
+
     called: str  # after its file, function or class
     make: Callable[[], Function]  # on a worker
     source: str | None  # the digest of its file, and of those that it imports
@@ -46,7 +48,7 @@ class OwnSpec(TeacherSpec):
 
     @classmethod
     def from_file(cls, file: Path, memo: DigestMemo | None = None) -> Self:
-        """The file's `load()` returns the teacher."""
+        """The teacher that the file's `load()` returns."""
         folder = file.resolve().parent
         project = folder.parent if folder.name == "teachers" else folder
         with blaming(f"The teacher {file.stem}"):
@@ -84,11 +86,11 @@ class OwnSpec(TeacherSpec):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker makes its own, once."""
+        """Without the loaded teacher, which each worker makes once for itself."""
         return vars(replace(self, made=None))
 
     def saved_in(self, folder: Path) -> Self:
-        """An object is pickled there. A teacher that has a file is made from that."""
+        """The teacher that is read from a pickle in this folder, unless it has a file to run."""
         import cloudpickle
 
         if self.source:
@@ -128,7 +130,7 @@ class OwnSpec(TeacherSpec):
             )
 
     def _differ(self, first: Values, second: Values) -> bool:
-        """By more than half precision explains."""
+        """Whether the scores differ by more than half precision explains."""
         allowed = self.tolerance * np.abs(first).mean() + 1e-3
         return bool(np.abs(first - second).mean() > allowed)
 
@@ -138,6 +140,8 @@ class OwnSpec(TeacherSpec):
 
 
 class OwnTeacher(Teacher):
+    """Calls the user's teacher, and checks the shape of what it gives."""
+
     def __init__(self, name: str, function: Function) -> None:
         from logitbank.pipeline.runtime.object_state import running_statistics
 
@@ -158,22 +162,22 @@ class OwnTeacher(Teacher):
     def call(self, images: list[Image], questions: list[str], answers: Sequence[str]) -> Values:
         import torch
 
-        own = self._answers
-        arguments = (images, questions) if own else (images, questions, list(answers))
+        fixed = self._answers
+        arguments = (images, questions) if fixed else (images, questions, list(answers))
         with blaming(f"The teacher {self._name}"), _evaluating(self.function, self._statistics):
             given = self.function(*arguments)
             logits = torch.as_tensor(given).detach().float().cpu().numpy()
-        if logits.shape != (wanted := (len(images), len(own or answers))):
+        if logits.shape != (wanted := (len(images), len(fixed or answers))):
             raise LogitbankError(
                 f"The teacher {self._name} gave an array of shape {logits.shape}. It must give "
                 f"one logit for each row and answer, which here is {wanted}. If its outputs are "
                 "fixed, list them in an attribute `answers`."
             )
-        return logits[:, [own.index(answer) for answer in answers]] if own else logits
+        return logits[:, [fixed.index(answer) for answer in answers]] if fixed else logits
 
 
 def _seeded(function: Function) -> Any:
-    """So that any weights that it draws are the same in every stage and on every worker."""
+    """The function's result under fixed seeds, so that drawn weights are the same everywhere."""
     import torch
 
     for seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -187,7 +191,7 @@ def _unpickled(path: Path) -> Function:
 
 
 def _answers_of(teacher: object) -> list[str] | None:
-    """Those of a fixed head, in order. A layer or a method may have the same name."""
+    """The answers that name its outputs, if it lists any. A layer or method is no such list."""
     answers = getattr(teacher, "answers", None)
     if answers is None or callable(answers):
         return None
@@ -203,7 +207,7 @@ def _answers_of(teacher: object) -> list[str] | None:
 def _state_of(
     teacher: OwnTeacher, digests: FileDigests, folder: Path, project: Path | None = None
 ) -> str:
-    """Taken after a call, by which time a teacher that loads its weights late has done so."""
+    """The digest of all that it holds, taken after a call, as it may load its weights late."""
     from logitbank.pipeline.runtime.object_state import StateReader, without_volatile
 
     reader, states = StateReader(digests, folder, project), []
@@ -218,7 +222,7 @@ def _state_of(
 
 @contextmanager
 def _evaluating(function: Function, statistics: Sequence["Tensor"]) -> Iterator[None]:
-    """With no dropout and no gradients. The user's models keep their mode and `statistics`."""
+    """Turn off dropout and gradients, and then restore the models' mode and `statistics`."""
     import torch
 
     with torch.no_grad(), ExitStack() as undo:

@@ -16,9 +16,11 @@ from logitbank.pipeline.versions import raised
 
 @dataclass(frozen=True)
 class StudentSpec(TeacherSpec):
+    """A student's checkpoint, and the features file of the rows that it is to score."""
+
     checkpoint: Checkpoint
     features: Path
-    own_values: str | None  # what tells these features from those that it was trained on
+    features_key: str | None  # what tells these features from those that it was trained on
     call_size = CallSize(rows=256, gpu_rows=256, answers=2**31)
     reads_images = False
 
@@ -38,7 +40,7 @@ class StudentSpec(TeacherSpec):
 
     @property
     def recipe(self) -> dict[str, Any]:
-        inputs = {**self.checkpoint.recipe, "features": self.own_values}
+        inputs = {**self.checkpoint.recipe, "features": self.features_key}
         return {"kind": "student", **inputs, **raised("inference")}
 
     def load(self) -> "PastStudent":

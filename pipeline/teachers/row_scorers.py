@@ -1,4 +1,4 @@
-"""The scorers that take one row at a time, through the model's own forward pass."""
+"""The scorers that take one row at a time, through the model's stock forward pass."""
 
 import copy
 import inspect
@@ -26,7 +26,7 @@ from logitbank.pipeline.vlm.trie import Tokens
 
 PADDING = -100
 MOST_ANSWERS = 32
-# The first is the shorter, and so is padded.
+# Answers to test a copied cache with. The first is the shorter, and so is padded.
 PROBES = ("a dark spot", "a dark spot on a pale ground")
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,8 @@ class RowScorer(Teacher):
 
 
 class PlainScorer(RowScorer):
+    """Runs the whole model for each answer. It is slow, and the others are tested against it."""
+
     @torch.inference_mode()
     def losses(self, inputs: Any, answers: Sequence[Tokens]) -> Tensor:
         targets = [torch.tensor(answer, device=self.vlm.model.device) for answer in answers]
@@ -98,7 +100,7 @@ class PlainScorer(RowScorer):
 
 
 class CopiedCacheScorer(RowScorer):
-    """The image and prompt run once a question, and their cache is copied for each answer.
+    """Runs the image and prompt once a question, and copies their cache for each answer.
 
     Answers of like length go together, so there is little padding.
     """
@@ -107,8 +109,8 @@ class CopiedCacheScorer(RowScorer):
         """Without `answers_at_once`, a pass has as many as there is room for."""
         super().__init__(vlm)
         self.answers_at_once = answers_at_once
-        self._head = vlm.model.get_output_embeddings()
-        self._vocabulary = Vocabulary(self._head)
+        self._output_layer = vlm.model.get_output_embeddings()
+        self._vocabulary = Vocabulary(self._output_layer)
         # The BLIP-2 family takes no text without an image, but has a whole language model inside.
         wraps = hasattr(vlm.model.config, "num_query_tokens")
         self._language_model = vlm.model.language_model if wraps else vlm.model
@@ -120,10 +122,10 @@ class CopiedCacheScorer(RowScorer):
     def losses(self, inputs: Any, answers: Sequence[Tokens]) -> Tensor:
         cache = DynamicCache(config=self.vlm.model.config)
         projected: list[Tensor] = []
-        with self._head.register_forward_hook(lambda *io: projected.append(io[2].clone())):
+        with self._output_layer.register_forward_hook(lambda *io: projected.append(io[2].clone())):
             _, logits = self._run(self.vlm.model, inputs, cache, np.s_[0, -1:], project=True)
         first = -logits[0].float().log_softmax(0)
-        # Some models scale or cap their logits after the head, and must then make them themselves.
+        # Some models scale or cap their logits after that layer, and must then make them too.
         is_bare = torch.equal(logits.float(), projected[0][0].float())
         order, losses = sorted(range(len(answers)), key=lambda n: len(answers[n])), []
         for group in pieces(order, self.answers_at_once or _copies_that_fit(cache)):
@@ -132,7 +134,7 @@ class CopiedCacheScorer(RowScorer):
         return torch.cat(losses)[np.argsort(order).tolist()]
 
     def difference_from_plain(self) -> float:
-        """In nats, on a made-up row. Not every model takes up a cache where it left off."""
+        """How far its V is from the plain scorer's on a made-up row, as some caches misbehave."""
         inputs = self.vlm.inputs(Image.radial_gradient("L").convert("RGB"), "What is this?")
         answers = [self.vlm.tokenization.answer_tokens(answer) for answer in PROBES]
         expected = PlainScorer(self.vlm).losses(inputs, answers[:1])
@@ -161,13 +163,13 @@ class CopiedCacheScorer(RowScorer):
             return states[0][None, : None if project else 0]
 
         inputs = {name: value for name, value in inputs.items() if name != "labels"}
-        with self._head.register_forward_pre_hook(narrow):
+        with self._output_layer.register_forward_pre_hook(narrow):
             logits = model(**inputs, **{self._argument: cache}, use_cache=True).logits
         return states[0], logits[0]
 
 
 def copied_cache_or_plain(vlm: LoadedVlm, name: str, tolerance: float) -> RowScorer:
-    """The model may be one that we have never seen, so the copied cache must prove itself."""
+    """The copied-cache scorer if it agrees with the plain one on this model, else the plain one."""
     try:
         scorer = CopiedCacheScorer(vlm)
         if (difference := scorer.difference_from_plain()) <= tolerance:
@@ -180,7 +182,7 @@ def copied_cache_or_plain(vlm: LoadedVlm, name: str, tolerance: float) -> RowSco
 
 
 def _copies_that_fit(cache: DynamicCache) -> int:
-    """A large model's cache of one tiled image takes gigabytes."""
+    """How many copies of the cache fit in memory. A large model's can take gigabytes each."""
     parts = [p for layer in cache.layers for p in vars(layer).values() if isinstance(p, Tensor)]
     size, device = sum(part.nbytes for part in parts), parts[0].device
     return next((n for n in range(MOST_ANSWERS, 1, -1) if fits(n * size, device)), 1)

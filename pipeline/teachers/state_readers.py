@@ -45,7 +45,7 @@ class StateCells(Teacher):
 
 
 def pooled(states: Tensor, grid: int) -> Tensor:
-    """Patches × features."""
+    """The states, averaged down to at most grid² patches × features."""
     if states.ndim == 2:
         return adaptive_avg_pool1d(states.mT, min(len(states), grid**2)).mT
     return adaptive_avg_pool2d(states.permute(2, 0, 1), grid).flatten(1).mT

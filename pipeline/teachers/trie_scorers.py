@@ -47,6 +47,8 @@ class Prompted:
 
 
 class TrieScorer(Teacher):
+    """Scores all of a row's answers in one trie, of at most `node_budget` nodes a pass."""
+
     can_search = True
     vocabulary: Vocabulary
 
@@ -61,7 +63,7 @@ class TrieScorer(Teacher):
 
     @abstractmethod
     def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
-        """All the rows, as many at a time as there is room for."""
+        """Read the rows' prompts, and yield them as many at a time as there is room for."""
 
     def expect(self, rows: Sequence[Row]) -> None:
         self.encoder.expect(rows)
@@ -91,8 +93,8 @@ class TrieScorer(Teacher):
         images, parts = self.encoder.of(rows), list[Part]()
         for some in self.prompted(rows, images):
             parts += self._whole(some, tokens, whole)
-            own = {row: searches[row] for row in some.ends if row in searches}
-            search_together(own, _Rounds(some, self.vocabulary, self.node_budget).losses)
+            prompted = {row: searches[row] for row in some.ends if row in searches}
+            search_together(prompted, _Rounds(some, self.vocabulary, self.node_budget).losses)
         losses, floors = _placed(parts, whole.shape), np.full(len(rows), np.inf, np.float32)
         for row, search in searches.items():
             losses[row], floors[row] = search.losses, search.floor
@@ -102,12 +104,12 @@ class TrieScorer(Teacher):
         return tuple(tuple(self.vlm.tokenization.answer_tokens(answer)) for answer in answers)
 
     def _whole(self, some: Prompted, answers: tuple[Tokens, ...], wanted: Mask) -> list[Part]:
-        """Every cell of these rows that is wanted."""
+        """The V of every wanted cell of these rows, with no search."""
         tries = [
-            (row, own.tolist(), min(nodes, sum(len(answers[n]) for n in own)))
+            (row, columns.tolist(), min(nodes, sum(len(answers[n]) for n in columns)))
             for row in some.ends
             for group, nodes in (_groups_of(answers, self.node_budget) if wanted[row].any() else ())
-            if len(own := np.array(group)[wanted[row, group]])
+            if len(columns := np.array(group)[wanted[row, group]])
         ]
         scored = []
         for part in within_budget(len(tries), lambda n: tries[n][2], self.node_budget):
@@ -128,7 +130,7 @@ def _placed(parts: Sequence[Part], shape: tuple[int, ...]) -> Values:
 
 
 class _Rounds:
-    """The model's side of a search."""
+    """Runs the model for each round of a search, and gives the losses that it asks for."""
 
     def __init__(self, prompted: Prompted, vocabulary: Vocabulary, budget: int) -> None:
         self._prompted, self._vocabulary, self._budget = prompted, vocabulary, budget
@@ -149,7 +151,7 @@ class _Rounds:
 
 
 class DecoderScorer(TrieScorer):
-    """A frame is one tree: the image is its trunk, and questions and then answers branch off."""
+    """For decoder-only models. A frame is one tree: its image, then questions, then answers."""
 
     def __init__(
         self,
@@ -179,7 +181,7 @@ class DecoderScorer(TrieScorer):
 
 
 class InstructBlipScorer(TrieScorer):
-    """The vision tower runs once a frame, and the rest once a question, for all its answers."""
+    """For InstructBLIP. The tower runs once a frame, and the rest once a question."""
 
     def __init__(
         self,
@@ -206,7 +208,7 @@ class InstructBlipScorer(TrieScorer):
             yield places.tolist(), *self._embed([rows[n] for n in places], images)
 
     def _embed(self, rows: Sequence[Row], images: Images) -> tuple[Tensor, list[int]]:
-        """The queries come first, and the padding last."""
+        """What T5's encoder reads, with the queries first and the padding last, and its lengths."""
         model, processor, device = self.vlm.model, self.vlm.processor, self.vlm.model.device
         prompts = [self.vlm.tokenization.prompt_text(row.question) for row in rows]
         # On the left, padding would shift the Q-Former's positions and part T5's from the image.
@@ -236,7 +238,7 @@ class InstructBlipScorer(TrieScorer):
 
 @contextmanager
 def _projected_once(qformer: Any, frames: Tensor, frame_of_row: Tensor) -> Iterator[None]:
-    """The Q-Former's keys and values are made once a frame, and handed out to the frame's rows."""
+    """Have the Q-Former make its keys and values once a frame, and share them among its rows."""
     with ExitStack() as hooks:
         for name, layer in qformer.named_modules():
             if name.endswith(("crossattention.attention.key", "crossattention.attention.value")):

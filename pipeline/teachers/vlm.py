@@ -59,12 +59,14 @@ BERT_LIKE = {"blip", "git"}
 
 
 def prompt_for(model: str, prompt: str) -> str:
-    """A tuned model is asked as it was tuned, unless another prompt is chosen."""
+    """The prompt to use: the one that a model was tuned with, unless another is chosen."""
     return Adapter(model).prompt if prompt == defaults.PROMPT and Adapter.is_at(model) else prompt
 
 
 @dataclass(frozen=True)
 class VlmSpec(TeacherSpec):
+    """A VLM with its prompt, its precision and any adapter. Its scores are V."""
+
     files: ModelFiles
     prompt: str
     precision: str
@@ -80,7 +82,7 @@ class VlmSpec(TeacherSpec):
 
     @classmethod
     def requested(cls, request: TeacherRequest) -> Self:
-        """Any model is taken for a VLM, and refused with the reason if it is none."""
+        """The requested VLM. Any other model is refused, with the reason."""
         model, location = request.model, request.location
         spec = cls.find(
             model, request.prompt, request.precision, request.memo, request.pinned, location
@@ -123,7 +125,7 @@ class VlmSpec(TeacherSpec):
         return cls(files, prompt, precision, peft=peft)
 
     def capped(self, image_tokens: int | None) -> Self:
-        """Only Qwen-VL is capped. Any other model stays as it is, with its fingerprint."""
+        """The teacher with a cap on an image's tokens. Any model but Qwen-VL stays as it is."""
         if image_tokens is None or self.files.config.get("model_type") not in QWEN_VL:
             return self
         if image_tokens < defaults.FEWEST_IMAGE_TOKENS:
@@ -190,7 +192,7 @@ class VlmSpec(TeacherSpec):
 
     @property
     def tower(self) -> Tower | None:
-        """None but for the fast scorers, which alone run the tower apart from the rest."""
+        """Its vision tower, if its scorer is fast: only those run it apart from the rest."""
         if not self.is_fast:
             return None
         return Tower(f"{self.name} (vision tower)", self.vision_fingerprint)
@@ -200,12 +202,12 @@ class VlmSpec(TeacherSpec):
 
     @property
     def vision_fingerprint(self) -> str:
-        """Our own adapters leave the tower alone, and share its output. peft's are looked at."""
+        """The tower's fingerprint: its base's, unless a peft adapter has weights for it."""
         return self.vision_fingerprints[-1 if self.peft and self.peft.may_change_tower else 0]
 
     @property
     def vision_fingerprints(self) -> list[str]:
-        """Those that it may have, without fetching an adapter's weights."""
+        """The fingerprints that the tower may have, found without an adapter's weights."""
         tower = ["vision", self.files.digests, self.precision, VERSIONS["scoring"]]
         cap = [self.image_tokens] if self.image_tokens else []
         pixels = {
@@ -311,7 +313,7 @@ class VlmSpec(TeacherSpec):
         return {answer: len(tokens_of(answer)) for answer in answers}
 
     def stock(self) -> "LoadedVlm":
-        """The model, with its adapter, on PyTorch's own kernels."""
+        """The model, with its adapter, on PyTorch's stock kernels."""
         from logitbank.pipeline.runtime.pretrained import move_to_best_device
         from logitbank.pipeline.vlm.model import LoadedVlm
 
@@ -337,6 +339,7 @@ class VlmSpec(TeacherSpec):
         return vlm
 
     def loaded(self) -> "LoadedVlm":
+        """The model, with its adapter, on the quickest kernels that suit it."""
         from logitbank.pipeline.runtime.kernels import pack_weights, use_onednn
 
         vlm = self.stock()

@@ -1,4 +1,4 @@
-"""A frozen VLM's inner states, banked as an encoder's features are, for heads to be fitted on."""
+"""A frozen VLM's inner states, banked as an encoder's features are, for fitted heads to read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ FIXED_TEXT = "Describe the image."
 
 @dataclass(frozen=True)
 class StatesSpec(TeacherSpec):
-    """Banked like a teacher with one answer, whose cell is some of the VLM's states."""
+    """Some of a VLM's states. They are banked like the cells of a teacher with one answer."""
 
     vlm: VlmSpec
     kind: ClassVar[str]
@@ -74,7 +74,7 @@ class StatesSpec(TeacherSpec):
         self.vlm.check(rows, [])
 
     def unmoved(self) -> Unmoved | None:
-        """No answer has a bearing on a state."""
+        """The VLM's unmoved rows, with any answer, as no answer has a bearing on a state."""
         cells = self._asked.unmoved()
         return cells and replace(cells, answer=lambda _: True)
 
@@ -97,7 +97,7 @@ class StatesSpec(TeacherSpec):
 
 @dataclass(frozen=True)
 class PatchStatesSpec(StatesSpec):
-    """Its cell is an image's patches × width: grid² of them, or a Q-Former's queries if fewer."""
+    """An image's states, as patches × width: grid² of them, or a Q-Former's queries if fewer."""
 
     grid: int
 
@@ -135,7 +135,7 @@ class ImageStatesSpec(PatchStatesSpec):
 
 
 class PromptStateSpec(StatesSpec):
-    """Its cell is a row's one vector: the state from which the answer's first token is drawn."""
+    """One vector for each row: the state from which the answer's first token is drawn."""
 
     kind, part = "vlm-prompt-state", "state after the prompt"
     quantity = "question"

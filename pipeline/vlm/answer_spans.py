@@ -12,21 +12,21 @@ from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.runtime.kernels import packed, product, suits_onednn
 from logitbank.pipeline.vlm.trie import Tokens, Trie
 
-# On a CPU, few enough that their logits stay in its cache.
+# The vocabulary's tokens in one product. On a CPU, few enough that their logits stay in its cache.
 TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
-# Each takes a copy of its state, and of its token's weights.
+# Each edge takes a copy of its state, and of its token's weights.
 EDGES_AT_ONCE = 8192
 
 
 class Vocabulary:
-    """The loss of a token is the log of a sum over the vocabulary, less the token's own logit."""
+    """Gives a token's loss: the log of a sum over the vocabulary, less the token's logit."""
 
-    def __init__(self, head: nn.Linear, scale: float = 1) -> None:
-        """The states are multiplied by `scale` before the head takes them."""
-        self._head, self._scale = head, scale
+    def __init__(self, output_layer: nn.Linear, scale: float = 1) -> None:
+        """The states are multiplied by `scale` before the output layer takes them."""
+        self._output_layer, self._scale = output_layer, scale
 
     def losses(self, states: Tensor, tokens: Tensor) -> Tensor:
-        """Of each token, after the state beside it."""
+        """The loss of each token, after the state at the same index."""
         states = states * self._scale
         return self._log_totals(states) - self._logits(states, tokens)
 
@@ -37,12 +37,12 @@ class Vocabulary:
         scored, place, following = (send(part, states.device) for part in parts)
         states = states.index_select(0, scored) * self._scale
         some = zip(place.split(EDGES_AT_ONCE), following.split(EDGES_AT_ONCE), strict=True)
-        own = torch.cat([self._logits(states.index_select(0, n), token) for n, token in some])
-        return (self._log_totals(states).index_select(0, place) - own).clamp(min=0)
+        logits = torch.cat([self._logits(states.index_select(0, n), token) for n, token in some])
+        return (self._log_totals(states).index_select(0, place) - logits).clamp(min=0)
 
     def _log_totals(self, states: Tensor) -> Tensor:
         if states.requires_grad:
-            return self._head(states).float().logsumexp(-1)
+            return self._output_layer(states).float().logsumexp(-1)
         multiply = product if suits_onednn(states) else linear
         totals = []
         for weight, bias in self._pieces:
@@ -52,15 +52,15 @@ class Vocabulary:
         return torch.stack(totals).logsumexp(0)
 
     def _logits(self, states: Tensor, tokens: Tensor) -> Tensor:
-        own = (states.float() * self._head.weight[tokens].float()).sum(-1)
-        if self._head.bias is not None:
-            own = own + self._head.bias[tokens].float()
+        logits = (states.float() * self._output_layer.weight[tokens].float()).sum(-1)
+        if self._output_layer.bias is not None:
+            logits = logits + self._output_layer.bias[tokens].float()
         # Rounded as it is in the total, or a certain token would not have a loss of zero.
-        return own.to(states.dtype).float()
+        return logits.to(states.dtype).float()
 
     @cached_property
     def _pieces(self) -> list[tuple[Tensor, Tensor | None]]:
-        weight, bias = self._head.weight, self._head.bias
+        weight, bias = self._output_layer.weight, self._output_layer.bias
         size = TOKENS_AT_ONCE[weight.device.type]
         return [
             (
@@ -72,7 +72,10 @@ class Vocabulary:
 
 
 class AnswerSpans:
-    """An edge is a node, and a token whose loss after it is needed. A span is an answer's edges."""
+    """Answers that are added to a trie, and the losses that make up each one's V.
+
+    An edge is a node, and a token whose loss after it is needed. A span is an answer's edges.
+    """
 
     def __init__(self, trie: Trie) -> None:
         self._trie = trie

@@ -18,18 +18,18 @@ from logitbank.pipeline.runtime.kernels import product, suits_onednn
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
 from logitbank.pipeline.vlm.images import ImageEmbeddings
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.tree_attention import TreeAttention
 from logitbank.pipeline.vlm.trie import Prompt, Trie
+from logitbank.pipeline.vlm.trie_pass import TreeAttention
 
 NAME = "logitbank"
-# From here on, a call for each head costs less than PyTorch's fused kernel loses to MKL.
+# From this many tokens on, a call for each attention head is quicker than PyTorch's fused kernel.
 LONG = 512
 
 
 def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """Takes batch × heads × tokens × width, and gives batch × tokens × heads × width."""
+    """Takes batch × attention heads × tokens × width, and gives it with the middle two swapped."""
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     if tree := options.get("tree"):
         window = options.get("sliding_window")
@@ -38,17 +38,17 @@ def attend(
         attention_mask is None and not options.get("is_causal", True) and query.shape == key.shape
     )
     if whole and key.shape[2] >= LONG and suits_onednn(key) and not key.requires_grad:
-        return _by_head(query * scale, key, value), None
+        return _by_attention_head(query * scale, key, value), None
     return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
 
-def _by_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _by_attention_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     mixed = torch.empty_like(query)
     for row in range(len(query)):
-        for head in range(query.shape[1]):
-            weights = product(query[row, head].contiguous(), key[row, head].contiguous())
+        for n in range(query.shape[1]):
+            weights = product(query[row, n].contiguous(), key[row, n].contiguous())
             torch.softmax(weights, -1, out=weights)
-            mixed[row, head] = product(weights, value[row, head].contiguous().T)
+            mixed[row, n] = product(weights, value[row, n].contiguous().T)
     return mixed.transpose(1, 2)
 
 
@@ -57,6 +57,8 @@ AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
 class Decoder:
+    """A decoder-only language model, which runs over a trie of images and tokens."""
+
     def __init__(self, vlm: LoadedVlm) -> None:
         self.vlm, self.model = vlm, vlm.model
         self.model.set_attn_implementation(NAME)
@@ -102,7 +104,7 @@ class Decoder:
         ).last_hidden_state[0]
 
     def _tokens(self, text: str) -> list[int]:
-        """With one placeholder for each image."""
+        """The text's tokens, with one placeholder for each image."""
         processor = self.vlm.processor
         if written_out := getattr(processor, "full_image_sequence", None):
             # Gemma 3 puts line breaks around an image, and they merge with the text's own.

@@ -18,16 +18,16 @@ from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm.model import LoadedVlm
 
 Pixels = dict[str, Tensor]
-# On a CPU, more would take the cores from the model. A GPU outruns a few.
+# On a CPU, more reading threads would take the cores from the model. A GPU outruns a few.
 THREADS = {"cpu": 1, "cuda": 8}
 # Qwen-VL's pixels for one frame of 1080p take 50 MB.
 MOST_BYTES = 2**30
-# Of pixels, in one pass of the tower. On a CPU, more than 512 × 512 would outgrow the cache.
+# The pixels in one pass of the tower. On a CPU, more than 512 × 512 would outgrow the cache.
 BATCH_BYTES = {"cpu": 3 * 2**20, "cuda": 2**26}
 
 
 class Prefetcher:
-    """It reads as far ahead as MOST_BYTES hold, going by the largest image so far."""
+    """Reads images ahead on other threads: as many as MOST_BYTES hold, going by the largest."""
 
     def __init__(self, preprocess: Callable[[Image], Pixels], device: str) -> None:
         self._preprocess, self._pool = preprocess, ThreadPoolExecutor(THREADS[device])
@@ -80,7 +80,7 @@ Images = Mapping[str, ImageEmbeddings]  # by image key
 
 
 def pixels_of(vlm: LoadedVlm, image: Image) -> dict[str, Tensor]:
-    """It needs no weights, and so can run ahead of the model."""
+    """The tower's inputs for an image. This needs no weights, and so can run ahead of the model."""
     pixels = dict(vlm.processor.image_processor([[image]], return_tensors="pt"))
     pixels.pop("num_crops", None)  # Gemma 3's, which is for its processor alone
     return pixels
@@ -88,16 +88,16 @@ def pixels_of(vlm: LoadedVlm, image: Image) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def encode_images(vlm: LoadedVlm, images: Sequence[dict[str, Tensor]]) -> list[ImageEmbeddings]:
-    """In one pass of the tower."""
+    """The images' embeddings, from one pass of the tower."""
     model = vlm.model
     pixels = {name: torch.cat([image[name] for image in images]) for name in images[0]}
     inputs = {name: send(value, model.device) for name, value in pixels.items()}
     inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
     if model.config.model_type == "instructblip":
         patches = model.vision_model(**inputs).last_hidden_state
-        return [ImageEmbeddings(own[None, None]) for own in patches]
+        return [ImageEmbeddings(image[None, None]) for image in patches]
     seen = model.get_image_features(**inputs, return_dict=True)
-    tokens = [len(own) for own in seen.pooler_output]
+    tokens = [len(image) for image in seen.pooler_output]
     deeper = getattr(seen, "deepstack_features", None) or []
     # A level may come by image or as one run of tokens.
     levels = [
@@ -105,7 +105,7 @@ def encode_images(vlm: LoadedVlm, images: Sequence[dict[str, Tensor]]) -> list[I
     ]
     shapes = grids(model.config, pixels.get("image_grid_thw"), tokens)
     by_image = zip(torch.stack(levels).split(tokens, 1), shapes, strict=True)
-    return [ImageEmbeddings(own.unflatten(1, grid)) for own, grid in by_image]
+    return [ImageEmbeddings(image.unflatten(1, grid)) for image, grid in by_image]
 
 
 def grids(config: Any, patch_grids: Tensor | None, tokens: list[int]) -> list[tuple[int, int]]:
@@ -117,6 +117,8 @@ def grids(config: Any, patch_grids: Tensor | None, tokens: list[int]) -> list[tu
 
 
 class ImageEncoder:
+    """Embeds images with a VLM's vision tower, unless their embeddings are known."""
+
     def __init__(self, vlm: LoadedVlm, known: Mapping[str, Values] | None = None) -> None:
         """`known` has some images' embeddings, by image key."""
         self._vlm, self._known = vlm, {} if known is None else known
@@ -127,7 +129,7 @@ class ImageEncoder:
         self._prefetcher.expect(row for row in rows if row.image_key not in self._known)
 
     def of(self, rows: Iterable[Row]) -> dict[str, ImageEmbeddings]:
-        """By image key."""
+        """The embeddings of the rows' images, by image key."""
         frames = {row.image_key: row for row in rows}
         self.expect(frames.values())
         found = {key: self._banked(key) for key in frames if key in self._known}
@@ -136,11 +138,11 @@ class ImageEncoder:
         return {key: found[key] for key in frames}
 
     def new_among(self, images: Images) -> Images:
-        """Those that were not known, so that the tower had to encode them."""
+        """The images that were not known, so that the tower had to encode them."""
         return {key: image for key, image in images.items() if key not in self._known}
 
     def _encoded(self, batch: list[Pixels]) -> list[ImageEmbeddings]:
-        """Out of GPU memory, it halves the batch, and stays at that size."""
+        """The batch's embeddings. If the GPU's memory runs out, batches are halved from then on."""
         try:
             return encode_images(self._vlm, batch)
         except torch.OutOfMemoryError:
@@ -164,7 +166,7 @@ class ImageEncoder:
             yield batch
 
     def _has_room(self, batch: list[Pixels], pixels: Pixels) -> bool:
-        """Qwen-VL's images are runs of patches, which join whatever their lengths."""
-        is_alike = all(own.shape[1:] == batch[0][name].shape[1:] for name, own in pixels.items())
+        """Whether the image can join the batch. Qwen-VL's runs of patches may differ in length."""
+        is_alike = all(part.shape[1:] == batch[0][name].shape[1:] for name, part in pixels.items())
         size = sum(map(size_of, [*batch, pixels]))
         return is_alike and size <= self._batch_bytes

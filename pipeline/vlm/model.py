@@ -23,6 +23,8 @@ CPU_LAYER_VALUES = 2**21
 
 
 class ImagePositions:
+    """Where the images lie in the pass that is running, for VP-LoRA's blocks to read."""
+
     def __init__(self) -> None:
         # For each shape of image: images × height × width, of positions in the flattened batch.
         self.grids: list[Tensor] = []
@@ -35,13 +37,15 @@ class ImagePositions:
         for first, grid in images:
             firsts.setdefault(grid, []).append(first)
         self.grids = [
-            send(np.add.outer(own, np.arange(height * width).reshape(height, width)), device)
-            for (height, width), own in firsts.items()
+            send(np.add.outer(starts, np.arange(height * width).reshape(height, width)), device)
+            for (height, width), starts in firsts.items()
         ]
         self.shared = {}
 
 
 class LoadedVlm:
+    """A transformers model with its processor, set to show it each image whole."""
+
     def __init__(self, model: Any, tokenization: Tokenization, corrected: bool = True) -> None:
         """Without `corrected`, it crops and tiles as it did for the cells of earlier releases."""
         self.model, self.tokenization, self.processor = model, tokenization, tokenization.processor
@@ -62,7 +66,7 @@ class LoadedVlm:
     def on_cpu(
         cls, folder: Path, prompt: str, precision: str = "float32", adapter: Path | None = None
     ) -> Self:
-        """With PyTorch's own kernels, so that an adapter can still be added.
+        """The model on PyTorch's stock kernels, so that an adapter can still be added.
 
         `adapter` is the folder of a peft adapter, of which only the processor's files are read.
         """
@@ -74,13 +78,13 @@ class LoadedVlm:
     def outline(
         cls, folder: Path, prompt: str, adapter: Path | None = None, corrected: bool = True
     ) -> Self:
-        """With layers that have shapes and no weights. It cannot be run."""
+        """The model with shapes and no weights, which can be checked but not run."""
         tokenization = Tokenization.load(folder, prompt, adapter)
         model = load_outline(_model_class(folder), folder)
         return cls(_able_to_answer(model, folder), tokenization, corrected)
 
     def cap_image_tokens(self, most: int) -> None:
-        """Qwen-VL's processor then shrinks any image that would have more, keeping its shape."""
+        """Have Qwen-VL's processor shrink any image that would have more, keeping its shape."""
         images = self.processor.image_processor
         pixels = most * (images.patch_size * images.merge_size) ** 2
         least = min(images.size["shortest_edge"], pixels // 4)
@@ -149,7 +153,7 @@ def _able_to_answer(model: Any, folder: Path) -> Any:
 
 
 def _give_embedding(words: nn.Embedding, token: int | None) -> None:
-    """InstructBLIP-Vicuna's embeddings stop short of `<image>`, which the image then replaces."""
+    """Pad the embeddings to include `token`, as InstructBLIP-Vicuna's stop short of `<image>`."""
     if token is not None and token >= len(words.weight):
         longer = nn.functional.pad(words.weight, (0, 0, 0, token + 1 - len(words.weight)))
         words.weight = nn.Parameter(longer, requires_grad=False)

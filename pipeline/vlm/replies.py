@@ -21,7 +21,7 @@ FEWEST_TOKENS = 4096
 
 
 class TrieGenerator:
-    """An image is run once for all the questions about it."""
+    """Writes many replies in one trie, so an image is run once for all the questions about it."""
 
     def __init__(self, vlm: LoadedVlm, encoder: ImageEncoder) -> None:
         self.vlm, self._encoder, self._decoder = vlm, encoder, Decoder(vlm)
@@ -42,12 +42,13 @@ class TrieGenerator:
         return [reply for part in parts for reply in self._write(prompts[part], most_tokens)]
 
     def _write(self, prompts: Sequence[Prompt], most_tokens: int) -> list[Reply]:
-        decoding, head = Decoding(self._decoder), self.vlm.model.get_output_embeddings()
+        decoding, output_layer = Decoding(self._decoder), self.vlm.model.get_output_embeddings()
         ends = {n: decoding.trie.add(prompt) for n, prompt in enumerate(prompts)}
         written: list[list[int]] = [[] for _ in prompts]
         while ends:
             states = decoding.advance()
-            chosen = head(states[send(list(ends.values()), states.device)]).argmax(-1).tolist()
+            last = states[send(list(ends.values()), states.device)]
+            chosen = output_layer(last).argmax(-1).tolist()
             for n, token in zip(list(ends), chosen, strict=True):
                 written[n].append(token)
                 if token in self.vlm.tokenization.ends or len(written[n]) == most_tokens:
@@ -58,7 +59,7 @@ class TrieGenerator:
 
 
 class PlainGenerator:
-    """For any model that transformers can generate with. `options` go to `generate`."""
+    """Writes one reply at a time with any model's `generate`, which is given `options`."""
 
     def __init__(self, vlm: LoadedVlm, **options: Any) -> None:
         self.vlm = vlm

@@ -42,13 +42,15 @@ class Branch:
 
 
 class AnswerTree:
+    """The answers, sorted by their tokens, as the branches from one root."""
+
     def __init__(self, answers: Sequence[Tokens]) -> None:
         self.order = np.array(sorted(range(len(answers)), key=lambda n: list(answers[n])))
         self.root = Branch([answers[n] for n in self.order], 0, len(answers), 0)
 
 
 class Search:
-    """One row's. The branches with the lowest losses are followed first."""
+    """The search for one row's best answers. The branches with the lowest losses go first."""
 
     def __init__(self, tree: AnswerTree, wanted: Mask, best: Values) -> None:
         """`best` has the K lowest V that are known of other answers, in order, or infinities."""
@@ -60,7 +62,7 @@ class Search:
 
     @property
     def floor(self) -> float:
-        """No wanted answer that is still unscored has a lower V."""
+        """A lower bound on the V of every wanted answer that is still unscored."""
         return self._waiting[0][0] if self._waiting else math.inf
 
     def due(self, share: float) -> Iterator[tuple[float, Branch, list[Branch]]]:
@@ -91,7 +93,7 @@ def search_together(searches: dict[int, Search], next_losses: NextLosses) -> Non
     """Finish the search of each of these rows, in rounds that all the rows share."""
     for number in count():
         share = GROWTH**number
-        due = [(row, *own) for row, search in searches.items() for own in search.due(share)]
+        due = [(row, *branch) for row, search in searches.items() for branch in search.due(share)]
         if not due:
             return
         asked = [(row, b.tokens, [c.tokens[-1] for c in children]) for row, _, b, children in due]

@@ -1,4 +1,4 @@
-"""T5 over rows without padding, and over a trie. Its own forward can do neither."""
+"""T5 over rows without padding, and over a trie. The stock forward pass can do neither."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +11,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from logitbank.cache.values import Positions
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
-from logitbank.pipeline.vlm.tree_attention import TreeAttention, in_blocks
 from logitbank.pipeline.vlm.trie import Trie
+from logitbank.pipeline.vlm.trie_pass import TreeAttention, in_blocks
 
 
 class Encoded:
-    """Rows through the encoder, and each decoder layer's keys and values of them."""
+    """The encoder's output for some rows, and each decoder layer's keys and values of it."""
 
     def __init__(self, t5: Any, padded: Tensor, lengths: Sequence[int]) -> None:
         present = np.arange(padded.shape[1]) < np.array(lengths)[:, None]
@@ -31,8 +31,8 @@ class Encoded:
         bias = (by_distance + self.mask).contiguous()
         states = padded.flatten(0, 1).index_select(0, real)
         for block in blocks:
-            own, feed_forward = block.layer
-            normed, attention = own.layer_norm(states), own.SelfAttention
+            self_attention, feed_forward = block.layer
+            normed, attention = self_attention.layer_norm(states), self_attention.SelfAttention
             queries, keys, values = self._by_row(attention, normed, "qkv")
             mixed = _mixed(queries, keys, values, bias).flatten(0, 1).index_select(0, real)
             states = feed_forward(states + attention.o(mixed))
@@ -45,11 +45,11 @@ class Encoded:
         return self._states[self._index[:, :count]]
 
     def _by_row(self, attention: Any, states: Tensor, layers: str) -> list[Tensor]:
-        return [in_blocks(_heads(attention, name, states), self._index) for name in layers]
+        return [in_blocks(_projected(attention, name, states), self._index) for name in layers]
 
 
 class T5Decoder:
-    """Over a trie whose root number n starts the answers to row n of `encoded`."""
+    """T5's decoder, over a trie whose root number n starts the answers to row n of `encoded`."""
 
     def __init__(self, t5: Any, encoded: Encoded) -> None:
         self._t5, self._encoded = t5, encoded
@@ -70,12 +70,14 @@ class T5Decoder:
         asking, real = send(by_row, device), send(by_node, device)
         states = decoder.embed_tokens(send(trie.tokens[start:], device))
         for n, (block, memory) in enumerate(zip(decoder.block, self._encoded.memory, strict=True)):
-            own, cross, feed_forward = block.layer
-            normed, attention = own.layer_norm(states), own.SelfAttention
-            query, key, value = (_heads(attention, part, normed).transpose(0, 1) for part in "qkv")
+            self_attention, cross, feed_forward = block.layer
+            normed, attention = self_attention.layer_norm(states), self_attention.SelfAttention
+            query, key, value = (
+                _projected(attention, part, normed).transpose(0, 1) for part in "qkv"
+            )
             states = states + attention.o(tree.attend(n, query, key, value, 1.0).flatten(1))
             normed, attention = cross.layer_norm(states), cross.EncDecAttention
-            queries = in_blocks(_heads(attention, "q", normed), asking)
+            queries = in_blocks(_projected(attention, "q", normed), asking)
             mixed = _mixed(queries, memory[0][rows], memory[1][rows], self._encoded.mask[rows])
             states = feed_forward(states + attention.o(mixed.flatten(0, 1).index_select(0, real)))
         return decoder.final_layer_norm(states)
@@ -95,7 +97,8 @@ def _side_by_side(rows: Positions) -> tuple[slice, Positions, Positions]:
     return slice(first, first + len(counts)), by_row, np.flatnonzero(present)[order.argsort()]
 
 
-def _heads(attention: Any, layer: str, states: Tensor) -> Tensor:
+def _projected(attention: Any, layer: str, states: Tensor) -> Tensor:
+    """Tokens × attention heads × width, through the layer `q`, `k` or `v`."""
     return getattr(attention, layer)(states).unflatten(-1, (attention.n_heads, -1))
 
 

@@ -15,7 +15,7 @@ from logitbank.pipeline.runtime.pretrained import load_config, load_processor
 
 
 class Tokenization:
-    """Needs none of the model's weights."""
+    """Writes prompts and answers as one model reads them. It needs none of the weights."""
 
     def __init__(self, processor: Any, config: Any, prompt: str, end_tokens: Any = None) -> None:
         self.processor, self.tokenizer, self.prompt = processor, processor.tokenizer, prompt
@@ -59,7 +59,7 @@ class Tokenization:
         return self._templated(messages, opens_reply=True)
 
     def has_start(self, text: str) -> bool:
-        """A chat template may have written the start token already."""
+        """Whether the text begins with the start token, which a chat template may have written."""
         return bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
 
     def prompt_tokens(self, text: str) -> list[int]:
@@ -69,7 +69,7 @@ class Tokenization:
         return self.tokenizer(text, add_special_tokens=False).input_ids
 
     def answer_tokens(self, answer: str) -> list[int]:
-        """The tokens that V sums over: the answer's own, and the end token."""
+        """The tokens that V sums over: those of the answer, and the end token."""
         if answer not in self._answers:
             tokens = self._reply(self.plain(answer))
             if self.tokenizer.unk_token_id in tokens[:-1]:
@@ -125,6 +125,7 @@ class Tokenization:
         return {"type": "text", "text": self.plain(part)}
 
     def plain(self, text: str) -> str:
+        """The text as it is. It is refused if it holds a special token."""
         if found := next((token for token in self._special if token in text), None):
             raise LogitbankError(
                 f"{text!r} holds {found}, which the teacher reads as a command. Reword it."

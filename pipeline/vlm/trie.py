@@ -16,7 +16,7 @@ ROOT = -1
 
 @dataclass
 class Trie:
-    """A node is a distinct prefix. Nodes are numbered as they are added, parents first."""
+    """Sequences with a node for each distinct prefix, numbered as they are added, parents first."""
 
     # Qwen-VL gives an image as many positions as its longer side has tokens.
     spatial: bool = False
@@ -41,12 +41,12 @@ class Trie:
         return after
 
     def plant(self, token: int) -> int:
-        """A root of its own, even if another has the same token."""
+        """Add a new root, even if another has the same token, and return its node."""
         self._grow(ROOT, token)
         return len(self) - 1
 
     def roots(self, start: int) -> NDArray[np.intp]:
-        """Of the nodes from `start` on."""
+        """The root of each node from `start` on."""
         parents, nodes = np.array(self.parents), np.arange(start, len(self))
         while (is_below := parents[nodes] != ROOT).any():
             nodes = np.where(is_below, parents[nodes], nodes)
@@ -103,10 +103,10 @@ def split_trie(answers: Sequence[Tokens], budget: int) -> list[tuple[list[int], 
     groups: list[list[int]] = [[]]
     nodes: list[set[tuple[int, ...]]] = [set()]
     for n in sorted(range(len(answers)), key=lambda n: list(answers[n])):
-        own = {tuple(answers[n][:length]) for length in range(1, len(answers[n]))}
-        if groups[-1] and len(nodes[-1]) + len(own - nodes[-1]) > budget:
+        prefixes = {tuple(answers[n][:length]) for length in range(1, len(answers[n]))}
+        if groups[-1] and len(nodes[-1]) + len(prefixes - nodes[-1]) > budget:
             groups.append([])
             nodes.append(set())
         groups[-1].append(n)
-        nodes[-1] |= own
+        nodes[-1] |= prefixes
     return list(zip(groups, map(len, nodes), strict=True))

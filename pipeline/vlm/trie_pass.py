@@ -1,16 +1,150 @@
-"""Running a language model over a trie. Scoring, tuning and replying all go through here."""
+"""Running a language model over a trie. Scoring, tuning and replying all go through here.
+
+A node attends to itself and its ancestors. One mask over the trie would cost the square of its
+size, so runs of nodes form blocks, and a block is given only the keys that one of its nodes sees.
+"""
 
 import copy
+from dataclasses import dataclass, field
 from typing import Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
-from logitbank.pipeline.vlm.tree_attention import Memory, TreeAttention
-from logitbank.pipeline.vlm.trie import Trie
+from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.vlm.trie import ROOT, Trie
+
+BLOCK = 48
+# Each layer's keys and values: attention heads × nodes × width.
+Memory = dict[int, tuple[Tensor, Tensor]]
+
+
+@dataclass
+class _Block:
+    """A run of nodes, and the keys that any of them sees."""
+
+    nodes: list[int] = field(default_factory=list)
+    # For each of those, the last node that it sees.
+    lasts: list[int] = field(default_factory=list)
+    # Each key's node, in order, and as bits the keys that it sees.
+    sees: dict[int, int] = field(default_factory=dict)
+
+    def lacking(self, node: int, parents: list[int]) -> list[int]:
+        """The node and its ancestors, oldest first, as far as they are not keys yet."""
+        chain = []
+        while node != ROOT and node not in self.sees:
+            chain.append(node)
+            node = parents[node]
+        return chain[::-1]
+
+    def add(self, node: int, last: int, parents: list[int]) -> None:
+        for key in self.lacking(last, parents):
+            self.sees[key] = self.sees.get(parents[key], 0) | 1 << len(self.sees)
+        self.nodes.append(node)
+        self.lasts.append(last)
+
+    def visible(self, rows: int, keys: int) -> NDArray[np.bool_]:
+        """Rows × keys. Padding sees the first key, as a softmax over nothing is not a number."""
+        bits = [self.sees[last] for last in self.lasts] + [1] * (rows - len(self.nodes))
+        content = b"".join(row.to_bytes(keys // 8 + 1, "little") for row in bits)
+        by_row = np.frombuffer(content, np.uint8).reshape(rows, -1)
+        return np.unpackbits(by_row, axis=1, count=keys, bitorder="little").astype(bool)
+
+
+def _blocks_of(trie: Trie, start: int) -> list[_Block]:
+    blocks = [_Block()]
+    for node, last in enumerate(trie.last_seen(start), start):
+        block = blocks[-1]
+        elsewhere = block.nodes and len(block.lacking(last, trie.parents)) > BLOCK
+        if elsewhere or len(block.nodes) == BLOCK:
+            blocks.append(_Block())
+        blocks[-1].add(node, last, trie.parents)
+    return blocks
+
+
+class TreeAttention:
+    """Attention for the nodes from `start` on.
+
+    `past` has the earlier nodes' keys and values, and `kept` is given those of all the nodes.
+    """
+
+    def __init__(
+        self, trie: Trie, start: int, like: Tensor, past: Memory, kept: Memory | None
+    ) -> None:
+        blocks = _blocks_of(trie, start)
+        rows, keys = max(len(b.nodes) for b in blocks), max(len(b.sees) for b in blocks)
+        asking = [[node - start for node in b.nodes] + [0] * (rows - len(b.nodes)) for b in blocks]
+        asked = [[*b.sees] + [0] * (keys - len(b.sees)) for b in blocks]
+        real = [n * rows + row for n, b in enumerate(blocks) for row in range(len(b.nodes))]
+        visible = np.stack([block.visible(rows, keys) for block in blocks])[:, None]
+        self._asking, self._asked, self._real, seen = (
+            send(part, like.device) for part in (asking, asked, real, visible)
+        )
+        self._mask = like.new_zeros(seen.shape).masked_fill(~seen, -torch.inf)
+        self._masks: dict[int | None, Tensor] = {}
+        self._past, self._kept = past, kept
+        self._positions, self._start = trie.positions, start
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
+        """Takes attention heads × nodes × width, and gives nodes × attention heads × width."""
+        if earlier := self._past.get(layer):
+            key, value = torch.cat([earlier[0], key], 1), torch.cat([earlier[1], value], 1)
+        if self._kept is not None:
+            self._kept[layer] = key, value
+        # Attention heads that share keys go as more rows of one, or CUDA would not fuse a mask.
+        group, (blocks, rows) = len(query) // len(key), self._asking.shape
+        if window not in self._masks:
+            self._masks[window] = self._within(window).repeat_interleave(group, dim=2)
+        asking = query.transpose(0, 1).index_select(0, self._asking.flatten())
+        mixed = scaled_dot_product_attention(
+            asking.view(blocks, rows, len(key), group, -1).transpose(1, 2).flatten(2, 3),
+            in_blocks(key.transpose(0, 1), self._asked),
+            in_blocks(value.transpose(0, 1), self._asked),
+            self._masks[window],
+            scale=scale,
+        )
+        by_node = mixed.unflatten(2, (rows, group)).transpose(1, 2).reshape_as(asking)
+        return by_node.index_select(0, self._real)
+
+    def add_bias(self, by_distance: Tensor) -> None:
+        """Add T5's bias, attention heads × distances, to every layer's score of each key."""
+        bias = by_distance[:, self._behind().clamp(min=0)].transpose(0, 1)
+        self._mask = (self._mask + bias).contiguous()
+
+    def _within(self, window: int | None) -> Tensor:
+        """The mask of a layer that sees only the last `window` positions, if it has a window."""
+        if window is None:
+            return self._mask
+        return self._mask.masked_fill(self._behind()[:, None] >= window, -torch.inf)
+
+    def _behind(self) -> Tensor:
+        """Blocks × rows × keys: by how many positions each key comes before each row."""
+        positions = send(self._positions, self._mask.device)
+        # Rows of padding stay at position 0, and so keep the key that they see.
+        asking = positions.new_zeros(self._asking.numel())
+        asking.index_copy_(0, self._real, positions[self._start :])
+        return asking.view_as(self._asking)[:, :, None] - positions[self._asked][:, None]
+
+
+def in_blocks(by_token: Tensor, index: Tensor) -> Tensor:
+    """Blocks × attention heads × tokens × width, from tokens × attention heads × width."""
+    return by_token.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
 
 
 class TrieModel(Protocol):
+    """A language model that can run over a trie."""
+
     @property
     def no_states(self) -> Tensor:
         """An empty tensor with the width, type and device of its hidden states."""
@@ -34,11 +168,11 @@ class Decoding:
         return self._states
 
     def peek(self, larger: Trie) -> Tensor:
-        """The same for a copy of the trie that has grown, of which nothing is remembered."""
+        """Every node's last hidden state in a grown copy of the trie. Nothing is remembered."""
         return self._run(larger, None)
 
     def fork(self) -> Self:
-        """One that can grow and advance while this one stays as it is."""
+        """A copy that can grow and advance while this one stays as it is."""
         other = copy.copy(self)
         other.trie, other._memory = self.trie.copy(), dict(self._memory)
         return other

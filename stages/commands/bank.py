@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -58,28 +59,26 @@ def inspect(
 
     about = describe_store(Store(store))
     if as_json:
-        print(json.dumps(about))
+        print(json.dumps(asdict(about)))
         return
-    teacher = about["teacher"]
-    lines = {
+    teacher = about.teacher
+    lines: dict[str, object] = {
         "teacher": teacher["name"],
         **{
             name: teacher[name]
             for name in ("prompt", "precision", "image_tokens")
             if name in teacher
         },
-        **about["shortlist"],
-        "fingerprint": about["fingerprint"],
-        "scored with": "; ".join(map(in_words, about["software"])) or "not recorded",
-        "size": f"{about['rows']:,} rows × {about['labels']:,} answers, {decimal(about['bytes'])}",
-        "accuracy": f"{about['accuracy']:.3f}",
-        "entropy": ", ".join(
-            f"{share:.1%} of uniform ({k})" for k, share in about["entropy"].items()
-        ),
-        "favourites": ", ".join(f"{k} {share:.1%}" for k, share in about["favourites"].items()),
+        **about.shortlist,
+        "fingerprint": about.fingerprint,
+        "scored with": "; ".join(map(in_words, about.software)) or "not recorded",
+        "size": f"{about.rows:,} rows × {about.labels:,} answers, {decimal(about.bytes)}",
+        "accuracy": f"{about.accuracy:.3f}",
+        "entropy": ", ".join(f"{share:.1%} of uniform ({k})" for k, share in about.entropy.items()),
+        "favourites": ", ".join(f"{k} {share:.1%}" for k, share in about.favourites.items()),
     }
-    if about["fault"]:
-        lines["fault"] = f"it {about['fault']}, so no student can learn from it"
+    if about.fault:
+        lines["fault"] = f"it {about.fault}, so no student can learn from it"
     print("\n".join(f"{name:<12} {value}" for name, value in lines.items()))
 
 

@@ -22,6 +22,8 @@ BASE = "base.json"
 
 @dataclass(frozen=True)
 class AdapterShape:
+    """The kind and size of an adapter, and the layers that it goes into."""
+
     kind: str
     rank: int
     alpha: int
@@ -40,7 +42,7 @@ class LvlmModel(TrainedModel):
     """An adapter or a grounding model. It lists the keys of all that it was trained on."""
 
     def tuned_on(self, rows: Iterable[Row], apart_from: Iterable[Row] = ()) -> list[Row]:
-        """Those whose image or question it met in training, other than through `apart_from`."""
+        """The rows whose image or question it met in training, other than through `apart_from`."""
         met = {*self.trained_images, *self.about.get("held_rows", ())}
         met -= {key for row in apart_from for key in _keys_of(row)}
         return [row for row in rows if not met.isdisjoint(_keys_of(row))]
@@ -65,6 +67,8 @@ class LvlmModel(TrainedModel):
 
 
 class Adapter(LvlmModel):
+    """The folder that `tune-lvlm` writes."""
+
     kind, weights, command, noun = "adapter", WEIGHTS, "tune-lvlm", "an adapter of ours"
     members = frozenset({"adapter.json", WEIGHTS, BASE, "adapter_config.json"})
 

@@ -49,11 +49,11 @@ def add_adapter(vlm: LoadedVlm, shape: AdapterShape) -> dict[str, nn.Parameter]:
     if shape.kind == "vp-lora":
         _add_blocks(vlm, shape)
     model.eval()
-    own = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    for parameter in own.values():
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    for parameter in trained.values():
         # Small updates would be lost in bfloat16.
         parameter.data = parameter.data.to(model.device, torch.float32)
-    return {f"base_model.model.{name.replace(f'.{NAME}.', '.')}": p for name, p in own.items()}
+    return {f"base_model.model.{name.replace(f'.{NAME}.', '.')}": p for name, p in trained.items()}
 
 
 def load_adapter(vlm: LoadedVlm, adapter: Adapter) -> None:
@@ -113,7 +113,7 @@ def _pass_through(block: OnImages, _: nn.Module, inputs: tuple[Tensor]) -> Tenso
 
 
 class ImageFinder:
-    """For the model's own forward and `generate`. Our decoding knows the places already."""
+    """Hooks that find the images in the stock forward pass and `generate`. A trie knows them."""
 
     def __init__(self, vlm: LoadedVlm) -> None:
         self._image_positions = vlm.image_positions

@@ -60,15 +60,15 @@ class PeftAdapter(ModelFiles):
 
     @property
     def processor_digests(self) -> dict[str, str]:
-        """Of the tokenizer, image processor and chat template that were saved with it."""
+        """The digests of the tokenizer, image processor and chat template saved with it."""
         others = self.digests.keys() - {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
         return {name: self.digests[name] for name in sorted(others)}
 
     @property
     def settings(self) -> dict[str, Any]:
         """All that peft is given, in one order."""
-        own = self.config.items()
-        return {key: _in_order(key, value) for key, value in own if key not in PROVENANCE}
+        saved = self.config.items()
+        return {key: _in_order(key, value) for key, value in saved if key not in PROVENANCE}
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class PeftAdapter(ModelFiles):
 
     @cached_property
     def may_change_tower(self) -> bool:
-        """Going by the layers that it has weights for, which are fetched."""
+        """Whether it may change the vision tower, going by its weights, which are fetched."""
         with suppress(SafetensorError), safe_open(self.fetch() / ADAPTER_WEIGHTS, "numpy") as saved:
             names = saved.keys()
             return any("vis" in name or not PAST_THE_TOWER.search(name) for name in names)
@@ -84,7 +84,7 @@ class PeftAdapter(ModelFiles):
 
     @property
     def base_name(self) -> str:
-        """A folder, a hub name or `name@revision`."""
+        """Its base model, as a folder, a hub name or `name@revision`."""
         name, revision = self.config.get(BASE), self.config.get("revision")
         if not name or not isinstance(name, str):
             raise self._lost(f"{self.name} names no base model.")

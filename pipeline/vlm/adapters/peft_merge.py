@@ -31,7 +31,7 @@ def merge(model: Any, adapter: PeftAdapter) -> None:
 
 
 def require_fit(outline: Any, adapter: PeftAdapter) -> None:
-    """The same on a model without weights, as far as the files on this machine allow."""
+    """Refuse an adapter that does not fit this weightless model, as far as local files can tell."""
     file = adapter.fetch(weights=False) / ADAPTER_WEIGHTS
     with _applying(adapter) as peft, torch.device("meta"):
         _with_adapter(peft, outline, adapter, _shapes_in(file) if file.exists() else None)
@@ -51,7 +51,7 @@ def was_misread(outline: Any, files: ModelFiles) -> bool:
 def _with_adapter(
     peft: Any, model: Any, adapter: PeftAdapter, saved: dict[str, Tensor] | None
 ) -> Any:
-    """peft only warns of weights that it skips, and of layers that it leaves untrained."""
+    """The model with the adapter. Skipped or absent weights are refused, where peft only warns."""
     names, config = LayerNames(model, saved or {}), _config(peft, adapter)
     names.update(config, adapter.name)
     weights = {names.key_today(key): value for key, value in (saved or {}).items()}
@@ -75,7 +75,7 @@ def _with_adapter(
 
 
 def _config(peft: Any, adapter: PeftAdapter) -> Any:
-    """A later peft saves settings that this one lacks. They do no harm while they are off."""
+    """The adapter's config, without the settings of a later peft, which must all be off."""
     settings, lacks = copy.deepcopy(adapter.settings), f"peft {peft.__version__} has no"
     if not (kind := peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(settings["peft_type"])):
         raise LogitbankError(f"{lacks} adapter {settings['peft_type']}. Upgrade peft.")
@@ -88,7 +88,7 @@ def _config(peft: Any, adapter: PeftAdapter) -> Any:
 
 
 def _untie(peft: Any, model: Any) -> None:
-    """A change that is merged into the head must not reach the embeddings, nor the reverse."""
+    """Part the output layer's weights from the embeddings', so that a merge changes only one."""
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
             inner = layer.get_base_layer()

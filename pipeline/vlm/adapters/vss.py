@@ -104,7 +104,7 @@ class VssBlock(nn.Module):
 
 
 class FourWayScan(nn.Module):
-    """SS2D: along the rows, along the columns, and both backwards, each with its own parameters."""
+    """SS2D: along the rows, along the columns, and both backwards, with parameters for each way."""
 
     def __init__(self, channels: int, rank: int) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ class FourWayScan(nn.Module):
         orders = [by_row, by_column, by_row.flip(0), by_column.flip(0)]
         chosen = [select(order) for select, order in zip(self.select, orders, strict=True)]
         steps = [
-            layer(own[..., : -2 * STATES]) for layer, own in zip(self.step, chosen, strict=True)
+            layer(part[..., : -2 * STATES]) for layer, part in zip(self.step, chosen, strict=True)
         ]
         b, c = torch.cat(chosen, 1)[..., -2 * STATES :].chunk(2, dim=-1)
         a = -self.a_log.exp().repeat_interleave(images, dim=0, output_size=DIRECTIONS * images)

@@ -17,7 +17,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline.api import cache_llm, read_task
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
-from logitbank.pipeline.teachers.contrastive_scorer import ContrastiveProcessor
+from logitbank.pipeline.teachers.contrastive import ContrastiveProcessor
 
 ANSWERS, PROMPT = ["yes", "left-top", "the hook is cutting"], "{question} It is {answer}."
 

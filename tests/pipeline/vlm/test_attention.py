@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from logitbank.pipeline.vlm import decoder
-from logitbank.pipeline.vlm.tree_attention import TreeAttention
 from logitbank.pipeline.vlm.trie import ROOT, Trie
+from logitbank.pipeline.vlm.trie_pass import TreeAttention
 
 
 @pytest.fixture(autouse=True)
