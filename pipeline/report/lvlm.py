@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from pydantic import TypeAdapter
 
 from logitbank.pipeline.data.images.stills import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
@@ -16,31 +18,72 @@ from logitbank.pipeline.lvlm.boxes import PREDICTED, TRUE, boxes_of, iou, with_b
 from logitbank.pipeline.report.report import Metrics, Report, separate_metrics, task_metrics
 from logitbank.pipeline.report.results import FLOOR, SYNTHETIC
 from logitbank.pipeline.report.splits import overlap_notices, splits_table, with_overlap
-from logitbank.pipeline.report.table import Table, with_notices
+from logitbank.pipeline.report.table import Cell, Table, with_notices
 
 COLUMNS = ["adapter", "aligned", "task", "accuracy", "macro_f1", "miou"]
 ALIGNED = {"unaligned": False, "aligned": True}
 PICTURES, PICTURE_SIDE = 12, 320
-Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What one model did on one split of one task."""
+
+    model: str
+    task: str
+    split: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyScores(Record):
+    accuracy: float
+    macro_f1: float
+    named: float | None = None
+    said: Sequence[tuple[str, str]] = ()  # each row's reply, and the answer that it counts as
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxScores(Record):
+    design: str
+    accuracy: float
+    macro_f1: float
+    miou: float | None = None
+    plus_one_iou: float | None = None
+    boxes: Sequence[Sequence[float]] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict(Record):
+    kind: str
+    score: float | None
+    judged: int
+    unreadable: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int
+    seconds: float | None
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Records have a `model` and a `task`, and those of boxes a `design` too."""
+    """What the stage `evaluate-lvlm` has written."""
 
-    replies: Sequence[Record]
-    boxes: Sequence[Record]
-    verdicts: Sequence[Record]
+    replies: Sequence[ReplyScores]
+    boxes: Sequence[BoxScores]
+    verdicts: Sequence[Verdict]
     judge: str | None
-    costs: Mapping[str, Record]
+    costs: Mapping[str, Cost]
     synthetic: bool
     splits: Mapping[str, SplitRecord]
 
     @classmethod
-    def from_json(cls, saved: Record) -> Self:
-        tasks = dict.fromkeys(record["task"] for record in saved["replies"])
-        splits = {task: SplitRecord(**saved.get("splits", {}).get(task, {})) for task in tasks}
-        return cls(**{**saved, "splits": splits})
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        """The record of a scores file. An older one does not say how the tasks were split."""
+        known = saved.get("splits", {})
+        splits = {reply["task"]: known.get(reply["task"], {}) for reply in saved["replies"]}
+        return TypeAdapter(cls).validate_python({**saved, "splits": splits})
 
     @property
     def notices(self) -> list[str]:
@@ -54,12 +97,12 @@ class Evaluation:
         return ["metrics.json has no val_ metrics, as the first task has no validation rows."]
 
     def metrics(self) -> dict[str, Metrics]:
-        """Tasks are never averaged: the first is trained on, and the others are outside sets."""
+        """Each model's metrics, task by task, as all tasks but the first are outside sets."""
         metrics: dict[str, Metrics] = {}
         # Validation first: these are the ones to choose between experiments by.
         for split in ("val", "test"):
-            for _, own in self.ablation(split).groupby(["adapter", "aligned"], sort=False):
-                first, by_task = own.iloc[0], own.set_index("task")[COLUMNS[3:]].astype(float)
+            for _, lines in self.ablation(split).groupby(["adapter", "aligned"], sort=False):
+                first, by_task = lines.iloc[0], lines.set_index("task")[COLUMNS[3:]].astype(float)
                 name = f"{first.adapter}-aligned" if first.aligned else first.adapter
                 metrics.setdefault(name, {}).update(
                     separate_metrics(split, by_task)
@@ -69,17 +112,18 @@ class Evaluation:
         return metrics
 
     def ablation(self, split: str) -> pd.DataFrame:
-        return pd.DataFrame(self.ablation_records(split), columns=COLUMNS)
-
-    def ablation_records(self, split: str) -> list[Record]:
-        """Accuracy is the VLM's own, so the alignment can only move the boxes."""
-        said = {(r["model"], r["task"]): r for r in self.replies if r["split"] == split}
-        return [
-            {**box, **said[box["model"], box["task"]]}
-            | {"adapter": box["model"], "aligned": ALIGNED[box["design"]]}
-            for box in self.boxes
-            if box["split"] == split and box["design"] in ALIGNED
+        """Each adapter with and without the alignment, which can move only the boxes."""
+        lines = [
+            (box.model, ALIGNED[box.design], box.task, reply.accuracy, reply.macro_f1, box.miou)
+            for reply, box in self.replies_and_boxes(split)
         ]
+        return pd.DataFrame(lines, columns=COLUMNS)
+
+    def replies_and_boxes(self, split: str) -> list[tuple[ReplyScores, BoxScores]]:
+        """The boxes of each design that reads a model's replies, with those replies."""
+        replies = {(r.model, r.task): r for r in self.replies if r.split == split}
+        boxes = [box for box in self.boxes if box.split == split and box.design in ALIGNED]
+        return [(replies[box.model, box.task], box) for box in boxes]
 
     def tables(self) -> dict[str, Table]:
         tables = [self._tuning(), self._grounding(), self._judged(), self._costs()]
@@ -116,7 +160,7 @@ class Evaluation:
     def _costs(self) -> Table:
         note = "Training alone, without the frozen models' passes. A resumed run has no time."
         rows: list[list[str | int]] = [
-            [name, cost["parameters"], "" if cost["seconds"] is None else round(cost["seconds"])]
+            [name, cost.parameters, "" if cost.seconds is None else round(cost.seconds)]
             for name, cost in self.costs.items()
         ]
         return Table("cost", "Cost", note, ["Model", "Trained parameters", "Seconds"], rows)
@@ -141,21 +185,22 @@ def lvlm_report(found: Evaluation, test_rows: Mapping[str, Sequence[Row]]) -> Re
     )
 
 
-def _cells(records: Sequence[Record], *names: str) -> list[list[Any]]:
-    tasks = list(dict.fromkeys(record["task"] for record in records))
+def _cells(records: Sequence[Record], *names: str) -> list[list[Cell]]:
+    """These fields of each test record, task by task, with the floor last."""
+    tasks = list(dict.fromkeys(record.task for record in records))
     tested = sorted(
-        (record for record in records if record["split"] == "test"),
-        key=lambda record: (tasks.index(record["task"]), record["model"] == FLOOR),
+        (record for record in records if record.split == "test"),
+        key=lambda record: (tasks.index(record.task), record.model == FLOOR),
     )
-    return [[math.nan if r.get(name) is None else r[name] for name in names] for r in tested]
+    rows = map(attrgetter(*names), tested)
+    return [[math.nan if cell is None else cell for cell in row] for row in rows]
 
 
 def _predictions(found: Evaluation, test_rows: Mapping[str, Sequence[Row]]) -> pd.DataFrame:
     lines = []
-    for record in found.ablation_records("test"):
-        about = [record[name] for name in COLUMNS[:3]]
-        rows = test_rows[record["task"]]
-        for row, said, box in zip(rows, record["said"], record["boxes"], strict=True):
+    for replies, drawn in found.replies_and_boxes("test"):
+        about = drawn.model, ALIGNED[drawn.design], drawn.task
+        for row, said, box in zip(test_rows[drawn.task], replies.said, drawn.boxes, strict=True):
             lines.append(
                 [*about, row.image, row.question, row.truth_for(said[1]), *said, *box, row]
             )
@@ -164,13 +209,14 @@ def _predictions(found: Evaluation, test_rows: Mapping[str, Sequence[Row]]) -> p
 
 
 def _gallery(predictions: pd.DataFrame) -> list[dict[str, Any]]:
-    """Of the last adapter, aligned. The rows go by their keys, and so not by how well it did."""
+    """Each task's pictures of the last adapter's boxes, chosen by key and not by how it did."""
     gallery = []
-    for task, own in predictions[predictions.aligned.astype(bool)].groupby("task", sort=False):
-        lines = own[own.adapter == own.adapter.iloc[-1]].to_dict("records")
+    for task, of_task in predictions[predictions.aligned.astype(bool)].groupby("task", sort=False):
+        adapter = of_task.adapter.iloc[-1]
+        lines = of_task[of_task.adapter == adapter].to_dict("records")
         boxed = sorted((line for line in lines if line["row"].box), key=lambda n: n["row"].key)
         pictures = [_picture(line) for line in boxed[:PICTURES]]
-        gallery.append({"task": task, "adapter": own.adapter.iloc[-1], "pictures": pictures})
+        gallery.append({"task": task, "adapter": adapter, "pictures": pictures})
     return gallery
 
 

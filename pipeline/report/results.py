@@ -1,7 +1,7 @@
 """What a project has measured, and the measures of continual learning that follow from it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 
 import pandas as pd
@@ -10,7 +10,10 @@ from logitbank.pipeline.report.splits import Splits, overlap_notices
 
 SUMMARY = ["method", "seed", "step", "task", "accuracy", "macro_f1"]
 WEIGHTS = ["method", "seed", "step", "alpha", "beta", "chi", "acc_past", "acc_llm", "imbalance"]
-PREDICTIONS = ["method", "seed", "step", "task", "image", "question", "answer", "prediction"]
+PREDICTIONS = [
+    *("method", "seed", "step", "task", "image", "question", "answer", "prediction"),
+    *("row_id", "type", "probability", "answer_probability"),
+]
 BESIDE_PREDICTIONS = ["row", "group", "frame", "floor_is_right"]
 # Each measure's name in a table.
 SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
@@ -24,24 +27,53 @@ SYNTHETIC = "Synthetic demo data: these numbers say nothing about surgery."
 FLOOR = "question only"
 
 
-def continual_measures(matrix: pd.DataFrame) -> dict[str, float]:
-    """From one run's steps × tasks. A cell is empty before its task, or after it was retired."""
-    averages, last = matrix.mean(axis=1), matrix.iloc[-1]
-    earlier = matrix.iloc[:-1]
-    when_learnt = earlier.bfill().iloc[0] if len(earlier) else last * math.nan
-    return {
-        "final": float(averages.iloc[-1]),
-        "incremental": float(averages.mean()),
-        "forgetting": float((earlier.max() - last).mean()),
-        "backward": float((last - when_learnt).mean()),
-    }
+@dataclass(frozen=True)
+class TeacherScores:
+    """A teacher's scores on one task's test rows."""
+
+    accuracy: float
+    macro_f1: float
+    seconds_a_row: float | None = None
 
 
-PREDICTIONS += ["row_id", "type", "probability", "answer_probability"]
+@dataclass(frozen=True, kw_only=True)
+class TeacherRecord:
+    """A frozen teacher at one step."""
+
+    step: int
+    task: str
+    name: str
+    role: str  # "teacher" or "transfer teacher"
+    accuracy: float
+    split: str  # that the accuracy was measured on
+    cells: int
+    seconds: float | None  # that scoring them took
+    epochs_served: int
+    test: TeacherScores | None = None
+    # The first of a step's several teachers also has the scores of their mixture.
+    together: TeacherScores | None = None
+
+
+@dataclass(frozen=True)
+class SplitSize:
+    rows: int
+    images: int
+    groups: int
+
+
+@dataclass(frozen=True)
+class RareAnswers:
+    """A task's training rows, and those whose answer the method's analytic head leaves out."""
+
+    method: str
+    rows: int
+    rare_answer_rows: int
 
 
 @dataclass(frozen=True)
 class Results:
+    """All that a continual-learning project has measured, which its report is made from."""
+
     methods: dict[str, str]  # those with scores at the last step, and what each keeps of old tasks
     measures: pd.DataFrame
     floor_measures: pd.DataFrame  # the same, without `method` and `seed`
@@ -49,13 +81,11 @@ class Results:
     predictions: pd.DataFrame  # with the columns BESIDE_PREDICTIONS too
     # method, seed, a task's accuracy `before` its step, and a `blind` guess's
     forward: pd.DataFrame
-    # step, task, cells, accuracy and its `split`, seconds, `role`, and the `passes` that read it
-    teacher: pd.DataFrame
+    teachers: list[TeacherRecord]
     answer_counts: dict[str, int]
     synthetic: bool
     splits: Splits  # of every task, in the order of the steps
     groups_unknown: list[str]  # tasks that were prepared before groups were recorded
-    teacher_tests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=TEACHER_TESTS))
     has_untested_teacher: bool = False
     keeps_best_epoch: bool = False
     controls: dict[str, list[str]] = field(default_factory=dict)  # of each method that is taught
@@ -63,13 +93,11 @@ class Results:
     unmatched_controls: dict[str, str] = field(default_factory=dict)
     # By method, the seconds that a question takes its student, the encoders included.
     costs: dict[str, float] = field(default_factory=dict)
-    # By task, for methods with analytic heads: its training `rows`, and the `rare_answer_rows`.
-    rare_answers: dict[str, dict[str, int]] = field(default_factory=dict)
+    rare_answers: dict[str, RareAnswers] = field(default_factory=dict)  # by task
     # The methods that stopped at a retirement, each with its last step.
     stopped: dict[str, int] = field(default_factory=dict)
     epochs: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=EPOCHS))
-    # By task and split: its `rows`, `images` and `groups`.
-    sizes: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
+    sizes: dict[str, dict[str, SplitSize]] = field(default_factory=dict)  # by task and split
     devices: list[str] = field(default_factory=list)  # that the students were trained on
     set_up: dict[str, str] = field(default_factory=dict)
 
@@ -81,12 +109,26 @@ class Results:
     def validation(self) -> pd.DataFrame:
         return _whole_tasks(self.measures, "val")[SUMMARY]
 
+    @cached_property
+    def teacher_tests(self) -> pd.DataFrame:
+        """Each teacher's test scores, and after them those of a step's teachers together."""
+        tested = [(teacher, teacher.test) for teacher in self.teachers if teacher.test]
+        lines = [(t.role, t.name, t.task, *astuple(scores)) for t, scores in tested]
+        for first in self.teachers:
+            if first.together:
+                at = first.step, first.role
+                costs = [scores.seconds_a_row for t, scores in tested if (t.step, t.role) == at]
+                cost = None if None in costs else sum(filter(None, costs))
+                mixed = first.together.accuracy, first.together.macro_f1, cost
+                lines.append((first.role, "all together", first.task, *mixed))
+        return pd.DataFrame(lines, columns=TEACHER_TESTS)
+
     @property
     def every_method(self) -> list[str]:
         return list(dict.fromkeys([*self.methods, *self.stopped]))
 
     def floors(self, step: int) -> pd.DataFrame:
-        """Tasks × measures, on test rows."""
+        """The floor's test scores at a step, as tasks × measures."""
         floors = _whole_tasks(self.floor_measures, "test")
         return floors[floors.step == step].set_index("task")
 
@@ -126,7 +168,7 @@ class Results:
 
     @property
     def short_notice(self) -> str:
-        """For plots. It has no user's text, which DVC would paste into its page's script."""
+        """A few words of warning for plots. None is the user's, as DVC pastes it into a script."""
         doubts = {
             "synthetic data": self.synthetic,
             "splits overlap": overlap_notices(self.splits),
@@ -146,7 +188,7 @@ class Results:
 
     @property
     def predictions_notice(self) -> str:
-        """For a table made from rows: a frozen step keeps the scores of rows that are gone."""
+        """A note for tables made from predictions, if some scored test rows have been retired."""
         left = list(self.last_predictions.task.unique())
         if left == self.tasks_at(self.last_step):
             return ""
@@ -156,11 +198,11 @@ class Results:
     def after_last_task(self) -> dict[str, pd.DataFrame]:
         """Each split's scores. Validation is first, as it is the one to choose by."""
         scores = {"val": self.validation, "test": self.summary}
-        return {split: own[own.step == len(self.splits)] for split, own in scores.items()}
+        return {split: lines[lines.step == len(self.splits)] for split, lines in scores.items()}
 
     @property
     def last_step(self) -> int:
-        """The last that has test scores."""
+        """The last step that has test scores."""
         return int(self.summary.step.max())
 
     @property
@@ -175,7 +217,7 @@ class Results:
     @property
     def compared(self) -> list[str]:
         """The methods that a frozen teacher teaches, each with those of its controls that ran."""
-        named = [name for method, own in self.controls.items() for name in (method, *own)]
+        named = [name for method, others in self.controls.items() for name in (method, *others)]
         return [name for name in dict.fromkeys(named) if name in self.methods]
 
     def tasks_at(self, step: int) -> list[str]:
@@ -192,6 +234,22 @@ class Results:
     def floor_by_step(self, score: str) -> "pd.Series[float]":
         steps = self.summary.step.unique()
         return pd.Series({step: self.floors(step)[score].mean() for step in steps})
+
+
+def continual_measures(matrix: pd.DataFrame) -> dict[str, float]:
+    """The averages, forgetting and backward transfer of one run, from its steps × tasks.
+
+    A cell is empty before its task, or after the task was retired.
+    """
+    averages, last = matrix.mean(axis=1), matrix.iloc[-1]
+    earlier = matrix.iloc[:-1]
+    when_learnt = earlier.bfill().iloc[0] if len(earlier) else last * math.nan
+    return {
+        "final": float(averages.iloc[-1]),
+        "incremental": float(averages.mean()),
+        "forgetting": float((earlier.max() - last).mean()),
+        "backward": float((last - when_learnt).mean()),
+    }
 
 
 def _whole_tasks(measures: pd.DataFrame, split: str) -> pd.DataFrame:

@@ -4,6 +4,7 @@ import itertools
 import math
 import platform
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 
 import pandas as pd
 
@@ -30,7 +31,6 @@ MEASURED_ON = {
     "unknown": "not recorded",
 }
 NOT_TIMED = "not timed"
-COUNTS = ("rows", "images", "groups")
 
 
 def all_tables(results: Results) -> dict[str, Table]:
@@ -49,7 +49,7 @@ def all_tables(results: Results) -> dict[str, Table]:
         *(matrix(results, method) for method in results.every_method),
         weights(results),
         recall_by_frequency(results),
-        teacher(results),
+        frozen_teachers(results),
         teachers_and_students(results),
         rare_answers(results),
     ]
@@ -71,7 +71,7 @@ def headline(results: Results) -> Table:
 
 
 def by_type(results: Results) -> Table:
-    """Empty where no row has a type."""
+    """Accuracy by type of question. It is empty if no row has a type."""
     last, floors = _at_the_end(results)
     typed = last[last.task.isin(last.task[last.type != ""])]
     sizes = typed.groupby(["task", "type"]).rows.first()
@@ -90,7 +90,7 @@ def by_type(results: Results) -> Table:
 
 
 def more_measures(results: Results) -> Table:
-    last, floors = (own[own.type == ""] for own in _at_the_end(results))
+    last, floors = (lines[lines.type == ""] for lines in _at_the_end(results))
     means = last.groupby(["method", "seed"])[list(EVERY_SCORE)].mean()
     rows: list[list[Cell]] = [
         [method, *(Spread.of(means[score].loc[[method]]) for score in EVERY_SCORE)]
@@ -126,10 +126,10 @@ def continual(results: Results) -> Table:
     forward = results.forward.assign(gain=results.forward.before - results.forward.blind)
     rows: list[list[Cell]] = []
     for method in results.methods:
-        own = results.summary[results.summary.method == method]
+        scores = results.summary[results.summary.method == method]
         measures = pd.DataFrame(
             continual_measures(run.pivot(index="step", columns="task", values="accuracy"))
-            for _, run in own.groupby("seed")
+            for _, run in scores.groupby("seed")
         )
         # A step that release 0.1.0 froze has no baseline, and then there is no mean.
         by_seed = forward[forward.method == method].groupby("seed").gain
@@ -154,11 +154,11 @@ def continual(results: Results) -> Table:
 
 
 def matrix(results: Results, method: str) -> Table:
-    own = results.summary[results.summary.method == method]
+    scores = results.summary[results.summary.method == method]
     tasks = list(results.summary.task.unique())
     rows: list[list[Cell]] = [
         [f"step {step}", *(Spread.of(at.accuracy[at.task == task]) for task in tasks)]
-        for step, at in own.groupby("step")
+        for step, at in scores.groupby("step")
     ]
     rows.append([FLOOR, *results.floors(results.last_step).accuracy.reindex(tasks)])
     return Table(
@@ -170,16 +170,15 @@ def weights(results: Results) -> Table:
     names = {"alpha": "α", "beta": "β", "chi": "χ", "acc_past": "past students' accuracy"}
     names |= {"acc_llm": "VLM's accuracy", "imbalance": "imbalance ratio"}
     splits: dict[int, set[str]] = {}
-    weighed = [own for own in results.teacher.to_dict("records") if own["role"] == "teacher"]
+    weighed = [teacher for teacher in results.teachers if teacher.role == "teacher"]
     for teacher in weighed:
-        splits.setdefault(teacher["step"], set()).add(MEASURED_ON[teacher["split"]])
+        splits.setdefault(teacher.step, set()).add(MEASURED_ON[teacher.split])
     rows: list[list[Cell]] = []
-    for _, own in results.taught.groupby(["method", "step"], sort=False):
-        step = int(own.step.iloc[0])
-        measured_on = " and ".join(sorted(splits[step])) if own.acc_llm.notna().any() else ""
-        rows.append(
-            [own.method.iloc[0], step, *(float(own[name].mean()) for name in names), measured_on]
-        )
+    for _, runs in results.taught.groupby(["method", "step"], sort=False):
+        step = int(runs.step.iloc[0])
+        measured_on = " and ".join(sorted(splits[step])) if runs.acc_llm.notna().any() else ""
+        means = (float(runs[name].mean()) for name in names)
+        rows.append([runs.method.iloc[0], step, *means, measured_on])
     note = "Means over seeds. The past students' accuracy is on the step's training rows."
     if len(weighed) > len(splits):
         note += (
@@ -215,27 +214,22 @@ def recall_by_frequency(results: Results) -> Table:
     return Table("recall", "Recall by answer frequency", note, header, rows, best=header[1:])
 
 
-def teacher(results: Results) -> Table:
-    records: list[dict[str, Cell]] = []
-    for step in results.teacher.to_dict("records"):
-        spent, passes = step["seconds"], step["passes"]
-        records.append(
-            {
-                "step": step["step"],
-                "task": step["task"],
-                "teacher": step["name"],
-                "accuracy": step["accuracy"],
-                "measured on": MEASURED_ON[step["split"]],
-                FLOOR: float(results.floors(step["step"]).accuracy.get(step["task"], math.nan)),
-                "cells": step["cells"],
-                "role": step["role"],
-                "epochs served": passes,
-                "seconds spent": "not timed" if pd.isna(spent) else round(spent),
-                "seconds saved": "not timed" if pd.isna(spent) else round(spent * (passes - 1)),
-            }
+def frozen_teachers(results: Results) -> Table:
+    header = ["step", "task", "teacher", "accuracy", "measured on", FLOOR, "cells", "role"]
+    header += ["epochs served", "seconds spent", "seconds saved"]
+    rows: list[list[Cell]] = []
+    for teacher in results.teachers:
+        floor = float(results.floors(teacher.step).accuracy.get(teacher.task, math.nan))
+        spent, served = teacher.seconds, teacher.epochs_served
+        rows.append(
+            [
+                *(teacher.step, teacher.task, teacher.name),
+                *(teacher.accuracy, MEASURED_ON[teacher.split], floor),
+                *(teacher.cells, teacher.role, served),
+                NOT_TIMED if spent is None else round(spent),
+                NOT_TIMED if spent is None else round(spent * (served - 1)),
+            ]
         )
-    header = list(records[0]) if records else []
-    rows = [list(record.values()) for record in records]
     note = (
         "Its accuracy is that of its best answer. A teacher that was tuned on the step's training "
         "rows is measured on validation rows, and a fitted one out of fold. "
@@ -245,54 +239,28 @@ def teacher(results: Results) -> Table:
     return Table("teacher", "The frozen teachers", note, header, rows)
 
 
-def _final_step(results: Results) -> str:
-    step = results.last_step
-    return "the last step" if step == len(results.splits) else f"step {step}"
-
-
-def _at_the_end(results: Results) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The last test measures of the methods, and of the floor."""
-    ours, floors = results.measures, results.floor_measures
-    ours, floors = (
-        own[(own.step == results.last_step) & (own.split == "test")] for own in (ours, floors)
-    )
-    return ours, floors
-
-
-def _at_step(results: Results, method: str, step: int, score: str) -> list[Spread]:
-    """Each task's score, and then their mean."""
-    own = results.summary[(results.summary.method == method) & (results.summary.step == step)]
-    tasks = [Spread.of(own[score][own.task == task]) for task in results.tasks_at(step)]
-    return [*tasks, Spread.of(own.groupby("seed")[score].mean())]
-
-
-def _floors(results: Results, step: int, score: str) -> Sequence[float]:
-    floors = results.floors(step)[score][results.tasks_at(step)]
-    return [*floors, float(floors.mean())]
-
-
 def teachers_and_students(results: Results) -> Table:
-    """Empty where no frozen teacher has taught."""
+    """Their test accuracy and time, side by side. It is empty if no frozen teacher has taught."""
     tasks, rows = results.tasks_at(results.last_step), list[list[Cell]]()
     tests = results.teacher_tests.sort_values("role", kind="stable")
-    for (role, name), own in tests.groupby(["role", "name"], sort=False):
-        accuracies = own.groupby("task").accuracy.mean().reindex(tasks)
-        cost = _milliseconds(own.seconds_a_row.astype(float).mean(skipna=False))
+    for (role, name), scores in tests.groupby(["role", "name"], sort=False):
+        accuracies = scores.groupby("task").accuracy.mean().reindex(tasks)
+        cost = _milliseconds(scores.seconds_a_row.astype(float).mean(skipna=False))
         rows.append([str(name), str(role), *accuracies, accuracies.mean(skipna=False), cost])
     final = results.summary[results.summary.step == results.last_step]
-    for method in results.compared if len(results.teacher) else ():
-        own = final[final.method == method]
-        by_task = [Spread.of(own.accuracy[own.task == task]) for task in tasks]
-        mean = Spread.of(own.groupby("seed").accuracy.mean())
+    for method in results.compared if results.teachers else ():
+        scores = final[final.method == method]
+        by_task = [Spread.of(scores.accuracy[scores.task == task]) for task in tasks]
+        mean = Spread.of(scores.groupby("seed").accuracy.mean())
         rows.append([method, "student", *by_task, mean, _milliseconds(results.costs.get(method))])
     header = ["model", "role", *tasks, "mean", "ms a question"]
-    note = " ".join(_caption(results))
+    note = " ".join(_teachers_caption(results))
     return Table("teachers-and-students", "Teachers and students on test rows", note, header, rows)
 
 
 def rare_answers(results: Results) -> Table:
     rows: list[list[Cell]] = [
-        [task, own["rows"], own["rare_answer_rows"]] for task, own in results.rare_answers.items()
+        [task, rare.rows, rare.rare_answer_rows] for task, rare in results.rare_answers.items()
     ]
     note = (
         "An analytic head leaves out each answer that goes with fewer than `min_images` images. "
@@ -302,11 +270,55 @@ def rare_answers(results: Results) -> Table:
     return Table("rare-answers", "What the analytic heads leave out", note, header, rows)
 
 
+def set_up_tables(results: Results) -> Iterator[Table]:
+    sizes: list[list[Cell]] = [
+        [task, split, *(count or "" for count in astuple(size))]
+        for task, splits in results.sizes.items()
+        for split, size in splits.items()
+    ]
+    header = ["task", "split", "rows", "images", "groups"]
+    note = "A group is a video or a patient."
+    yield Table("sizes", "The size of each split", note, header, sizes)
+    machine = {
+        "software": f"{in_words(software())}, Python {platform.python_version()}",
+        "trained on": ", ".join(results.devices) or "not recorded",
+    }
+    rows = [list(pair) for pair in (machine | results.set_up).items()]
+    note = "The settings are named as in params.yaml, with the defaults filled in."
+    yield Table("set-up", "How the study was run", note, ["part", "value"], rows)
+
+
+def _final_step(results: Results) -> str:
+    step = results.last_step
+    return "the last step" if step == len(results.splits) else f"step {step}"
+
+
+def _at_the_end(results: Results) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The last test measures of the methods, and of the floor."""
+    methods, floors = (
+        lines[(lines.step == results.last_step) & (lines.split == "test")]
+        for lines in (results.measures, results.floor_measures)
+    )
+    return methods, floors
+
+
+def _at_step(results: Results, method: str, step: int, score: str) -> list[Spread]:
+    """Each task's score, and then their mean."""
+    lines = results.summary[(results.summary.method == method) & (results.summary.step == step)]
+    tasks = [Spread.of(lines[score][lines.task == task]) for task in results.tasks_at(step)]
+    return [*tasks, Spread.of(lines.groupby("seed")[score].mean())]
+
+
+def _floors(results: Results, step: int, score: str) -> Sequence[float]:
+    floors = results.floors(step)[score][results.tasks_at(step)]
+    return [*floors, float(floors.mean())]
+
+
 def _milliseconds(seconds: float | None) -> Cell:
     return NOT_TIMED if seconds is None or math.isnan(seconds) else f"{1000 * seconds:.1f}"
 
 
-def _caption(results: Results) -> Iterator[str]:
+def _teachers_caption(results: Results) -> Iterator[str]:
     yield (
         "A teacher is scored on each task that it taught, and a student after the last step. "
         "The time is for the test rows, on whichever machine scored them, with the encoders and "
@@ -319,20 +331,3 @@ def _caption(results: Results) -> Iterator[str]:
     for method, controls in results.controls.items():
         if controls and not set(controls) & set(results.methods):
             yield f"To measure what {method} gains from it, add {controls[0]} to `methods`."
-
-
-def set_up_tables(results: Results) -> Iterator[Table]:
-    sizes: list[list[Cell]] = [
-        [task, split, *(own[count] or "" for count in COUNTS)]
-        for task, splits in results.sizes.items()
-        for split, own in splits.items()
-    ]
-    note = "A group is a video or a patient."
-    yield Table("sizes", "The size of each split", note, ["task", "split", *COUNTS], sizes)
-    machine = {
-        "software": f"{in_words(software())}, Python {platform.python_version()}",
-        "trained on": ", ".join(results.devices) or "not recorded",
-    }
-    rows = [list(pair) for pair in (machine | results.set_up).items()]
-    note = "The settings are named as in params.yaml, with the defaults filled in."
-    yield Table("set-up", "How the study was run", note, ["part", "value"], rows)

@@ -1,16 +1,20 @@
 """Collecting every step's scores, weights, predictions and costs, and the settings behind them."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from itertools import product
+from operator import attrgetter
 from pathlib import Path, PurePath
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
+from pydantic import TypeAdapter
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
@@ -24,29 +28,263 @@ from logitbank.pipeline.methods import Method
 from logitbank.pipeline.report.results import (
     BESIDE_PREDICTIONS,
     EPOCHS,
+    EVERY_SCORE,
     MEASURES,
     PREDICTIONS,
-    TEACHER_TESTS,
     VALIDATION,
     WEIGHTS,
+    RareAnswers,
     Results,
+    SplitSize,
+    TeacherRecord,
 )
 from logitbank.pipeline.scoring.features import Encoders
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.training.frozen_teachers import seconds_spent
 from logitbank.stages.continual.overlap import split_records
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.continual.retire.stopped_methods import add_stopped_scores, place_of
+from logitbank.stages.continual.retire.stopped_methods import add_stopped_scores
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
 from logitbank.stages.project.pins import pinned
 
 TIMED_ROWS, ROUNDS, MEMO_VERSION = 256, 3, 1
-Tested = Sequence[tuple[Sequence[Row], Features]]
 MODEL_SETTINGS = {"model", "encoder", "text_encoder", "teacher"}
+Tested = Sequence[tuple[Sequence[Row], Features]]
+Line = tuple[object, ...]  # of a data frame
+OfRun = TypeVar("OfRun", bound="RunRecord")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measures:
+    """The scores of some rows. A step that release 0.1.0 froze has only the first two."""
+
+    accuracy: float
+    macro_f1: float
+    balanced_accuracy: float = math.nan
+    token_f1: float = math.nan
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypeMeasures(Measures):
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitScores(Measures):
+    """How the floor, or a student, did on one split of one task."""
+
+    task: int
+    split: str
+    predictions: list[str]
+    by_type: dict[str, TypeMeasures] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    method: str
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudentScores(RunRecord, SplitScores):
+    probabilities: list[float] | None = None
+    answer_probabilities: list[float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardScores(RunRecord):
+    """The accuracy on a task before it is learnt, and that of a guess from the question alone."""
+
+    before: float
+    blind: float = math.nan
+
+
+@dataclass(frozen=True)
+class Curves:
+    validation: list[float | None] = field(default_factory=list)
+    terms: dict[str, list[float | None]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(RunRecord):
+    device: str | None = None
+    losses: list[float | None] | None = None
+    curves: Curves | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One step's evaluation.json."""
+
+    scores: list[StudentScores]
+    floors: list[SplitScores]
+    forward: list[ForwardScores]
+    rare_answers: list[RareAnswers]
+    students: list[Training] = field(default_factory=list)
+
+
+def gather_results(project: ContinualProject) -> Results:
+    steps = steps_of(project)
+    if unfinished := [step.number for step in steps if not step.evaluation_file.exists()]:
+        raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
+    saved = {step: _read_evaluation(step) for step in steps}
+    stopped = add_stopped_scores(project, saved)
+    evaluations = {step: _parsed(step, evaluation) for step, evaluation in saved.items()}
+    keeps = {method.name: method.keeps for method in project.methods}
+    keeps |= {name: method.keeps for name, method in stopped.items() if method.step == len(steps)}
+    task_names = {step.number: step.task.name for step in steps}
+    test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
+    measures, predictions, epochs, forward = (list[Line]() for _ in range(4))
+    weights = []
+    for name, seed in product([*project.params.methods, *stopped], project.params.seeds):
+        for step, evaluation in evaluations.items():
+            run = {"method": name, "seed": seed, "step": step.number}
+            if name not in stopped:
+                weights.append({**run, **step.weights(name, seed)})
+            forward += map(astuple, _of_run(evaluation.forward, name, seed))
+            for training in _of_run(evaluation.students, name, seed):
+                epochs += ((*run.values(), *line) for line in _epoch_lines(training))
+            for scores in _of_run(evaluation.scores, name, seed):
+                where = *run.values(), task_names[scores.task]
+                measures += (where + line for line in _measure_lines(scores))
+                if scores.split == "test" and (rows := test_rows.get(scores.task)):
+                    lines = _prediction_lines(scores, evaluation.floors, rows)
+                    predictions += (where + line for line in lines)
+    floors = [
+        (step.number, task_names[floor.task], *line)
+        for step, evaluation in evaluations.items()
+        for floor in evaluation.floors
+        for line in _measure_lines(floor)
+    ]
+    devices = {training.device for found in evaluations.values() for training in found.students}
+    return Results(
+        methods=keeps,
+        stopped={name: method.step for name, method in stopped.items()},
+        measures=pd.DataFrame(measures, columns=MEASURES),
+        floor_measures=pd.DataFrame(floors, columns=MEASURES[2:]),
+        weights=pd.DataFrame(weights, columns=WEIGHTS),
+        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, *BESIDE_PREDICTIONS]),
+        forward=pd.DataFrame(forward, columns=["method", "seed", "before", "blind"]),
+        epochs=pd.DataFrame(epochs, columns=EPOCHS),
+        sizes={
+            step.task.name: {split: SplitSize(**n) for split, n in step.prepared.sizes().items()}
+            for step in steps
+        },
+        devices=sorted(filter(None, devices)),
+        teachers=[teacher for step in steps for teacher in _teachers(step)],
+        has_untested_teacher=project.uses_vlm and not project.params.teacher.tested,
+        keeps_best_epoch=project.params.train.keep == "best",
+        controls=project.controls,
+        unmatched_controls=project.unmatched_controls,
+        rare_answers={
+            step.task.name: rare
+            for step, evaluation in evaluations.items()
+            for rare in evaluation.rare_answers
+            if rare.method in project.params.methods
+        },
+        answer_counts=steps[-1].answer_counts(),
+        synthetic=project.params.demo,
+        splits=split_records(project),
+        groups_unknown=[
+            step.task.name
+            for step in steps
+            if step.prepared.split_record().how == SplitRecord().how
+        ],
+    )
+
+
+def _read_evaluation(step: Step) -> dict[str, Any]:
+    """The JSON of a step's evaluation. One that release 0.1.0 froze takes each task's own floor."""
+    evaluation = read_versioned(step.evaluation_file, FORMAT_VERSION)
+    if "floors" not in evaluation:
+        evaluation["floors"] = [
+            {"task": task, "split": split, **(step.so_far[task - 1].prepared.floor(split) or {})}
+            for task, split in dict.fromkeys((r["task"], r["split"]) for r in evaluation["scores"])
+        ]
+    return evaluation
+
+
+def _parsed(step: Step, evaluation: dict[str, Any]) -> Evaluation:
+    """The JSON as a record. A frozen step is marked as later ones are, where its rows are left."""
+    for record in (*evaluation["scores"], *evaluation["floors"]) if step.frozen else ():
+        task = step.so_far[record["task"] - 1]
+        if record["split"] in task.splits:
+            now = marked(task.rows(record["split"]), record["predictions"])
+            record.update({name: now[name] for name in now.keys() & record.keys()})
+    rare = [notes for notes in evaluation.get("notes", []) if "rare_answer_rows" in notes]
+    return TypeAdapter(Evaluation).validate_python(evaluation | {"rare_answers": rare})
+
+
+def _of_run(records: Sequence[OfRun], method: str, seed: int) -> list[OfRun]:
+    return [record for record in records if (record.method, record.seed) == (method, seed)]
+
+
+def _measure_lines(scores: SplitScores) -> Iterator[Line]:
+    """The columns of MEASURES from `split` on: a line for all the rows, and one for each type."""
+    values = attrgetter(*EVERY_SCORE)
+    yield scores.split, "", len(scores.predictions), *values(scores)
+    for kind, measures in scores.by_type.items():
+        yield scores.split, kind, measures.rows, *values(measures)
+
+
+def _prediction_lines(
+    scores: StudentScores, floors: Sequence[SplitScores], rows: Sequence[Row]
+) -> Iterator[Line]:
+    """The columns of PREDICTIONS from `image` on, and BESIDE_PREDICTIONS, for each row."""
+    floor = next(f for f in floors if (f.task, f.split) == (scores.task, scores.split))
+    unknown = [None] * len(rows)
+    chances = scores.probabilities or unknown, scores.answer_probabilities or unknown
+    lines = zip(rows, scores.predictions, floor.predictions, *chances, strict=True)
+    for n, (row, predicted, guess, chance, of_answer) in enumerate(lines):
+        said = row.image, row.question, row.truth_for(predicted), predicted
+        beside = n, row.group, row.image_key, guess == row.truth_for(guess)
+        yield *said, row.id or str(n + 1), row.type, chance, of_answer, *beside
+
+
+def _epoch_lines(training: Training) -> Iterator[Line]:
+    """The epoch, series and value of each point on a student's curves."""
+    curves = training.curves or Curves()
+    series = {VALIDATION: curves.validation, "loss": training.losses or []}
+    if len(curves.terms) > 1:
+        series |= {f"loss: {name}": values for name, values in curves.terms.items()}
+    for name, values in series.items():
+        yield from ((epoch, name, value) for epoch, value in enumerate(values, 1))
+
+
+def _teachers(step: Step) -> Iterator[TeacherRecord]:
+    methods = [method for method, _ in step.project.runs]
+    if step.number > 1 and step.project.uses_vlm:
+        taught = [method for method in methods if method.uses_vlm]
+        yield from _teachers_in(step.teacher_file, "teacher", step, taught)
+    if taught := [method for method in methods if method.transfer_source == "teachers"]:
+        yield from _teachers_in(step.transfer_file, "transfer teacher", step, taught)
+
+
+def _teachers_in(
+    file: Path, role: str, step: Step, taught: list[type[Method]]
+) -> Iterator[TeacherRecord]:
+    """Each teacher in the file, with the epochs that it served the `taught` runs."""
+    training, options = step.project.params.training_of(step.task), step.project.options
+    served = sum(method.training(training, options[method.name]).epochs for method in taught)
+    about = {"step": step.number, "task": step.task.name, "role": role, "epochs_served": served}
+    first = read_versioned(file, FORMAT_VERSION)
+    saved = [{"split": _teacher_split(step)} | one for one in (first, *first.get("others", []))]
+    teachers = TypeAdapter(list[TeacherRecord]).validate_python([about | one for one in saved])
+    # One model may teach twice, with other settings.
+    names = Counter(teacher.name for teacher in teachers)
+    for n, teacher in enumerate(teachers, 1):
+        yield replace(teacher, name=f"{teacher.name} ({n})") if names[teacher.name] > 1 else teacher
+
+
+def _teacher_split(step: Step) -> str:
+    """The split that a teacher was measured on, for a teacher.json that does not name it."""
+    if step.validation_store.exists():
+        return "val"
+    return "train" if step.vlm_store.exists() else "unknown"
 
 
 def student_costs(project: ContinualProject, methods: list[str]) -> dict[str, float]:
-    """Seconds a test row, as the mean over the tasks. A student that cannot be timed is absent."""
+    """By method, the mean seconds that a test row takes. One that cannot be timed is absent."""
     steps, bank, costs = steps_of(project), project.bank, {}
     tested = {step: rows for step in steps if "test" in step.splits and (rows := step.rows("test"))}
     for method in methods if tested else ():
@@ -61,14 +299,14 @@ def student_costs(project: ContinualProject, methods: list[str]) -> dict[str, fl
 
 
 def _encoders_seconds(student: Checkpoint, rows: Sequence[Row], bank: Bank) -> float:
-    """For one row, or 0 if the bank has no record of it."""
+    """The encoders' time for one row, or 0 if the bank has no record of it."""
     encoders = Encoders.saved_with(student, bank)
     spent = seconds_spent(encoders.passes(rows), bank) if encoders.images else None
     return (spent or 0) / len(rows)
 
 
 def _network_seconds(student: Checkpoint, tasks: Tested, bank: Bank) -> float:
-    """For one row. The bank remembers it, so that a report which is written again is the same."""
+    """The student's time for one row. The bank keeps it, so that a second report is the same."""
     memo = bank.memo(student.folder, "seconds")
     timed = digest([student.recipe, [[row.key for row in rows] for rows, _ in tasks]])
     with suppress(LogitbankError):
@@ -94,7 +332,7 @@ def _measure(checkpoint: Checkpoint, tasks: Tested) -> float:
 
 
 def set_up(project: ContinualProject) -> dict[str, str]:
-    """By section of params.yaml. A teacher that no method uses is left out."""
+    """Each section of params.yaml in words. A teacher that no method uses is left out."""
     params = project.params
     unused = {"teacher": not project.uses_vlm, "transfer": not project.transfer_sources}
     left_out = {"compute", "options", "tasks", *(name for name, skip in unused.items() if skip)}
@@ -114,7 +352,7 @@ def _in_words(project: ContinualProject, name: str, value: Any) -> str:
 
     if isinstance(value, dict):
         return "; ".join(
-            f"{own}: {nested(own, v)}" for own, v in value.items() if v not in ([], {})
+            f"{key}: {nested(key, v)}" for key, v in value.items() if v not in ([], {})
         )
     if isinstance(value, list | tuple):
         return ", ".join(nested(name, item) for item in value)
@@ -122,179 +360,3 @@ def _in_words(project: ContinualProject, name: str, value: Any) -> str:
         is_local = PurePath(value).is_absolute() or value.startswith(("..", "~"))
         return PurePath(value).name if is_local else pinned(value, project.root)
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def gather_results(project: ContinualProject) -> Results:
-    steps = steps_of(project)
-    if unfinished := [step.number for step in steps if not step.evaluation_file.exists()]:
-        raise LogitbankError(f"Step {unfinished[0]} has no results yet. Run `dvc repro`.")
-    evaluations = {step: _evaluation_of(step) for step in steps}
-    stopped = add_stopped_scores(project, evaluations)
-    for step, evaluation in evaluations.items():
-        if step.frozen:
-            _mark_again(evaluation, steps)
-    keeps = {method.name: method.keeps for method in project.methods}
-    keeps |= {name: own.keeps for name, own in stopped.items() if own.step == len(steps)}
-    test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
-    measures, weights, forward, epochs = (list[dict[str, Any]]() for _ in range(4))
-    predictions: list[tuple[Any, ...]] = []
-    for name, seed in product([*project.params.methods, *stopped], project.params.seeds):
-        for step, evaluation in evaluations.items():
-            run = {"method": name, "seed": seed, "step": step.number}
-            if name not in stopped:
-                weights.append({**run, **step.weights(name, seed)})
-            forward += _of_run(evaluation["forward"], name, seed)
-            for student in _of_run(evaluation.get("students", []), name, seed):
-                epochs += (run | line for line in _epochs(student))
-            for record in _of_run(evaluation["scores"], name, seed):
-                task = {"task": steps[record["task"] - 1].task.name}
-                measures += _measures(record, run | task)
-                if record["split"] == "test" and (rows := test_rows.get(record["task"])):
-                    floor = next(f for f in evaluation["floors"] if place_of(f) == place_of(record))
-                    predictions += (
-                        (*(run | task).values(), *p) for p in _said(record, floor, rows)
-                    )
-    floors = [
-        line
-        for step, evaluation in evaluations.items()
-        for own in evaluation["floors"]
-        for line in _measures(own, {"step": step.number, "task": steps[own["task"] - 1].task.name})
-    ]
-    teachers = [own for step in steps for own in (*_teachers(step), *_transfer_teachers(step))]
-    return Results(
-        methods=keeps,
-        stopped={name: own.step for name, own in stopped.items()},
-        measures=pd.DataFrame(measures, columns=MEASURES),
-        floor_measures=pd.DataFrame(floors, columns=MEASURES[2:]),
-        weights=pd.DataFrame(weights, columns=WEIGHTS),
-        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, *BESIDE_PREDICTIONS]),
-        forward=pd.DataFrame(forward, columns=["method", "seed", "before", "blind"]),
-        epochs=pd.DataFrame(epochs, columns=EPOCHS),
-        sizes={step.task.name: step.prepared.sizes() for step in steps},
-        devices=sorted(
-            {own.get("device") for e in evaluations.values() for own in e.get("students", [])}
-            - {None}
-        ),
-        teacher=pd.DataFrame(teachers),
-        teacher_tests=pd.DataFrame(list(_tests(teachers)), columns=TEACHER_TESTS),
-        has_untested_teacher=project.uses_vlm and not project.params.teacher.tested,
-        keeps_best_epoch=project.params.train.keep == "best",
-        controls=project.controls,
-        unmatched_controls=project.unmatched_controls,
-        rare_answers={
-            step.task.name: notes
-            for step in steps
-            for notes in evaluations[step].get("notes", [])
-            if notes["method"] in project.params.methods and "rare_answer_rows" in notes
-        },
-        answer_counts=steps[-1].answer_counts(),
-        synthetic=project.params.demo,
-        splits=split_records(project),
-        groups_unknown=[
-            step.task.name
-            for step in steps
-            if step.prepared.split_record().how == SplitRecord().how
-        ],
-    )
-
-
-def _evaluation_of(step: Step) -> dict[str, Any]:
-    """A step that release 0.1.0 froze has only each task's own floor."""
-    evaluation = read_versioned(step.evaluation_file, FORMAT_VERSION)
-    if "floors" not in evaluation:
-        evaluation["floors"] = [
-            {"task": task, "split": split, **(step.so_far[task - 1].prepared.floor(split) or {})}
-            for task, split in dict.fromkeys((r["task"], r["split"]) for r in evaluation["scores"])
-        ]
-    return evaluation
-
-
-def _mark_again(evaluation: dict[str, Any], steps: Sequence[Step]) -> None:
-    """Mark a frozen step's predictions as later steps' are marked, where the rows are left."""
-    for record in (*evaluation["scores"], *evaluation["floors"]):
-        task = steps[record["task"] - 1]
-        if record["split"] in task.splits:
-            now = marked(task.rows(record["split"]), record["predictions"])
-            record.update({name: now[name] for name in now.keys() & record.keys()})
-
-
-def _measures(record: dict[str, Any], where: dict[str, Any]) -> list[dict[str, Any]]:
-    """A line for all of its rows, and one for each type."""
-    whole = {"type": "", "rows": len(record["predictions"]), **record, **where}
-    return [whole, *(whole | own | {"type": k} for k, own in record.get("by_type", {}).items())]
-
-
-def _said(
-    record: dict[str, Any], floor: dict[str, Any], rows: Sequence[Row]
-) -> Iterator[tuple[Any, ...]]:
-    unknown = [None] * len(rows)
-    chances = (record.get(name, unknown) for name in ("probabilities", "answer_probabilities"))
-    lines = zip(rows, record["predictions"], floor["predictions"], *chances, strict=True)
-    for n, (row, own, guess, chance, of_answer) in enumerate(lines):
-        said = row.image, row.question, row.truth_for(own), own
-        beside = n, row.group, row.image_key, guess == row.truth_for(guess)
-        yield *said, row.id or str(n + 1), row.type, chance, of_answer, *beside
-
-
-def _epochs(student: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    curves = student.get("curves") or {}
-    series = {VALIDATION: curves.get("validation", []), "loss": student.get("losses") or []}
-    if len(terms := curves.get("terms", {})) > 1:
-        series |= {f"loss: {name}": values for name, values in terms.items()}
-    for name, values in series.items():
-        yield from ({"epoch": n, "series": name, "value": v} for n, v in enumerate(values, 1))
-
-
-def _of_run(records: list[dict[str, Any]], method: str, seed: int) -> list[dict[str, Any]]:
-    return [record for record in records if (record["method"], record["seed"]) == (method, seed)]
-
-
-def _teachers(step: Step) -> list[dict[str, Any]]:
-    if step.number == 1 or not step.project.uses_vlm:
-        return []
-    taught = [method for method, _ in step.project.runs if method.uses_vlm]
-    about = {"role": "teacher", "split": _teacher_split(step)}
-    return [about | own for own in _recorded(step, step.teacher_file, taught)]
-
-
-def _transfer_teachers(step: Step) -> list[dict[str, Any]]:
-    taught = [method for method, _ in step.project.runs if method.transfer_source == "teachers"]
-    records = _recorded(step, step.transfer_file, taught) if taught else []
-    return [{"role": "transfer teacher"} | own for own in records]
-
-
-def _recorded(step: Step, file: Path, taught: list[type[Method]]) -> list[dict[str, Any]]:
-    """Each teacher in the file, with the epochs that it served the `taught` runs."""
-    project = step.project
-    training = project.params.training_of(step.task)
-    passes = sum(own.training(training, project.options[own.name]).epochs for own in taught)
-    first = read_versioned(file, FORMAT_VERSION)
-    others = first.pop("others", [])
-    about = {"step": step.number, "task": step.task.name, "passes": passes}
-    names = Counter(own["name"] for own in (first, *others))
-    # One model may teach twice, with other settings.
-    return [
-        about | own | ({"name": f"{own['name']} ({n})"} if names[own["name"]] > 1 else {})
-        for n, own in enumerate((first, *others), 1)
-    ]
-
-
-def _tests(teachers: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Each teacher's test scores, and after them those of a step's teachers together."""
-    for own in teachers:
-        if "test" in own:
-            yield {name: own[name] for name in ("role", "name", "task")} | own["test"]
-    for first in (own for own in teachers if "together" in own):
-        kin = [
-            own for own in teachers if (own["step"], own["role"]) == (first["step"], first["role"])
-        ]
-        costs = [own["test"]["seconds_a_row"] for own in kin]
-        about = {"role": first["role"], "name": "all together", "task": first["task"]}
-        yield about | first["together"] | {"seconds_a_row": None if None in costs else sum(costs)}
-
-
-def _teacher_split(step: Step) -> str:
-    """For a teacher.json that does not name the rows of its accuracy, the stores tell."""
-    if step.validation_store.exists():
-        return "val"
-    return "train" if step.vlm_store.exists() else "unknown"

@@ -38,7 +38,6 @@ class EvaluateLvlm(LvlmStage):
         return [judge.recipe if judge else None, params.rivals, params.demo]
 
     def run(self) -> None:
-        from logitbank.pipeline.report.lvlm import Evaluation
         from logitbank.pipeline.report.results import FLOOR
 
         project, params, known = self.project, self.project.params, self.project.main.answers()
@@ -71,9 +70,16 @@ class EvaluateLvlm(LvlmStage):
             model.folder.name: {name: model.about[name] for name in ("parameters", "seconds")}
             for model in [*tuned, *groundings.values()]
         }
-        judged_by, splits = judge_label(judge) if judge else None, split_records(project)
-        found = Evaluation(replies, boxes, verdicts, judged_by, costs, params.demo, splits)
-        write_versioned(SCORES, asdict(found), FORMAT_VERSION)
+        found = {
+            "replies": replies,
+            "boxes": boxes,
+            "verdicts": verdicts,
+            "judge": judge_label(judge) if judge else None,
+            "costs": costs,
+            "synthetic": params.demo,
+            "splits": {task: asdict(record) for task, record in split_records(project).items()},
+        }
+        write_versioned(SCORES, found, FORMAT_VERSION)
 
     def _verdicts(
         self, judge: Client, generators: Mapping[str, CachedGenerator]

@@ -1,6 +1,7 @@
 """What the report of an LVLM project must say beside its numbers."""
 
 import json
+from dataclasses import asdict
 
 from helpers import WARNING, assert_every_table_says, read_csv
 
@@ -24,7 +25,8 @@ def lvlm_evaluation(tasks, overlap=()):
     ]
     splits = {task: SplitRecord("By hand.", list(overlap)) for task, _, _ in tasks}
     costs = {"lora": {"parameters": 1, "seconds": 1}}
-    return lvlm.Evaluation(records, records, [], None, costs, False, splits)
+    scores = {"replies": records, "boxes": records, "verdicts": [], "judge": None, "costs": costs}
+    return lvlm.Evaluation.from_json(scores | {"synthetic": False, "splits": splits})
 
 
 def test_lvlm_metrics_name_their_task_beside_an_outside_set():
@@ -49,6 +51,6 @@ def test_every_lvlm_table_states_an_overlap(tmp_path):
 
 
 def test_an_lvlm_evaluation_without_splits_still_reads():
-    saved = vars(lvlm_evaluation([("a", "test", 0.4)])).copy()
+    saved = asdict(lvlm_evaluation([("a", "test", 0.4)]))
     del saved["splits"]
     assert lvlm.Evaluation.from_json(json.loads(json.dumps(saved))).splits == {"a": SplitRecord()}
