@@ -63,7 +63,7 @@ class Artifact(ABC):
 
     @classmethod
     def whole(cls, path: Path) -> Self | None:
-        """The one at `path`, or None if it is absent or damaged."""
+        """The artifact at `path`, or None if it is absent or damaged."""
         if not path.exists():
             return None
         try:
@@ -91,6 +91,8 @@ class Artifact(ABC):
 
 
 class TrainedModel(Artifact):
+    """A folder of tensors, with a JSON file that describes them and has their checksums."""
+
     kind: ClassVar[str]  # names its JSON file
     weights: ClassVar[str]  # the name of its main file of tensors
     command: ClassVar[str]  # that writes one
@@ -118,7 +120,7 @@ class TrainedModel(Artifact):
 
     @classmethod
     def describe(cls, draft: Path, about: dict[str, Any]) -> None:
-        """Finish one whose tensors have been written."""
+        """Write the JSON file of a model whose tensors are in `draft`, with their checksums."""
         record = {"format": f"logitbank.{cls.kind}", **about}
         record |= {"software": software(), "files": checksums(draft)}
         write_sealed(cls.about_file(draft), record, FORMAT_VERSION)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, Self
 
-from logitbank.cache.errors import DamageError
+from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import read_sealed, write_sealed
 from logitbank.cache.keys import digest, file_digest
 
@@ -22,7 +22,7 @@ class FileDigests:
     """
 
     def __init__(self, memo: Path | None, saves: bool = True, forgets: bool = False) -> None:
-        """`forgets` is for a caller that meets every file, so that any other has gone."""
+        """With `forgets`, the memo keeps only the files that were asked about this time."""
         self._memo, self._forgets = memo if saves else None, forgets
         self._known: dict[str, str] = {}
         self._met: dict[str, str] = {}
@@ -35,7 +35,7 @@ class FileDigests:
         return self.remembered(path, file_digest)
 
     def remembered(self, path: Path, make: Callable[[Path], str], *kind: object) -> str:
-        """A digest of another `kind`, which `make` gives. It sees only new and changed files."""
+        """The digest that `make` gives, which is called only for a new or changed file."""
         stat = path.stat()
         times = stat.st_mtime_ns, stat.st_ctime_ns
         state = digest([str(path), stat.st_ino, stat.st_size, *times, *kind])
@@ -51,7 +51,9 @@ class FileDigests:
     def __exit__(self, *exception: object) -> None:
         digests = self._met if self._forgets else self._known | self._met
         if self._memo and digests != self._known:
-            write_sealed(self._memo, {"digests": digests}, FORMAT_VERSION)
+            # A memo that a full disk has no room for costs only time.
+            with suppress(LogitbankError):
+                write_sealed(self._memo, {"digests": digests}, FORMAT_VERSION)
 
 
 class DigestMemo(Protocol):

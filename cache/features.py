@@ -82,7 +82,7 @@ class Features(Artifact):
         return bool(hashed) or MAGIC.startswith(start[: len(MAGIC)])
 
     def problems(self) -> Iterator[DamageError]:
-        """Opening it has checked all of it."""
+        """Nothing, as opening the file has checked all of it."""
         return iter(())
 
     def add_to(self, bank: Bank, origin: str, only: Collection[str] | None = None) -> None:
@@ -96,7 +96,7 @@ class Features(Artifact):
 
     @property
     def own_values(self) -> str | None:
-        """Imported features follow from no encoder and image, so they are their own key."""
+        """The checksum of imported features, which no encoder and image determine. Else None."""
         return self.checksum if self.encoder["kind"] == "imported" else None
 
     @property
@@ -114,7 +114,7 @@ class Features(Artifact):
         return [self._position[key] for key in image_keys]
 
     def read(self, image_keys: Sequence[str]) -> Values:
-        """Images × patches × width."""
+        """These images' features, as images × patches × width."""
         return self._values[self.positions(image_keys)]
 
     def chunks(self) -> Iterator[tuple[list[str], Values]]:
@@ -131,7 +131,7 @@ def view_files(features: Path, views: int) -> list[Path]:
 
 @contextmanager
 def open_hdf5(path: Path) -> Iterator[Any]:
-    """Through Python's own file, as HDF5 would lock it, and some network mounts have no locks."""
+    """Open an HDF5 file without its usual lock, which some network mounts do not offer."""
     import h5py
 
     with path.open("rb", buffering=0) as raw, h5py.File(raw) as file:

@@ -95,7 +95,7 @@ def write_versioned(path: Path, record: dict[str, Any], version: int) -> None:
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A file that states no version is of version 1."""
+    """The JSON object of `write_versioned`. A file that states no version is of version 1."""
     record = read_json(path)
     if not isinstance(record, dict):
         raise DamageError(path, "is not a JSON object")
@@ -104,7 +104,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def checked_names(files: dict[str, str], source: Path) -> dict[str, str]:
-    """The digests of a folder's files, from a list that may have come from anywhere."""
+    """`files`, if no name leads out of its folder. The list may have come from anywhere."""
     for name in files:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise DamageError(source, f"names {name!r}, which lies outside its folder")
@@ -240,7 +240,7 @@ def write_failure(path: Path, cause: Exception) -> LogitbankError:
 
 @contextmanager
 def room_for(path: Path) -> Iterator[None]:
-    """The system's error names no file, and so does not say which disk is full."""
+    """Name `path` in the error for a full disk, as the system's error names no file."""
     try:
         yield
     except OSError as error:
@@ -282,7 +282,11 @@ class ShieldedFile(io.FileIO):
 
 
 class RowFile:
-    """Not by a memory map, whose pages would count against each process that reads them."""
+    """An array of float32 in a file, read by row.
+
+    With `np.memmap`, each page that was read would count as the process's memory, and a file that
+    is cut short would crash the process.
+    """
 
     def __init__(self, path: Path, row_shape: Sequence[int], start: int = 0) -> None:
         self._path, self._row_shape, self._start = path, row_shape, start

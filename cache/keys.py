@@ -31,14 +31,14 @@ def file_digest(path: Path, skip: int = 0) -> str:
 
 
 def checked_key(key: object, source: Path) -> str:
-    """A key names files in the bank, and `source` may have come from anywhere."""
+    """The key, if it is one. It will name files, and `source` may have come from anywhere."""
     if not (isinstance(key, str) and KEY.fullmatch(key)):
         raise DamageError(source, f"has {key!r} in place of a key")
     return key
 
 
 def row_key(image_key: str, question: str) -> str:
-    """As `digest` of the pair, but quicker: JSON is slow to start on a list."""
+    """The `digest` of the pair, written out because `json.dumps` is slow on a short list."""
     return bytes_digest(f"[{json.dumps(image_key)}, {json.dumps(question)}]".encode())[:KEY_LENGTH]
 
 

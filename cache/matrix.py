@@ -15,12 +15,12 @@ from logitbank.cache.files import RowFile, room_for, scratch_in
 from logitbank.cache.store import Store
 from logitbank.cache.values import Positions, Values, inverse, row_blocks
 
-# Of the new values of the rows at these positions, from their old ones.
+# Gives the new values of the rows at these positions, from their old ones.
 Change = Callable[[Positions, Values], Values]
 
 
 class UnpackedRows:
-    """In a file that goes when this does.
+    """Some rows of a store, decompressed into a temporary file that lasts as long as this object.
 
     Under a `folder`, a copy in another process, forked or pickled, reads the same file. Without
     one the file is beside the store, and has no name, so that even a killed process leaves none.
@@ -46,7 +46,7 @@ class UnpackedRows:
 
 
 class ShortlistedRows:
-    """A store with a shortlist has so few cells that they stay in memory."""
+    """Some rows of a store with a shortlist, whose few cells stay in memory."""
 
     def __init__(self, store: Store, rows: Positions, labels: Sequence[str], array: str) -> None:
         self._cells, self._width = store.sparse()[rows], len(store.labels)
@@ -72,7 +72,7 @@ class Reader(Protocol):
 
 @dataclass(frozen=True)
 class Streamed:
-    """It holds no values and no file, and can be sent to a worker."""
+    """A matrix that is read from disk once it is opened. Until then it can go to a worker."""
 
     shape: tuple[int, int]
     open: Callable[[], Reader]
@@ -93,7 +93,7 @@ def matrix_of(store: Store, keys: Sequence[str], labels: Sequence[str], array: s
 
 
 def reader(matrix: Matrix) -> Reader:
-    """A streamed matrix is unpacked for as long as this is kept."""
+    """An object that gives rows by position. A streamed matrix stays unpacked while it lives."""
     return matrix.open() if isinstance(matrix, Streamed) else matrix
 
 
@@ -109,7 +109,7 @@ def whole(matrix: Matrix) -> Values:
 
 
 def changed(matrix: Matrix, change: Change) -> Matrix:
-    """`change` must treat each row by itself."""
+    """The matrix with `change` applied, which must treat each row by itself."""
     if isinstance(matrix, Streamed):
         return Streamed(matrix.shape, partial(_Changed, matrix, change))
     return change(np.arange(len(matrix)), matrix)

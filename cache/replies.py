@@ -27,6 +27,8 @@ class Address:
 
 
 class Replies:
+    """A folder of records, each of which holds one or more replies."""
+
     def __init__(self, folder: Path, writable: bool = True) -> None:
         self._folder, self._writable = folder, writable
         self._used: dict[str, Record] = {}
@@ -55,8 +57,8 @@ class Replies:
         for n, reply in replies.items():
             if is_usable(reply):
                 by_record.setdefault(addresses[n].record, []).append((addresses[n], reply))
-        for key, own in by_record.items():
-            self._used[key] = self._keep(key, own, software())
+        for key, kept in by_record.items():
+            self._used[key] = self._keep(key, kept, software())
         return [replies[n] for n in range(len(addresses))]
 
     def adopt(self, file: Path) -> None:
@@ -79,7 +81,7 @@ class Replies:
         write_sealed(file, {"records": dict(sorted(self._used.items()))}, FORMAT_VERSION)
 
     def _read(self, key: str) -> Record:
-        """One that is absent or damaged has no replies."""
+        """The record of this key, which has no replies if it is absent or damaged."""
         with suppress(DamageError):
             return _upgraded(read_sealed(self._folder / f"{key}.json", FORMAT_VERSION))
         return _upgraded({"replies": {}, "origins": []})
@@ -112,7 +114,7 @@ def _reply_at(record: Record, entry: str) -> Reply:
 
 
 def _upgraded(record: Record) -> Record:
-    """Format version 1 has no `cut_off`, and keeps a client's one reply as `text` and `ended`."""
+    """The record in today's format. Version 1 kept a client's one reply as `text` and `ended`."""
     if "text" in record:
         record = record | {"replies": {"": record["text"]}}
         record["cut_off"] = [] if record["ended"] else [""]

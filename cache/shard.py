@@ -27,7 +27,7 @@ NAME = re.compile(r"(\d{8})-([0-9a-f]{64})\.safetensors")
 
 @dataclass(frozen=True)
 class Shard:
-    """Named by its place in the order of writing, and by its SHA-256."""
+    """A file of cells, named by its place in the order of writing and by its SHA-256."""
 
     path: Path
     keys: NDArray[np.bytes_]
@@ -61,7 +61,7 @@ class Shard:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Its values are neither read nor checked yet."""
+        """The shard at `path`. Its values are neither read nor checked yet."""
         try:
             with safe_open(path, "numpy") as file:
                 about = json.loads(file.metadata()["batch"])
@@ -96,7 +96,7 @@ class Shard:
         return self.path.stat().st_size - self.keys.nbytes - 4 * int(np.prod(self.shape))
 
     def _require_whole(self) -> None:
-        """A disk can alter a file and leave its dates, which is all that a partition looks at."""
+        """Hash the file again, as a failing disk can alter it and leave its dates as they were."""
         if file_digest(self.path) != digest_in(self.path.name):
             raise _rotten(self.path)
 
@@ -111,7 +111,7 @@ def digest_in(name: str) -> str:
 
 @lru_cache(maxsize=64)
 def _shared(labels: tuple[str, ...]) -> tuple[str, ...]:
-    """Thousands of shards may have the same thousands of labels."""
+    """One copy of equal labels, as thousands of shards may have the same thousands of them."""
     return labels
 
 

@@ -36,7 +36,7 @@ def waiting_for(lock_file: Path, whom: str) -> Iterator[None]:
 
 
 class Lease:
-    """A file of keys. It counts while its lock is held, so a killed process leaves none."""
+    """The keys that one process is using. They count only while it lives and holds their lock."""
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / f"{uuid.uuid4().hex}.lease"
@@ -88,13 +88,13 @@ def _end(file: Path, lock: FileLock) -> None:
 
 
 class Register:
-    """Each project has a note with its path, and a list of all the keys that it has used."""
+    """The projects that use a bank: for each, its path and all the keys that it has used."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def add(self, project: Path, identity: str | None = None) -> None:
-        """Another project that was at this path may have moved, and is kept as `PATH@IDENTITY`."""
+        """Register a project. One that was at this path before is kept as `PATH@IDENTITY`."""
         note = self._note(project)
         with suppress(DamageError):
             known = read_sealed(note, FORMAT_VERSION).get("identity")
@@ -121,12 +121,12 @@ class Register:
             file.writelines(f"{key}\n" for key in keys)
 
     def used(self, project: Path) -> set[str] | None:
-        """None if it last ran under release 0.1.0, which kept no list."""
+        """The keys that it has used, or None if it last ran under 0.1.0, which kept no list."""
         file = self._note(project).with_suffix(".used")
         return set(file.read_text().split()) if file.exists() else None
 
     def projects(self, strictly: bool = False) -> list[Path]:
-        """A project mends its own damaged note. Until then, only `strictly` stops at it."""
+        """The projects' folders. A damaged note is skipped, or with `strictly` raises."""
         found = []
         for note in sorted(self._folder.glob("*.json")):
             try:
@@ -141,6 +141,8 @@ class Register:
 
 
 class Origins:
+    """The keys of the images that have come from each origin."""
+
     def __init__(self, folder: Path, lock: Path) -> None:
         self._folder, self._lock = folder, lock
 

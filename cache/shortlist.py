@@ -13,6 +13,8 @@ from logitbank.cache.values import Mask, Positions, Values
 
 @dataclass(frozen=True)
 class SparseCells:
+    """A block of rows, with only some cells of each."""
+
     counts: NDArray[np.int32]  # of each row's cells
     columns: NDArray[np.int32]  # of the cells, row after row
     values: Values
@@ -39,7 +41,7 @@ class SparseCells:
 
     @property
     def rows(self) -> Positions:
-        """Of each cell."""
+        """The row of each cell."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     def __getitem__(self, rows: Positions) -> Self:
@@ -71,7 +73,7 @@ def joined(parts: Sequence[Values | SparseCells]) -> Values | SparseCells:
 
 @dataclass(frozen=True)
 class Shortlist:
-    """A row has its candidates. One for which every answer is a candidate has its `top` best."""
+    """Which cells are wanted: a row's candidates, or its `top` best if all are candidates."""
 
     top: int | None = None
     candidates: Callable[[Positions], Mask] | None = None  # of the rows at these positions
@@ -125,7 +127,7 @@ class Known:
         return np.where(self.searched, np.minimum(counts, doubtful), counts)
 
     def with_found(self, found: Values, floors: Values) -> Self:
-        """`found` is infinite where a cell was ruled out, by its row's entry in `floors`."""
+        """The same after a search. `found` is infinite where a row's floor ruled a cell out."""
         is_new = self.lacking & np.isfinite(found)
         raised = np.fmax(self.floors, floors[:, None], where=self.lacking, out=self.floors.copy())
         return replace(self, values=np.where(is_new, found, self.values), floors=raised)

@@ -9,7 +9,7 @@ PACKAGES = ("logitbank", "torch", "transformers")
 
 @cache
 def software() -> Software:
-    """Read from the packages' metadata, so that none of them is imported."""
+    """The installed releases, read from the packages' metadata so that none is imported."""
     from importlib.metadata import PackageNotFoundError, version
 
     found = {}

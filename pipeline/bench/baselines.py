@@ -51,9 +51,9 @@ class LavisScorer(Teacher):
         tokens = [self.vlm.tokenization.answer_tokens(answer) for answer in answers]
         losses = encoded.new_zeros(len(rows), len(answers), dtype=torch.float32)
         for length in set(map(len, tokens)):
-            alike = [n for n, own in enumerate(tokens) if len(own) == length]
+            alike = [n for n, ids in enumerate(tokens) if len(ids) == length]
             columns, targets = (
-                send(own, model.device) for own in (alike, [tokens[n] for n in alike])
+                send(values, model.device) for values in (alike, [tokens[n] for n in alike])
             )
             every = torch.arange(len(rows) * len(alike), device=model.device)
             for pairs in every.split(self.pairs_at_once):
@@ -71,5 +71,5 @@ class LavisScorer(Teacher):
 
 
 def copied_caches(vlm: LoadedVlm, answers: int) -> dict[str, CopiedCacheScorer]:
-    """The scorer of other decoder-only models is the trie's baseline, in three batchings."""
+    """The trie's baseline, which copies the prompt's cache, with three sizes of batch."""
     return {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, answers)}

@@ -64,7 +64,9 @@ def commands(work: Workload) -> Iterator[Figure]:
     title = f"`cache-llm` against its scorer alone, {50 * frames:,} rows, loading aside"
     yield Figure(title, [more.seconds / more.scorer_seconds], "×", note)
     yield _memory("Peak memory at 10 times the rows", fewer, more)
-    fewer, more = (_metered(model, one, own) for own in (work.answers, made_up_answers(many)))
+    fewer, more = (
+        _metered(model, one, answers) for answers in (work.answers, made_up_answers(many))
+    )
     yield _memory(f"Peak memory at {many:,} answers against {len(work.answers)}", fewer, more)
 
     labels = work.folder / "labels.txt"
@@ -111,7 +113,7 @@ def _cache_llm(model: Path, task: Path, answers: Sequence[str], root: Path) -> M
     done, process = threading.Event(), psutil.Process()
 
     def watch() -> int:
-        """The process's own record of its peak would be that of loading."""
+        """The peak memory from now on. The system's figure would be the peak of loading."""
         peak = process.memory_info().rss
         while not done.wait(WATCH_EVERY_SECONDS):
             peak = max(peak, process.memory_info().rss)

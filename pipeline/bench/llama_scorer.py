@@ -49,7 +49,7 @@ class Library:
         self.blas: int | None = ggml.ggml_backend_dev_by_name(b"BLAS")
 
     def drop_blas(self) -> None:
-        """A language model uses BLAS whenever it is there. Those made from now on do not."""
+        """Unload BLAS, as a language model that is made while it is there always uses it."""
         if self.blas:
             self._ggml.ggml_backend_unload(
                 ctypes.c_void_p(self._ggml.ggml_backend_reg_by_name(b"BLAS"))
@@ -78,7 +78,7 @@ class Tower:
         _require(mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), bitmaps, 1))
         each = (mtmd.mtmd_input_chunks_get(chunks, n) for n in itertools.count())
         kind = mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE
-        image = next(own for own in each if mtmd.mtmd_input_chunk_get_type(own) == kind)
+        image = next(chunk for chunk in each if mtmd.mtmd_input_chunk_get_type(chunk) == kind)
         _require(mtmd.mtmd_encode_chunk(self._context, image))
         mtmd.mtmd_input_chunks_free(chunks)
         mtmd.mtmd_bitmap_free(bitmap)
@@ -120,7 +120,7 @@ class Language:
         self._decode(self._image, range(len(before), self._length), count * [[0]], set())
 
     def losses(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[float]:
-        """Of each answer after its prompt, which follows the image."""
+        """The loss of each answer after its prompt, which follows the image."""
         trie, paths = Trie(), []
         for prompt, answer in pairs:
             nodes = [trie.add(prompt)]
@@ -147,17 +147,17 @@ class Language:
         self._llama.llama_memory_seq_keep(self._memory, 0)
         rows = ([scored[node] for node in nodes] for nodes in paths)
         return [
-            float((totals[own] - logits[own, answer]).sum())
-            for own, (_, answer) in zip(rows, pairs, strict=True)
+            float((totals[places] - logits[places, answer]).sum())
+            for places, (_, answer) in zip(rows, pairs, strict=True)
         ]
 
     def _decode(
         self, batch: Any, positions: Sequence[int], sequences: list[list[int]], scored: set[int]
     ) -> None:
         batch.n_tokens = len(positions)
-        for n, (position, own) in enumerate(zip(positions, sequences, strict=True)):
-            batch.pos[n], batch.n_seq_id[n], batch.logits[n] = position, len(own), n in scored
-            ctypes.memmove(batch.seq_id[n], np.array(own, np.int32).tobytes(), 4 * len(own))
+        for n, (position, members) in enumerate(zip(positions, sequences, strict=True)):
+            batch.pos[n], batch.n_seq_id[n], batch.logits[n] = position, len(members), n in scored
+            ctypes.memmove(batch.seq_id[n], np.array(members, np.int32).tobytes(), 4 * len(members))
         _require(self._llama.llama_decode(self._context, batch))
 
 

@@ -98,14 +98,14 @@ def instructblip(
     if pretrained_t5:
         model.language_model = hf.AutoModelForSeq2SeqLM.from_pretrained(pretrained_t5)
     elif not language.config.scale_decoder_outputs:
-        # Flan-T5's head is not its embedding.
-        head = torch.randn_like(language.lm_head.weight) * language.config.d_model**-0.5
-        language.lm_head.weight = torch.nn.Parameter(head)
+        # Flan-T5's output layer is not its embedding.
+        weight = torch.randn_like(language.lm_head.weight) * language.config.d_model**-0.5
+        language.lm_head.weight = torch.nn.Parameter(weight)
     return model.eval().requires_grad_(False), processor
 
 
 def built_instructblip(size: str, offline: bool) -> tuple[Any, Any]:
-    """Online, the mid size has a real T5, and the true size has its tokenizer."""
+    """The model and its processor. Online, `mid` has a real T5, and `true` its tokenizer."""
     real = None if offline or size == "tiny" else FLAN
     return instructblip(size, real if size == "mid" else None, real)
 

@@ -48,7 +48,7 @@ def llama_cpp(work: Workload) -> Iterator[Figure]:
 def _quickest(
     library: Library, work: Workload, decoder: Decoder, rows: Sequence[Row]
 ) -> tuple[str, LlamaScorer]:
-    """The tower and the language model each take the kernels and attention that suit them."""
+    """llama.cpp's quickest set-up, in words and as a scorer. Its two parts are tried apart."""
     model, projector = work.ggufs()
     towers, languages = {}, {}
     # BLAS goes first, as it cannot be taken up again.

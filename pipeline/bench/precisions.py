@@ -26,7 +26,7 @@ def precisions(work: Workload) -> Iterator[Figure]:
 
 
 def compiled(work: Workload) -> Iterator[Figure]:
-    """The vision tower, whose shapes are fixed. The trie's change with every pass."""
+    """The gain from compiling the vision tower, the only part whose shapes are fixed."""
     spec = VlmSpec.find(work.decoder)
     vlm = spec.stock()
     tower = vlm.model.get_encoder(modality="image")

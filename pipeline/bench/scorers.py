@@ -66,11 +66,11 @@ def race(
     rounds: int,
     baseline_rows: int,
 ) -> Figure:
-    """Time a row, against the quickest baseline. That shares no work, so some rows will do."""
-    own_rows, found = rows[:baseline_rows], list[Values]()
+    """Time `fast` against the quickest baseline, which shares no work and so needs few rows."""
+    few_rows, found = rows[:baseline_rows], list[Values]()
 
     def by(baseline: Teacher) -> None:
-        found.append(baseline.score(own_rows, answers))
+        found.append(baseline.score(few_rows, answers))
 
     expected, best = fast.score(rows, answers), next(iter(baselines))
     if len(baselines) > 1:
@@ -81,7 +81,7 @@ def race(
     difference = max(np.abs(scores - expected[: len(scores)]).max() for scores in found)
     if not difference <= TOLERANCE:
         raise LogitbankError(f"{title}: the scores differ by {difference} nats.")
-    ours, theirs = [t / len(rows) for t in ours], [t / len(own_rows) for t in theirs]
+    ours, theirs = [t / len(rows) for t in ours], [t / len(few_rows) for t in theirs]
     note = f"{median(ours):.3g} s a row against {median(theirs):.3g}"
     if best:
         note += f" ({best} a pass)"

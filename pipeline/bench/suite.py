@@ -1,32 +1,39 @@
 """Running the benchmarks. As `python -m`, this needs no typer, zarr, DVC or network."""
 
-import importlib
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
 from logitbank.pipeline import defaults
+from logitbank.pipeline.bench import scorers
 from logitbank.pipeline.bench.timing import Figure, hardware
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.runtime.device import best_device
 
-# Each part is the function of its name in this module, which is imported only when it is run.
-PARTS: dict[defaults.Benchmark, str] = {
-    "instructblip": "scorers",
-    "decoder": "scorers",
-    "top": "shortlists",
-    "second-prompt": "shortlists",
-    "epochs": "epochs",
-    "commands": "commands",
-    "precisions": "precisions",
-    "compiled": "precisions",
-    "llama-cpp": "peers",
-}
+PARTS: tuple[defaults.Benchmark, ...] = get_args(defaults.Benchmark)
 # These need more than logitbank installs.
 OPTIONAL = ("compiled", "llama-cpp")
 HEADER = "| What | Median (range) | Detail |\n|---|---|---|"
 GPU_SCALE = 16
+
+
+def benchmarks() -> dict[defaults.Benchmark, Callable[[Workload], Iterator[Figure]]]:
+    """Each part's function. Most are imported late, as a bare GPU host lacks their libraries."""
+    from logitbank.pipeline.bench import commands, epochs, peers, precisions, shortlists
+
+    return {
+        "instructblip": scorers.instructblip,
+        "decoder": scorers.decoder,
+        "top": shortlists.top,
+        "second-prompt": shortlists.second_prompt,
+        "epochs": epochs.epochs,
+        "commands": commands.commands,
+        "precisions": precisions.precisions,
+        "compiled": precisions.compiled,
+        "llama-cpp": peers.llama_cpp,
+    }
 
 
 def figures(
@@ -39,12 +46,10 @@ def figures(
     task: Path | None = None,
     gguf: Path | None = None,
 ) -> Iterator[Figure]:
-    scale = GPU_SCALE if best_device().type == "cuda" else 1
     with tempfile.TemporaryDirectory() as folder:
-        work = Workload(Path(folder), size, rounds, answers, decoder, offline, scale, task, gguf)
+        work = Workload(Path(folder), size, rounds, answers, decoder, offline, _scale(), task, gguf)
         for part in parts:
-            module = importlib.import_module(f"{__package__}.{PARTS[part]}")
-            yield from getattr(module, part.replace("-", "_"))(work)
+            yield from benchmarks()[part](work)
 
 
 def print_table(found: Iterator[Figure]) -> None:
@@ -53,6 +58,12 @@ def print_table(found: Iterator[Figure]) -> None:
         print(figure, flush=True)
 
 
+def _scale() -> int:
+    return GPU_SCALE if best_device().type == "cuda" else 1
+
+
 if __name__ == "__main__":
     size = sys.argv[1] if len(sys.argv) > 1 else "true"
-    print_table(figures(["instructblip"], size, 3, [], defaults.SMOLVLM, offline=True))
+    with tempfile.TemporaryDirectory() as folder:
+        work = Workload(Path(folder), size, 3, [], defaults.SMOLVLM, offline=True, scale=_scale())
+        print_table(scorers.instructblip(work))

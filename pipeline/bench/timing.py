@@ -53,7 +53,7 @@ def hardware() -> str:
 def interleaved(rounds: int, *works: Work) -> list[list[float]]:
     """Each work's seconds in each round. They take turns, so a slow minute slows them all."""
     times = [[seconds(work) for work in works] for _ in range(rounds)]
-    return [list(own) for own in zip(*times, strict=True)]
+    return [list(of_work) for of_work in zip(*times, strict=True)]
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:

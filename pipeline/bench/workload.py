@@ -35,7 +35,7 @@ def made_up_answers(count: int) -> list[str]:
         (STATES, SIDES, THINGS),
         (STATES, ["and"], STATES, THINGS),
     ]
-    phrases = (" ".join(words) for own in parts for words in product(*own))
+    phrases = (" ".join(words) for choices in parts for words in product(*choices))
     return list(islice(chain(PAPER_ANSWERS, phrases), count))
 
 
@@ -53,7 +53,7 @@ class Workload:
 
     @property
     def answers(self) -> Sequence[str]:
-        """The longer list."""
+        """The user's answers, or else 76 made-up ones."""
         return self.labels or made_up_answers(76)
 
     def ggufs(self) -> tuple[Path, Path]:
@@ -69,7 +69,7 @@ class Workload:
         return files[0], files[1]
 
     def rows(self, frames: int, questions: int) -> list[Row]:
-        """The rows of a task of its own, in `folder`."""
+        """The rows of a task of this size, which is drawn in `folder` when first asked for."""
         task = self.folder / f"{frames}x{questions}"
         if not task.exists():
             draw_task(task, DOMAINS[0], {"train": frames})

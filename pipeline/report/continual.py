@@ -55,7 +55,7 @@ def _metrics(results: Results, method: str) -> Metrics:
 
 
 def _plot_template(notice: str) -> dict[str, Any]:
-    """DVC's own templates colour by revision, and would join all methods into one line."""
+    """A Vega-Lite plot with a line for each method. DVC's templates would join them into one."""
     title = "Mean test accuracy over the tasks so far"
     return {
         "$schema": "https://vega.github.io/schema/vega-lite/v5.json",

@@ -41,7 +41,7 @@ class Sample:
         sizes = [
             np.unique(groups[self._tasks == n], return_counts=True)[1] for n in range(len(names))
         ]
-        counts = np.array([len(own) for own in sizes])
+        counts = np.array([len(of_task) for of_task in sizes])
         # By task: its groups, and the number of equal ones that would give as steady a mean.
         self.groups = dict(zip(names, counts.tolist(), strict=True))
         self.effective = dict(zip(names, map(_effective, sizes), strict=True))
@@ -50,11 +50,11 @@ class Sample:
 
     @property
     def small_tasks(self) -> list[str]:
-        """Those with too few groups for a claim about any other."""
+        """The tasks that have too few test groups for a claim about other groups."""
         return [task for task, count in self.effective.items() if round(count) < ENOUGH_GROUPS]
 
     def difference(self, gains: NDArray[np.float64]) -> Difference:
-        """Of the mean over tasks of accuracy.
+        """The difference between two methods in their mean accuracy over the tasks.
 
         `gains` is rows × seeds: 1 where only the first method is right, and -1 where only the
         second is. A few groups can agree by luck, so the interval is never narrower than that
@@ -68,9 +68,10 @@ class Sample:
     def _margin(
         self, gains: NDArray[np.float64], by_seed: NDArray[np.float64], units: Codes
     ) -> float:
-        """The variances of seeds and of units add, and their t quantiles are averaged.
+        """Half the width of the interval, over the seeds and these units.
 
-        That is Cochran and Cox's rule: Welch's declares too many winners from three seeds.
+        Their variances add, and their t quantiles are averaged. That is Cochran and Cox's rule:
+        Welch's declares too many winners from three seeds.
         """
         if len(by_seed) < 2:
             return math.nan
@@ -78,11 +79,13 @@ class Sample:
         variances, degrees = [over_seeds], [len(by_seed) - 1.0]
         moves = np.zeros(units.max() + 1)
         for task in range(len(self.groups)):
-            own = self._tasks == task
-            present, places, sizes = np.unique(units[own], return_inverse=True, return_counts=True)
+            in_task = self._tasks == task
+            present, places, sizes = np.unique(
+                units[in_task], return_inverse=True, return_counts=True
+            )
             if len(present) < 2:
                 return math.nan
-            move = _jackknife(gains[own], places, sizes) / len(self.groups)
+            move = _jackknife(gains[in_task], places, sizes) / len(self.groups)
             # Summed before they are squared, as a unit in several tasks moves them together.
             moves[present] += move
             variances.append(float(move @ move))
@@ -130,7 +133,9 @@ def differences(results: Results) -> Iterator[Table]:
     note = " ".join(_caption(results, rows, sample))
     against = [compared(name, reference) for name in names if name != reference]
     yield Table("differences", f"Differences from {reference}", note, HEADER, against)
-    controlled = [(name, c) for name, own in results.controls.items() for c in own if c in names]
+    controlled = [
+        (name, c) for name, others in results.controls.items() for c in others if c in names
+    ]
     gains = [compared(*pair) for pair in controlled]
     about = "Each taught method against a control, which has its settings but not its teachers."
     header = ["method", "control", "gain", *HEADER[3:]]

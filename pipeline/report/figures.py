@@ -148,8 +148,8 @@ def _colour(method: int) -> tuple[float, ...]:
 
 def _lines(axes: Axes, results: Results, values: "pd.Series[float]") -> None:
     """One line for each method, with the standard deviation over seeds."""
-    for method, own in values.groupby("method", sort=False):
-        n, by_step = results.every_method.index(str(method)), own.groupby("step")
+    for method, of_method in values.groupby("method", sort=False):
+        n, by_step = results.every_method.index(str(method)), of_method.groupby("step")
         colour, marker = _colour(n), MARKERS[n // 10 % len(MARKERS)]
         mean, spread = by_step.mean(), by_step.std().fillna(0)
         axes.errorbar(
@@ -161,7 +161,7 @@ def _lines(axes: Axes, results: Results, values: "pd.Series[float]") -> None:
 
 def _drawn(figure: Figure, panels: Iterable[Axes], results: Results) -> Drawing:
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in panels)
-    lines = {label: line for own in pairs for line, label in own}
+    lines = {label: line for of_panel in pairs for line, label in of_panel}
     figure.legend(lines.values(), lines, loc="outside right upper", frameon=False)
     if results.short_notice:
         figure.suptitle(results.short_notice, fontsize="medium")

@@ -15,18 +15,18 @@ NAMES = {"final": "final average", "incremental": "incremental average", "forget
 
 def orders_report(studies: Sequence[Results]) -> Report:
     first = studies[0]
-    summary = pd.concat(own.summary.assign(order=n) for n, own in enumerate(studies, 1))
+    summary = pd.concat(study.summary.assign(order=n) for n, study in enumerate(studies, 1))
     runs = summary.groupby(["method", "order", "seed"], sort=False)
     measures = pd.DataFrame(
         {
-            run: continual_measures(own.pivot(index="step", columns="task", values="accuracy"))
-            for run, own in runs
+            run: continual_measures(scores.pivot(index="step", columns="task", values="accuracy"))
+            for run, scores in runs
         }
     ).T.rename_axis(["method", "order", "seed"])
     tables = with_notices(
         [_averages(studies, measures), _by_order(studies, measures)], first.notices
     )
-    listed = [[str(n), ", ".join(own.splits)] for n, own in enumerate(studies, 1)]
+    listed = [[str(n), ", ".join(study.splits)] for n, study in enumerate(studies, 1)]
     orders = Table("orders", "The orders", "", ["order", "tasks"], listed)
     about = (orders, splits_table(first.splits), *set_up_tables(first))
     finals = measures.final.groupby("method").mean()
@@ -49,8 +49,8 @@ def _averages(studies: Sequence[Results], measures: pd.DataFrame) -> Table:
         [method, *(Spread.of(by_order[name].loc[[method]]) for name in NAMES)]
         for method in studies[0].methods
     ]
-    floors = [own.floor_by_step("accuracy") for own in studies]
-    incremental = sum(own.mean() for own in floors) / len(floors)
+    floors = [study.floor_by_step("accuracy") for study in studies]
+    incremental = sum(floor.mean() for floor in floors) / len(floors)
     rows.append([FLOOR, float(floors[0].iloc[-1]), float(incremental), float("nan")])
     title, header = f"Test accuracy over {len(studies)} orders of the tasks", list(NAMES.values())
     note = "Mean ± standard deviation over the orders, each of which is a mean over seeds."

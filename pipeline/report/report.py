@@ -38,7 +38,9 @@ class Report:
     def write(self, folder: Path) -> None:
         for name, frame in self.frames.items():
             write_bytes(folder / f"{name}.csv", csv_text(frame).encode())
-        metrics = {model: own | overlap_metric(self.splits) for model, own in self.metrics.items()}
+        metrics = {
+            model: scores | overlap_metric(self.splits) for model, scores in self.metrics.items()
+        }
         marked = {"synthetic": metrics} if self.synthetic else metrics
         for name, document in {"metrics": marked, **self.documents}.items():
             write_json(folder / f"{name}.json", document)
@@ -57,7 +59,7 @@ class Report:
         write_bytes(folder / "report.html", self._page().encode())
 
     def _page(self) -> str:
-        """One file, which loads nothing from elsewhere."""
+        """The HTML of the report, as one file that loads nothing from elsewhere."""
         loader = jinja2.FileSystemLoader(Path(__file__).parent)
         template = jinja2.Environment(loader=loader, autoescape=True).get_template(self.template)
         return template.render(
@@ -72,7 +74,7 @@ class Report:
 
 
 def task_metrics(split: str, by_task: pd.DataFrame, tasks: Collection[str]) -> Metrics:
-    """From tasks × scores: the means if all of `tasks` are there, or else each task's own."""
+    """The means of tasks × scores if all of `tasks` are there, or else each task's scores."""
     if set(by_task.index) != set(tasks):
         return separate_metrics(split, by_task)
     return _rounded({f"{split}_{name}": by_task[name].mean(skipna=False) for name in by_task})

@@ -28,7 +28,7 @@ def overlap_notices(splits: Splits) -> list[str]:
 
 
 def with_overlap(scores: pd.DataFrame, splits: Splits) -> pd.DataFrame:
-    """With a last column that gives each line's overlap, if any task has some."""
+    """The scores, with a last column for each line's overlap if any task has some."""
     overlap = _overlap(splits)
     return scores.assign(overlap=scores.task.map(overlap)) if overlap else scores
 

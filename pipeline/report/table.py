@@ -58,7 +58,7 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     # What a reader must know before reading any number. It goes with the table in every format.
     notice: str = ""
-    # For print. A head above each column, which the column's own name may start with, before ": ".
+    # For print. A heading above each column, which the column's name may start with, before ": ".
     groups: Sequence[str] = ()
     # By name: the columns whose best method is marked, and those whose numbers are not shares of 1.
     best: Collection[str] = ()
@@ -83,7 +83,7 @@ class Table:
         return [[shown(cell) for cell in row] for row in (self.header, *self.rows)]
 
     def csv(self) -> str:
-        """With a column for each deviation, so that every number is a number."""
+        """The table as CSV, with a column for each deviation so that every number is a number."""
         columns: list[pd.Series[Any]] = []
         for n, name in enumerate(self.header):
             cells = [row[n] for row in self.rows]
@@ -107,14 +107,14 @@ class Table:
         return "\n".join([title, "", header, rule, *rows, ""])
 
     def best_cells(self) -> set[tuple[int, int]]:
-        """By row and column. The floor is no method, and all that round to the best share it."""
+        """The row and column of each column's best method, and of any that round to the same."""
         cells = set()
         for column, name in enumerate(self.header):
             sign = -1 if name in self.less_is_better else 1
             values = {
                 row: sign * round(cell.mean, 3)
-                for row, own in enumerate(self.rows)
-                if isinstance(cell := own[column], Spread) and not math.isnan(cell.mean)
+                for row, line in enumerate(self.rows)
+                if isinstance(cell := line[column], Spread) and not math.isnan(cell.mean)
             }
             if name in self.best and len(set(values.values())) > 1:
                 cells |= {(row, column) for row in values if values[row] == max(values.values())}
@@ -122,5 +122,5 @@ class Table:
 
 
 def with_notices(tables: Iterable[Table], notices: Sequence[str]) -> dict[str, Table]:
-    """Those that have rows, by name."""
+    """The tables that have rows, by name, each with the notices."""
     return {table.name: replace(table, notice=" ".join(notices)) for table in tables if table.rows}

@@ -32,13 +32,13 @@ def print_table(table: Table) -> None:
 
 
 def print_headline(results: Results) -> None:
-    """Without the last column, whose long text would crowd out the numbers."""
+    """Print the final scores, without the last column, whose text would crowd them out."""
     note = " ".join([*results.notices, *results.metrics_notices])
     if results.summary.empty:
         print(note)
         return
     table = headline(results)
     print_table(Table("", table.title, note, table.header[:-1], [row[:-1] for row in table.rows]))
-    gains = next((own for own in differences(results) if own.name == "teacher-gain"), None)
+    gains = next((found for found in differences(results) if found.name == "teacher-gain"), None)
     if gains and gains.rows:
         print_table(replace(gains, note=""))

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def current_commit(model: str) -> str | None:
-    """Of `name` or `name@revision`: the hub's, or else that of the copy downloaded earlier."""
+    """The commit of `name` or `name@revision` on the hub, or else of the downloaded copy."""
     from huggingface_hub import model_info, try_to_load_from_cache
     from huggingface_hub.errors import HTTPError
 
@@ -116,7 +116,7 @@ def publishes(name: str, revision: str, file: str) -> bool:
 
 
 def published_digest(name: str, revision: str, file: str) -> str:
-    """The hub's ETag for a large file is its SHA-256, so a laptop need not download it."""
+    """The SHA-256 of a large file, from the hub's ETag, so that it need not be downloaded."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import HTTPError, RemoteEntryNotFoundError
 

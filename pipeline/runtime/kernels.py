@@ -31,7 +31,6 @@ BLOCKS = [
     ("wi_0", "act", "wi_1", "wo", "dropout"),
     ("gate_proj", "act_fn", "up_proj", "down_proj"),
 ]
-
 # cuBLAS multiplies no fewer rows, and only widths that divide by 8.
 FEWEST_ROWS = 32
 
@@ -102,12 +101,12 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def pack_weights(model: Any) -> None:
-    """The same for a model that will only be run. Its head stays readable, as scorers read it."""
+    """Use oneDNN in a model that is only run. Scorers read its output layer, so that is spared."""
     use_onednn(model)
-    head = model.get_output_embeddings()
+    output_layer = model.get_output_embeddings()
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, OneDnnLinear)]
     for layer in layers:
-        if layer is not head:
+        if layer is not output_layer:
             layer.weight = nn.Parameter(packed(layer.weight), requires_grad=False)
             layer.__class__ = PackedLinear
     for block in model.modules():
@@ -135,10 +134,10 @@ class Int8Linear(nn.Linear):
 
 
 def use_int8(model: Any) -> None:
-    """The head stays as it is, because the scores are read from it."""
-    head = model.get_output_embeddings()
+    """Round the layers to 8 bits, except the output layer, which the scores are read from."""
+    output_layer = model.get_output_embeddings()
     for layer in model.modules():
-        if type(layer) is nn.Linear and layer is not head:
+        if type(layer) is nn.Linear and layer is not output_layer:
             if layer.in_features % 8 or layer.out_features % 8:
                 continue
             rounded, scales = _rounded(layer.weight.detach())
@@ -148,7 +147,7 @@ def use_int8(model: Any) -> None:
 
 
 def has_quick_int8() -> bool:
-    """Without these instructions, PyTorch multiplies integers in a plain loop."""
+    """Whether there is a GPU or VNNI. Without, PyTorch multiplies integers in a plain loop."""
     has_kernel = has_usable_gpu() or torch.cpu.get_capabilities().get("avx512_vnni", False)
     # The operator is private, and may be withdrawn.
     return has_kernel and hasattr(torch, "_int_mm")
@@ -163,6 +162,6 @@ def require_int8() -> None:
 
 
 def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row has a scale of its own, so that a score does not depend on the rest of its batch."""
+    """The rows in int8, and a scale for each, so that no score depends on its batch."""
     scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
     return (rows / scales).round_().to(torch.int8), scales

@@ -31,7 +31,7 @@ def may_have_old_names(files: ModelFiles) -> bool:
 
 
 def require_patterns_match(settings: Mapping[str, Any], model: Any, folder: object) -> None:
-    """For an adapter beside full weights, which transformers applies under today's names."""
+    """Refuse an adapter beside full weights if a pattern matches none of today's names."""
     names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     for setting, pattern in _patterns(settings).items():
         if lost := [key for key in pattern if not any(_matches(key, name) for name in names)]:
@@ -88,7 +88,7 @@ class LayerNames:
         return changed
 
     def _update_targets(self, config: Any) -> None:
-        """Where no naming fits, the config stays, and peft's loading tells what is wrong."""
+        """Rename the targeted layers. If no naming fits they stay, and peft says what is wrong."""
         from peft.tuners.tuners_utils import check_target_module_exists
 
         def targets(naming: Naming) -> set[str]:
@@ -111,7 +111,7 @@ class LayerNames:
         config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
 
     def _update_saved_whole(self, config: Any) -> bool:
-        """A name that no naming has is left, as peft adds some for heads that a VLM lacks."""
+        """Rename `modules_to_save`. Unknown names stay, as peft adds some that a VLM lacks."""
         given = list(getattr(config, "modules_to_save", None) or ())
         names: list[str] = []
         for entry in given:

@@ -40,7 +40,7 @@ class Location:
         return cls(name, folder.name, folder)
 
     def has_only_adapter(self) -> bool:
-        """Some trainers save the base's config beside an adapter, without the base's weights."""
+        """Whether it has an adapter and no full weights. It may still have the base's config."""
         if not (self.folder / ADAPTER_CONFIG).is_file():
             return False
         if not (self.folder / CONFIG).is_file():
@@ -148,7 +148,7 @@ def _other_library(folder: Path, config: Mapping[str, Any]) -> str | None:
 
 
 def short_name(model: str) -> str:
-    """A folder's whole path would tell a store's readers about the machine that made it."""
+    """The model's name without its revision or its path, which would tell of the machine."""
     folder = Path(model).expanduser()
     return (
         folder.resolve().name

@@ -45,7 +45,7 @@ def settings_patterns() -> list[str]:
 
 
 def files_read(folder: Path) -> list[str]:
-    """Relative to the folder. The weights among them may not have been downloaded yet."""
+    """The names of the files that transformers reads. The weights may not be downloaded yet."""
     settings = _settings_files(folder)
     adapter = [ADAPTER_WEIGHTS] if ADAPTER_CONFIG in settings else []
     return list(dict.fromkeys([*settings, *_weights_in(folder), *adapter]))
@@ -75,7 +75,7 @@ def other_settings(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def image_settings(settings: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-    """The image processor's, from `other_settings`. transformers has saved them in two places."""
+    """The image processor's part of `other_settings`, from either file that may have it."""
     nested = settings.get(PROCESSOR_SETTINGS, {}).get("image_processor")
     return nested or settings.get(IMAGE_SETTINGS, {})
 

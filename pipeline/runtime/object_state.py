@@ -39,8 +39,10 @@ def without_volatile(first: State, second: State) -> State:
 
 
 class StateReader:
+    """Turns any object into a JSON value that changes when the object's results could."""
+
     def __init__(self, digests: FileDigests, folder: Path, project: Path | None = None) -> None:
-        """A file's name is looked for in `folder` too.
+        """A text that names a file, here or in `folder`, stands for the content of that file.
 
         The code in `project` is keyed by its source, and not by bytecode, which varies with Python.
         """
@@ -107,7 +109,7 @@ class StateReader:
         return self._object(value)
 
     def _object(self, value: Any) -> State:
-        """By what pickle would save of it, or else by its attributes."""
+        """The state of any other object: what pickle would save of it, or else its attributes."""
         attributes = self._attributes(getattr(value, "__dict__", {}))
         with suppress(Exception):
             saved = value.__reduce_ex__(4)
@@ -119,18 +121,20 @@ class StateReader:
     def _cached_by(self, wrapper: Any) -> State:
         """What `functools.cache` holds, such as a model. Only the collector can see into it."""
         held = gc.get_referents(wrapper)
-        return sorted({digest(self._read(own)) for own in held if own is not vars(wrapper)})
+        return sorted({digest(self._read(item)) for item in held if item is not vars(wrapper)})
 
     def _attributes(self, attributes: Mapping[str, object]) -> State:
-        """A module's hooks are kept under numbers that count all hooks of the process."""
+        """The state of each attribute. Hooks lose their numbers, which vary between processes."""
         return {
-            name: self._read([*own.values()] if "_hooks" in name and isinstance(own, dict) else own)
-            for name, own in attributes.items()
+            name: self._read(
+                [*item.values()] if "_hooks" in name and isinstance(item, dict) else item
+            )
+            for name, item in attributes.items()
             if name not in IGNORED
         }
 
     def _function(self, function: types.FunctionType) -> State:
-        """One of a library may still wrap one of the user's, as a decorator does."""
+        """A function's state. A library's has its closure too, which may hold the user's code."""
         closure = []
         for cell in function.__closure__ or ():
             with suppress(ValueError):
@@ -138,7 +142,7 @@ class StateReader:
         if _is_installed(sys.modules.get(function.__globals__.get("__name__", ""))):
             return [function.__code__.co_qualname, self._read(closure)]
         names = set(_names_in(function.__code__))
-        used = {name: own for name, own in function.__globals__.items() if name in names}
+        used = {name: value for name, value in function.__globals__.items() if name in names}
         for name, module in list(used.items()):
             if inspect.ismodule(module) and not _is_installed(module):
                 used[name] = {k: v for k, v in vars(module).items() if k in names}
@@ -146,7 +150,7 @@ class StateReader:
         return [self._read([function.__code__, defaults, closure]), self._attributes(used)]
 
     def _text(self, text: str) -> State:
-        """A file's name stands for its content, and a folder's for nothing of where it lies."""
+        """A text's state: the digest of a file that it names, a folder's last name, or itself."""
         # Any text may come here, and the system refuses some as a path.
         with suppress(OSError, ValueError, RuntimeError):
             path = Path(text).expanduser()
@@ -159,7 +163,7 @@ class StateReader:
 
 
 class _ModuleFinder(StateReader):
-    """It goes where a `StateReader` does, and reads no weights and no files."""
+    """Finds the PyTorch modules that a `StateReader` would meet, and reads no weights or files."""
 
     def modules(self, value: object) -> list[torch.nn.Module]:
         self.of(value)

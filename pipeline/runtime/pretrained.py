@@ -43,7 +43,7 @@ def load_model(
 
 
 def load_on_cpu(model_class: Any, folder: Path, precision: str, unused: str = "") -> Any:
-    """Every weight must be in the files, but those whose names start with `unused`."""
+    """The frozen model. Its files must have every weight whose name does not start `unused`."""
     _require_peft_for(folder)
     options = {
         "dtype": torch.bfloat16 if precision == "bfloat16" else torch.float32,
@@ -122,7 +122,7 @@ def load_tokenizer(tokenizer_class: Any, folder: Path) -> Any:
 
 
 def load_processor(folder: Path, adapter: Path | None = None) -> Any:
-    """Any of its files that the folder `adapter` has are taken from there."""
+    """The model's processor, with any of its files that the folder `adapter` has."""
     config = load_config(folder)
     if config.model_type in PIL_PROCESSORS:
         unlock_pil_processors()
@@ -134,7 +134,7 @@ def load_processor(folder: Path, adapter: Path | None = None) -> Any:
 
 
 def unlock_pil_processors() -> None:
-    """transformers 5.17 takes these to need torchvision, as their docstrings mention it."""
+    """Make these importable without torchvision, which transformers 5.17 wrongly demands."""
     for kind, name in PIL_PROCESSORS.items():
         package = import_module(f"transformers.models.{kind}")
         real = getattr(import_module(f"{package.__name__}.image_processing_pil_{kind}"), name)

@@ -21,7 +21,7 @@ _one_at_a_time = threading.RLock()
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each freed activation back to the system, and the next one faults it in again.
+    """Make glibc keep freed memory, so that each new activation need not fault it in again.
 
     The setting can be neither read nor undone, so a borrowed process goes without it.
     """
@@ -32,7 +32,7 @@ def keep_freed_memory() -> None:
 
 
 def use_exact_arithmetic() -> None:
-    """cuDNN would round float32 convolutions to 10 bits, and a GPU's scores must match a CPU's."""
+    """Turn off every rounding of float32, such as TF32, so that a GPU's scores match a CPU's."""
     import torch
 
     # PyTorch has an older and a newer switch for each, and raises if they disagree.
@@ -60,7 +60,7 @@ def borrowed_process() -> Iterator[None]:
 
 @contextmanager
 def _python_restored() -> Iterator[None]:
-    """Libraries change these as they are imported, and Dask as it starts workers."""
+    """Restore the environment, `random` and the warning filters, which imports and Dask change."""
     environment, generator = dict(os.environ), random.getstate()
     try:
         with warnings.catch_warnings():
@@ -89,7 +89,7 @@ def _logging_restored() -> Iterator[None]:
 
 @contextmanager
 def _plain_torch() -> Iterator[None]:
-    """Whatever the caller has set would move the scores, and the bank would keep them."""
+    """Use PyTorch's default modes, as the caller's would move scores that the bank then keeps."""
     import torch
 
     with ExitStack() as stack:

@@ -62,7 +62,7 @@ def require_edges(process: Callable[[Image.Image], Mapping[str, Any]], model: ob
 
 
 def needs_lower_case(files: ModelFiles) -> bool:
-    """SigLIP 2 was trained on lower case, but its checkpoints have Gemma's tokenizer."""
+    """Whether the model was trained on lower case that its tokenizer skips, as SigLIP 2 was."""
     saved = files.other_settings.get(TOKENIZER_CONFIG, {})
     kind = str(saved.get("tokenizer_class"))
     is_siglip = str(files.config.get("model_type")).startswith("siglip")
@@ -71,7 +71,7 @@ def needs_lower_case(files: ModelFiles) -> bool:
 
 
 def corrections_entry(**corrections: Any) -> dict[str, Any]:
-    """For a recipe. It is empty where none applies, so that such a model keeps its fingerprint."""
+    """The recipe's entry for those that apply. With none it is empty, and no key changes."""
     applied = {name: value for name, value in corrections.items() if value}
     return {CORRECTIONS: applied} if applied else {}
 
@@ -82,7 +82,7 @@ def noise(size: tuple[int, int]) -> Image.Image:
 
 
 def are_equal(inputs: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
-    """Of two outputs of a processor."""
+    """Whether two outputs of a processor are the same."""
     # NumPy cannot read a tensor in bfloat16.
     return inputs.keys() == others.keys() and all(
         value.equal(others[name])

@@ -17,8 +17,8 @@ Copied = TypeVar("Copied")
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    """safetensors reports a full disk as an error of its own, which would show a traceback."""
-    # It also refuses tensors with gaps, and two in one memory, as tied weights are.
+    """Write a safetensors file. A full disk gives a message, and not the library's traceback."""
+    # The library refuses tensors with gaps, and two in one memory, as tied weights are.
     users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     apart = {
         name: (one.clone() if users[one.untyped_storage().data_ptr()] > 1 else one).contiguous()

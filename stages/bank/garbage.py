@@ -26,6 +26,8 @@ RECENT_RUN_SECONDS = 7 * 24 * 3600
 
 
 class Garbage:
+    """The shards, students and leftovers that none of these projects needs."""
+
     def __init__(self, bank: Bank, projects: list[Path], leased: set[str]) -> None:
         """`leased` has the teachers and runs that running stages have in hand."""
         self._bank, self._usages = bank, [_usage(root, bank) for root in projects]

@@ -40,7 +40,7 @@ def problems(path: Path) -> Iterator[DamageError]:
 
 
 def _kind_at(path: Path) -> type[Artifact]:
-    """A model that has lost its description is still known by its weights."""
+    """The kind of artifact at `path`. A model that lost its description is known by weights."""
     kinds: list[type[Artifact]] = [
         m for m in MODELS if m.is_at(path) or (path / m.weights).exists()
     ]
@@ -76,7 +76,7 @@ def _record_problems(file: Path, version: int) -> Iterator[DamageError]:
 
 
 def _included_problems(model: TrainedModel) -> Iterator[DamageError]:
-    """Of the encoders and adapter that a published model includes. The bank's copy has none."""
+    """Damage to the encoders and adapter in a published model. The bank's copy has none."""
     if model.folder.resolve().parts[-2:] == ("runs", model.run):
         return
     encoder = model.about.get("features", model.about).get("encoder", {})

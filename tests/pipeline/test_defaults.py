@@ -1,6 +1,5 @@
 """Each list of choices matches the table that it keys."""
 
-import importlib
 from typing import get_args
 
 import pytest
@@ -14,7 +13,7 @@ from logitbank.pipeline.teachers.vlm import TOLERANCES
 
 TABLES = {
     "data sets": (defaults.DataSet, READERS),
-    "benchmarks": (defaults.Benchmark, suite.PARTS),
+    "benchmarks": (defaults.Benchmark, suite.benchmarks()),
     "sizes of the tower": (defaults.BenchmarkSize, models.VISION),
     "sizes of the Q-Former": (defaults.BenchmarkSize, models.QFORMER),
     "sizes of T5": (defaults.BenchmarkSize, models.T5),
@@ -29,10 +28,9 @@ def test_every_choice_has_an_entry_and_every_entry_can_be_chosen(choices, table)
     assert set(get_args(choices)) == set(table)
 
 
-def test_every_benchmark_is_a_function_of_its_module():
-    for part, module in suite.PARTS.items():
-        functions = vars(importlib.import_module(f"{suite.__package__}.{module}"))
-        assert callable(functions[part.replace("-", "_")])
+def test_every_benchmark_is_the_function_of_its_name():
+    for part, function in suite.benchmarks().items():
+        assert function.__name__ == part.replace("-", "_")
 
 
 def test_a_model_can_score_at_any_precision_that_it_can_be_tuned_at():
