@@ -16,7 +16,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Weights:
-    """Of the true labels, of all past students together, and of the VLM."""
+    """The loss's weights: of the true answers, of all past students together, and of the VLM."""
 
     alpha: float = 1.0
     beta: float = 0.0
@@ -36,7 +36,7 @@ def imbalance_ratio(counts: Mapping[str, int]) -> float:
 def shares_by_accuracy(accuracies: Sequence[float]) -> list[float]:
     """The paper's rule for dividing a weight between teachers. If none is right, all are equal."""
     total = sum(accuracies)
-    return [own / total if total else 1 / len(accuracies) for own in accuracies]
+    return [accuracy / total if total else 1 / len(accuracies) for accuracy in accuracies]
 
 
 def adaptive_weights(

@@ -33,13 +33,13 @@ TRANSFER = (LmtTransfer, LmtSelf, NoTransfer, LmtRecall)
 METHODS: dict[str, type[Method]] = {
     method.name: method for method in (*BASELINES, LmtPlusPlus, *TRANSFER, *ABLATIONS, Joint)
 }
-# All that a control may have otherwise than its method: how it is described, and who teaches it.
+# All that may differ between a control and its method: how it is described, and who teaches it.
 DESCRIPTION = ("name", "keeps", "controls", "source")
 TEACHING = ("uses_vlm", "vlm_logits", "takes_flat_vlm", "weights", "transfer_source")
 
 
 def with_own_methods(folder: Path) -> dict[str, type[Method]]:
-    """Our methods, and those that the Python files in `folder` define."""
+    """The built-in methods, and those that the Python files in `folder` define."""
     methods = dict(METHODS)
     for file in sorted(folder.glob("[!._]*.py")):
         for method in _defined_in(file):
@@ -53,7 +53,7 @@ def with_own_methods(folder: Path) -> dict[str, type[Method]]:
 
 
 def controlled_methods(methods: Mapping[str, type[Method]]) -> dict[str, type[Method]]:
-    """The method that each control among these is a control of, by the control's name."""
+    """For the name of each control, the method that it is compared with."""
     controlled = {}
     for method in methods.values():
         for name in vars(method).get("controls", ()):

@@ -63,7 +63,7 @@ class NoLlm(LmtPlusPlus):
 
 
 class UniformLlm(LmtPlusPlus):
-    """Where this control does as well as LMT++, the VLM has only smoothed the labels."""
+    """A control with flat VLM logits. If it matches LMT++, the VLM only smoothed the labels."""
 
     name = "uniform-llm"
     takes_flat_vlm = True

@@ -26,7 +26,7 @@ class TransferOptions(RecallOptions):
     temperature: Positive = 2.0
     # Multiplies the epochs, as there are many more transfer rows than training rows.
     epoch_factor: Count = 2
-    # The transfer rows get a head of their own, as in DeiT, and the two are averaged at the end.
+    # The transfer rows train a second output layer, as in DeiT. The two are averaged at the end.
     second_head: bool = True
 
 
@@ -68,7 +68,7 @@ def _merge_heads(student: Student) -> Student:
 
 
 def _swap_heads(student: Student) -> None:
-    """Any student then goes through its own code to the other head."""
+    """Exchange the student's two heads, so that its usual forward pass reaches the other."""
     if second := getattr(student, SECOND_HEAD, None):
         setattr(student, SECOND_HEAD, student.head)
         student.head = second

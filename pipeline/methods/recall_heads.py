@@ -18,7 +18,7 @@ from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.factory import ROWS_AT_ONCE, load_student, logits_of, student_for
 from logitbank.pipeline.students.questions import questions_of
 from logitbank.pipeline.students.task_heads import (
-    NAME,
+    TASK_HEADS,
     TaskHead,
     TaskHeads,
     random_features,
@@ -60,7 +60,7 @@ def add_task(
     The analytic head has the `common` answers. On any other row, it learns to give nothing.
     """
     run, options = dataset.run, dataset.run.options
-    old = getattr(load_student(run.parent), NAME, None) if run.parent else None
+    old = getattr(load_student(run.parent), TASK_HEADS, None) if run.parent else None
     familiar = old.familiar if old else torch.zeros(BUCKETS, device=dataset.device).bool()
     columns = student.columns(common).long()
     unordered = old.unordered if old else 0
@@ -96,11 +96,11 @@ def add_task(
         heads.get_buffer(name).copy_(_solve(gram, totals, options.ridge))
     heads.familiar.copy_(familiar)
     heads.share.fill_(options.analytic_share)
-    student.add_module(NAME, heads.eval())
+    student.add_module(TASK_HEADS, heads.eval())
 
 
 def _expert(student: Student, dataset: StepDataset, answers: Sequence[str]) -> Student:
-    """A copy of the network, with the head's rows for these answers alone."""
+    """A copy of the network, with its head's rows for these answers alone."""
     expert = student_for(dataset.run.student, dataset.run.encoder, answers)
     columns = student.columns(answers)
     head = {f"head.{name}": rows[columns] for name, rows in student.head.state_dict().items()}
@@ -124,8 +124,8 @@ class RecallValidation:
     ) -> None:
         """It takes the arguments of `add_task`, but leaves the student and the state unchanged."""
         add_task(student, dataset, common, dict(state))
-        heads: TaskHeads = getattr(student, NAME)
-        delattr(student, NAME)
+        heads: TaskHeads = getattr(student, TASK_HEADS)
+        delattr(student, TASK_HEADS)
         *_, newest = heads
         # The answers that the network will give for the new task: as its expert, only that task's.
         self._columns = newest.columns.tolist() if newest.expert else slice(None)

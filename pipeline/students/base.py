@@ -1,4 +1,4 @@
-"""The student seam."""
+"""`Student`, the base class of every student, and `FittedHead`, which a method may add to one."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -12,19 +12,21 @@ from logitbank.pipeline.runtime.device import send
 
 
 class FittedHead(nn.Module):
-    """What a method fits once the epochs are over. Set on a student, it has a say in the logits."""
+    """A layer that a method fits after the last epoch, and sets on the student as an attribute."""
 
     def mix(
         self, student: "Student", logits: Tensor, patches: Tensor, questions: Sequence[str]
     ) -> Tensor:
+        """The student's final logits, from the `logits` of its network."""
         raise NotImplementedError
 
 
 class Student(nn.Module):
-    """A subclass gives `represent`. The head, and the names of its rows, are kept here.
+    """A network and its head, the output layer with a row for each answer.
 
-    A subclass is made as `Kind(settings, patches, features, answers, question_width)`: an image is
-    `patches` × `features` numbers, and `question_width` is 0 without a text encoder.
+    A subclass gives `represent`, and is made as `Kind(settings, patches, features, answers,
+    question_width)`. An image is `patches` × `features` numbers, and `question_width` is 0 without
+    a text encoder.
     """
 
     # For a student of the user's own: its `student.kind`, and the rest of that section.
@@ -44,17 +46,17 @@ class Student(nn.Module):
         self.head = nn.Linear(width, len(answers))
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
-        """Rows × width, from rows × patches × features."""
+        """The head's input, as rows × width. `patches` are rows × patches × features."""
         raise NotImplementedError
 
     def adapt_to(self, patches: Tensor) -> None:
-        """Before any training, with the features of some of the first task's training images."""
+        """Called before any training, with the features of some of the first task's images."""
 
     def adapt_to_rows(self, rows: Sequence[Row]) -> None:
         """Called before each step's training, with that step's training rows."""
 
     def standardised(self, patches: Tensor) -> Tensor:
-        """The features as `adapt_to` has taught it to scale them."""
+        """The features, scaled by any statistics that `adapt_to` took."""
         return patches
 
     def forward(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
@@ -69,7 +71,7 @@ class Student(nn.Module):
 
     def grow(self, answers: Sequence[str]) -> None:
         """Append a head row for each new answer. Make the optimiser afterwards."""
-        # These do not train with the rest: their method puts them back at the end.
+        # Fitted heads do not train with the rest: their method puts them back at the end.
         for name in self._fitted_heads():
             delattr(self, name)
         old = self.head
@@ -80,6 +82,7 @@ class Student(nn.Module):
             self.head.bias[: old.out_features] = old.bias
 
     def columns(self, answers: Sequence[str]) -> Tensor:
+        """Each answer's column in the logits."""
         column = {answer: n for n, answer in enumerate(self.answers)}
         if not all(answer in column for answer in answers):
             answers = as_stored(answers, self.answers)

@@ -22,13 +22,15 @@ HELD_QUESTIONS = "questions.safetensors"
 
 
 class Checkpoint(TrainedModel):
+    """A student's folder: its description, its weights, and what its method hands on."""
+
     kind, weights, command, noun = "student", WEIGHTS, "train-student", "a student"
     members = frozenset(
         {"student.json", WEIGHTS, METHOD_STATE, HELD_QUESTIONS, ENCODER_FOLDER, TEXT_ENCODER_FOLDER}
     )
 
     def __init__(self, folder: Path | str, like: Architecture | None = None) -> None:
-        """It runs no code. A student of the user's own gets its class from `like`, if equal."""
+        """It runs none of the user's code, whose class comes from `like` if the settings match."""
         super().__init__(folder)
         student, text = self.about["student"], self.about["features"].get("text", {})
         self.settings: Architecture = (
@@ -44,17 +46,17 @@ class Checkpoint(TrainedModel):
 
     @classmethod
     def with_code(cls, folder: Path | str, code: Path | str | None) -> Self:
-        """`code` is the file, or folder of files, in which the user says that its class is."""
+        """The checkpoint, with the class of a user's student loaded from a file or a folder."""
         checkpoint = cls(folder)
-        own = checkpoint.settings
-        if code and isinstance(own, OwnStudent):
-            student, source = find_student(own.kind, Path(code).expanduser())
-            if source != own.source:
+        stored = checkpoint.settings
+        if code and isinstance(stored, OwnStudent):
+            student, source = find_student(stored.kind, Path(code).expanduser())
+            if source != stored.source:
                 raise LogitbankError(
                     f"{folder} was trained with another version of {code}, or of a file that it "
                     "imports. Name the version that trained it, which Git may have."
                 )
-            checkpoint.settings = replace(own, code=student)
+            checkpoint.settings = replace(stored, code=student)
         return checkpoint
 
     @property
@@ -85,7 +87,7 @@ class Checkpoint(TrainedModel):
         return _are_alike(self.about["features"]["encoder"], encoder)
 
     def takes_text(self, encoder: dict[str, Any] | None) -> bool:
-        """The same of a text encoder, or of having none."""
+        """Whether the student was trained with this text encoder, or with none if it is None."""
         return _are_alike(self.text_encoder or {}, encoder or {})
 
     def require_encoder(self, features: Features) -> None:
@@ -95,13 +97,14 @@ class Checkpoint(TrainedModel):
                 "Cache the features with the student's encoder, or train it again."
             )
         if not self.takes_text(features.text.get("encoder")):
-            own = f"the text encoder {self.text_encoder['name']}" if self.text_encoder else "none"
+            used = f"the text encoder {self.text_encoder['name']}" if self.text_encoder else "none"
             raise LogitbankError(
                 f"{features.path} and {self.folder} differ in their text encoder: the student was "
-                f"trained with {own}. Cache the features in that way, or train it again."
+                f"trained with {used}. Cache the features in that way, or train it again."
             )
 
 
-def _are_alike(own: dict[str, Any], other: dict[str, Any]) -> bool:
-    aside = {"name", "revision", "encoding_version"} if own.get("kind") != IMPORTED else set()
-    return all(own.get(part) == other.get(part) for part in {*own, *other} - aside)
+def _are_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two descriptions are of the same encoder, under whatever name."""
+    aside = {"name", "revision", "encoding_version"} if one.get("kind") != IMPORTED else set()
+    return all(one.get(part) == other.get(part) for part in {*one, *other} - aside)

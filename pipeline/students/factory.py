@@ -24,7 +24,7 @@ from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.own import Architecture, OwnStudent
 from logitbank.pipeline.students.pooling import PoolingStudent, StandardisedStudent
 from logitbank.pipeline.students.questions import questions_of, with_features
-from logitbank.pipeline.students.task_heads import NAME, TaskHeads, by_task
+from logitbank.pipeline.students.task_heads import TASK_HEADS, TaskHeads, by_task
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 
 KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str], int], Student]] = {
@@ -35,14 +35,14 @@ KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str], int
     "visualbert-resmlp": ResMlpStudent,
 }
 ROWS_AT_ONCE = 256
-# Of different lengths, so that the first is padded.
+# A user's student is tried on these. Their lengths differ, so that the first is padded.
 QUESTIONS = ("Is there smoke?", "What is the state of the grasper in this frame?")
 
 
 def new_student(
     settings: Architecture, shape: Sequence[int], answers: Sequence[str], question_width: int = 0
 ) -> Student:
-    """`shape` is that of one image's features: patches × width."""
+    """An untrained student. `shape` is that of one image's features: patches × width."""
     patches, features = shape
     given = patches, features, answers, question_width
     if isinstance(settings, StudentSettings):
@@ -60,22 +60,23 @@ def new_student(
 def student_for(
     settings: Architecture, features: Mapping[str, Any], answers: Sequence[str]
 ) -> Student:
-    """A new one, for features as `Features.description` gives them."""
+    """An untrained student, for features as `Features.description` gives them."""
     question_width = features["text"]["width"] if "text" in features else 0
     return new_student(settings, features["shape"], answers, question_width)
 
 
 def load_student(checkpoint: Checkpoint) -> Student:
+    """The trained student, with any task heads, in eval mode."""
     network_for = partial(student_for, checkpoint.settings, checkpoint.about["features"])
     student, weights = network_for(checkpoint.answers), by_task(load_file(checkpoint.file(WEIGHTS)))
     if heads := TaskHeads.shaped_for(weights, checkpoint.answers, network_for):
-        student.add_module(NAME, heads.to(best_device()))
+        student.add_module(TASK_HEADS, heads.to(best_device()))
     student.load_state_dict(weights)
     return student.eval()
 
 
 def speed_up(student: Student) -> Student:
-    """oneDNN's products have only the plainest backward pass, which `vmap` cannot follow."""
+    """Give a plain student oneDNN's products. Others need `vmap`, which cannot follow those."""
     if student.has_plain_layers:
         use_onednn(student)
     return student
@@ -88,12 +89,9 @@ def logits_of(
     features: Features,
     held: Mapping[str, Values] | None = None,
 ) -> Values:
-    """`held` has the features of old questions, as `Checkpoint.held_questions` gives them."""
-    logits, device, known = (
-        [],
-        student.head.weight.device,
-        ChainMap(features.questions, dict(held or {})),
-    )
+    """The student's logits, as rows × answers. `held` is from `Checkpoint.held_questions`."""
+    logits, device = [], student.head.weight.device
+    known = ChainMap(features.questions, dict(held or {}))
     for some in pieces(rows, ROWS_AT_ONCE):
         frames = {key: n for n, key in enumerate(dict.fromkeys(row.image_key for row in some))}
         patches = torch.from_numpy(features.read(list(frames))).to(device)
@@ -103,15 +101,15 @@ def logits_of(
     return np.concatenate(logits)
 
 
-def require_working(own: OwnStudent, shape: Sequence[int], question_width: int) -> None:
-    """`shape` is that of one image's features: patches × width."""
-    name, random = f"The student {own.kind}", np.random.default_rng(0)
+def require_working(settings: OwnStudent, shape: Sequence[int], question_width: int) -> None:
+    """Refuse a user's student that fails on made-up features of this shape, or mixes up rows."""
+    name, random = f"The student {settings.kind}", np.random.default_rng(0)
     known = {
         question_key(text): random.standard_normal(question_width, np.float32)
         for text in (QUESTIONS if question_width else ())
     }
     with blaming(name), torch.no_grad():
-        student = new_student(own, shape, ["yes", "no"], question_width).eval()
+        student = new_student(settings, shape, ["yes", "no"], question_width).eval()
         device, wanted = student.head.weight.device, (len(QUESTIONS), student.head.in_features)
         patches = torch.from_numpy(random.random((len(QUESTIONS), *shape), np.float32)).to(device)
         questions = with_features(QUESTIONS, known, device)

@@ -16,7 +16,7 @@ WORD_POSITIONS = 64
 
 
 def _places(tokens: Tensor) -> Tensor:
-    """A copy for each row, so that each row's gradient can be told apart."""
+    """The tokens' positions, repeated for each row so that the rows' gradients stay apart."""
     return torch.arange(tokens.shape[1], device=tokens.device).expand(len(tokens), -1)
 
 

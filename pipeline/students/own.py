@@ -27,7 +27,7 @@ ARGUMENTS = ("settings", "patches", "features", "answers", "question_width")
 
 @dataclass(frozen=True)
 class OwnStudent:
-    """What stands for such a student where ours have `StudentSettings`."""
+    """The settings of a user's student, as `StudentSettings` are those of a built-in one."""
 
     kind: str
     source: str  # a digest of its file, and of the project's files that it imports
@@ -44,18 +44,18 @@ Architecture = StudentSettings | OwnStudent
 
 
 def own_student(section: Mapping[str, Any], place: Path, source: str = "params.yaml") -> OwnStudent:
-    """From its `kind` and settings, as they are given in `source`. This runs the user's code."""
+    """The student that a `student` section of `source` names. This runs the code in `place`."""
     try:
         student, code = find_student(section["kind"], place)
     except LogitbankError as error:
         raise LogitbankError(f"Mend {source} or {place.name}:\n  student.kind: {error}") from None
-    # `init` wrote those of our students, and a user who changes only `kind` leaves them behind.
-    own_names = set(student.Settings.model_fields)
-    ours = POOLING, FREE_TEXT, StudentSettings(kind="light")
-    left_behind = [pair for kind in ours for pair in kind.model_dump(exclude=own_names).items()]
-    own = {name: value for name, value in section.items() if (name, value) not in left_behind}
-    kind = own.pop("kind")
-    settings = checked(student.Settings, own, "student", source=source)
+    # A user who changes only `kind` leaves behind the settings that `init` wrote.
+    declared = set(student.Settings.model_fields)
+    built_in = POOLING, FREE_TEXT, StudentSettings(kind="light")
+    left_behind = [pair for kind in built_in for pair in kind.model_dump(exclude=declared).items()]
+    given = {name: value for name, value in section.items() if (name, value) not in left_behind}
+    kind = given.pop("kind")
+    settings = checked(student.Settings, given, "student", source=source)
     return OwnStudent(kind, code, settings.model_dump(mode="json"), student)
 
 

@@ -17,8 +17,9 @@ from logitbank.pipeline.students.word_order import ORDER_WIDTH, placed_words
 from logitbank.pipeline.students.words import BUCKETS, bucket_of, hashed_words
 
 WORD_WIDTH = 32
-# The coordinates run from minus this to this, so that two numbers are heard beside hundreds.
+# The coordinates run from minus this to this, so that two numbers count beside hundreds.
 REACH = 4.0
+# The least that a feature is divided by, as a share of the features' mean spread.
 LEAST_SPREAD = 0.1
 # The weight of all the words' order, where that of the swapped words has 1. With much more, the
 # student learns free text by heart, and answers fewer rephrased questions.
@@ -26,7 +27,7 @@ USUAL_ORDER = 0.1
 
 
 def coordinates(patches: int) -> Tensor:
-    """Patches × 2. Patches that make no square are taken to stand in rows all the same."""
+    """Each patch's y and x, as patches × 2. The patches fill the smallest square row by row."""
     side, places = math.isqrt(patches - 1) + 1, torch.arange(patches)
     return torch.linspace(-REACH, REACH, side)[torch.stack([places // side, places % side], 1)]
 
@@ -103,7 +104,7 @@ class PoolingStudent(Student):
         return self._pooled(self._projected(patches), questions)
 
     def by_frame(self, patches: Tensor, frames: Tensor, questions: Sequence[str]) -> Tensor:
-        """Most of the work is the projection, which a frame's questions share."""
+        """The logits, with each frame projected only once, as that is most of the work."""
         if self._fitted_heads():
             return super().by_frame(patches, frames, questions)
         seen = self._projected(patches).index_select(0, frames)
@@ -139,7 +140,7 @@ class PoolingStudent(Student):
 
 
 class StandardisedStudent(PoolingStudent):
-    """Features of one domain differ little. Standardised, they tell its images apart."""
+    """The pooling student on standardised features, which set similar images further apart."""
 
     has_plain_layers = True
     centre: Tensor

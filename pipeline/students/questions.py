@@ -15,7 +15,7 @@ from logitbank.pipeline.runtime.device import send
 
 
 class Question(str):
-    """Still a text, so a method can slice and join questions without knowing of their features."""
+    """A question's text with its features. As a `str`, it lets methods ignore the features."""
 
     features: Tensor
 
@@ -36,7 +36,7 @@ class TracedQuestion(Sequence[str]):
 def with_features(
     texts: Sequence[str], known: Mapping[str, Values], device: torch.device
 ) -> list[str]:
-    """`known` has features by question key. It is empty where there is no text encoder."""
+    """The texts with their features from `known`, which is empty without a text encoder."""
     if not known:
         return list(texts)
     questions = {text: Question(text) for text in texts}
@@ -54,7 +54,7 @@ def with_features(
 def questions_of(
     rows: Sequence[Row], known: Mapping[str, Values], device: torch.device
 ) -> list[str]:
-    """The same for rows. A VLM's state depends on the image too, and is known by the row's key."""
+    """`with_features` for rows. A VLM's state depends on the image too, and has the row's key."""
     texts = [row.question for row in rows]
     if not (rows and rows[0].key in known):
         return with_features(texts, known, device)
@@ -66,7 +66,7 @@ def questions_of(
 
 
 def question_features(questions: Sequence[str]) -> Tensor:
-    """Rows × `question_width`, from the text encoder."""
+    """The text encoder's features of these questions, as rows × `question_width`."""
     if isinstance(questions, TracedQuestion):
         return questions.features
     features = [question.features for question in questions if isinstance(question, Question)]

@@ -24,16 +24,18 @@ from logitbank.pipeline.students.words import BUCKETS, hashed_words
 QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
 # Inverse length scales, on unit vectors, of the question, the mean patch and the whole grid.
 SCALES = (1.4, 0.7, 0.7)
-# The same of the question's pairs of words, and of its whole sequence.
+# Those of the question's pairs of words, and of its whole sequence.
 PAIR_SCALE, SEQUENCE_SCALE = 0.4, 0.2
 ROUTER_FEATURES = 256
 ROUTER_SHARPNESS = 10.0
-# The student's attribute that holds them, and so the start of their names in a checkpoint.
-NAME = "analytic"
+# The student's attribute for its `TaskHeads`, and so the start of their names in a checkpoint.
+TASK_HEADS = "analytic"
 PARTS = ("columns", "common", "ridge")
 
 
-class Projections(NamedTuple):
+class _Projections(NamedTuple):
+    """The fixed random tensors from which `random_features` are made."""
+
     words: Tensor
     shuffle: Tensor
     signs: Tensor
@@ -43,14 +45,14 @@ class Projections(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _projections(patches: int, width: int, size: int, device: torch.device) -> Projections:
+def _projections(patches: int, width: int, size: int, device: torch.device) -> _Projections:
     # NumPy promises never to change this generator, so checkpoints need not hold what it draws.
     chance = np.random.RandomState(0)
 
     def tensor(values: NDArray[np.float64]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
-    return Projections(
+    return _Projections(
         words=tensor(chance.standard_normal((BUCKETS, QUESTION_WIDTH))),
         shuffle=torch.tensor(chance.permutation(patches * width), device=device),
         signs=tensor(chance.choice([-1.0, 1.0], patches * width)),
@@ -65,7 +67,7 @@ def random_features(
 ) -> Tensor:
     """Random Fourier features of a Gaussian kernel on the question times one on the image.
 
-    Without `ordered` they ignore the words' order, as the heads of earlier releases need.
+    Without `ordered` they ignore the words' order, as old analytic heads need.
     """
     fixed = _projections(patches.shape[1], patches.shape[2], size, patches.device)
     pieces = hashed_words(questions, patches.device)
@@ -86,12 +88,14 @@ def random_features(
 
 
 def routing_features(features: Tensor) -> Tensor:
-    """So few that their Gram matrix, which is carried on, holds far less than the rows did."""
+    """The router's input: so few features that their Gram matrix holds far less than the rows."""
     some = features[:, :ROUTER_FEATURES]
     return some * math.sqrt(features.shape[1] / some.shape[1])
 
 
 class TaskHead(nn.Module):
+    """One task's analytic head, and its expert if it has one."""
+
     columns: Tensor  # of the task's answers, among the student's
     common: Tensor  # of those that the analytic head has
     ridge: Tensor  # features × common answers
@@ -106,15 +110,16 @@ class TaskHead(nn.Module):
 
 
 class TaskHeads(FittedHead):
-    """The first `unordered` tasks are from releases whose features ignored the words' order.
+    """Every task's `TaskHead`, and the router that weights them for each row.
 
-    Their rows may be gone, so `router` goes on in those features, and gives them their weights.
+    The first `unordered` tasks are from releases whose features ignored the words' order. Their
+    rows may be gone, so `router` goes on in those features, and gives them their weights.
     `ordered_router` shares the rest among the later tasks, which in a new project are all of them.
     """
 
     router: Tensor  # routing features × all tasks
     ordered_router: Tensor  # routing features × the later tasks
-    familiar: Tensor  # whether each word's bucket is in a question that a head was fitted on
+    familiar: Tensor  # whether each word's bucket is in a question of the tasks so far
     share: Tensor  # of the analytic heads
 
     def __init__(self, tasks: Sequence[TaskHead], unordered: int) -> None:
@@ -134,15 +139,15 @@ class TaskHeads(FittedHead):
         answers: Sequence[str],
         network_for: Callable[[Sequence[str]], Student],
     ) -> Self | None:
-        """Ready to load a checkpoint's weights, if those have any heads."""
+        """Task heads of the shapes that these weights need, or None if the weights have none."""
         tasks = []
-        prefixes = (f"{NAME}.tasks.{n}" for n in count())
+        prefixes = (f"{TASK_HEADS}.tasks.{n}" for n in count())
         for task in takewhile(lambda task: f"{task}.ridge" in weights, prefixes):
             columns, common, ridge = (weights[f"{task}.{part}"] for part in PARTS)
             has_expert = f"{task}.expert.head.weight" in weights
             expert = network_for([answers[n] for n in columns.tolist()]) if has_expert else None
             tasks.append(TaskHead(columns, common, ridge, expert))
-        ordered = weights.get(f"{NAME}.ordered_router", torch.empty(0, 0)).shape[1]
+        ordered = weights.get(f"{TASK_HEADS}.ordered_router", torch.empty(0, 0)).shape[1]
         return cls(tasks, len(tasks) - ordered) if tasks else None
 
     def mix(
@@ -176,7 +181,7 @@ class TaskHeads(FittedHead):
                 networks[:, task.columns] += route * task.expert(patches, questions).softmax(1)
         scores = scores.clamp(min=0)
         scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
-        # A question in words that no head has met is left to the networks.
+        # A question in words that no task has asked is left to the networks.
         words = hashed_words(questions, patches.device)[..., 0]
         met = (self.familiar[words] & (words > 0)).sum(1) / (words > 0).sum(1)
         share = (self.share * met.square())[:, None]
@@ -200,10 +205,13 @@ class TaskHeads(FittedHead):
 
 
 def by_task(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Release 0.1.0 kept the analytic heads as one array of tasks × features × all answers."""
+    """A checkpoint's weights, with each task's analytic head under a separate name.
+
+    Release 0.1.0 kept them as one array of tasks × features × all answers.
+    """
     migrated = dict(weights)
-    for n, ridge in enumerate(migrated.pop(f"{NAME}.heads", ())):
+    for n, ridge in enumerate(migrated.pop(f"{TASK_HEADS}.heads", ())):
         (used,) = ridge.any(0).nonzero(as_tuple=True)
         parts = zip(PARTS, (used, used, ridge[:, used]), strict=True)
-        migrated |= {f"{NAME}.tasks.{n}.{part}": values for part, values in parts}
+        migrated |= {f"{TASK_HEADS}.tasks.{n}.{part}": values for part, values in parts}
     return migrated

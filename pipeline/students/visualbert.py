@@ -10,12 +10,12 @@ from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
-# The first of them is the one that is pooled. A longer question is cut, as in the paper.
+# The text's length, with the pooled token first. A longer question is cut, as in the paper.
 TOKENS = 25
 
 
 class VisualBertStudent(Student):
-    """Every patch has position 0, as published, so this student cannot tell where things are."""
+    """VisualBERT as published: every patch has position 0, so it cannot tell where things are."""
 
     has_plain_layers = True
 
@@ -63,7 +63,7 @@ class VisualBertStudent(Student):
 
 
 class ResMlp(nn.Module):
-    """Takes the place of a layer's feed-forward part. It mixes across tokens, and so sees order."""
+    """A ResMLP block, in place of a layer's feed-forward part. It mixes tokens, so sees order."""
 
     def __init__(self, width: int, tokens: int) -> None:
         super().__init__()

@@ -38,7 +38,7 @@ class QuestionTable:
 
 
 def hashed_words(questions: Sequence[str], device: torch.device) -> Tensor:
-    """Rows × words × pieces, padded with 0."""
+    """The buckets of the questions' words, as rows × words × pieces, padded with 0."""
     if isinstance(questions, Questions | TracedQuestion):
         return questions.hashed
     return send(pad_sequence([_question(text) for text in questions], batch_first=True), device)
@@ -57,7 +57,7 @@ def _question(question: str) -> Tensor:
 
 
 def _pieces(word: str) -> list[int]:
-    """The word and its trigrams, so that an unseen word lands near those that it resembles."""
+    """The buckets of a word and its trigrams, so that an unseen word lands near similar ones."""
     marked = f"<{word}>"
     pieces = [marked, *(marked[n : n + 3] for n in range(len(word)))][:PIECES]
     buckets = [1 + zlib.crc32(piece.encode()) % (BUCKETS - 1) for piece in pieces]

@@ -1,1 +1,1 @@
-"""Training on cached teachers: the method seam, a run, the loss and the one loop."""
+"""Training on cached teachers: the base class of methods, a run, its batches, losses and loop."""

@@ -1,5 +1,6 @@
 """The empirical Fisher information, from each row's gradient, and the EWC penalty that uses it."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,66 +15,12 @@ from logitbank.pipeline.students.questions import Question, TracedQuestion, ques
 from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.training.dataset import Batch
 
-# How many numbers the gradients of the rows that are mapped at once may have.
+# The most numbers that the rows' separate gradients may take up at once.
 GRADIENT_VALUES = 2**24
-
-
-def squared_gradients(student: Student, batch: Batch) -> dict[str, Tensor]:
-    """Their sum over the rows, for each weight that trains. The student must be in eval mode."""
-    with _without_cudnn():
-        try:
-            return mapped_squares(student, batch)
-        except Exception:
-            # vmap cannot follow text, shapes or branches that depend on values, and some kernels.
-            # A fault of the student's own is raised again below.
-            pass
-        return looped_squares(student, batch)
-
-
-def mapped_squares(student: Student, batch: Batch) -> dict[str, Tensor]:
-    def loss(weights: Mapping[str, Tensor], *row: Tensor) -> Tensor:
-        patches, hashed, features, label = row
-        given = patches[None], TracedQuestion(hashed, features)
-        return cross_entropy(functional_call(student, dict(weights), given), label[None])
-
-    weights = {name: weight.detach() for name, weight in _trained(student).items()}
-    questions, rows = batch.questions, len(batch.labels)
-    is_encoded = isinstance(questions[0], Question)
-    features = question_features(questions) if is_encoded else batch.patches.new_zeros(rows, 0)
-    inputs = batch.patches, hashed_words(questions, batch.patches.device), features, batch.labels
-    at_once = max(1, GRADIENT_VALUES // sum(weight.numel() for weight in weights.values()))
-    totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        for some in zip(*(tensor.split(at_once) for tensor in inputs), strict=True):
-            for name, gradients in vmap(grad(loss), (None, 0, 0, 0, 0))(weights, *some).items():
-                totals[name] += gradients.square().sum(0)
-    return totals
-
-
-def looped_squares(student: Student, batch: Batch) -> dict[str, Tensor]:
-    weights = _trained(student)
-    totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-    for patches, question, label in zip(batch.patches, batch.questions, batch.labels, strict=True):
-        loss = cross_entropy(student(patches[None], [question]), label[None])
-        gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
-        for total, gradient in zip(totals.values(), gradients, strict=True):
-            total += gradient.square()
-    return totals
-
-
-def _trained(student: Student) -> dict[str, Tensor]:
-    return {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Its recurrent layers have no backward pass in eval mode."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
+# vmap cannot follow text, shapes or branches that depend on values, and some kernels. torch then
+# raises the first of these, and a tokenizer that is given a `TracedQuestion` one of the others.
+UNMAPPABLE = (RuntimeError, TypeError, ValueError, AssertionError)
+log = logging.getLogger(__name__)
 
 
 def fisher(student: Student, batches: Iterable[Batch]) -> dict[str, Tensor]:
@@ -100,7 +47,7 @@ def fisher(student: Student, batches: Iterable[Batch]) -> dict[str, Tensor]:
 
 
 def old_part(tensor: Tensor, old: Tensor) -> Tensor:
-    """A view of the part that `old` stands for. The head may have grown since."""
+    """A view of the rows of `tensor` that `old` has too, as the student's head may have grown."""
     return tensor[: len(old)] if old.ndim else tensor
 
 
@@ -119,8 +66,71 @@ def penalty(student: Student, state: Mapping[str, Tensor]) -> Tensor | int:
     )
 
 
+def squared_gradients(student: Student, batch: Batch) -> dict[str, Tensor]:
+    """Each trained weight's squared gradient, summed over the rows, of any student in eval mode."""
+    with _without_cudnn():
+        try:
+            return mapped_squares(student, batch)
+        except UNMAPPABLE as reason:
+            log.debug("Taking each row's gradient by itself, as vmap cannot: %s", reason)
+        # If the fault was the student's, this raises it again.
+        return _looped_squares(student, batch)
+
+
+def mapped_squares(student: Student, batch: Batch) -> dict[str, Tensor]:
+    """`squared_gradients` by vmap, for many rows at once."""
+
+    def loss(weights: Mapping[str, Tensor], *row: Tensor) -> Tensor:
+        patches, hashed, features, label = row
+        given = patches[None], TracedQuestion(hashed, features)
+        return cross_entropy(functional_call(student, dict(weights), given), label[None])
+
+    weights = {name: weight.detach() for name, weight in _trained(student).items()}
+    questions, rows = batch.questions, len(batch.labels)
+    is_encoded = isinstance(questions[0], Question)
+    features = question_features(questions) if is_encoded else batch.patches.new_zeros(rows, 0)
+    inputs = batch.patches, hashed_words(questions, batch.patches.device), features, batch.labels
+    at_once = max(1, GRADIENT_VALUES // sum(weight.numel() for weight in weights.values()))
+    totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        for some in zip(*(tensor.split(at_once) for tensor in inputs), strict=True):
+            for name, gradients in vmap(grad(loss), (None, 0, 0, 0, 0))(weights, *some).items():
+                totals[name] += gradients.square().sum(0)
+    return totals
+
+
+def _looped_squares(student: Student, batch: Batch) -> dict[str, Tensor]:
+    """`squared_gradients` by one backward pass for each row."""
+    weights = _trained(student)
+    totals = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    for patches, question, label in zip(batch.patches, batch.questions, batch.labels, strict=True):
+        loss = cross_entropy(student(patches[None], [question]), label[None])
+        gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+        for total, gradient in zip(totals.values(), gradients, strict=True):
+            total += gradient.square()
+    return totals
+
+
+def _trained(student: Student) -> dict[str, Tensor]:
+    return {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Turn cuDNN off, as its recurrent layers have no backward pass in eval mode."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
+
+
 def _plain_squares(student: Student, batch: Batch) -> Iterator[tuple[str, Tensor]]:
-    """Rows do not interact, so one backward pass gives each layer every row's share."""
+    """`squared_gradients` in one backward pass, for a student that `has_plain_layers`.
+
+    Rows do not interact, so the gradient at a layer's output holds every row's share apart.
+    """
     names: dict[Tensor, str] = {weight: name for name, weight in student.named_parameters()}
     calls, logits = _traced(student, batch)
     loss = cross_entropy(logits, batch.labels, reduction="sum")
@@ -133,7 +143,7 @@ def _plain_squares(student: Student, batch: Batch) -> Iterator[tuple[str, Tensor
 def _traced(
     student: Student, batch: Batch
 ) -> tuple[list[tuple[nn.Module, Tensor, Tensor]], Tensor]:
-    """The logits, and the input and output of each layer that has weights."""
+    """The input and output of each layer that has weights, and the logits."""
     calls: list[tuple[nn.Module, Tensor, Tensor]] = []
     with ExitStack() as undo:
         for layer in student.modules():
@@ -152,9 +162,9 @@ def _squares(
     gradient = gradient.reshape(rows, -1, gradient.shape[-1])
     if isinstance(layer, nn.Linear):
         given = given.reshape(rows, -1, given.shape[-1])
-        at_once = max(1, 2**24 // layer.weight.numel())
-        for some, of in zip(gradient.split(at_once), given.split(at_once), strict=True):
-            yield layer.weight, (some.mT @ of).square().sum(0)
+        at_once = max(1, GRADIENT_VALUES // layer.weight.numel())
+        for gradients, inputs in zip(gradient.split(at_once), given.split(at_once), strict=True):
+            yield layer.weight, (gradients.mT @ inputs).square().sum(0)
     elif isinstance(layer, nn.LayerNorm):
         normed = layer_norm(given, layer.normalized_shape, eps=layer.eps).reshape_as(gradient)
         yield layer.weight, (gradient * normed).sum(1).square().sum(0)

@@ -20,14 +20,14 @@ from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.settings import FitSettings
 
-# From the step, counted from 0, the steps in an epoch, and the epochs.
+# The learning rate's factor, from the step (counted from 0), the steps in an epoch and the epochs.
 Schedule = Callable[[int, int, int], float]
 WARM_UP = 0.01
 ABOUT, TENSORS = "epoch.json", "epoch.safetensors"
-log = logging.getLogger(__name__)
 SAVE_EVERY_SECONDS = 60.0
 # A large model is saved less often, so that it writes no more than this on average.
 SAVED_BYTES_A_SECOND = 4e6
+log = logging.getLogger(__name__)
 
 
 def constant(step: int, epoch_steps: int, epochs: int) -> float:
@@ -35,12 +35,12 @@ def constant(step: int, epoch_steps: int, epochs: int) -> float:
 
 
 def cosine(step: int, epoch_steps: int, epochs: int) -> float:
-    """It falls from one epoch to the next, and is level within each."""
+    """A factor that falls from one epoch to the next, and is level within each."""
     return (1 + math.cos(math.pi * (step // epoch_steps) / epochs)) / 2
 
 
 def warm_cosine(step: int, epoch_steps: int, epochs: int) -> float:
-    """It rises over the first hundredth of the steps, and falls with every step."""
+    """A factor that rises over the first hundredth of the steps, and falls with every step."""
     steps = epoch_steps * epochs
     warmth = min(1, (step + 1) / math.ceil(WARM_UP * steps))
     return warmth * (1 + math.cos(math.pi * step / steps)) / 2
@@ -52,6 +52,8 @@ SCHEDULES: dict[str, Schedule] = {"cosine": cosine, "constant": constant}
 
 @dataclass
 class Snapshot:
+    """A run's progress on disk: its weights, optimiser, state and random generators."""
+
     folder: Path
     model: torch.nn.Module
     optimiser: torch.optim.Optimizer
@@ -99,7 +101,7 @@ class Snapshot:
             group, _, name = path.partition("/")
             groups.setdefault(group, {})[name] = tensor
         losses = about["losses"]
-        # Format version 1 has one loss an epoch for a student, which is what has a `head`.
+        # In format version 1, a student (the only model with a `head`) has one loss an epoch.
         if about["format_version"] == 1 and "head.weight" in groups["student"]:
             losses = [loss for loss in losses for _ in range(epoch_steps)]
         self.model.load_state_dict(groups.pop("student"))
@@ -112,7 +114,7 @@ class Snapshot:
         return losses
 
     def restore_generators(self) -> None:
-        """For a run that stopped within an epoch, once that epoch's order is drawn again."""
+        """Put back the generators of a run that stopped within an epoch. Draw its order first."""
         if "cpu" in self._generators:
             torch.set_rng_state(self._generators["cpu"].cpu())
         if "cuda" in self._generators and torch.cuda.is_available():
@@ -121,6 +123,8 @@ class Snapshot:
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
+    """Epochs of gradient steps, which go on from a `Snapshot` after an interruption."""
+
     title: str
     model: nn.Module
     optimiser: torch.optim.Optimizer
@@ -140,7 +144,7 @@ class Loop:
     after_epoch: Callable[[int], None] = lambda epoch: None
 
     def run(self, count: int, losses_of: Callable[[Tensor], Iterable[Tensor]]) -> list[float]:
-        """Train on `count` examples, from where the last attempt stopped, to each epoch's loss.
+        """Train on `count` examples, resuming any earlier attempt. Returns each epoch's loss.
 
         `losses_of` takes a batch's positions, and gives its loss in parts that fit in memory.
         """
@@ -196,7 +200,7 @@ def train_step(
     parts: Iterable[Tensor],
     before_update: Callable[[], None] = lambda: None,
 ) -> Tensor:
-    """One update, down the gradient of the parts' sum, which is returned."""
+    """Make one update by the gradient of the parts' sum, and return that sum."""
     optimiser.zero_grad()
     losses = []
     for part in parts:

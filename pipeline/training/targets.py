@@ -20,9 +20,10 @@ from logitbank.pipeline.scoring.inspection import teacher_fault
 from logitbank.pipeline.scoring.teacher_choice import spelled_for
 from logitbank.pipeline.settings import DistillSettings
 
+# The range in which a temperature is sought, and the steps of that bisection.
 COLDEST, HOTTEST = 1e-6, 1e6
 HALVINGS = 30
-# Plenty for one number. More rows are thinned evenly.
+# The most that a temperature is fitted on, which is plenty for one number.
 MOST_ROWS, MOST_CELLS = 10_000, 2**23
 # Of the rows at some positions: the logits, the allowed answers, and the true one's column, which
 # is -1 where that is not allowed.
@@ -32,10 +33,11 @@ Read = Callable[[Positions], tuple[Values, Mask, Positions]]
 RULED_OUT_GAP = 15.0
 
 
-def fitted_temperature(read: Read, rows: int, answers: int) -> float:
-    """The softmax is over the allowed answers. A row whose true answer is not is left out.
+def _fitted_temperature(read: Read, rows: int, answers: int) -> float:
+    """The temperature that makes the true answers likeliest, in a softmax over the allowed ones.
 
-    A teacher that is no better than chance gets the hottest, and so is all but flat.
+    A row whose true answer is not allowed is left out. A teacher that is no better than chance
+    gets the hottest temperature, and so is all but flat.
     """
     counts = np.concatenate([_choices(*read(np.r_[some])) for some in row_blocks(rows, answers)])
     # A row with one candidate is certain at any temperature.
@@ -47,9 +49,9 @@ def fitted_temperature(read: Read, rows: int, answers: int) -> float:
     allowed = np.arange(counts.max()) < counts[telling, None]
     scores, truth = np.zeros(allowed.shape), np.empty(len(telling), np.intp)
     for some in row_blocks(len(telling), answers):
-        logits, own, true_columns = read(telling[some])
-        scores[some][allowed[some]] = logits[own]
-        truth[some] = (own & (np.arange(answers) < true_columns[:, None])).sum(1)
+        logits, is_allowed, true_columns = read(telling[some])
+        scores[some][allowed[some]] = logits[is_allowed]
+        truth[some] = (is_allowed & (np.arange(answers) < true_columns[:, None])).sum(1)
     scores -= scores.max(1, where=allowed, initial=-np.inf, keepdims=True)
     scores[~allowed] = 0
     # One row's worth of doubt, or a teacher that is always right would get a temperature of zero.
@@ -74,7 +76,7 @@ def _choices(_: Values, allowed: Mask, truth: Positions) -> Positions:
 
 @dataclass(frozen=True)
 class Reading:
-    """The transform, then the temperature, then the choice of candidates."""
+    """How a teacher's scores become logits: a transform, a temperature, and the candidates."""
 
     answers: Sequence[str]
     settings: DistillSettings
@@ -95,8 +97,9 @@ class Reading:
         tokens: Values | None = None,
         held_out: tuple[Sequence[Row], Matrix] | None = None,
     ) -> Self:
-        """`scores` are the training rows × `answers`: V if `tokens` is given, and else logits.
+        """The reading that `settings` ask for, with its means and temperature from these rows.
 
+        `scores` are the training rows × `answers`: V if `tokens` is given, and else logits.
         A teacher that was tuned on `rows` is too sure of them, so `held_out` sets its temperature.
         """
         reading = cls(answers, settings, tokens)
@@ -112,11 +115,11 @@ class Reading:
         return reading
 
     def centred_on(self, scores: Matrix) -> Self:
-        """The same, with each answer's mean taken from these scores."""
+        """This reading, with each answer's mean taken from these scores."""
         return replace(self, mean=_mean(blocks(scores)))
 
     def logits(self, rows: Sequence[Row], scores: Matrix) -> Matrix:
-        """It reads the rows' images and questions, and never their answers."""
+        """The logits for these rows' scores. It never looks at the rows' answers."""
         return changed(scores, partial(self._logits, rows))
 
     def _logits(self, rows: Sequence[Row], places: Positions, scores: Values) -> Values:
@@ -130,7 +133,7 @@ class Reading:
         return np.where(allowed, logits, worst - gap)
 
     def _allowed(self, rows: Sequence[Row], logits: Values) -> Mask:
-        """Each row's candidates, of those that were scored. If none was, all that were."""
+        """Each row's candidates that were scored or, if none was, all its scored answers."""
         scored = np.isfinite(logits)
         if not self.candidates:
             return scored
@@ -155,9 +158,9 @@ class Reading:
                 return np.array(means, np.float32).reshape(scores.shape) - scores
 
     def _best_temperature(self, rows: Sequence[Row], scores: Matrix) -> float:
-        """From the rows that accept one of their candidates: no temperature helps the others.
+        """The temperature fitted on the rows that accept one of their candidates.
 
-        Of several such answers, the one that the teacher likes best counts as true.
+        Of several accepted answers, the one that the teacher likes best counts as true.
         """
         column, by_row = {name: n for n, name in enumerate(self.answers)}, reader(scores)
 
@@ -171,11 +174,11 @@ class Reading:
             allowed = self._allowed(some, logits)
             return logits, allowed, np.array(list(map(truth, some, logits, allowed)), np.intp)
 
-        return fitted_temperature(read, *scores.shape)
+        return _fitted_temperature(read, *scores.shape)
 
 
 def _mean(parts: Iterable[Values]) -> Values:
-    """Of each answer, over the rows that have scored it."""
+    """Each answer's mean score, over the rows in which it was scored."""
     sums = counts = np.zeros(())
     for scores in parts:
         scored = np.isfinite(scores)
@@ -185,7 +188,7 @@ def _mean(parts: Iterable[Values]) -> Values:
 
 
 def _question_means(rows: Sequence[Row], scores: Matrix) -> dict[str, Values]:
-    """Not of a rare question, whose mean would cancel much of each row's own score."""
+    """Each common question's mean scores. A rare one's would cancel much of each row's score."""
     by_row, width = reader(scores), scores.shape[1]
     return {
         question: _mean(by_row[np.array(places[some])] for some in row_blocks(len(places), width))
@@ -196,12 +199,13 @@ def _question_means(rows: Sequence[Row], scores: Matrix) -> dict[str, Values]:
 
 @dataclass(frozen=True)
 class Targets:
-    """Rows × the answers that this teacher knows."""
+    """A teacher's logits, as rows × the answers that it knows."""
 
     answers: Sequence[str]
     logits: Matrix
 
     def best(self) -> list[str]:
+        """The teacher's answer to each row."""
         return [self.answers[n] for n in self._best]
 
     def is_right(self, rows: Sequence[Row]) -> NDArray[np.bool_]:
@@ -220,8 +224,8 @@ def mixture(teachers: Sequence[Targets], shares: Sequence[float]) -> Targets:
     answers = sorted({answer for teacher in teachers for answer in teacher.answers})
     chances = np.zeros((len(teachers[0].logits), len(answers)), np.float32)
     for teacher, share in zip(teachers, shares, strict=True):
-        own = share * softmax(whole(teacher.logits), 1)
-        chances[:, np.searchsorted(answers, teacher.answers)] += own
+        columns = np.searchsorted(answers, teacher.answers)
+        chances[:, columns] += share * softmax(whole(teacher.logits), 1)
     return Targets(answers, chances)
 
 
@@ -267,7 +271,10 @@ class CachedTeacher:
 
     @cached_property
     def fault(self) -> str | None:
-        """None where all rows have one answer, as a sound teacher may score those alike."""
+        """Why the teacher has nothing to teach, if that is so.
+
+        Rows that all have one answer are not checked, as a sound teacher may score those alike.
+        """
         if len({row.answer for row in self.rows}) == 1:
             return None
         keys = list(dict.fromkeys(row.key for row in self.rows))
@@ -276,10 +283,7 @@ class CachedTeacher:
         return teacher_fault(values for _, values in chunks)
 
     def targets_for(self, store: Store, rows: Sequence[Row]) -> Targets:
-        """Other rows of this teacher's, in their order, read as the training rows are.
-
-        They need no answers.
-        """
+        """Its logits on other rows, which need no answers, read as on the training rows."""
         return Targets(self.reading.answers, self.reading.logits(rows, self._scores(store, rows)))
 
     def _scores(self, store: Store, rows: Sequence[Row]) -> Matrix:
@@ -294,4 +298,5 @@ class CachedTeacher:
             raise LogitbankError(
                 f"{store.path} has no token counts. Choose another `distill.transform`."
             )
-        return np.array([store.tokens.get(own, 1) for own in self._spelled.values()], np.float32)
+        labels = self._spelled.values()
+        return np.array([store.tokens.get(label, 1) for label in labels], np.float32)

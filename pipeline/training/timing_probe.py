@@ -21,7 +21,7 @@ QUESTION = "What is the state of the grasper?"
 def seconds_a_row(
     settings: Architecture, patches: int, batch_size: int, has_text_encoder: bool
 ) -> float:
-    """Of plain training, on made-up features. A method with rows of its own takes longer."""
+    """The time that plain training takes for one row, measured on made-up features."""
     question_width = 512 if has_text_encoder else 0
     student = new_student(settings, (patches, 512), ["yes", "no"], question_width)
     speed_up(student)

@@ -1,11 +1,13 @@
-"""Training a student by any method."""
+"""Training a student by any method, and recording its loss and accuracy after each epoch."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import NotRequired, TypedDict
 
 import torch
 from safetensors.torch import load_file
@@ -15,22 +17,43 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from logitbank.cache.features import Features
 from logitbank.cache.keys import question_key
 from logitbank.pipeline.data.rows import Row, as_stored
+from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import HELD_QUESTIONS, METHOD_STATE, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.factory import load_student, logits_of, speed_up, student_for
 from logitbank.pipeline.students.questions import question_features
-from logitbank.pipeline.training.curves import Curves
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.loop import SCHEDULES, Loop
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.targets import Targets
 
+# How many of the first task's images a new student is adapted to.
 SAMPLE_IMAGES = 256
+# The names of the curves' tensors in an unfinished run. The first three are prefixes.
+TERM, BEST, BEST_STATE, ACCURACY = "term.", "best.", "best-state.", "accuracy"
 # The random generator belongs to the process, and a Dask worker may have several threads.
 _one_at_a_time = threading.Lock()
+
+
+class CurveRecord(TypedDict):
+    """The values after each epoch, as a checkpoint records them."""
+
+    terms: dict[str, list[float]]  # of the loss, by name
+    validation: NotRequired[list[float]]  # the mean accuracy over the tasks so far
+    kept_epoch: NotRequired[int]  # counted from 1, if the best epoch is kept
+
+
+class Outcome(TypedDict):
+    """What training adds to a checkpoint's description."""
+
+    answers: list[str]
+    held_images: list[str]
+    losses: list[float]  # of each epoch
+    curves: NotRequired[CurveRecord]
+    notes: NotRequired[dict[str, int]]
 
 
 def train_student(
@@ -39,7 +62,7 @@ def train_student(
     out: Path,
     unfinished: Path,
     start: Checkpoint | None = None,
-) -> dict[str, Any]:
+) -> Outcome:
     """Write the tensors into `out`. With `start`, take its weights and run no epoch."""
     with _one_at_a_time, repeatable():
         # The method is in no seed, so that methods are compared on the same draws.
@@ -54,7 +77,10 @@ def train_student(
         state = load_file(run.parent.file(METHOD_STATE), str(dataset.device)) if run.parent else {}
         method = method_class(dataset, state)
         method.start(student)
-        course = _course_of(start) if start else _fit(student, method, unfinished)
+        if start:
+            losses, curves = start.about["losses"], start.about.get("curves")
+        else:
+            losses, curves = _fit(student, method, unfinished)
         seed_for(run.seed, run.step, "finish")
         method.finish(student.eval())
     save_tensors(student.state_dict(), out / WEIGHTS)
@@ -62,8 +88,12 @@ def train_student(
     if dataset.question_features and (held := dataset.questions(method.held_questions())):
         features = zip(map(question_key, held), question_features(held), strict=True)
         save_tensors(dict(features), out / HELD_QUESTIONS)
-    about = {"answers": student.answers, "held_images": method.held_images(), **course}
-    return about | {"notes": notes} if (notes := method.notes()) else about
+    outcome = Outcome(answers=student.answers, held_images=method.held_images(), losses=losses)
+    if curves:
+        outcome["curves"] = curves
+    if notes := method.notes():
+        outcome["notes"] = notes
+    return outcome
 
 
 def student_targets(
@@ -76,16 +106,8 @@ def student_targets(
     return Targets(answers, logits[:, columns])
 
 
-def _starting_student(run: RunInputs) -> Student:
-    answers = sorted({row.answer for row in run.rows})
-    if run.parent is None:
-        return student_for(run.student, run.encoder, answers)
-    student = load_student(run.parent)
-    student.grow(answers)
-    return student
-
-
 def optimiser_for(student: Student, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+    """Adam, or AdamW if there is a weight decay."""
     if not weight_decay:
         return torch.optim.Adam(student.parameters(), fused=True)
     # Biases and norms take no decay.
@@ -96,14 +118,38 @@ def optimiser_for(student: Student, weight_decay: float = 0.0) -> torch.optim.Op
     return torch.optim.AdamW(groups, fused=True)
 
 
-def _course_of(start: Checkpoint) -> dict[str, Any]:
-    return {name: start.about[name] for name in ("losses", "curves") if name in start.about}
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Make torch give the same bytes each time.
+
+    It gets one thread, as a sum depends on how it is divided. Runs go side by side instead.
+    """
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(strict or torch.cuda.is_available(), warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.use_deterministic_algorithms(strict, warn_only=warn_only)
 
 
-def _fit(student: Student, method: Method, unfinished: Path) -> dict[str, Any]:
-    """Returns each epoch's loss, and the other curves."""
+def _starting_student(run: RunInputs) -> Student:
+    """A new student, or the parent with this task's answers added to its head."""
+    answers = sorted({row.answer for row in run.rows})
+    if run.parent is None:
+        return student_for(run.student, run.encoder, answers)
+    student = load_student(run.parent)
+    student.grow(answers)
+    return student
+
+
+def _fit(student: Student, method: Method, unfinished: Path) -> tuple[list[float], CurveRecord]:
+    """Run the epochs. Returns each one's loss, and the other curves."""
     dataset, run = method.dataset, method.dataset.run
-    curves = Curves(method, student)
+    curves = _Curves(method, student)
     loop = Loop(
         title=f"{f'step {run.step}, ' if run.step else ''}{method.name}, seed {run.seed}",
         model=student.train(),
@@ -118,28 +164,78 @@ def _fit(student: Student, method: Method, unfinished: Path) -> dict[str, Any]:
         after_step=lambda epoch, size: curves.add(epoch, size, dataset.terms),
         after_epoch=curves.end_epoch,
     )
-    norms = [one for one in student.modules() if isinstance(one, _BatchNorm) and one.training]
+    norms = [part for part in student.modules() if isinstance(part, _BatchNorm) and part.training]
 
     def losses(rows: Tensor) -> list[Tensor]:
-        # An epoch may end with one row, which has no statistics of its own to be normalised by.
+        # An epoch may end with one row, which is too few for a batch's statistics.
         for norm in norms:
             norm.train(len(rows) > 1)
         dataset.terms.clear()
         return [method.loss(student, dataset.batch(rows))]
 
-    return {"losses": loop.run(len(run.rows), losses), "curves": curves.finish()}
+    return loop.run(len(run.rows), losses), curves.finish()
 
 
-@contextmanager
-def repeatable() -> Iterator[None]:
-    """One thread, because sums depend on how they are divided. Runs go side by side instead."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.set_num_threads(1)
-    torch.use_deterministic_algorithms(strict or torch.cuda.is_available(), warn_only=warn_only)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(strict, warn_only=warn_only)
+class _Curves:
+    """Sums each term of the loss, scores each epoch, and keeps the best one if asked to."""
+
+    def __init__(self, method: Method, student: Student) -> None:
+        self._method, self._run, self._student = method, method.dataset.run, student
+        # Saved with a run's progress. A term has the sum over each epoch's rows.
+        self.state: dict[str, Tensor] = {}
+
+    def add(self, epoch: int, rows: int, terms: dict[str, Tensor]) -> None:
+        for name, value in terms.items():
+            if TERM + name not in self.state:
+                self.state[TERM + name] = value.new_zeros(self._run.training.epochs)
+            self.state[TERM + name][epoch].add_(value, alpha=rows)
+
+    def end_epoch(self, epoch: int) -> None:
+        if not self._run.validation:
+            return
+        unknown = torch.full([self._run.training.epochs], math.nan, dtype=torch.float64)
+        accuracies = self.state.setdefault(ACCURACY, unknown)
+        accuracies[epoch] = self._accuracy()
+        if self._run.training.keep == "best" and self._best_epoch() == epoch:
+            self._keep(BEST, self._student.state_dict())
+            # Its `finish` may make the answers from its state, as from a running mean of weights.
+            if not self._method.answers_plainly():
+                self._keep(BEST_STATE, self._method.state)
+
+    def finish(self) -> CurveRecord:
+        """Give the student the weights of the epoch that is kept, and return the curves."""
+        rows, sums = len(self._run.rows), self._named(TERM)
+        record = CurveRecord(terms={name: (total / rows).tolist() for name, total in sums.items()})
+        if ACCURACY in self.state:
+            record["validation"] = self.state[ACCURACY].tolist()
+        if best := self._named(BEST):
+            self._student.load_state_dict(best)
+            self._method.state.update(self._named(BEST_STATE))
+            record["kept_epoch"] = self._best_epoch() + 1
+        return record
+
+    def _keep(self, prefix: str, tensors: dict[str, Tensor]) -> None:
+        self.state |= {prefix + name: values.detach().clone() for name, values in tensors.items()}
+
+    def _named(self, prefix: str) -> dict[str, Tensor]:
+        names = sorted(name for name in self.state if name.startswith(prefix))
+        return {name.removeprefix(prefix): self.state[name] for name in names}
+
+    def _best_epoch(self) -> int:
+        """The epoch with the best validation accuracy. In a tie, it is the latest."""
+        accuracies = self.state[ACCURACY].nan_to_num(-1).tolist()
+        return max(range(len(accuracies)), key=lambda epoch: (accuracies[epoch], epoch))
+
+    def _accuracy(self) -> float:
+        """The mean validation accuracy over the tasks. Training goes on as it would without it."""
+        student, run = self._student, self._run
+        modes = {module: module.training for module in student.modules()}
+        with torch.random.fork_rng(devices=[]):
+            seed_for(run.seed, run.step, "finish")
+            scores = self._method.validation_scores(student.eval())
+        for module, mode in modes.items():
+            module.training = mode
+        return fmean(
+            scores_on(task.rows, [student.answers[n] for n in values.argmax(1)])["accuracy"]
+            for task, values in zip(run.validation, scores, strict=True)
+        )

@@ -19,13 +19,13 @@ from logitbank.pipeline.teachers.fitted import FITTED
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.pipeline.weights import shares_by_accuracy
 
-# Of 2⁶⁴. Multiplying by it carries every bit of a number into the high ones.
+# 2⁶⁴ divided by the golden ratio. Multiplying by it carries every bit into the high ones.
 GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """The rows, in fixed order, and each teacher's share and logits for them."""
+    """A run's transfer rows, in fixed order, and each teacher's share and logits for them."""
 
     rows: Sequence[Row]
     features: Path  # the student's, of all these rows
@@ -53,7 +53,7 @@ class CachedTransfer:
 
     @cached_property
     def targets(self) -> list[tuple[float, Targets]]:
-        """The teachers share the weight by their accuracies, as they share χ."""
+        """Each teacher's share and logits. The shares go by accuracy, as those of χ do."""
         for teacher, _ in self.teachers:
             if teacher.fault:
                 name = teacher.store.teacher["name"]
@@ -65,7 +65,7 @@ class CachedTransfer:
         ]
 
     def for_run(self, source: str, temperature: float) -> Transfer | None:
-        """`source` is the method's `transfer_source`."""
+        """What a run with this `transfer_source` trains on, or None if there are no rows."""
         if not self.rows:
             return None
         is_taught = source == "teachers"
@@ -76,14 +76,14 @@ class CachedTransfer:
 
 
 def transfer_reading(kind: str) -> DistillSettings:
-    """How a teacher of this kind is read. One that was not fitted to the task is helped to it."""
+    """How a teacher is read on transfer rows: as it is if fitted, and else with corrections."""
     if kind == FITTED:
         return DistillSettings()
     return DistillSettings(transform="centred", candidates="question", calibrate=True)
 
 
 def transfer_rows(rows: Sequence[Row], count: int) -> list[Row]:
-    """From all of a task's rows: each frame with up to `count` of the training rows' questions.
+    """A task's transfer rows: each frame with up to `count` of the training rows' questions.
 
     The training frames and the unlabelled ones are paired, and keep any question that they came
     with. A pair that has a true answer is left out, in whichever split that is.
@@ -93,7 +93,7 @@ def transfer_rows(rows: Sequence[Row], count: int) -> list[Row]:
     rates = np.array([asked[question] for question in questions])
     seeds = np.array([_number(question_key(question)) for question in questions], np.uint64)
     for frame in by_frame([*in_split(rows, "train"), *in_split(rows, UNLABELLED)]):
-        # A race at each question's rate draws different ones, each as likely as it is common.
+        # Weighted sampling without replacement: the earliest of exponential waiting times.
         times = -np.log(_uniform(seeds ^ np.uint64(_number(frame[0].image_key)))) / rates
         drawn = {questions[n] for n in times.argsort()[:count]}
         pairs += [

@@ -119,7 +119,7 @@ def test_rehearsal_keeps_the_network_nearer_its_old_answers(every_method, bank):
     def distance(rehearsal):
         found = replace(
             run_of("lmt-recall", rehearsal=rehearsal, strength=1e-6),
-            training=TrainSettings(epochs=15),
+            training=TrainSettings(rate=1e-3, epochs=15, curves=False),
         )
         student = load_student(found.finished(bank))
         student.analytic = None

@@ -4,16 +4,23 @@ import math
 import os
 import py_compile
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import code_blocks, read_csv
-from projects import run, run_stages, set_params, students_trained
+from projects import model, run, run_stages, set_params, step_of, students_trained
 from streams import made_up_task, run_on
 
+from logitbank.cache.features import Features
+from logitbank.cache.store import Store
+from logitbank.pipeline.data.rows import in_fixed_order
 from logitbank.pipeline.methods import METHODS, Method, OnlineEwc, with_own_methods
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.factory import load_student, logits_of
 
 METHOD = """
 from logitbank.pipeline.methods import Method
@@ -120,7 +127,7 @@ def test_any_hook_gives_a_method_its_own_first_step(base, hook):
 
 
 def test_a_method_of_ones_own_is_one_file(project, capsys):
-    (source,) = code_blocks("docs/methods.md", "python")
+    source, *_ = code_blocks("docs/methods.md", "python")
     Path("methods").mkdir()
     Path("methods/mine.py").write_text(source)
     set_params(methods=["lmt++", "first-teacher"], options={"first-teacher": {"beta": 0.25}})
@@ -133,6 +140,31 @@ def test_a_method_of_ones_own_is_one_file(project, capsys):
     assert run("survey") == 0 and Path("work/inputs/code/train-student.json").read_text() != stamp
     shutil.copy("methods/mine.py", "methods/twin.py")
     assert run("survey") == 1 and "a name of its own" in capsys.readouterr().err
+
+
+def test_the_manuals_extensions_add_their_terms_to_lmt_plus_plus(project):
+    _, blurred, crossed = code_blocks("docs/methods.md", "python")
+    write("methods/blurred.py", blurred)
+    write("methods/crossed.py", crossed)
+    set_params(methods=["lmt++", "blurred", "crossed"])
+    run_stages()
+    terms = {name: model(name).about["curves"]["terms"] for name in ("lmt++", "blurred", "crossed")}
+    assert terms["blurred"].keys() - terms["lmt++"].keys() == {"blurred"}
+    assert min(terms["blurred"]["blurred"]) > 0
+    assert terms["crossed"].keys() - terms["lmt++"].keys() == {"student 1", "student 2"}
+    assert min(terms["crossed"]["student 1"]) > 0
+    features = Features(step_of(3).features("train"))
+    for step, name in enumerate(["rehearsal-1", "rehearsal"], 1):
+        store = Store(step_of(3).past_stores / "crossed/seed-0" / f"{name}.zarr")
+        rows = in_fixed_order(step_of(3).rows("train"))
+        pairs = with_own_methods(Path("methods"))["crossed"].rehearsal(rows, None, None)
+        live = logits_of(load_student(model("crossed", step)), pairs, features)
+        np.testing.assert_allclose(store.read([row.key for row in pairs]), live, atol=1e-3)
+
+
+def test_listing_the_methods_loads_no_torch():
+    code = "import sys, logitbank.pipeline.methods; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 def test_a_method_with_its_own_loss_trains_its_own_first_step():

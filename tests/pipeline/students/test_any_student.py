@@ -136,6 +136,12 @@ def of_lengths(layer, x, questions):
     return layer(x) * torch.tensor([len(text) / 9 for text in questions])[:, None, None]
 
 
+def as_a_tokenizer(layer, x, questions):
+    if not isinstance(questions, list | tuple):
+        raise ValueError("text input must be a list")
+    return layer(x)
+
+
 # Each with how it is used, and whether vmap must be able to follow it.
 LAYERS = {
     "conv": (lambda: nn.Conv1d(4, 4, 3, padding=1), lambda f, x, _: f(x), True),
@@ -155,6 +161,7 @@ LAYERS = {
     "frozen": (lambda: linear().requires_grad_(False), lambda f, x, _: f(x), True),
     "branch": (linear, lambda f, x, _: f(x) if x.sum() > 0 else x, False),
     "text": (linear, of_lengths, False),
+    "tokenizer": (linear, as_a_tokenizer, False),
 }
 
 
@@ -172,6 +179,16 @@ def test_any_layer_has_fisher_values_a_penalty_and_a_file(name, batch):
     assert penalty(student, state) == 0
     save_tensors(student.state_dict(), "weights")
     student.load_state_dict(load_file("weights"))
+
+
+def test_an_error_that_is_not_vmaps_is_not_swallowed(batch):
+    def starved(layer, x, questions):
+        if not isinstance(questions, list):
+            raise MemoryError("mapping")
+        return layer(x)
+
+    with pytest.raises(MemoryError, match="mapping"):
+        fisher(Layered(linear(), starved), [batch])
 
 
 def test_a_subclass_of_our_student_is_not_taken_to_be_plain():
