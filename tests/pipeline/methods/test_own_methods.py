@@ -64,10 +64,12 @@ def test_an_edited_helper_is_a_new_method_and_other_files_are_not(helper, top, i
     first = loaded()
     write("analysis.py", "print('imported by nothing')")
     assert loaded() == first and first[1] == 1
-    py_compile.compile(helper, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    stale = py_compile.compile(
+        helper, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH
+    )
     write(helper, "FACTOR = 2")
     code, factor = loaded()
-    assert code != first[0] and factor == 2
+    assert code != first[0] and factor == 2 and Path(stale).exists()
 
 
 def test_a_loss_from_a_mixin_counts_at_step_1_and_its_edit_trains_again(project, capsys):
