@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from logitbank.pipeline.lvlm.settings import AdamWSettings
-from logitbank.pipeline.training.loop import warm_cosine
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -34,7 +33,7 @@ class Fit:
         """Train as `Loop.run` does, and return what there is to say of the run."""
         import torch
 
-        from logitbank.pipeline.training.loop import Loop
+        from logitbank.pipeline.training.loop import Loop, warm_cosine
 
         decayed = [n for n, p in parameters.items() if p.ndim > 1 and not n.endswith(UNDECAYED)]
         groups = [
