@@ -19,7 +19,6 @@ from logitbank.pipeline.data.rows import Row, answers_named, in_split
 from logitbank.pipeline.data.task import require_images, scan_task
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
-from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.scoring.teacher_choice import (
     adapter_of,
     find_teacher,
@@ -214,8 +213,8 @@ def _training_pass(
     # Logits come for all answers at once, so a shortlist would save nothing.
     if spec.quantity != "loss":
         return TeacherPass(spec, train, labels)
-    if isinstance(spec, StoreSpec) and not shortlist.shortlist:
-        shortlist = ShortlistSettings(**spec.shortlist)
+    if spec.stored_at and not shortlist.shortlist:
+        shortlist = ShortlistSettings(**Store(spec.stored_at).shortlist)
     by_question = shortlist.candidates == "question"
     candidates = Candidates(train, answers_named(labels, spelled)) if by_question else None
     return TeacherPass(spec, train, labels, top=shortlist.top, candidates=candidates)
