@@ -1,6 +1,5 @@
-"""Collecting every step's scores, weights, predictions and costs, and the settings behind them."""
+"""Collecting every step's scores, weights, predictions and costs for the report."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from itertools import product
 from operator import attrgetter
-from pathlib import Path, PurePath
+from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -45,10 +44,8 @@ from logitbank.stages.continual.overlap import split_records
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.retire.stopped_methods import add_stopped_scores
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
-from logitbank.stages.project.pins import pinned
 
 TIMED_ROWS, ROUNDS, MEMO_VERSION = 256, 3, 1
-MODEL_SETTINGS = {"model", "encoder", "text_encoder", "teacher"}
 Tested = Sequence[tuple[Sequence[Row], Features]]
 Line = tuple[object, ...]  # of a data frame
 OfRun = TypeVar("OfRun", bound="RunRecord")
@@ -329,34 +326,3 @@ def _measure(checkpoint: Checkpoint, tasks: Tested) -> float:
         answer = partial(logits_of, student, some, features)
         times.append(min(seconds(answer) for _ in range(ROUNDS)) / len(some))
     return fmean(times)
-
-
-def set_up(project: ContinualProject) -> dict[str, str]:
-    """Each section of params.yaml in words. A teacher that no method uses is left out."""
-    params = project.params
-    unused = {"teacher": not project.uses_vlm, "transfer": not project.transfer_sources}
-    left_out = {"compute", "options", "tasks", *(name for name, skip in unused.items() if skip)}
-    sections = params.model_dump(exclude=left_out)
-    if project.transfer_sources:
-        sections["transfer"] = params.transfer_settings.model_dump()
-    for step, task in enumerate(params.tasks, 1):
-        sections[f"task {step}"] = task.model_dump(exclude={"path"}, exclude_none=True)
-    sections |= {f"options.{name}": project.options[name].model_dump() for name in params.methods}
-    return {name: _in_words(project, name, value) for name, value in sections.items()}
-
-
-def _in_words(project: ContinualProject, name: str, value: Any) -> str:
-    def nested(name: str, value: Any) -> str:
-        text = _in_words(project, name, value)
-        return f"({text})" if isinstance(value, dict) else text
-
-    if isinstance(value, dict):
-        return "; ".join(
-            f"{key}: {nested(key, v)}" for key, v in value.items() if v not in ([], {})
-        )
-    if isinstance(value, list | tuple):
-        return ", ".join(nested(name, item) for item in value)
-    if isinstance(value, str) and name in MODEL_SETTINGS:
-        is_local = PurePath(value).is_absolute() or value.startswith(("..", "~"))
-        return PurePath(value).name if is_local else pinned(value, project.root)
-    return value if isinstance(value, str) else json.dumps(value)

@@ -27,8 +27,9 @@ from logitbank.stages.continual import graph
 from logitbank.stages.continual.frozen_settings import read_params, require_frozen_settings
 from logitbank.stages.continual.params import ContinualParams, TaskParams
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.continual.results import gather_results, set_up
+from logitbank.stages.continual.results import gather_results
 from logitbank.stages.continual.stages.evaluate import Evaluate, scored
+from logitbank.stages.continual.stages.report import set_up
 from logitbank.stages.continual.step import StepStage, steps_of
 from logitbank.stages.project.layout import PARAMS, WORK
 from logitbank.stages.project.params import assigned, changed, load_yaml

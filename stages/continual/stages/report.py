@@ -1,18 +1,19 @@
 """The stage `report` of a continual-learning project."""
 
+import json
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import read_json
 from logitbank.cache.keys import digest, file_digest
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.continual.results import set_up
 from logitbank.stages.continual.step import steps_of
 from logitbank.stages.project.common_stages import Reporting
 from logitbank.stages.project.layout import RESULTS, STOPPED
+from logitbank.stages.project.pins import pinned
 
 if TYPE_CHECKING:
     from logitbank.pipeline.report.report import Report
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 ORDERS = RESULTS / "orders"
 ORDERS_STAMP = ORDERS / "settings.json"
+# The settings that name a model, which is shown with its commit or without its path.
+MODEL_SETTINGS = {"model", "encoder", "text_encoder", "teacher"}
 
 
 def orders_stamp(project: ContinualProject) -> dict[str, str]:
@@ -103,3 +106,34 @@ class ContinualReporting(Reporting):
         from logitbank.stages.continual.results import gather_results
 
         return gather_results(self.project)
+
+
+def set_up(project: ContinualProject) -> dict[str, str]:
+    """Each section of params.yaml in words. A teacher that no method uses is left out."""
+    params = project.params
+    unused = {"teacher": not project.uses_vlm, "transfer": not project.transfer_sources}
+    left_out = {"compute", "options", "tasks", *(name for name, skip in unused.items() if skip)}
+    sections = params.model_dump(exclude=left_out)
+    if project.transfer_sources:
+        sections["transfer"] = params.transfer_settings.model_dump()
+    for step, task in enumerate(params.tasks, 1):
+        sections[f"task {step}"] = task.model_dump(exclude={"path"}, exclude_none=True)
+    sections |= {f"options.{name}": project.options[name].model_dump() for name in params.methods}
+    return {name: _in_words(project, name, value) for name, value in sections.items()}
+
+
+def _in_words(project: ContinualProject, name: str, value: Any) -> str:
+    def nested(name: str, value: Any) -> str:
+        text = _in_words(project, name, value)
+        return f"({text})" if isinstance(value, dict) else text
+
+    if isinstance(value, dict):
+        return "; ".join(
+            f"{key}: {nested(key, v)}" for key, v in value.items() if v not in ([], {})
+        )
+    if isinstance(value, list | tuple):
+        return ", ".join(nested(name, item) for item in value)
+    if isinstance(value, str) and name in MODEL_SETTINGS:
+        is_local = PurePath(value).is_absolute() or value.startswith(("..", "~"))
+        return PurePath(value).name if is_local else pinned(value, project.root)
+    return value if isinstance(value, str) else json.dumps(value)
