@@ -201,8 +201,8 @@ def write_dvc() -> None:
     """Bring dvc.yaml, .gitignore and an older params.yaml up to date."""
     from logitbank.stages.kinds import open_project
     from logitbank.stages.project.common_stages import keep_data_out_of_git
-    from logitbank.stages.project.dvc import undo_links
     from logitbank.stages.project.dvc_yaml import write_graph
+    from logitbank.stages.project.hard_links import undo_links
 
     project = open_project()
     if kept := project.migrate():

@@ -14,9 +14,9 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data.check import Findings
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.teacher_choice import peft_base
-from logitbank.stages.project.dvc import require_no_links
 from logitbank.stages.project.dvc_yaml import require_current_graph, users_outputs_in_git
 from logitbank.stages.project.git import write_ignore_file
+from logitbank.stages.project.hard_links import require_no_links
 from logitbank.stages.project.layout import DEMO, INPUTS, RESULTS
 from logitbank.stages.project.pins import pin
 from logitbank.stages.project.project import Project
