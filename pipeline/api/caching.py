@@ -1,10 +1,8 @@
-"""Caching a teacher."""
+"""Making a teacher's store: by scoring, or from logits that were computed elsewhere."""
 
-import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +19,9 @@ from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.tables import write_logits
 from logitbank.pipeline.settings import checked
-from logitbank.pipeline.step.teachers import DirectChoice, direct_pass
+from logitbank.pipeline.step.teachers import DirectChoice, cache_pass, direct_pass
 from logitbank.pipeline.teachers.base import TeacherSpec
-from logitbank.pipeline.teachers.own import Function, OwnSpec
-from logitbank.pipeline.training.frozen_teachers import cache_pass
+from logitbank.pipeline.teachers.own import Function
 
 
 @borrowed_process()
@@ -102,19 +99,9 @@ def _by_name(frame: Any, answers: Sequence[str]) -> ArrayLike:
 
 @contextmanager
 def _for_workers(spec: TeacherSpec, workers: Workers, bank: Bank) -> Iterator[TeacherSpec]:
-    """An object goes to each worker once, by way of a file, and not with every job."""
-    if workers.in_process or not isinstance(spec, OwnSpec) or spec.source:
+    """The teacher as workers get it: an object goes once, in a file, and not with every job."""
+    if workers.in_process or not bank.writable:
         yield spec
-        return
-    import cloudpickle
-
-    bank.require_writable()
-    with scratch_in(bank.root, "teacher") as folder:
-        with (folder / "teacher").open("wb") as file:
-            cloudpickle.dump(spec.made, file)
-        yield replace(spec, make=partial(_unpickled, folder / "teacher"))
-
-
-def _unpickled(path: Path) -> Function:
-    with path.open("rb") as file:
-        return pickle.load(file)
+    else:
+        with scratch_in(bank.root, "teacher") as folder:
+            yield spec.saved_in(folder)

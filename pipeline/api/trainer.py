@@ -25,10 +25,7 @@ from logitbank.pipeline.methods import METHODS, Method, require_control
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.scoring.features import Encoders
 from logitbank.pipeline.settings import (
-    FREE_TEXT,
-    NEW_FREE_TEXT_PROJECT,
-    NEW_PROJECT,
-    POOLING,
+    POOLING_KINDS,
     STUDENT_KINDS,
     DistillSettings,
     FeatureSettings,
@@ -37,7 +34,7 @@ from logitbank.pipeline.settings import (
     TrainSettings,
     TransferSettings,
     checked,
-    new_project_settings,
+    student_kind_for,
     unknown,
 )
 from logitbank.pipeline.step.builder import EncodedRows, Learner, RunBuilder
@@ -59,7 +56,6 @@ from logitbank.pipeline.training.transfer import transfer_rows
 
 AnyTeacher = str | Path | Store | Function | Mapping[str, Any] | TeacherChoice
 Section = Mapping[str, Any] | None
-POOLING_KINDS = (POOLING.kind, FREE_TEXT.kind)
 SOURCE = "the arguments of Trainer"
 log = logging.getLogger(__name__)
 
@@ -91,8 +87,7 @@ class Trainer:
         kind = self._student_and_training(None, answers=0)[0].kind
         options = self._method.defaults_for(kind) | dict(options or {})
         self._options = checked(self._method.Options, options, "options", source=SOURCE)
-        features = NEW_PROJECT["features"] | dict(features or {})
-        self._features = checked(FeatureSettings, features, "features", source=SOURCE)
+        self._features = checked(FeatureSettings, dict(features or {}), "features", source=SOURCE)
         self._features.require_read_by(kind)
         self._transfer = checked(TransferSettings, transfer or {}, "transfer", source=SOURCE)
         self._distill = checked(DistillSettings, distill or {}, "distill", source=SOURCE)
@@ -156,22 +151,20 @@ class Trainer:
     def _student_and_training(
         self, parent: Checkpoint | None, answers: int
     ) -> tuple[Architecture, TrainSettings]:
-        """What was given, over the parent's student or the defaults for this many answers."""
-        kind = new_project_settings(answers)["student"]["kind"]
-        inherited = {}
+        """The settings given, with the rest from the parent or the defaults for these answers."""
+        kind, inherited = student_kind_for(answers), {}
         if parent and parent.settings.kind in POOLING_KINDS:
             kind, inherited = parent.settings.kind, parent.about["student"]
         given = {"kind": kind} | self._given_student
-        defaults = NEW_FREE_TEXT_PROJECT if given["kind"] == FREE_TEXT.kind else NEW_PROJECT
         if given["kind"] in POOLING_KINDS:
-            given = (inherited or defaults["student"]) | given
+            given = inherited | given
         student = _student(given, self._code)
         if parent and parent.settings != student:
             raise LogitbankError(
                 f"{parent.folder} has other student settings or code: {parent.about['student']}. "
                 "Give each step the same `student`."
             )
-        training = defaults["train"] | self._given_training
+        training = TrainSettings.defaults_for(given["kind"]) | self._given_training
         return student, checked(TrainSettings, training, "train", source=SOURCE)
 
     def _train(

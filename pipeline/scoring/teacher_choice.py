@@ -1,26 +1,21 @@
-"""From what a user names as a teacher to its spec, and from a task's answers to its labels."""
+"""From what a user names as a teacher to its spec."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from logitbank.cache.bank import Bank
 from logitbank.cache.digests import DigestMemo
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.candidates import Candidates
-from logitbank.pipeline.data.rows import Row, answer_name, answers_named, as_stored, in_split
-from logitbank.pipeline.data.task import require_images, scan_task
-from logitbank.pipeline.scoring.passes import TeacherPass
+from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.scoring.tables import StoreSpec
-from logitbank.pipeline.settings import FittedSettings, ShortlistSettings
+from logitbank.pipeline.settings import FittedSettings
 from logitbank.pipeline.teachers.base import TeacherRequest, TeacherSpec
 from logitbank.pipeline.teachers.contrastive import ContrastiveSpec
 from logitbank.pipeline.teachers.fitted import FITTED, FittedSpec
 from logitbank.pipeline.teachers.own import Function, OwnSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.pipeline.vlm.adapters.peft_adapter import PeftAdapter
 
 # By the `kind` in their recipes, and in the order in which they are tried on a model's name. A VLM
@@ -83,13 +78,6 @@ def expected_description(
     return MODEL_KINDS.get(kind, VlmSpec).expected_description(request)
 
 
-def for_task(teacher: TeacherSpec, train: Sequence[Row]) -> TeacherSpec:
-    """The teacher as it is for a task with these training rows, on which it may be fitted."""
-    if train and (teacher.reads_images or teacher.fitting):
-        require_images(train[0].folder, f"{teacher.name} needs them.")
-    return teacher.fitted_on(train)
-
-
 def peft_base(model: str, memo: DigestMemo | None = None) -> str | None:
     """The base that this model names, if it is a peft adapter. A project pins that too."""
     if model == defaults.IMPORTED or is_own_file(model) or is_store(model):
@@ -107,20 +95,6 @@ def is_store(name: str) -> bool:
     return name.endswith(".zarr") or Store.is_at(Path(name).expanduser())
 
 
-def adapter_of(teacher: TeacherSpec) -> Adapter | None:
-    return teacher.tuned_adapter
-
-
-def require_no_test_rows_met(teacher: TeacherSpec, rows: Sequence[Row], bank: Bank) -> None:
-    """Refuse a teacher that we tuned on test rows, of these rows or of the tasks they are from."""
-    if not (adapter := teacher.tuned_adapter):
-        return
-    folders = sorted({row.folder for row in rows})
-    rows = [*rows, *(row for folder in folders for row in scan_task(folder, bank).rows)]
-    what = f"test rows of {' or '.join(map(str, folders))}"
-    adapter.require_unseen(in_split(rows, "test"), in_split(rows, "train"), what)
-
-
 def spelled_for(known: Sequence[str] | None, spelled: Mapping[str, str]) -> dict[str, str]:
     """Each answer and its label. A teacher that has `known` answers spells them its own way."""
     if known is None:
@@ -128,59 +102,3 @@ def spelled_for(known: Sequence[str] | None, spelled: Mapping[str, str]) -> dict
     labels = {answer_name(label): label for label in known if answer_name(label) in spelled}
     # Of `yes` and `yes.`, the plain one.
     return labels | {label: label for label in known if label in labels}
-
-
-def labels_for(teacher: TeacherSpec, answers: Sequence[str]) -> list[str]:
-    """The answers, or for a teacher that knows only some, its own spellings of those."""
-    if teacher.answers is None:
-        stored = Store(teacher.stored_at).labels if teacher.stored_at else []
-        return list(dict.fromkeys(as_stored(answers, stored)))
-    wanted = set(map(answer_name, answers))
-    labels = [label for label in teacher.answers if answer_name(label) in wanted]
-    if len(labels) < min(2, len(wanted)):
-        raise LogitbankError(
-            f"{teacher.name} knows the answers {list(teacher.answers)[:8]}, and the task has "
-            f"{list(answers)[:8]}. It needs two of those to teach anything."
-        )
-    return labels
-
-
-def scoring_pass(
-    teacher: TeacherSpec,
-    rows: Sequence[Row],
-    labels: Sequence[str],
-    wanted: ShortlistSettings,
-    train: Sequence[Row],
-    spellings: Mapping[str, str] | None = None,
-) -> TeacherPass:
-    """With the shortlist that is `wanted`, which draws a question's candidates from `train`."""
-    # Logits come for all answers at once, so a shortlist would save nothing.
-    if teacher.quantity != "loss":
-        return TeacherPass(teacher, rows, labels)
-    if teacher.stored_at and not wanted.shortlist:
-        wanted = ShortlistSettings(**Store(teacher.stored_at).shortlist)
-    by_question = wanted.candidates == "question"
-    candidates = Candidates(train, answers_named(labels, spellings)) if by_question else None
-    return TeacherPass(teacher, rows, labels, top=wanted.top, candidates=candidates)
-
-
-def step_passes(
-    teacher: TeacherSpec,
-    train: Sequence[Row],
-    val: Sequence[Row],
-    spelled: Mapping[str, str],
-    wanted: ShortlistSettings,
-) -> list[TeacherPass]:
-    """The training rows, and then any others on which the teacher's accuracy must be taken."""
-    answers = spelled.values() if teacher.answers is None else spelled.keys()
-    labels = labels_for(teacher, list(dict.fromkeys(answers)))
-    passes = [scoring_pass(teacher, train, labels, wanted, train, spelled)]
-    adapter = teacher.tuned_adapter
-    if not (adapter and adapter.tuned_on(train)):
-        return passes
-    if not val:
-        raise LogitbankError(
-            f"{adapter.folder} was tuned on {train[0].folder.name}, so its accuracy must be taken "
-            "on validation rows, and that task has none. Mark some as `val`, and tune it again."
-        )
-    return [*passes, passes[0].on(val)]

@@ -58,7 +58,7 @@ class Learner:
 
 @dataclass(frozen=True)
 class PastStore:
-    """The logits of a past student that a run reads."""
+    """Where a past student's logits on these rows are stored."""
 
     path: Path
     student: Checkpoint

@@ -5,7 +5,7 @@ each store, which `cache_pass` scores.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -15,20 +15,15 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.candidates import Candidates
-from logitbank.pipeline.data.rows import Row, answers_named, in_split
+from logitbank.pipeline.data.rows import Row, answer_name, answers_named, as_stored, in_split
 from logitbank.pipeline.data.task import require_images, scan_task
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
-from logitbank.pipeline.scoring.teacher_choice import (
-    adapter_of,
-    find_teacher,
-    for_task,
-    labels_for,
-    spelled_for,
-)
+from logitbank.pipeline.scoring.publish import adopt_rows, cache_scores
+from logitbank.pipeline.scoring.teacher_choice import find_teacher, spelled_for
 from logitbank.pipeline.settings import ShortlistSettings, TeacherChoice
-from logitbank.pipeline.teachers.base import FrozenTeacher
-from logitbank.pipeline.training.frozen_teachers import cache_pass
+from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.training.fitted_heads import ready, state_passes
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 
@@ -96,7 +91,7 @@ class StepTeacher:
     """A frozen teacher that is ready to teach one step."""
 
     choice: TeacherChoice
-    spec: FrozenTeacher  # as `for_step` returns it
+    spec: TeacherSpec  # as `for_step` returns it
     rows: StepRows
     spelled: Mapping[str, str]  # each answer, and the text that a VLM scores for it
     transfer_rows: Sequence[Row] = ()
@@ -109,7 +104,7 @@ class StepTeacher:
 
     def passes(self, paths: StorePaths) -> dict[Path, TeacherPass]:
         """What each of its stores is to hold."""
-        passes, adapter = {paths.train: self.training_pass}, adapter_of(self.spec)
+        passes, adapter = {paths.train: self.training_pass}, self.spec.tuned_adapter
         if adapter and adapter.tuned_on(self.rows.train):
             if not self.rows.val:
                 raise LogitbankError(
@@ -146,18 +141,20 @@ class StepTeacher:
 
 
 def find_chosen(
-    choice: TeacherChoice, bank: Bank, find: Callable[..., FrozenTeacher] = find_teacher
-) -> FrozenTeacher:
+    choice: TeacherChoice, bank: Bank, find: Callable[..., TeacherSpec] = find_teacher
+) -> TeacherSpec:
     """The teacher that a choice names. A project gives its `find`, which knows its pins."""
     given = choice.model, choice.prompt, choice.precision, bank
     return find(*given, fitted=choice.fitted, image_tokens=choice.image_tokens)
 
 
-def for_step(spec: FrozenTeacher, rows: StepRows) -> FrozenTeacher:
+def for_step(spec: TeacherSpec, rows: StepRows) -> TeacherSpec:
     """The teacher as it is for these training rows, once it is known to leak nothing."""
-    if adapter := adapter_of(spec):
+    if adapter := spec.tuned_adapter:
         require_no_leak(adapter, rows)
-    return for_task(spec, rows.train)
+    if rows.train and (spec.reads_images or spec.fitting):
+        require_images(rows.train[0].folder, f"{spec.name} needs them.")
+    return spec.fitted_on(rows.train)
 
 
 def direct_pass(
@@ -172,6 +169,37 @@ def direct_pass(
     if spec.reads_images:
         require_images(scored[0].folder, "Its scores, if any, are in its teacher.zarr.")
     return _training_pass(for_step(spec, rows), choice, rows.train, answers).on(scored)
+
+
+def cache_pass(
+    wanted: TeacherPass,
+    out: Path,
+    bank: Bank,
+    workers: Workers | None = None,
+    spellings: Mapping[str, str] | None = None,
+) -> HitCounts:
+    """Write the wanted cells to the store `out`. No head is fitted if the bank has them all."""
+    spec, workers = wanted.spec, workers or Workers()
+    if spec.stored_at and Store(spec.stored_at).shortlist:
+        # Its `score` could not say which answers were ruled out.
+        adopt_rows(Store, spec.stored_at, wanted.rows, bank)
+    if spec.fitting:
+        Store.require_room(out)
+        adopt_rows(Store, out, wanted.rows, bank)
+        if wanted.banked(bank).misses():
+            with ready(spec, wanted.rows, bank, workers) as able:
+                return cache_scores(replace(wanted, spec=able), out, bank, workers, spellings)
+    return cache_scores(wanted, out, bank, workers, spellings)
+
+
+def seconds_spent(passes: Sequence[TeacherPass], bank: Bank) -> float | None:
+    """What these cells cost to score, a fitted teacher's states included, if the bank knows."""
+    if passes:
+        rows = [row for wanted in passes for row in wanted.rows]
+        passes = [*passes, *state_passes(passes[0].spec, rows)]
+    banked = [wanted.banked(bank) for wanted in passes]
+    times = [None if cells.misses() else cells.seconds() for cells in banked]
+    return None if None in times else sum(filter(None, times))
 
 
 def require_no_leak(adapter: Adapter, rows: StepRows) -> None:
@@ -202,14 +230,14 @@ def _tasks_of(rows: Sequence[Row], bank: Bank) -> list[TaskRows]:
 
 
 def _training_pass(
-    spec: FrozenTeacher,
+    spec: TeacherSpec,
     shortlist: ShortlistSettings,
     train: Sequence[Row],
     answers: Sequence[str],
     spelled: Mapping[str, str] | None = None,
 ) -> TeacherPass:
     """The pass over the training rows, from which any question's candidates are drawn too."""
-    labels = labels_for(spec, answers)
+    labels = _labels_for(spec, answers)
     # Logits come for all answers at once, so a shortlist would save nothing.
     if spec.quantity != "loss":
         return TeacherPass(spec, train, labels)
@@ -218,3 +246,18 @@ def _training_pass(
     by_question = shortlist.candidates == "question"
     candidates = Candidates(train, answers_named(labels, spelled)) if by_question else None
     return TeacherPass(spec, train, labels, top=shortlist.top, candidates=candidates)
+
+
+def _labels_for(spec: TeacherSpec, answers: Sequence[str]) -> list[str]:
+    """The answers, or for a teacher that knows only some, its own spellings of those."""
+    if spec.answers is None:
+        stored = Store(spec.stored_at).labels if spec.stored_at else []
+        return list(dict.fromkeys(as_stored(answers, stored)))
+    wanted = set(map(answer_name, answers))
+    labels = [label for label in spec.answers if answer_name(label) in wanted]
+    if len(labels) < min(2, len(wanted)):
+        raise LogitbankError(
+            f"{spec.name} knows the answers {list(spec.answers)[:8]}, and the task has "
+            f"{list(answers)[:8]}. It needs two of those to teach anything."
+        )
+    return labels

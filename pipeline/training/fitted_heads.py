@@ -11,6 +11,7 @@ from logitbank.cache.features import QUESTION_LABELS, Features, QuestionCells
 from logitbank.cache.files import scratch_in
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publish import cache_features
@@ -92,6 +93,28 @@ def ready(
             train_all(trainable, bank, workers)
         states = _states(spec, rows, scratch / "asked.h5", bank, workers)
         yield fitting.finished([run.finished(bank).folder for run in runs], states.path)
+
+
+def fitting_estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iterator[Estimate]:
+    """For `plan`: a fitted teacher's states and heads. Its scoring is slight beside those."""
+    spec = wanted.spec
+    if not (fitting := spec.fitting):
+        return
+    is_banked = not wanted.banked(planner.bank).misses()
+    for states in state_passes(spec, wanted.rows):
+        whole = Estimate(stage, states.unit, len(states.rows), 0, 0.0)
+        yield whole if is_banked else planner.teacher_pass(stage, states)
+    runs = head_runs(spec)
+    to_do = [run for run in runs if not (is_banked or run.kept(planner.bank.run(run.key)))]
+
+    def seconds() -> float:
+        from logitbank.pipeline.training.timing_probe import seconds_a_row
+
+        student, training = runs[0].student, runs[0].training
+        a_row = seconds_a_row(student, fitting.patches, training.batch_size, False)
+        return a_row * training.epochs * sum(len(run.rows) for run in to_do)
+
+    yield planner.estimate(stage, "heads", len(runs), len(to_do), seconds)
 
 
 def _states(

@@ -221,7 +221,7 @@ def cache_llm(
         raise BadParameter("Give TASK, --model and --out, or --step.")
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.runtime.workers import Workers
-    from logitbank.pipeline.training.frozen_teachers import cache_pass
+    from logitbank.pipeline.step.teachers import cache_pass
 
     opened = Bank(bank)
     wanted = pass_of_options(context, task, opened)

@@ -17,6 +17,7 @@ from logitbank.stages.continual.teachers import teachers_of
 
 
 def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.DataFrame:
+    """A table of each teacher's and the student's logits, for the method `name` and a seed."""
     params = step.project.params
     name = name or (LmtPlusPlus.name if LmtPlusPlus.name in params.methods else params.methods[0])
     seed = params.seeds[0] if seed is None else seed

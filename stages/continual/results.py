@@ -38,8 +38,8 @@ from logitbank.pipeline.report.results import (
     TeacherRecord,
 )
 from logitbank.pipeline.scoring.features import Encoders
+from logitbank.pipeline.step.teachers import seconds_spent
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.training.frozen_teachers import seconds_spent
 from logitbank.stages.continual.overlap import split_records
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.retire.stopped_methods import add_stopped_scores

@@ -47,6 +47,7 @@ class Step:
 
     @property
     def foreseen(self) -> "Step":
+        """This step as it will be once `prepare` has run again."""
         return Step(self.project, self.number, foreseen=True)
 
     @property
@@ -64,7 +65,7 @@ class Step:
 
     @property
     def splits(self) -> Sequence[str]:
-        """Those that have not been retired."""
+        """The splits that have not been retired."""
         return [split for split in SPLITS if split not in RETIRED_SPLITS[self.task.retired]]
 
     @property
@@ -95,7 +96,7 @@ class Step:
         return self.models / method / f"seed-{seed}"
 
     def checkpoint(self, method: str, seed: int) -> Checkpoint:
-        """With the project's student, so that one of the user's own can be loaded."""
+        """A run's checkpoint, with the project's student, so that a user's own can be loaded."""
         return Checkpoint(self.model(method, seed), self.project.student)
 
     def read_task(self) -> Task:
@@ -110,7 +111,7 @@ class Step:
         return self.prepared.rows(split, self.task_folder)
 
     def unlabelled(self) -> list[Row]:
-        """They are prepared and retired with the training rows."""
+        """The unlabelled frames, which are prepared and retired with the training rows."""
         if self._foreseen and not self.frozen:
             return list(self.read_task().unlabelled)
         return self.prepared.unlabelled(self.task_folder)
@@ -127,7 +128,7 @@ class Step:
         return rows + self.unlabelled() if "train" in splits else rows
 
     def require_prepared(self) -> None:
-        """For a stage that opens the images: the prepared rows must still be the task's."""
+        """Refuse a task that has changed since `prepare`, for a stage that opens its images."""
         identity = attrgetter("image", "key", "split")
         then, now = (step.rows_with_unlabelled(SPLITS) for step in (self, self.foreseen))
         if [*map(identity, then)] != [*map(identity, now)]:
@@ -136,7 +137,7 @@ class Step:
             )
 
     def answer_counts(self) -> Counter[str]:
-        """Over the training rows of this task and all before it."""
+        """How often each answer occurs in the training rows of this task and all before it."""
         counts = Counter[str]()
         for step in self.so_far:
             if self._foreseen and not step.frozen:
@@ -159,7 +160,7 @@ class Step:
         write_versioned(folder / IMAGE_LIST, made_from, FORMAT_VERSION)
 
     def origin_of_output(self, folder: Path, split: str) -> str:
-        """It may hold another task's rows, if the tasks have been reordered or replaced."""
+        """The origin of an output's rows: another task, if tasks were reordered or replaced."""
         with suppress(DamageError):
             name = read_versioned(folder / IMAGE_LIST, FORMAT_VERSION)["task"]
             for task in self.project.params.tasks:
@@ -170,6 +171,7 @@ class Step:
         return origin(self.task_folder, split)
 
     def weights(self, method: str, seed: int) -> dict[str, Any]:
+        """A run's entry in weights.json."""
         file = self.weights_file
         record = read_versioned(file, FORMAT_VERSION) if file.exists() else {}
         try:

@@ -11,10 +11,9 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
-from logitbank.pipeline.runtime.model_files import short_name
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.teacher_choice import is_own_file, is_store
-from logitbank.pipeline.settings import DistillSettings, FittedSettings, TeacherChoice
+from logitbank.pipeline.scoring.teacher_choice import expected_description, is_own_file, is_store
+from logitbank.pipeline.settings import DistillSettings, TeacherChoice
 from logitbank.pipeline.step.builder import read_teacher, read_transfer_teacher
 from logitbank.pipeline.step.teachers import (
     StepRows,
@@ -25,10 +24,7 @@ from logitbank.pipeline.step.teachers import (
     find_chosen,
     for_step,
 )
-from logitbank.pipeline.teachers.base import FrozenTeacher
-from logitbank.pipeline.teachers.contrastive import contrastive_prompt
-from logitbank.pipeline.teachers.fitted import FITTED, fitted_name
-from logitbank.pipeline.teachers.vlm import prompt_for
+from logitbank.pipeline.teachers.base import TeacherRequest, TeacherSpec
 from logitbank.pipeline.training.targets import CachedTeacher
 from logitbank.stages.continual.step import Step, steps_of
 
@@ -84,7 +80,7 @@ class ListedTeacher:
     def transfer_rows(self) -> Sequence[Row]:
         return ()
 
-    def found(self, model: str) -> FrozenTeacher:
+    def found(self, model: str) -> TeacherSpec:
         """The teacher with this model, before it is fitted. This runs a user's own teacher."""
         project, choice = self.step.project, self.choice.model_copy(update={"model": model})
         return find_chosen(choice, project.bank, project.find_teacher)
@@ -124,30 +120,21 @@ class ListedTeacher:
         """The store, verified. No teacher is loaded, so it is known by its name and settings."""
         store = Store(path)
         store.verify()
-        wanted = self._recipe_for(store.teacher["kind"])
-        if self.choice.image_tokens and "image_tokens" in store.teacher:
-            wanted["image_tokens"] = self.choice.image_tokens
-        is_cut_alike = store.teacher["kind"] != "vlm" or is_store(self.model)
-        is_cut_alike |= store.shortlist == self.choice.shortlist
-        if not is_cut_alike or any(store.teacher.get(k) != v for k, v in wanted.items()):
+        if self.is_imported and not is_own_file(self.model):
+            return store
+        choice = self.choice
+        request = TeacherRequest(self.model, choice.prompt, choice.precision)
+        wanted = expected_description(request, choice.fitted, store.teacher["kind"])
+        if choice.image_tokens and "image_tokens" in store.teacher:
+            wanted["image_tokens"] = choice.image_tokens
+        takes_shortlist = store.quantity == "loss" and not is_store(self.model)
+        has_other_shortlist = takes_shortlist and store.shortlist != choice.shortlist
+        if has_other_shortlist or not wanted.items() <= store.teacher.items():
             raise LogitbankError(
                 f"{path} was made with another prompt, model, precision or shortlist. "
                 f"Run `logitbank {self.command} --step {self.step.number}`."
             )
         return store
-
-    def _recipe_for(self, kind: str) -> dict[str, object]:
-        """The part of a store's recipe that params.yaml tells."""
-        model, prompt, fitted = self.model, self.choice.prompt, self.choice.fitted
-        if is_own_file(model):
-            return {"name": Path(model).stem}
-        if self.is_imported or is_store(model):
-            return {}
-        if fitted or kind == FITTED:
-            settings = (fitted or FittedSettings()).model_dump()
-            return {"name": fitted_name(short_name(model)), "settings": settings}
-        prompt = contrastive_prompt(prompt) if kind == "contrastive" else prompt_for(model, prompt)
-        return {"name": short_name(model), "prompt": prompt, "precision": self.choice.precision}
 
 
 class TransferTeacher(ListedTeacher):

@@ -36,9 +36,11 @@ class ContinualSurvey(Survey):
         yield self.project.params.features.text_encoder
         for step in steps_of(self.project):
             if self.project.uses_vlm and not step.frozen:
-                yield from (own.model for own in teachers_of(step) if not own.is_imported)
+                yield from (
+                    teacher.model for teacher in teachers_of(step) if not teacher.is_imported
+                )
             if "teachers" in self.project.transfer_sources and not step.frozen:
-                yield from (own.model for own in transfer_teachers_of(step))
+                yield from (teacher.model for teacher in transfer_teachers_of(step))
 
     def findings(self) -> list[Findings]:
         return list(self._reports(lambda step: scan_task(step.task_folder)).values())
@@ -66,14 +68,12 @@ class ContinualSurvey(Survey):
         self._try_own_student()
 
     def _try_own_student(self) -> None:
-        """Unless it has trained as it is, since only the loaded encoders know their widths."""
+        """Run the user's student once. This loads the encoders, so a trained one is spared it."""
         project, last = self.project, steps_of(self.project)[-1]
-        own, trained = project.student, models_in(Checkpoint, last.models.glob("*/seed-*"))
-        if (
-            not isinstance(own, OwnStudent)
-            or last.frozen
-            or any(c.settings == own for c in trained)
-        ):
+        student, trained = project.student, models_in(Checkpoint, last.models.glob("*/seed-*"))
+        if not isinstance(student, OwnStudent) or last.frozen:
+            return
+        if any(checkpoint.settings == student for checkpoint in trained):
             return
         from logitbank.pipeline.students.factory import QUESTIONS, require_working
 
@@ -82,10 +82,10 @@ class ContinualSurvey(Survey):
         else:
             shape = project.encoder().load().encode([drawn_image()]).shape[1:]
         text = project.text_encoder()
-        require_working(own, shape, text.load().encode(QUESTIONS).shape[1] if text else 0)
+        require_working(student, shape, text.load().encode(QUESTIONS).shape[1] if text else 0)
 
     def _reports(self, scan: Callable[[Step], Task]) -> dict[Step, Findings]:
-        """Of the steps that can still run, and of any frozen one that overlaps with another."""
+        """The findings of each step that can run, and of a frozen one that overlaps another."""
         steps = steps_of(self.project)
         known = {a for step in steps if step.frozen for a in step.prepared.answer_counts()}
         reports = zip(steps, findings(every_task(steps, scan), known), strict=True)

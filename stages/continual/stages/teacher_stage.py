@@ -16,15 +16,17 @@ from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.features import copy_scores, imported_scores
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.teacher_choice import is_own_file
-from logitbank.pipeline.teachers.fitted import FITTED, FittedSpec
+from logitbank.pipeline.step.teachers import seconds_spent
+from logitbank.pipeline.teachers.fitted import FITTED
 from logitbank.pipeline.training.fitted_heads import head_runs, state_passes
-from logitbank.pipeline.training.frozen_teachers import estimates, seconds_spent
+from logitbank.pipeline.training.frozen_teachers import estimates
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, StepStage, steps_of
 from logitbank.stages.continual.teachers import ListedTeacher
 from logitbank.stages.project.pins import as_last_used
 from logitbank.stages.project.stage import BankingStage, Usage
 
+# The computations in `VERSIONS` that caching a teacher may do.
 TEACHING = (
     "scoring",
     "contrastive",
@@ -64,7 +66,7 @@ class TeacherStage(StepStage, BankingStage):
         return [spec.name, spec.recipe, truth, teacher.choice.shortlist]
 
     def publish(self, teacher: ListedTeacher, workers: Workers) -> dict[Path, HitCounts]:
-        """Write its stores."""
+        """Write the teacher's stores, and return what each scored and reused."""
         if teacher.is_imported:
             rows = self.step.rows("train")
             copy_scores(self.step.task_folder, rows, teacher.paths.train)
@@ -151,7 +153,7 @@ class TeacherStage(StepStage, BankingStage):
                 usage.teachers |= usage.bank.register.used(self.project.root) or set()
 
     def was_never_used(self, teacher: ListedTeacher) -> bool:
-        """Whether it surely has no cells, so that `gc` need not ask the hub about it."""
+        """Whether the teacher surely has no cells, so that `gc` need not ask the hub about it."""
         return False
 
     def adopt(self) -> None:
@@ -164,7 +166,7 @@ class TeacherStage(StepStage, BankingStage):
 
     def _keep_model(self, teacher: ListedTeacher, usage: Usage) -> None:
         spec = teacher.found(as_last_used(teacher.model, usage.bank))
-        if not isinstance(spec, FittedSpec):
+        if not spec.fitting:
             usage.add_teacher(spec)
             return
         for states in state_passes(spec, []):
@@ -172,7 +174,7 @@ class TeacherStage(StepStage, BankingStage):
         # As it was last fitted, and as it would be now.
         for step in (self.step, self.step.foreseen):
             with suppress(LogitbankError):
-                fitted = spec.on(step.rows("train"))
+                fitted = spec.fitted_on(step.rows("train"))
                 usage.add_teacher(fitted)
                 usage.whole.update(run.key for run in head_runs(fitted))
 

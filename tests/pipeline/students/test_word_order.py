@@ -16,7 +16,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.selection import LooseCells
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.tensors import save_tensors
-from logitbank.pipeline.scoring.teacher_choice import find_teacher, for_task
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import FREE_TEXT, POOLING, FittedSettings
 from logitbank.pipeline.students import task_heads, word_order
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -183,7 +183,7 @@ def test_a_fitted_teacher_reads_order_and_has_new_keys_only_where_words_are_swap
     bank, model_folder, questions
 ):
     rows, file = scenes(questions)
-    spec = for_task(find_teacher(model_folder("dinov2"), fitted=FittedSettings(epochs=24)), rows)
+    spec = find_teacher(model_folder("dinov2"), fitted=FittedSettings(epochs=24)).fitted_on(rows)
     run = replace(head_runs(spec)[0], features=[file], encoder=Features(file).description)
     key, head, is_swapped = run.key, run.finished(bank), questions == ENGLISH
     assert ("pooling_version" in spec.recipe) == is_swapped

@@ -14,7 +14,7 @@ from logitbank.cache.store import Store
 from logitbank.pipeline.api import cache_llm
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.teacher_choice import find_teacher, for_task
+from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import FittedSettings
 from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.teachers.fitted import folds_of
@@ -23,7 +23,7 @@ from logitbank.pipeline.training.fitted_heads import ready
 
 def fitted(folder, rows, **settings):
     found = find_teacher(folder, fitted=FittedSettings(**SMALL_HEADS | settings))
-    return for_task(found, rows)
+    return found.fitted_on(rows)
 
 
 @pytest.mark.parametrize(

@@ -91,10 +91,15 @@ def test_the_stores_give_the_loss_of_live_teachers(step, run):
 @pytest.mark.parametrize("which", [0, 1, 2], ids=["step 1", "step 2", "vlm"])
 def test_each_teachers_term_alone_draws_the_student_towards_it(run, bank, which):
     targets, whole = run.teachers[which][1], np.ones(len(run.rows), np.float32)
-    settings = TrainSettings(epochs=20)
+    settings = TrainSettings(rate=1e-3, curves=False, epochs=20)
     # A parent whose logits are no teacher's already.
     earlier = weighted_run(step_of(2), builder_of(step_of(2)), METHODS["ft"], 0)
-    run = replace(run, parent=replace(earlier, training=TrainSettings(epochs=20)).finished(bank))
+    run = replace(
+        run,
+        parent=replace(
+            earlier, training=TrainSettings(rate=1e-3, curves=False, epochs=20)
+        ).finished(bank),
+    )
     alone = replace(run, alpha=0.0, teachers=[(whole, targets)], training=settings).finished(bank)
     untaught = replace(run, alpha=0.0, teachers=[], training=settings).finished(bank)
 
@@ -152,7 +157,11 @@ def test_a_method_can_fit_a_head_and_hand_on_its_state(run, bank):
 
 @pytest.mark.parametrize(("stop", "damaged"), [(3, False), (4, False), (4, True)])
 def test_an_interrupted_run_resumes_to_the_same_bytes(run, bank, monkeypatch, stop, damaged):
-    run = replace(run, method=Counting, training=TrainSettings(epochs=5, batch_size=8))
+    run = replace(
+        run,
+        method=Counting,
+        training=TrainSettings(rate=1e-3, curves=False, epochs=5, batch_size=8),
+    )
     unbroken = contents(run.finished(Bank("other")).folder)
     save, saved = loop.Snapshot.save, []
 

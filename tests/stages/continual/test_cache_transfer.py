@@ -136,11 +136,13 @@ def test_retire_leaves_no_transfer_row_state_or_head_and_the_project_goes_on(tau
     assert table("teachers-and-students")[:3] == before[:3]
 
 
-def test_a_project_without_the_section_is_told_how_to_get_the_stage(project, capsys):
-    assert "cache-transfer" not in Path("dvc.yaml").read_text()
+def test_a_transfer_method_can_be_added_to_a_project_without_the_section(project):
+    graph, params = Path("dvc.yaml").read_text(), load_yaml(Path("params.yaml"))
+    del params["transfer"]
+    save_yaml(Path("params.yaml"), params)
     set_params(methods=["lmt-self"])
-    assert run("survey") == 1 and "write-dvc" in capsys.readouterr().err
-    assert run("write-dvc") == 0 and "cache-transfer-1" in Path("dvc.yaml").read_text()
+    assert run("survey") == 0 and run("cache-transfer", "--step", 1) == 0
+    assert step_of(1).transfer_rows and Path("dvc.yaml").read_text() == graph
 
 
 def test_a_fitted_teacher_earns_its_share_of_chi_out_of_fold(project, model_folder):

@@ -11,6 +11,7 @@ from projects import run, run_stages
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.store import Store
+from logitbank.pipeline import api
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -72,6 +73,16 @@ class TestATunedTeacher:
         teach(2, copy)
         assert run("survey") == run("cache-llm", "--step", 2) == 1
         assert capsys.readouterr().err.count(cause) == 2
+
+    def test_that_met_the_validation_rows_is_refused_outside_a_project_too(self, teach, capsys):
+        copy = shutil.copytree("tasks/b", Path("copy"))
+        edit_rows(copy, lambda rows: [r | {"split": "train"} for r in rows if r["split"] != "test"])
+        teach(2, copy)
+        assert run("cache-llm", "tasks/b", "--model", "tuned", "--out", "s.zarr") == 1
+        assert "was trained on validation rows of" in capsys.readouterr().err
+        with pytest.raises(api.LogitbankError, match="was trained on validation rows of"):
+            api.cache_llm(read_task("tasks/b").rows, ["yes", "no"], "tuned", "s.zarr")
+        assert not Path("s.zarr").exists()
 
     def test_that_met_a_later_tasks_labels_in_conversations_is_refused(self, teach, server, capsys):
         shutil.copy("tasks/b/images/train-000.png", "tasks/c/images/train-000.png")
