@@ -35,6 +35,7 @@ from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.methods import METHODS, TRANSFER
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import POOLING, StudentSettings
+from logitbank.pipeline.step import fitted_heads
 from logitbank.pipeline.students import factory
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.questions import with_features
@@ -42,7 +43,6 @@ from logitbank.pipeline.students.words import bucket_of
 from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import ImageStatesSpec, PromptStateSpec, TowerStatesSpec
-from logitbank.pipeline.training import fitted_heads
 from logitbank.pipeline.training.dataset import Batch
 from logitbank.pipeline.training.fisher import fisher
 from logitbank.pipeline.versions import VERSIONS

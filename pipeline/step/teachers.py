@@ -4,7 +4,7 @@ The teacher is found, checked for leaks and given the step's training rows. It t
 each store, which `cache_pass` scores.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,12 +18,13 @@ from logitbank.pipeline.data.candidates import Candidates
 from logitbank.pipeline.data.rows import Row, answer_name, answers_named, as_stored, in_split
 from logitbank.pipeline.data.task import require_images, scan_task
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.publish import adopt_rows, cache_scores
 from logitbank.pipeline.scoring.teacher_choice import find_teacher, spelled_for
 from logitbank.pipeline.settings import ShortlistSettings, TeacherChoice
+from logitbank.pipeline.step.fitted_heads import fitting_estimates, ready, state_passes
 from logitbank.pipeline.teachers.base import TeacherSpec
-from logitbank.pipeline.training.fitted_heads import ready, state_passes
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 
@@ -190,6 +191,14 @@ def cache_pass(
             with ready(spec, wanted.rows, bank, workers) as able:
                 return cache_scores(replace(wanted, spec=able), out, bank, workers, spellings)
     return cache_scores(wanted, out, bank, workers, spellings)
+
+
+def estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iterator[Estimate]:
+    """What `cache_pass` would have to do, for `plan`."""
+    if wanted.spec.fitting:
+        yield from fitting_estimates(planner, stage, wanted)
+    else:
+        yield planner.teacher_pass(stage, wanted)
 
 
 def seconds_spent(passes: Sequence[TeacherPass], bank: Bank) -> float | None:

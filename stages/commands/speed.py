@@ -36,7 +36,7 @@ def plan(
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.runtime.device import device_name
     from logitbank.pipeline.scoring.estimate import Planner
-    from logitbank.pipeline.training.frozen_teachers import estimates
+    from logitbank.pipeline.step.teachers import estimates
 
     device = device_name()
     if task and model:

@@ -16,10 +16,9 @@ from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.features import copy_scores, imported_scores
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.teacher_choice import is_own_file
-from logitbank.pipeline.step.teachers import seconds_spent
+from logitbank.pipeline.step.fitted_heads import head_runs, state_passes
+from logitbank.pipeline.step.teachers import estimates, seconds_spent
 from logitbank.pipeline.teachers.fitted import FITTED
-from logitbank.pipeline.training.fitted_heads import head_runs, state_passes
-from logitbank.pipeline.training.frozen_teachers import estimates
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, StepStage, steps_of
 from logitbank.stages.continual.teachers import ListedTeacher

@@ -18,13 +18,13 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import FREE_TEXT, POOLING, FittedSettings
+from logitbank.pipeline.step.fitted_heads import head_runs
 from logitbank.pipeline.students import task_heads, word_order
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.factory import KINDS, load_student, logits_of, new_student
 from logitbank.pipeline.students.swapped_words import swapped_words
 from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.training import trainer
-from logitbank.pipeline.training.fitted_heads import head_runs
 
 TOOLS = ("grasper", "hook"), ("hook", "grasper")
 FILLER = "in this frame of the operation as the surgeon sees it now, "

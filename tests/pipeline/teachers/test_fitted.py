@@ -16,9 +16,9 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import FittedSettings
+from logitbank.pipeline.step.fitted_heads import ready
 from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.teachers.fitted import folds_of
-from logitbank.pipeline.training.fitted_heads import ready
 
 
 def fitted(folder, rows, **settings):
