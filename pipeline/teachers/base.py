@@ -242,6 +242,3 @@ class TeacherSpec(ABC):
     def unmoved(self) -> Unmoved | None:
         """The cells that its recipe's corrections left alone, if any: see runtime/processors.py."""
         return None
-
-
-FrozenTeacher = TeacherSpec

@@ -48,7 +48,7 @@ IMAGES_AT_ONCE, TEXTS_AT_ONCE = 16, 128
 MOST_TEXTS_KEPT = 2**18
 
 
-def contrastive_prompt(prompt: str) -> str:
+def _prompt_with_answer(prompt: str) -> str:
     """The prompt to use. A VLM's default one is replaced, as it has no place for the answer."""
     return defaults.CONTRASTIVE_PROMPT if prompt == defaults.PROMPT else prompt
 
@@ -68,7 +68,7 @@ class ContrastiveSpec(TeacherSpec):
         files, prompt, precision = request.files, request.prompt, request.precision
         if not files or files.config.get("model_type") not in CONTRASTIVE:
             return None
-        spec = cls(files, contrastive_prompt(prompt), precision)
+        spec = cls(files, _prompt_with_answer(prompt), precision)
         if "{answer}" not in spec.prompt:
             raise LogitbankError(
                 f"{spec.name} matches an image with a text, so its prompt needs {{answer}}, and "
@@ -80,7 +80,7 @@ class ContrastiveSpec(TeacherSpec):
 
     @classmethod
     def expected_description(cls, request: TeacherRequest) -> dict[str, Any]:
-        prompt = contrastive_prompt(request.prompt)
+        prompt = _prompt_with_answer(request.prompt)
         return {"name": short_name(request.model), "prompt": prompt, "precision": request.precision}
 
     @property

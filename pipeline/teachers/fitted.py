@@ -70,7 +70,7 @@ class FittedSpec(TeacherSpec):
         cls, request: TeacherRequest, settings: FittedSettings | None = None
     ) -> dict[str, Any]:
         settings = settings or FittedSettings()
-        return {"name": fitted_name(short_name(request.model)), "settings": settings.model_dump()}
+        return {"name": _fitted_name(short_name(request.model)), "settings": settings.model_dump()}
 
     @classmethod
     def of(cls, request: TeacherRequest, settings: FittedSettings) -> Self:
@@ -109,11 +109,9 @@ class FittedSpec(TeacherSpec):
             raise LogitbankError(f"{self.name} needs the training rows of at least two images.")
         return replace(self, rows=in_fixed_order(rows))
 
-    on = fitted_on
-
     @property
     def name(self) -> str:
-        return fitted_name(self.model)
+        return _fitted_name(self.model)
 
     @cached_property
     def answers(self) -> list[str]:
@@ -191,7 +189,7 @@ def head_training(epochs: int) -> TrainSettings:
     return HEAD_TRAINING.model_copy(update={"epochs": epochs})
 
 
-def fitted_name(model: str) -> str:
+def _fitted_name(model: str) -> str:
     return f"{model}, fitted"
 
 

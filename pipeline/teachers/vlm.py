@@ -58,7 +58,7 @@ BEYOND_THE_TRIE = ("use_sliding_window", "use_bidirectional_attention", "final_l
 BERT_LIKE = {"blip", "git"}
 
 
-def prompt_for(model: str, prompt: str) -> str:
+def _prompt_for(model: str, prompt: str) -> str:
     """The prompt to use: the one that a model was tuned with, unless another is chosen."""
     return Adapter(model).prompt if prompt == defaults.PROMPT and Adapter.is_at(model) else prompt
 
@@ -91,7 +91,7 @@ class VlmSpec(TeacherSpec):
 
     @classmethod
     def expected_description(cls, request: TeacherRequest) -> dict[str, Any]:
-        prompt = prompt_for(request.model, request.prompt)
+        prompt = _prompt_for(request.model, request.prompt)
         return {"name": short_name(request.model), "prompt": prompt, "precision": request.precision}
 
     @classmethod
@@ -116,7 +116,7 @@ class VlmSpec(TeacherSpec):
             raise LogitbankError(f"The precision {precision!r} must be one of {PRECISIONS}.")
         if Adapter.is_at(model):
             adapter = Adapter(Path(model).expanduser().resolve())
-            spec = cls(adapter.base(memo), prompt_for(model, prompt), precision, adapter)
+            spec = cls(adapter.base(memo), _prompt_for(model, prompt), precision, adapter)
             return spec.capped(adapter.about.get("image_tokens"))
         location = location or Location.find(model)
         peft = PeftAdapter.at(location, memo) if location.has_only_adapter() else None
