@@ -169,21 +169,6 @@ class TrainSettings(FitSettings):
         return self.model_dump(include={*FitSettings.model_fields, "schedule"}) | later
 
 
-NEW_PROJECT: dict[str, dict[str, Any]] = {
-    "features": {},
-    "student": {"kind": "pooling"},
-    "train": {},
-}
-NEW_FREE_TEXT_PROJECT = NEW_PROJECT | {
-    "student": FREE_TEXT.model_dump(),
-    "train": TrainSettings.defaults_for(FREE_TEXT.kind),
-}
-
-
-def new_project_settings(answers: int) -> dict[str, dict[str, Any]]:
-    return NEW_FREE_TEXT_PROJECT if answers > FREE_TEXT_ANSWERS else NEW_PROJECT
-
-
 class FittedSettings(Settings):
     """The settings of the fitted heads that make a teacher of a frozen model's states."""
 
