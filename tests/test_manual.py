@@ -99,7 +99,12 @@ def test_the_tutorial_leads_from_two_folders_to_a_table(
             assert (run if program == "logitbank" else run_dvc)(*words) == 0, line
         else:
             printed += shell(line)
-    assert students_trained(capsys.readouterr().err) == [2, 2, 7, 7]
+    said = capsys.readouterr()
+    assert students_trained(said.err) == [2, 2, 7, 7]
+    checked, planned, _ = code_blocks("docs/tutorial.md", "text")
+    assert checked in said.out
+    for line in planned.splitlines():
+        assert line.partition(", about")[0].removesuffix(" on the CPU") in said.out
     assert "\\toprule" in printed and "lmt-recall" in printed
     assert re.search(r"0\.\d+|\d%", shell(["bash", "-ec", asking]))
 

@@ -117,6 +117,15 @@ def test_a_left_out_setting_is_migrated_to_its_frozen_value(unpacked):
     assert Path("frozen.json").read_bytes() == frozen
 
 
+def test_a_setting_that_every_frozen_task_has_for_itself_keeps_its_old_default(unpacked):
+    document = load_yaml(Path("params.yaml"))
+    for task in document["tasks"][:2]:
+        task["epochs"] = 2
+    del document["train"]["epochs"]
+    save_yaml(Path("params.yaml"), document)
+    assert open_project().params.train.epochs == 10
+
+
 @pytest.mark.parametrize(
     ("unpacked", "recorded"),
     [("v1", "e3e34253e1170408c7eadafae2374832"), ("v2", "5e80de1b8965f3566661119e794766c5")],

@@ -18,8 +18,8 @@ from logitbank.pipeline.training.dataset import Batch
 # The most numbers that the rows' separate gradients may take up at once.
 GRADIENT_VALUES = 2**24
 # vmap cannot follow text, shapes or branches that depend on values, and some kernels. torch then
-# raises the first of these, and a tokenizer that is given a `TracedQuestion` one of the others.
-UNMAPPABLE = (RuntimeError, TypeError, ValueError, AssertionError)
+# raises the first of these, and code that takes a `TracedQuestion` for texts one of the others.
+UNMAPPABLE = (RuntimeError, TypeError, ValueError, AssertionError, AttributeError, LookupError)
 log = logging.getLogger(__name__)
 
 

@@ -36,8 +36,9 @@ def read_params(document: Any, root: Path) -> ContinualParams:
         sections["student"] = frozen["student"]
     updated = {}
     for name, recorded in sections.items():
-        kind = type(getattr(params, name))
-        updated[name] = checked(kind, {**still_known(recorded, kind), **document[name]}, name)
+        section = getattr(params, name)
+        values = section.model_dump() | still_known(recorded, type(section)) | dict(document[name])
+        updated[name] = checked(type(section), values, name)
     return params.model_copy(update=updated)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -89,9 +90,9 @@ def reused(spec, rows, bank):
         (find_teacher, SMOLVLM, "cef9063e3615b073c329add86ee52a9b"),
         (find_teacher, BLIP, "3a829eb5d52f08ac42c57b7f048d2e55"),
         (find_teacher, SIGLIP, "70f69aa1dbb3198db97cddf07fe03307"),
-        (EncoderSpec.find, RESNET, "e669e541456f1e172b21155347b7dba5"),
-        (EncoderSpec.find, DINOV2, "6e295ab4463c0cece9abada7ef8aeeec"),
-        (EncoderSpec.find, SIGLIP_2, "7b199db86aca69b6fed4063f0923b3d0"),
+        (partial(EncoderSpec.find, grid=5), RESNET, "e669e541456f1e172b21155347b7dba5"),
+        (partial(EncoderSpec.find, grid=5), DINOV2, "6e295ab4463c0cece9abada7ef8aeeec"),
+        (partial(EncoderSpec.find, grid=5), SIGLIP_2, "7b199db86aca69b6fed4063f0923b3d0"),
         (TextEncoderSpec.find, SIGLIP, "d7fb1ce1a39ca715f809374145cb3d3a"),
     ],
 )

@@ -62,13 +62,13 @@ def from_transformers(vlm, row):
 
 @pytest.mark.parametrize("name", ["idefics3", "llava", "gemma3", "qwen3-vl", "instructblip-tied"])
 def test_the_states_are_transformers_own_whatever_the_batch(find, rows, name):
-    stock, reader = find(name).stock(), PromptStateSpec(find(name)).load().reader
+    stock, reader = find(name).stock(), PromptStateSpec(find(name))._reader()
     expected = zip(*(from_transformers(stock, row) for row in rows), strict=True)
     reads = reader.given_to_language_model, reader.at_image, reader.after_prompt
     for read, wanted in zip(reads, expected, strict=True):
         for reader.scorer.node_budget in (4096, 1):
             with torch.inference_mode():
-                found = [states.flatten() for states in read(rows)]
+                found = [states.flatten() for states in read(rows, reader.scorer.encoder.of(rows))]
             torch.testing.assert_close(found, [w.flatten() for w in wanted], rtol=0, atol=1e-3)
 
 
