@@ -122,10 +122,13 @@ class Bank:
             self.lease.take(origin)
             self.origins.note(origin, images)
 
-    def memo(self, folder: Path, kind: str = "") -> Path:
-        """A file for what is remembered of a folder. `retire` finds it by the start of its name."""
-        ending = f"-{kind}.json" if kind else ".json"
-        return self.root / "digests" / f"{digest(str(folder.resolve()))}{ending}"
+    def memo(self, subject: Path | str, kind: str = "") -> Path:
+        """A file for what is remembered of a folder, or of something that has a key.
+
+        `retire` finds a folder's by the start of its name.
+        """
+        key = digest(str(subject.resolve())) if isinstance(subject, Path) else subject
+        return self.root / "digests" / (f"{key}-{kind}.json" if kind else f"{key}.json")
 
     def digests(self, folder: Path) -> FileDigests:
         return FileDigests(self.memo(folder), saves=self.writable)

@@ -19,7 +19,7 @@ class ConvGru(Student):
         dropout: Dropout = 0.1
 
     def __init__(self, settings, patches, features, answers, question_width):
-        super().__init__(settings.width, answers)  # makes the output layer, of this width
+        super().__init__(settings.width, answers)  # makes the head, which takes this width
         width, self.side = settings.width, math.isqrt(patches)
         self.norm = nn.LayerNorm(features)
         self.see = nn.Sequential(

@@ -304,14 +304,13 @@ def _encoders_seconds(student: Checkpoint, rows: Sequence[Row], bank: Bank) -> f
 
 def _network_seconds(student: Checkpoint, tasks: Tested, bank: Bank) -> float:
     """The student's time for one row. The bank keeps it, so that a second report is the same."""
-    memo = bank.memo(student.folder, "seconds")
     timed = digest([student.recipe, [[row.key for row in rows] for rows, _ in tasks]])
+    memo = bank.memo(timed, "seconds")
     with suppress(LogitbankError):
-        if (known := read_sealed(memo, MEMO_VERSION))["of"] == timed:
-            return float(known["seconds"])
+        return float(read_sealed(memo, MEMO_VERSION)["seconds"])
     measured = _measure(student, tasks)
     if bank.writable:
-        write_sealed(memo, {"of": timed, "seconds": measured}, MEMO_VERSION)
+        write_sealed(memo, {"seconds": measured}, MEMO_VERSION)
     return measured
 
 

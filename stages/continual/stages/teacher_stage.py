@@ -159,8 +159,9 @@ class TeacherStage(StepStage, BankingStage):
         """Bank every step's stores, as the tasks may have been reordered since a `dvc pull`."""
         for step in steps_of(self.project):
             for teacher in self.named(step):
-                origin = step.origin_of_output(teacher.folder, "train")
-                for path in () if teacher.is_imported else teacher.taught_stores:
+                stores = () if teacher.is_imported else teacher.taught_stores
+                for path in filter(Path.exists, stores):
+                    origin = step.origin_of_output(teacher.folder, "train")
                     Store.adopt(path, self.project.bank, origin)
 
     def _keep_model(self, teacher: ListedTeacher, usage: Usage) -> None:

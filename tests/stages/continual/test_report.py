@@ -70,6 +70,7 @@ def test_the_report_can_be_handed_on(project, tmp_path_factory, rendered_figures
 
 def test_each_prediction_has_its_row_and_its_probabilities(project):
     edit_rows(Path("tasks/a"), lambda rows: [r | {"qid": f"q{n}"} for n, r in enumerate(rows)])
+    set_params(train={"epochs": 8})  # so that some predictions are right
     run_stages()
     lines = pd.read_csv("results/predictions.csv").query("task == 'a'")
     rows = pd.read_csv("tasks/a/qa.csv").set_index("qid")

@@ -191,9 +191,8 @@ def test_repro_interrupted_again_and_again_scores_no_cell_twice(two_steps, tmp_p
         patch.setattr(fill, "score_job", scoring)
         patch.setattr(loop, "train_step", training)
         patch.setattr(dvc.stage.Stage, "dump", recording)
-        # In the encoder's pass, in training, in the VLM's pass, before DVC records that pass, and
-        # as the report times the student.
-        assert [run_dvc("repro") == 0 for _ in range(6)] == [False] * 5 + [True]
+        # In the encoder's pass, in training, in the VLM's pass, and before DVC records that pass.
+        assert [run_dvc("repro") == 0 for _ in range(5)] == [False] * 4 + [True]
     assert set(scored.values()) == {1} and calls[VlmSpec] > 2
 
     with contextlib.chdir(unbroken):
