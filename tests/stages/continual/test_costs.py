@@ -46,6 +46,8 @@ def test_the_first_student_is_not_charged_for_warming_up(taught, clock, monkeypa
     monkeypatch.setattr(factory, "logits_of", logits_of)
     monkeypatch.setattr(results, "_encoders_seconds", lambda *_: 0.01)
     project, methods = open_continual(), ["lmt-transfer", "lmt-self", "no-transfer"]
+    for remembered in project.bank.root.glob("digests/*-seconds.json"):
+        remembered.unlink()
     found = results.student_costs(project, methods)
     assert found == pytest.approx(dict.fromkeys(methods, 0.012))
     monkeypatch.setattr(factory, "logits_of", None)
