@@ -30,6 +30,12 @@ def file_digest(path: Path, skip: int = 0) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_md5(path: Path) -> str:
+    """The file's MD5, which names it in DVC's cache."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
 def checked_key(key: object, source: Path) -> str:
     """The key, if it is one. It will name files, and `source` may have come from anywhere."""
     if not (isinstance(key, str) and KEY.fullmatch(key)):

@@ -1,6 +1,5 @@
 """Commands that are given a task by hand. Any project nearby notes what they make, for `retire`."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 from logitbank.cache.bank import Bank, default_bank, is_bank, project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import checksums
-from logitbank.cache.keys import digest
+from logitbank.cache.keys import digest, file_md5
 from logitbank.pipeline.data.rows import Row, grouped
 from logitbank.pipeline.data.task import TABLES, origin, scan_task
 from logitbank.stages.project.layout import GRAPH
@@ -77,10 +76,7 @@ def projects_near(paths: Iterable[Path]) -> set[Path]:
 
 def content_digest(path: Path) -> str:
     """A digest of a folder or a file. A file's is its MD5, which names it in DVC's cache."""
-    if path.is_dir():
-        return digest(checksums(path))
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    return digest(checksums(path)) if path.is_dir() else file_md5(path)
 
 
 def image_sets(rows: Iterable[Row]) -> set[str]:

@@ -4,12 +4,12 @@ A linked file is only marked read-only, which does not stop root, so an edit als
 version that DVC keeps. DVC is imported late here, as every stage imports this module.
 """
 
-import hashlib
 import logging
 from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import linked_files
+from logitbank.cache.keys import file_md5
 
 # The `cache.type` that it wrote into .dvc/config. Any other type is the user's choice, and stays.
 EARLIER_CACHE_TYPE = "hardlink,copy"
@@ -63,9 +63,7 @@ def _links_are_on() -> bool:
 def _rename_overwritten(cache: Path) -> None:
     """File each edited version under its true digest, so that DVC cannot take it for the old."""
     for file in sorted(cache.glob(f"??/{30 * '[0-9a-f]'}")):
-        with file.open("rb") as content:
-            md5 = hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False))
-        named, actual = file.parent.name + file.name, md5.hexdigest()
+        named, actual = file.parent.name + file.name, file_md5(file)
         if actual != named:
             log.warning(
                 "Warning: an edit has overwritten the version with the MD5 %s in DVC's cache. "
