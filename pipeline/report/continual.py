@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from logitbank.pipeline.report.continual_tables import all_tables
 from logitbank.pipeline.report.figures import all_figures
 from logitbank.pipeline.report.report import Metrics, Report, task_metrics
 from logitbank.pipeline.report.results import PREDICTIONS, SCORES, Results
 from logitbank.pipeline.report.splits import with_overlap
-from logitbank.pipeline.report.tables import all_tables
 
 
 def continual_report(results: Results) -> Report:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from logitbank.pipeline.report.continual_tables import set_up_tables
 from logitbank.pipeline.report.report import Report
 from logitbank.pipeline.report.results import FLOOR, Results, continual_measures
 from logitbank.pipeline.report.splits import splits_table, with_overlap
 from logitbank.pipeline.report.table import Cell, Spread, Table, with_notices
-from logitbank.pipeline.report.tables import set_up_tables
 
 NAMES = {"final": "final average", "incremental": "incremental average", "forgetting": "forgetting"}
 

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Column
 from rich.table import Table as Grid
 
+from logitbank.pipeline.report.continual_tables import headline
 from logitbank.pipeline.report.differences import differences
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.report.table import Table
-from logitbank.pipeline.report.tables import headline
 
 
 def print_table(table: Table) -> None:

@@ -13,8 +13,8 @@ from logitbank.cache.files import read_json, read_sealed, write_json, write_seal
 from logitbank.pipeline.data.prepared import FORMAT_VERSION
 from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.report.continual import continual_report
+from logitbank.pipeline.report.continual_tables import all_tables
 from logitbank.pipeline.report.differences import differences
-from logitbank.pipeline.report.tables import all_tables
 from logitbank.stages.continual.overlap import overlap_to_keep, split_records
 from logitbank.stages.continual.results import gather_results
 from logitbank.stages.continual.step import steps_of
