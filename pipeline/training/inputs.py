@@ -57,3 +57,10 @@ class RunInputs:
     rehearsals: Mapping[int, Rehearsal] = field(default_factory=dict)  # by the past student's step
     transfer: Transfer | None = None
     validation: Sequence[Validation] = ()  # of the tasks so far, if it is scored after each epoch
+
+    @property
+    def answers(self) -> list[str]:
+        """The answers that the step teaches: its rows', and any more of a transfer teacher's."""
+        teachers = self.transfer.teachers if self.transfer else ()
+        taught = {answer for _, targets in teachers for answer in targets.answers}
+        return sorted(taught.union(row.answer for row in self.rows))
