@@ -38,6 +38,7 @@ DataSet = Literal[
     "vqa-med",
     "vqa-rad",
     "slake",
+    "daquar",
     "pitvqa",
     "ssg-vqa",
     "m2cai16",

@@ -14,7 +14,7 @@ VERSIONS = {
     "contrastive": 1,  # the logits of CLIP and its kin
     "own-teacher": 1,  # how a teacher of the user's own is called
     "fitted-head": 1,  # a fitted teacher's folds and heads
-    "transfer-rows": 1,  # which frames are paired with which questions
+    "transfer-rows": 2,  # which frames are paired with which questions
     "inference": 1,  # a trained student's logits
     "weights": 2,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop

@@ -57,6 +57,8 @@ class Prepared:
         totals: dict[str, Any] = {"answers": dict(sorted(floor.answers.items()))}
         totals |= {"split": asdict(task.split_record), "sizes": _sizes_of(task.with_unlabelled)}
         totals["declares_overlap"] = task.declares_overlap
+        if task.possible_answers:
+            totals["possible_answers"] = task.possible_answers
         write_sealed(self.totals_file, totals, FORMAT_VERSION)
         floors = {name: floor.scores(splits[name]) for name in SPLITS[1:]}
         write_sealed(self.floors_file, floors, FORMAT_VERSION)
@@ -74,6 +76,9 @@ class Prepared:
 
     def answer_counts(self) -> Counter[str]:
         return counts_by_name(self._read(self.totals_file)["answers"])
+
+    def possible_answers(self) -> list[str]:
+        return self._read(self.totals_file).get("possible_answers", [])
 
     def split_record(self) -> SplitRecord:
         """How the task was split. Release 0.1.0 kept no record, so the rows left then tell."""

@@ -16,7 +16,14 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import checksums, is_litter, publishing, read_json, write_json
 from logitbank.cache.keys import KEY_LENGTH, digest
 from logitbank.pipeline.data.images.stills import READING_VERSION, read_image
-from logitbank.pipeline.data.rows import MOST_ANSWERS, UNLABELLED, Row, tidy
+from logitbank.pipeline.data.rows import (
+    MOST_ANSWER_CHARACTERS,
+    MOST_ANSWERS,
+    UNLABELLED,
+    Row,
+    answer_name,
+    tidy,
+)
 from logitbank.pipeline.data.splits.draw import place_frames, split_rows
 from logitbank.pipeline.data.splits.groups import (
     SplitSources,
@@ -31,10 +38,13 @@ from logitbank.pipeline.data.tables.cells import REQUIRED
 from logitbank.pipeline.data.tables.choices import with_chosen_answers
 from logitbank.pipeline.data.tables.formats import LINE, guarded
 from logitbank.pipeline.data.tables.table import MissingColumnError, Record, read_table
+from logitbank.pipeline.data.text import LABELS_FORM, read_labels
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
 # An optional second table, all of whose rows are unlabelled.
 UNLABELLED_TABLE = "unlabelled.csv"
+# An optional list of the answers that there are, of which the rows may have only some.
+POSSIBLE_ANSWERS = "possible-answers.txt"
 # In a task that `import` or `generate-qa` wrote.
 SOURCE_NOTE = "source.json"
 # In the source note: how a split that the table gives was once made.
@@ -95,6 +105,8 @@ class Task:
     unlabelled: list[Row] = field(default_factory=list)
     # The unlabelled frames of videos that a drawn split holds out. Nothing uses them.
     left_out: list[Row] = field(default_factory=list)
+    # Those in its file of that name. A transfer teacher is asked about them too.
+    possible_answers: list[str] = field(default_factory=list)
 
     @property
     def with_unlabelled(self) -> list[Row]:
@@ -214,12 +226,25 @@ def scan_task(
                     f"{table} has {count:,} different answers; the limit is {MOST_ANSWERS:,}. "
                     "Answers are classes, not free text."
                 )
+            task.possible_answers = _possible_answers(task)
         except MissingColumnError as error:
             remedy = "Rename the column, or use `logitbank import table` with --column."
             task.problems.append(Problem(None, f"{error.finding} {remedy}"))
         except LogitbankError as error:
             task.problems.append(Problem(None, str(error)))
     return task
+
+
+def _possible_answers(task: Task) -> list[str]:
+    if not (file := task.folder / POSSIBLE_ANSWERS).is_file():
+        return []
+    answers = sorted(set(map(answer_name, read_labels(file))))
+    if len(answers) > MOST_ANSWERS or max(map(len, answers)) > MOST_ANSWER_CHARACTERS:
+        raise LogitbankError(
+            f"{file} may list {MOST_ANSWERS:,} answers of up to {MOST_ANSWER_CHARACTERS} "
+            f"characters. {LABELS_FORM}"
+        )
+    return answers
 
 
 def _unlabelled_table(folder: Path) -> list[Record]:

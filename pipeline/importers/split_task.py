@@ -1,4 +1,4 @@
-"""`split-task`: new tasks from one, with validation rows drawn, or divided by answer or by type."""
+"""`split-task`: new tasks from one, with validation rows drawn, labels withheld or rows divided."""
 
 import json
 import os
@@ -18,6 +18,7 @@ from logitbank.pipeline.data.tables.table import read_table
 from logitbank.pipeline.data.task import (
     HOW_SPLIT,
     OVERLAP_NOTE,
+    POSSIBLE_ANSWERS,
     Task,
     new_task,
     require_unedited,
@@ -84,6 +85,26 @@ def with_validation_rows(lines: Sequence[Line], share: float, seed: int) -> list
     drawn = set(ranked[: _count(share, len(ranked))])
     return [
         (replace(row, split="val") if row.split == "train" and row.key in drawn else row, others)
+        for row, others in lines
+    ]
+
+
+def with_few_labels(lines: Sequence[Line], share: float, seed: int) -> list[Line]:
+    """The lines, with labels on only this share of the training groups.
+
+    Any other training row keeps just its image, question and group, as any other cell may give
+    the answer away. A smaller share keeps some of the groups that a larger one does.
+    """
+    units = _units([row for row, _ in lines])
+    trained = {units[row.image_key] for row, _ in lines if row.split == "train"}
+    if len(trained) < 2:
+        raise LogitbankError("The training rows are all of one group, which must keep its labels.")
+    ranked = sorted(trained, key=lambda unit: digest([seed, "labelled", unit]))
+    withheld = set(ranked[_count(share, len(ranked)) :])
+    return [
+        (replace(row, split=UNLABELLED, answer="", also_accepted=(), box=None), {})
+        if row.split == "train" and units[row.image_key] in withheld
+        else (row, others)
         for row, others in lines
     ]
 
@@ -187,7 +208,8 @@ def _cells(row: Row, image: str) -> dict[str, object]:
 def _copy_what_came_with(task: Task, draft: Path) -> None:
     if task.declares_overlap:
         (draft / OVERLAP_NOTE).write_text(f"As in {task.folder.name}.\n", encoding="utf-8")
-    if (features := task.folder / FEATURES).is_file():
-        shutil.copyfile(features, draft / FEATURES)
+    for name in (FEATURES, POSSIBLE_ANSWERS):
+        if (task.folder / name).is_file():
+            shutil.copyfile(task.folder / name, draft / name)
     if (scores := task.folder / SCORES).is_dir():
         shutil.copytree(scores, draft / SCORES)

@@ -83,23 +83,24 @@ def transfer_reading(kind: str) -> DistillSettings:
 
 
 def transfer_rows(rows: Sequence[Row], count: int) -> list[Row]:
-    """A task's transfer rows: each frame with up to `count` of the training rows' questions.
+    """A task's transfer rows, from its training frames and its unlabelled ones.
 
-    The training frames and the unlabelled ones are paired, and keep any question that they came
-    with. A pair that has a true answer is left out, in whichever split that is.
+    An unlabelled frame that came with questions is asked those. Any other frame is paired with up
+    to `count` of the questions that these frames have. A pair that has a true answer is left out,
+    in whichever split that is.
     """
-    asked = Counter(row.question for row in in_split(rows, "train"))
+    usable = [*in_split(rows, "train"), *in_split(rows, UNLABELLED)]
+    asked = Counter(row.question for row in usable if row.question)
     questions, labelled, pairs = sorted(asked), {row.key for row in rows if row.answer}, []
     rates = np.array([asked[question] for question in questions])
     seeds = np.array([_number(question_key(question)) for question in questions], np.uint64)
-    for frame in by_frame([*in_split(rows, "train"), *in_split(rows, UNLABELLED)]):
-        # Weighted sampling without replacement: the earliest of exponential waiting times.
-        times = -np.log(_uniform(seeds ^ np.uint64(_number(frame[0].image_key)))) / rates
-        drawn = {questions[n] for n in times.argsort()[:count]}
-        pairs += [
-            replace(frame[0], question=question, answer="", box=None)
-            for question in drawn.union(row.question for row in frame) - {""}
-        ]
+    for frame in by_frame(usable):
+        chosen = {row.question for row in frame} - {""}
+        if frame[0].answer or not chosen:
+            # Weighted sampling without replacement: the earliest of exponential waiting times.
+            times = -np.log(_uniform(seeds ^ np.uint64(_number(frame[0].image_key)))) / rates
+            chosen.update(questions[n] for n in times.argsort()[:count])
+        pairs += [replace(frame[0], question=question, answer="", box=None) for question in chosen]
     return in_fixed_order(row for row in pairs if row.key not in labelled)
 
 

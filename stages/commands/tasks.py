@@ -251,6 +251,10 @@ def split_task(
         bool,
         Option("--single-rows", help="Draw rows, where the test rows ask about training images."),
     ] = False,
+    labelled: Annotated[
+        float | None,
+        Option(help="The share of the training groups that keep their answers, such as 0.1."),
+    ] = None,
     by: Annotated[
         Literal["answer", "type"] | None,
         Option(help="Divide it into class-incremental or type-incremental tasks."),
@@ -258,14 +262,15 @@ def split_task(
     tasks: Annotated[int | None, Option(min=2, help="How many, with --by answer.")] = None,
     seed: options.Seed = 0,
 ) -> None:
-    """Draw validation rows from training rows, or divide a task into tasks to learn in turn."""
+    """Draw validation rows, withhold labels, or divide a task into tasks to learn in turn."""
     from logitbank.pipeline.data.task import read_task
     from logitbank.pipeline.importers import split_task
 
-    if validation is None and not by:
-        raise BadParameter("Give --validation, --by or both.")
-    if validation is not None and not 0 < validation < 1:
-        raise BadParameter("--validation is a share between 0 and 1, such as 0.15.")
+    if validation is None and labelled is None and not by:
+        raise BadParameter("Give --validation, --labelled or --by.")
+    for name, share in {"--validation": validation, "--labelled": labelled}.items():
+        if share is not None and not 0 < share < 1:
+            raise BadParameter(f"{name} is a share between 0 and 1, such as 0.15.")
     if single_rows and not validation:
         raise BadParameter("--single-rows needs --validation.")
     if (by == "answer") != bool(tasks):
@@ -276,6 +281,9 @@ def split_task(
         draw = split_task.with_validation_rows if single_rows else split_task.with_validation
         lines, unit = draw(lines, validation, seed), "rows" if single_rows else "groups or images"
         how.append(f"drew {100 * validation:g}% of the training {unit} for validation")
+    if labelled:
+        lines = split_task.with_few_labels(lines, labelled, seed)
+        how.append(f"kept the answers of {100 * labelled:g}% of the training groups or images")
     parts = {"": lines}
     if by:
         parts = split_task.by_answer(lines, tasks, seed) if tasks else split_task.by_type(lines)

@@ -116,6 +116,11 @@ class Step:
             return list(self.read_task().unlabelled)
         return self.prepared.unlabelled(self.task_folder)
 
+    def possible_answers(self) -> list[str]:
+        if self._foreseen and not self.frozen:
+            return self.read_task().possible_answers
+        return self.prepared.possible_answers()
+
     @cached_property
     def transfer_rows(self) -> list[Row]:
         count = self.project.params.transfer_settings.questions_per_frame

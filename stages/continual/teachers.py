@@ -159,9 +159,11 @@ class TransferTeacher(ListedTeacher):
         return [self.paths.train, self.paths.transfer]
 
     def answers(self) -> dict[str, str]:
-        answers = sorted({row.answer for row in self.step.rows("train")})
+        answers = {row.answer for row in self.step.rows("train")}.union(
+            self.step.possible_answers()
+        )
         spellings = self.step.project.params.teacher.spellings
-        return {answer: spellings.get(answer, answer) for answer in answers}
+        return {answer: spellings.get(answer, answer) for answer in sorted(answers)}
 
     def transfer_rows(self) -> Sequence[Row]:
         return self.step.transfer_rows

@@ -4,7 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from logitbank.pipeline.defaults import DataSet
-from logitbank.pipeline.importers.datasets import box_sets, frame_files, lmt_tables, radiology
+from logitbank.pipeline.importers.datasets import (
+    box_sets,
+    daquar,
+    frame_files,
+    lmt_tables,
+    radiology,
+)
 from logitbank.pipeline.importers.datasets.source import Source
 
 READERS: dict[DataSet, Callable[[Path], Source]] = {
@@ -16,6 +22,7 @@ READERS: dict[DataSet, Callable[[Path], Source]] = {
     "vqa-med": radiology.read_vqa_med,
     "vqa-rad": radiology.read_vqa_rad,
     "slake": radiology.read_slake,
+    "daquar": daquar.read_daquar,
     "pitvqa": frame_files.read_pitvqa,
     "ssg-vqa": frame_files.read_ssg_vqa,
     "m2cai16": box_sets.read_m2cai16,

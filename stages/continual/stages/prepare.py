@@ -29,7 +29,8 @@ class Prepare(StepStage):
         ]
         split = [asdict(task.split_record), task.declares_overlap]
         # The outputs carry the task's name, by which `retire` finds them.
-        return super().stamps() | {self._task_stamp: [self.step.task.name, rows, split]}
+        stamp = [self.step.task.name, rows, split, *task.possible_answers]
+        return super().stamps() | {self._task_stamp: stamp}
 
     def run(self) -> None:
         step, project, task = self.step, self.project, self.step.read_task()

@@ -7,7 +7,7 @@ import pytest
 from helpers import contents, edit_rows, list_unlabelled, make_task, read_csv
 from projects import run
 
-from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
+from logitbank.pipeline.data.task import OVERLAP_NOTE, POSSIBLE_ANSWERS, read_task, scan_task
 
 
 @pytest.fixture
@@ -45,6 +45,43 @@ def test_validation_rows_are_whole_training_groups(whole):
     assert read_csv(Path("new/qa.csv"))[0]["note"] == "'=1+1"
 
 
+def test_withheld_groups_keep_their_questions_and_nothing_that_tells_an_answer(whole):
+    before, kept = read_task(whole), []
+    for share in (0.2, 0.5):
+        assert run("split-task", whole, "--labelled", share, "--out", "new") == 0
+        task = read_task("new")
+        kept.append({row.group for row in task.split("train")})
+        assert labels("new") == {
+            (r.key, r.answer, r.split, r.box): 1
+            for r in before.rows
+            if r.split == "test" or r.group in kept[-1]
+        }
+        withheld = [(r.key, r.group) for r in before.split("train") if r.group not in kept[-1]]
+        assert [(row.key, row.group) for row in task.unlabelled] == withheld
+        lines = [line for line in read_csv(Path("new/qa.csv")) if line["split"] == "unlabelled"]
+        filled = {name for line in lines for name, cell in line.items() if cell}
+        assert filled == {"image", "question", "split", "group"}
+    assert [len(groups) for groups in kept] == [2, 5] and kept[0] < kept[1]
+
+
+def test_validation_rows_are_drawn_before_labels_are_withheld(whole):
+    assert run("split-task", whole, "--validation", 0.2, "--out", "all") == 0
+    assert run("split-task", whole, "--validation", 0.2, "--labelled", 0.25, "--out", "few") == 0
+    every, few = read_task("all"), read_task("few")
+    assert [r.key for r in few.split("val")] == [r.key for r in every.split("val")]
+    assert len({row.group for row in few.split("train")}) == 2
+
+
+def test_possible_answers_are_read_by_name_and_go_with_the_task(whole):
+    (whole / POSSIBLE_ANSWERS).write_bytes("\ufeffNight_Stand\r\n\r\nyes.\r\nYes".encode())
+    assert run("split-task", whole, "--labelled", 0.5, "--out", "new") == 0
+    assert read_task("new").possible_answers == ["night stand", "yes"]
+    for text, cause in {"": "lists no answers", 600 * "a": "up to 500 characters"}.items():
+        (whole / POSSIBLE_ANSWERS).write_text(text)
+        (problem,) = scan_task(whole).problems
+        assert cause in problem.message
+
+
 @pytest.mark.parametrize(
     ("options", "name"), [(["--by", "type"], "type"), (["--by", "answer", "--tasks", 2], "answer")]
 )
@@ -61,6 +98,7 @@ def test_the_parts_share_nothing_and_lose_no_row(whole, options, name):
     [
         (["--out", "new"], "Give --validation"),
         (["--validation", 15, "--out", "new"], "between 0 and 1"),
+        (["--labelled", 10, "--out", "new"], "--labelled is a share"),
         (["--validation", 0.2, "--out", "."], "holds the task itself"),
         (["--validation", 0.2, "--out", "whole"], "holds the task itself"),
         (["--validation", 0.2, "--single-rows", "--out", "new"], "No test image is trained on"),

@@ -34,8 +34,14 @@ def test_each_frame_gets_the_tasks_questions_that_it_has_no_answer_to():
     tested = replace(made_up_rows("b", 2)[1], split="test")
     rows = transfer_rows([*train, tested, *frames("d"), *frames("e", "its own")], 16)
     asked = {frame[0].image[0]: {row.question for row in frame} for frame in by_frame(rows)}
-    lacking, every = {"question 1", "question 2"}, {row.question for row in train}
-    assert asked == {"a": lacking, "b": {"question 2"}, "d": every, "e": every | {"its own"}}
+    lacking = {"question 1", "question 2", "its own"}
+    assert asked == {
+        "a": lacking,
+        "b": {"question 2", "its own"},
+        "c": {"its own"},
+        "d": lacking | {"question 0"},
+        "e": {"its own"},
+    }
     assert {row.answer for row in rows} == {""} and rows == in_fixed_order(rows)
 
 

@@ -171,6 +171,19 @@ def test_slake_leaves_out_a_blank_row_and_never_takes_a_mask(capsys):
     assert [row.split for row in read_task("task").rows] == ["train", "val", "test"]
 
 
+def test_daquar_is_split_by_its_lists_of_images(capsys):
+    asked = ["what is it,garbage_bin,image1", 'what is on it,"book, lamp",image2', "how,2,image3"]
+    lay({"data.csv": "\n".join(["question,answer,image_id", *asked])})
+    lay({"train_images_list.txt": "image2\r\n", "test_images_list.txt": "image1"})
+    lay({f"images/image{n}.png": n for n in (1, 2, 3)})
+    found = [row[:3] for row in imported("daquar")]
+    assert found == [("image2", "book, lamp", "train"), ("image1", "garbage bin", "test")]
+    assert "1 annotated images that neither list has (image3" in capsys.readouterr().out
+    lay({"test_images_list.txt": "image1\nimage2"})
+    assert run("import", "daquar", "source", "--out", "task") == 1
+    assert "image2 is in both lists" in capsys.readouterr().err
+
+
 def test_pitvqa_is_grouped_and_split_by_video():
     said = "Which phase?|sellar\nWhich tool?|no_visible_instrument\n"
     for n in (1, 2):
