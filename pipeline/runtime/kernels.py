@@ -29,6 +29,7 @@ NO_ACTIVATION = ("none", "")
 BLOCKS = [
     ("fc1", "activation_fn", "fc2"),
     ("wi_0", "act", "wi_1", "wo", "dropout"),
+    ("dense", "intermediate_act_fn"),
     ("gate_proj", "act_fn", "up_proj", "down_proj"),
 ]
 # cuBLAS multiplies no fewer rows, and only widths that divide by 8.
@@ -100,13 +101,18 @@ def use_onednn(model: nn.Module) -> None:
             layer.__class__ = OneDnnLinear
 
 
+def output_layer(model: Any) -> Any:
+    """The layer that gives the logits. BLIP's answering model knows only its encoder's layers."""
+    return getattr(model, "text_decoder", model).get_output_embeddings()
+
+
 def pack_weights(model: Any) -> None:
     """Use oneDNN in a model that is only run. Scorers read its output layer, so that is spared."""
     use_onednn(model)
-    output_layer = model.get_output_embeddings()
+    spared = output_layer(model)
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, OneDnnLinear)]
     for layer in layers:
-        if layer is not output_layer:
+        if layer is not spared:
             layer.weight = nn.Parameter(packed(layer.weight), requires_grad=False)
             layer.__class__ = PackedLinear
     for block in model.modules():
@@ -135,9 +141,9 @@ class Int8Linear(nn.Linear):
 
 def use_int8(model: Any) -> None:
     """Round the layers to 8 bits, except the output layer, which the scores are read from."""
-    output_layer = model.get_output_embeddings()
+    spared = output_layer(model)
     for layer in model.modules():
-        if type(layer) is nn.Linear and layer is not output_layer:
+        if type(layer) is nn.Linear and layer is not spared:
             if layer.in_features % 8 or layer.out_features % 8:
                 continue
             rounded, scales = _rounded(layer.weight.detach())

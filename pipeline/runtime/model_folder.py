@@ -13,6 +13,8 @@ from logitbank.cache.errors import LogitbankError
 CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
 IMAGE_SETTINGS, PROCESSOR_SETTINGS = "preprocessor_config.json", "processor_config.json"
 GENERATION_CONFIG = "generation_config.json"
+# The class that a config names for BLIP's answering model. Its captioning model has the same type.
+BLIP_VQA = "BlipForQuestionAnswering"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 FULL_WEIGHTS = (WEIGHTS, WEIGHTS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # With this config beside full weights, transformers applies the adapter on top of them.

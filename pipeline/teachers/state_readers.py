@@ -1,8 +1,10 @@
 """Reading a loaded VLM's states, by the same fast paths that score it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,12 @@ from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.teachers.base import Teacher, TowerOutput
-from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer, TrieScorer
+from logitbank.pipeline.teachers.trie_scorers import (
+    BlipScorer,
+    DecoderScorer,
+    InstructBlipScorer,
+    TrieScorer,
+)
 from logitbank.pipeline.vlm.images import ImageEmbeddings, ImageEncoder, Images
 from logitbank.pipeline.vlm.t5 import Encoded
 from logitbank.pipeline.vlm.trie import Prompt
@@ -96,16 +103,34 @@ class InstructBlipReader(StateReader):
 
     def given_to_language_model(self, rows: Sequence[Row], images: Images) -> list[Tensor]:
         batches = self.scorer.embedded(rows, images)
-        return [states for _, batch, _ in batches for states in batch[:, : self._queries]]
+        return [states for batch, _ in batches for states in batch[:, : self._queries]]
 
     def at_image(self, rows: Sequence[Row], images: Images) -> list[Tensor]:
         t5, batches = self.scorer.vlm.model.language_model, self.scorer.embedded(rows, images)
-        encoded = (Encoded(t5, batch, lengths) for _, batch, lengths in batches)
+        encoded = (Encoded(t5, batch, lengths) for batch, lengths in batches)
         return [states for batch in encoded for states in batch.first_states(self._queries)]
 
     @property
     def _queries(self) -> int:
         return self.scorer.vlm.model.query_tokens.shape[1]
+
+
+class BlipReader(StateReader):
+    """BLIP's text attends to the image from outside, so the image's states are the tower's."""
+
+    def given_to_language_model(self, rows: Sequence[Row], images: Images) -> list[Tensor]:
+        # The first position is the class token.
+        patches = [images[row.image_key].embeddings[0, 0, 1:] for row in rows]
+        return [states.unflatten(0, (math.isqrt(len(states)), -1)) for states in patches]
+
+    at_image = given_to_language_model
+
+
+READERS: dict[type[Teacher], Callable[[Any], StateReader]] = {
+    DecoderScorer: DecoderReader,
+    InstructBlipScorer: InstructBlipReader,
+    BlipScorer: BlipReader,
+}
 
 
 def _through_image(prompt: Prompt) -> Prompt:

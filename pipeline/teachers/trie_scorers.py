@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,12 @@ from logitbank.cache.values import Mask, Positions, Values
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.rows import Row, grouped
 from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.runtime.kernels import output_layer
 from logitbank.pipeline.teachers.base import Teacher, TowerOutput
 from logitbank.pipeline.vlm.answer_spans import AnswerSpans, Vocabulary
+from logitbank.pipeline.vlm.blip import BlipDecoder, read_questions
 from logitbank.pipeline.vlm.decoder import Decoder
+from logitbank.pipeline.vlm.encoder_decoder import RowsDecoder
 from logitbank.pipeline.vlm.images import ImageEncoder, Images
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.search import AnswerTree, Search, search_together
@@ -34,8 +37,6 @@ PASSES_KEPT = 3
 Part = tuple[Positions, Tensor]
 # A teacher's calls all have the same answers.
 _tree_of, _groups_of = lru_cache(1)(AnswerTree), lru_cache(1)(split_trie)
-# About as many tokens as the encoder reads for a row: the queries, and the prompt.
-ROW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,6 @@ class TrieScorer(Teacher):
     """Scores all of a row's answers in one trie, of at most `node_budget` nodes a pass."""
 
     can_search = True
-    vocabulary: Vocabulary
 
     def __init__(
         self,
@@ -60,6 +60,11 @@ class TrieScorer(Teacher):
     ) -> None:
         self.vlm, self.node_budget = vlm, node_budget or vlm.tokens_at_once()
         self.encoder = ImageEncoder(vlm, embeddings)
+
+    @cached_property
+    @abstractmethod
+    def vocabulary(self) -> Vocabulary:
+        """The model's output layer."""
 
     @abstractmethod
     def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
@@ -161,7 +166,10 @@ class DecoderScorer(TrieScorer):
     ) -> None:
         super().__init__(vlm, node_budget, embeddings)
         self.decoder = Decoder(vlm)
-        self.vocabulary = self.decoder.vocabulary
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return self.decoder.vocabulary
 
     def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
         return self.having_read(rows, self.prompts(rows, images))
@@ -180,32 +188,69 @@ class DecoderScorer(TrieScorer):
             yield Prompted(decoding, ends)
 
 
-class InstructBlipScorer(TrieScorer):
-    """For InstructBLIP. The tower runs once a frame, and the rest once a question."""
+class EncoderDecoderScorer(TrieScorer):
+    """The tower runs once a frame, and the encoder once a question. Each row roots a tree."""
 
-    def __init__(
-        self,
-        vlm: LoadedVlm,
-        node_budget: int | None = None,
-        embeddings: Mapping[str, Values] | None = None,
-    ) -> None:
-        super().__init__(vlm, node_budget, embeddings)
-        self._t5 = vlm.model.language_model
-        self.vocabulary = t5_vocabulary(self._t5)
+    # About as many tokens as the encoder reads for a row.
+    row_tokens: int
+
+    @abstractmethod
+    def decoder_for(self, rows: Sequence[Row], images: Images) -> RowsDecoder:
+        """The decoder, once the encoder has read these rows."""
 
     def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
-        for places, embedded, lengths in self.embedded(rows, images):
-            decoding = Decoding(T5Decoder(self._t5, Encoded(self._t5, embedded, lengths)))
+        for places in self.batches(len(rows)):
+            decoding = Decoding(self.decoder_for([rows[n] for n in places], images))
             decoding.advance()
             yield Prompted(decoding, {place: root for root, place in enumerate(places)})
 
-    def embedded(
-        self, rows: Sequence[Row], images: Images
-    ) -> Iterator[tuple[list[int], Tensor, list[int]]]:
-        """For some rows at a time: their places, what T5's encoder reads, and its lengths."""
-        passes = min(len(rows), -(-len(rows) * ROW_TOKENS // self.node_budget))
-        for places in np.array_split(np.arange(len(rows)), passes):
-            yield places.tolist(), *self._embed([rows[n] for n in places], images)
+    def batches(self, rows: int) -> list[list[int]]:
+        """The places of the rows that the encoder reads in each pass."""
+        passes = min(rows, -(-rows * self.row_tokens // self.node_budget))
+        return [places.tolist() for places in np.array_split(np.arange(rows), passes)]
+
+    def _frames(self, rows: Sequence[Row], images: Images) -> tuple[Tensor, Positions]:
+        """The rows' distinct images, as images × patches × features, and each row's number."""
+        keys, frame_of_row = np.unique([row.image_key for row in rows], return_inverse=True)
+        frames = torch.stack([images[key].embeddings[0, 0] for key in keys])
+        return frames.to(self.vlm.model.dtype), frame_of_row
+
+
+class BlipScorer(EncoderDecoderScorer):
+    """For BLIP's answering model, whose encoder reads the question and attends to the image."""
+
+    row_tokens = 16
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(output_layer(self.vlm.model))
+
+    def decoder_for(self, rows: Sequence[Row], images: Images) -> RowsDecoder:
+        model, tokenization = self.vlm.model, self.vlm.tokenization
+        prompts = [tokenization.prompt_text(row.question) for row in rows]
+        questions = [tokenization.prompt_tokens(prompt) for prompt in prompts]
+        _require_room("BLIP", model.config.text_config, prompts, max(map(len, questions)))
+        read = read_questions(model.text_encoder, questions, *self._frames(rows, images))
+        return BlipDecoder(model, *read)
+
+
+class InstructBlipScorer(EncoderDecoderScorer):
+    """For InstructBLIP, whose Q-Former condenses the image for T5's encoder."""
+
+    row_tokens = 64  # the queries, and the prompt
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return t5_vocabulary(self.vlm.model.language_model)
+
+    def decoder_for(self, rows: Sequence[Row], images: Images) -> RowsDecoder:
+        t5 = self.vlm.model.language_model
+        return T5Decoder(t5, Encoded(t5, *self._embed(rows, images)))
+
+    def embedded(self, rows: Sequence[Row], images: Images) -> Iterator[tuple[Tensor, list[int]]]:
+        """For some rows at a time: what T5's encoder reads, and its lengths."""
+        for places in self.batches(len(rows)):
+            yield self._embed([rows[n] for n in places], images)
 
     def _embed(self, rows: Sequence[Row], images: Images) -> tuple[Tensor, list[int]]:
         """What T5's encoder reads, with the queries first and the padding last, and its lengths."""
@@ -215,14 +260,12 @@ class InstructBlipScorer(TrieScorer):
         options = {"padding": True, "padding_side": "right", "return_tensors": "pt"}
         asked = processor.qformer_tokenizer(prompts, **options)
         text = processor.tokenizer(prompts, **options)
-        if asked.input_ids.shape[1] > (most := model.config.qformer_config.max_position_embeddings):
-            longest = max(prompts, key=len)
-            raise LogitbankError(f"InstructBLIP reads {most} tokens. Shorten {longest[:80]!r}…")
+        qformer = model.config.qformer_config
+        _require_room("InstructBLIP", qformer, prompts, asked.input_ids.shape[1])
 
         queries = model.query_tokens.shape[1]
         present = pad(asked.attention_mask, (queries, 0), value=1)[:, None, None].to(model.dtype)
-        frames, frame_of_row = np.unique([row.image_key for row in rows], return_inverse=True)
-        seen = torch.stack([images[key].embeddings[0, 0] for key in frames]).to(model.dtype)
+        seen, frame_of_row = self._frames(rows, images)
         with _projected_once(model.qformer, seen, send(frame_of_row, device)):
             fused = model.qformer(
                 input_ids=send(asked.input_ids, device),
@@ -234,6 +277,20 @@ class InstructBlipScorer(TrieScorer):
         words = model.language_model.get_input_embeddings()(send(text.input_ids, device))
         embedded = torch.cat([model.language_projection(fused).to(words.dtype), words], 1)
         return embedded, (queries + text.attention_mask.sum(1)).tolist()
+
+
+# By `VlmSpec.scorer`.
+FAST_SCORERS: dict[str, type[TrieScorer]] = {
+    "decoder": DecoderScorer,
+    "instructblip": InstructBlipScorer,
+    "blip": BlipScorer,
+}
+
+
+def _require_room(name: str, config: Any, prompts: Sequence[str], tokens: int) -> None:
+    """Refuse prompts whose longest has more `tokens` than the model has positions."""
+    if tokens > (most := config.max_position_embeddings):
+        raise LogitbankError(f"{name} reads {most} tokens. Shorten {max(prompts, key=len)[:80]!r}…")
 
 
 @contextmanager

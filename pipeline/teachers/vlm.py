@@ -16,6 +16,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.layer_names import may_have_old_names
 from logitbank.pipeline.runtime.model_files import Location, ModelFiles, short_name
 from logitbank.pipeline.runtime.model_folder import (
+    BLIP_VQA,
     IMAGE_SETTINGS,
     PROCESSOR_SETTINGS,
     image_settings,
@@ -56,11 +57,18 @@ QWEN_VL = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
 BEYOND_THE_TRIE = ("use_sliding_window", "use_bidirectional_attention", "final_logit_softcapping")
 # Their tokenizer closes the prompt, so that its cache is not the start of an answer's.
 BERT_LIKE = {"blip", "git"}
+BARE_QUESTION = "{question}"
 
 
 def _prompt_for(model: str, prompt: str) -> str:
     """The prompt to use: the one that a model was tuned with, unless another is chosen."""
     return Adapter(model).prompt if prompt == defaults.PROMPT and Adapter.is_at(model) else prompt
+
+
+def _default_prompt(files: ModelFiles) -> str:
+    """A model that was made only to answer questions has read no instructions, and gets none."""
+    saved_as = (files.config.get("architectures") or [""])[0]
+    return BARE_QUESTION if saved_as.endswith("ForQuestionAnswering") else defaults.PROMPT
 
 
 @dataclass(frozen=True)
@@ -122,7 +130,8 @@ class VlmSpec(TeacherSpec):
         peft = PeftAdapter.at(location, memo) if location.has_only_adapter() else None
         files = peft.base(pinned) if peft else ModelFiles.at(location, memo)
         _require_processor(files, files.name if peft else model)
-        return cls(files, prompt, precision, peft=peft)
+        asked = _default_prompt(files) if prompt == defaults.PROMPT else prompt
+        return cls(files, asked, precision, peft=peft)
 
     def capped(self, image_tokens: int | None) -> Self:
         """The teacher with a cap on an image's tokens. Any model but Qwen-VL stays as it is."""
@@ -156,6 +165,13 @@ class VlmSpec(TeacherSpec):
                 adapter_files=self._adapter_files,
             ),
         }
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """With the model's default prompt if it is unusual, so a store is checked without it."""
+        default = _default_prompt(self.files)
+        unusual = {} if default == defaults.PROMPT else {"default_prompt": default}
+        return super().description | unusual
 
     @property
     def _cuts_images(self) -> bool:
@@ -226,7 +242,7 @@ class VlmSpec(TeacherSpec):
 
     @property
     def is_fast(self) -> bool:
-        return self.scorer in ("decoder", "instructblip")
+        return self.scorer in ("decoder", "instructblip", "blip")
 
     @property
     def scorer(self) -> str:
@@ -235,6 +251,8 @@ class VlmSpec(TeacherSpec):
         family = config.get("model_type"), (config.get("text_config") or {}).get("model_type")
         if family == ("instructblip", "t5"):
             return "instructblip"
+        if config.get("architectures") == [BLIP_VQA]:
+            return "blip"
         if family[0] in BERT_LIKE or family[1] == "t5" or config.get("is_encoder_decoder"):
             return "plain"
         usual = not any(map(text.get, BEYOND_THE_TRIE))
@@ -258,12 +276,7 @@ class VlmSpec(TeacherSpec):
         vlm = self._outline()
         vlm.inputs(load_image(rows[0]), rows[0].question)
         require_edges(lambda image: vlm.inputs(image, "?"), self.name)
-        for answer in answers:
-            if len(vlm.tokenization.answer_tokens(answer)) == 1:
-                raise LogitbankError(
-                    f"The answer {answer!r} has no tokens for {self.name}, so its score would "
-                    "mean nothing. Give another spelling, with --labels or teacher.spellings."
-                )
+        self._counted(vlm.tokenization, answers)
         if self.scorer == "decoder":
             Decoder(vlm)  # which refuses a chat template that it cannot follow
         if self.peft:
@@ -309,8 +322,18 @@ class VlmSpec(TeacherSpec):
         return Tokenization.load(self.files.fetch(weights=False), self.prompt, self._peft_folder())
 
     def token_counts(self, answers: Sequence[str]) -> dict[str, int]:
-        tokens_of = self.tokenization().answer_tokens
-        return {answer: len(tokens_of(answer)) for answer in answers}
+        return self._counted(self.tokenization(), answers)
+
+    def _counted(self, tokenization: "Tokenization", answers: Sequence[str]) -> dict[str, int]:
+        """Each answer's number of tokens. One that has only the end token is refused."""
+        counts = {answer: len(tokenization.answer_tokens(answer)) for answer in answers}
+        for answer, count in counts.items():
+            if count == 1:
+                raise LogitbankError(
+                    f"The answer {answer!r} has no tokens for {self.name}, so its score would "
+                    "mean nothing. Give another spelling, with --labels or teacher.spellings."
+                )
+        return counts
 
     def stock(self) -> "LoadedVlm":
         """The model, with its adapter, on PyTorch's stock kernels."""
@@ -352,13 +375,11 @@ class VlmSpec(TeacherSpec):
 
     def load(self) -> Teacher:
         from logitbank.pipeline.teachers.row_scorers import PlainScorer, copied_cache_or_plain
-        from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer
+        from logitbank.pipeline.teachers.trie_scorers import FAST_SCORERS
 
         vlm = self.loaded()
-        if self.scorer == "instructblip":
-            return InstructBlipScorer(vlm, embeddings=self.embeddings)
-        if self.scorer == "decoder":
-            return DecoderScorer(vlm, embeddings=self.embeddings)
+        if self.is_fast:
+            return FAST_SCORERS[self.scorer](vlm, embeddings=self.embeddings)
         if self.scorer == "copied-cache":
             return copied_cache_or_plain(vlm, self.name, self.tolerance)
         return PlainScorer(vlm)

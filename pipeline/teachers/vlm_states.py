@@ -8,7 +8,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec, Tower, Unmoved
-from logitbank.pipeline.teachers.vlm import VlmSpec
+from logitbank.pipeline.teachers.vlm import BARE_QUESTION, VlmSpec
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
@@ -35,7 +35,8 @@ class StatesSpec(TeacherSpec):
         if not self.vlm.is_fast:
             raise LogitbankError(
                 f"The states of {self.vlm.name} cannot be read, as it has no fast scorer. Choose "
-                "SmolVLM, Idefics3, LLaVA on Llama, Gemma 3, Qwen-VL or InstructBLIP on Flan-T5."
+                "SmolVLM, Idefics3, LLaVA on Llama, Gemma 3, Qwen-VL, BLIP or InstructBLIP on "
+                "Flan-T5."
             )
 
     @property
@@ -82,17 +83,14 @@ class StatesSpec(TeacherSpec):
     def _asked(self) -> VlmSpec:
         """The VLM with the prompt that these states are read under."""
         return (
-            replace(self.vlm, prompt="{question}") if "prompt" in self.unaffected_by else self.vlm
+            replace(self.vlm, prompt=BARE_QUESTION) if "prompt" in self.unaffected_by else self.vlm
         )
 
     def _reader(self) -> "StateReader":
-        from logitbank.pipeline.teachers.state_readers import DecoderReader, InstructBlipReader
-        from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer
+        from logitbank.pipeline.teachers.state_readers import READERS
 
-        spec = self._asked
-        if spec.scorer == "instructblip":
-            return InstructBlipReader(InstructBlipScorer(spec.loaded(), embeddings=spec.embeddings))
-        return DecoderReader(DecoderScorer(spec.loaded(), embeddings=spec.embeddings))
+        scorer = self._asked.load()
+        return READERS[type(scorer)](scorer)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def size_of(pixels: Pixels) -> int:
 @dataclass(frozen=True, eq=False)
 class ImageEmbeddings:
     # Levels × height × width × features. Level 0 is the input embedding of the image's tokens.
-    # Qwen3-VL has more, which it adds after its first layers. InstructBLIP's patches are one row.
+    # Qwen3-VL has more, which it adds after its first layers. The BLIPs' patches are one row.
     embeddings: Tensor
 
     @property
@@ -93,7 +93,7 @@ def encode_images(vlm: LoadedVlm, images: Sequence[dict[str, Tensor]]) -> list[I
     pixels = {name: torch.cat([image[name] for image in images]) for name in images[0]}
     inputs = {name: send(value, model.device) for name, value in pixels.items()}
     inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
-    if model.config.model_type == "instructblip":
+    if model.config.model_type in ("blip", "instructblip"):
         patches = model.vision_model(**inputs).last_hidden_state
         return [ImageEmbeddings(image[None, None]) for image in patches]
     seen = model.get_image_features(**inputs, return_dict=True)

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import Turn
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.runtime.model_folder import GENERATION_CONFIG
+from logitbank.pipeline.runtime.model_folder import BLIP_VQA, GENERATION_CONFIG
 from logitbank.pipeline.runtime.pretrained import load_config, load_processor
 
 
@@ -23,7 +23,7 @@ class Tokenization:
         wraps_t5 = not getattr(config, "use_decoder_only_language_model", True)
         self.has_encoder = bool(config.is_encoder_decoder or wraps_t5)
         # BLIP's answering model has a decoder of its own, but does not say so in its config.
-        self.is_blip_vqa = config.architectures == ["BlipForQuestionAnswering"]
+        self.is_blip_vqa = config.architectures == [BLIP_VQA]
         # PaliGemma's processor ends the prompt with a line break, and tokenizes an answer alone.
         self._is_suffix = config.model_type == "paligemma" and not self.chats
         end = self.tokenizer.eos_token_id

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -88,7 +89,13 @@ def reused(spec, rows, bank):
     ("find", "name", "fingerprint"),
     [
         (find_teacher, SMOLVLM, "cef9063e3615b073c329add86ee52a9b"),
-        (find_teacher, BLIP, "3a829eb5d52f08ac42c57b7f048d2e55"),
+        # With the prompt that it was then given by default, and with the bare question.
+        (
+            lambda name: replace(find_teacher(name), prompt=PROMPT),
+            BLIP,
+            "3a829eb5d52f08ac42c57b7f048d2e55",
+        ),
+        (find_teacher, BLIP, "dd992e0a59c4646adce01bb77022fd51"),
         (find_teacher, SIGLIP, "70f69aa1dbb3198db97cddf07fe03307"),
         (partial(EncoderSpec.find, grid=5), RESNET, "e669e541456f1e172b21155347b7dba5"),
         (partial(EncoderSpec.find, grid=5), DINOV2, "6e295ab4463c0cece9abada7ef8aeeec"),

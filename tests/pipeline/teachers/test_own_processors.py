@@ -19,7 +19,8 @@ from logitbank.pipeline.runtime.processors import cuts_images, show_whole
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
 TOLERANCE = 2e-3
-ASKED, ANSWERS = "Question: Where is the Tool? Short answer:", ["left-top", "No"]
+QUESTION = "Where is the Tool?"
+ASKED, ANSWERS = f"Question: {QUESTION} Short answer:", ["left-top", "No"]
 VLMS = [name for name in tiny_models.BUILDERS if name not in ("resnet", "dinov2")]
 # Their processors crop an image that is not a square of their size.
 CROPPING = {"llava", "llava-mistral", "git"}
@@ -44,7 +45,8 @@ def with_labels(name, processor, image, answer):
         return process(images=image, text="<image>" + ASKED, suffix=answer)
     if name in ("blip-vqa", "instructblip", "instructblip-tied", "instructblip-flan"):
         labels = tokenizer(answer, return_tensors="pt").input_ids
-        return {**process(images=image, text=ASKED), "labels": labels}
+        text = QUESTION if name == "blip-vqa" else ASKED
+        return {**process(images=image, text=text), "labels": labels}
     if processor.chat_template:
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": ASKED}]}
         reply = {"role": "assistant", "content": [{"type": "text", "text": answer}]}

@@ -24,12 +24,12 @@ TOLERANCE = 2e-3
 QUESTIONS = ["Where?", "Where is it?", "What is the state of the monopolar curved scissors today?"]
 ANSWERS = ["left", "left-top", "left-top corner", "no", "Tissue_Manipulation", "2", "l"]
 DECODERS = ["idefics3", "smolvlm2", "gemma3", "llava", "qwen2-vl", "qwen2.5-vl", "qwen3-vl"]
-FAST = [*DECODERS, "instructblip", "instructblip-tied", "instructblip-flan"]
+FAST = [*DECODERS, "instructblip", "instructblip-tied", "instructblip-flan", "blip-vqa"]
 GENERAL = [
     *("llava-mistral", "llava-next", "llava-onevision", "internvl", "paligemma"),
     *("instructblip-llama", "instructblip-vicuna"),
 ]
-PLAIN = ["blip-vqa", "git"]
+PLAIN = ["git"]
 
 
 @pytest.fixture(scope="module")
