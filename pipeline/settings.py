@@ -4,6 +4,7 @@
 """
 
 import difflib
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -230,11 +231,6 @@ class TransferSettings(Settings):
     questions_per_frame: Count = 16
 
 
-class MethodOptions(Settings):
-    # Multiplies `train.rate` from step 2 on, but not a task's own rate. Slower forgets less.
-    rate_factor: Positive = 1.0
-
-
 class DistillSettings(Settings):
     temperature: Positive = 2.0
     scale_by_temperature: bool = Field(
@@ -257,3 +253,30 @@ class DistillSettings(Settings):
         default=0.9, description="θ_DS, as a share of 1 - alpha; θ_DI is the rest"
     )
     log_base: float = Field(default=2000.0, gt=1, description="N, in log_N of the imbalance ratio")
+
+
+class MethodOptions(Settings):
+    # Multiplies `train.rate` from step 2 on, but not a task's own rate. Slower forgets less.
+    rate_factor: Positive = 1.0
+    # Those settings of the section `distill` that this method has other values for.
+    distill: Mapping[str, Any] = {}
+
+    @field_validator("distill")
+    @classmethod
+    def _known_settings(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return DistillSettings.model_validate(dict(given)).model_dump(exclude_unset=True)
+
+    def distill_over(self, shared: DistillSettings) -> DistillSettings:
+        """The project's `distill`, with this method's values in place of its own."""
+        return shared.model_copy(update=self.distill)
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Several sets of a method's options as one. A later one wins, also within `distill`."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        before, given = merged.get("distill"), layer.get("distill")
+        merged |= layer
+        if isinstance(before, Mapping) and isinstance(given, Mapping):
+            merged["distill"] = {**before, **given}
+    return merged

@@ -226,6 +226,7 @@ def continual_project():
     prepared = sorted(Path("work/step-2").glob("*/rows/rows.json"))
     prepared += [Path("work/step-2/totals.json"), Path("work/step-2/floors.json")]
     weights = read_json(Path("work/step-3/weights.json"))["lmt++"]["seed-0"]
+    del weights["seal"]
     scores = read_csv(Path("results/summary.csv"))[:6]
     return {
         "preparation": digest(list(map(read_json, prepared))),

@@ -34,6 +34,7 @@ from logitbank.pipeline.settings import (
     TrainSettings,
     TransferSettings,
     checked,
+    layered,
     student_kind_for,
     unknown,
 )
@@ -85,12 +86,14 @@ class Trainer:
         self._given_student, self._given_training = dict(student or {}), dict(train or {})
         # The task may yet choose the other pooling student, which takes the same options.
         kind = self._student_and_training(None, answers=0)[0].kind
-        options = self._method.defaults_for(kind) | dict(options or {})
+        self._distill = checked(DistillSettings, distill or {}, "distill", source=SOURCE)
+        # There is only one method, so `distill` is meant for it, whatever its defaults are.
+        layers = self._method.defaults_for(kind), {"distill": distill or {}}, options or {}
+        options = layered(*layers)
         self._options = checked(self._method.Options, options, "options", source=SOURCE)
         self._features = checked(FeatureSettings, dict(features or {}), "features", source=SOURCE)
         self._features.require_read_by(kind)
         self._transfer = checked(TransferSettings, transfer or {}, "transfer", source=SOURCE)
-        self._distill = checked(DistillSettings, distill or {}, "distill", source=SOURCE)
 
     @borrowed_process()
     def control(self, control: str | type[Method]) -> Self:

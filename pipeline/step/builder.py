@@ -29,6 +29,7 @@ from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.pipeline.training.transfer import CachedTransfer, Transfer, transfer_reading
+from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio, shares_by_accuracy
 
 # Some rows, and the file that has their features.
@@ -86,7 +87,7 @@ class RunBuilder:
     answer_counts: Mapping[str, int]  # over the training rows of this task and all before it
     student: Architecture = field(default_factory=StudentSettings)
     training: TrainSettings = field(default_factory=TrainSettings)
-    distill: DistillSettings = field(default_factory=DistillSettings)
+    distill: DistillSettings = field(default_factory=DistillSettings)  # under a method's own
     has_task_rate: bool = False  # a method's `rate_factor` leaves a task's rate alone
     views: int = 0  # of each image, which lie beside each features file
     validation: Sequence[Validation] = ()  # of each task so far that has such rows
@@ -96,6 +97,7 @@ class RunBuilder:
     transfer_rows: Callable[[], EncodedRows] | None = None
     transfer_teachers: Callable[[], Sequence[TeacherStores]] = tuple
     _read: dict[Path, Targets] = field(default_factory=dict, init=False)  # past students' stores
+    _readings: dict[DistillSettings, list[CachedTeacher]] = field(default_factory=dict, init=False)
 
     def cache_past_students(self, learner: Learner, bank: Bank) -> dict[Path, HitCounts]:
         hits = {}
@@ -109,7 +111,7 @@ class RunBuilder:
 
     def weights(self, learner: Learner) -> WeightsRecord:
         """Measure the learner's teachers on the training rows, and weigh them."""
-        method, settings = learner.method, learner.method.distillation(self.distill)
+        method, settings = learner.method, learner.method.distillation(self._distill(learner))
         past, frozen = self._past_targets(learner), self._frozen_of(learner)
         imbalance = imbalance_ratio(self.answer_counts)
         past_right = np.array([targets.is_right(self._ordered) for targets in past])
@@ -141,6 +143,19 @@ class RunBuilder:
         if settings.per_class and (past or frozen):
             record["by_answer"] = {name: over(name) for name in np.unique(answers).tolist()}
         return record
+
+    def seal(self, learner: Learner, weights: WeightsRecord) -> str:
+        """A digest of the weights and of all that they come from, to tell if they are stale."""
+        frozen = self._frozen_stores if self._frozen_of(learner) else ()
+        held_out = [stores.validation for stores in frozen if stores.validation]
+        teachers = [[stores.train.checksum, stores.spelled] for stores in frozen]
+        teachers += [[store.checksum] for store, _ in held_out]
+        measured = [row for _, rows in held_out for row in rows]
+        rows = [[r.key, r.answer, *r.also_accepted] for r in (*self._ordered, *measured)]
+        past = [Store(past.path).checksum for past in self._past(learner, self._ordered)]
+        settings = [learner.options.model_dump(), self._distill(learner).model_dump()]
+        code = [learner.method.code(), VERSIONS["weights"]]
+        return digest([weights, code, settings, self.answer_counts, rows, teachers, past])
 
     def run(self, learner: Learner, weights: WeightsRecord) -> Run:
         """The run in which the learner's teachers have these weights."""
@@ -179,7 +194,7 @@ class RunBuilder:
             ],
             student=self.student,
             training=training.model_copy(update={"rate": rate}),
-            distill=method.distillation(self.distill),
+            distill=method.distillation(self._distill(learner)),
             parent=self._parent(learner),
             alpha=weights["alpha"],
             teachers=teachers,
@@ -203,26 +218,33 @@ class RunBuilder:
         return self.old_tasks()
 
     @cached_property
-    def _frozen(self) -> list[CachedTeacher]:
-        return [read_teacher(stores, self.rows, self.distill) for stores in self.frozen_teachers()]
+    def _frozen_stores(self) -> Sequence[TeacherStores]:
+        return self.frozen_teachers()
+
+    def _distill(self, learner: Learner) -> DistillSettings:
+        return learner.options.distill_over(self.distill)
 
     def _frozen_of(self, learner: Learner) -> list[CachedTeacher]:
         method = learner.method
         if not method.uses_vlm or learner.step == 1:
             return []
-        if not self._frozen:
+        if (reading := self._distill(learner)) not in self._readings:
+            self._readings[reading] = [
+                read_teacher(stores, self.rows, reading) for stores in self._frozen_stores
+            ]
+        if not (frozen := self._readings[reading]):
             raise LogitbankError(
                 f"The method {method.name} takes a frozen teacher, such as a VLM, at step "
                 f"{learner.step}."
             )
-        for teacher in self._frozen:
+        for teacher in frozen:
             if teacher.fault and not method.takes_flat_vlm:
                 raise LogitbankError(
                     f"{teacher.store.teacher['name']}, a teacher of step {learner.step}, "
                     f"{teacher.fault}, so it has nothing to teach. Choose another, import each "
                     "row's own scores, or list only methods that need none, such as `no-llm`."
                 )
-        return self._frozen
+        return frozen
 
     def _validation(self, training: TrainSettings) -> Sequence[Validation]:
         if training.keep == "best" and not self.validation:
@@ -233,7 +255,7 @@ class RunBuilder:
         if not (source := learner.method.transfer_source):
             return None
         cached = self._taught_transfer if source == "teachers" else self._untaught_transfer
-        temperature = getattr(learner.options, "temperature", self.distill.temperature)
+        temperature = getattr(learner.options, "temperature", self._distill(learner).temperature)
         return cached.for_run(source, temperature)
 
     @cached_property

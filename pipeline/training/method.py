@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.matrix import Matrix, changed, whole
-from logitbank.pipeline.settings import POOLING_KINDS, DistillSettings, MethodOptions, TrainSettings
+from logitbank.pipeline.settings import (
+    POOLING_KINDS,
+    DistillSettings,
+    MethodOptions,
+    TrainSettings,
+    layered,
+)
 from logitbank.pipeline.versions import VERSIONS, training_code
 from logitbank.pipeline.weights import Evidence, Weights
 
@@ -44,7 +50,7 @@ class Method:
     name: ClassVar[str] = "plain"
     # What it keeps from old tasks, beyond the student itself. A column of the report.
     keeps: ClassVar[str] = "not stated"
-    # Its section under `options` in params.yaml.
+    # Its section under `options` in params.yaml. Any `distill` there overrules the project's.
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     # Its options' defaults with the pooling student, where a search found others to be better.
     with_pooling: ClassVar[Mapping[str, Any]] = {}
@@ -63,8 +69,8 @@ class Method:
     starts_plainly: ClassVar[bool] = True
     # The method whose options are its defaults, so that an ablation differs in one thing only.
     varies: ClassVar[str | None] = None
-    # Its subclasses that lack only its frozen teachers. They run with its options, and the report
-    # compares it with them.
+    # Its subclasses that lack only its frozen teachers. They take its options, and the report
+    # calls each a control as long as it is given no others.
     controls: ClassVar[Sequence[str]] = ()
     # For a method of the user's own, a digest of its file and of those that it imports.
     source: ClassVar[str | None] = None
@@ -103,8 +109,9 @@ class Method:
 
     @classmethod
     def defaults_for(cls, student_kind: str) -> dict[str, Any]:
-        """The options that differ from those of `Options` with this kind of student."""
-        return dict(cls.with_pooling) if student_kind in POOLING_KINDS else {}
+        """Its own `distill`, and the options that differ from `Options` with this student."""
+        distill = {"distill": cls.Options.model_fields["distill"].default}
+        return layered(distill, cls.with_pooling if student_kind in POOLING_KINDS else {})
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:
@@ -118,7 +125,7 @@ class Method:
 
     @classmethod
     def distillation(cls, settings: DistillSettings) -> DistillSettings:
-        """The project's settings, as this method applies them."""
+        """The settings, from the project and the method's options, as it applies them."""
         return settings
 
     @classmethod

@@ -44,8 +44,8 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             [[row.key for row in rehearsal.rows], matrix_digest(rehearsal.targets.logits)]
             for rehearsal in self.rehearsals.values()
         ]
-        # The factor is in `training.rate` already, at the steps where it counts.
-        options = self.options.model_dump(exclude={"rate_factor"})
+        # These are in `training.rate` and in the loss already, at the steps where they count.
+        options = self.options.model_dump(exclude={"rate_factor", "distill"})
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
         text = [self.encoder["text"]["fingerprint"]] if "text" in self.encoder else []
         validation = [task.key for task in self.validation]

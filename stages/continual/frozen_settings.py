@@ -51,6 +51,8 @@ def read_frozen(root: Path) -> dict[str, Any]:
             "for it puts a copy back."
         )
     record = read_versioned(root / FROZEN, FORMAT_VERSION)
+    for name in record["methods"]:
+        record[f"options.{name}"].setdefault("distill", {})
     return record | {
         "student": with_old_defaults("student", record["student"]),
         STEPS: [with_old_defaults("train", step) for step in record[STEPS]],

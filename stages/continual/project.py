@@ -11,7 +11,7 @@ from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method, controlled_methods, with_own_methods
 from logitbank.pipeline.scoring.features import Encoders
-from logitbank.pipeline.settings import StudentSettings, checked, unknown
+from logitbank.pipeline.settings import StudentSettings, checked, layered, unknown
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.encoders import TextEncoderSpec
@@ -65,13 +65,6 @@ class ContinualProject(Project[ContinualParams]):
         named = (*self.params.methods, *self.params.options)
         if typos := [name for name in named if name not in known]:
             raise LogitbankError(f"Mend params.yaml: {unknown('method', typos[0], known)}")
-        for control, method in self.unmatched_controls.items():
-            # One that was frozen with other options has to keep them, and is then no control.
-            if f"options.{control}" not in self.frozen:
-                raise LogitbankError(
-                    f"{control} is a control of {method}, so it runs with that method's options "
-                    f"and can have no others. Set `options.{method}`, and not `options.{control}`."
-                )
 
     def text_encoder(self) -> TextEncoderSpec | None:
         """The encoder of questions, if any. It keeps the letter case that frozen students saw."""
@@ -99,13 +92,15 @@ class ContinualProject(Project[ContinualParams]):
     def options(self) -> dict[str, Any]:
         """Each known method's options: its defaults, then its frozen values, then params.yaml's."""
         options = {}
-        for name, method in self._known_methods.items():
+        # A method before its subclasses, so that a mistake is named where it was written.
+        for method in sorted(self._known_methods.values(), key=lambda method: len(method.__mro__)):
+            name = method.name
             values = method.defaults_for(self.params.student.kind)
             taught = self.taught_method(method).name
             for section in (taught, name):
                 values |= still_known(self.frozen.get(f"options.{section}", {}), method.Options)
             for section in (method.varies or taught, taught, name):
-                values |= self.params.options.get(section, {})
+                values = layered(values, self.params.options.get(section, {}))
             options[name] = checked(method.Options, values, "options", name)
         return options
 
@@ -115,10 +110,21 @@ class ContinualProject(Project[ContinualParams]):
 
     @property
     def unmatched_controls(self) -> dict[str, str]:
-        """The listed controls whose options are not their method's, each with that method."""
-        options = {name: values.model_dump() for name, values in self.options.items()}
+        """The listed controls whose settings are not their method's, each with that method.
+
+        They differ from it in more than one thing, and so count as baselines.
+        """
         taught = {method.name: self.taught_method(method).name for method in self.methods}
-        return {name: other for name, other in taught.items() if options[name] != options[other]}
+        return {
+            name: other
+            for name, other in taught.items()
+            if self.settings_of(name) != self.settings_of(other)
+        }
+
+    def settings_of(self, name: str) -> dict[str, Any]:
+        """A method's options, with the whole of the `distill` that it has."""
+        distill = self.options[name].distill_over(self.params.distill)
+        return self.options[name].model_dump() | {"distill": distill.model_dump()}
 
     @property
     def controls(self) -> dict[str, list[str]]:

@@ -48,8 +48,10 @@ def learner_of(step: Step, method: type[Method], seed: int) -> Learner:
 def weighted_run(step: Step, builder: RunBuilder, method: type[Method], seed: int) -> Run:
     """The run with the weights that the stage `weights` wrote."""
     learner, weights = learner_of(step, method, seed), step.weights(method.name, seed)
-    # Without DVC, that stage may have been skipped since a teacher or a setting changed.
-    if weights != builder.weights(learner):
+    seal = weights.pop("seal", None)
+    # Without DVC, that stage may have been skipped since a teacher or a setting changed. Only
+    # then are the weights worked out again, to see whether the change has moved them.
+    if seal != builder.seal(learner, weights) and weights != builder.weights(learner):
         raise LogitbankError(
             f"{step.weights_file} is out of date. Run `logitbank weights --step {step.number}`."
         )

@@ -28,7 +28,9 @@ class WeighTeachers(StepStage):
     def run(self) -> None:
         builder, record = builder_of(self.step), dict[str, Any]()
         for method, seed in self.project.runs:
-            weights = builder.weights(learner_of(self.step, method, seed))
+            learner = learner_of(self.step, method, seed)
+            weights = builder.weights(learner)
+            weights["seal"] = builder.seal(learner, weights)
             record.setdefault(method.name, {})[f"seed-{seed}"] = weights
         marked = {"synthetic": record} if self.project.params.demo else record
         write_versioned(self.step.weights_file, marked, FORMAT_VERSION)

@@ -1,5 +1,6 @@
 """A control has its method's options and code, and nothing else is called a control."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,7 @@ from logitbank.cache.files import read_versioned, write_versioned
 from logitbank.pipeline.methods import METHODS, controlled_methods
 from logitbank.stages.continual.results import gather_results
 from logitbank.stages.continual.retire.frozen_steps import require_frozen_steps
-from logitbank.stages.continual.trials import Trial, grid
 from logitbank.stages.kinds import open_continual
-from logitbank.stages.project.params import changed, load_yaml
 
 PAIRS = {
     "lmt-self": "lmt-transfer",
@@ -62,18 +61,23 @@ def test_the_preset_has_both_controls_and_no_options_for_them(unrun):
 
 
 @pytest.mark.parametrize(("control", "method"), [*PAIRS.items(), ("flat", "mine")])
-def test_a_control_has_its_methods_options_and_can_be_given_no_others(unrun, control, method):
+def test_a_control_has_its_methods_options_and_is_none_with_others(unrun, control, method):
     write_methods()
-    set_params(methods=[method, control], options={method: {"rate_factor": 0.37}})
-    project, refusal = open_continual(), f"Set `options.{method}`, and not `options.{control}`"
-    assert project.options[control].rate_factor == 0.37 and control in project.controls[method]
-    (candidate,) = grid([f"options.{control}.rate_factor=0.5"], [], project.params.methods)
-    with pytest.raises(LogitbankError) as searched:
-        Trial.of(project, changed(load_yaml(Path("params.yaml")), candidate.changes))
-    set_params(options={control: {"rate_factor": 0.5}})
-    with pytest.raises(LogitbankError) as opened:
-        open_continual()
-    assert refusal in str(searched.value) and refusal in str(opened.value)
+    options = {"rate_factor": 0.37, "distill": {"alpha": 0.4}}
+    set_params(methods=[method, control], options={method: options})
+    project = open_continual()
+    assert options.items() <= project.options[control].model_dump().items()
+    assert control in project.controls[method]
+    for other, is_matched in [
+        ({"rate_factor": 0.5}, False),
+        ({"distill": {"alpha": 0.8}}, False),
+        ({"distill": {"temperature": 3}}, False),
+        ({"distill": {"temperature": project.params.distill.temperature}}, True),
+    ]:
+        set_params(options={control: other})
+        project = open_continual()
+        assert (control in project.controls[method]) == is_matched
+        assert project.unmatched_controls == ({} if is_matched else {control: method})
 
 
 @pytest.mark.parametrize(
@@ -102,4 +106,6 @@ def test_a_control_that_was_frozen_with_other_options_goes_on_as_a_baseline(taug
     require_frozen_steps(project)
     results = gather_results(project)
     assert results.controls == {"lmt-transfer": ["no-transfer"]} and "lmt-self" in results.methods
-    assert "lmt-self was frozen with other options than lmt-transfer" in " ".join(results.notices)
+    assert re.search(
+        "lmt-self .* than lmt-transfer, so it is no control", " ".join(results.notices)
+    )
