@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from logitbank.cache.digests import FileDigests
+from PIL import Image
+
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing, room_for, scratch_in
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest
@@ -25,8 +26,7 @@ from logitbank.pipeline.data.images.video import sampled_frames
 from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split, tidy
 from logitbank.pipeline.data.splits.draw import only_validated_on
 from logitbank.pipeline.data.splits.groups import group_key
-from logitbank.pipeline.data.splits.likeness import repeats
-from logitbank.pipeline.data.splits.overlap import overlaps
+from logitbank.pipeline.data.splits.likeness import repeats, signature_of
 from logitbank.pipeline.data.tables.cells import NO_GROUP
 from logitbank.pipeline.data.tables.formats import DELIMITERS, guarded
 from logitbank.pipeline.data.task import (
@@ -36,7 +36,6 @@ from logitbank.pipeline.data.task import (
     read_task,
     require_images,
     scan_task,
-    with_signatures,
 )
 from logitbank.pipeline.data.text import counted
 
@@ -88,21 +87,23 @@ class Gatherer:
         self.repeated = 0
 
     def rows(self, file: SourceFile) -> Iterator[Row]:
-        for name, key, content in self._frames(file):
+        """A row for each of the file's frames that the task does not train on already."""
+        for name, key, content, image in self._frames(file):
             if key in self._known:
                 self.repeated += 1
                 continue
             self._known.add(key)
-            if place := self._place_in_task(file):
-                yield Row(self._folder, place, key, "", "", UNLABELLED, file.group)
-                continue
-            image = self._free_place(UNLABELLED / name, key, content)
-            (self._draft / image).parent.mkdir(parents=True, exist_ok=True)
-            (self._draft / image).write_bytes(content)
-            yield Row(self._draft, image, key, "", "", UNLABELLED, file.group)
+            folder, place = self._folder, self._place_in_task(file)
+            if not place:
+                folder, place = self._draft, self._free_place(UNLABELLED / name, key, content)
+                (folder / place).parent.mkdir(parents=True, exist_ok=True)
+                (folder / place).write_bytes(content)
+            yield Row(
+                folder, place, key, "", "", UNLABELLED, file.group, signature=signature_of(image)
+            )
 
-    def _frames(self, file: SourceFile) -> Iterator[tuple[PurePosixPath, str, bytes]]:
-        """The file's frames, each with its name, key and bytes.
+    def _frames(self, file: SourceFile) -> Iterator[tuple[PurePosixPath, str, bytes, Image.Image]]:
+        """The file's frames, each with its name, key, bytes and picture.
 
         An image keeps its bytes, by which a copy of a held-out image is recognised.
         """
@@ -112,13 +113,14 @@ class Gatherer:
             # The copy of a DICOM file is another image, which must not hide that the task has it.
             if suffix and key not in self._in_task and not self._place_in_task(file):
                 key = bytes_digest(content)[:KEY_LENGTH]
-            yield file.name.with_name(file.name.name + suffix), key, content
+            yield file.name.with_name(file.name.name + suffix), key, content, image
             return
         log.info("Reading %s", file.path)
         for number, image in sampled_frames(file.path, self._every):
             image.save(jpeg := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
             content = jpeg.getvalue()
-            yield file.name / f"{number:06d}.jpg", bytes_digest(content)[:KEY_LENGTH], content
+            key = bytes_digest(content)[:KEY_LENGTH]
+            yield file.name / f"{number:06d}.jpg", key, content, Image.open(jpeg)
 
     def _place_in_task(self, file: SourceFile) -> str | None:
         """The image's path in the task's folder, if it lies there and so needs no copy."""
@@ -205,7 +207,8 @@ def add_frames(
         }
         rows = [row for frames in by_source.values() for row in frames]
         if rows:
-            placed = _placed(rows, task.folder, others)
+            placed = _placed(rows, task.folder)
+            _require_images_not_held_out(rows, [task, *others])
             _require_groups_not_held_out({frame.group for frame in placed}, held_out)
         likeness = _likeness_to_held_out(by_source, held_out)
         if likeness and compare:
@@ -235,36 +238,34 @@ def _require_groups_not_held_out(groups: Iterable[str], held_out: Sequence[Seque
             )
 
 
-def _placed(added: Sequence[Row], folder: Path, others: Sequence[Task]) -> list[Row]:
-    """The frames, in the groups that the task would give them, unless one is a held-out image.
+def _require_images_not_held_out(frames: Sequence[Row], tasks: Sequence[Task]) -> None:
+    """Refuse a frame that is a held-out image, even where its task declares an overlap."""
+    held_out = {row.image_key: row for task in tasks for row in task.rows if row.split != "train"}
+    if copies := [frame for frame in frames if frame.image_key in held_out]:
+        row = held_out[copies[0].image_key]
+        raise LogitbankError(
+            f"{_given_name(copies[0])} is of the {row.split} image {row.image} of "
+            f"{row.folder.name}, so training on it would make scores too high. "
+            f"{NOTHING_ADDED} Leave out such frames ({len(copies):,} found)."
+        )
 
-    An overlap that the task declares does not excuse a new one.
-    """
+
+def _placed(added: Sequence[Row], folder: Path) -> list[Row]:
+    """The frames, in the groups that the task would give them. It must be able to use them all."""
     task = scan_task(folder, more_unlabelled=added)
     if task.problems:
         raise LogitbankError(f"{NOTHING_ADDED} With these frames: {task.problems[0]}")
     keys = {row.image_key for row in added}
     if left_out := [row for row in task.left_out if row.image_key in keys]:
         raise LogitbankError(
-            f"The drawn split holds out the video or image of {_origin(left_out[0])}, so training "
-            f"on it would make scores too high. {NOTHING_ADDED} Leave out such frames."
+            f"The drawn split holds out the video or image of {_given_name(left_out[0])}, so "
+            f"training on it would make scores too high. {NOTHING_ADDED} Leave out such frames."
         )
-    frames = [row for row in task.unlabelled if row.image_key in keys]
-    tasks = [[*task.rows, *frames], *(other.rows for other in others)]
-    for n, _, overlap in overlaps(tasks, [(n, 0) for n in range(len(tasks))]):
-        if overlap.other_split == UNLABELLED:
-            held_out, frame = overlap.pairs[0]
-            name = held_out.group if overlap.unit == "group" else held_out.image
-            raise LogitbankError(
-                f"{_origin(frame)} is of the {overlap.split} {overlap.unit} {name} of "
-                f"{[task, *others][n].folder.name}, so training on it would make scores too high. "
-                f"{NOTHING_ADDED} Leave out such frames ({len(overlap.pairs):,} found)."
-            )
-    return frames
+    return [row for row in task.unlabelled if row.image_key in keys]
 
 
-def _origin(frame: Row) -> str:
-    """Its name as the user knows it, without the folder that it would be copied to."""
+def _given_name(frame: Row) -> str:
+    """The frame's name as the user knows it, without the folder that it would be copied to."""
     return frame.image.removeprefix(f"{UNLABELLED}/")
 
 
@@ -273,9 +274,8 @@ def _likeness_to_held_out(
 ) -> str:
     """A sentence about the first source whose frames repeat held-out images, if there is one."""
     for source, frames in by_source.items():
-        signed = with_signatures(frames, FileDigests(None))
         for rows in held_out:
-            if repeats(rows, signed):
+            if repeats(rows, frames):
                 return (
                     f"Many frames of {source} are nearly the same as held-out images of "
                     f"{rows[0].folder.name}, as if they were from the same video."

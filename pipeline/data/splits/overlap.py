@@ -11,13 +11,13 @@ from logitbank.pipeline.data.splits.likeness import Pair, repeats
 from logitbank.pipeline.data.splits.videos import is_series
 from logitbank.pipeline.data.text import counted
 
-# What a held-out split may not share with another: an image's bytes, a group's name, or the look
-# of its images. Validation rows may be a part of the training videos, as they only choose settings.
+# What a held-out split may not share with another: an image's bytes, or a group's name. Validation
+# rows may be a part of the training videos, as they only choose settings.
 KEPT_APART = {
-    ("test", "train"): ("image", "group", "look"),
+    ("test", "train"): ("image", "group"),
     ("val", "train"): ("image",),
     ("test", "val"): ("image",),
-    ("test", UNLABELLED): ("image", "group", "look"),
+    ("test", UNLABELLED): ("image", "group"),
     ("val", UNLABELLED): ("image",),
 }
 
@@ -34,7 +34,7 @@ class SplitRecord:
 class Overlap:
     """What two splits share. Each pair has a row of the held-out split, and one of the other."""
 
-    unit: str
+    unit: str  # "image", "group" or "look"
     split: str
     other_split: str
     pairs: list[Pair]
@@ -58,17 +58,16 @@ def overlaps(
     members = [_members(rows, task) for task, rows in enumerate(tasks)]
     for n, m in product(range(len(tasks)), repeat=2) if compared is None else compared:
         for (split, other_split), units in KEPT_APART.items():
-            # What is shared by its bytes or its name is not told again by its look.
             untold = list(members[n]["image", split].values())
             for unit in units:
-                if unit == "look":
-                    pairs = repeats(untold, list(members[m]["image", other_split].values()))
-                else:
-                    ours, theirs = members[n][unit, split], members[m][unit, other_split]
-                    pairs = [(row, theirs[name]) for name, row in ours.items() if name in theirs]
-                    untold = [row for row in untold if _name(row, unit, n) not in theirs]
-                if pairs:
+                ours, theirs = members[n][unit, split], members[m][unit, other_split]
+                if pairs := [(row, theirs[name]) for name, row in ours.items() if name in theirs]:
                     yield n, m, Overlap(unit, split, other_split, pairs)
+                untold = [row for row in untold if _name(row, unit, n) not in theirs]
+            # A group can be renamed, so the images that no name gave away are compared by look.
+            others = list(members[m]["image", other_split].values())
+            if "group" in units and (pairs := repeats(untold, others)):
+                yield n, m, Overlap("look", split, other_split, pairs)
 
 
 def overlap_within(rows: Sequence[Row]) -> list[str]:
