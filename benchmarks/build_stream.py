@@ -5,11 +5,15 @@ SOURCES holds the downloads, unpacked into m2cai16/, cholect50/, kvasir-seg/ and
 
 import argparse
 import random
+import tempfile
 from collections import Counter
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
+from PIL.Image import Resampling
+
+from logitbank.pipeline.data.images.stills import open_image
 from logitbank.pipeline.data.rows import UNLABELLED
 from logitbank.pipeline.importers.datasets import box_sets
 from logitbank.pipeline.importers.datasets.assembly import assemble
@@ -48,6 +52,16 @@ def unlabelled(source: Source, drawn: list[Frame]) -> list[Frame]:
     return [replace(frame, split=UNLABELLED, pairs=[Pair("", "")]) for frame in sample]
 
 
+def shrunk(frame: Frame, folder: Path) -> Frame:
+    """The frame with a small JPEG of its image, which is saved in `folder`."""
+    if not frame.image:
+        return frame
+    image, file = open_image(frame.image), folder / f"{frame.name}.jpg"
+    image.thumbnail((LONG_SIDE, LONG_SIDE), Resampling.LANCZOS)
+    image.save(file, quality=80, optimize=True)
+    return replace(frame, image=file)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", type=Path)
@@ -67,7 +81,9 @@ def main(arguments: list[str] | None = None) -> None:
             drawn += sorted(chance.sample(frames, min(count, len(frames))), key=attrgetter("name"))
         if options.unlabelled:
             drawn += unlabelled(source, drawn)
-        summary, *_ = assemble(Source(drawn, []), name, options.out / name, LONG_SIDE)
+        with tempfile.TemporaryDirectory() as scratch:
+            small = [shrunk(frame, Path(scratch)) for frame in drawn]
+            summary, *_ = assemble(Source(small, []), name, options.out / name)
         print(f"{name}: {summary}")
 
 

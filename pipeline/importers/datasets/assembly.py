@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL.Image import Resampling
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import LABELS, open_hdf5, write_features
@@ -32,8 +31,8 @@ ENCODER = {"name": "ResNet-18, as published", "kind": IMPORTED, "revision": None
 NAMES_SHOWN = 3
 
 
-def assemble(source: Source, name: str, out: Path, long_side: int | None = None) -> list[str]:
-    """Write the task, and return what there is to tell the user. `long_side` shrinks the images."""
+def assemble(source: Source, name: str, out: Path) -> list[str]:
+    """Write the task, and return what there is to tell the user."""
     annotated = [frame for frame in source.frames if frame.pairs]
     pictured = [frame for frame in annotated if frame.image]
     imageless = [frame for frame in annotated if frame.features]
@@ -59,9 +58,7 @@ def assemble(source: Source, name: str, out: Path, long_side: int | None = None)
         table = []
         blank = dict.fromkeys((n for f in frames for pair in f.pairs for n in pair.columns), "")
         for frame in frames:
-            image, size = frame.name, source.size
-            if has_images:
-                image, size = _place(frame, draft, long_side)
+            image, size = _copied(frame, draft) if has_images else (frame.name, source.size)
             for pair in frame.pairs:
                 row = _row(image, size, frame, pair)
                 table.append({**row, **blank, **pair.columns, **row})
@@ -138,17 +135,12 @@ def _declare(draft: Path, overlap: list[str]) -> list[str]:
     return [f"{statement} {OVERLAP_NOTE} declares it, and the results will say so."]
 
 
-def _place(frame: Frame, draft: Path, long_side: int | None) -> tuple[str, tuple[int, int]]:
+def _copied(frame: Frame, draft: Path) -> tuple[str, tuple[int, int]]:
+    """Copy the frame's image into the task, and return its name there and its size."""
     assert frame.image
-    place = draft / "images" / frame.name
-    place.parent.mkdir(parents=True, exist_ok=True)
-    if long_side:
-        image = open_image(frame.image)
-        image.thumbnail((long_side, long_side), Resampling.LANCZOS)
-        image.save(f"{place}.jpg", quality=80, optimize=True)
-        return f"images/{frame.name}.jpg", image.size
     content, added = copy_of(frame.image)
     name = f"images/{frame.name}{added or frame.image.suffix.lower()}"
+    (draft / name).parent.mkdir(parents=True, exist_ok=True)
     (draft / name).write_bytes(content)
     # Only a box needs the size, which takes decoding the image.
     has_box = any(pair.box for pair in frame.pairs)

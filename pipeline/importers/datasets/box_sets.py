@@ -30,9 +30,7 @@ INSTRUMENT, BOX, VERB, TARGET, PHASE = 1, slice(3, 7), 7, 8, 14
 KVASIR_VALIDATION_IMAGES = 100
 
 
-def read_m2cai16(
-    root: Path, chance: random.Random | None = None, test_video: str = "v10"
-) -> Source:
+def read_m2cai16(root: Path, chance: random.Random | None = None) -> Source:
     """m2cai16-tool-locations, with questions about which tools are where."""
     chance = chance or random.Random(1)
     ours = [
@@ -47,12 +45,8 @@ def read_m2cai16(
             video = f"m2cai16/{file.stem[:3]}"
             frames.append(Frame(file.stem, pairs, "", video, images.get(file.stem)))
     note = f"Only the videos {', '.join(M2CAI_VIDEOS)} are read: the others are in CholecT50 too."
-    return Source(
-        _split_by_video(frames, f"m2cai16/{test_video}"),
-        ours,
-        [note],
-        image_path="JPEGImages/{}.jpg".format,
-    )
+    frames = _split_by_video(frames, test_video="m2cai16/v10")
+    return Source(frames, ours, [note], image_path="JPEGImages/{}.jpg".format)
 
 
 def _tools_in(tree: ElementTree.Element) -> list[tuple[str, list[float]]]:
@@ -85,7 +79,7 @@ def _m2cai_pairs(seen: list[tuple[str, list[float]]], chance: random.Random) -> 
     return pairs
 
 
-def read_cholect50(root: Path, test_video: str = "VID68") -> Source:
+def read_cholect50(root: Path) -> Source:
     """CholecT50's challenge validation set, with questions from its triplets and boxes."""
     found = find_images(root, "videos/VID*/*")
     images = by_name(found, lambda path: f"{path.parent.name}_{path.stem}")
@@ -97,7 +91,8 @@ def read_cholect50(root: Path, test_video: str = "VID68") -> Source:
                 name = f"{file.stem}_{int(number):06d}"
                 pairs = _cholect50_pairs(labels["annotations"][number], labels["categories"])
                 frames.append(Frame(name, pairs, "", file.stem, images.get(name)))
-    return Source(_split_by_video(frames, test_video), found, image_path=_cholect50_image_path)
+    frames = _split_by_video(frames, test_video="VID68")
+    return Source(frames, found, image_path=_cholect50_image_path)
 
 
 def _cholect50_image_path(frame: str) -> str:
