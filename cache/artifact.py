@@ -39,22 +39,22 @@ class Artifact(ABC):
 
     @abstractmethod
     def __init__(self, path: Path | str) -> None:
-        """Read its description. Raises `DamageError` if that is damaged."""
+        """Read the description of the artifact at `path`. Raises `DamageError` if it is damaged."""
 
     @classmethod
     @abstractmethod
     def is_at(cls, path: Path) -> bool:
-        """Whether one of this kind is there, however damaged."""
+        """Whether an artifact of this kind is at `path`, even a damaged one."""
 
     @abstractmethod
     def problems(self) -> Iterator[DamageError]:
-        """Each damaged file, beyond its description."""
+        """An error for each damaged file, other than the description that was read on opening."""
 
     @abstractmethod
     def add_to(self, bank: Bank, origin: str, only: Collection[str] | None = None) -> None:
-        """Give the bank whatever it lacks of this. `origin` says which rows it was made from.
+        """Copy into the bank what it lacks of this artifact, marked as coming from `origin`.
 
-        If some may be another task's, `only` has the keys of those that are of this origin.
+        With `only`, just the rows with those keys are copied, as others may be another task's.
         """
 
     def verify(self) -> None:
@@ -78,7 +78,7 @@ class Artifact(ABC):
     def adopt(
         cls, path: Path, bank: Bank, origin: str = "", only: Collection[str] | None = None
     ) -> None:
-        """Bank what is whole at `path`. It may have come from another machine."""
+        """Add the undamaged parts of the artifact at `path` to the bank, as after a `dvc pull`."""
         if bank.writable and cls.is_at(path):
             with suppress(DamageError):
                 cls(path).add_to(bank, origin, only)

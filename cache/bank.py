@@ -110,11 +110,11 @@ class Bank:
         return self.root / "unfinished" / self._in_use(key)
 
     def kept(self, folder: str) -> list[Path]:
-        """What is under one of the bank's folders."""
+        """The entries of one of the bank's folders, such as `runs`."""
         return sorted(self.root.glob(f"{folder}/{KEY_GLOB}*"))
 
     def running(self) -> set[str]:
-        """The teachers, runs and origins that other processes have in hand."""
+        """The teachers, runs and origins that other processes are using."""
         return self.lease.of_others() if self.writable else set()
 
     def note_origin(self, origin: str, images: Iterable[str]) -> None:
@@ -123,9 +123,9 @@ class Bank:
             self.origins.note(origin, images)
 
     def memo(self, subject: Path | str, kind: str = "") -> Path:
-        """A file for what is remembered of a folder, or of something that has a key.
+        """The path of a file for notes, such as digests, about a folder or a key.
 
-        `retire` finds a folder's by the start of its name.
+        Its name starts with the digest of the folder's path, by which `retire` finds it.
         """
         key = digest(str(subject.resolve())) if isinstance(subject, Path) else subject
         return self.root / "digests" / (f"{key}-{kind}.json" if kind else f"{key}.json")
@@ -133,7 +133,7 @@ class Bank:
     def digests(self, folder: Path) -> FileDigests:
         return FileDigests(self.memo(folder), saves=self.writable)
 
-    def claim(self, work: str) -> AbstractContextManager[None]:
+    def claim(self, work: str) -> AbstractContextManager[object]:
         """Wait for any other process that is doing the same work, so it is paid for once."""
         if not self.writable:
             return nullcontext()

@@ -44,7 +44,8 @@ def publishing(target: Path) -> Iterator[Path]:
 def scratch_in(folder: Path, name: str) -> Iterator[Path]:
     """A hidden folder that goes when the block ends, or is swept up if the process is killed."""
     folder.mkdir(parents=True, exist_ok=True)
-    _sweep(folder / name)
+    for stale in filter(is_abandoned, folder.glob(f".{glob.escape(name)}.*{SCRATCH_SUFFIX}")):
+        shutil.rmtree(stale, ignore_errors=True)
     scratch, owner = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{name}.", folder)), os.getpid()
     try:
         with FileLock(scratch / "lock", thread_local=False):
@@ -104,7 +105,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def checked_names(files: dict[str, str], source: Path) -> dict[str, str]:
-    """`files`, if no name leads out of its folder. The list may have come from anywhere."""
+    """Return `files`, but refuse a name that leads out of the folder: `source` is not trusted."""
     for name in files:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise DamageError(source, f"names {name!r}, which lies outside its folder")
@@ -132,7 +133,7 @@ def damaged_files(folder: Path, digests: dict[str, str]) -> Iterator[DamageError
 
 
 def require_replaceable(path: Path, noun: str, is_ours: bool = False) -> None:
-    """Refuse to write over anything but an empty folder, or what `is_ours`."""
+    """Refuse to write over `path`, unless it is an empty folder or logitbank wrote it."""
     if path.exists() and not (is_ours or holds_only(path, ())):
         raise LogitbankError(f"{path} exists and is not {noun}. Choose another path.")
 
@@ -153,7 +154,7 @@ def remove(path: Path) -> None:
 
 
 def keep_only(folder: Path, members: Collection[Path]) -> None:
-    """Remove all else that is in the folder, at any depth."""
+    """Remove everything in the folder but these paths, which may lie at any depth."""
     for path in set(folder.glob("*")).difference(members):
         if any(member.is_relative_to(path) for member in members):
             keep_only(path, members)
@@ -204,12 +205,6 @@ def abandoned_in(folder: Path) -> list[Path]:
     return sorted(filter(is_abandoned, folder.rglob(f".*{SCRATCH_SUFFIX}")))
 
 
-def _sweep(target: Path) -> None:
-    for scratch in target.parent.glob(f".{glob.escape(target.name)}.*{SCRATCH_SUFFIX}"):
-        if is_abandoned(scratch):
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
 def _swap(draft: Path, target: Path) -> None:
     # A rename cannot replace a full folder, and another run may publish between our two renames.
     for attempt in itertools.count():
@@ -250,7 +245,7 @@ def room_for(path: Path) -> Iterator[None]:
 
 
 class ShieldedFile(io.FileIO):
-    """A new file that keeps a failed write to itself, until `require_written` is called.
+    """A new file that raises a failed write only when `require_written` is called.
 
     HDF5 cannot close a file after a write has failed, and then crashes the process.
     """

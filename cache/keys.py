@@ -37,7 +37,7 @@ def file_md5(path: Path) -> str:
 
 
 def checked_key(key: object, source: Path) -> str:
-    """The key, if it is one. It will name files, and `source` may have come from anywhere."""
+    """Return the key, but refuse any other text: it will name files, and `source` is untrusted."""
     if not (isinstance(key, str) and KEY.fullmatch(key)):
         raise DamageError(source, f"has {key!r} in place of a key")
     return key

@@ -60,7 +60,7 @@ class ShortlistedRows:
 def unpacked(
     store: Store, rows: Positions, labels: Sequence[str], array: str, folder: Path | None = None
 ) -> UnpackedRows | ShortlistedRows:
-    """These rows of the store, by their place in `rows`."""
+    """A reader of these rows of the store, whose index n gives the row `rows[n]`."""
     if "top" in store.shortlist:
         return ShortlistedRows(store, rows, labels, array)
     return UnpackedRows(store, rows, labels, array, folder)
@@ -98,7 +98,7 @@ def reader(matrix: Matrix) -> Reader:
 
 
 def blocks(matrix: Matrix) -> Iterator[Values]:
-    """All the rows in order, some at a time."""
+    """The matrix in blocks of rows, in order."""
     rows = reader(matrix)
     for block in row_blocks(*matrix.shape):
         yield rows[np.r_[block]]

@@ -31,7 +31,7 @@ class Partition:
     """A folder of shards. Its manifest lists them only so that a lost one is noticed."""
 
     def __init__(self, folder: Path, lock: Path | None, memo: Path) -> None:
-        """Without a lock it can only be read. `memo` has the digests of unchanged shards."""
+        """A partition without a `lock` is read-only. `memo` keeps its shards' digests."""
         self.folder, self._writable, self._memo = folder, lock is not None, memo
         self._manifest = folder / "ledger.json"
         self._lock = FileLock(lock) if lock else nullcontext()
@@ -69,7 +69,7 @@ class Partition:
         scored_with: list[Software],
         shortlist: Shortlist | None = None,
     ) -> None:
-        """Keep those of the rows that lack a cell. `chunks` is read only if some do."""
+        """Add the rows that the partition lacks any cell of. If none, `chunks` is not read."""
         misses = self.select(keys, labels, shortlist).misses()
         if not (lacking := {keys[n] for miss in misses for n in miss.positions}):
             return
@@ -107,7 +107,7 @@ class Partition:
             self._rewrite(_runs(shards, kept), kept)
 
     def has_many_shards(self, since: int = 0) -> bool:
-        """Whether there are enough from this place on for `compact` to help. None is opened."""
+        """Whether enough shards lie from this place on for `compact` to help, by names alone."""
         return sum(place_of(name) >= since for name in self._names()) > WORTH_MERGING
 
     def compact(self, since: int = 0) -> None:

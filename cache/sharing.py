@@ -8,7 +8,7 @@ import logging
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -21,18 +21,14 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-@contextmanager
-def waiting_for(lock_file: Path, whom: str) -> Iterator[None]:
+def waiting_for(lock_file: Path, whom: str) -> AbstractContextManager[object]:
+    """Take the lock for a `with` block, and say for whom if that means waiting."""
     lock = FileLock(lock_file)
     try:
-        lock.acquire(blocking=False)
+        return lock.acquire(blocking=False)
     except Timeout:
         log.info("Waiting for %s", whom)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    return lock.acquire()
 
 
 class Lease:
@@ -44,6 +40,7 @@ class Lease:
         self._is_freeing = False
 
     def take(self, key: str) -> None:
+        """Note the key as in use. It waits while another process is freeing the bank."""
         if key in self._keys or self._is_freeing:
             return
         with waiting_for(self._file.with_name("freeing"), "`gc` or `retire` to finish"):
@@ -66,6 +63,7 @@ class Lease:
                 self._is_freeing = False
 
     def of_others(self) -> set[str]:
+        """The keys that other processes are using. The leases of dead ones are removed."""
         keys: set[str] = set()
         for file in set(self._file.parent.glob("*.lease")) - {self._file}:
             lock = FileLock(file.with_suffix(".held"))

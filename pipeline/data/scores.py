@@ -12,10 +12,6 @@ from logitbank.pipeline.data.rows import Row, answer_name, grouped
 ARTICLES = {"a", "an", "the"}
 
 
-def scores(truth: Sequence[str], predicted: Sequence[str]) -> dict[str, float]:
-    return {"accuracy": accuracy(truth, predicted), "macro_f1": macro_f1(truth, predicted)}
-
-
 def accuracy(truth: Sequence[str], predicted: Sequence[str]) -> float:
     return fmean(true == guess for true, guess in zip(truth, predicted, strict=True))
 
@@ -49,8 +45,10 @@ def _words(text: str) -> list[str]:
 
 
 def scores_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, float]:
+    """Accuracy and macro F1. A prediction is right if its row accepts it."""
     names = list(map(answer_name, predicted))
-    return scores(_truth(rows, names), names)
+    truth = [row.truth_for(name) for row, name in zip(rows, names, strict=True)]
+    return {"accuracy": accuracy(truth, names), "macro_f1": macro_f1(truth, names)}
 
 
 def measures_on(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, float]:
@@ -76,10 +74,6 @@ def marked(rows: Sequence[Row], predicted: Sequence[str]) -> dict[str, Any]:
             by_type[kind] = {"rows": len(of_type), **measures_on(of_type, guesses)}
     whole = {"rows": len(rows), **measures_on(rows, predicted)}
     return {**whole, "by_type": by_type, "predictions": list(map(answer_name, predicted))}
-
-
-def _truth(rows: Sequence[Row], predicted: Sequence[str]) -> list[str]:
-    return [row.truth_for(guess) for row, guess in zip(rows, predicted, strict=True)]
 
 
 @dataclass

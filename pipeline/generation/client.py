@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
 import requests
@@ -70,28 +70,13 @@ class Refusal(Reply):
     """The empty reply to a request that a server turned down for what it holds."""
 
 
-class Client(Protocol):
-    """What is asked of a language model, wherever it runs."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def recipe(self) -> object:
-        """All that decides its replies, as JSON."""
-
-    @property
-    def takes_images(self) -> bool: ...
-
-    def reply(self, messages: Messages, request: Request) -> Reply: ...
-
-
 class LocalClient:
     """A chat model that runs on this machine."""
 
     def __init__(self, model: str, memo: DigestMemo | None) -> None:
         self._files = ModelFiles.find(model, memo)
         self.name = short_name(self._files.name)
+        # All that decides its replies, as JSON.
         self.recipe = {**self._files.digests, **raised("replying")}
         self.takes_images = "vision_config" in self._files.config
 
@@ -251,6 +236,9 @@ class EndpointClient:
         return LogitbankError(
             f"{self._told(what)}. The replies so far are kept: run again to go on."
         )
+
+
+Client = LocalClient | EndpointClient
 
 
 def _is_refusal(response: requests.Response) -> bool:

@@ -26,6 +26,7 @@ class Passage:
     group: str
     images: Sequence[Path]
     split: str = ""  # where its table gives one
+    signature: str = ""  # of a described image
 
 
 def gather(
@@ -78,8 +79,7 @@ def _files(source: Path) -> list[Path]:
 def _described(image: Path, text: str, group: str, where: Path | str) -> Passage:
     if not tidy(text):
         raise LogitbankError(f"{where} has an empty description.")
-    open_image(image)
-    return Passage(tidy(text), tidy(group), [image])
+    return Passage(tidy(text), tidy(group), [image], signature=signature_of(open_image(image)))
 
 
 def _tabled(file: Path) -> Iterator[Passage]:
@@ -100,8 +100,11 @@ def _tabled(file: Path) -> Iterator[Passage]:
 
 def _all_grouped(passages: list[Passage]) -> list[Passage]:
     """The passages, with each ungrouped image put in its sequence's group, or in one alone."""
-    loose = {passage.images[0]: passage.split for passage in passages if not passage.group}
-    rows = [replace(_row_of(image), split=split) for image, split in loose.items()]
+    loose = {passage.images[0]: passage for passage in passages if not passage.group}
+    rows = [
+        Row(Path(), image.as_posix(), file_digest(image), "", split=p.split, signature=p.signature)
+        for image, p in loose.items()
+    ]
     sequences = find_sequences(rows, SeriesJudge())
     groups = {row.path: sequences.get(row.image_key, row.image_key[:12]) for row in rows}
     # The task would be refused for this, but only after the model has been paid.
@@ -116,11 +119,6 @@ def _all_grouped(passages: list[Passage]) -> list[Passage]:
             "columns `image`, `description` and `group`, which names each one's video or patient."
         )
     return [replace(p, group=p.group or groups[p.images[0]]) for p in passages]
-
-
-def _row_of(image: Path) -> Row:
-    signature = signature_of(open_image(image))
-    return Row(Path(), image.as_posix(), file_digest(image), "", signature=signature)
 
 
 def _narrated(

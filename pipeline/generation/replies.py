@@ -61,7 +61,7 @@ def cached_reply(
                 return [reply]
         return [client.reply(messages, replace(request, tokens=THINKING_TOKENS))]
 
-    asked = [client.recipe, messages, request.tokens]
+    asked: list[object] = [client.recipe, messages, request.tokens]
     if request.temperature:
         asked.append(request.temperature)
     if request.image:

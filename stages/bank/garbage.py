@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from logitbank.cache.bank import Bank, project_home
 from logitbank.cache.errors import DamageError, LogitbankError
@@ -29,16 +28,11 @@ class Garbage:
     """The shards, students and leftovers that none of these projects needs."""
 
     def __init__(self, bank: Bank, projects: list[Path], leased: set[str]) -> None:
-        """`leased` has the teachers and runs that running stages have in hand."""
+        """`leased` has the teachers and runs that running stages are using."""
         self._bank, self._usages = bank, [_usage(root, bank) for root in projects]
         whole = leased.union(*(usage.whole for usage in self._usages))
-        partitions = [
-            partition for partition in bank.partitions() if partition.folder.name not in whole
-        ]
-        self._shards = {
-            shard.path: shard for partition in partitions for shard in self._unused(partition)
-        }
-        self._partitions = partitions
+        self._partitions = [p for p in bank.partitions() if p.folder.name not in whole]
+        self._shards = {shard.path: shard for p in self._partitions for shard in self._unused(p)}
         self.runs = [run for run in bank.kept("runs") if run.name not in whole]
         long_ago = time.time() - RECENT_RUN_SECONDS
         unfinished = [run for run in bank.kept("unfinished") if run.name not in leased]
@@ -61,7 +55,7 @@ class Garbage:
 
     def free(self) -> None:
         for partition in self._partitions:
-            partition.discard(self._unwanted)
+            partition.discard(lambda shard: np.full(len(shard.keys), shard.path in self._shards))
             if partition.has_many_shards():
                 partition.compact()
         for path in [*self.runs, *self.leftovers]:
@@ -76,9 +70,6 @@ class Garbage:
             for shard in partition.shards()
             if all(rows.isdisjoint(shard.keys.astype(str).tolist()) for rows in wanted)
         ]
-
-    def _unwanted(self, shard: Shard) -> NDArray[np.bool_]:
-        return np.full(len(shard.keys), shard.path in self._shards)
 
 
 def projects_on(bank: Bank) -> list[Path]:

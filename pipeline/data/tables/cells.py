@@ -175,3 +175,8 @@ def splits_in(name: str) -> set[str]:
     words = [word.lower() for word in WORD.findall(SPACED_HOLDOUT.sub("holdout", name))]
     found = {s for word in words for s in WORDS.get(word) or filter(None, [split_of_folder(word)])}
     return {UNLABELLED} if UNLABELLED in found else found
+
+
+def only_split_in(name: str) -> str | None:
+    """The split that the name's words mean, unless they mean none or several."""
+    return splits.pop() if len(splits := splits_in(name)) == 1 else None

@@ -17,7 +17,7 @@ from logitbank.pipeline.data.conversations import ASSISTANT
 from logitbank.pipeline.data.images.stills import IMAGE_SUFFIXES
 from logitbank.pipeline.data.rows import tidy
 from logitbank.pipeline.data.tables import chat_records
-from logitbank.pipeline.data.tables.cells import splits_in
+from logitbank.pipeline.data.tables.cells import only_split_in, splits_in
 from logitbank.pipeline.data.text import json_values, read_text
 
 Fields = dict[str, Any]
@@ -84,7 +84,7 @@ def _is_table(records: list[Fields], required: Collection[str]) -> bool:
 
 def _in_split(name: str, record: Fields) -> Fields:
     """The record with the split in `name`. An unclear name stays, for the user to be asked."""
-    split = min(splits) if len(splits := splits_in(name)) == 1 else name
+    split = only_split_in(name) or name
     # A training list may hold validation rows.
     return {"split": split, **record} if split == "train" else {**record, "split": split}
 

@@ -6,7 +6,7 @@ from statistics import mode
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import UNLABELLED
-from logitbank.pipeline.data.tables.cells import splits_in
+from logitbank.pipeline.data.tables.cells import only_split_in, splits_in
 from logitbank.pipeline.data.tables.table import Record
 from logitbank.pipeline.importers.layout import find_images
 from logitbank.pipeline.settings import unknown
@@ -34,8 +34,8 @@ def read_folders(root: Path, columns: Mapping[str, str], has_labels: bool) -> li
     for number, path in enumerate(paths, 1):
         folders = dict(zip(levels, path.parent.parts, strict=False))
         cells = {ours: folders.get(level, "") for ours, level in columns.items()}
-        if "split" in cells and len(splits := splits_in(cells["split"])) == 1:
-            cells["split"] = min(splits)
+        if split := only_split_in(cells.get("split", "")):
+            cells["split"] = split
         fault = None
         if _is_unlabelled(path):
             cells = dict.fromkeys(cells, "") | {"split": UNLABELLED}

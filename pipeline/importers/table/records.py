@@ -19,7 +19,6 @@ from logitbank.pipeline.data.splits.groups import (
     without_idle_split,
 )
 from logitbank.pipeline.data.tables import cells
-from logitbank.pipeline.data.tables.cells import splits_in
 from logitbank.pipeline.data.tables.formats import DELIMITED, Unreadable
 from logitbank.pipeline.data.tables.table import (
     CellReader,
@@ -123,7 +122,7 @@ def with_sources(records: list[Record]) -> tuple[list[Record], SplitSources]:
             cells.split_of(record.cells)
         except LogitbankError as error:
             value = record.cells["split"]
-            meant = min(splits) if len(splits := splits_in(value)) == 1 else "SPLIT"
+            meant = cells.only_split_in(value) or "SPLIT"
             option = f"--value {shlex.quote(f'split:{value}={meant}')}"
             raise LogitbankError(
                 f"{record.where}: {error}. Say which it is, as with {option}."
@@ -200,15 +199,14 @@ def _halves(
 
 
 def _only_answer(column: str) -> CellReader:
+    """A reader of answer cells, which takes a list that has just one answer for that answer."""
     several = Unreadable(
         f"a list; if any of it is right, add --column {cells.ALSO_ACCEPTED}={column}"
     )
 
     def read(cell: Any) -> Any:
-        if (
-            not isinstance(cell, list)
-            or (listed := cells.listed_answers(as_json(cell) or "[]")) is None
-        ):
+        listed = cells.listed_answers(as_json(cell) or "[]") if isinstance(cell, list) else None
+        if listed is None:
             return cell
         return several if len(set(listed)) > 1 else next(iter(listed), "")
 
