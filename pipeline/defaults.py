@@ -21,6 +21,7 @@ Benchmark = Literal[
     "instructblip",
     "decoder",
     "top",
+    "blip",
     "second-prompt",
     "epochs",
     "commands",
@@ -47,6 +48,7 @@ DataSet = Literal[
 ]
 
 INSTRUCTBLIP = "Salesforce/instructblip-flan-t5-xl"
+BLIP = "Salesforce/blip-vqa-base@787b3d35d57e49572baabd22884b3d5a05acf072"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 PROMPT = "Question: {question} Short answer:"
 # In its place, for a teacher that matches an image with a text, as CLIP does.

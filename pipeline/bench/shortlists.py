@@ -1,4 +1,4 @@
-"""What `--top` and the banked vision tower save, against our own full pass."""
+"""What `--top` and the banked vision tower save, against our full pass and the plain scorer."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,28 +17,54 @@ from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload, made_up_answers
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.defaults import PROMPT
+from logitbank.pipeline.defaults import BLIP, PROMPT
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publish import cache_scores
-from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer, TrieScorer
+from logitbank.pipeline.teachers.row_scorers import PlainScorer
+from logitbank.pipeline.teachers.trie_scorers import (
+    BlipScorer,
+    DecoderScorer,
+    InstructBlipScorer,
+    TrieScorer,
+)
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.model import LoadedVlm
 
 TOP, ROWS = 10, 32
+# The plain scorer is timed on this many cells, as one row's answers would take it minutes.
+PLAIN_CELLS = 4
 OTHER_PROMPT = "Answer briefly: {question} Short answer:"
 
 
 def top(work: Workload) -> Iterator[Figure]:
     spec, many = VlmSpec.find(work.decoder), made_up_answers(40 if work.size == "tiny" else 1000)
-    rows, answers = work.rows(ROWS // 4 * work.scale, 4), many[:500]
-    if work.task:
-        task = read_task(work.task)
-        rows, answers = _some_frames(task.split("train")), list(work.labels or task.answers())
-    title = f"{spec.name}, {len(answers):,} {'' if work.task else 'made-up '}answers"
-    yield _against_full(title, DecoderScorer(spec.loaded()), rows, answers, work.rounds)
+    rows, answers, named = _to_search(work, many[:500])
+    scorer: TrieScorer = DecoderScorer(spec.loaded())
+    yield _against_full(f"{spec.name}, {named}", scorer, rows, answers, work.rounds)
     scorer = InstructBlipScorer(loaded_instructblip(work.size, work.offline))
     title = f"InstructBLIP ({work.size}), {len(many):,} made-up answers"
     yield _against_full(title, scorer, work.rows(ROWS // 4 * work.scale, 4), many, work.rounds)
+
+
+def blip(work: Workload) -> Iterator[Figure]:
+    """The search, tower included, against the plain scorer's time for a cell × the answers."""
+    spec, (rows, answers, named) = VlmSpec.find(BLIP), _to_search(work, made_up_answers(500))
+    title, vlm = f"`--top {TOP}` against the plain scorer: {spec.name}, {named}", spec.loaded()
+    search, plain = searching(BlipScorer(vlm), rows, answers), PlainScorer(vlm)
+    found, exact = search(), list[Values]()
+    # The best answers of rows that are far apart. They are short, which favours the plain scorer.
+    places = np.linspace(0, len(rows) - 1, PLAIN_CELLS, dtype=int)
+
+    def score_cells() -> None:
+        exact[:] = [plain.score([rows[n]], [answers[found[n].argmin()]]) for n in places]
+
+    ours, theirs = interleaved(work.rounds, search, score_cells)
+    if not (difference := np.abs(np.ravel(exact) - found[places].min(1)).max()) <= TOLERANCE:
+        raise LogitbankError(f"{title}: the best scores differ by {difference} nats.")
+    a_row, a_cell = [t / len(rows) for t in ours], [t / PLAIN_CELLS for t in theirs]
+    note = f"{median(a_row):.3g} s a row against {len(answers):,} × {median(a_cell):.3g}"
+    note += f", {len(rows)} rows of {len(by_frame(rows))} frames; within {difference:.0e} nats"
+    yield Figure(title, ratios([t * len(answers) for t in a_cell], a_row), "×", note)
 
 
 def searching(
@@ -54,6 +80,15 @@ def searching(
         return known.with_found(found, floors).shortlisted()[0]
 
     return search
+
+
+def _to_search(work: Workload, made_up: list[str]) -> tuple[list[Row], list[str], str]:
+    """The rows and the answers, which are the task's if there is one, and the answers in words."""
+    if not work.task:
+        return work.rows(ROWS // 4 * work.scale, 4), made_up, f"{len(made_up):,} made-up answers"
+    task = read_task(work.task)
+    answers = list(work.labels or task.answers())
+    return _some_frames(task.split("train")), answers, f"{len(answers):,} answers"
 
 
 def _some_frames(rows: Sequence[Row]) -> list[Row]:

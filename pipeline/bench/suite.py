@@ -13,8 +13,8 @@ from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.runtime.device import best_device
 
 PARTS: tuple[defaults.Benchmark, ...] = get_args(defaults.Benchmark)
-# These need more than logitbank installs.
-OPTIONAL = ("compiled", "llama-cpp")
+# These need a model of their own, or more than logitbank installs.
+OPTIONAL = ("blip", "compiled", "llama-cpp")
 HEADER = "| What | Median (range) | Detail |\n|---|---|---|"
 GPU_SCALE = 16
 
@@ -27,6 +27,7 @@ def benchmarks() -> dict[defaults.Benchmark, Callable[[Workload], Iterator[Figur
         "instructblip": scorers.instructblip,
         "decoder": scorers.decoder,
         "top": shortlists.top,
+        "blip": shortlists.blip,
         "second-prompt": shortlists.second_prompt,
         "epochs": epochs.epochs,
         "commands": commands.commands,

@@ -36,9 +36,10 @@ class Figure:
         return median(self.values)
 
     def __str__(self) -> str:
-        low, high = min(self.values), max(self.values)
-        spread = f" ({low:.3g} to {high:.3g})" if len(self.values) > 1 else ""
-        return f"| {self.name} | {self.median:.3g}{self.unit}{spread} | {self.note} |"
+        # Three significant digits, with thousands written out.
+        low, middle, high = (f"{float(f'{of(self.values):.3g}'):,g}" for of in (min, median, max))
+        spread = f" ({low} to {high})" if len(self.values) > 1 else ""
+        return f"| {self.name} | {middle}{self.unit}{spread} | {self.note} |"
 
 
 def hardware() -> str:

@@ -1,6 +1,7 @@
 """The benchmarks still run, and what grows with the data stays within bounds."""
 
 import json
+import re
 import sys
 import time
 from types import SimpleNamespace
@@ -12,9 +13,11 @@ from helpers import REPOSITORY, KnownTeacher, made_up_rows
 from projects import run, shell
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.bench import shortlists
 from logitbank.pipeline.bench.scorers import race
-from logitbank.pipeline.bench.timing import Products
+from logitbank.pipeline.bench.timing import Figure, Products
 from logitbank.pipeline.bench.workload import made_up_answers
+from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.runtime.kernels import use_onednn
 
@@ -26,6 +29,29 @@ def test_bench_measures_every_part(capsys, model_folder):
     printed = json.loads(capsys.readouterr().out)
     assert "PyTorch" in printed["hardware"] and len(printed["figures"]) == 24
     assert all(figure["median"] > 0 for figure in printed["figures"])
+
+
+@pytest.mark.network
+def test_the_plain_scorers_time_is_scaled_to_all_the_answers(
+    capsys, model_folder, monkeypatch, task
+):
+    def timed(_, *works):
+        for work in works:
+            work()
+        return [[3.0], [2.0]]
+
+    monkeypatch.setattr(shortlists, "BLIP", str(model_folder("blip-vqa")))
+    monkeypatch.setattr(shortlists, "interleaved", timed)
+    assert run("bench", "blip", "--task", task, "--json") == 0
+    (figure,) = json.loads(capsys.readouterr().out)["figures"]
+    rows, answers = int(re.search(r"(\d+) rows", figure["note"])[1]), read_task(task).answers()
+    assert figure["median"] == pytest.approx((2 / 4 * len(answers)) / (3 / rows))
+
+
+def test_a_figure_has_three_digits_and_no_exponent():
+    assert (
+        str(Figure("a", [0.12345, 5126.0, 12345.0], "×")) == "| a | 5,130× (0.123 to 12,300) |  |"
+    )
 
 
 def test_the_peer_says_what_it_lacks(capsys, model_folder, monkeypatch, tmp_path):

@@ -8,12 +8,11 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from helpers import alternating_rows, write_csv
+from helpers import alternating_rows
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench.baselines import LavisScorer
-from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import SMOLVLM
 from logitbank.pipeline.runtime.kernels import OneDnnLinear, PackedLinear
 from logitbank.pipeline.teachers.row_scorers import CopiedCacheScorer, PlainScorer
@@ -118,16 +117,6 @@ def test_t5_loss_is_summed_over_the_answer_and_its_end_token(load, rows):
     assert fast.score(rows[:1], ["left-top"])[0, 0] == pytest.approx(expected, abs=TOLERANCE)
 
 
-@pytest.mark.network
-def test_real_blip_knows_a_colour(tmp_path):
-    for colour in ("red", "blue"):
-        Image.new("RGB", (64, 64), colour).save(f"{colour}.png")
-    asked = {"question": "What color is this?", "answer": "-"}
-    write_csv(tmp_path / "qa.csv", [{"image": f"{c}.png", **asked} for c in ("red", "blue")])
-    teacher = VlmSpec.find("Salesforce/blip-vqa-base", "{question}").load()
-    assert teacher.score(read_task(tmp_path).rows, ["red", "blue"]).argmin(1).tolist() == [0, 1]
-
-
 def test_the_benchmarks_baseline_gives_the_same_scores(load, rows):
     fast = load("instructblip")
     baseline = LavisScorer(fast.vlm, rows_at_once=4, pairs_at_once=5).score(rows, ANSWERS)
@@ -140,7 +129,7 @@ def test_the_copied_cache_gives_the_same_scores(load, rows, name):
     np.testing.assert_allclose(baseline, load(name).score(rows, ANSWERS), rtol=0, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["idefics3", "instructblip"])
+@pytest.mark.parametrize("name", tiny_models.cases(["idefics3", "instructblip", "blip-vqa"]))
 def test_the_vision_tower_runs_once_a_frame(load, rows, name):
     seen, model = [], load(name).vlm.model
     tower = getattr(model, "model", model).vision_model
@@ -150,7 +139,9 @@ def test_the_vision_tower_runs_once_a_frame(load, rows, name):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-@pytest.mark.parametrize("name", ["idefics3", "qwen3-vl", "instructblip"])
+@pytest.mark.parametrize(
+    "name", tiny_models.cases(["idefics3", "qwen3-vl", "instructblip", "blip-vqa"])
+)
 def test_a_rough_precision_is_near_and_has_its_own_recipe(
     load, model_folder, rows, name, precision
 ):
