@@ -81,7 +81,7 @@ class Problem:
 
 
 def faulty(column: str) -> str:
-    """The kind of a problem with one cell."""
+    """The `Problem.kind` of a row whose cell in this column is at fault."""
     return "a missing or unreadable image" if column == "image" else f"an empty or faulty {column}"
 
 
@@ -191,15 +191,17 @@ def scan_task(
     bank: Bank | None = None,
     needs_answers: bool = True,
     more_unlabelled: Sequence[Row] = (),
+    images: "ImageKeys | None" = None,
 ) -> Task:
     """The rows that can be used, and every problem with the others.
 
-    `more_unlabelled` shows what the task would be if those frames were added to it.
+    `more_unlabelled` shows what the task would be if those frames were added to it. Scans that
+    share their `images` decode each image once.
     """
     task = Task(Path(folder).expanduser().resolve(), needs_answers=needs_answers)
     with bank.digests(task.folder) if bank else FileDigests(None) as digests:
         try:
-            table, images = table_in(task.folder), ImageKeys(task.folder, digests)
+            table, images = table_in(task.folder), images or ImageKeys(task.folder, digests)
             optional = (*cells.OPTIONAL, *(() if needs_answers else ("answer",)))
             required = [column for column in cells.REQUIRED if column not in optional]
             main = with_chosen_answers(list(read_table(table, required, optional)))
@@ -261,7 +263,7 @@ def _unlabelled_table(folder: Path) -> list[Record]:
 
 
 def _with_sources(task: Task, records: list[Record]) -> tuple[list[Record], SplitSources | None]:
-    """The records with their splits and groups. Doubt is a problem, and the rows are still read."""
+    """The records with their splits and groups, or without if those are unclear: a task problem."""
     try:
         return with_splits_and_groups(records)
     except LogitbankError as error:
@@ -281,7 +283,7 @@ def _settle_split(
     settled = split_rows(task.rows, sources, judge, cache(images.of_file))
     if task.unlabelled:
         placed = place_frames(task.unlabelled, task.rows, settled.rows, sources, judge)
-        task.unlabelled, task.left_out = placed.kept, placed.left_out
+        task.unlabelled, task.left_out = placed
     if bank and bank.writable:
         judge.save()
     task.rows, task.obstacle = settled.rows, settled.obstacle

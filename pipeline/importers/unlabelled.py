@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
+from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing, room_for, scratch_in
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest
@@ -32,8 +33,9 @@ from logitbank.pipeline.data.tables.formats import DELIMITERS, guarded
 from logitbank.pipeline.data.task import (
     OVERLAP_NOTE,
     UNLABELLED_TABLE,
+    ImageKeys,
     Task,
-    read_task,
+    list_problems,
     require_images,
     scan_task,
 )
@@ -193,7 +195,9 @@ def add_frames(
     if group is not None and tidy(group).lower() in NO_GROUP:
         raise LogitbankError(f"A table reads {group!r} as no group. Choose another --group.")
     files = source_files(sources, tidy(group or ""))
-    task = read_task(folder)
+    images = ImageKeys(folder, FileDigests(None))
+    if (task := scan_task(folder, images=images)).problems:
+        raise LogitbankError(list_problems(task))
     require_images(task.folder, "Unlabelled frames cannot be compared with its rows.")
     table = _Table(task.folder / UNLABELLED_TABLE)
     held_out = [only_validated_on(task.rows), *(in_split(t.rows, "test") for t in (task, *others))]
@@ -207,7 +211,7 @@ def add_frames(
         }
         rows = [row for frames in by_source.values() for row in frames]
         if rows:
-            placed = _placed(rows, task.folder)
+            placed = _placed(rows, scan_task(folder, more_unlabelled=rows, images=images))
             _require_images_not_held_out(rows, [task, *others])
             _require_groups_not_held_out({frame.group for frame in placed}, held_out)
         likeness = _likeness_to_held_out(by_source, held_out)
@@ -250,9 +254,8 @@ def _require_images_not_held_out(frames: Sequence[Row], tasks: Sequence[Task]) -
         )
 
 
-def _placed(added: Sequence[Row], folder: Path) -> list[Row]:
-    """The frames, in the groups that the task would give them. It must be able to use them all."""
-    task = scan_task(folder, more_unlabelled=added)
+def _placed(added: Sequence[Row], task: Task) -> list[Row]:
+    """The added frames as `task` has them, in their groups. It must be able to use them all."""
     if task.problems:
         raise LogitbankError(f"{NOTHING_ADDED} With these frames: {task.problems[0]}")
     keys = {row.image_key for row in added}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from logitbank.cache.keys import digest
@@ -169,26 +169,19 @@ def _shared_with_val(rows: Sequence[Row]) -> str:
     return "".join(f"; val shares {n:,} of them with {split}" for split, n in shared.items() if n)
 
 
-@dataclass
-class Placement:
-    kept: list[Row] = field(default_factory=list)
-    # Frames of the videos that a drawn split holds out.
-    left_out: list[Row] = field(default_factory=list)
-
-
 def place_frames(
     frames: Sequence[Row],
     listed: Sequence[Row],
     settled: Sequence[Row],
     sources: SplitSources,
     judge: SeriesJudge,
-) -> Placement:
-    """Give unlabelled frames their groups, and leave out those that a drawn split holds out.
+) -> tuple[list[Row], list[Row]]:
+    """Unlabelled frames in their groups: those to use, and those that a drawn split holds out.
 
     `listed` has the labelled rows as the table gives them, and `settled` once they are split.
     """
     relatives = _Relatives(frames, listed, settled, sources, judge)
-    placement = Placement()
+    kept, left_out = list[Row](), list[Row]()
     for frame in frames:
         relative = relatives.of(frame)
         if relative and relative.group:
@@ -196,12 +189,12 @@ def place_frames(
         elif not frame.group and (sequence := relatives.sequences.get(frame.image_key)):
             frame = replace(frame, group=sequence, group_inferred=True)
         is_drawn_out = relative and relative.split != "train" and not sources.split
-        (placement.left_out if is_drawn_out else placement.kept).append(frame)
-    return placement
+        (left_out if is_drawn_out else kept).append(frame)
+    return kept, left_out
 
 
 def only_validated_on(rows: Sequence[Row]) -> list[Row]:
-    """The validation rows of videos that are not trained on, which no frame should give away."""
+    """The validation rows of videos that are not trained on, so no frame may be theirs."""
     trained = {row.group for row in in_split(rows, "train")} - {""}
     return [row for row in in_split(rows, "val") if row.group not in trained]
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import scratch_in
 from logitbank.cache.keys import digest
@@ -19,6 +20,7 @@ from logitbank.pipeline.data.task import (
     LEFT_OUT_TABLE,
     MALFORMED,
     OVERLAP_NOTE,
+    ImageKeys,
     Problem,
     Task,
     faulty,
@@ -158,12 +160,16 @@ def _copy_images(entries: Sequence[Entry], draft: Path, embedded: Path) -> None:
 
 
 def _write(entries: Sequence[Entry], draft: Path) -> Task:
-    """Write the task's table, without the rows that the task's reader finds unusable."""
+    """Write the task's table, without the rows that the task's reader finds unusable.
+
+    It is read again without them, as they may have decided its groups. No image is decoded again.
+    """
+    images = ImageKeys(draft, FileDigests(None))
     while True:
         _require_most(entries)
         kept = _sound(entries)
         write_rows(draft, [_row(entry) for entry in kept])
-        task = scan_task(draft)
+        task = scan_task(draft, images=images)
         if not task.problems:
             break
         if not (of_rows := [problem for problem in task.problems if problem.line]):
@@ -172,7 +178,7 @@ def _write(entries: Sequence[Entry], draft: Path) -> Task:
         by_line = dict(zip(lines, kept, strict=True))
         for problem in of_rows:
             entry = by_line[problem.line or 0]
-            message = problem.message.replace(str(task.folder / entry.image), str(entry.source))
+            message = problem.message.replace(str(draft / entry.image), str(entry.source))
             entry.leave_out(problem.kind, message)
     for image in {entry.image for entry in entries} - {entry.image for entry in kept} - {""}:
         (draft / image).unlink()

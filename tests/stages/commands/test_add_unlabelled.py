@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
@@ -67,6 +68,19 @@ def test_videos_and_images_are_added_once(task):
     assert len({row.image_key for row in rows}) == 6 and (task / "qa.csv").read_bytes() == table
     once = everything(task)
     assert run("add-unlabelled", task, *sources, "--every", 2) == 0 and everything(task) == once
+
+
+def test_each_image_is_decoded_once(task):
+    noise_image(Path("new/x.png"), 0)
+    with mock.patch.object(Image, "open", wraps=Image.open) as decoding:
+        assert run("add-unlabelled", task, "new") == 0
+    assert decoding.call_count == len(read_task(task).with_unlabelled) == 13
+
+
+def test_frames_in_a_folder_named_after_a_test_video_are_refused(task, capsys):
+    noise_image(Path("test-video/x.png"), 0)
+    assert run("add-unlabelled", task, "test-video") == 1
+    assert "The group 'test-video' has test rows in task" in capsys.readouterr().err
 
 
 def test_a_table_that_a_spreadsheet_saved_is_continued_as_it_is(task):

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pyarrow.parquet
@@ -13,7 +14,7 @@ from helpers import noise_image, read_csv, write_csv
 from PIL import Image
 from projects import run
 
-from logitbank.pipeline.data.images.stills import open_image
+from logitbank.pipeline.data.images.stills import open_image, read_image
 from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.data.task import read_task
@@ -112,6 +113,13 @@ def test_values_are_rewritten_rows_are_chosen_and_other_columns_are_kept(capsys)
     ]
     first = read_csv(Path("task/qa.csv"))[0]
     assert (first["answer (source)"], first["tags"], first["lang"]) == ("ant", '["a", 1]', "en")
+
+
+def test_leaving_a_row_out_decodes_no_image_again():
+    save("train.json", [*records(), records()[0] | {"question": " "}])
+    with mock.patch("logitbank.pipeline.data.task.read_image", wraps=read_image) as decoding:
+        assert run("import", "table", "train.json", "--out", "task") == 0
+    assert len(read_csv(Path("task/left-out.csv"))) == 1 and decoding.call_count == len(NAMES)
 
 
 def test_rows_that_cannot_be_used_are_counted_and_listed(capsys):
