@@ -62,7 +62,7 @@ class Replies:
         return [replies[n] for n in range(len(addresses))]
 
     def adopt(self, file: Path) -> None:
-        """Take in what `exported_to` wrote. It may have come from another machine."""
+        """Bank the new replies in a file that `exported_to` wrote, as after a `dvc pull`."""
         with suppress(DamageError):
             for key, record in read_sealed(file, FORMAT_VERSION)["records"].items():
                 if KEY.fullmatch(key) and self._writable:
@@ -74,7 +74,7 @@ class Replies:
 
     @contextmanager
     def exported_to(self, file: Path) -> Iterator[None]:
-        """Start with the file's replies, and at the end write those that were used to it."""
+        """Bank the file's replies, and after the block rewrite it with those that were used."""
         self.adopt(file)
         self._used = {}
         yield

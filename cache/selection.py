@@ -195,7 +195,7 @@ def _columns(labels: Labels, among: Labels) -> Positions:
 
 
 def _left_by(lacking: list[frozenset[str]], entry: int, labels: Labels) -> int:
-    """The entry for what is still lacking once these labels are there. It is added if new."""
+    """The index in `lacking` of the set at `entry` less these labels. A new set is appended."""
     if (left := lacking[entry].difference(labels)) not in lacking:
         lacking.append(left)
     return lacking.index(left)
@@ -203,7 +203,7 @@ def _left_by(lacking: list[frozenset[str]], entry: int, labels: Labels) -> int:
 
 @dataclass(frozen=True)
 class LooseCells:
-    """Cells from outside a bank, to publish as a selection's are."""
+    """Cells that are in no bank, such as imported ones. They are read like a `Selection`."""
 
     keys: Sequence[str]
     labels: Sequence[str]

@@ -50,6 +50,7 @@ class SparseCells:
         return type(self)(*parts)
 
     def spread(self, width: int, absent: float) -> Values:
+        """The cells as rows × `width`, with `absent` for those that are left out."""
         values = np.full((len(self.counts), width), absent, np.float32)
         values[self.rows, self.columns] = self.values
         return values
@@ -65,7 +66,7 @@ def spans(starts: Positions, counts: NDArray[np.integer]) -> Positions:
 
 
 def joined(parts: Sequence[Values | SparseCells]) -> Values | SparseCells:
-    """The rows of blocks that are all of one kind."""
+    """One block with the rows of all these, which must be all sparse or all whole."""
     sparse = [part for part in parts if isinstance(part, SparseCells)]
     whole = [part for part in parts if not isinstance(part, SparseCells)]
     return SparseCells.joined(sparse) if sparse else np.concatenate(whole)
@@ -127,13 +128,13 @@ class Known:
         return np.where(self.searched, np.minimum(counts, doubtful), counts)
 
     def with_found(self, found: Values, floors: Values) -> Self:
-        """The same after a search. `found` is infinite where a row's floor ruled a cell out."""
+        """What is known after a search. `found` is infinite where a floor ruled a cell out."""
         is_new = self.lacking & np.isfinite(found)
         raised = np.fmax(self.floors, floors[:, None], where=self.lacking, out=self.floors.copy())
         return replace(self, values=np.where(is_new, found, self.values), floors=raised)
 
     def news_since(self, before: "Known") -> SparseCells:
-        """The new cells, and with them any that the floor would not be true of."""
+        """The cells to bank: those scored since `before`, and any up to their row's floor."""
         floors = self.floors.min(1, where=np.isnan(self.values), initial=np.inf)
         floors[~self.searched] = -np.inf
         is_new = np.isnan(before.values) & ~np.isnan(self.values)

@@ -55,7 +55,7 @@ def read_image(path: Path) -> tuple[Image.Image, str]:
 
 
 def twin_key(key: str) -> str:
-    """A rescaled image's key from its file's digest, and the digest from that key.
+    """Turn a file's digest into the key of its rescaled image, or that key into the digest.
 
     Version 0.1.0 read such an image by its high byte, and knew it by the digest. What was scored
     from those pixels must not be reused, but a model that was trained on them has seen the image.
@@ -68,7 +68,7 @@ def open_image(path: Path) -> Image.Image:
 
 
 def copy_of(path: Path, decoded: Image.Image | None = None) -> tuple[bytes, str]:
-    """What to write in a task, and a suffix to add to its name. DICOM goes in without its tags."""
+    """The bytes to copy into a task, and a suffix to add. DICOM becomes a PNG, without its tags."""
     content = path.read_bytes()
     if not dicom.is_dicom(content, path.suffix):
         return content, ""

@@ -147,7 +147,7 @@ def level(name: str) -> int:
 
 
 def _gives_way(name: str, columns: dict[str, list[str]]) -> bool:
-    """Whether a column yields to a plainer one, or to one in which its numbering restarts."""
+    """Whether to ignore a column: another has a plainer name, or restarts its numbering."""
     values = columns[name]
     if not is_plain(name) and any(is_plain(c) and level(c) <= level(name) for c in columns):
         return True
@@ -158,6 +158,7 @@ def _gives_way(name: str, columns: dict[str, list[str]]) -> bool:
 
 
 def _holds_groups(name: str, values: list[str], images: list[str]) -> bool:
+    """Whether the column's values name videos or patients, and are no flags, kinds or counts."""
     distinct = set(values) - {""}
     words = {value.lower() for value in distinct if not value.isdigit()}
     if not distinct or (words and words <= BOOLEANS.keys()):

@@ -75,7 +75,7 @@ def _named_splits(files: Sequence[Path]) -> list[set[str]]:
 
 
 def _beside_other_splits(folder: Path) -> set[str]:
-    """The folder's split, if others lie beside it. A lone `test` may be where someone tries."""
+    """The folder's split, if other splits lie beside it. A lone `test` may be a scratch folder."""
     if not (split := split_of_folder(folder.name)):
         return set()
     others = {split_of_folder(path.name) for path in folder.parent.iterdir() if path.is_dir()}
@@ -83,7 +83,7 @@ def _beside_other_splits(folder: Path) -> set[str]:
 
 
 def _marked(file: Path, records: list[Record], named: set[str]) -> list[Record]:
-    """The records, if a column gives their splits. A training file may hold validation rows."""
+    """The records with the splits that a column gives them, or an empty list if none does."""
     records = without_idle_split(records)
     labelled = [record for record in records if not is_unlabelled(record.cells)]
     if not labelled:
