@@ -228,7 +228,10 @@ class TransferSettings(Settings):
         min_length=1,
         description="they share the weight by their accuracies",
     )
-    questions_per_frame: Count = 16
+    questions_per_frame: int = Field(
+        default=16, ge=0, description="drawn for each, unless it is unlabelled and has questions"
+    )
+    tested: bool = Field(default=True, description="true scores test rows too, for the report")
 
 
 class DistillSettings(Settings):

@@ -187,6 +187,7 @@ class Trainer:
         encoders, pairs = self._encoders(parent), list[Row]()
         if method.transfer_source:
             pairs = transfer_rows(task.with_unlabelled, self._transfer.questions_per_frame)
+        asked = {*task.answers(), *task.possible_answers}
         banks, without_views = [*[old_bank] * len(tasks[:-1]), bank], replace(encoders, views=0)
 
         def old_tasks() -> Iterator[EncodedRows]:
@@ -212,7 +213,7 @@ class Trainer:
             old_tasks=lambda: list(old_tasks()),
             transfer_rows=lambda: _encoded(pairs, scratch / "transfer.h5", encoders, bank),
             transfer_teachers=lambda: self._stores(
-                teachers or self._transfer.teachers, tasks, task.answers(), scratch, pairs
+                teachers or self._transfer.teachers, tasks, asked, scratch, pairs
             ),
         )
         learner = Learner(method, self._options, self._seed, students, scratch / "past")

@@ -84,7 +84,7 @@ def add_task(
             yield features, (labels[:, None] == columns).float()
 
     weights = fit_ridge(batches(), options.ridge, len(dataset.rows) < options.features)
-    answers = sorted({row.answer for row in dataset.rows})
+    answers = run.answers
     expert = _expert(student, dataset, answers) if options.experts else None
     head = TaskHead(student.columns(answers), columns, weights, expert)
     heads = TaskHeads([*(old or ()), head], unordered).to(dataset.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -28,7 +28,7 @@ from logitbank.pipeline.training.inputs import Rehearsal, Validation
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
-from logitbank.pipeline.training.transfer import CachedTransfer, Transfer, transfer_reading
+from logitbank.pipeline.training.transfer import CachedTransfer, Transfer, best_read
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.pipeline.weights import Evidence, Weights, imbalance_ratio, shares_by_accuracy
 
@@ -75,7 +75,7 @@ def read_teacher(
 
 def read_transfer_teacher(stores: TeacherStores, train: Sequence[Row]) -> CachedTeacher:
     """The same for a transfer teacher, whose reading `distill` does not set."""
-    return read_teacher(stores, train, transfer_reading(stores.train.teacher["kind"]))
+    return best_read(partial(read_teacher, stores, train))
 
 
 @dataclass

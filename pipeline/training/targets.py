@@ -19,6 +19,7 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.inspection import teacher_fault
 from logitbank.pipeline.scoring.teacher_choice import spelled_for
 from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.teachers.fitted import FITTED
 
 # The range in which a temperature is sought, and the steps of that bisection.
 COLDEST, HOTTEST = 1e-6, 1e6
@@ -268,6 +269,11 @@ class CachedTeacher:
         self.accuracy_by_answer = {
             a: float(right[answers == a].mean()) for a in {*answers.tolist()}
         }
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it was fitted on the training rows, so that its scores there are out of fold."""
+        return self.store.teacher["kind"] == FITTED
 
     @cached_property
     def fault(self) -> str | None:

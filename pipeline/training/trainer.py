@@ -138,11 +138,10 @@ def repeatable() -> Iterator[None]:
 
 def _starting_student(run: RunInputs) -> Student:
     """A new student, or the parent with this task's answers added to its head."""
-    answers = sorted({row.answer for row in run.rows})
     if run.parent is None:
-        return student_for(run.student, run.encoder, answers)
+        return student_for(run.student, run.encoder, run.answers)
     student = load_student(run.parent)
-    student.grow(answers)
+    student.grow(run.answers)
     return student
 
 

@@ -1,7 +1,7 @@
 """Transfer rows: a task's frames paired with its questions, where no true answer is known."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,6 @@ from logitbank.cache.matrix import matrix_digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import UNLABELLED, Row, by_frame, in_fixed_order, in_split
 from logitbank.pipeline.settings import DistillSettings
-from logitbank.pipeline.teachers.fitted import FITTED
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.pipeline.weights import shares_by_accuracy
 
@@ -75,11 +74,23 @@ class CachedTransfer:
         return Transfer(self.rows, self.features.resolve(), temperature, targets)
 
 
-def transfer_reading(kind: str) -> DistillSettings:
-    """How a teacher is read on transfer rows: as it is if fitted, and else with corrections."""
-    if kind == FITTED:
-        return DistillSettings()
-    return DistillSettings(transform="centred", candidates="question", calibrate=True)
+def best_read(read: Callable[[DistillSettings], CachedTeacher]) -> CachedTeacher:
+    """The teacher, calibrated, in the reading that is right on most of the labelled rows.
+
+    One that knows the domain is best taken at its word, and any other needs its bias removed. In a
+    tie the plainer reading wins. A fitted teacher has learnt from these rows, and is left as it is.
+    """
+    as_it_is = read(DistillSettings())
+    if as_it_is.is_fitted:
+        return as_it_is
+    transforms = ("negative",) if as_it_is.store.quantity == "logits" else ("negative", "centred")
+    readings = [
+        DistillSettings(transform=transform, candidates=candidates)
+        for transform in transforms
+        for candidates in ("all", "question")
+    ]
+    best = max(readings, key=lambda reading: read(reading).accuracy)
+    return read(best.model_copy(update={"calibrate": True}))
 
 
 def transfer_rows(rows: Sequence[Row], count: int) -> list[Row]:

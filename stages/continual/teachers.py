@@ -10,7 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import set_without_images
-from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.defaults import IMPORTED, PROMPT
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.teacher_choice import expected_description, is_own_file, is_store
 from logitbank.pipeline.settings import DistillSettings, TeacherChoice
@@ -125,6 +125,8 @@ class ListedTeacher:
         choice = self.choice
         request = TeacherRequest(self.model, choice.prompt, choice.precision)
         wanted = expected_description(request, choice.fitted, store.teacher["kind"])
+        if choice.prompt == PROMPT and "default_prompt" in store.teacher:
+            wanted["prompt"] = store.teacher["default_prompt"]
         if choice.image_tokens and "image_tokens" in store.teacher:
             wanted["image_tokens"] = choice.image_tokens
         takes_shortlist = store.quantity == "loss" and not is_store(self.model)
@@ -148,7 +150,7 @@ class TransferTeacher(ListedTeacher):
 
     @property
     def is_tested(self) -> bool:
-        return True
+        return self.step.project.params.transfer_settings.tested
 
     @property
     def folder(self) -> Path:

@@ -1,6 +1,7 @@
 """The readings of a teacher's scores, and what they may and may not learn from the true answers."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.special import softmax
 from logitbank.cache.store import Store, write_store
 from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.training.targets import CachedTeacher, Reading
+from logitbank.pipeline.training.transfer import best_read
 
 ANSWERS = ["a", "b", "c", "d"]
 ONE_TOKEN = np.ones(4, np.float32)
@@ -102,10 +104,10 @@ def test_the_temperature_of_a_perfect_a_wrong_and_a_useless_teacher():
 
 @pytest.fixture
 def store_of(bank):
-    def store(name, rows, loss):
+    def store(name, rows, loss, kind="vlm"):
         partition, keys = bank.partition(32 * "0"), [row.key for row in rows]
         partition.add(keys, ANSWERS, np.float32(loss), origin="")
-        about = {"teacher": {"kind": "vlm"}, "fingerprint": 32 * "0", "quantity": "loss"}
+        about = {"teacher": {"kind": kind}, "fingerprint": 32 * "0", "quantity": "loss"}
         write_store(
             Path(name), partition.select(keys, ANSWERS), about | {"accuracy": 0, "tokens": {}}
         )
@@ -131,6 +133,27 @@ def test_a_cached_teacher_is_measured_and_applied_under_its_reading(store_of):
     validation = store_of("val", val, 2 * [[2, 3, 3, 1]]), val
     tuned = CachedTeacher(store, rows, spelled, settings, validation)
     assert tuned.accuracy == 0.5 and tuned.reading.temperature > 100 * teacher.reading.temperature
+
+
+@pytest.mark.parametrize(
+    ("bias", "best"),
+    [
+        ([0, 0, 0, 0], ("negative", "all")),
+        # It likes an answer that never goes with the question, or one that does.
+        ([0, 0, 0, 2], ("negative", "question")),
+        ([2, 0, 0, 0], ("centred", "all")),
+    ],
+)
+def test_a_transfer_teacher_is_corrected_only_where_the_labelled_rows_say_so(store_of, bias, best):
+    rows, spelled = asked("Which?", "aaabbb"), {answer: answer for answer in ANSWERS}
+    loss = np.subtract([[4 - (answer == row.answer) for answer in ANSWERS] for row in rows], bias)
+    teacher = best_read(partial(CachedTeacher, store_of("train", rows, loss), rows, spelled))
+    found = teacher.reading.settings
+    assert (found.transform, found.candidates) == best and teacher.accuracy == 1
+    assert teacher.reading.temperature < 1
+    fitted_store = store_of("fitted", rows, loss, kind="fitted")
+    as_it_is = best_read(partial(CachedTeacher, fitted_store, rows, spelled))
+    assert as_it_is.reading.settings == DistillSettings()
 
 
 def test_an_answer_that_a_row_also_accepts_is_right_and_sets_the_temperature(store_of):

@@ -114,6 +114,16 @@ def test_the_student_becomes_as_good_or_as_bad_as_its_teacher(bank):
     assert good > 0.9 and good > alone + 0.05 and bad < 0.3
 
 
+def test_the_student_gives_an_answer_that_only_its_teacher_has(bank):
+    """Every labelled row says `no`. Its expert and its analytic head must not hide the other."""
+    run = taught_run(bank, "lmt-transfer", knowing)
+    options = run.options.model_copy(update={"analytic_share": 0.2, "min_images": 2})
+    run = replace(run, rows=[row for row in run.rows if row.answer == "no"], options=options)
+    taught, untaught = run.finished(bank), replace(run, transfer=None).finished(bank)
+    assert (taught.answers, untaught.answers) == (["no", "yes"], ["no"])
+    assert accuracy_on(made_up_task(0, count=200, seed=1), taught) > 0.75
+
+
 def test_lmt_self_is_lmt_transfer_with_the_untaught_student_as_teacher(bank):
     run = taught_run(bank, "lmt-self")
     alone = load_student(replace(run, transfer=None).finished(bank))

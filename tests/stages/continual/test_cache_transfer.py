@@ -27,7 +27,7 @@ from logitbank.cache.features import Features, view_files
 from logitbank.cache.files import read_json, remove
 from logitbank.cache.store import Store
 from logitbank.pipeline.api import cache_llm
-from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.data.task import POSSIBLE_ANSWERS, read_task
 from logitbank.pipeline.students.factory import load_student
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.targets import Targets
@@ -107,6 +107,21 @@ def test_a_change_pays_only_for_what_it_touches(taught, capsys):
     ran, log = after()
     new_image_and_view, cells = 2, 2 * 4 * len(read_task("b").answers())
     assert (cells_scored(log), students_trained(log)) == (new_image_and_view + cells, [2])
+
+
+def test_possible_answers_reach_the_vlm_and_its_student_and_outlive_retirement(taught):
+    before = {name: model(name, 2).files for name in ("lmt-self", "no-transfer", "lmt-recall")}
+    Path("a", POSSIBLE_ANSWERS).write_text("Left_Bottom_Right\nyes\n")
+    set_params(transfer={"tested": False})
+    repro()
+    fitted, vlm = (targets.answers for _, targets in run_of("lmt-transfer", 1).transfer.teachers)
+    assert set(vlm) == {*fitted, "left bottom right", "yes"} != set(fitted)
+    assert "left bottom right" in model("lmt-transfer", 2).answers
+    assert {name: model(name, 2).files for name in before} == before
+    assert "test" not in read_json(step_of(1).transfer_file)
+    assert run("retire", "a", "--yes") == 0
+    shutil.rmtree("a")
+    assert "train-student-1" not in repro()
 
 
 def test_gc_spares_all_that_a_run_needs_and_frees_a_teacher_that_is_gone(taught, model_folder):
