@@ -30,9 +30,9 @@ def read_project(
         params = read_params(document, root)
         require_retirements_stand(params, root)
         return ContinualProject(params, graph.stages, root, bank, workers)
-    from logitbank.stages.lvlm.graph import stages
     from logitbank.stages.lvlm.params import LvlmParams
     from logitbank.stages.lvlm.project import LvlmProject
+    from logitbank.stages.lvlm.stages import stages
 
     return LvlmProject(checked(LvlmParams, document), stages, root, bank, workers)
 

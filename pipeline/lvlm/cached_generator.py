@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.keys import digest
@@ -35,10 +35,9 @@ Turns = Sequence[Turn]
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Said:
+class Said(NamedTuple):
     reply: str
-    answer: str
+    answer: str  # the known one that the reply counts as
 
 
 def generator_for(
@@ -59,6 +58,7 @@ def as_tuned(model: str, bank: Bank | None) -> VlmSpec:
 
 
 def named_answer(reply: str, known: Sequence[str]) -> str | None:
+    """The known answer that the reply spells, if it spells one."""
     (label,) = as_stored([answer_name(reply)], known)
     return label if label in known else None
 

@@ -9,7 +9,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.conversations import Conversation
 from logitbank.pipeline.data.prepared import question_only_scores
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.generation.client import Client
@@ -18,7 +18,7 @@ from logitbank.pipeline.lvlm.cached_generator import CachedGenerator, Said, as_t
 from logitbank.pipeline.lvlm.conversations.judge import judge_label, judge_scores, to_judge
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.examples import Examples
-from logitbank.pipeline.lvlm.tuning.run import in_split
+from logitbank.pipeline.lvlm.tuning.run import conversations_in
 from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
@@ -50,7 +50,7 @@ class Examination:
 
     def __init__(self, model: str, task: Task, split: str, bank: Bank) -> None:
         self._task, self._split, self._rows, self._bank = task, split, task.split(split), bank
-        self._training = [row for row in task.rows if row.split == "train"]
+        self._training = in_split(task.rows, "train")
         self._grounded = GroundingCheckpoint(model) if GroundingCheckpoint.is_at(model) else None
         vlm = self._grounded.adapter_folder if self._grounded else model
         self._adapter = Adapter(vlm) if vlm and Adapter.is_at(vlm) else None
@@ -82,7 +82,9 @@ class Examination:
             raise LogitbankError(
                 "This model reads the question alone, and has no replies to judge."
             )
-        held_out = in_split(conversations, self._task.rows, self._split, otherwise=self._split)
+        held_out = conversations_in(
+            conversations, self._task.rows, self._split, otherwise=self._split
+        )
         if conversations and not held_out:
             raise LogitbankError(f"None of the conversations is about a {self._split} image.")
         asked = to_judge(self._rows, held_out, self._model.spec.prompt)

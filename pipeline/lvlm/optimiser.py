@@ -30,7 +30,7 @@ class Fit:
         count: int,
         losses_of: Callable[[list[int]], Iterable["Tensor"]],
     ) -> dict[str, Any]:
-        """Train as `Loop.run` does, and return what there is to say of the run."""
+        """Train as `Loop.run` does, and return the losses, the number of weights and the time."""
         import torch
 
         from logitbank.pipeline.training.loop import Loop, warm_cosine

@@ -95,7 +95,7 @@ def tune_lvlm(
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.lvlm.conversations.files import read_conversations
     from logitbank.pipeline.lvlm.settings import TuningSettings
-    from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split, tune_all
+    from logitbank.pipeline.lvlm.tuning.run import Tuning, conversations_in, tune_all
     from logitbank.pipeline.runtime.workers import Workers
     from logitbank.pipeline.teachers.vlm import VlmSpec
     from logitbank.pipeline.vlm.adapters.adapter import Adapter
@@ -113,7 +113,7 @@ def tune_lvlm(
         found = read_task(task, opened)
         rows, training = found.rows, found.split("train")
     given = [t for file in conversations or [] for t in read_conversations(file, images, opened)]
-    used = in_split(given, rows, "train")
+    used = conversations_in(given, rows, "train")
     base = VlmSpec.find(model, prompt, precision, opened).capped(image_tokens)
     with Workers(workers or 1, scheduler) as pool:
         (tuned,) = tune_all([Tuning(base, adapter, chosen, seed, training, used)], opened, pool)

@@ -10,7 +10,7 @@ from typing import ClassVar
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.conversations import Conversation, Exchange, asking, content_of
-from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.data.rows import Row, by_frame, in_split
 from logitbank.pipeline.data.task import Task, read_task
 from logitbank.pipeline.generation.client import Client
 from logitbank.pipeline.generation.replies import find_client
@@ -19,20 +19,19 @@ from logitbank.pipeline.lvlm.conversations.files import read_conversations
 from logitbank.pipeline.lvlm.conversations.judge import to_judge
 from logitbank.pipeline.lvlm.grounding.checkpoint import BASELINES, WITH_REPLIES
 from logitbank.pipeline.lvlm.grounding.run import find_vit
-from logitbank.pipeline.lvlm.tuning.run import Tuning, in_split
+from logitbank.pipeline.lvlm.tuning.run import Tuning, conversations_in
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.lvlm.params import ClientParams, LvlmParams
+from logitbank.stages.project.common_stages import ProjectStage
 from logitbank.stages.project.layout import WORK
 from logitbank.stages.project.project import Project
-from logitbank.stages.project.stage import PERSIST, Stage
+from logitbank.stages.project.stage import PERSIST
 
 CONVERSATIONS, ADAPTERS, GROUNDING = WORK / "conversations", WORK / "adapters", WORK / "grounding"
-REPLIES, EVALUATION = WORK / "replies", WORK / "evaluation"
-SCORES = EVALUATION / "scores.json"
-FORMAT_VERSION = 1  # of that file
+REPLIES = WORK / "replies"
 # In each output that a language model wrote: its replies, as the bank keeps them.
 BANKED = "banked.json"
 NO_REPLIES = "no model"
@@ -55,7 +54,7 @@ class LvlmProject(Project[LvlmParams]):
     def held_out(self) -> Iterator[tuple[str, str, list[Row]]]:
         """Each task's name, split and rows. An outside set is only ever tested on."""
         for n, (name, task) in enumerate(self.tasks.items()):
-            if n == 0 and (rows := [row for row in task.rows if row.split == "val"]):
+            if n == 0 and (rows := in_split(task.rows, "val")):
                 yield name, "val", rows
             yield name, "test", task.split("test")
 
@@ -73,8 +72,12 @@ class LvlmProject(Project[LvlmParams]):
         return digest(parts)
 
     @property
+    def held_out_rows(self) -> list[Row]:
+        return [row for *_, rows in self.held_out() for row in rows]
+
+    @property
     def used_rows(self) -> list[Row]:
-        return [*self.main.split("train"), *(row for *_, rows in self.held_out() for row in rows)]
+        return [*self.main.split("train"), *self.held_out_rows]
 
     def written_file(self, number: int) -> Path:
         return self.root / CONVERSATIONS / f"task-{number}.json"
@@ -93,10 +96,10 @@ class LvlmProject(Project[LvlmParams]):
             )
             conversations += read_conversations(file, task.folder, self.bank)
         if task is self.main:
-            return in_split(
+            return conversations_in(
                 conversations, [row for t in self.tasks.values() for row in t.rows], split
             )
-        return in_split(conversations, task.rows, split, otherwise="test")
+        return conversations_in(conversations, task.rows, split, otherwise="test")
 
     def vlm(self, model: str | None = None) -> VlmSpec:
         vlm = self.params.vlm
@@ -114,25 +117,20 @@ class LvlmProject(Project[LvlmParams]):
             for k in params.adapters
         ]
 
-    def foreseen_tunings(self) -> dict[str, tuple[Tuning, Adapter | None]]:
+    def foreseen_tunings(self) -> Iterator[tuple[Tuning, Adapter | None]]:
         """For `plan`: each kind's tuning, and its adapter if that is in work/ or in the bank."""
-        return {
-            tuning.kind: (
-                tuning,
-                tuning.kept(self.adapter_folder(tuning.kind), self.bank.run(tuning.key)),
-            )
-            for tuning in self.tunings(written=self.written_file(1).exists())
-        }
+        for tuning in self.tunings(written=self.written_file(1).exists()):
+            yield tuning, tuning.kept(self.adapter_folder(tuning.kind), self.bank.run(tuning.key))
 
     def unasked(self, rows: Sequence[Row]) -> Iterator[tuple[str, CachedGenerator, int]]:
         """For `plan`: each kind of adapter, and how many of these frames it has yet to answer."""
         self.bank.replies.adopt(self.root / REPLIES / BANKED)
-        for kind, (tuning, adapter) in self.foreseen_tunings().items():
+        for tuning, adapter in self.foreseen_tunings():
             generator = CachedGenerator(replace(tuning.base, adapter=adapter), self.bank)
             asked = [asking(row, tuning.base.prompt) for row in rows]
-            is_ready = adapter or kind == "none"
+            is_ready = adapter or tuning.kind == "none"
             frames = generator.lacking(asked, SHORT_TOKENS) if is_ready else by_frame(rows)
-            yield kind, generator, len(frames)
+            yield tuning.kind, generator, len(frames)
 
     def judged_exchanges(self) -> dict[str, list[Exchange]]:
         prompt = self.params.vlm.prompt
@@ -172,15 +170,13 @@ class LvlmProject(Project[LvlmParams]):
         return find_client(model, params.endpoint, self.bank, send_images)
 
 
-class LvlmStage(Stage):
+class LvlmStage(ProjectStage):
     """A stage of an `lvlm` project. It loops over adapters and tasks, so the graph is fixed."""
 
+    project: LvlmProject
     reads: ClassVar[Sequence[Path]] = ()
     writes: ClassVar[Path]
     marks: ClassVar[Mapping[str, bool]] = PERSIST
-
-    def __init__(self, project: LvlmProject) -> None:
-        self.project = project
 
     def deps(self) -> list[Path]:
         return list(self.reads)

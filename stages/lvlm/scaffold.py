@@ -12,9 +12,9 @@ from logitbank.pipeline.lvlm.grounding.run import require_boxes
 from logitbank.pipeline.lvlm.tuning.run import require_tunable
 from logitbank.pipeline.settings import checked
 from logitbank.pipeline.teachers.vlm import VlmSpec
-from logitbank.stages.lvlm.graph import stages
 from logitbank.stages.lvlm.params import LvlmParams
 from logitbank.stages.lvlm.project import LvlmProject, as_outside
+from logitbank.stages.lvlm.stages import stages
 from logitbank.stages.project import scaffold
 from logitbank.stages.project.params import changed
 from logitbank.stages.project.pins import with_commit

@@ -20,7 +20,7 @@ from logitbank.pipeline.data.conversations import (
     images_in,
     subject_of,
 )
-from logitbank.pipeline.data.rows import SPLITS, Row, grouped
+from logitbank.pipeline.data.rows import SPLITS, Row, grouped, in_split
 from logitbank.pipeline.data.splits.likeness import repeats
 from logitbank.pipeline.lvlm.optimiser import Fit
 from logitbank.pipeline.lvlm.settings import AdamWSettings, TuningSettings
@@ -140,7 +140,7 @@ def require_tunable(base: VlmSpec) -> None:
         raise LogitbankError("Tuning needs the precision float32 or bfloat16.")
 
 
-def in_split(
+def conversations_in(
     conversations: Iterable[Conversation], rows: Sequence[Row], split: str, otherwise: str = "train"
 ) -> list[Conversation]:
     """The conversations of a split. One about a held-out image is held out, whatever it says.
@@ -157,8 +157,7 @@ def in_split(
 
     chosen = [conversation for conversation in conversations if split_of(conversation) == split]
     outside = [row for c in chosen for row in images_in(c.turns) if row.image_key not in splits]
-    tested = [row for row in rows if row.split == "test"]
-    if split == "train" and (pairs := repeats(tested, outside)):
+    if split == "train" and (pairs := repeats(in_split(rows, "test"), outside)):
         raise LogitbankError(
             f"The conversations' images repeat test images, so scores would be too high: "
             f"{pairs[0][1].image} is nearly the same as {pairs[0][0].image}. Leave out the "

@@ -39,7 +39,7 @@ def tune(
     checkpointing: bool | None,
     out: Path,
 ) -> dict[str, Any]:
-    """Write the adapter's weights into `out`, and return what there is to say of the run."""
+    """Write the adapter's weights into `out`, and return the record of `Fit.run`."""
     vlm, exchanges = base.stock(), [exchange for frame in frames for exchange in frame]
     seed_for(fit.seed, "start")
     parameters = make_tunable(vlm, shape, checkpointing)

@@ -17,7 +17,7 @@ from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.report import lvlm as lvlm
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.kinds import open_project
-from logitbank.stages.lvlm.evaluate_lvlm import split_records as lvlm_splits
+from logitbank.stages.lvlm.results import split_records as lvlm_splits
 
 
 def test_the_results_have_both_ablations_the_floors_and_a_gallery(lvlm):

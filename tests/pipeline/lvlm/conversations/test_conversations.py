@@ -17,7 +17,7 @@ from logitbank.pipeline.generation.client import Request
 from logitbank.pipeline.generation.replies import find_client
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
 from logitbank.pipeline.lvlm.conversations.judge import judge_scores, marks_in, to_judge
-from logitbank.pipeline.lvlm.tuning.run import in_split
+from logitbank.pipeline.lvlm.tuning.run import conversations_in
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 BOX = "<ref>hook</ref><box>(500,0),(999,500)</box>"
@@ -275,6 +275,6 @@ def test_conversations_about_copies_of_test_images_are_not_tuned_on(read, bank):
     write_csv(Path("qa.csv"), [line | {"split": s} for line, s in zip(lines, splits, strict=True)])
     rows = read_task(Path(), bank).rows
     talks = read(*(record("Smoke?", "No.", image=f"copy-{n}.jpg") for n in range(12)))
-    assert in_split(talks[:6], rows, "train") == talks[:6]
+    assert conversations_in(talks[:6], rows, "train") == talks[:6]
     with pytest.raises(LogitbankError, match="The conversations' images repeat test images"):
-        in_split(talks, rows, "train")
+        conversations_in(talks, rows, "train")
