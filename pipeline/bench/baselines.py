@@ -1,4 +1,4 @@
-"""The baseline scorers. They have the fast ones' weights, kernels, precision and threads."""
+"""The baseline for InstructBLIP, with the fast scorer's weights, kernels and threads."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,6 @@ from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.teachers.base import Teacher
-from logitbank.pipeline.teachers.row_scorers import CopiedCacheScorer
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.t5 import t5_vocabulary
 
@@ -64,12 +63,6 @@ class LavisScorer(Teacher):
                     encoder_attention_mask=inputs.attention_mask[row],
                     use_cache=False,
                 )[0]
-                losses[row, columns[answer]] = self._vocabulary.losses(states, targets[answer]).sum(
-                    1
-                )
+                by_token = self._vocabulary.losses(states, targets[answer])
+                losses[row, columns[answer]] = by_token.sum(1)
         return np.asarray(losses.cpu())
-
-
-def copied_caches(vlm: LoadedVlm, answers: int) -> dict[str, CopiedCacheScorer]:
-    """The trie's baseline, which copies the prompt's cache, with three sizes of batch."""
-    return {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, answers)}

@@ -1,24 +1,209 @@
-"""Our scorer against llama.cpp, a real engine, in the quickest of its float32 set-ups."""
+"""Our scorer against llama.cpp, a real engine, in the quickest of its float32 set-ups.
 
+llama.cpp is driven through llama-cpp-python, and is given our own pixels and tokens of SmolVLM.
+Each frame is encoded once, and its questions and answers go through as a trie: every answer is one
+of llama.cpp's sequences, and a token belongs to all those that begin with it.
+"""
+
+import ctypes
+import importlib
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
+import torch
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.bench.llama_scorer import Language, Library, LlamaScorer, Tower
+from logitbank.cache.values import Values
 from logitbank.pipeline.bench.shortlists import TOP, searching
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.conversations import asking
+from logitbank.pipeline.data.images.stills import load_image
+from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.runtime.device import best_device, seconds
 from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.decoder import Decoder
+from logitbank.pipeline.vlm.images import ImageEmbeddings
+from logitbank.pipeline.vlm.trie import ROOT, Tokens, Trie
 
+# llama.cpp's limit, less the one that holds the image.
+SEQUENCES, CONTEXT = 255, 2048
 # llama.cpp keeps keys and values, and looks activations up, in 16 bits even in a float32 model.
 TOLERANCE = 0.25
+
+
+class Library:
+    def __init__(self) -> None:
+        try:
+            self.llama: Any = importlib.import_module("llama_cpp")
+        except ImportError:
+            raise LogitbankError(
+                "This needs llama-cpp-python. docs/speed.md says how to set it up."
+            ) from None
+        self.mtmd: Any = importlib.import_module("llama_cpp.mtmd_cpp")
+        self._ggml = ggml = importlib.import_module("llama_cpp._ggml").libggml
+        self._silent = self.llama.llama_log_callback(lambda *_: None)
+        self.llama.llama_log_set(self._silent, None)
+        self.mtmd.mtmd_log_set(self._silent, None)
+        self.llama.llama_backend_init()
+        ggml.ggml_backend_dev_by_name.restype = ctypes.c_void_p
+        ggml.ggml_backend_reg_by_name.restype = ctypes.c_void_p
+        self.blas: int | None = ggml.ggml_backend_dev_by_name(b"BLAS")
+
+    def drop_blas(self) -> None:
+        """Unload BLAS, as a language model that is made while it is there always uses it."""
+        if self.blas:
+            self._ggml.ggml_backend_unload(
+                ctypes.c_void_p(self._ggml.ggml_backend_reg_by_name(b"BLAS"))
+            )
+        self.blas = None
+
+
+class Tower:
+    def __init__(self, library: Library, file: Path, model: Any, flash: bool, tokens: int) -> None:
+        self._mtmd, options = library.mtmd, library.mtmd.mtmd_context_params_default()
+        options.use_gpu, options.device = bool(library.blas), library.blas
+        options.n_threads, options.flash_attn_type = torch.get_num_threads(), int(flash)
+        # With a limit, it takes the image as one tile, and does not enlarge it to sixteen.
+        options.image_max_tokens, options.print_timings = tokens, False
+        self._context = self._mtmd.mtmd_init_from_file(bytes(file), model, options)
+        if not self._context:
+            raise LogitbankError(f"llama.cpp cannot read {file} as a vision tower.")
+
+    def encode(self, pixels: np.ndarray) -> Any:
+        """A pointer to the embeddings, from height × width × 3 bytes."""
+        mtmd, marker = self._mtmd, self._mtmd.mtmd_default_marker()
+        content = pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        bitmap = mtmd.mtmd_bitmap_init(pixels.shape[1], pixels.shape[0], content)
+        chunks, text = mtmd.mtmd_input_chunks_init(), mtmd.mtmd_input_text(marker, len(marker))
+        bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap)
+        _require(mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), bitmaps, 1))
+        each = (mtmd.mtmd_input_chunks_get(chunks, n) for n in itertools.count())
+        kind = mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE
+        image = next(chunk for chunk in each if mtmd.mtmd_input_chunk_get_type(chunk) == kind)
+        _require(mtmd.mtmd_encode_chunk(self._context, image))
+        mtmd.mtmd_input_chunks_free(chunks)
+        mtmd.mtmd_bitmap_free(bitmap)
+        return mtmd.mtmd_get_output_embd(self._context)
+
+
+class Language:
+    def __init__(self, library: Library, file: Path, flash: bool) -> None:
+        self._llama = llama = library.llama
+        self.model = llama.llama_model_load_from_file(
+            bytes(file), llama.llama_model_default_params()
+        )
+        if not self.model:
+            raise LogitbankError(f"llama.cpp cannot read {file} as a language model.")
+        options = llama.llama_context_default_params()
+        options.n_ctx = options.n_batch = options.n_ubatch = CONTEXT
+        options.n_seq_max, options.kv_unified = SEQUENCES + 1, True
+        options.n_threads = options.n_threads_batch = torch.get_num_threads()
+        options.flash_attn_type = int(flash)
+        self._context = llama.llama_init_from_model(self.model, options)
+        self._memory = llama.llama_get_memory(self._context)
+        self._width = llama.llama_model_n_embd(self.model)
+        self._vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
+        self._words = llama.llama_batch_init(CONTEXT, 0, SEQUENCES)
+        self._image = llama.llama_batch_init(CONTEXT, self._width, 1)
+        self._before: Tokens = ()
+        self._length = 0
+
+    def see(self, before: Tokens, embeddings: Any, count: int) -> None:
+        """Read the tokens before an image, unless they are those of the last, and the image."""
+        kept = len(before) if before == self._before else 0
+        self._llama.llama_memory_seq_rm(self._memory, -1, kept, -1)
+        if not kept:
+            for n, token in enumerate(before):
+                self._words.token[n] = token
+            self._decode(self._words, range(len(before)), len(before) * [[0]], set())
+        self._before, self._length = before, len(before) + count
+        ctypes.memmove(self._image.embd, embeddings, 4 * count * self._width)
+        self._decode(self._image, range(len(before), self._length), count * [[0]], set())
+
+    def losses(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[float]:
+        """The loss of each answer after its prompt, which follows the image."""
+        trie, paths = Trie(), []
+        for prompt, answer in pairs:
+            nodes = [trie.add(prompt)]
+            for token in answer[:-1]:
+                nodes.append(trie.add([token], nodes[-1]))
+            paths.append(nodes)
+        sequences: list[list[int]] = [[] for _ in trie.tokens]
+        for sequence, node in enumerate(set(range(len(trie))) - set(trie.parents), 1):
+            self._llama.llama_memory_seq_cp(self._memory, 0, sequence, -1, -1)
+            while node != ROOT:
+                sequences[node].append(sequence)
+                node = trie.parents[node]
+        for n, token in enumerate(trie.tokens):
+            self._words.token[n] = token
+        scored = {node: n for n, node in enumerate(sorted({*itertools.chain(*paths)}))}
+        self._decode(
+            self._words, [self._length + n for n in trie.positions], sequences, set(scored)
+        )
+        shape = len(scored), self._vocabulary
+        logits = np.ctypeslib.as_array(self._llama.llama_get_logits(self._context), shape)
+        totals = torch.cat(
+            [some.logsumexp(1) for some in torch.from_numpy(logits).split(8)]
+        ).numpy()
+        self._llama.llama_memory_seq_keep(self._memory, 0)
+        rows = ([scored[node] for node in nodes] for nodes in paths)
+        return [
+            float((totals[places] - logits[places, answer]).sum())
+            for places, (_, answer) in zip(rows, pairs, strict=True)
+        ]
+
+    def _decode(
+        self, batch: Any, positions: Sequence[int], sequences: list[list[int]], scored: set[int]
+    ) -> None:
+        batch.n_tokens = len(positions)
+        for n, (position, members) in enumerate(zip(positions, sequences, strict=True)):
+            batch.pos[n], batch.n_seq_id[n], batch.logits[n] = position, len(members), n in scored
+            ctypes.memmove(batch.seq_id[n], np.array(members, np.int32).tobytes(), 4 * len(members))
+        _require(self._llama.llama_decode(self._context, batch))
+
+
+class LlamaScorer:
+    def __init__(self, decoder: Decoder, tower: Tower, language: Language) -> None:
+        """`decoder` gives only the tokens and the resized pixels."""
+        self._decoder, self._tower, self._language = decoder, tower, language
+        self._stand_in = ImageEmbeddings(torch.empty(0))
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        tokenization, found = self._decoder.vlm.tokenization, dict[Row, Values]()
+        tokens = [tokenization.answer_tokens(answer) for answer in answers]
+        for frame in by_frame(rows):
+            images = {frame[0].image_key: self._stand_in}
+            prompts: list[Any] = [
+                self._decoder.prompt(asking(row, tokenization.prompt), images) for row in frame
+            ]
+            place, count = (
+                prompts[0].index(self._stand_in),
+                self._decoder.vlm.processor.image_seq_len,
+            )
+            self._language.see(prompts[0][:place], self._tower.encode(self.pixels(frame[0])), count)
+            pairs = [(prompt[place + 1 :], answer) for prompt in prompts for answer in tokens]
+            size = math.ceil(len(pairs) / math.ceil(len(pairs) / SEQUENCES))
+            losses = [loss for some in pieces(pairs, size) for loss in self._language.losses(some)]
+            found.update(zip(frame, np.reshape(losses, (len(frame), -1)), strict=True))
+        return np.array([found[row] for row in rows], np.float32)
+
+    def pixels(self, row: Row) -> np.ndarray:
+        resize = self._decoder.vlm.processor.image_processor
+        resized = resize([[load_image(row)]], do_rescale=False, do_normalize=False)["pixel_values"]
+        return np.ascontiguousarray(np.asarray(resized)[0, 0].transpose(1, 2, 0), np.uint8)
+
+
+def _require(status: int) -> None:
+    if status:
+        raise LogitbankError(f"llama.cpp failed with the status {status}.")
 
 
 def llama_cpp(work: Workload) -> Iterator[Figure]:

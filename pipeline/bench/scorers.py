@@ -8,7 +8,7 @@ import numpy as np
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
-from logitbank.pipeline.bench.baselines import LavisScorer, copied_caches
+from logitbank.pipeline.bench.baselines import LavisScorer
 from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, Products, interleaved, peak_flops, ratios
 from logitbank.pipeline.bench.workload import Workload
@@ -46,7 +46,7 @@ def decoder(work: Workload) -> Iterator[Figure]:
         raise LogitbankError(f"{spec.name} is not a decoder-only model with a fast scorer.")
     vlm, rows, answers = spec.loaded(), work.rows(4 * work.scale, 4), work.answers
     fast = DecoderScorer(vlm)
-    baselines = copied_caches(vlm, len(answers))
+    baselines = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
     title = f"{spec.name} against a copied prompt cache, {len(answers)} answers, 4 a frame"
     yield race(title, fast, baselines, rows, answers, work.rounds, 2 * work.scale)
     title, plain = f"{spec.name} against the plain scorer, 4 answers", {"": PlainScorer(vlm)}
