@@ -56,11 +56,6 @@ class Family:
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
 
-    def pixel_statistics(self, folder: Path) -> tuple[Any, Any]:
-        """The pixels' mean and deviation, read without the processor, which needs a tokenizer."""
-        found = image_settings(other_settings(folder))
-        return found.get("image_mean", self.mean), found.get("image_std", self.deviation)
-
 
 CLIP = Family(
     "CLIPVisionModel",
@@ -84,21 +79,36 @@ ENCODERS = CONVOLUTIONAL | TRANSFORMERS | IMAGE_TOWERS.keys()
 
 
 @dataclass(frozen=True)
-class EncoderSpec(TeacherSpec):
-    """An image encoder. It is banked like a teacher with one answer, whose cell is the patches."""
+class _FrozenSpec(TeacherSpec):
+    """An encoder of either kind. It is banked like a teacher with one answer."""
 
     files: ModelFiles
+    tolerance = 0.002
+
+    @property
+    def name(self) -> str:
+        return short_name(self.files.name)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What a features file records of it, which is enough to fetch it again."""
+        return {"name": self.name, "revision": self.files.revision, **self.recipe}
+
+
+@dataclass(frozen=True)
+class EncoderSpec(_FrozenSpec):
+    """An image encoder, whose cell is an image's patches."""
+
     grid: int
     size: int | None = None  # the side that images are resized to, where it is not the usual one
     view: int = 0  # the number of an augmented view, which is encoded in place of the image
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
-    tolerance = 0.002
 
     @classmethod
     def find(
         cls,
-        model: str = defaults.ENCODER,
+        model: str,
         grid: int = defaults.GRID,
         memo: DigestMemo | None = None,
         size: int | None = None,
@@ -133,10 +143,6 @@ class EncoderSpec(TeacherSpec):
         return cls(files, description["grid"], description.get("size"))
 
     @property
-    def name(self) -> str:
-        return short_name(self.files.name)
-
-    @property
     def recipe(self) -> dict[str, Any]:
         return {
             "kind": "encoder",
@@ -146,11 +152,6 @@ class EncoderSpec(TeacherSpec):
             **({"view": self.view, **raised("views")} if self.view else {}),
             "encoding_version": VERSIONS["encoding"],
         }
-
-    @property
-    def description(self) -> dict[str, Any]:
-        """What a features file records of it, which is enough to fetch it again."""
-        return {"name": self.name, "revision": self.files.revision, **self.recipe}
 
     def load(self) -> "Encoder":
         return Encoder(self.files.fetch(), self.grid, self.size, self.view)
@@ -191,7 +192,7 @@ def include_encoder(
 
 
 class Encoder(Teacher):
-    def __init__(self, folder: Path, grid: int, size: int | None = None, view: int = 0) -> None:
+    def __init__(self, folder: Path, grid: int, size: int | None, view: int) -> None:
         import transformers
 
         from logitbank.pipeline.runtime.pretrained import load_model, load_processor
@@ -199,7 +200,10 @@ class Encoder(Teacher):
         config, self._view = read_settings(folder / CONFIG), view
         self._grid, self._size = grid, (size, size) if size else _usual_size(config)
         if tower := IMAGE_TOWERS.get(config["model_type"]):
-            self._mean, self._deviation = tower.pixel_statistics(folder)
+            # Read without the processor, which needs a tokenizer.
+            saved = image_settings(other_settings(folder))
+            self._mean = saved.get("image_mean", tower.mean)
+            self._deviation = saved.get("image_std", tower.deviation)
         else:
             processor = load_processor(folder)
             self._mean, self._deviation = processor.image_mean, processor.image_std
@@ -235,15 +239,13 @@ class Encoder(Teacher):
 
 
 @dataclass(frozen=True)
-class TextEncoderSpec(TeacherSpec):
-    """A text encoder. It is banked like a teacher with one answer, whose cell is a vector."""
+class TextEncoderSpec(_FrozenSpec):
+    """A text encoder, whose cell is a question's vector."""
 
-    files: ModelFiles
     # Whether questions are put in lower case. A trained student keeps what it was trained with.
     lower_case: bool = False
     quantity = "question"
     call_size = CallSize(rows=64, gpu_rows=512)
-    tolerance = 0.002
 
     @classmethod
     def find(cls, model: str, memo: DigestMemo | None = None) -> Self:
@@ -274,10 +276,6 @@ class TextEncoderSpec(TeacherSpec):
         return replace(self, lower_case="lower_case" in description.get(CORRECTIONS, {}))
 
     @property
-    def name(self) -> str:
-        return short_name(self.files.name)
-
-    @property
     def recipe(self) -> dict[str, Any]:
         return {
             "kind": "text-encoder",
@@ -286,17 +284,12 @@ class TextEncoderSpec(TeacherSpec):
             **corrections_entry(lower_case=self.lower_case),
         }
 
-    @property
-    def description(self) -> dict[str, Any]:
-        """What a features file records of it, which is enough to fetch it again."""
-        return {"name": self.name, "revision": self.files.revision, **self.recipe}
-
     def load(self) -> "TextEncoder":
         return TextEncoder(self.files.fetch(), self.lower_case)
 
 
 class TextEncoder(Teacher):
-    def __init__(self, folder: Path, lower_case: bool = False) -> None:
+    def __init__(self, folder: Path, lower_case: bool) -> None:
         import transformers
 
         from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_tokenizer

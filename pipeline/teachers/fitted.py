@@ -75,7 +75,15 @@ class FittedSpec(TeacherSpec):
     @classmethod
     def of(cls, request: TeacherRequest, settings: FittedSettings) -> Self:
         """Fitted heads on the requested image encoder or VLM."""
-        return cls._of_encoder(request, settings) or cls._of_vlm(request, settings)
+        if spec := cls._of_encoder(request, settings):
+            return spec
+        model = VlmSpec.requested(request)
+        if settings.size:
+            raise LogitbankError(f"{model.name} resizes images itself. Set `fitted.size` to null.")
+        if settings.states == "tower":
+            return cls(model.name, TowerStatesSpec(model, settings.grid), None, settings)
+        images = ImageStatesSpec(model, settings.grid)
+        return cls(model.name, images, PromptStateSpec(model), settings)
 
     @classmethod
     def _of_encoder(cls, request: TeacherRequest, settings: FittedSettings) -> Self | None:
@@ -87,16 +95,6 @@ class FittedSpec(TeacherSpec):
             )
         encoder = EncoderSpec.of(request.files, settings.grid, settings.size)
         return cls(encoder.name, encoder, None, settings)
-
-    @classmethod
-    def _of_vlm(cls, request: TeacherRequest, settings: FittedSettings) -> Self:
-        model = VlmSpec.requested(request)
-        if settings.size:
-            raise LogitbankError(f"{model.name} resizes images itself. Set `fitted.size` to null.")
-        if settings.states == "tower":
-            return cls(model.name, TowerStatesSpec(model, settings.grid), None, settings)
-        images = ImageStatesSpec(model, settings.grid)
-        return cls(model.name, images, PromptStateSpec(model), settings)
 
     def fitted_on(self, rows: Sequence[Row]) -> Self:
         """The teacher that is fitted on these training rows."""
@@ -136,8 +134,8 @@ class FittedSpec(TeacherSpec):
     def word_order(self) -> bool:
         """Whether its fitted heads read the order of words.
 
-        It is asked only its task's questions, so they do only where those swap words. Any other
-        teacher keeps the fingerprint of earlier releases, so that its cells are reused.
+        They do only if some training questions swap words, as it is asked no other task's. A
+        teacher that needs no order keeps the fingerprint of earlier releases, and so its cells.
         """
         return bool(swapped_words(self.rows))
 
