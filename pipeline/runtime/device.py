@@ -31,8 +31,8 @@ REMEDY = (
 
 @cache
 def has_usable_gpu() -> bool:
-    """Whether there is a GPU. One that fails raises, as the CPU would silently take far longer."""
-    # Its warnings say what the error below does.
+    """Whether there is a GPU. It raises if one is unusable, as the CPU would take far longer."""
+    # PyTorch's warnings would only repeat the error below.
     with warnings.catch_warnings(action="ignore"):
         if not (torch.cuda.is_available() or _listed_gpus()):
             return False

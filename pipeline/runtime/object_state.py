@@ -30,7 +30,7 @@ IGNORED = {"training", "__module__", "__qualname__", "__doc__", "__firstlineno__
 
 
 def without_volatile(first: State, second: State) -> State:
-    """What two states of one object share. What a call changes, such as a count, is no weight."""
+    """What two states of one object share, which leaves out what a call changes, like a count."""
     if isinstance(first, dict) and isinstance(second, dict):
         return {k: without_volatile(first[k], second[k]) for k in first.keys() & second.keys()}
     if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
@@ -202,7 +202,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_installed(module: types.ModuleType | None) -> bool:
-    """Whether it is of Python, of a library or of logitbank, and so not the user's own."""
+    """Whether the module belongs to Python, a library or logitbank, and not to the user."""
     if module is None or module.__name__ == "__main__":
         return False
     file = vars(module).get("__file__")

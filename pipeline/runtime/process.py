@@ -50,7 +50,7 @@ def use_exact_arithmetic() -> None:
 def borrowed_process() -> Iterator[None]:
     """Compute in a caller's process as a command would, and leave its settings as they were."""
     global _is_borrowed
-    with _one_at_a_time, _python_restored(), _logging_restored(), _plain_torch():
+    with _one_at_a_time, _python_restored(), _plain_torch():
         before, _is_borrowed = _is_borrowed, True
         try:
             yield
@@ -60,31 +60,24 @@ def borrowed_process() -> Iterator[None]:
 
 @contextmanager
 def _python_restored() -> Iterator[None]:
-    """Restore the environment, `random` and the warning filters, which imports and Dask change."""
+    """Restore what imports and Dask change: variables, `random`, warnings and loggers' levels."""
     environment, generator = dict(os.environ), random.getstate()
-    try:
-        with warnings.catch_warnings():
+    with warnings.catch_warnings():
+        # Its first import sets its logger's level, and that is the level to go back to.
+        import transformers  # noqa: F401
+
+        named = list(logging.root.manager.loggerDict.values())
+        levels = {log: log.level for log in named if isinstance(log, logging.Logger)}
+        try:
             yield
-    finally:
-        random.setstate(generator)
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment.items() - os.environ.items())
-
-
-@contextmanager
-def _logging_restored() -> Iterator[None]:
-    # It sets its logger's level when it is first imported, and that is the level to go back to.
-    import transformers  # noqa: F401
-
-    named = list(logging.root.manager.loggerDict.values())
-    levels = {log: log.level for log in named if isinstance(log, logging.Logger)}
-    try:
-        yield
-    finally:
-        for log, level in levels.items():
-            if log.level != level:
-                log.setLevel(level)
+        finally:
+            random.setstate(generator)
+            for name in os.environ.keys() - environment.keys():
+                del os.environ[name]
+            os.environ.update(environment.items() - os.environ.items())
+            for log, level in levels.items():
+                if log.level != level:
+                    log.setLevel(level)
 
 
 @contextmanager

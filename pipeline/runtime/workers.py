@@ -45,7 +45,7 @@ class Workers:
         return self.count <= 1 and not self.scheduler
 
     def cores_for(self, jobs: int) -> int:
-        """How many jobs of one thread each to run side by side, in place of `map`."""
+        """How many processes `side_by_side` should start for these jobs. With 1, use `map`."""
         if not self.is_free or jobs < 2 or multiprocessing.parent_process():
             return 1
         from logitbank.pipeline.runtime.device import has_usable_gpu

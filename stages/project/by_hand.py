@@ -13,7 +13,7 @@ from logitbank.cache.keys import digest, file_md5
 from logitbank.pipeline.data.rows import Row, grouped
 from logitbank.pipeline.data.task import TABLES, origin, scan_task
 from logitbank.stages.project.layout import GRAPH
-from logitbank.stages.project.provenance import Provenance
+from logitbank.stages.project.provenance import Provenance, noted_path
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def watching(arguments: Mapping[str, Any]) -> Iterator[None]:
     finally:
         for home in homes if "bank" in arguments and is_bank(bank) else ():
             with Provenance.editing(home) as provenance:
-                provenance.add_bank_by_hand(_from(home, bank), task)
+                provenance.add_bank_by_hand(noted_path(home, bank), task)
         if retired and os.access(bank, os.W_OK):
             # Held-out rows may be used, but reading the task has noted a digest of every image.
             Bank(bank, read_only=True).memo(task).unlink(missing_ok=True)
@@ -59,7 +59,7 @@ def note_output(out: Path, origins: Sequence[str], near: Iterable[Path] = ()) ->
         content = content_digest(out)
         for home in homes:
             with Provenance.editing(home) as provenance:
-                provenance.add_output(_from(home, out), content, origins)
+                provenance.add_output(noted_path(home, out), content, origins)
 
 
 def projects_near(paths: Iterable[Path]) -> set[Path]:
@@ -106,8 +106,3 @@ def _files_at(path: Path) -> set[tuple[int, int]]:
 
 def _holds_tasks(folder: Path) -> bool:
     return any(path.name in TABLES for path in (*folder.glob("*"), *folder.glob("*/*")))
-
-
-def _from(home: Path, path: Path) -> str:
-    """The path from the project's folder if it lies inside, so that the project can move."""
-    return str(path.relative_to(home) if path.is_relative_to(home) else path)

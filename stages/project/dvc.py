@@ -22,7 +22,7 @@ EXPERIMENTS = Path(".dvc/tmp/exps")
 
 
 class _UnstampedRepo(Repo):  # type: ignore[misc]
-    """A repository that opens without writing. DVC's stamps .dvc/tmp at its first use."""
+    """A repository that opens without writing. The usual one writes its date into .dvc/tmp."""
 
     _btime = None
 

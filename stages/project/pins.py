@@ -28,7 +28,7 @@ def pinned(name: str, root: Path) -> str:
 
 
 def as_last_used(name: str, bank: Bank) -> str:
-    """The name with the commit that `survey` will record for it, where that is an earlier one."""
+    """The name with the commit that the bank last used, if any, which `survey` would pin."""
     return _at(name, _commit_last_used(name, bank) if _can_move(name) else None)
 
 

@@ -71,9 +71,7 @@ class Provenance:
         _add(self.homes, str(home))
         # The project's own bank is noted by its place in it, so that a copy cleans its own.
         inside = bank.root.is_relative_to(home)
-        identities = self.banks.setdefault(
-            str(bank.root.relative_to(home) if inside else bank.root), []
-        )
+        identities = self.banks.setdefault(noted_path(home, bank.root), [])
         if not inside and (identity := bank.identity()):
             _add(identities, identity)
         if bank.writable:
@@ -110,6 +108,11 @@ class Provenance:
         while more := [group for group in linked if group & folders and not group <= folders]:
             folders.update(*more)
         return folders
+
+
+def noted_path(home: Path, path: Path) -> str:
+    """The path from the project's folder if it lies inside, so that the project can move."""
+    return str(path.relative_to(home) if path.is_relative_to(home) else path)
 
 
 def _add(listed: list[str], item: str) -> None:

@@ -67,9 +67,7 @@ def load_adapter(vlm: LoadedVlm, adapter: Adapter) -> None:
 def save_adapter(
     vlm: LoadedVlm, shape: AdapterShape, parameters: dict[str, nn.Parameter], folder: Path
 ) -> None:
-    save_tensors(
-        {name: p.detach().contiguous() for name, p in parameters.items()}, folder / WEIGHTS
-    )
+    save_tensors({name: p.detach() for name, p in parameters.items()}, folder / WEIGHTS)
     # With this file peft would load VP-LoRA too, and silently leave out its VSS blocks.
     if shape.kind == "lora":
         config = _lora_config(vlm.model, shape)

@@ -77,7 +77,7 @@ class Outputs:
     rows_left: Sequence[Sequence[Row]]  # of each task
     # The folders that the task has been in. All that lies in one is the user's own.
     places: Collection[str]
-    # Once it is, a noted output may be of other images, put in the task's folder since.
+    # After a retirement, an output may be of other images that were put in the task's folder.
     is_retired: bool
 
     @cached_property
@@ -129,7 +129,7 @@ class Outputs:
         return ""
 
     def _what_it_is(self, path: Path) -> str:
-        """What a path that no note has holds of the task, in words, or nothing."""
+        """What a path that was never noted holds of the task, in words. It is empty if nothing."""
         start = _first_bytes(path)
         if (keys := _keys_in(path, start)) is not None:
             if not self.trace.keys.isdisjoint(keys):

@@ -100,7 +100,7 @@ class Remains:
     def files(self, doubtful: bool = True) -> list[Path]:
         """What `retire` removes from the banks and the project, but for DVC's cache.
 
-        With `doubtful`, that includes what DVC can make again and need not be looked into.
+        With `doubtful`, files that DVC can make again are listed without being searched.
         """
         steps = steps_of(self.step.project)
         stale = sorted(set(WORK.glob("step-*")) - {step.folder for step in steps})

@@ -74,7 +74,7 @@ class Trace:
         return sum(int(self.rows_of(shard).sum()) for shard in shards_in(bank))
 
     def files_in(self, bank: Bank) -> Iterator[Path]:
-        """Half-written files, digests, replay buffers, adapters and replies."""
+        """The bank's files that go: drafts, digests, replay buffers, adapters and replies."""
         yield from abandoned_in(bank.root)
         yield from (memos := self._memos(bank))
         for folder in sorted(FOLDERS - NOT_SEARCHED):
