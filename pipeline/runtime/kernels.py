@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.device import has_usable_gpu
@@ -51,6 +51,12 @@ def product(
 ) -> Tensor:
     """`inputs @ weight.T + bias`."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, then[0], [], then[1])
+
+
+def quick_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` with a frozen weight, by oneDNN where that suits and no gradient is needed."""
+    multiply = product if suits_onednn(inputs) and not inputs.requires_grad else linear
+    return multiply(inputs, weight, bias)
 
 
 def packed(weight: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, linear, normalize, pad
+from torch.nn.functional import embedding_bag, normalize, pad
 
-from logitbank.pipeline.runtime.kernels import product, suits_onednn
+from logitbank.pipeline.runtime.kernels import quick_linear
 from logitbank.pipeline.students.base import FittedHead, Student
 from logitbank.pipeline.students.word_order import ORDER_WIDTH, whole_sequence, word_pairs
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
@@ -78,8 +78,7 @@ def random_features(
     layout = layout.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
     parts = zip(SCALES, (asked, patches.mean(1), layout), strict=True)
     point = torch.cat([scale * normalize(part) for scale, part in parts], dim=1)
-    multiply = product if suits_onednn(point) and not point.requires_grad else linear
-    angles = multiply(point, fixed.directions.T, fixed.phases)
+    angles = quick_linear(point, fixed.directions.T, fixed.phases)
     if ordered:
         words = pieces[..., 0]
         order = PAIR_SCALE * word_pairs(words) + SEQUENCE_SCALE * whole_sequence(words)

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.runtime.kernels import packed, product, suits_onednn
+from logitbank.pipeline.runtime.kernels import packed, quick_linear, suits_onednn
 from logitbank.pipeline.vlm.trie import Tokens, Trie
 
 # The vocabulary's tokens in one product. On a CPU, few enough that their logits stay in its cache.
@@ -43,10 +43,9 @@ class Vocabulary:
     def _log_totals(self, states: Tensor) -> Tensor:
         if states.requires_grad:
             return self._output_layer(states).float().logsumexp(-1)
-        multiply = product if suits_onednn(states) else linear
         totals = []
         for weight, bias in self._pieces:
-            logits = multiply(states, weight, bias).float()
+            logits = quick_linear(states, weight, bias).float()
             top = logits.amax(-1, keepdim=True)
             totals.append(logits.sub_(top).exp_().sum(-1).log_() + top[..., 0])
         return torch.stack(totals).logsumexp(0)
