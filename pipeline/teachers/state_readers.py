@@ -17,6 +17,7 @@ from logitbank.pipeline.teachers.trie_scorers import (
     BlipScorer,
     DecoderScorer,
     InstructBlipScorer,
+    TowerTeacher,
     TrieScorer,
 )
 from logitbank.pipeline.vlm.images import ImageEmbeddings, ImageEncoder, Images
@@ -24,20 +25,14 @@ from logitbank.pipeline.vlm.t5 import Encoded
 from logitbank.pipeline.vlm.trie import Prompt
 
 
-@dataclass(frozen=True)
-class StateCells(Teacher):
+@dataclass
+class StateCells(TowerTeacher):
     """One of a reader's methods, as a teacher with one answer."""
 
     encoder: ImageEncoder
     read: Callable[[Sequence[Row], Images], list[Tensor]]
     text: str | None = None  # asked in place of each row's question
     grid: int | None = None  # that an image's states are pooled to
-
-    def expect(self, rows: Sequence[Row]) -> None:
-        self.encoder.expect(rows)
-
-    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        return self.score_with_tower(rows, answers)[0]
 
     @torch.inference_mode()
     def score_with_tower(

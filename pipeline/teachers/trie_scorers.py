@@ -47,7 +47,19 @@ class Prompted:
     ends: Mapping[int, int]  # for each row's place in the call, the node that its answers follow
 
 
-class TrieScorer(Teacher):
+class TowerTeacher(Teacher):
+    """A teacher that runs its vision tower apart. A subclass gives `score_with_tower`."""
+
+    encoder: ImageEncoder
+
+    def expect(self, rows: Sequence[Row]) -> None:
+        self.encoder.expect(rows)
+
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        return self.score_with_tower(rows, answers)[0]
+
+
+class TrieScorer(TowerTeacher):
     """Scores all of a row's answers in one trie, of at most `node_budget` nodes a pass."""
 
     can_search = True
@@ -69,12 +81,6 @@ class TrieScorer(Teacher):
     @abstractmethod
     def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
         """Read the rows' prompts, and yield them as many at a time as there is room for."""
-
-    def expect(self, rows: Sequence[Row]) -> None:
-        self.encoder.expect(rows)
-
-    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        return self.score_with_tower(rows, answers)[0]
 
     @torch.inference_mode()
     def score_with_tower(
