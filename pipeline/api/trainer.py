@@ -134,7 +134,7 @@ class Trainer:
             old_bank = self._bank if is_shared else Bank(scratch / "bank")
             tasks = [*_earlier_tasks(history, task, old_bank), task]
             require_no_leaks(tasks)
-            checkpoint = self._train(tasks, history, listed, scratch, old_bank)
+            checkpoint = self._train(tasks, history, counts, listed, scratch, old_bank)
         step = PastStep(out, checkpoint.run, task.folder)
         self._publish(checkpoint, History([*history.steps, step], counts), out)
         return Model(out, self._code)
@@ -174,13 +174,13 @@ class Trainer:
         self,
         tasks: Sequence[Task],
         history: History,
+        counts: Counter[str],
         teachers: Sequence[AnyTeacher],
         scratch: Path,
         old_bank: Bank,
     ) -> Checkpoint:
         """Learn the last of the tasks. What is made of the earlier ones goes into `old_bank`."""
         task, method, bank = tasks[-1], self._method, self._bank
-        counts = history.answer_counts + Counter(row.answer for row in task.split("train"))
         students = [step.student for step in history.steps]
         parent = Checkpoint(students[-1]) if students else None
         student, training = self._student_and_training(parent, len(counts))
