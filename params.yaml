@@ -55,6 +55,7 @@ train: # a task may have a `rate` and `epochs` of its own
 distill: # a change here trains again, from the same scores
   temperature: 2.0
   scale_by_temperature: true # false gives the paper's equation 1, without the factor δ²
+  all_answers: false # true counts an answer that a teacher does not know as wrong
   transform: "inverse" # inverse, negative, normalised, centred or centred-by-question; from the VLM's loss V to logits
   candidates: "all" # all or question; question keeps only the answers that go with a row's question
   calibrate: false # true fits each frozen teacher's temperature to the true answers

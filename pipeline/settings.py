@@ -239,6 +239,9 @@ class DistillSettings(Settings):
     scale_by_temperature: bool = Field(
         default=True, description="false gives the paper's equation 1, without the factor δ²"
     )
+    all_answers: bool = Field(
+        default=False, description="true counts an answer that a teacher does not know as wrong"
+    )
     transform: Literal["inverse", "negative", "normalised", "centred", "centred-by-question"] = (
         Field(default="inverse", description="from the VLM's loss V to logits")
     )

@@ -20,6 +20,7 @@ from logitbank.pipeline.methods.joint import Joint
 from logitbank.pipeline.methods.lmt import Lmt
 from logitbank.pipeline.methods.lmt_plus_plus import LmtPlusPlus
 from logitbank.pipeline.methods.lmt_recall import LmtRecall
+from logitbank.pipeline.methods.lmt_rehearse import LmtRehearse, RehearseNoLlm, RehearseUniform
 from logitbank.pipeline.methods.lmt_transfer import LmtSelf, LmtTransfer, NoTransfer
 from logitbank.pipeline.methods.lwf import LearningWithoutForgetting
 from logitbank.pipeline.methods.online_ewc import OnlineEwc
@@ -28,10 +29,12 @@ from logitbank.pipeline.training.method import Method
 
 BASELINES = (FineTuning, ExperienceReplay, LearningWithoutForgetting, OnlineEwc, EwcPlusPlus, Lmt)
 ABLATIONS = (DomainShiftOnly, ImbalanceOnly, FixedWeights, NoLlm, UniformLlm)
+REHEARSAL = (LmtRehearse, RehearseUniform, RehearseNoLlm)
 # The method, its two controls, and the baseline that it is built on.
 TRANSFER = (LmtTransfer, LmtSelf, NoTransfer, LmtRecall)
 METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (*BASELINES, LmtPlusPlus, *TRANSFER, *ABLATIONS, Joint)
+    method.name: method
+    for method in (*BASELINES, LmtPlusPlus, *REHEARSAL, *TRANSFER, *ABLATIONS, Joint)
 }
 # All that may differ between a control and its method: how it is described, and who teaches it.
 DESCRIPTION = ("name", "keeps", "controls", "source")

@@ -54,7 +54,7 @@ class MultiTeacherLoss:
         self._scales = self._unknown.new_tensor([[1], *len(teachers) * [[1 / delta]]])
         weights = [self._unknown.new_full(labels.shape, alpha)]
         for n, (weight, columns, _) in enumerate(teachers, 1):
-            self._unknown[n, columns] = 0
+            self._unknown[n, slice(None) if settings.all_answers else columns] = 0
             weights.append(self._factor * weight)
         self._weights, self._held = torch.stack(weights, 1), None
         size = 4 * len(labels) * answers

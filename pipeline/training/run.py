@@ -47,6 +47,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         # These are in `training.rate` and in the loss already, at the steps where they count.
         options = self.options.model_dump(exclude={"rate_factor", "distill"})
         softening = [self.distill.temperature, self.distill.scale_by_temperature]
+        softening += [True] if self.distill.all_answers else []
         text = [self.encoder["text"]["fingerprint"]] if "text" in self.encoder else []
         validation = [task.key for task in self.validation]
         pools = self.word_order and self.student.kind in POOLING_KINDS

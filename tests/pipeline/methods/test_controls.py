@@ -19,6 +19,8 @@ PAIRS = {
     "no-transfer": "lmt-transfer",
     "uniform-llm": "lmt++",
     "no-llm": "lmt++",
+    "rehearse-uniform": "lmt-rehearse",
+    "rehearse-no-llm": "lmt-rehearse",
 }
 USERS_METHODS = """
 from logitbank.pipeline.methods import LmtPlusPlus

@@ -20,8 +20,8 @@ EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_fre
 
 
 def test_all_methods_start_alike_and_end_differently(every_method):
-    assert len(METHODS) == 17 and set(METHODS) - set(EXEMPLAR_FREE) == {"er", "joint"}
-    assert len({model(name).recipe["weights"] for name in METHODS}) == 17
+    assert set(METHODS) - set(EXEMPLAR_FREE) == {"er", "joint"}
+    assert len({model(name).recipe["weights"] for name in METHODS}) == len(METHODS) >= 20
     # The family of `lmt-transfer` has more epochs.
     plain = [name for name, method in METHODS.items() if method.varies != "lmt-transfer"]
     first = [model(name, 1).about["losses"] for name in plain]
@@ -93,6 +93,12 @@ def test_distillation_over_a_grown_head_is_least_where_the_old_answers_agree(eve
     assert len(old) < len(student.answers)
     assert torch.autograd.grad(least, logits)[0].abs().max() < 1e-6
     assert all(loss(logits + torch.randn_like(logits), batch) > least for _ in range(5))
+
+
+def test_distilling_over_all_answers_is_another_run(project):
+    usual = run_of("lmt++")
+    set_params(options={"lmt++": {"distill": {"all_answers": True}}})
+    assert run_of("lmt++").distill.all_answers and run_of("lmt++").key != usual.key
 
 
 def test_per_class_weights_come_from_each_answers_own_rows(project):

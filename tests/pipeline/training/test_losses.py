@@ -34,3 +34,13 @@ def test_the_teachers_added_up_give_the_loss_and_gradient_of_each_in_turn(scaled
     fast = MultiTeacherLoss(labels, 9, 0.7, teachers, settings)(logits, rows)
     torch.testing.assert_close(fast, slow)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (fast, slow)))
+
+
+def test_over_all_answers_one_that_the_teacher_does_not_know_counts_as_wrong():
+    # At temperature 2 the teacher gives (3/4, 1/4), and the student (1/10, 4/10, 5/10).
+    logits, row = 2 * torch.tensor([[1.0, 4, 5]]).log(), torch.tensor([0])
+    teacher = torch.ones(1), torch.arange(2), torch.tensor([[math.log(9), 0]])
+    for all_answers, total in ((False, 5), (True, 10)):
+        loss = MultiTeacherLoss(row, 3, 0.0, [teacher], DistillSettings(all_answers=all_answers))
+        expected = 0.75 * math.log(total) + 0.25 * math.log(total / 4)
+        assert loss(logits, row).item() == pytest.approx(4 * expected)
