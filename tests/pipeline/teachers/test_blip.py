@@ -10,10 +10,11 @@ import torch
 import transformers
 from helpers import alternating_rows, write_csv
 from PIL import Image
-from projects import run
+from projects import run, set_params
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
+from logitbank.cache.store import Store
 from logitbank.pipeline import api
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.defaults import BLIP, PROMPT
@@ -141,3 +142,12 @@ def test_the_real_model_knows_a_colour_and_gives_transformers_own_loss(tmp_path)
     assert scores.argmin(1).tolist() == [0, 1]
     expected = loss_by_transformers(*stock(spec.files.fetch()), rows[0], "dark red")
     assert scores[0, 2] == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_a_project_accepts_the_store_of_its_default_prompt_and_no_other(project, folder, capsys):
+    set_params(teacher={"model": folder, "prompt": PROMPT})
+    assert run("cache-llm", "--step", 2) == 0
+    assert Store(Path("work/step-2/train/vlm/scores.zarr")).teacher["prompt"] == "{question}"
+    assert run("weights", "--step", 2) == 0
+    set_params(teacher={"prompt": "Say: {question}"})
+    assert run("weights", "--step", 2) == 1 and "another prompt" in capsys.readouterr().err
