@@ -32,7 +32,6 @@ from logitbank.pipeline.data.splits.groups import (
 )
 from logitbank.pipeline.data.splits.likeness import SIGNATURE_VERSION, signature_of
 from logitbank.pipeline.data.splits.overlap import SplitRecord, overlap_within
-from logitbank.pipeline.data.splits.videos import SeriesJudge
 from logitbank.pipeline.data.tables import cells
 from logitbank.pipeline.data.tables.cells import REQUIRED
 from logitbank.pipeline.data.tables.choices import with_chosen_answers
@@ -219,7 +218,7 @@ def scan_task(
             added = records[len(main) + len(beside) :]
             for row, record in zip(more_unlabelled, added, strict=True):
                 task.unlabelled.append(replace(row, group=record.cells["group"]))
-            _settle_split(task, sources, images, bank)
+            _settle_split(task, sources, images, digests)
             if not task.listed_rows and (needs_answers or not task.unlabelled):
                 kind = "labelled rows" if records else "rows"
                 raise LogitbankError(f"{table} has no {kind}. Add one for each question.")
@@ -272,20 +271,17 @@ def _with_sources(task: Task, records: list[Record]) -> tuple[list[Record], Spli
 
 
 def _settle_split(
-    task: Task, sources: SplitSources | None, images: "ImageKeys", bank: Bank | None
+    task: Task, sources: SplitSources | None, images: "ImageKeys", digests: FileDigests
 ) -> None:
     if not (sources and task.rows):
         task.rows, task.how_split = [], "No split was made."
         if task.needs_answers:
             task.unlabelled = []
         return
-    judge = SeriesJudge(bank.memo(task.folder, "sequences") if bank else None)
-    settled = split_rows(task.rows, sources, judge, cache(images.of_file))
+    settled = split_rows(task.rows, sources, digests, cache(images.of_file))
     if task.unlabelled:
-        placed = place_frames(task.unlabelled, task.rows, settled.rows, sources, judge)
+        placed = place_frames(task.unlabelled, task.rows, settled.rows, sources, digests)
         task.unlabelled, task.left_out = placed
-    if bank and bank.writable:
-        judge.save()
     task.rows, task.obstacle = settled.rows, settled.obstacle
     task.how_split = f"{settled.how} {source_note(task.folder).get(HOW_SPLIT, '')}".strip()
     task.marks_splits, task.declares_overlap = bool(sources.split), declares_overlap(task.folder)

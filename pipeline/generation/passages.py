@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.images.stills import IMAGE_SUFFIXES, VIDEO_SUFFIXES, open_image
@@ -13,7 +14,7 @@ from logitbank.pipeline.data.splits.draw import drawn_split
 from logitbank.pipeline.data.splits.groups import group_key, with_splits_and_groups
 from logitbank.pipeline.data.splits.likeness import signature_of
 from logitbank.pipeline.data.splits.overlap import overlap_within
-from logitbank.pipeline.data.splits.videos import SeriesJudge, find_sequences
+from logitbank.pipeline.data.splits.videos import find_sequences
 from logitbank.pipeline.data.tables.cells import image_of, split_of
 from logitbank.pipeline.data.tables.table import sound_records
 from logitbank.pipeline.data.text import read_text
@@ -105,7 +106,7 @@ def _all_grouped(passages: list[Passage]) -> list[Passage]:
         Row(Path(), image.as_posix(), file_digest(image), "", split=p.split, signature=p.signature)
         for image, p in loose.items()
     ]
-    sequences = find_sequences(rows, SeriesJudge())
+    sequences = find_sequences(rows, FileDigests(None))
     groups = {row.path: sequences.get(row.image_key, row.image_key[:12]) for row in rows}
     # The task would be refused for this, but only after the model has been paid.
     drawn = [

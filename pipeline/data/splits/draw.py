@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
+from logitbank.cache.digests import FileDigests
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import SPLITS, Row, in_split
 from logitbank.pipeline.data.splits.groups import (
@@ -15,7 +16,7 @@ from logitbank.pipeline.data.splits.groups import (
     level,
     values_by,
 )
-from logitbank.pipeline.data.splits.videos import SeriesJudge, find_sequences, names_in_paths
+from logitbank.pipeline.data.splits.videos import find_sequences, names_in_paths
 from logitbank.pipeline.data.text import counted
 
 DRAWN_SPLITS = 7 * ("train",) + ("val",) + 2 * ("test",)
@@ -36,7 +37,7 @@ class Splitting:
 
 
 def split_rows(
-    rows: Sequence[Row], sources: SplitSources, judge: SeriesJudge, file_key: Callable[[str], str]
+    rows: Sequence[Row], sources: SplitSources, digests: FileDigests, file_key: Callable[[str], str]
 ) -> Splitting:
     """The rows, with the splits and groups that the table left empty filled in.
 
@@ -51,7 +52,7 @@ def split_rows(
     ]
     is_loose = bool(sources.group) and not is_plain(sources.group_column)
     needs_names = is_loose or not all(row.group for row in rows)
-    sequences = find_sequences(rows, judge) if needs_names else {}
+    sequences = find_sequences(rows, digests) if needs_names else {}
     if is_loose and not sources.split and _adds_nothing(rows, sequences):
         rows, sources = [replace(row, group="") for row in rows], SplitSources()
     if sources.group_column not in ("", "group"):
@@ -174,13 +175,13 @@ def place_frames(
     listed: Sequence[Row],
     settled: Sequence[Row],
     sources: SplitSources,
-    judge: SeriesJudge,
+    digests: FileDigests,
 ) -> tuple[list[Row], list[Row]]:
     """Unlabelled frames in their groups: those to use, and those that a drawn split holds out.
 
     `listed` has the labelled rows as the table gives them, and `settled` once they are split.
     """
-    relatives = _Relatives(frames, listed, settled, sources, judge)
+    relatives = _Relatives(frames, listed, settled, sources, digests)
     kept, left_out = list[Row](), list[Row]()
     for frame in frames:
         relative = relatives.of(frame)
@@ -208,7 +209,7 @@ class _Relatives:
         listed: Sequence[Row],
         settled: Sequence[Row],
         sources: SplitSources,
-        judge: SeriesJudge,
+        digests: FileDigests,
     ) -> None:
         # A later row takes an earlier one's place in each dictionary, so the test rows come last.
         pairs = sorted(zip(listed, settled, strict=True), key=lambda p: SPLITS.index(p[1].split))
@@ -225,7 +226,7 @@ class _Relatives:
         self._are_groups_whole = sources.group_column in ("", "group")
         self.sequences: dict[str, str] = {}
         if not (self._are_groups_whole and all(frame.group for frame in frames)):
-            self.sequences = find_sequences([*listed, *as_training], judge)
+            self.sequences = find_sequences([*listed, *as_training], digests)
         self._by_sequence = {
             self.sequences[row.image_key]: row for row in rows if row.image_key in self.sequences
         }

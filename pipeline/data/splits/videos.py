@@ -5,16 +5,12 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 from PIL.Image import Resampling
 
-from logitbank.cache.errors import DamageError
-from logitbank.cache.files import read_sealed, write_sealed
-from logitbank.cache.keys import digest
+from logitbank.cache.digests import FileDigests
 from logitbank.pipeline.data.images.stills import open_image
 from logitbank.pipeline.data.rows import Row, grouped
 from logitbank.pipeline.data.splits.columns import below_common_folder, split_of_folder
@@ -33,7 +29,6 @@ NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
 # A longer series is compared with itself. A folder of one class is alike too, but in no order.
 LONG_SERIES = 30
 
-FORMAT_VERSION = 1
 THUMBNAIL = (16, 16)
 FEWEST_PAIRS, MOST_PAIRS = 3, 100
 # Near-duplicates, by correlation and in levels of 255.
@@ -42,42 +37,7 @@ SAME_CORRELATION, SAME_LEVELS = 0.98, 6.0
 CLOSER_THAN, STANDARD_ERRORS, LEAST_CORRELATION = 0.68, 3.5, 0.5
 
 
-class SeriesJudge:
-    """Tells whether numbered images are frames, and keeps its verdicts in `memo`.
-
-    A drawn split follows from these verdicts, so any change to them moves users' test rows.
-    """
-
-    def __init__(self, memo: Path | None = None) -> None:
-        self._memo = memo
-        self._verdicts: dict[str, bool] = {}
-        if memo:
-            with suppress(DamageError):
-                self._verdicts = read_sealed(memo, FORMAT_VERSION)["verdicts"]
-        self._known = len(self._verdicts)
-
-    def are_frames(self, neighbours: Sequence[Pair]) -> bool:
-        """Whether these pairs of images are much more alike than other pairs among them."""
-        pairs = [
-            (one, other)
-            for one, other in neighbours
-            # A task that was imported without its images has no signatures.
-            if one.image_key != other.image_key and one.signature
-        ]
-        if len(pairs) < FEWEST_PAIRS:
-            return False
-        sample = evenly_sampled(pairs, MOST_PAIRS)
-        key = digest([[row.image_key for row in pair] for pair in sample])
-        if key not in self._verdicts:
-            self._verdicts[key] = _are_alike(sample)
-        return self._verdicts[key]
-
-    def save(self) -> None:
-        if self._memo and len(self._verdicts) > self._known:
-            write_sealed(self._memo, {"verdicts": self._verdicts}, FORMAT_VERSION)
-
-
-def find_sequences(rows: Sequence[Row], judge: SeriesJudge) -> dict[str, str]:
+def find_sequences(rows: Sequence[Row], digests: FileDigests) -> dict[str, str]:
     """By image key, the name of each evident frame's sequence.
 
     Rows with an empty split are yet to be drawn. There, an image that alone bears its video's
@@ -88,7 +48,7 @@ def find_sequences(rows: Sequence[Row], judge: SeriesJudge) -> dict[str, str]:
     found = {name: frames for name, frames in _named(paths).items() if frames[1:] or not drawing}
     taken = {row.image for frames in found.values() for row in frames}
     series = _series({path: row for path, row in paths.items() if row.image not in taken})
-    series = {name: series[name] for name in _evident(series, judge)}
+    series = {name: series[name] for name in _evident(series, digests)}
     found |= series if drawing else _joined(series)
     return {row.image_key: name for name, frames in found.items() for row in frames}
 
@@ -181,27 +141,42 @@ def _series(paths: dict[str, Row]) -> dict[str, list[Row]]:
     return {name: frames for name, frames in series.items() if len(frames) > 1}
 
 
-def _evident(series: dict[str, list[Row]], judge: SeriesJudge) -> Iterator[str]:
+def _evident(series: dict[str, list[Row]], digests: FileDigests) -> Iterator[str]:
     """The names of those series that are videos."""
     whole = {}
     for name, frames in series.items():
         if not _crosses_split(frames):
             whole[name] = frames
         # One count may run through many videos, so only the frames that meet across the split tell.
-        elif judge.are_frames([pair for pair in pairwise(frames) if _crosses_split(pair)]):
+        elif _are_frames([pair for pair in pairwise(frames) if _crosses_split(pair)], digests):
             yield name
     found = {name for name in whole if FRAME.search(name)}
     unnamed = [name for name in whole if name not in found]
     short = [name for name in unnamed if len(whole[name]) < LONG_SERIES]
     for names in [short, *([name] for name in unnamed if len(whole[name]) >= LONG_SERIES)]:
-        if judge.are_frames([pair for name in names for pair in pairwise(whole[name])]):
+        if _are_frames([pair for name in names for pair in pairwise(whole[name])], digests):
             found.update(names)
     # Among videos, a series that changes too fast to tell is a video too.
     mostly = 2 * sum(len(whole[name]) for name in found) > sum(map(len, whole.values()))
     yield from (name for name in whole if mostly or name in found)
 
 
+def _are_frames(neighbours: Sequence[Pair], digests: FileDigests) -> bool:
+    """Whether these pairs of images are neighbouring frames. `digests` remembers the verdict."""
+    # A task that was imported without its images has no signatures.
+    pairs = [(a, b) for a, b in neighbours if a.image_key != b.image_key and a.signature]
+    if len(pairs) < FEWEST_PAIRS:
+        return False
+    sample = evenly_sampled(pairs, MOST_PAIRS)
+    keys, file = [row.image_key for pair in sample for row in pair], sample[0][0].path
+    return digests.remembered(file, lambda _: str(_are_alike(sample)), "frames", keys) == "True"
+
+
 def _are_alike(pairs: Sequence[Pair]) -> bool:
+    """Whether these pairs of images are much more alike than other pairs among them.
+
+    A drawn split follows from these verdicts, so any change to them moves users' test rows.
+    """
     paths = {row.image_key: row.path for pair in pairs for row in pair}
     places = {key: n for n, key in enumerate(paths)}
     first, second = np.array([[places[row.image_key] for row in pair] for pair in pairs]).T

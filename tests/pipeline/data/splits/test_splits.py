@@ -445,6 +445,7 @@ def test_a_video_in_two_split_folders_is_one_unless_its_frames_are_numbered_twic
 
 
 def test_reading_again_compares_no_images(monkeypatch):
+    monkeypatch.setattr("logitbank.cache.digests.SETTLED_NS", 0)
     table(film("{letter}/{frame}.png", 5, 8))
     first = read_task(".", Bank(Path("bank")))
     monkeypatch.setattr("logitbank.pipeline.data.splits.videos.open_image", None)
