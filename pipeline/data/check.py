@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split
+from logitbank.pipeline.data.scores import Floor
 from logitbank.pipeline.data.splits.overlap import Overlap, overlaps
 from logitbank.pipeline.data.task import OVERLAP_NOTE, Problem, Task, list_problems
 from logitbank.pipeline.data.text import counted
@@ -139,7 +139,7 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[Findings
         known.update(counts)
         # A frozen step's rows can no longer be mended.
         doubts = [] if task.frozen else _contradictions(task.rows)
-        floor = question_only_scores(train, test) if train else None
+        floor = Floor.of(train).scores(test) if train else None
         reports.append(
             Findings(
                 task=str(task.folder),

@@ -160,8 +160,3 @@ def _sizes_of(rows: Sequence[Row]) -> dict[str, dict[str, int]]:
         for split in (*SPLITS, UNLABELLED)
         if (members := by_split.get(split))
     }
-
-
-def question_only_scores(training: Sequence[Row], held_out: Sequence[Row]) -> dict[str, Any] | None:
-    """The floor's scores, for one task by itself."""
-    return Floor.of(training).scores(held_out)

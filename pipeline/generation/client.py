@@ -1,10 +1,10 @@
-"""Language models that write: one that runs on this machine, or one at an endpoint."""
+"""Language models that write, on this machine or at an endpoint, and their banked replies."""
 
 import logging
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
@@ -13,8 +13,10 @@ import requests
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 
-from logitbank.cache.digests import DigestMemo
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.keys import digest
+from logitbank.cache.replies import Address
 from logitbank.cache.values import Reply
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.conversations import Turn
@@ -53,6 +55,14 @@ REFUSING_STATUSES = (200, 400, 403, 422, 451)
 TOO_LARGE = 413
 # Where servers put a model's thinking, if not in the reply itself.
 THINKING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+REMEDY = (
+    "Try a larger model. If an endpoint's replies were refused, empty or cut off, mend the server "
+    "and run again: those are asked for again."
+)
+REFUSED = "refused by the server"
+THINKING = re.compile(r"^.*</think>|<think>.*$", re.DOTALL)
+# For a server's model that thinks before it replies, which uses up its tokens.
+THINKING_TOKENS = 4096
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +83,8 @@ class Refusal(Reply):
 class LocalClient:
     """A chat model that runs on this machine."""
 
-    def __init__(self, model: str, memo: DigestMemo | None) -> None:
-        self._files = ModelFiles.find(model, memo)
+    def __init__(self, model: str, bank: Bank) -> None:
+        self._files = ModelFiles.find(model, bank)
         self.name = short_name(self._files.name)
         # All that decides its replies, as JSON.
         self.recipe = {**self._files.digests, **raised("replying")}
@@ -239,6 +249,50 @@ class EndpointClient:
 
 
 Client = LocalClient | EndpointClient
+
+
+def find_client(model: str, endpoint: str | None, bank: Bank, send_images: bool = False) -> Client:
+    return EndpointClient(model, endpoint, send_images) if endpoint else LocalClient(model, bank)
+
+
+def usable_text(reply: str, ended: bool) -> str:
+    """The reply without the model's thinking, and without the line that it was cut off in."""
+    text = THINKING.sub("", reply)
+    return (text if ended else text.rpartition("\n")[0]).strip()
+
+
+def has_failed(client: Client, request: Request, reply: Reply) -> bool:
+    """Whether a server gave nothing to use. A local model would only say the same again."""
+    if not isinstance(client, EndpointClient):
+        return False
+    text = usable_text(*reply)
+    if text and not reply.ended and request.suffices:
+        return not request.suffices(text)
+    return not (text and reply.ended)
+
+
+def cached_reply(
+    client: Client, messages: Messages, bank: Bank, origin: str, request: Request
+) -> Reply:
+    """The client's reply, which is asked for only once, unless it has failed."""
+
+    def generate(_: list[int]) -> list[Reply]:
+        if not isinstance(client, EndpointClient):
+            return [client.reply(messages, request)]
+        if not client.thinks:
+            reply = client.reply(messages, request)
+            may_have_thought = client.thinks or not reply.text.strip()
+            if reply.ended or isinstance(reply, Refusal) or not may_have_thought:
+                return [reply]
+        return [client.reply(messages, replace(request, tokens=THINKING_TOKENS))]
+
+    asked: list[object] = [client.recipe, messages, request.tokens]
+    if request.temperature:
+        asked.append(request.temperature)
+    if request.image:
+        asked.append(request.image.image_key)
+    address = Address(digest(asked), origins=frozenset([origin]))
+    return bank.replies.once([address], generate, lambda r: not has_failed(client, request, r))[0]
 
 
 def _is_refusal(response: requests.Response) -> bool:

@@ -13,8 +13,7 @@ from logitbank.pipeline.data.rows import (
     tidy,
 )
 from logitbank.pipeline.data.tables.table import sound_records
-from logitbank.pipeline.generation.client import Messages, Request
-from logitbank.pipeline.generation.replies import usable_text
+from logitbank.pipeline.generation.client import Messages, Request, usable_text
 
 Examples = Mapping[str, Sequence[tuple[str, str]]]
 EXAMPLES: Examples = {

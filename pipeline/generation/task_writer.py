@@ -14,7 +14,14 @@ from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.images.stills import copy_of
 from logitbank.pipeline.data.splits.draw import splits_by_group
 from logitbank.pipeline.data.task import new_task, origin, write_rows
-from logitbank.pipeline.generation.client import Client, Refusal
+from logitbank.pipeline.generation.client import (
+    REFUSED,
+    REMEDY,
+    Client,
+    Refusal,
+    cached_reply,
+    has_failed,
+)
 from logitbank.pipeline.generation.pairs import (
     REQUEST,
     Candidate,
@@ -23,7 +30,6 @@ from logitbank.pipeline.generation.pairs import (
     conversation,
 )
 from logitbank.pipeline.generation.passages import Passage
-from logitbank.pipeline.generation.replies import REFUSED, REMEDY, cached_reply, has_failed
 from logitbank.pipeline.runtime.progress import progress
 
 REJECTED = "rejected.jsonl"

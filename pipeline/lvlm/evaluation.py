@@ -8,9 +8,8 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.conversations import Conversation
-from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import Row, in_split
-from logitbank.pipeline.data.scores import scores_on
+from logitbank.pipeline.data.scores import Floor, scores_on
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.generation.client import Client
 from logitbank.pipeline.lvlm.boxes import Boxes, box_scores, boxes_of, has_box, question_only_boxes
@@ -38,7 +37,7 @@ def grounding_scores(grounded: GroundingCheckpoint, examples: Examples) -> tuple
 
 
 def floor_scores(training: Sequence[Row], rows: Sequence[Row]) -> Scores:
-    floor, boxes = question_only_scores(training, rows) or {}, boxes_of(training)
+    floor, boxes = Floor.of(training).scores(rows) or {}, boxes_of(training)
     del floor["predictions"]
     if has_box(boxes).any():
         floor |= box_scores(boxes_of(rows), question_only_boxes(training, boxes, rows))

@@ -35,7 +35,7 @@ def write_conversations(
     """Have a language model write conversations about a task's frames, from their labels."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
-    from logitbank.pipeline.generation.replies import find_client
+    from logitbank.pipeline.generation.client import find_client
     from logitbank.pipeline.lvlm.conversations import files
     from logitbank.pipeline.lvlm.conversations.writer import write_about
 
@@ -200,7 +200,7 @@ def evaluate_lvlm(
     from logitbank.pipeline.data.rows import answer_name
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.data.text import read_labels
-    from logitbank.pipeline.generation.replies import find_client
+    from logitbank.pipeline.generation.client import find_client
     from logitbank.pipeline.lvlm.conversations.files import read_conversations
     from logitbank.pipeline.lvlm.evaluation import Examination, in_words
 

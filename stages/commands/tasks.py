@@ -180,7 +180,7 @@ def generate_qa(
     from logitbank.pipeline.data.task import require_unedited
     from logitbank.pipeline.data.text import read_labels
     from logitbank.pipeline.generation import narration, pairs, passages
-    from logitbank.pipeline.generation.replies import find_client
+    from logitbank.pipeline.generation.client import find_client
     from logitbank.pipeline.generation.task_writer import REJECTED, generate_task
 
     require_unedited(out)

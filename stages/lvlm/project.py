@@ -12,8 +12,7 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data.conversations import Conversation, Exchange, asking, content_of
 from logitbank.pipeline.data.rows import Row, by_frame, in_split
 from logitbank.pipeline.data.task import Task, read_task
-from logitbank.pipeline.generation.client import Client
-from logitbank.pipeline.generation.replies import find_client
+from logitbank.pipeline.generation.client import Client, find_client
 from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, CachedGenerator
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
 from logitbank.pipeline.lvlm.conversations.judge import to_judge

@@ -10,8 +10,15 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import USER, Conversation, Exchange, subject_of
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import origin
-from logitbank.pipeline.generation.client import Client, LocalClient, Request
-from logitbank.pipeline.generation.replies import THINKING, cached_reply, has_failed, usable_text
+from logitbank.pipeline.generation.client import (
+    THINKING,
+    Client,
+    LocalClient,
+    Request,
+    cached_reply,
+    has_failed,
+    usable_text,
+)
 from logitbank.pipeline.lvlm.conversations.writer import facts_of
 from logitbank.pipeline.runtime.progress import progress
 

@@ -15,8 +15,16 @@ from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, in_split
 from logitbank.pipeline.data.tables.chat_records import IMAGE_MARK
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.defaults import ConversationKind
-from logitbank.pipeline.generation.client import Client, Messages, Refusal, Request
-from logitbank.pipeline.generation.replies import REFUSED, REMEDY, THINKING, cached_reply
+from logitbank.pipeline.generation.client import (
+    REFUSED,
+    REMEDY,
+    THINKING,
+    Client,
+    Messages,
+    Refusal,
+    Request,
+    cached_reply,
+)
 from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.runtime.progress import progress
 

@@ -13,8 +13,8 @@ from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images.stills import load_image, open_image
-from logitbank.pipeline.data.prepared import question_only_scores
 from logitbank.pipeline.data.rows import answer_name
+from logitbank.pipeline.data.scores import Floor
 from logitbank.pipeline.data.task import read_task, scan_task
 
 CLEAN = "image,question,answer,split\nim/a.png,Où est-il?,NA,train\nim/a.png,How many?,0,val\n"
@@ -126,7 +126,7 @@ def test_an_image_that_changes_after_it_was_keyed_is_refused(task):
 @pytest.mark.slow
 def test_the_question_only_floors_of_the_stream():
     tasks = [read_task(folder) for folder in sorted(STREAM.iterdir())]
-    floors = [question_only_scores(task.split("train"), task.split("test")) for task in tasks]
+    floors = [Floor.of(task.split("train")).scores(task.split("test")) for task in tasks]
     assert [floor["accuracy"] for floor in floors] == pytest.approx(
         [0.377, 0.461, 0.547, 0.352], abs=0.0005
     )

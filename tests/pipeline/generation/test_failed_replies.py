@@ -15,8 +15,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.values import Reply
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.generation import pairs
-from logitbank.pipeline.generation.client import EndpointClient, Request
-from logitbank.pipeline.generation.replies import cached_reply
+from logitbank.pipeline.generation.client import EndpointClient, Request, cached_reply
 from logitbank.pipeline.lvlm.conversations import judge
 from logitbank.pipeline.lvlm.conversations.writer import write_about
 

@@ -13,8 +13,7 @@ from projects import run
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import content_of, images_in
 from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.generation.client import Request
-from logitbank.pipeline.generation.replies import find_client
+from logitbank.pipeline.generation.client import Request, find_client
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
 from logitbank.pipeline.lvlm.conversations.judge import judge_scores, marks_in, to_judge
 from logitbank.pipeline.lvlm.tuning.run import conversations_in
