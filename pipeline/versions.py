@@ -25,6 +25,7 @@ VERSIONS = {
     # What each method adds to training.
     "ft": 1,
     "er": 1,
+    "der++": 1,
     "lwf": 1,
     "online-ewc": 1,
     "ewc++": 1,

@@ -13,6 +13,7 @@ from logitbank.pipeline.methods.ablations import (
     NoLlm,
     UniformLlm,
 )
+from logitbank.pipeline.methods.der import DarkExperienceReplay
 from logitbank.pipeline.methods.er import ExperienceReplay
 from logitbank.pipeline.methods.ewc_plus_plus import EwcPlusPlus
 from logitbank.pipeline.methods.ft import FineTuning
@@ -28,16 +29,18 @@ from logitbank.pipeline.runtime.own_code import load_own_file
 from logitbank.pipeline.training.method import Method
 
 BASELINES = (FineTuning, ExperienceReplay, LearningWithoutForgetting, OnlineEwc, EwcPlusPlus, Lmt)
+# Those that the paper does not have.
+LATER_BASELINES = (DarkExperienceReplay, Joint)
 ABLATIONS = (DomainShiftOnly, ImbalanceOnly, FixedWeights, NoLlm, UniformLlm)
 REHEARSAL = (LmtRehearse, RehearseUniform, RehearseNoLlm)
 # The method, its two controls, and the baseline that it is built on.
 TRANSFER = (LmtTransfer, LmtSelf, NoTransfer, LmtRecall)
 METHODS: dict[str, type[Method]] = {
     method.name: method
-    for method in (*BASELINES, LmtPlusPlus, *REHEARSAL, *TRANSFER, *ABLATIONS, Joint)
+    for method in (*BASELINES, LmtPlusPlus, *REHEARSAL, *TRANSFER, *ABLATIONS, *LATER_BASELINES)
 }
 # All that may differ between a control and its method: how it is described, and who teaches it.
-DESCRIPTION = ("name", "keeps", "controls", "source")
+DESCRIPTION = ("name", "keeps", "controls", "candidates", "source")
 TEACHING = ("uses_vlm", "vlm_logits", "takes_flat_vlm", "weights", "transfer_source")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from logitbank.pipeline.settings import Count, MethodOptions, Positive
 from logitbank.pipeline.training.method import Method, pack, unpack
@@ -23,8 +23,9 @@ class ReplayOptions(MethodOptions):
 class ExperienceReplay(Method):
     name = "er"
     keeps = "a buffer of old rows: features, question and answer"
-    Options = ReplayOptions
+    Options: ClassVar[type[ReplayOptions]] = ReplayOptions
     with_pooling = MappingProxyType({"rate_factor": 0.5})
+    candidates = tuple({"rate_factor": factor} for factor in (0.5, 1.0, 0.25, 2.0))
     starts_plainly = True
     exemplar_free = False
     # Its `finish` changes no answer.
@@ -40,17 +41,25 @@ class ExperienceReplay(Method):
 
         if not self._rows:
             return super().loss(student, batch)
-        drawn = torch.randperm(len(self._rows))[: len(batch.labels)]
-        _, questions, answers = zip(*(self._rows[n] for n in drawn.tolist()), strict=True)
-        patches = torch.cat([batch.patches, self.state["patches"][drawn]])
-        labels = torch.cat([batch.labels, student.columns(answers)])
-        logits = student(patches, [*batch.questions, *self.dataset.questions(questions)])
-        loss = torch.nn.functional.cross_entropy(logits, labels)
+        drawn = self._draw(len(batch.labels))
+        labels = torch.cat([batch.labels, self._labels(student, drawn)])
+        loss = torch.nn.functional.cross_entropy(self._logits_with(student, batch, drawn), labels)
         return self.dataset.term("true answers, with replay", loss)
 
     def finish(self, student: Student) -> None:
+        self._refill()
+
+    def held_images(self) -> list[str]:
+        return sorted({image_key for image_key, _, _ in self._rows})
+
+    def held_questions(self) -> list[str]:
+        return [question for _, question, _ in self._rows]
+
+    def _refill(self) -> list[int]:
+        """Sample this task's rows into the reservoir, and return the slots that they took."""
         import torch
 
+        filled = set()
         patches, seen = list(self.state.get("patches", [])), int(self.state.get("seen", 0))
         for n, row in enumerate(self.dataset.rows):
             full = len(patches) >= self.options.buffer
@@ -58,13 +67,27 @@ class ExperienceReplay(Method):
             if slot < self.options.buffer:
                 patches[slot : slot + 1] = self.dataset.patches([row.image_key]).unbind()
                 self._rows[slot : slot + 1] = [[row.image_key, row.question, row.answer]]
+                filled.add(slot)
         seen += len(self.dataset.rows)
         self.state.update(
             patches=torch.stack(patches), rows=pack(self._rows), seen=torch.tensor(seen)
         )
+        return sorted(filled)
 
-    def held_images(self) -> list[str]:
-        return sorted({image_key for image_key, _, _ in self._rows})
+    def _draw(self, count: int) -> Tensor:
+        import torch
 
-    def held_questions(self) -> list[str]:
-        return [question for _, question, _ in self._rows]
+        return torch.randperm(len(self._rows))[:count]
+
+    def _questions(self, slots: Tensor) -> list[str]:
+        return self.dataset.questions([self._rows[n][1] for n in slots.tolist()])
+
+    def _labels(self, student: Student, slots: Tensor) -> Tensor:
+        return student.columns([self._rows[n][2] for n in slots.tolist()])
+
+    def _logits_with(self, student: Student, batch: Batch, slots: Tensor) -> Tensor:
+        """The logits of the batch's rows and then of these old ones, from one pass."""
+        import torch
+
+        patches = torch.cat([batch.patches, self.state["patches"][slots]])
+        return student(patches, [*batch.questions, *self._questions(slots)])

@@ -54,6 +54,10 @@ class Method:
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     # Its options' defaults with the pooling student, where a search found others to be better.
     with_pooling: ClassVar[Mapping[str, Any]] = {}
+    # The options that `search` tries for it, beside those of params.yaml. Each sets the same ones.
+    candidates: ClassVar[Sequence[Mapping[str, Any]]] = tuple(
+        {"rate_factor": factor} for factor in (1.0, 0.3, 0.1, 0.03)
+    )
     # Whether frozen teachers teach it on the training rows, from step 2 on.
     uses_vlm: ClassVar[bool] = False
     # Whether it can do with a VLM whose scores tell nothing, as a control can.

@@ -20,7 +20,7 @@ EXEMPLAR_FREE = [name for name, method in METHODS.items() if method.exemplar_fre
 
 
 def test_all_methods_start_alike_and_end_differently(every_method):
-    assert set(METHODS) - set(EXEMPLAR_FREE) == {"er", "joint"}
+    assert set(METHODS) - set(EXEMPLAR_FREE) == {"er", "der++", "joint"}
     assert len({model(name).recipe["weights"] for name in METHODS}) == len(METHODS) >= 20
     # The family of `lmt-transfer` has more epochs.
     plain = [name for name, method in METHODS.items() if method.varies != "lmt-transfer"]
