@@ -25,6 +25,7 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         project.results,
         project.search,
         project.average_orders,
+        project.cross_validate,
         project.add_task,
         retire.retire,
         project.write_dvc,

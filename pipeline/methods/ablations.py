@@ -56,6 +56,13 @@ class NoLlm(LmtPlusPlus):
     name = "no-llm"
     keeps = "every past student"
     uses_vlm = False
+    # With candidates of its own it is searched, though a control is otherwise left as its method.
+    candidates = (
+        {"rate_factor": 0.1, "distill": {"alpha": 0.8, "all_answers": False}},
+        {"rate_factor": 0.1, "distill": {"alpha": 0.95, "all_answers": False}},
+        {"rate_factor": 1.0, "distill": {"alpha": 0.5, "all_answers": True}},
+        {"rate_factor": 0.1, "distill": {"alpha": 0.8, "all_answers": True}},
+    )
 
     @classmethod
     def weights(cls, evidence: Evidence, settings: DistillSettings, options: Any) -> Weights:

@@ -25,6 +25,12 @@ class EwcPlusPlus(Method):
     name = "ewc++"
     keeps = "the last student; two Fisher values for each weight"
     Options = TrackedOptions
+    candidates = (
+        {"strength": 1000, "rate_factor": 0.3},
+        {"strength": 10000, "rate_factor": 1},
+        {"strength": 10000, "rate_factor": 0.3},
+        {"strength": 1000, "rate_factor": 0.1},
+    )
     # Its `finish` changes no answer.
     validation_scores = Method.validation_scores
 

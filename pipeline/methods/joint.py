@@ -8,3 +8,4 @@ class Joint(Method):
     keeps = "every old row"
     exemplar_free = False
     reads_old_rows = True
+    candidates = tuple({"rate_factor": factor} for factor in (1.0, 0.5, 0.25, 2.0))

@@ -18,6 +18,12 @@ class LmtPlusPlus(Method):
     Options: ClassVar[type[LmtOptions]] = LmtOptions
     uses_vlm = True
     controls = ("uniform-llm", "no-llm")
+    candidates = (
+        {"rate_factor": 0.1, "distill": {"alpha": 0.8, "all_answers": False}},
+        {"rate_factor": 0.1, "distill": {"alpha": 0.2, "all_answers": False}},
+        {"rate_factor": 1.0, "distill": {"alpha": 0.5, "all_answers": True}},
+        {"rate_factor": 0.1, "distill": {"alpha": 0.8, "all_answers": True}},
+    )
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:

@@ -18,6 +18,12 @@ class LearningWithoutForgetting(Method):
     keeps = "the last student"
     Options = LwfOptions
     with_pooling = MappingProxyType({"strength": 1, "rate_factor": 0.1})
+    candidates = (
+        {"strength": 1, "rate_factor": 0.1},
+        {"strength": 1, "rate_factor": 1},
+        {"strength": 0.3, "rate_factor": 0.1},
+        {"strength": 1, "rate_factor": 0.3},
+    )
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:

@@ -25,6 +25,12 @@ class OnlineEwc(Method):
     keeps = "the last student; one Fisher value for each weight"
     Options = OnlineOptions
     with_pooling = MappingProxyType({"strength": 3000, "rate_factor": 0.3})
+    candidates = (
+        {"strength": 3000, "rate_factor": 0.3},
+        {"strength": 10000, "rate_factor": 1},
+        {"strength": 10000, "rate_factor": 0.3},
+        {"strength": 1000, "rate_factor": 0.1},
+    )
     starts_plainly = True
     # Its `finish` changes no answer.
     validation_scores = Method.validation_scores

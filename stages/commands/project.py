@@ -4,13 +4,16 @@ import shlex
 import shutil
 import sysconfig
 from pathlib import Path
-from statistics import fmean
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.stages import options
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.report.report import Report
+    from logitbank.stages.continual.project import ContinualProject
 
 
 def init(
@@ -113,35 +116,45 @@ def search(
     scheduler: options.Scheduler = None,
     bank: options.BankFolder = None,
 ) -> None:
-    """Choose settings on validation rows, and write them into params.yaml. No test row is used."""
+    """Choose each method's settings on validation rows, and write them into params.yaml.
+
+    With no settings and no --file, it tries the candidates that each method comes with.
+    """
     from logitbank.stages.commands.stages import given_workers
-    from logitbank.stages.continual import trials
+    from logitbank.stages.continual import search
     from logitbank.stages.kinds import open_continual
     from logitbank.stages.project.common_stages import begin_outside_dvc
-    from logitbank.stages.project.layout import PARAMS
+    from logitbank.stages.project.layout import PARAMS, SEARCH_LOG
     from logitbank.stages.project.params import changed, load_yaml, save_yaml
 
-    if bool(settings) == bool(file):
+    if settings and file:
         raise BadParameter("Give either settings, such as train.epochs=12,24, or --file.")
     project = open_continual(bank, given_workers(workers, scheduler))
-    candidates = trials.grid(settings or [], method or [], project.params.methods)
     if file:
-        listed = trials.listed_in(file)
+        listed = search.listed_in(file)
         candidates = [entry for entry in listed if not method or entry.methods[0] in method]
+    elif settings:
+        candidates = search.grid(project, settings, method or [])
+    else:
+        candidates = search.usual_candidates(project, method or [])
     if not candidates:
         raise BadParameter("There is no candidate to try.")
     begin_outside_dvc(project).require_sound_tasks()
-    scores = {}
-    for candidate, accuracies in trials.tried(project, candidates, seed or []):
-        scores[candidate] = mean = fmean(accuracies)
-        by_task = " ".join(f"{accuracy:.3f}" for accuracy in accuracies)
-        print(f"{mean:.3f} ({by_task}) {', '.join(candidate.methods)}: {candidate}", flush=True)
-    chosen = trials.winners([(candidate, scores[candidate]) for candidate in candidates])
+    seeds, outcomes = seed or project.params.seeds, []
+    for outcome in search.tried(project, candidates, seeds):
+        outcomes.append(outcome)
+        print(outcome, flush=True)
+    chosen = search.winners(candidates, outcomes)
     for best in chosen:
-        print(f"The best for {', '.join(best.methods)} is {best}.")
-    if write:
-        save_yaml(PARAMS, changed(load_yaml(PARAMS), trials.changes_of(chosen)))
-        print(f"Wrote that into {PARAMS}. Next: dvc repro")
+        print(f"The best for {best.candidate.contest} is {best.settings}.")
+    if not write:
+        return
+    search.record(candidates, outcomes, seeds)
+    changes = search.changes_of([best.candidate for best in chosen])
+    save_yaml(PARAMS, changed(load_yaml(PARAMS), changes))
+    for control, taught in open_continual(bank).unmatched_controls.items():
+        print(f"{control} has other settings than {taught}, so the report will call it no control.")
+    print(f"Wrote that into {PARAMS}, and the trials into {SEARCH_LOG}. Next: dvc repro")
 
 
 def average_orders(
@@ -153,11 +166,9 @@ def average_orders(
     bank: options.BankFolder = None,
 ) -> None:
     """Run the study in several orders of its tasks, and write their average into results/orders."""
-    from logitbank.cache.files import publishing, write_json
     from logitbank.pipeline.report.orders import orders_report
-    from logitbank.pipeline.report.terminal import print_table
     from logitbank.stages.commands.stages import given_workers
-    from logitbank.stages.continual.stages.report import ORDERS, ORDERS_STAMP, orders_stamp
+    from logitbank.stages.continual.stages.report import ORDERS
     from logitbank.stages.continual.trials import results_in_orders
     from logitbank.stages.kinds import open_continual
     from logitbank.stages.project.common_stages import begin_outside_dvc
@@ -168,12 +179,45 @@ def average_orders(
     if not any("test" in report.splits for report in survey.findings()):
         raise LogitbankError("No task has test rows, so there is nothing to average.")
     report = orders_report(results_in_orders(project, orders or max(2, len(project.params.tasks))))
-    with publishing(ORDERS) as draft:
+    _publish(report, ORDERS, project)
+
+
+def cross_validate(
+    folds: Annotated[
+        int | None,
+        Option(min=2, help="How many.", show_default="5, or the fewest groups that a task has"),
+    ] = None,
+    workers: options.WorkerCount = None,
+    scheduler: options.Scheduler = None,
+    bank: options.BankFolder = None,
+) -> None:
+    """Run the study with each video or patient held out once, and write into results/folds."""
+    from logitbank.pipeline.report.trials import folds_report
+    from logitbank.stages.commands.stages import given_workers
+    from logitbank.stages.continual.trials import results_in_folds
+    from logitbank.stages.kinds import open_continual
+    from logitbank.stages.project.common_stages import begin_outside_dvc
+    from logitbank.stages.project.layout import FOLDS
+
+    project = open_continual(bank, given_workers(workers, scheduler))
+    begin_outside_dvc(project).require_sound_tasks()
+    _publish(folds_report(results_in_folds(project, folds)), FOLDS, project)
+
+
+def _publish(report: "Report", folder: Path, project: "ContinualProject") -> None:
+    """Write a report that DVC does not watch, with a digest of its settings, and print it."""
+    from logitbank.cache.files import publishing, write_json
+    from logitbank.pipeline.report.terminal import print_table
+    from logitbank.stages.continual.stages.report import ORDERS_STAMP, orders_stamp
+
+    with publishing(folder) as draft:
         draft.mkdir()
         report.write(draft)
         write_json(draft / ORDERS_STAMP.name, orders_stamp(project))
-    print_table(report.tables["final"])
-    print(f"Wrote {ORDERS / 'report.html'}.")
+    for name in ("final", "differences", "teacher-gain"):
+        if name in report.tables:
+            print_table(report.tables[name])
+    print(f"Wrote {folder / 'report.html'}.")
 
 
 def add_task(task: Annotated[Path, Argument(help="A folder with a qa.csv.")]) -> None:

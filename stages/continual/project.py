@@ -99,10 +99,15 @@ class ContinualProject(Project[ContinualParams]):
             taught = self.taught_method(method).name
             for section in (taught, name):
                 values |= still_known(self.frozen.get(f"options.{section}", {}), method.Options)
-            for section in (method.varies or taught, taught, name):
+            for section in self.option_sources(method):
                 values = layered(values, self.params.options.get(section, {}))
             options[name] = checked(method.Options, values, "options", name)
         return options
+
+    def option_sources(self, method: type[Method]) -> list[str]:
+        """The sections under `options` that a method takes, of which a later one wins."""
+        taught = self.taught_method(method).name
+        return [method.varies or taught, taught, method.name]
 
     def taught_method(self, method: type[Method]) -> type[Method]:
         """The method that this one is a control of, or itself if it is no control."""

@@ -16,6 +16,9 @@ RETIREMENTS = Path("retirements.json")
 PROVENANCE = Path(".provenance")
 RETIRING = PROVENANCE / "retiring.json"
 RESULTS = Path("results")
+# DVC does not watch these two, which `search` and `cross-validate` write.
+SEARCH_LOG = RESULTS / "search.csv"
+FOLDS = RESULTS / "folds"
 DEMO = Path("data/demo")
 # In each output that is derived from images. It lets `retire` find old versions in DVC's cache.
 IMAGE_LIST = "images.json"

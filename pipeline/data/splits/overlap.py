@@ -63,7 +63,7 @@ def overlaps(
                 ours, theirs = members[n][unit, split], members[m][unit, other_split]
                 if pairs := [(row, theirs[name]) for name, row in ours.items() if name in theirs]:
                     yield n, m, Overlap(unit, split, other_split, pairs)
-                untold = [row for row in untold if _name(row, unit, n) not in theirs]
+                untold = [row for row in untold if name_among_tasks(row, unit, n) not in theirs]
             # A group can be renamed, so the images that no name gave away are compared by look.
             others = list(members[m]["image", other_split].values())
             if "group" in units and (pairs := repeats(untold, others)):
@@ -89,11 +89,11 @@ def _members(rows: Sequence[Row], task: int) -> dict[tuple[str, str], dict[str, 
     for row in rows:
         members["image", row.split].setdefault(row.image_key, row)
         if row.group:
-            members["group", row.split].setdefault(_name(row, "group", task), row)
+            members["group", row.split].setdefault(name_among_tasks(row, "group", task), row)
     return members
 
 
-def _name(row: Row, unit: str, task: int) -> str:
+def name_among_tasks(row: Row, unit: str, task: int) -> str:
     """What the row's image or group is known by among all the tasks."""
     if unit == "image":
         return row.image_key

@@ -10,19 +10,16 @@ from projects import rerun, run, run_stages, set_params, step_of
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
-from logitbank.stages.continual import graph
+from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.report.trials import read_trials, trials_table
+from logitbank.stages.continual import graph, search
+from logitbank.stages.continual.search import WithoutTestRows, changes_of, grid, listed_in
 from logitbank.stages.continual.step import Step
-from logitbank.stages.continual.trials import (
-    WithoutTestRows,
-    changes_of,
-    grid,
-    listed_in,
-    orders_of,
-)
+from logitbank.stages.continual.trials import orders_of
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml
 
-PARAMS = Path("params.yaml")
+PARAMS, LOG = Path("params.yaml"), Path("results/search.csv")
 
 
 def final_accuracy(file, method, **where):
@@ -39,6 +36,9 @@ def test_the_choice_is_written_and_its_students_are_kept(project, capsys):
     chosen = load_yaml(PARAMS)["train"]["rate"]
     assert accuracies[chosen] > min(accuracies.values())
     assert "# a change reruns nothing" in PARAMS.read_text()
+    best = next(trial for trial in read_csv(LOG) if trial["best"] == "True")
+    assert (best["method"], best["settings"]) == ("lmt++", f"train.rate={chosen}")
+    LOG.unlink()
     assert contents(project.results) == results and not list(Path(".logitbank").glob("*trial*"))
     assert "Loaded Idefics3" not in printed.err and contents(scores) == cells
     set_params(methods=["lmt++"])
@@ -46,6 +46,9 @@ def test_the_choice_is_written_and_its_students_are_kept(project, capsys):
     assert (
         f"{final_accuracy(project.results / 'validation.csv', 'lmt++'):.3f}" == accuracies[chosen]
     )
+    scores = read_csv(project.results / "validation.csv")
+    learnt = [float(s["accuracy"]) for s in scores if s["task"] == "abc"[int(s["step"]) - 1]]
+    assert float(best["when_learnt"]) == pytest.approx(fmean(learnt), abs=1e-4)
 
 
 def test_test_rows_choose_nothing(project, capsys):
@@ -59,6 +62,7 @@ def test_test_rows_choose_nothing(project, capsys):
             task, lambda rows: [r | {"answer": "x"} if r["split"] == "test" else r for r in rows]
         )
     assert printed() == before and "lmt++" not in before and PARAMS.read_bytes() == params
+    assert not LOG.exists()
 
 
 @pytest.mark.parametrize(
@@ -69,6 +73,8 @@ def test_test_rows_choose_nothing(project, capsys):
         ("seeds=[1],[2]", "cannot be searched"),
         ("options.ftt.rate_factor=1,2", "'ft'"),
         ("train.epochs", "NAME=VALUE"),
+        ("distill.alfa=0,1", "Did you mean 'alpha'?"),
+        ("transfer.questions_per_frame=1,2", "changes none of the methods lmt++, ft"),
     ],
 )
 def test_a_bad_candidate_is_refused_before_any_training(project, capsys, setting, cause):
@@ -107,10 +113,72 @@ def test_each_order_gives_what_a_project_in_that_order_does(project, capsys):
     assert "results/orders was made with other settings" in capsys.readouterr().err
 
 
-def test_each_methods_options_are_a_contest_and_a_shared_setting_needs_every_winner():
+def contests(*assignments):
+    return [candidate.contest for candidate in grid(open_continual(), assignments, [])]
+
+
+def test_a_setting_is_tried_only_on_the_methods_that_it_affects(project):
+    set_params(methods=["ft", "lwf", "lmt++", "uniform-llm", "no-llm"])
+    assert contests("distill.alpha=0.2,0.8") == ["lmt++", "lmt++", "no-llm", "no-llm"]
+    assert set(contests("distill.temperature=1,2")) == {"lwf", "lmt++", "no-llm"}
+    assert contests("teacher.top=2") == ["lmt++, uniform-llm"]
+    first = grid(open_continual(), ["distill.alpha=0.2,0.8"], [])[0]
+    assert first.changes == {"options.lmt++.distill.alpha": 0.2}
+
+
+@pytest.mark.parametrize("method", METHODS.values())
+def test_a_methods_candidates_are_valid_and_each_sets_the_same_options(method):
+    assert len({str(method.Options(**options)) for options in method.candidates}) == 4
+    assert len({(*options, *options.get("distill", ())) for options in method.candidates}) == 1
+
+
+def test_a_bare_search_writes_each_methods_best_and_logs_every_trial(project, capsys, monkeypatch):
+    tried = []
+
+    def validate(trial):
+        """lmt++ is best at a rate of 0.3, and no-llm and ft at the highest α and rate."""
+        (name,) = trial.params.methods
+        found = trial.project().settings_of(name)
+        tried.append((name, found["rate_factor"], found["distill"]["alpha"]))
+        by_rate = -abs(found["rate_factor"] - (0.3 if name == "lmt++" else 9))
+        return [found["distill"]["alpha"] if name == "no-llm" else by_rate], [0.5]
+
+    monkeypatch.setattr(search, "_validate", validate)
+    monkeypatch.setattr(METHODS["lmt++"], "candidates", [{"rate_factor": 0.3}])
+    monkeypatch.setattr(METHODS["no-llm"], "candidates", [{"distill": {"alpha": 0.9}}])
+    rates = {
+        "ft": {"rate_factor": 0.1},
+        "lmt++": {"rate_factor": 0.1, "distill": {"temperature": 3}},
+    }
+    set_params(methods=["no-llm", "uniform-llm", "lmt++", "ft"], options=rates)
+    assert run("search", "--workers", 1) == 0
+    # The settings in params.yaml are tried once, and no-llm goes on from the best of lmt++.
+    assert [rate for name, rate, _ in tried if name == "ft"] == [0.1, 1, 0.3, 0.03]
+    assert tried[-2:] == [("no-llm", 0.3, 0.8), ("no-llm", 0.3, 0.9)] and len(tried) == 8
+    searched = open_continual()
+    assert searched.options["ft"].rate_factor == 1
+    assert searched.options["no-llm"].distill == {"alpha": 0.9, "temperature": 3}
+    assert searched.controls == {"lmt++": ["uniform-llm"]}
+    assert "no-llm has other settings than lmt++" in capsys.readouterr().out
+    assert run("search", "options.ft.rate_factor=2,2", "--seed", 7, "--workers", 1) == 0
+    table = trials_table(read_trials(LOG)).texts()
+    assert table[1] == ["no-llm", "1", "distill.alpha=0.8", "0", "0.800", "0.500", ""]
+    assert [row[:4] for row in table if row[-1] == "best"][1:] == [
+        ["no-llm", "1", "distill.alpha=0.9", "0"],
+        ["lmt++", "1", "rate_factor=0.3", "0"],
+        ["ft", "1", "rate_factor=1.0", "0"],
+        ["ft", "2", "rate_factor=2.0", "7"],
+    ]
+    LOG.write_text("method;final\n")
+    assert run("search") == 1 and "is not as `search` wrote it" in capsys.readouterr().err
+    assert len(tried) == 9
+
+
+def test_each_methods_options_are_a_contest_and_a_shared_setting_needs_every_winner(project):
+    set_params(methods=["er"])
     options = ["options.lwf.strength=1,3", "options.ft.rate_factor=1"]
-    assert [own.methods for own in grid(options, [], ["er"])] == [("lwf",), ("lwf",), ("ft",)]
-    assert grid([options[0], "train.rate=1"], [], ["er"])[0].methods == ("er", "lwf")
+    assert contests(*options) == ["lwf", "lwf", "ft"]
+    assert contests(options[0], "train.rate=1")[0] == "er, lwf"
     Path("lines.txt").write_text("# it's\nft train.epochs=5 # don't\ner options.er.buffer=9\n")
     with pytest.raises(LogitbankError, match=r"share train\.epochs"):
         changes_of(listed_in(Path("lines.txt")))
