@@ -13,7 +13,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import scratch_in
 from logitbank.pipeline.data.check import require_no_leaks
-from logitbank.pipeline.data.splits.folds import folds_of
+from logitbank.pipeline.data.folds import folds_of
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.runtime.workers import Workers

@@ -9,8 +9,8 @@ import pytest
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.check import require_no_leaks
+from logitbank.pipeline.data.folds import folds_of
 from logitbank.pipeline.data.rows import UNLABELLED, Row, in_split
-from logitbank.pipeline.data.splits.folds import folds_of
 from logitbank.pipeline.data.task import Task
 
 
