@@ -17,7 +17,7 @@ methods: ["lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft"]
 seeds: [0, 1, 2]
 teacher: # a change here scores the rows again
   model: "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3" # a hub name, a folder, a store, or a file in teachers/
-  prompt: "Question: {question} Short answer:"
+  prompt: null # null is the one that suits the model
   top: null # scores only each row's K best answers
   candidates: "all" # all or question; question scores only the answers that go with a row's question
   precision: "float32" # float32, bfloat16 or int8; only float32 is exact

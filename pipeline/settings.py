@@ -201,7 +201,9 @@ class TeacherChoice(ShortlistSettings):
     """A frozen teacher, as params.yaml or a call names it. Its model's name alone will do."""
 
     model: Text = Field(description="a hub name, a folder, a store, or a file in teachers/")
-    prompt: Annotated[str, Field(pattern=r"\{(question|answer)\}")] = defaults.PROMPT
+    prompt: Annotated[str, Field(pattern=r"\{(question|answer)\}")] | None = Field(
+        default=None, description="null is the one that suits the model"
+    )
     precision: defaults.Precision = Field(default="float32", description="only float32 is exact")
     image_tokens: ImageTokens = None
     fitted: FittedSettings | None = Field(

@@ -28,7 +28,13 @@ AsJson = Annotated[bool, Option("--json", help="Print one line of JSON.")]
 TaskOrStage = Annotated[
     Path | None, Argument(help="A folder with a qa.csv. With none, this runs a project's stage.")
 ]
-Prompt = Annotated[str, Option(help="It holds {question}, or for CLIP and its kin, {answer}.")]
+Prompt = Annotated[
+    str | None,
+    Option(
+        help="It holds {question}, or for CLIP and its kin, {answer}.",
+        show_default="the one that suits the model",
+    ),
+]
 Teacher = Annotated[
     str | None, Option(help="A hub name, a model's or adapter's folder, or a .py file.")
 ]

@@ -31,7 +31,7 @@ from helpers import (
 from projects import cells_scored, run, run_dvc, set_params, shell, step_of, students_trained
 
 from logitbank.cache.files import remove
-from logitbank.pipeline.defaults import RESNET
+from logitbank.pipeline.defaults import PROMPT, RESNET
 from logitbank.pipeline.settings import StudentSettings, checked
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.stages.continual.params import ContinualParams
@@ -87,7 +87,7 @@ def test_an_old_params_yaml_keeps_its_values_and_comments(capsys):
     assert run("write-dvc") == 0 and "student.kind" in capsys.readouterr().out
     document, text = load_yaml(file), file.read_text()
     assert document["features"] == {"encoder": RESNET, "grid": 5}
-    assert document["teacher"] == {"model": "my/vlm", "tested": False}
+    assert document["teacher"] == {"model": "my/vlm", "tested": False, "prompt": PROMPT}
     sizes = {"width": 96, "heads": 3, "layers": 2, "dropout": 0.1}
     assert document["student"] == {"kind": "light", **sizes}
     assert document["train"] == {"rate": 0.001, "epochs": 3, "weight_decay": 0, "curves": False}
@@ -95,6 +95,27 @@ def test_an_old_params_yaml_keeps_its_values_and_comments(capsys):
     assert re.findall("#.*", OLD_PARAMS) == re.findall("#(?! of this file).*", text)
     assert open_project().params.model_dump() == before.model_dump()
     assert run("write-dvc") == 0 and file.read_text() == text
+
+
+def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher():
+    def prompts():
+        params = open_project().params
+        lists = (params.teachers_of, params.transfer_teachers_of)
+        return [[t.prompt for of in lists for t in of(task)] for task in params.tasks]
+
+    listed = ["a", {"model": "b", "top": 3}, {"model": "c", "prompt": "Say: {question}"}]
+    task = {"name": "b", "path": "b", "other_teachers": ["d"], "transfer_teachers": ["e"]}
+    document = yaml.safe_load(OLD_PARAMS) | {"student": {}, "transfer": {"teachers": ["f"]}}
+    document["teacher"]["others"] = listed
+    document["tasks"].append(task)
+    Path("params.yaml").write_text(yaml.safe_dump(document | {"format_version": 2}))
+    assert prompts() == [[None, None, None, "Say: {question}", None], 3 * [None]]
+
+    Path("params.yaml").write_text(yaml.safe_dump(document))
+    old = [[PROMPT, PROMPT, PROMPT, "Say: {question}", PROMPT], 3 * [PROMPT]]
+    assert prompts() == old
+    assert run("write-dvc") == 0 and "format_version" in load_yaml(Path("params.yaml"))
+    assert prompts() == old
 
 
 def test_a_student_of_the_users_own_gains_no_settings():

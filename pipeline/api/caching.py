@@ -31,7 +31,7 @@ def cache_llm(
     model: str | Path | Store | Function,
     out: str | Path,
     *,
-    prompt: str = defaults.PROMPT,
+    prompt: str | None = None,
     precision: str = "float32",
     image_tokens: int | None = None,
     fitted: bool | Mapping[str, Any] = False,

@@ -29,7 +29,7 @@ MODEL_KINDS: dict[str, type[TeacherSpec]] = {
 
 def find_teacher(
     teacher: str | Path | Store | Function,
-    prompt: str = defaults.PROMPT,
+    prompt: str | None = None,
     precision: str = "float32",
     memo: DigestMemo | None = None,
     pinned: Callable[[str], str] = str,

@@ -13,7 +13,6 @@ from typing import Any, Self
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
-from logitbank.pipeline import defaults
 from logitbank.pipeline.data.candidates import Candidates
 from logitbank.pipeline.data.rows import Row, answer_name, answers_named, as_stored, in_split
 from logitbank.pipeline.data.task import require_images, scan_task
@@ -32,7 +31,7 @@ class DirectChoice(TeacherChoice):
     """A choice that is made in a call, where the model may also be a store or a Python object."""
 
     model: Any
-    prompt: str = defaults.PROMPT  # the teacher checks it, and says what it needs
+    prompt: str | None = None  # the teacher checks it, and says what it needs
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.shortlist import Known
 from logitbank.cache.values import Values
-from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.model_files import Location, ModelFiles, short_name
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
@@ -60,7 +59,7 @@ class TeacherRequest:
     """A model as a user named it, with the settings that go with the name."""
 
     model: str
-    prompt: str = defaults.PROMPT
+    prompt: str | None = None
     precision: str = "float32"
     memo: DigestMemo | None = None
     pinned: Callable[[str], str] = str  # gives a peft adapter's base its commit

@@ -48,9 +48,9 @@ IMAGES_AT_ONCE, TEXTS_AT_ONCE = 16, 128
 MOST_TEXTS_KEPT = 2**18
 
 
-def _prompt_with_answer(prompt: str) -> str:
+def _prompt_with_answer(prompt: str | None) -> str:
     """The prompt to use. A VLM's default one is replaced, as it has no place for the answer."""
-    return defaults.CONTRASTIVE_PROMPT if prompt == defaults.PROMPT else prompt
+    return defaults.CONTRASTIVE_PROMPT if prompt is None or prompt == defaults.PROMPT else prompt
 
 
 @dataclass(frozen=True)

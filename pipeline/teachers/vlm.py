@@ -60,9 +60,14 @@ BERT_LIKE = {"blip", "git"}
 BARE_QUESTION = "{question}"
 
 
-def _prompt_for(model: str, prompt: str) -> str:
-    """The prompt to use: the one that a model was tuned with, unless another is chosen."""
-    return Adapter(model).prompt if prompt == defaults.PROMPT and Adapter.is_at(model) else prompt
+def _prompt_for(model: str, prompt: str | None) -> str:
+    """The prompt to use, as far as it is known without the model's config.
+
+    An adapter keeps its own under the usual prompt too, as older projects have that for none.
+    """
+    if prompt in (None, defaults.PROMPT) and Adapter.is_at(model):
+        return Adapter(model).prompt
+    return prompt or defaults.PROMPT
 
 
 def _default_prompt(files: ModelFiles) -> str:
@@ -106,7 +111,7 @@ class VlmSpec(TeacherSpec):
     def find(
         cls,
         model: str,
-        prompt: str = defaults.PROMPT,
+        prompt: str | None = None,
         precision: str = "float32",
         memo: DigestMemo | None = None,
         pinned: Callable[[str], str] = str,
@@ -116,7 +121,7 @@ class VlmSpec(TeacherSpec):
 
         `pinned` gives a peft adapter's base its commit. `location` spares asking the hub again.
         """
-        if "{question}" not in prompt:
+        if prompt is not None and "{question}" not in prompt:
             raise LogitbankError(
                 f"The prompt {prompt!r} has no {{question}}. Add it where it belongs."
             )
@@ -130,8 +135,7 @@ class VlmSpec(TeacherSpec):
         peft = PeftAdapter.at(location, memo) if location.has_only_adapter() else None
         files = peft.base(pinned) if peft else ModelFiles.at(location, memo)
         _require_processor(files, files.name if peft else model)
-        asked = _default_prompt(files) if prompt == defaults.PROMPT else prompt
-        return cls(files, asked, precision, peft=peft)
+        return cls(files, prompt or _default_prompt(files), precision, peft=peft)
 
     def capped(self, image_tokens: int | None) -> Self:
         """The teacher with a cap on an image's tokens. Any model but Qwen-VL stays as it is."""
@@ -165,13 +169,6 @@ class VlmSpec(TeacherSpec):
                 adapter_files=self._adapter_files,
             ),
         }
-
-    @property
-    def description(self) -> dict[str, Any]:
-        """With the model's default prompt if it is unusual, so a store is checked without it."""
-        default = _default_prompt(self.files)
-        unusual = {} if default == defaults.PROMPT else {"default_prompt": default}
-        return super().description | unusual
 
     @property
     def _cuts_images(self) -> bool:

@@ -22,7 +22,7 @@ def plan(
     model: options.Teacher = None,
     labels: options.Labels = None,
     split: options.SplitName = "train",
-    prompt: options.Prompt = defaults.PROMPT,
+    prompt: options.Prompt = None,
     precision: options.Precision = "float32",
     image_tokens: options.ImageTokens = None,
     fitted: options.Fitted = False,

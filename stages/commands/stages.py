@@ -202,7 +202,7 @@ def cache_llm(
     out: Annotated[Path | None, Option(help="The Zarr store to write.")] = None,
     labels: options.Labels = None,
     split: options.SplitName = "train",
-    prompt: options.Prompt = defaults.PROMPT,
+    prompt: options.Prompt = None,
     precision: options.Precision = "float32",
     image_tokens: options.ImageTokens = None,
     fitted: options.Fitted = False,

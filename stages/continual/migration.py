@@ -6,24 +6,26 @@ writes those values into it. A stage cannot do that, as DVC has read the file by
 """
 
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError, require_format
-from logitbank.pipeline.defaults import RESNET
+from logitbank.pipeline.defaults import PROMPT, RESNET
 from logitbank.pipeline.settings import STUDENT_KINDS, Settings
 from logitbank.stages.project.layout import PARAMS
-from logitbank.stages.project.params import as_document, load_yaml, save_yaml
+from logitbank.stages.project.params import as_document, changed, load_yaml, save_yaml
 
 FORMAT_VERSION = 2
 VERSION_COMMENT = "of this file; keep it as it is"
 # By section, the defaults of version 1 that can differ from today's.
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "features": {"encoder": RESNET, "grid": 5},
-    "teacher": {"tested": False},
+    "teacher": {"tested": False, "prompt": PROMPT},
     "student": {"kind": "light", "width": 96, "heads": 4, "layers": 2, "dropout": 0.1},
     "train": {"rate": 1e-3, "epochs": 10, "weight_decay": 0.0, "curves": False},
 }
+TEACHER_LISTS = ("others", "teachers", "other_teachers", "transfer_teachers")
 
 
 def with_old_defaults(section: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,6 +36,7 @@ def with_old_defaults(section: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def migrated(document: Mapping[str, Any]) -> dict[str, Any]:
     """The content of a params.yaml of any version, as the present version would say it."""
+    document = changed(document, _old_prompts(document))
     filled = {name: with_old_defaults(name, document[name]) for name in _old_sections(document)}
     return {**document, **filled, "format_version": FORMAT_VERSION}
 
@@ -57,21 +60,22 @@ def migrate(file: Path, params: Settings) -> list[str]:
     document = load_yaml(file)
     if _is_current(document):
         return []
-    left_out = _left_out(document)
+    left_out, prompts = _left_out(document), _old_prompts(document)
+    document = changed(document, prompts)
     # At the top of a section, as a comment at its end belongs to the next one.
     for section, name in reversed(left_out):
         document[section].insert(0, name, as_document(getattr(getattr(params, section), name)))
     document.insert(0, "format_version", FORMAT_VERSION, comment=VERSION_COMMENT)
     save_yaml(file, document)
-    return list(map(".".join, left_out))
+    return [*map(".".join, left_out), *prompts]
 
 
 def changed_from_old_defaults(section: str, settings: Any) -> dict[str, Any]:
     """The settings that differ from version 1's defaults, which stored digests were made from."""
     old = OLD_DEFAULTS.get(section, {}) if isinstance(settings, Settings) else {}
     values = settings.model_dump(include=set(old))
-    changed = {name: value for name, value in values.items() if value != old[name]}
-    return settings.model_dump(exclude=set(old), exclude_defaults=True) | changed
+    differing = {name: value for name, value in values.items() if value != old[name]}
+    return settings.model_dump(exclude=set(old), exclude_defaults=True) | differing
 
 
 def _is_current(document: Mapping[str, Any]) -> bool:
@@ -84,6 +88,30 @@ def _old_sections(document: Mapping[str, Any]) -> list[str]:
     """Those that need old defaults. One that is missing or malformed is refused later, by name."""
     sections = () if _is_current(document) else OLD_DEFAULTS
     return [name for name in sections if isinstance(document.get(name), Mapping)]
+
+
+def _old_prompts(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes that give each listed teacher of an old file the prompt that it left out."""
+    if _is_current(document):
+        return {}
+    sections = {name: document.get(name) for name in ("teacher", "transfer")}
+    sections |= _numbered(document, "tasks")
+    changes: dict[str, Any] = {}
+    for (place, section), name in product(sections.items(), TEACHER_LISTS):
+        for entry, teacher in _numbered(section, name).items():
+            if isinstance(teacher, str):
+                changes[f"{place}.{entry}"] = {"model": teacher, "prompt": PROMPT}
+            elif isinstance(teacher, Mapping) and "prompt" not in teacher:
+                if teacher.get("fitted"):
+                    continue  # No model with another default could be fitted then.
+                changes[f"{place}.{entry}.prompt"] = PROMPT
+    return changes
+
+
+def _numbered(section: Any, name: str) -> dict[str, Any]:
+    """The items of a section's list, as `name.0` and so on. A malformed one is refused later."""
+    items = section.get(name) if isinstance(section, Mapping) else None
+    return {f"{name}.{n}": item for n, item in enumerate(items)} if isinstance(items, list) else {}
 
 
 def _left_out(document: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import set_without_images
-from logitbank.pipeline.defaults import IMPORTED, PROMPT
+from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.teacher_choice import expected_description, is_own_file, is_store
 from logitbank.pipeline.settings import DistillSettings, TeacherChoice
@@ -25,6 +25,7 @@ from logitbank.pipeline.step.teachers import (
     for_step,
 )
 from logitbank.pipeline.teachers.base import TeacherRequest, TeacherSpec
+from logitbank.pipeline.teachers.vlm import BARE_QUESTION
 from logitbank.pipeline.training.targets import CachedTeacher
 from logitbank.stages.continual.step import Step, steps_of
 
@@ -125,8 +126,9 @@ class ListedTeacher:
         choice = self.choice
         request = TeacherRequest(self.model, choice.prompt, choice.precision)
         wanted = expected_description(request, choice.fitted, store.teacher["kind"])
-        if choice.prompt == PROMPT and "default_prompt" in store.teacher:
-            wanted["prompt"] = store.teacher["default_prompt"]
+        # Only the model's config could say whether it is one that gets the bare question.
+        if choice.prompt is None and store.teacher.get("prompt") == BARE_QUESTION:
+            wanted["prompt"] = BARE_QUESTION
         if choice.image_tokens and "image_tokens" in store.teacher:
             wanted["image_tokens"] = choice.image_tokens
         takes_shortlist = store.quantity == "loss" and not is_store(self.model)

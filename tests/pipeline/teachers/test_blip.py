@@ -68,6 +68,8 @@ def test_a_batch_of_long_and_short_questions_scores_as_single_rows(folder, rows,
     losses = [1 / np.where(logits, logits, np.nan) for _, logits in found]
     expected = np.where(exact <= bars, exact, np.nan)
     np.testing.assert_allclose(losses, expected, rtol=0, atol=TOLERANCE)
+    again = api.cache_llm(rows, ANSWERS, store, "again.zarr")
+    assert again.fingerprint == store.fingerprint
 
 
 def test_keys_are_made_once_an_image_and_a_question_and_logits_only_where_needed(
@@ -103,6 +105,7 @@ def test_the_plain_scorers_cells_are_reused_and_vouch_for_new_ones(folder, rows,
 def test_only_a_model_for_answering_gets_the_bare_question_by_default(folder, model_folder):
     assert VlmSpec.find(folder).prompt == "{question}"
     assert VlmSpec.find(folder, "Say: {question}").prompt == "Say: {question}"
+    assert VlmSpec.find(folder, PROMPT).prompt == PROMPT
     assert VlmSpec.find(str(model_folder("instructblip"))).prompt == PROMPT
 
 
@@ -145,9 +148,12 @@ def test_the_real_model_knows_a_colour_and_gives_transformers_own_loss(tmp_path)
 
 
 def test_a_project_accepts_the_store_of_its_default_prompt_and_no_other(project, folder, capsys):
-    set_params(teacher={"model": folder, "prompt": PROMPT})
+    set_params(teacher={"model": folder, "prompt": None})
     assert run("cache-llm", "--step", 2) == 0
     assert Store(Path("work/step-2/train/vlm/scores.zarr")).teacher["prompt"] == "{question}"
     assert run("weights", "--step", 2) == 0
-    set_params(teacher={"prompt": "Say: {question}"})
-    assert run("weights", "--step", 2) == 1 and "another prompt" in capsys.readouterr().err
+    for prompt in ("Say: {question}", PROMPT):
+        set_params(teacher={"prompt": prompt})
+        assert run("weights", "--step", 2) == 1 and "another prompt" in capsys.readouterr().err
+    assert run("cache-llm", "--step", 2) == 0 and run("weights", "--step", 2) == 0
+    assert Store(Path("work/step-2/train/vlm/scores.zarr")).teacher["prompt"] == PROMPT
