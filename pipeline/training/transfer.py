@@ -74,6 +74,16 @@ class CachedTransfer:
         return Transfer(self.rows, self.features.resolve(), temperature, targets)
 
 
+def transfer_readings(quantity: str) -> list[DistillSettings]:
+    """The readings among which a teacher that is not fitted takes its best, the plainest first."""
+    readings = [
+        DistillSettings(transform=transform, candidates=candidates)
+        for transform in ("negative", "centred")
+        for candidates in ("all", "question")
+    ]
+    return readings[:2] if quantity == "logits" else readings
+
+
 def best_read(read: Callable[[DistillSettings], CachedTeacher]) -> CachedTeacher:
     """The teacher, calibrated, in the reading that is right on most of the labelled rows.
 
@@ -83,12 +93,7 @@ def best_read(read: Callable[[DistillSettings], CachedTeacher]) -> CachedTeacher
     as_it_is = read(DistillSettings())
     if as_it_is.is_fitted:
         return as_it_is
-    transforms = ("negative",) if as_it_is.store.quantity == "logits" else ("negative", "centred")
-    readings = [
-        DistillSettings(transform=transform, candidates=candidates)
-        for transform in transforms
-        for candidates in ("all", "question")
-    ]
+    readings = transfer_readings(as_it_is.store.quantity)
     best = max(readings, key=lambda reading: read(reading).accuracy)
     return read(best.model_copy(update={"calibrate": True}))
 
