@@ -48,6 +48,8 @@ PROBED_ROWS, PROBED_LABELS = 2, 4
 # The cells of a drawn image, which are there to compare with when old tasks' images are not.
 PROBE_KEY = digest("probe")
 Scorer = Callable[[Sequence[Row], Sequence[str]], Values]
+# It is told of each finished job and its seconds, and returns whether the pass is to stop there.
+Watch = Callable[[ScoringJob, float], bool]
 log = logging.getLogger(__name__)
 
 
@@ -113,7 +115,7 @@ def _probe_row(bank: Bank) -> Row:
 
 
 def fill(
-    wanted: TeacherPass, bank: Bank, workers: Workers | None = None
+    wanted: TeacherPass, bank: Bank, workers: Workers | None = None, watch: Watch | None = None
 ) -> tuple[Selection, HitCounts]:
     """The wanted cells, and their counts. The teacher is loaded only if the bank lacks some."""
     note_origins(bank, wanted.rows)
@@ -123,13 +125,18 @@ def fill(
         hits = wanted.hits(cells := wanted.carry_over(wanted.banked(bank), bank))
         if hits.scored:
             bank.require_writable()
-            _score_misses(wanted, cells, hits.scored, bank, workers or Workers())
+            _score_misses(wanted, cells, hits.scored, bank, workers or Workers(), watch)
             cells = wanted.banked(bank)
     return cells, hits
 
 
 def _score_misses(
-    wanted: TeacherPass, cells: Selection, count: int, bank: Bank, workers: Workers
+    wanted: TeacherPass,
+    cells: Selection,
+    count: int,
+    bank: Bank,
+    workers: Workers,
+    watch: Watch | None,
 ) -> None:
     # What the jobs of this pass have in common.
     blank = ScoringJob(uuid.uuid4().hex, with_banked_tower(wanted.spec, bank), (), ())
@@ -148,8 +155,7 @@ def _score_misses(
         done = stack.enter_context(progress(name, count, "cells"))
         jobs: Iterator[ScoringJob] = (
             replace(job, gives_images=bool(keeper and keeper.has_room))
-            for miss in cells.misses()
-            for job in jobs_for(blank, wanted, cells, miss, on_gpu)
+            for job in jobs_for(blank, wanted, cells, on_gpu)
         )
         # On a cluster, the next job may go to another worker.
         if workers.in_process:
@@ -161,6 +167,8 @@ def _score_misses(
                 # The time of the cells that they were made for includes theirs.
                 keeper.add(found.images, seconds=0)
             done(job.cell_count)
+            if watch and watch(job, found.seconds):
+                break
 
 
 def _agreement(wanted: TeacherPass, bank: Bank, workers: Workers, blank: ScoringJob) -> Agreement:

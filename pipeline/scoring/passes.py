@@ -1,5 +1,6 @@
 """A teacher pass: the cells that are wanted of one teacher, and the jobs that score them."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -123,15 +124,19 @@ class TeacherPass:
 
 
 def jobs_for(
-    blank: ScoringJob, wanted: TeacherPass, cells: Selection, miss: Misses, on_gpu: bool
+    blank: ScoringJob, wanted: TeacherPass, cells: Selection, on_gpu: bool
 ) -> Iterator[ScoringJob]:
-    """Copies of `blank`, with the rows and answers that between them make up `miss`."""
-    size, position = wanted.spec.call_size, {wanted.rows[n]: n for n in miss.positions}
-    # The last bits of a score depend on its batch, so batches must not depend on row order.
-    lacking = in_fixed_order(position)
-    cells_a_row, factor = math.ceil(miss.cells / len(lacking)), SEARCH_ROWS if wanted.top else 1
-    # A search must have all the answers before it.
-    for answers in [miss.labels] if wanted.shortlist else pieces(miss.labels, size.answers):
+    """Copies of `blank`, with the rows and answers that between them make up what `cells` lacks.
+
+    They come in the order of the frames' keys, so the first rows are finished first.
+    """
+    size, factor = wanted.spec.call_size, SEARCH_ROWS if wanted.top else 1
+
+    def jobs(miss: Misses, answers: Sequence[str]) -> Iterator[ScoringJob]:
+        position = {wanted.rows[n]: n for n in miss.positions}
+        # The last bits of a score depend on its batch, so batches must not depend on row order.
+        lacking = in_fixed_order(position)
+        cells_a_row = math.ceil(miss.cells / len(lacking))
         at_once = factor * size.rows_for(min(len(answers), cells_a_row), on_gpu)
         for rows in whole_frames(lacking, at_once, size.frame_rows):
             job = replace(blank, rows=rows, answers=answers)
@@ -140,3 +145,11 @@ def jobs_for(
                 job = replace(job, known=known)
             if job.cell_count:
                 yield job
+
+    # A search must have all the answers before it.
+    streams = (
+        jobs(miss, answers)
+        for miss in cells.misses()
+        for answers in ([miss.labels] if wanted.shortlist else pieces(miss.labels, size.answers))
+    )
+    return heapq.merge(*streams, key=lambda job: (job.rows[0].image_key, job.rows[0].key))

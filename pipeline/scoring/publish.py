@@ -22,7 +22,7 @@ from logitbank.cache.values import row_blocks
 from logitbank.pipeline.data.rows import Row, answers_named
 from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.fill import fill
+from logitbank.pipeline.scoring.fill import Watch, fill
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.teachers.base import TeacherSpec
 
@@ -41,6 +41,7 @@ def cache_scores(
     bank: Bank,
     workers: Workers | None = None,
     spellings: Mapping[str, str] | None = None,
+    watch: Watch | None = None,
 ) -> HitCounts:
     """Write the teacher's scores to the store `out`. `spellings` has some answers' labels."""
     Store.require_room(out)
@@ -55,7 +56,7 @@ def cache_scores(
     if spec.needs_check and wanted.banked(bank).misses():
         spec.check(rows, labels)
     tokens = _token_counts(spec, labels, bank) if spec.counts_tokens else {}
-    cells, hits = fill(wanted, bank, workers)
+    cells, hits = fill(wanted, bank, workers, watch)
     about = {
         "teacher": spec.description,
         "fingerprint": wanted.fingerprint,

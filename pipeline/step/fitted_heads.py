@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 from logitbank.cache.bank import Bank
 from logitbank.cache.features import QUESTION_LABELS, Features, QuestionCells
 from logitbank.cache.files import scratch_in
-from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.runtime.workers import Workers
-from logitbank.pipeline.scoring.estimate import Estimate, Planner
+from logitbank.pipeline.scoring.estimate import Estimate, Planner, Trial
 from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publish import cache_features
 from logitbank.pipeline.settings import POOLING, DistillSettings
+from logitbank.pipeline.step.teacher_trial import TeacherTrial, banked_rows
 from logitbank.pipeline.teachers.base import TeacherSpec
 from logitbank.pipeline.teachers.fitted import head_training
 from logitbank.pipeline.training.method import Method
@@ -23,6 +24,9 @@ from logitbank.pipeline.training.run import Run, train_all
 
 if TYPE_CHECKING:
     from logitbank.pipeline.students.base import Student
+
+# For `plan`, heads are fitted on this many frames: a whole number of any encoder's batches.
+TRIAL_FRAMES = 128
 
 
 class HeadTraining(Method):
@@ -95,15 +99,18 @@ def ready(
         yield fitting.finished([run.finished(bank).folder for run in runs], states.path)
 
 
-def fitting_estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iterator[Estimate]:
+def fitting_estimates(planner: Planner, stage: str, trial: TeacherTrial) -> Iterator[Estimate]:
     """For `plan`: a fitted teacher's states and heads. Its scoring is slight beside those."""
-    spec = wanted.spec
+    wanted, spec, sample = trial.wanted, trial.wanted.spec, trial.first_rows(TRIAL_FRAMES)
     if not (fitting := spec.fitting):
         return
     is_banked = not wanted.banked(planner.bank).misses()
     for states in state_passes(spec, wanted.rows):
         whole = Estimate(stage, states.unit, len(states.rows), 0, 0.0)
-        yield whole if is_banked else planner.teacher_pass(stage, states)
+        yield whole if is_banked else planner.teacher_pass(stage, states, sample)
+    trials = trial.results(planner.bank)
+    if planner.scores and not trials:
+        trials = _fitted_on_sample(trial, sample, planner.bank)
     runs = head_runs(spec)
     to_do = [run for run in runs if not (is_banked or run.kept(planner.bank.run(run.key)))]
 
@@ -114,7 +121,35 @@ def fitting_estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iter
         a_row = seconds_a_row(student, fitting.patches, training.batch_size, False)
         return a_row * training.epochs * sum(len(run.rows) for run in to_do)
 
-    yield planner.estimate(stage, "heads", len(runs), len(to_do), seconds)
+    yield replace(planner.estimate(stage, "heads", len(runs), len(to_do), seconds), trials=trials)
+
+
+def _fitted_on_sample(trial: TeacherTrial, sample: Sequence[Row], bank: Bank) -> list[Trial]:
+    """The trial of heads that are fitted on just those rows of the sample whose states are banked.
+
+    Heads on all the rows will be better, so these cannot show that the teacher is below the floor.
+    """
+    for states in state_passes(trial.wanted.spec, sample):
+        sample = banked_rows(states.on(sample), bank)
+    if len(by_frame(sample)) < 2:
+        return []
+    spec = trial.wanted.spec.fitted_on(sample)
+    answers = [label for label in trial.wanted.labels if label in (spec.answers or ())]
+    wanted = TeacherPass(spec, sample, answers)
+    if wanted.banked(bank).misses():
+        with ready(spec, sample, bank, Workers()) as able:
+            fill(replace(wanted, spec=able), bank)
+    results = replace(trial, wanted=wanted).results(bank)
+    if wanted.fingerprint == trial.wanted.fingerprint:
+        return results
+    return [
+        replace(
+            result,
+            reading=f"{result.reading}, with heads and floor from those rows alone",
+            verdict="above" if result.verdict == "above" else "unclear",
+        )
+        for result in results
+    ]
 
 
 def _states(

@@ -5,6 +5,7 @@ each store, which `cache_pass` scores.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,9 +22,11 @@ from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.publish import adopt_rows, cache_scores
 from logitbank.pipeline.scoring.teacher_choice import find_teacher, spelled_for
-from logitbank.pipeline.settings import ShortlistSettings, TeacherChoice
+from logitbank.pipeline.settings import DistillSettings, ShortlistSettings, TeacherChoice
 from logitbank.pipeline.step.fitted_heads import fitting_estimates, ready, state_passes
+from logitbank.pipeline.step.teacher_trial import Announcer, TeacherTrial
 from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.training.transfer import transfer_reading
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 
@@ -95,6 +98,7 @@ class StepTeacher:
     rows: StepRows
     spelled: Mapping[str, str]  # each answer, and the text that a VLM scores for it
     transfer_rows: Sequence[Row] = ()
+    readings: Sequence[DistillSettings] = (DistillSettings(),)  # of the methods that it teaches
 
     @cached_property
     def training_pass(self) -> TeacherPass:
@@ -122,10 +126,17 @@ class StepTeacher:
         if wanted.banked(bank).misses():
             self.spec.check(wanted.rows, wanted.labels)
 
+    def trial(self, wanted: TeacherPass) -> TeacherTrial:
+        """Its trial on the pass's training rows, with its scores read as training reads them."""
+        as_transfer = [transfer_reading(self.spec.recipe["kind"])]
+        readings = as_transfer if self.transfer_rows else self.readings
+        return TeacherTrial(wanted, spelled_for(self.spec.answers, self.spelled), readings)
+
     def cache(
         self, wanted: TeacherPass, out: Path, bank: Bank, workers: Workers | None = None
     ) -> HitCounts:
-        return cache_pass(wanted, out, bank, workers, spelled_for(self.spec.answers, self.spelled))
+        trial = self.trial(wanted)
+        return cache_pass(wanted, out, bank, workers, trial.spellings, trial.readings)
 
     def write_stores(self, paths: StorePaths, bank: Bank) -> TeacherStores:
         """Check and cache every pass, into a folder that has none of its stores yet."""
@@ -177,27 +188,35 @@ def cache_pass(
     bank: Bank,
     workers: Workers | None = None,
     spellings: Mapping[str, str] | None = None,
+    readings: Sequence[DistillSettings] = (DistillSettings(),),
 ) -> HitCounts:
-    """Write the wanted cells to the store `out`. No head is fitted if the bank has them all."""
+    """Write the wanted cells to the store `out`. No head is fitted if the bank has them all.
+
+    Early in a pass over training rows, it logs how good the teacher is under the `readings`.
+    """
     spec, workers = wanted.spec, workers or Workers()
+    announcer = Announcer(TeacherTrial(wanted, spellings, readings), bank)
     if spec.stored_at and Store(spec.stored_at).shortlist:
         # Its `score` could not say which answers were ruled out.
         adopt_rows(Store, spec.stored_at, wanted.rows, bank)
     if spec.fitting:
         Store.require_room(out)
         adopt_rows(Store, out, wanted.rows, bank)
-        if wanted.banked(bank).misses():
-            with ready(spec, wanted.rows, bank, workers) as able:
-                return cache_scores(replace(wanted, spec=able), out, bank, workers, spellings)
-    return cache_scores(wanted, out, bank, workers, spellings)
+    is_to_fit = spec.fitting and wanted.banked(bank).misses()
+    with ready(spec, wanted.rows, bank, workers) if is_to_fit else nullcontext(spec) as able:
+        hits = cache_scores(replace(wanted, spec=able), out, bank, workers, spellings, announcer)
+    if hits.scored:
+        announcer.finish()
+    return hits
 
 
-def estimates(planner: Planner, stage: str, wanted: TeacherPass) -> Iterator[Estimate]:
-    """What `cache_pass` would have to do, for `plan`."""
-    if wanted.spec.fitting:
-        yield from fitting_estimates(planner, stage, wanted)
+def estimates(planner: Planner, stage: str, trial: TeacherTrial) -> Iterator[Estimate]:
+    """For `plan`: what `cache_pass` would have to do, and how good the teacher is."""
+    if trial.wanted.spec.fitting:
+        yield from fitting_estimates(planner, stage, trial)
     else:
-        yield planner.teacher_pass(stage, wanted)
+        estimate = planner.teacher_pass(stage, trial.wanted, trial.sample)
+        yield replace(estimate, trials=trial.results(planner.bank))
 
 
 def seconds_spent(passes: Sequence[TeacherPass], bank: Bank) -> float | None:

@@ -1,6 +1,7 @@
 """The commands that estimate and measure speed."""
 
 import json
+import textwrap
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -28,21 +29,24 @@ def plan(
     fitted: options.Fitted = False,
     top: options.Top = None,
     candidates: options.Candidates = "all",
-    trial: Annotated[bool, Option(help="Load each model and time a few rows.")] = True,
+    trial: Annotated[
+        bool, Option(help="Load each model, and time and try it on some rows.")
+    ] = True,
     bank: options.BankFolder = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Say what is cached, what a run would score and train, and about how long that would take."""
+    """Say what is cached, how long the rest of a run would take, and how good each teacher is."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.runtime.device import device_name
     from logitbank.pipeline.scoring.estimate import Planner
+    from logitbank.pipeline.step.teacher_trial import TeacherTrial
     from logitbank.pipeline.step.teachers import estimates
 
     device = device_name()
     if task and model:
         opened = Bank(bank)
         wanted = pass_of_options(context, task, opened)
-        items = list(estimates(Planner(opened, trial), "cache-llm", wanted))
+        items = list(estimates(Planner(opened, trial), "cache-llm", TeacherTrial(wanted)))
     elif task:
         raise BadParameter("Give --model with a TASK.")
     else:
@@ -59,6 +63,8 @@ def plan(
     for item in items:
         counts = f"{item.cached:,} {item.unit} cached, {item.to_do:,} to do"
         print(f"{item.stage:<26} {counts}{_about(item.seconds) if item.to_do else ''}")
+        for tried in item.trials:
+            print(textwrap.indent(str(tried), "  "))
     to_run = sum(bool(item.to_do) for item in items)
     print(f"{'In all':<26} {to_run} to run on {device}{_about(total)}")
 

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from logitbank.pipeline.scoring.features import copy_scores, imported_scores
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.teacher_choice import is_own_file
 from logitbank.pipeline.step.fitted_heads import head_runs, state_passes
-from logitbank.pipeline.step.teachers import estimates, seconds_spent
+from logitbank.pipeline.step.teachers import StepTeacher, estimates, seconds_spent
 from logitbank.pipeline.teachers.fitted import FITTED
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, StepStage, steps_of
@@ -72,7 +73,7 @@ class TeacherStage(StepStage, BankingStage):
             labels = len(Store(teacher.paths.train).labels)
             return {teacher.paths.train: HitCounts(len(rows), labels, 0, len(rows) * labels)}
         return {
-            out: teacher.ready.cache(wanted, out, self.project.bank, workers)
+            out: self._ready(teacher).cache(wanted, out, self.project.bank, workers)
             for out, wanted in teacher.passes().items()
         }
 
@@ -134,7 +135,7 @@ class TeacherStage(StepStage, BankingStage):
                 first, *others = self._all_passes(teacher)
                 rows = [row for wanted in (first, *others) for row in wanted.rows]
                 name = self.name if teacher.number == 1 else f"{self.name}: {first.spec.name}"
-                yield from estimates(planner, name, first.on(rows))
+                yield from estimates(planner, name, self._ready(teacher).trial(first.on(rows)))
 
     def keep(self, usage: Usage) -> None:
         """Keep their scores even while no method uses them, as they cost the most to make."""
@@ -177,6 +178,12 @@ class TeacherStage(StepStage, BankingStage):
                 fitted = spec.fitted_on(step.rows("train"))
                 usage.add_teacher(fitted)
                 usage.whole.update(run.key for run in head_runs(fitted))
+
+    def _ready(self, teacher: ListedTeacher) -> StepTeacher:
+        """The teacher, with the readings that its trial is to have."""
+        taught = [method for method in self.project.methods if method.uses_vlm]
+        readings = [method.distillation(self.project.params.distill) for method in taught]
+        return replace(teacher.ready, readings=readings or teacher.ready.readings)
 
     def _all_passes(self, teacher: ListedTeacher) -> list[TeacherPass]:
         return [*teacher.passes().values(), *filter(None, [teacher.test_pass()])]

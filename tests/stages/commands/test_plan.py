@@ -1,11 +1,12 @@
 """`plan` says what the run then does."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 from helpers import edit_rows, noise_image
-from projects import cells_scored, run, run_stages, set_params, students_trained
+from projects import cells_scored, run, run_stages, set_params, step_of, students_trained
 
 
 @pytest.fixture
@@ -22,16 +23,18 @@ def left(stages):
     return {name: item["to_do"] for name, item in stages.items() if item["to_do"]}
 
 
-def test_for_cache_llm(plan, task, model_folder, capsys):
+def test_for_cache_llm(plan, task, model_folder, capsys, monkeypatch):
+    monkeypatch.setattr("logitbank.pipeline.scoring.estimate.TRIAL_SECONDS", 0)
     given = task, "--model", model_folder("instructblip")
     Path("labels.txt").write_text("kidney\nunheard of")
     assert run("cache-llm", *given, "--labels", "labels.txt", "--out", "s.zarr") == 0
+    edit_rows(task, lambda rows: [*rows, *(r | {"question": f"{r['question']}?"} for r in rows)])
     planned = plan(*given)["cache-llm"]
     assert planned["seconds"] > 0 and plan(*given, "--no-trial")["cache-llm"]["seconds"] is None
     assert run("cache-llm", *given, "--out", "s.zarr", "--json") == 0
     done = json.loads(capsys.readouterr().out)
     assert (planned["to_do"], planned["cached"]) == (done["scored"], done["reused"])
-    assert done["scored"] > done["reused"] > 0 == plan(*given)["cache-llm"]["seconds"]
+    assert min(done["scored"], done["reused"]) > 0 == plan(*given)["cache-llm"]["seconds"]
 
 
 def test_a_repeated_row_is_not_counted_as_cached(plan, task, model_folder):
@@ -49,14 +52,39 @@ def test_for_a_project(plan, project, capsys):
     set_params(seeds=[0])
     noise_image(Path("tasks/c/new.png"), 0)
     edit_rows(Path("tasks/c"), lambda rows: [*rows, rows[0] | {"image": "new.png"}])
+    assert list(left(plan("--no-trial"))) == ["cache-features-3", "cache-llm-3", "train-student-3"]
+    # The trial keeps what it scores, which here is all but a new test row.
+    edit_rows(Path("tasks/c"), lambda rows: [*rows, rows[-2] | {"question": "Is it new?"}])
     planned = plan()
-    assert list(left(planned)) == ["cache-features-3", "cache-llm-3", "train-student-3"]
+    assert list(left(planned)) == ["cache-llm-3", "train-student-3"]
     assert all(bool(item["seconds"]) == bool(item["to_do"]) for item in planned.values())
     assert run("prepare", "--step", 3) == run("cache-llm", "--step", 3) == 0
     assert cells_scored(capsys.readouterr().err) == planned["cache-llm-3"]["to_do"]
     run_stages()
     assert students_trained(capsys.readouterr().err) == [0, 0, planned["train-student-3"]["to_do"]]
     assert run("plan") == 0 and "0 to run" in capsys.readouterr().out
+
+
+def test_a_teachers_accuracy_is_the_one_that_training_weighs_it_by(plan, project):
+    set_params(distill={"transform": "normalised", "candidates": "question"})
+    (trial,) = plan("--no-trial")["cache-llm-2"]["trials"]
+    assert run("weights", "--step", 2) == 0
+    assert trial["accuracy"] == pytest.approx(step_of(2).weights("lmt++", 0)["acc_llm"])
+    assert trial["reading"] == "read as `normalised` among the question's answers"
+
+
+def test_transfer_teachers_are_tried_and_a_fitted_one_on_a_sample(taught, capsys, monkeypatch):
+    monkeypatch.setattr("logitbank.pipeline.step.fitted_heads.TRIAL_FRAMES", 3)
+    noise_image(Path("b/new.png"), 0)
+    edit_rows(Path("b"), lambda rows: [*rows, rows[0] | {"image": "new.png"}])
+    assert run("plan") == 0
+    _, first, second = capsys.readouterr().out.split("cache-features-")
+    assert re.search(
+        r"fitted is right on \d+% .* of 22 training rows, out of fold[^,]*,[^,]*\n", first
+    )
+    assert "read as `centred` among the question's answers" in first
+    assert "0 heads cached, 3 to do" in second
+    assert "with heads and floor from those rows alone" in second
 
 
 @pytest.mark.slow
