@@ -156,7 +156,7 @@ class Results:
                 "validation scores are too high, and every method has read those old rows."
             )
         notices += [
-            f"{control} was frozen with other options than {method}, so it is no control here."
+            f"{control} has other settings than {method}, so it is no control here."
             for control, method in self.unmatched_controls.items()
         ]
         if self.last_step < len(self.splits):

@@ -40,6 +40,7 @@ class TeacherTrial:
     wanted: TeacherPass
     spellings: Mapping[str, str] | None = None  # some answers' labels
     readings: Sequence[DistillSettings] = (DistillSettings(),)
+    takes_best: bool = False  # of the readings, as a transfer teacher does
 
     @cached_property
     def frames(self) -> list[list[Row]]:
@@ -76,7 +77,8 @@ class TeacherTrial:
             sizes = len(rows), int(frames.max()) + 1
             measured = float(right.mean()), _interval(right, frames), float(floor.mean())
             results.append(Trial(spec.name, words, *sizes, *measured, verdict))
-        return results
+        best = sorted(results, key=lambda result: -result.accuracy)[:1]
+        return best if self.takes_best else results
 
     @cached_property
     def _floor_guesses(self) -> dict[Row, str]:

@@ -26,7 +26,7 @@ from logitbank.pipeline.settings import DistillSettings, ShortlistSettings, Teac
 from logitbank.pipeline.step.fitted_heads import fitting_estimates, ready, state_passes
 from logitbank.pipeline.step.teacher_trial import Announcer, TeacherTrial
 from logitbank.pipeline.teachers.base import TeacherSpec
-from logitbank.pipeline.training.transfer import transfer_reading
+from logitbank.pipeline.training.transfer import transfer_readings
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
 
@@ -128,15 +128,17 @@ class StepTeacher:
 
     def trial(self, wanted: TeacherPass) -> TeacherTrial:
         """Its trial on the pass's training rows, with its scores read as training reads them."""
-        as_transfer = [transfer_reading(self.spec.recipe["kind"])]
-        readings = as_transfer if self.transfer_rows else self.readings
-        return TeacherTrial(wanted, spelled_for(self.spec.answers, self.spelled), readings)
+        trial = TeacherTrial(wanted, spelled_for(self.spec.answers, self.spelled))
+        if not self.transfer_rows:
+            return replace(trial, readings=self.readings)
+        readings = trial.readings if self.spec.fitting else transfer_readings(self.spec.quantity)
+        return replace(trial, readings=readings, takes_best=True)
 
     def cache(
         self, wanted: TeacherPass, out: Path, bank: Bank, workers: Workers | None = None
     ) -> HitCounts:
         trial = self.trial(wanted)
-        return cache_pass(wanted, out, bank, workers, trial.spellings, trial.readings)
+        return cache_pass(wanted, out, bank, workers, trial.spellings, trial)
 
     def write_stores(self, paths: StorePaths, bank: Bank) -> TeacherStores:
         """Check and cache every pass, into a folder that has none of its stores yet."""
@@ -188,14 +190,14 @@ def cache_pass(
     bank: Bank,
     workers: Workers | None = None,
     spellings: Mapping[str, str] | None = None,
-    readings: Sequence[DistillSettings] = (DistillSettings(),),
+    trial: TeacherTrial | None = None,
 ) -> HitCounts:
     """Write the wanted cells to the store `out`. No head is fitted if the bank has them all.
 
-    Early in a pass over training rows, it logs how good the teacher is under the `readings`.
+    Early in a pass over training rows, it logs the teacher's `trial`, or one by the defaults.
     """
     spec, workers = wanted.spec, workers or Workers()
-    announcer = Announcer(TeacherTrial(wanted, spellings, readings), bank)
+    announcer = Announcer(trial or TeacherTrial(wanted, spellings), bank)
     if spec.stored_at and Store(spec.stored_at).shortlist:
         # Its `score` could not say which answers were ruled out.
         adopt_rows(Store, spec.stored_at, wanted.rows, bank)

@@ -80,7 +80,7 @@ def new_project(
         # The demo's own transfer teacher stays, unless such a method was asked for.
         asked_for = [METHODS[name] for name in params["methods"] if name in METHODS]
         if (methods or preset) and any(method.transfer_source for method in asked_for):
-            params["transfer"] = {"teachers": [first, *others]}
+            params["transfer"] = params.get("transfer", {}) | {"teachers": [first, *others]}
     elif "model" in params["teacher"]:
         params["teacher"]["model"] = with_commit(params["teacher"]["model"])
     elif _can_hold_instructblip():
@@ -105,6 +105,9 @@ def _options_of(project: ContinualProject) -> dict[str, dict[str, Any]]:
         shared = set(options[method.varies or method.name])
         if extra := project.options[method.name].model_dump(exclude=shared):
             options[method.name] = extra
+    for values in options.values():
+        if values.get("distill") == {}:
+            del values["distill"]
     return options
 
 

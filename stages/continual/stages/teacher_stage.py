@@ -19,7 +19,6 @@ from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.teacher_choice import is_own_file
 from logitbank.pipeline.step.fitted_heads import head_runs, state_passes
 from logitbank.pipeline.step.teachers import StepTeacher, estimates, seconds_spent
-from logitbank.pipeline.teachers.fitted import FITTED
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, StepStage, steps_of
 from logitbank.stages.continual.teachers import ListedTeacher
@@ -112,10 +111,11 @@ class TeacherStage(StepStage, BankingStage):
             # The store came from another machine, together with the time that it took there.
             if seconds is None and about.items() <= earlier.items():
                 seconds = earlier["seconds"]
-        split = "out of fold" if store.teacher["kind"] == FITTED else "train"
+        read = teacher.for_report()
+        split = "out of fold" if read.is_fitted else "train"
         about |= {
             "name": store.teacher["name"],
-            "accuracy": teacher.for_report().accuracy,
+            "accuracy": read.accuracy,
             "split": "val" if teacher.paths.validation.exists() else split,
             "seconds": seconds or None,
         }
@@ -181,8 +181,9 @@ class TeacherStage(StepStage, BankingStage):
 
     def _ready(self, teacher: ListedTeacher) -> StepTeacher:
         """The teacher, with the readings that its trial is to have."""
-        taught = [method for method in self.project.methods if method.uses_vlm]
-        readings = [method.distillation(self.project.params.distill) for method in taught]
+        project, shared = self.project, self.project.params.distill
+        taught = [project.options[method.name] for method in project.methods if method.uses_vlm]
+        readings = [options.distill_over(shared) for options in taught]
         return replace(teacher.ready, readings=readings or teacher.ready.readings)
 
     def _all_passes(self, teacher: ListedTeacher) -> list[TeacherPass]:

@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import edit_rows, noise_image
+from helpers import edit_rows, noise_image, read_csv
 from projects import cells_scored, run, run_stages, set_params, step_of, students_trained
+
+from logitbank.cache.files import read_json
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ def test_a_repeated_row_is_not_counted_as_cached(plan, task, model_folder):
     assert plan(*given) == once and once["cache-llm"]["cached"] == 0
 
 
-def test_for_a_project(plan, project, capsys):
+def test_for_a_project(plan, project, capsys, monkeypatch):
     assert not left(plan())
     set_params(seeds=[0, 1])
     assert left(plan("--no-trial")) == {f"train-student-{step}": 2 for step in (1, 2, 3)}
@@ -53,8 +55,10 @@ def test_for_a_project(plan, project, capsys):
     noise_image(Path("tasks/c/new.png"), 0)
     edit_rows(Path("tasks/c"), lambda rows: [*rows, rows[0] | {"image": "new.png"}])
     assert list(left(plan("--no-trial"))) == ["cache-features-3", "cache-llm-3", "train-student-3"]
-    # The trial keeps what it scores, which here is all but a new test row.
-    edit_rows(Path("tasks/c"), lambda rows: [*rows, rows[-2] | {"question": "Is it new?"}])
+    # The trial keeps what it scores, which is the new image and some of the new questions.
+    monkeypatch.setattr("logitbank.pipeline.scoring.estimate.TRIAL_SECONDS", 0)
+    asked = [r | {"question": f"{r['question']}?"} for r in read_csv(Path("tasks/c/qa.csv"))]
+    edit_rows(Path("tasks/c"), lambda rows: [*rows, *(r for r in asked if r["split"] == "train")])
     planned = plan()
     assert list(left(planned)) == ["cache-llm-3", "train-student-3"]
     assert all(bool(item["seconds"]) == bool(item["to_do"]) for item in planned.values())
@@ -82,7 +86,8 @@ def test_transfer_teachers_are_tried_and_a_fitted_one_on_a_sample(taught, capsys
     assert re.search(
         r"fitted is right on \d+% .* of 22 training rows, out of fold[^,]*,[^,]*\n", first
     )
-    assert "read as `centred` among the question's answers" in first
+    accuracy = read_json(step_of(1).transfer_file)["others"][0]["accuracy"]
+    assert first.count("idefics3 is right") == first.count(f"3 is right on {accuracy:.0%} (") == 1
     assert "0 heads cached, 3 to do" in second
     assert "with heads and floor from those rows alone" in second
 
