@@ -21,7 +21,7 @@ VERSIONS = {
     "pooling": 2,  # how a new pooling student is built. A stored one keeps its logits
     "row-gradients": 1,  # the Fisher values of a student of the user's own
     "evaluation": 5,
-    "report": 6,
+    "report": 7,
     # What each method adds to training.
     "ft": 1,
     "er": 1,
@@ -50,7 +50,7 @@ VERSIONS = {
     "replying": 1,
     "grounding": 1,
     "lvlm-evaluation": 2,
-    "lvlm-report": 3,
+    "lvlm-report": 4,
 }
 
 # Release 0.1.0 keyed its trained models by these digests of its source. They stand for version 1,

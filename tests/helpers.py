@@ -1,6 +1,7 @@
 """Small tasks, a teacher whose every score can be worked out, and ways to do damage."""
 
 import csv
+import json
 import os
 import re
 import shutil
@@ -21,6 +22,7 @@ from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 
+NAMES = ["ant", "bee", "cat", "dog"]  # of the images that a table is about
 REPOSITORY = Path(__file__).parent.parent
 KEY = "sk-not/a-real-key"
 
@@ -33,6 +35,12 @@ def make_task(folder, domain=0, train=4, val=1, test=2):
 def noise_image(path, seed):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.random.default_rng(seed).integers(0, 256, (24, 32, 3), np.uint8)).save(path)
+
+
+def save(name, document):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(json.dumps(document))
+    return name
 
 
 def read_csv(path):

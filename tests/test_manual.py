@@ -58,12 +58,14 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     commit_all(checkout)
     monkeypatch.setenv("PYTHONPATH", str(checkout / ".typing"))
     printed = shell(["bash", "-ec", demo], checkout)
-    assert re.search(r"lmt\+\+ +0\.\d{3}.*question only.*Synthetic demo data", printed, re.DOTALL)
+    assert re.search(
+        r"LMT\+\+[ ↓]+0\.\d{3}.*question only.*Synthetic demo data", printed, re.DOTALL
+    )
     assert "Synthetic demo data" in (checkout / "results/report.html").read_text()
     summary = read_csv(checkout / "results/summary.csv")
     assert all(row["task"].startswith("synthetic") for row in summary)
     assert float(summary[0]["accuracy"]) > 0.6
-    assert re.search(r"Did the teacher help.*lmt-transfer +lmt-self", printed, re.DOTALL)
+    assert re.search(r"Did the teacher help.*LMT-transfer +LMT-self", printed, re.DOTALL)
     assert shell("git status --porcelain", checkout) == "?? dvc.lock\n"
 
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -105,7 +107,7 @@ def test_the_tutorial_leads_from_two_folders_to_a_table(
     assert checked in said.out
     for line in planned.splitlines():
         assert line.partition(", about")[0].removesuffix(" on the CPU") in said.out
-    assert "\\toprule" in printed and "lmt-recall" in printed
+    assert "\\toprule" in printed and "LMT-recall" in printed
     assert re.search(r"0\.\d+|\d%", shell(["bash", "-ec", asking]))
 
 

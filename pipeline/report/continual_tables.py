@@ -3,7 +3,7 @@
 import itertools
 import math
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
 
 import pandas as pd
@@ -19,7 +19,7 @@ from logitbank.pipeline.report.results import (
     continual_measures,
 )
 from logitbank.pipeline.report.splits import splits_table
-from logitbank.pipeline.report.table import Cell, Spread, Table, with_notices
+from logitbank.pipeline.report.table import Cell, MethodName, Size, Spread, Table, with_notices
 
 OVER_SEEDS = "Mean ± standard deviation over seeds."
 FREQUENCY_EDGES = [0, 1, 10, 100, math.inf]
@@ -46,6 +46,7 @@ def all_tables(results: Results) -> dict[str, Table]:
         *paper_tables(results),
         *differences(results),
         continual(results),
+        when_learnt(results),
         *(matrix(results, method) for method in results.every_method),
         weights(results),
         recall_by_frequency(results),
@@ -58,16 +59,19 @@ def all_tables(results: Results) -> dict[str, Table]:
 
 def headline(results: Results) -> Table:
     step, f1 = results.last_step, results.final("macro_f1")
-    rows: list[list[Cell]] = [
-        [method, *_at_step(results, method, step, "accuracy"), Spread.of(f1.loc[[method]]), keeps]
-        for method, keeps in results.methods.items()
-    ]
+    rows: list[list[Cell]] = []
+    for method in results.in_table_order(results.methods):
+        scores = *_at_step(results, method, step, "accuracy"), Spread.of(f1.loc[[method]])
+        size = Size(results.kept_bytes[method]) if method in results.kept_bytes else ""
+        rows.append([results.named(method), *scores, size, results.methods[method]])
     floor_f1 = float(results.floor_by_step("macro_f1")[step])
-    rows.append([FLOOR, *_floors(results, step, "accuracy"), floor_f1, "never sees an image"])
-    header = ["method", *results.tasks_at(step), "mean", "macro F1", "keeps from old tasks"]
-    title, above = f"Test accuracy after {_final_step(results)}", len(header) - 3
-    groups = ["", *above * ["accuracy"], "", ""]
-    return Table("final", title, OVER_SEEDS, header, rows, groups=groups, best=header[1:-1])
+    rows.append([FLOOR, *_floors(results, step, "accuracy"), floor_f1, "", "never sees an image"])
+    scored = [*results.tasks_at(step), "mean", "macro F1"]
+    header = ["method", *scored, "bytes kept", "keeps from old tasks"]
+    title = f"Test accuracy after {_final_step(results)}"
+    groups = ["", *(len(scored) - 1) * ["accuracy"], "", "", ""]
+    note = f"{OVER_SEEDS} The bytes are all that it needs to go on, its student included."
+    return Table("final", title, note, header, rows, groups=groups, best=scored)
 
 
 def by_type(results: Results) -> Table:
@@ -79,8 +83,8 @@ def by_type(results: Results) -> Table:
     places = sorted(sizes.index, key=lambda place: (tasks.index(place[0]), not place[1]))
     by_method, floor = typed.groupby(["method", "task", "type"]), floors.set_index(["task", "type"])
     rows: list[list[Cell]] = [
-        [method, *(Spread.of(by_method.get_group((method, *at)).accuracy) for at in places)]
-        for method in (results.methods if places else ())
+        [name, *(Spread.of(by_method.get_group((name.key, *at)).accuracy) for at in places)]
+        for name in (_names(results, results.methods) if places else ())
     ]
     rows += [[FLOOR, *(float(floor.accuracy[at]) for at in places)]] if places else []
     header = [f"{task}: {kind or 'all'} ({sizes[task, kind]:,})" for task, kind in places]
@@ -93,8 +97,8 @@ def more_measures(results: Results) -> Table:
     last, floors = (lines[lines.type == ""] for lines in _at_the_end(results))
     means = last.groupby(["method", "seed"])[list(EVERY_SCORE)].mean()
     rows: list[list[Cell]] = [
-        [method, *(Spread.of(means[score].loc[[method]]) for score in EVERY_SCORE)]
-        for method in results.methods
+        [name, *(Spread.of(means[score].loc[[name.key]]) for score in EVERY_SCORE)]
+        for name in _names(results, results.methods)
     ]
     rows.append([FLOOR, *(float(floors[score].mean()) for score in EVERY_SCORE)])
     header, title = [*EVERY_SCORE.values()], f"Test measures after {_final_step(results)}"
@@ -113,19 +117,19 @@ def paper_tables(results: Results) -> Iterator[Table]:
     header = [f"step {n}: {task}" for n in steps for task in (*results.tasks_at(n), "mean")]
     for (group, methods), (score, label) in itertools.product(groups.items(), SCORES.items()):
         rows: list[list[Cell]] = [
-            [method, *(cell for n in steps for cell in _at_step(results, method, n, score))]
-            for method in methods
+            [name, *(cell for n in steps for cell in _at_step(results, name.key, n, score))]
+            for name in _names(results, methods)
         ]
         rows.append([FLOOR, *(cell for n in steps for cell in _floors(results, n, score))])
         title = f"{group.capitalize()}: test {label} at each step"
-        name, above = f"{group}-{score}", ["", *(text.partition(":")[0] for text in header)]
-        yield Table(name, title, OVER_SEEDS, ["method", *header], rows, groups=above, best=header)
+        file, above = f"{group}-{score}", ["", *(text.partition(":")[0] for text in header)]
+        yield Table(file, title, OVER_SEEDS, ["method", *header], rows, groups=above, best=header)
 
 
 def continual(results: Results) -> Table:
     forward = results.forward.assign(gain=results.forward.before - results.forward.blind)
     rows: list[list[Cell]] = []
-    for method in results.methods:
+    for method in results.in_table_order(results.methods):
         scores = results.summary[results.summary.method == method]
         measures = pd.DataFrame(
             continual_measures(run.pivot(index="step", columns="task", values="accuracy"))
@@ -134,7 +138,8 @@ def continual(results: Results) -> Table:
         # A step that release 0.1.0 froze has no baseline, and then there is no mean.
         by_seed = forward[forward.method == method].groupby("seed").gain
         gains = [gain.mean(skipna=False) for _, gain in by_seed]
-        rows.append([method, *(Spread.of(measures[m]) for m in measures), Spread.of(gains)])
+        spreads = *(Spread.of(measures[name]) for name in measures), Spread.of(gains)
+        rows.append([results.named(method), *spreads])
     floor = results.floor_by_step("accuracy")
     rows.append([FLOOR, float(floor.iloc[-1]), float(floor.mean()), *[math.nan] * 3])
     header = [
@@ -153,6 +158,22 @@ def continual(results: Results) -> Table:
     return Table("continual", title, note, header, rows, best=best, less_is_better=["forgetting"])
 
 
+def when_learnt(results: Results) -> Table:
+    """Each task's accuracy after its own step. It is empty if the study has one step."""
+    steps = {task: step for step, task in enumerate(results.splits, 1)}
+    fresh = results.summary[results.summary.step == results.summary.task.map(steps)]
+    tasks, rows = list(fresh.task.unique()), list[list[Cell]]()
+    for name in _names(results, results.methods) if len(steps) > 1 else ():
+        lines = fresh[fresh.method == name.key]
+        by_task = [Spread.of(lines.accuracy[lines.task == task]) for task in tasks]
+        rows.append([name, *by_task, Spread.of(lines.groupby("seed").accuracy.mean())])
+    floors = pd.Series([results.floors(steps[task]).accuracy[task] for task in tasks], dtype=float)
+    rows += [[FLOOR, *floors, float(floors.mean())]] if rows else []
+    title, header = "Test accuracy on each task, straight after learning it", [*tasks, "mean"]
+    note = f"A method can forget little by learning little, which shows here. {OVER_SEEDS}"
+    return Table("when-learnt", title, note, ["method", *header], rows, best=header)
+
+
 def matrix(results: Results, method: str) -> Table:
     scores = results.summary[results.summary.method == method]
     tasks = list(results.summary.task.unique())
@@ -161,9 +182,8 @@ def matrix(results: Results, method: str) -> Table:
         for step, at in scores.groupby("step")
     ]
     rows.append([FLOOR, *results.floors(results.last_step).accuracy.reindex(tasks)])
-    return Table(
-        f"matrix-{method}", method, f"Test accuracy. {OVER_SEEDS}", ["after", *tasks], rows
-    )
+    title, note = results.display_name(method), f"Test accuracy. {OVER_SEEDS}"
+    return Table(f"matrix-{method}", title, note, ["after", *tasks], rows)
 
 
 def weights(results: Results) -> Table:
@@ -178,7 +198,7 @@ def weights(results: Results) -> Table:
         step = int(runs.step.iloc[0])
         measured_on = " and ".join(sorted(splits[step])) if runs.acc_llm.notna().any() else ""
         means = (float(runs[name].mean()) for name in names)
-        rows.append([runs.method.iloc[0], step, *means, measured_on])
+        rows.append([results.named(runs.method.iloc[0]), step, *means, measured_on])
     note = "Means over seeds. The past students' accuracy is on the step's training rows."
     if len(weighed) > len(splits):
         note += (
@@ -202,9 +222,10 @@ def recall_by_frequency(results: Results) -> Table:
     table["band"] = pd.cut(counts, FREQUENCY_EDGES, right=False, labels=FREQUENCY_NAMES)
     sizes = table.groupby("band", observed=True).answer.nunique()
     means = table.groupby(["method", "band", "seed"], observed=True).recall.mean()
+    names = {name.key: name for name in _names(results, results.methods)} | {FLOOR: FLOOR}
     rows: list[list[Cell]] = [
-        [method, *(Spread.of(means[method][band]) for band in sizes.index)]
-        for method in ([*results.methods, FLOOR] if len(table) else ())
+        [name, *(Spread.of(means[method][band]) for band in sizes.index)]
+        for method, name in (names.items() if len(table) else ())
     ]
     header = ["method", *(f"{band} ({size} answers)" for band, size in sizes.items())]
     note = (
@@ -252,7 +273,8 @@ def teachers_and_students(results: Results) -> Table:
         scores = final[final.method == method]
         by_task = [Spread.of(scores.accuracy[scores.task == task]) for task in tasks]
         mean = Spread.of(scores.groupby("seed").accuracy.mean())
-        rows.append([method, "student", *by_task, mean, _milliseconds(results.costs.get(method))])
+        cost = _milliseconds(results.costs.get(method))
+        rows.append([results.named(method), "student", *by_task, mean, cost])
     header = ["model", "role", *tasks, "mean", "ms a question"]
     note = " ".join(_teachers_caption(results))
     return Table("teachers-and-students", "Teachers and students on test rows", note, header, rows)
@@ -286,6 +308,10 @@ def set_up_tables(results: Results) -> Iterator[Table]:
     rows = [list(pair) for pair in (machine | results.set_up).items()]
     note = "The settings are named as in params.yaml, with the defaults filled in."
     yield Table("set-up", "How the study was run", note, ["part", "value"], rows)
+
+
+def _names(results: Results, methods: Iterable[str]) -> list[MethodName]:
+    return list(map(results.named, results.in_table_order(methods)))
 
 
 def _final_step(results: Results) -> str:

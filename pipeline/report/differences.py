@@ -126,13 +126,15 @@ def differences(results: Results) -> Iterator[Table]:
     def compared(first: str, second: str) -> list[Cell]:
         found = sample.difference((right[first] - right[second]).to_numpy())
         interval = found.mean - found.margin, found.mean + found.margin
-        return [first, second, found.mean, *interval, verdict(first, second, found, sample)]
+        outcome = verdict(results.display_name(first), results.display_name(second), found, sample)
+        return [results.named(first), results.named(second), found.mean, *interval, outcome]
 
-    names = list(results.methods)
+    names = results.in_table_order(results.methods)
     reference = LmtPlusPlus.name if LmtPlusPlus.name in names else names[0]
     note = " ".join(_caption(results, rows, sample))
     against = [compared(name, reference) for name in names if name != reference]
-    yield Table("differences", f"Differences from {reference}", note, HEADER, against)
+    title = f"Differences from {results.display_name(reference)}"
+    yield Table("differences", title, note, HEADER, against)
     controlled = [
         (name, c) for name, others in results.controls.items() for c in others if c in names
     ]

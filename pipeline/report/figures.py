@@ -80,7 +80,7 @@ def all_figures(results: Results) -> dict[str, Drawing]:
 
 
 def accuracy_figure(results: Results) -> Drawing | None:
-    with drawing("".join(results.every_method)):
+    with drawing("".join(map(results.display_name, results.every_method))):
         figure = Figure(figsize=(WIDTH, 3.0), layout="constrained")
         axes = figure.subplots()
         _lines(axes, results, results.averages("accuracy"))
@@ -95,7 +95,7 @@ def weights_figure(results: Results) -> Drawing | None:
     taught = taught[taught.alpha < 1]
     if taught.empty:
         return None
-    with drawing("".join(results.every_method)):
+    with drawing("".join(map(results.display_name, results.every_method))):
         figure = Figure(figsize=(WIDTH, 2.6), layout="constrained")
         panels = figure.subplots(1, 2, sharey=True)
         titles = {"beta": "β, past students", "chi": "χ, the VLM"}
@@ -112,7 +112,7 @@ def epochs_figure(results: Results) -> Drawing | None:
         return None
     series, steps = list(means.index.unique("series")), sorted(means.index.unique("step"))
     blocks, columns = math.ceil(len(steps) / STEPS_A_ROW), min(len(steps), STEPS_A_ROW)
-    with drawing("".join(results.every_method)):
+    with drawing("".join(map(results.display_name, results.every_method))):
         height = blocks * (0.7 + 1.2 * len(series))
         figure = Figure(figsize=(WIDTH, height), layout="constrained")
         grid = figure.subplots(blocks * len(series), columns, sharey="row", squeeze=False)
@@ -162,7 +162,8 @@ def _lines(axes: Axes, results: Results, values: "pd.Series[float]") -> None:
 def _drawn(figure: Figure, panels: Iterable[Axes], results: Results) -> Drawing:
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in panels)
     lines = {label: line for of_panel in pairs for line, label in of_panel}
-    figure.legend(lines.values(), lines, loc="outside right upper", frameon=False)
+    names = [textwrap.fill(results.display_name(label), LABEL_LENGTH) for label in lines]
+    figure.legend(lines.values(), names, loc="outside right upper", frameon=False)
     if results.short_notice:
         figure.suptitle(results.short_notice, fontsize="medium")
     svg, pdf = io.BytesIO(), io.BytesIO()

@@ -8,7 +8,7 @@ import math
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -27,7 +27,7 @@ SYMBOLS = {
     "mu nu xi pi rho sigma tau upsilon phi chi psi omega",
     "ΓΔΘΛΞΠΣΥΦΨΩ": "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega",
     "±×≥≤≈≠≡∞∆": "pm times geq leq approx neq equiv infty Delta",
-    "→←↔↑↓⇒": "rightarrow leftarrow leftrightarrow uparrow downarrow Rightarrow",
+    "→←↔↑↓⇒†": "rightarrow leftarrow leftrightarrow uparrow downarrow Rightarrow dagger",
 }
 ESCAPES = str.maketrans(
     {
@@ -50,10 +50,15 @@ STAND_INS = (
     r"\expandafter\def\csname u8:\detokenize{#1}\endcsname{{\tiny[#2]}\allowbreak}\fi\fi}"
     r"\def\TextSymbolUnavailable#1{[?]}"
 )
-# TeX itself measures each panel, and scales down one that is too wide, if graphicx is loaded.
+# TeX itself measures each panel, and scales down one that is too wide. Without graphicx, only
+# pdfLaTeX can, by a matrix in the PDF whose scale is the ratio of the widths.
 FIT = (
-    r"\providecommand\resizebox[3]{#3}"
-    r"\def\fit#1{\sbox0{#1}\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\box0}\else\box0\fi}"
+    r"\def\shrunk{\edef\by{\csname strip@pt\endcsname\dimexpr1pt*\linewidth/\wd0\relax}"
+    r"\ht0=\by\ht0\dp0=\by\dp0\wd0=0pt\hbox to\linewidth{"
+    r"\pdfliteral{q \by\space0 0 \by\space0 0 cm}\box0\pdfliteral{Q}\hss}}"
+    r"\ifnum0\ifdefined\pdfoutput\the\pdfoutput\fi=0 \def\shrunk{\box0}\fi"
+    r"\ifdefined\resizebox\def\shrunk{\resizebox{\linewidth}{!}{\box0}}\fi"
+    r"\def\fit#1{\sbox0{#1}\ifdim\wd0>\linewidth\shrunk\else\box0\fi}"
 )
 
 
@@ -78,10 +83,11 @@ def latex(table: Table) -> str:
         caption = f"{table.heading} {table.caption}{_legend(table)}"
         caption = f"{table.heading} Continued." if n else caption
         label = re.sub(r"[^\w+-]", "-", table.name, flags=re.ASCII) + (f"-{n + 1}" if n else "")
+        tabulars = [_tabular(*part, table.rules) for part in parts]
         lines = [
             rf"\caption{{{_escaped(caption)}}}\label{{tab:{label}}}",
             rf"\smallskip\footnotesize\setlength{{\tabcolsep}}{{4pt}}{FIT}",
-            "\n\\par\\medskip\n".join(rf"\leavevmode\fit{{{_tabular(*part)}}}" for part in parts),
+            "\n\\par\\medskip\n".join(rf"\leavevmode\fit{{{tabular}}}" for tabular in tabulars),
         ]
         lines = [rf"\begin{{{kind}}}[tp]\centering", *_stand_ins("".join(lines)), *lines]
         floats.append("\n".join([*lines, rf"\end{{{kind}}}", ""]))
@@ -126,7 +132,7 @@ def _text(cell: Cell, is_share: bool) -> str:
         return "±".join(filter(None, parts))
     if isinstance(cell, float) and not math.isnan(cell):
         return (f"{100 * cell:z.1f}" if is_share else f"{cell:z.3f}").replace("-", "−")
-    return f"{cell:,}" if isinstance(cell, int) else shown(cell)
+    return f"{cell:,}" if type(cell) is int else shown(cell)
 
 
 def _styled(text: str, cell: Cell, is_best: bool) -> str:
@@ -186,12 +192,14 @@ def _floats(panels: list[list[Column]], rows: int) -> Iterator[list[Panel]]:
     yield parts
 
 
-def _tabular(columns: Sequence[Column], rows: Sequence[int]) -> str:
+def _tabular(columns: Sequence[Column], rows: Sequence[int], rules: Collection[int]) -> str:
     lines = [rf"\begin{{tabular}}{{{''.join(column.side for column in columns)}}}", r"\toprule"]
     if any(column.group for column in columns):
         lines += _group_headings(columns)
     lines += [_row([_stacked(c.heading, c.side, "b") for c in columns]), r"\midrule"]
-    lines += [_row([_stacked(c.cells[row], c.side, "t") for c in columns]) for row in rows]
+    for row in rows:
+        lines += [r"\midrule"] if row in rules and row != rows[0] else []
+        lines.append(_row([_stacked(c.cells[row], c.side, "t") for c in columns]))
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 

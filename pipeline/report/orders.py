@@ -1,14 +1,16 @@
 """The report of one study that was run in several orders of its tasks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
 
 import pandas as pd
 
 from logitbank.pipeline.report.continual_tables import set_up_tables
 from logitbank.pipeline.report.report import Report
-from logitbank.pipeline.report.results import FLOOR, Results, continual_measures
+from logitbank.pipeline.report.results import FLOOR, Results, continual_measures, is_below
 from logitbank.pipeline.report.splits import splits_table, with_overlap
-from logitbank.pipeline.report.table import Cell, Spread, Table, with_notices
+from logitbank.pipeline.report.table import Cell, MethodName, Spread, Table, with_notices
 
 NAMES = {"final": "final average", "incremental": "incremental average", "forgetting": "forgetting"}
 
@@ -43,11 +45,19 @@ def orders_report(studies: Sequence[Results]) -> Report:
     )
 
 
+def _methods(studies: Sequence[Results], measures: pd.DataFrame) -> list[MethodName]:
+    """Each is marked as below the floor by its mean over all the studies."""
+    first, floor = studies[0], fmean(s.floor_by_step("accuracy").iloc[-1] for s in studies)
+    below = is_below(measures.final.groupby("method").mean(), floor)
+    methods = first.in_table_order(first.methods)
+    return [replace(first.named(method), is_below_floor=bool(below[method])) for method in methods]
+
+
 def _averages(studies: Sequence[Results], measures: pd.DataFrame) -> Table:
     by_order = measures.groupby(["method", "order"]).mean()
     rows: list[list[Cell]] = [
-        [method, *(Spread.of(by_order[name].loc[[method]]) for name in NAMES)]
-        for method in studies[0].methods
+        [method, *(Spread.of(by_order[name].loc[[method.key]]) for name in NAMES)]
+        for method in _methods(studies, measures)
     ]
     floors = [study.floor_by_step("accuracy") for study in studies]
     incremental = sum(floor.mean() for floor in floors) / len(floors)
@@ -63,8 +73,8 @@ def _averages(studies: Sequence[Results], measures: pd.DataFrame) -> Table:
 def _by_order(studies: Sequence[Results], measures: pd.DataFrame) -> Table:
     numbers, finals = range(1, len(studies) + 1), measures.final.groupby(["method", "order"])
     rows: list[list[Cell]] = [
-        [method, *(Spread.of(finals.get_group((method, n))) for n in numbers)]
-        for method in studies[0].methods
+        [method, *(Spread.of(finals.get_group((method.key, n))) for n in numbers)]
+        for method in _methods(studies, measures)
     ]
     header, note = [f"order {n}" for n in numbers], "Mean ± standard deviation over seeds."
     return Table(

@@ -1,12 +1,14 @@
 """What a project has measured, and the measures of continual learning that follow from it."""
 
 import math
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 
 import pandas as pd
 
 from logitbank.pipeline.report.splits import Splits, overlap_notices
+from logitbank.pipeline.report.table import MethodName
 
 SUMMARY = ["method", "seed", "step", "task", "accuracy", "macro_f1"]
 WEIGHTS = ["method", "seed", "step", "alpha", "beta", "chi", "acc_past", "acc_llm", "imbalance"]
@@ -25,6 +27,20 @@ VALIDATION = "validation accuracy"
 TEACHER_TESTS = ["role", "name", "task", "accuracy", "macro_f1", "seconds_a_row"]
 SYNTHETIC = "Synthetic demo data: these numbers say nothing about surgery."
 FLOOR = "question only"
+# As papers write them. Any other method is shown by its key, unless params.yaml names it.
+DISPLAY_NAMES = {
+    **{"ft": "FT", "er": "ER", "der++": "DER++", "lwf": "LwF", "joint": "Joint"},
+    **{"online-ewc": "Online EWC", "ewc++": "EWC++", "lmt": "LMT", "lmt++": "LMT++"},
+    **{f"lmt-{kind}": f"LMT-{kind}" for kind in ("rehearse", "recall", "transfer", "self")},
+    "no-transfer": "No transfer",
+    "rehearse-no-llm": "LMT-rehearse, no LLM",
+    "rehearse-uniform": "LMT-rehearse, uniform LLM",
+    "ds-only": "LMT++, domain shift only",
+    "di-only": "LMT++, imbalance only",
+    "fixed-weights": "LMT++, fixed weights",
+    "no-llm": "LMT++, no LLM",
+    "uniform-llm": "LMT++, uniform LLM",
+}
 
 
 @dataclass(frozen=True)
@@ -88,6 +104,10 @@ class Results:
     groups_unknown: list[str]  # tasks that were prepared before groups were recorded
     has_untested_teacher: bool = False
     keeps_best_epoch: bool = False
+    display_names: Mapping[str, str] = field(default_factory=dict)  # the user's, by method
+    keeping_rows: Collection[str] = ()  # the methods that are not exemplar-free
+    # By method, the bytes that it needs to go on after the last step, where they were measured.
+    kept_bytes: Mapping[str, int] = field(default_factory=dict)
     controls: dict[str, list[str]] = field(default_factory=dict)  # of each method that is taught
     # Controls that were frozen with other options than their method's, each with that method.
     unmatched_controls: dict[str, str] = field(default_factory=dict)
@@ -125,7 +145,26 @@ class Results:
 
     @property
     def every_method(self) -> list[str]:
-        return list(dict.fromkeys([*self.methods, *self.stopped]))
+        return self.in_table_order(dict.fromkeys([*self.methods, *self.stopped]))
+
+    def display_name(self, method: str) -> str:
+        return self.display_names.get(method) or DISPLAY_NAMES.get(method, method)
+
+    def named(self, method: str) -> MethodName:
+        marks = method in self.keeping_rows, method in self.below_floor
+        return MethodName(method, self.display_name(method), *marks)
+
+    def in_table_order(self, methods: Iterable[str]) -> list[str]:
+        """The exemplar-free methods, and then those that keep rows."""
+        return sorted(methods, key=lambda method: method in self.keeping_rows)
+
+    @cached_property
+    def below_floor(self) -> set[str]:
+        """The methods whose mean test accuracy, at the last step that they have, is under it."""
+        means = self.averages("accuracy").groupby(["method", "step"]).mean().reset_index()
+        ends = means.groupby("method").last()
+        floors = ends.step.map(self.floor_by_step("accuracy"))
+        return set(ends.index[is_below(ends.accuracy, floors)])
 
     def floors(self, step: int) -> pd.DataFrame:
         """The floor's test scores at a step, as tasks × measures."""
@@ -234,6 +273,11 @@ class Results:
     def floor_by_step(self, score: str) -> "pd.Series[float]":
         steps = self.summary.step.unique()
         return pd.Series({step: self.floors(step)[score].mean() for step in steps})
+
+
+def is_below(accuracy: "pd.Series[float]", floor: "pd.Series[float] | float") -> "pd.Series[bool]":
+    """Whether each is lower by more than the rounding of a mean."""
+    return accuracy < floor - 1e-9
 
 
 def continual_measures(matrix: pd.DataFrame) -> dict[str, float]:

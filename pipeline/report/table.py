@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
+from rich.filesize import decimal
 
 from logitbank.pipeline.data.tables.formats import guarded
 
@@ -28,12 +29,36 @@ class Spread:
         return cls(float(series.mean()), float(series.std()))
 
 
-Cell = str | int | float | Spread
+@dataclass(frozen=True)
+class MethodName:
+    """A method in a table. People read its `text` and marks, and a CSV file has its key too."""
+
+    key: str
+    text: str
+    keeps_rows: bool = False
+    is_below_floor: bool = False
+
+
+class Size(int):
+    """A number of bytes."""
+
+
+Cell = str | int | float | Spread | MethodName
+# By the field of `MethodName`: its mark, its column in a CSV file, and what the mark means.
+MARKS = {
+    "keeps_rows": ("†", "keeps rows", "Keeps rows of old tasks, so it is never marked as best."),
+    "is_below_floor": ("↓", "below floor", "Ends below the question-only floor."),
+}
 
 
 def shown(cell: Cell) -> str:
     if isinstance(cell, Spread):
         return " ± ".join(filter(None, [shown(cell.mean), shown(cell.deviation)]))
+    if isinstance(cell, MethodName):
+        marks = [mark for name, (mark, *_) in MARKS.items() if getattr(cell, name)]
+        return shown(f"{cell.text} {''.join(marks)}")
+    if isinstance(cell, Size):
+        return decimal(cell)
     if isinstance(cell, float):
         return "" if math.isnan(cell) else f"{cell:z.3f}"
     return " ".join(str(cell).split())
@@ -72,12 +97,30 @@ class Table:
 
     @property
     def caption(self) -> str:
-        return shown(f"{self.note} {self.notice}")
+        names = [cell for row in self.rows for cell in row if isinstance(cell, MethodName)]
+        legend = [
+            f"{mark} {meaning}"
+            for field, (mark, _, meaning) in MARKS.items()
+            if any(getattr(name, field) for name in names)
+        ]
+        return shown(" ".join([self.note, *legend, self.notice]))
+
+    @property
+    def keeps_rows(self) -> list[bool]:
+        """For each row: whether it is of a method that keeps rows of old tasks."""
+        return [isinstance(row[0], MethodName) and row[0].keeps_rows for row in self.rows]
+
+    @property
+    def rules(self) -> set[int]:
+        """The rows above which a rule sets apart the methods that keep rows from those compared."""
+        keeps = self.keeps_rows if self.best else []
+        return {n for n in range(1, len(keeps)) if keeps[n] != keeps[n - 1]}
 
     @property
     def is_text(self) -> list[bool]:
         """For each column: whether it holds no numbers, and so is set to the left."""
-        return [all(isinstance(row[n], str) for row in self.rows) for n in range(len(self.header))]
+        columns = range(len(self.header))
+        return [all(isinstance(row[n], str | MethodName) for row in self.rows) for n in columns]
 
     def texts(self) -> list[list[str]]:
         return [[shown(cell) for cell in row] for row in (self.header, *self.rows)]
@@ -87,12 +130,17 @@ class Table:
         columns: list[pd.Series[Any]] = []
         for n, name in enumerate(self.header):
             cells = [row[n] for row in self.rows]
-            columns.append(
-                pd.Series([c.mean if isinstance(c, Spread) else c for c in cells], name=name)
-            )
+            columns.append(pd.Series(map(_for_programs, cells), name=name))
             if any(isinstance(cell, Spread) for cell in cells):
                 deviations = [getattr(cell, "deviation", None) for cell in cells]
                 columns.append(pd.Series(deviations, name=f"{name} sd"))
+        names = [row[0] for row in self.rows]
+        if any(isinstance(name, MethodName) for name in names):
+            fields = {"text": "display name"} | {field: mark[1] for field, mark in MARKS.items()}
+            columns += [
+                pd.Series([getattr(name, field, None) for name in names], name=title)
+                for field, title in fields.items()
+            ]
         if self.notice:
             columns.append(pd.Series([self.notice] * len(self.rows), name="note"))
         return csv_text(pd.concat(columns, axis=1))
@@ -107,18 +155,25 @@ class Table:
         return "\n".join([title, "", header, rule, *rows, ""])
 
     def best_cells(self) -> set[tuple[int, int]]:
-        """The row and column of each column's best method, and of any that round to the same."""
-        cells = set()
+        """The row and column of each column's best exemplar-free method, and of its equals."""
+        cells, keeps_rows = set(), self.keeps_rows
         for column, name in enumerate(self.header):
             sign = -1 if name in self.less_is_better else 1
             values = {
                 row: sign * round(cell.mean, 3)
                 for row, line in enumerate(self.rows)
                 if isinstance(cell := line[column], Spread) and not math.isnan(cell.mean)
+                if not keeps_rows[row]
             }
             if name in self.best and len(set(values.values())) > 1:
                 cells |= {(row, column) for row in values if values[row] == max(values.values())}
         return cells
+
+
+def _for_programs(cell: Cell) -> Cell:
+    if isinstance(cell, MethodName):
+        return cell.key
+    return cell.mean if isinstance(cell, Spread) else cell
 
 
 def with_notices(tables: Iterable[Table], notices: Sequence[str]) -> dict[str, Table]:

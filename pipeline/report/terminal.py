@@ -23,8 +23,8 @@ def print_table(table: Table) -> None:
         box=box.SIMPLE_HEAD,
         pad_edge=False,
     )
-    for row in rows:
-        grid.add_row(*row)
+    for number, row in enumerate(rows, 1):
+        grid.add_row(*row, end_section=number in table.rules)
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
@@ -38,7 +38,8 @@ def print_headline(results: Results) -> None:
         print(note)
         return
     table = headline(results)
-    print_table(Table("", table.title, note, table.header[:-1], [row[:-1] for row in table.rows]))
+    rows = [row[:-1] for row in table.rows]
+    print_table(replace(table, note="", notice=note, header=table.header[:-1], rows=rows))
     gains = next((found for found in differences(results) if found.name == "teacher-gain"), None)
     if gains and gains.rows:
         print_table(replace(gains, note=""))

@@ -30,7 +30,6 @@ class Trial:
     teacher: str
     reading: str  # how its scores became answers, in words
     rows: int
-    frames: int
     accuracy: float
     interval: tuple[float, float]  # at 95%
     floor: float

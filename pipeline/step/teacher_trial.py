@@ -74,16 +74,15 @@ class TeacherTrial:
             reading = self._reading(rows, scores, settings)
             right = Targets(reading.answers, reading.logits(rows, scores)).is_right(rows)
             verdict = "tuned" if is_tuned else _verdict(right.astype(float) - floor, frames)
-            sizes = len(rows), int(frames.max()) + 1
             measured = float(right.mean()), _interval(right, frames), float(floor.mean())
-            results.append(Trial(spec.name, words, *sizes, *measured, verdict))
+            results.append(Trial(spec.name, words, len(rows), *measured, verdict))
         best = sorted(results, key=lambda result: -result.accuracy)[:1]
         return best if self.takes_best else results
 
     @cached_property
     def _floor_guesses(self) -> dict[Row, str]:
         """Each row's guess, from the folds that it is not in, as a fitted teacher's are."""
-        training, guesses = self.first_rows(len(self.frames)), {}
+        training, guesses = self.first_rows(len(self.frames)), dict[Row, str]()
         folds = folds_of(training, FittedSettings().folds)
         for fold, rows in grouped(training, lambda row: str(folds[row.key])).items():
             floor = Floor.of([row for row in training if str(folds[row.key]) != fold])

@@ -75,7 +75,8 @@ def _about(seconds: float | None) -> str:
 
 def bench(
     parts: Annotated[
-        list[defaults.Benchmark] | None, Argument(show_default="all but compiled and llama-cpp")
+        list[defaults.Benchmark] | None,
+        Argument(show_default="all but blip, compiled and llama-cpp"),
     ] = None,
     size: Annotated[
         defaults.BenchmarkSize, Option(help="Of InstructBLIP. true needs 20 GB of memory.")
@@ -89,7 +90,8 @@ def bench(
         bool, Option("--offline", help="Give the mid size a random T5, not flan-t5-base.")
     ] = False,
     task: Annotated[
-        Path | None, Option(help="For top: search this task's rows and answers.", exists=True)
+        Path | None,
+        Option(help="For top and blip: search this task's rows and answers.", exists=True),
     ] = None,
     gguf: Annotated[
         Path | None, Option(help="For llama-cpp: the folder with the model's two .gguf files.")

@@ -69,6 +69,7 @@ class ContinualParams(ProjectParams):
     train: TrainSettings = Field(description="a task may have a `rate` and `epochs` of its own")
     distill: DistillSettings = Field(description="a change here trains again, from the same scores")
     options: dict[str, dict[str, Any]] = Field(description="a method not listed has its defaults")
+    display_names: dict[str, Text] = Field(default={}, description="method: its name in the tables")
 
     @model_validator(mode="before")
     @classmethod
@@ -100,6 +101,7 @@ class ContinualParams(ProjectParams):
     def _check_lists(self) -> Self:
         names = [task.name for task in self.tasks]
         require_distinct(methods=self.methods, seeds=self.seeds, tasks=names)
+        require_distinct(display_names=self.display_names.values())
         return self
 
     @property

@@ -62,7 +62,7 @@ class ContinualProject(Project[ContinualParams]):
         # Before the methods, as the folder that was loaded last is the one left to import from.
         self._load_student()
         known = list(self.options)
-        named = (*self.params.methods, *self.params.options)
+        named = (*self.params.methods, *self.params.options, *self.params.display_names)
         if typos := [name for name in named if name not in known]:
             raise LogitbankError(f"Mend params.yaml: {unknown('method', typos[0], known)}")
 

@@ -43,6 +43,7 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.overlap import split_records
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.retire.stopped_methods import add_stopped_scores
+from logitbank.stages.continual.runs import kept_bytes
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
 
 TIMED_ROWS, ROUNDS, MEMO_VERSION = 256, 3, 1
@@ -129,6 +130,8 @@ def gather_results(project: ContinualProject) -> Results:
     evaluations = {step: _parsed(step, evaluation) for step, evaluation in saved.items()}
     keeps = {method.name: method.keeps for method in project.methods}
     keeps |= {name: method.keeps for name, method in stopped.items() if method.step == len(steps)}
+    sizes = {method.name: kept_bytes(steps[-1], method) for method in project.methods}
+    sizes |= {name: method.kept_bytes for name, method in stopped.items()}
     task_names = {step.number: step.task.name for step in steps}
     test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
     measures, predictions, epochs, forward = (list[Line]() for _ in range(4))
@@ -156,6 +159,9 @@ def gather_results(project: ContinualProject) -> Results:
     devices = {training.device for found in evaluations.values() for training in found.students}
     return Results(
         methods=keeps,
+        display_names=project.params.display_names,
+        keeping_rows={*stopped, *(m.name for m in project.methods if not m.exemplar_free)},
+        kept_bytes={name: size for name, size in sizes.items() if size is not None},
         stopped={name: method.step for name, method in stopped.items()},
         measures=pd.DataFrame(measures, columns=MEASURES),
         floor_measures=pd.DataFrame(floors, columns=MEASURES[2:]),

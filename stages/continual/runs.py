@@ -1,11 +1,15 @@
 """Handing a step's files and settings to the run builder."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from logitbank.cache.artifact import ENCODER_FOLDER, TEXT_ENCODER_FOLDER
 from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import view_files
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.step.builder import EncodedRows, Learner, RunBuilder
+from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.run import Run
 from logitbank.stages.continual.step import Step
@@ -56,6 +60,36 @@ def weighted_run(step: Step, builder: RunBuilder, method: type[Method], seed: in
             f"{step.weights_file} is out of date. Run `logitbank weights --step {step.number}`."
         )
     return builder.run(learner, weights)
+
+
+def kept_bytes(step: Step, method: type[Method]) -> int | None:
+    """The size of the files that the method needs to go on after this step, or None if any is gone.
+
+    They are its student and state, the past students that would teach, and any old rows with their
+    features. It is the largest over the seeds. The frozen encoders, which all share, are left out.
+    """
+    following, views = step.number + 1, step.project.params.features.views
+    needed = {step.number, *method.past_steps(following), *method.rehearsal_steps(following)}
+    old_rows: list[Path] = []
+    for old in step.so_far if method.reads_old_rows else ():
+        features = old.features("train")
+        old_rows += [old.prepared.rows_file("train"), features, *view_files(features, views)]
+
+    def tensors(seed: int) -> list[Path]:
+        """By checksum, as a file that several students have alike need be kept only once."""
+        students = [Checkpoint(step.so_far[n - 1].model(method.name, seed)) for n in needed]
+        files = {
+            checksum: student.folder / name
+            for student in students
+            for name, checksum in student.files.items()
+            if Path(name).parts[0] not in (ENCODER_FOLDER, TEXT_ENCODER_FOLDER)
+        }
+        return list(files.values())
+
+    with suppress(LogitbankError, FileNotFoundError):
+        of_seeds = ([*tensors(seed), *old_rows] for seed in step.project.params.seeds)
+        return max(sum(file.stat().st_size for file in files) for files in of_seeds)
+    return None
 
 
 def teachers_outputs(step: Step) -> list[Path]:

@@ -14,6 +14,7 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.methods import Method
 from logitbank.stages.continual.migration import changed_from_old_defaults
 from logitbank.stages.continual.project import ContinualProject
+from logitbank.stages.continual.runs import kept_bytes
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
 from logitbank.stages.project.layout import PARAMS, STOPPED
 from logitbank.stages.project.params import changed, load_yaml, save_yaml
@@ -27,6 +28,7 @@ Evaluation = dict[str, Any]
 class Stopped:
     keeps: str
     step: int  # the last that it has scores for
+    kept_bytes: int | None  # after that step, where they were recorded
 
 
 def needing_old_rows(project: ContinualProject) -> list[type[Method]]:
@@ -83,7 +85,7 @@ def add_stopped_scores(
                 break
             evaluation["scores"] += [score for score in kept["scores"] if place_of(score) in places]
             evaluation["forward"] += kept["forward"]
-            stopped[name] = Stopped(record["keeps"], step.number)
+            stopped[name] = Stopped(record["keeps"], step.number, kept.get("bytes"))
     return stopped
 
 
@@ -92,7 +94,8 @@ def _scores(project: ContinualProject, method: type[Method]) -> list[dict[str, A
     for step in steps_of(project):
         found = read_versioned(step.evaluation_file, FORMAT_VERSION)
         kept = {part: [r for r in found[part] if r["method"] == method.name] for part in KEPT}
-        steps.append(kept | {"of": _rows_of(found), "settings": _settings_of(step)})
+        about = {"of": _rows_of(found), "settings": _settings_of(step)}
+        steps.append(kept | about | {"bytes": kept_bytes(step, method)})
     return steps
 
 

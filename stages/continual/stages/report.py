@@ -27,7 +27,7 @@ MODEL_SETTINGS = {"model", "encoder", "text_encoder", "teacher"}
 
 def orders_stamp(project: ContinualProject) -> dict[str, str]:
     """A digest of the settings behind `average-orders`, whose results DVC does not watch."""
-    settings = project.params.model_dump(mode="json", exclude={"compute"})
+    settings = project.params.model_dump(mode="json", exclude={"compute", "display_names"})
     for task in settings["tasks"]:
         del task["path"], task["retired"]
     return {"fingerprint": digest(settings)}
@@ -112,6 +112,7 @@ def set_up(project: ContinualProject) -> dict[str, str]:
     """Each section of params.yaml in words. A teacher that no method uses is left out."""
     params = project.params
     unused = {"teacher": not project.uses_vlm, "transfer": not project.transfer_sources}
+    unused["display_names"] = not params.display_names
     left_out = {"compute", "options", "tasks", *(name for name, skip in unused.items() if skip)}
     sections = params.model_dump(exclude=left_out)
     if project.transfer_sources:

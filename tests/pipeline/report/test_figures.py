@@ -23,6 +23,7 @@ def test_the_curves_of_many_steps_each_have_room(monkeypatch):
     monkeypatch.setattr(figures, "_drawn", lambda figure, *_: figure)
     lines = [["ft", 0, step, n, "loss", step / n] for step, n in product(range(1, 30), (1, 2))]
     results = SimpleNamespace(epochs=pd.DataFrame(lines, columns=EPOCHS), every_method=["ft"])
+    results.display_name = str
     figure = figures.epochs_figure(results)
     panels = [axes for axes in figure.axes if axes.get_visible()]
     drawn = [(axes.get_title(), axes.lines[0].get_ydata()[0]) for axes in panels]

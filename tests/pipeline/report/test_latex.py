@@ -52,9 +52,10 @@ def test_wide_long_and_awkward_tables_fit():
 
 
 @needs_tex
-def test_with_graphicx_even_the_widest_letters_fit():
+def test_with_or_without_graphicx_even_the_widest_letters_fit():
     table = latex(Table("wide", "T", "", ["part", "value"], [["W", 90 * "W"]]))
-    assert overflows([table]) and overflows([table], "booktabs,graphicx") == []
+    assert overflows([table]) == overflows([table], "booktabs,graphicx") == []
+    assert overflows([table.replace(r"\fit{", "{")])
 
 
 ANY_TEXT = [

@@ -10,7 +10,7 @@ import pytest
 from logitbank.pipeline.report.figures import MIX, TeacherLogits, logits_table
 from logitbank.pipeline.report.latex import latex
 from logitbank.pipeline.report.results import continual_measures
-from logitbank.pipeline.report.table import Spread, Table
+from logitbank.pipeline.report.table import MethodName, Size, Spread, Table
 
 
 def test_continual_measures_by_hand():
@@ -38,6 +38,28 @@ def test_users_text_stays_text_in_every_format():
         r"\textbackslash{}input\{y\} 5\% \$\&\_\#\textasciicircum{}\textasciitilde{} {[}a](b) "
         r"& $-$50.0{\tiny\,$\pm$25.0}"
     ) in latex(made)
+
+
+def test_methods_are_named_marked_and_set_apart_in_every_format():
+    rows = [
+        [MethodName("mine", "=<b>Mine & co"), Spread(0.6, 0.1), Size(1_500_000)],
+        [MethodName("ft", "FT", is_below_floor=True), Spread(0.3, 0.1), Size(900)],
+        [MethodName("er", "ER", keeps_rows=True), Spread(0.9, 0.1), Size(2 * 10**9)],
+        ["question only", 0.4, ""],
+    ]
+    made = Table("t", "T", "", ["method", "mean", "kept"], rows, best=["mean"])
+    assert made.csv().splitlines() == [
+        "method,mean,mean sd,kept,display name,keeps rows,below floor",
+        "mine,0.6,0.1,1500000,'=<b>Mine & co,False,False",
+        "ft,0.3,0.1,900,FT,False,True",
+        "er,0.9,0.1,2000000000,ER,True,False",
+        "question only,0.4,,,,,",
+    ]
+    assert "| FT ↓ | 0.300 ± 0.100 | 900 bytes |\n| ER † |" in made.markdown()
+    text = latex(made)
+    assert r"=\textless{}b\textgreater{}Mine \& co & \textbf{60.0}" in text
+    assert text.count("textbf") == 1 and "1.5 MB" in text and "$\\downarrow$ Ends below the" in text
+    assert "\\midrule\nER $\\dagger$" in text and "\\midrule\nquestion only" in text
 
 
 def test_the_mix_by_hand():

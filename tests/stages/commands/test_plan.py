@@ -82,7 +82,7 @@ def test_transfer_teachers_are_tried_and_a_fitted_one_on_a_sample(taught, capsys
     noise_image(Path("b/new.png"), 0)
     edit_rows(Path("b"), lambda rows: [*rows, rows[0] | {"image": "new.png"}])
     assert run("plan") == 0
-    _, first, second = capsys.readouterr().out.split("cache-features-")
+    first, second = capsys.readouterr().out.split("cache-features-2", 1)
     assert re.search(
         r"fitted is right on \d+% .* of 22 training rows, out of fold[^,]*,[^,]*\n", first
     )

@@ -1,15 +1,22 @@
 """The report of a continual-learning project."""
 
 import re
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from helpers import edit_rows, noise_image, write_csv
-from projects import run, run_stages, set_params, start_project, step_of
+from projects import repro, run, run_stages, set_params, start_project, step_of
 
 from logitbank.cache.store import Store
 from logitbank.pipeline.methods import METHODS
+from logitbank.pipeline.report.continual import continual_report
+from logitbank.pipeline.report.results import DISPLAY_NAMES
+from logitbank.pipeline.report.terminal import print_headline
+from logitbank.stages.continual.results import gather_results
+from logitbank.stages.kinds import open_project
 
 
 def table(name):
@@ -29,6 +36,9 @@ def test_the_tables_follow_from_the_result_files(project):
     step_2 = summary.query("step == 2 and task == 'a'")
     assert table("methods-macro_f1").loc["ft", "step 2: a"] == pytest.approx(step_2.macro_f1.mean())
     assert table("matrix-ft").loc["step 2", "a"] == pytest.approx(step_2.accuracy.mean())
+    fresh = summary[summary.step == summary.task.map({"a": 1, "b": 2, "c": 3})]
+    learnt = [*fresh.groupby("task").accuracy.mean(), fresh.accuracy.mean()]
+    assert table("when-learnt").loc["ft", [*"abc", "mean"]].tolist() == pytest.approx(learnt)
     difference = final["mean"]["ft"] - final["mean"]["lmt++"]
     assert table("differences").difference["ft"] == pytest.approx(difference)
     never_seen = table("recall").filter(regex=r"never seen.*\)$")
@@ -44,13 +54,51 @@ def test_the_page_is_whole_and_loads_nothing(every_method):
     page = Path("results/report.html").read_text()
     sources = re.findall(r'(?:src|href)="([^"]*)', page)
     assert all(source.startswith(("data:", "#")) for source in sources)
-    assert all(f"<h3>{name}</h3>" in page for name in METHODS) and "nan" not in re.sub(
-        '"data:.*"', "", page
-    )
+    assert all(f"<h3>{DISPLAY_NAMES[name]}</h3>" in page for name in METHODS)
+    assert "nan" not in re.sub('"data:.*"', "", page)
     assert list(table("ablations-accuracy").index) == [
         *("ds-only", "di-only", "fixed-weights", "no-llm", "uniform-llm", "lmt++", "question only")
     ]
     assert set(table("all-differences").verdict) == {"too few seeds or frames"}
+
+
+def test_the_bytes_kept_are_those_of_the_files_that_a_method_needs(every_method):
+    def size(*patterns):
+        return sum(file.stat().st_size for one in patterns for file in Path("work").glob(one))
+
+    kept, last = table("final")["bytes kept"], "step-3/models/{}/seed-0/*.safetensors".format
+    assert (kept["ft"], kept["er"]) == (size(last("ft")), size(last("er")))
+    students = size("*/models/lmt++/seed-0/model.safetensors")
+    assert kept["lmt++"] == pytest.approx(students, abs=100) and students > 2.5 * kept["lmt"]
+    assert kept["joint"] == size(last("joint"), "*/train/rows/rows.json", "*/train/features/*.h5")
+    keeps_rows = table("final")["keeps rows"].dropna()
+    assert keeps_rows.is_monotonic_increasing and keeps_rows["er"] and not keeps_rows["lmt++"]
+
+    shutil.rmtree("work/step-1/models/lmt++")
+    assert run("report") == 0 and table("final")["bytes kept"].isna()[["lmt++", "lmt"]].sum() == 1
+
+
+def test_a_display_name_reruns_only_the_report(tracked, capsys):
+    set_params(display_names={"ft": "=<i>Mine</i>"})
+    assert repro() == ["survey", "report"] and "=<i>Mine</i>" in capsys.readouterr().out
+    page = Path("results/report.html").read_text()
+    assert "=&lt;i&gt;Mine" in page and "<i>" not in page
+    assert table("final")["display name"][["ft", "lmt++"]].tolist() == ["'=<i>Mine</i>", "LMT++"]
+    assert not any("Mine" in file.read_text() for file in Path("results").glob("*.[cj]s*"))
+
+
+def test_a_method_that_ends_below_the_floor_is_marked(project, capsys):
+    results = gather_results(open_project())
+    floor = results.floor_by_step("accuracy")[3]
+    ends = results.measures.method.map({"ft": floor - 0.001, "lmt++": floor})
+    measures = results.measures.assign(accuracy=ends.where(results.measures.step == 3, 0))
+    results = replace(results, measures=measures)
+    continual_report(results).write(Path("results"))
+    print_headline(results)
+    page, tex = (Path("results", f).read_text() for f in ("report.html", "tables/final.tex"))
+    for text in (capsys.readouterr().out, page, tex.replace(r"$\downarrow$", "↓")):
+        assert "FT ↓" in text and "LMT++ ↓" not in text and "↓ Ends below the" in text
+    assert table("final")["below floor"][["ft", "lmt++"]].tolist() == [True, False]
 
 
 def test_the_report_can_be_handed_on(project, tmp_path_factory, rendered_figures):

@@ -77,11 +77,11 @@ def test_the_verdict_follows_the_prepared_groups(project):
     for step in (1, 2, 3):
         prepare(step, lambda row: replace(row, group=row.key))
     caption, verdict = compared(gathered())
-    assert verdict == "ft is better" and "these videos only" not in caption
+    assert verdict == "FT is better" and "these videos only" not in caption
 
     prepare(2, lambda row: replace(row, group=row.split))
     caption, verdict = compared(gathered())
-    assert verdict == "ft is ahead (these videos only)"
+    assert verdict == "FT is ahead (these videos only)"
     assert "holds for these videos only" in caption and "others: b has 1." in caption
 
 
@@ -92,7 +92,7 @@ def test_groups_that_were_never_recorded_count_as_one_video(project):
     answers = read_sealed(totals, FORMAT_VERSION)["answers"]
     write_sealed(totals, {"answers": answers}, FORMAT_VERSION)
     caption, verdict = compared(gathered())
-    assert verdict == "ft is ahead (these videos only)" and "of a were not recorded" in caption
+    assert verdict == "FT is ahead (these videos only)" and "of a were not recorded" in caption
 
 
 @pytest.mark.parametrize(("split", "scores"), [("val", "validation"), ("test", "summary")])

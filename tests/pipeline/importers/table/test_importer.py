@@ -10,7 +10,7 @@ from unittest import mock
 import pandas as pd
 import pyarrow.parquet
 import pytest
-from helpers import noise_image, read_csv, write_csv
+from helpers import NAMES, noise_image, read_csv, save, write_csv
 from PIL import Image
 from projects import run
 
@@ -19,23 +19,9 @@ from logitbank.pipeline.data.prepared import Prepared
 from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.data.task import read_task
 
-NAMES = ["ant", "bee", "cat", "dog"]
-
 
 def records(names=NAMES, **more):
     return [{"image": f"{n}.png", "question": "Which?", "answer": n, **more} for n in names]
-
-
-@pytest.fixture(autouse=True)
-def images(in_own_folder):
-    for n, name in enumerate(NAMES):
-        noise_image(Path(f"{name}.png"), n)
-
-
-def save(name, document):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(json.dumps(document))
-    return name
 
 
 def imported(*arguments):

@@ -1,33 +1,19 @@
 """Tables that say more, or less, than an image, a question and its answer in each row."""
 
-import json
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import noise_image, read_csv, write_csv
+from helpers import NAMES, noise_image, read_csv, save, write_csv
 from projects import run
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images.stills import open_image
 from logitbank.pipeline.data.task import read_task
 
-NAMES = ["ant", "bee", "cat", "dog"]
 TOOLS = [["hook", "bag", "clip"], ["bag", "clip", "hook"], ["clip", "hook", "bag"]]
-
-
-@pytest.fixture(autouse=True)
-def images(in_own_folder):
-    for n, name in enumerate(NAMES):
-        noise_image(Path(f"{name}.png"), n)
-
-
-def save(name, document):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(json.dumps(document))
-    return name
 
 
 def table(*changes):
