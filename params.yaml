@@ -94,6 +94,7 @@ options: # a method not listed has its defaults
     rate_factor: 0.1
   ft:
     rate_factor: 0.1
+display_names: {} # method: its name in the tables
 compute: # a change reruns nothing
   workers: null # null trains students on every core
   scheduler: null
