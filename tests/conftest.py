@@ -18,6 +18,7 @@ import torch
 from helpers import KEY, REPOSITORY, KnownTeacher, edit_rows, list_unlabelled, make_task
 from projects import (
     RECALLING,
+    REHEARSING,
     SMALL_HEADS,
     commit_all,
     parse_yaml_once,
@@ -160,7 +161,12 @@ def every_method_project(tmp_path_factory, finished_project, model_folder):
     root = shutil.copytree(finished_project, tmp_path_factory.mktemp("every-method") / "project")
     with contextlib.chdir(root):
         set_params(
-            methods=list(METHODS), options={"lmt-transfer": RECALLING, "lmt-recall": RECALLING}
+            methods=list(METHODS),
+            options={
+                "lmt-transfer": RECALLING,
+                "lmt-recall": RECALLING,
+                "lmt-rehearse": REHEARSING,
+            },
         )
         shrink(Path(), model_folder("resnet"))
         assert run("write-dvc") == 0

@@ -213,6 +213,7 @@ def with_other_encoders(values):
 def continual_project():
     recalling = {"features": 64, "min_images": 2}
     options = {"ewc++": {"window": 2}, **{method.name: recalling for method in TRANSFER}}
+    options["lmt-rehearse"] = {"min_images": 2}
     shrink(Path(), "../models/resnet")
     # So that no value moves with the defaults of a new project.
     set_params(student={"kind": "light", "layers": 2})

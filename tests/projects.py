@@ -31,6 +31,8 @@ from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml, save_yaml
 
 # With every part of `lmt-recall` at work.
+# The tests' tasks have too few images for a prototype of five.
+REHEARSING = {"min_images": 2}
 RECALLING = {"features": 256, "min_images": 2, "rehearsal": 0.3, "strength": 300}
 SMALL_HEADS = {"grid": 3, "heads": 1, "folds": 2, "epochs": 2}
 

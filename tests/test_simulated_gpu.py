@@ -10,7 +10,7 @@ import pytest
 import tiny_contrastive
 import torch
 from helpers import REPOSITORY, alternating_rows, list_unlabelled, make_task, read_csv
-from projects import RECALLING, SMALL_HEADS, model, run, run_stages, set_params, shrink
+from projects import RECALLING, REHEARSING, SMALL_HEADS, model, run, run_stages, set_params, shrink
 from simulated_gpu import NAME, simulated_gpu
 
 from logitbank.pipeline.methods import METHODS, TRANSFER
@@ -98,7 +98,7 @@ def test_every_stage_method_and_student_of_a_continual_project(gpu, model_folder
     heads = SMALL_HEADS | {"grid": 2, "epochs": 1}
     set_params(
         methods=list(METHODS),
-        options={method.name: RECALLING for method in TRANSFER},
+        options={method.name: RECALLING for method in TRANSFER} | {"lmt-rehearse": REHEARSING},
         transfer={"teachers": [{"model": teacher, "fitted": heads}], "questions_per_frame": 2},
         features={"views": 1},
         train={"epochs": 1},

@@ -211,6 +211,9 @@ class Trainer:
             ],
             frozen_teachers=lambda: self._stores(teachers, tasks, counts, scratch / "vlm"),
             old_tasks=lambda: list(old_tasks()),
+            unlabelled=lambda: _encoded(
+                task.unlabelled, scratch / "unlabelled.h5", encoders.images_only, bank
+            ),
             transfer_rows=lambda: _encoded(pairs, scratch / "transfer.h5", encoders, bank),
             transfer_teachers=lambda: self._stores(
                 teachers or self._transfer.teachers, tasks, asked, scratch, pairs

@@ -1,20 +1,32 @@
 """LMT-rehearse: LMT++, with each past student also asked its own task's questions.
 
-LMT++ asks past students only the new task's questions, of which they know nothing.
+LMT++ asks past students only the new task's questions, of which they know nothing. Here each is
+asked its own, about the new images as restyled to the prototypes of its task.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import Field
 
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods.ablations import NoLlm, UniformLlm
 from logitbank.pipeline.methods.lmt_plus_plus import LmtOptions, LmtPlusPlus
-from logitbank.pipeline.methods.rehearsal import common_questions, paired
+from logitbank.pipeline.methods.rehearsal import common, paired
 from logitbank.pipeline.settings import Count, Positive, TrainSettings
+from logitbank.pipeline.students.prototypes import (
+    MEANS,
+    PROTOTYPES,
+    SPREAD,
+    assigned_prototypes,
+    means_and_spread,
+    prototype_rows,
+)
 from logitbank.pipeline.training.method import Method, pack, unpack
 
 if TYPE_CHECKING:
@@ -28,16 +40,24 @@ if TYPE_CHECKING:
 class RehearseOptions(LmtOptions):
     rate_factor: Positive = 1.0
     # The weight of each past student's KD on its own questions.
-    rehearsal: Positive = 1.0
+    rehearsal: Positive = 0.6
     questions_per_image: Count = 8
-    min_images: Count = 5
+    # A prototype of one image would be that image's features.
+    min_images: Annotated[int, Field(ge=2)] = 5
 
 
 class LmtRehearse(LmtPlusPlus):
     name = varies = "lmt-rehearse"
-    keeps = "every past student; answer counts; common questions"
+    keeps = "every past student; answer counts; each task's prototypes and common questions"
     Options: ClassVar[type[RehearseOptions]] = RehearseOptions
     controls = ("rehearse-uniform", "rehearse-no-llm")
+    candidates = (
+        {"rehearsal": 0.6, "distill": {"alpha": 0.8}},
+        {"rehearsal": 0.6, "distill": {"alpha": 0.95}},
+        {"rehearsal": 0.2, "distill": {"alpha": 0.8}},
+        {"rehearsal": 1.5, "distill": {"alpha": 0.95}},
+    )
+    restyles = True
     starts_plainly = True
     # Its `finish` changes no answer.
     validation_scores = Method.validation_scores
@@ -54,16 +74,22 @@ class LmtRehearse(LmtPlusPlus):
     def rehearsal(
         cls, rows: Sequence[Row], student: Checkpoint, options: RehearseOptions
     ) -> list[Row]:
-        """Each new image with some of that student's questions, drawn by how common they were.
+        """Each new image with questions that were asked about its prototype's images.
 
-        Its rare questions were not kept, so the new task's questions take their share.
+        The rare ones among those were not kept, so the new task's questions take their share.
         """
-        task = student.state_value("tasks")[-1]
-        counts = Counter(task["questions"])
-        rare = task["rows"] - counts.total()
-        for row in rows if rare else ():
-            counts[row.question] += rare / len(rows)
-        return paired(rows, counts, options.questions_per_image)
+        prototypes, frames = student.state_value(PROTOTYPES), defaultdict(list)
+        assigned = assigned_prototypes(rows, [prototype["images"] for prototype in prototypes])
+        for row in rows if prototypes else ():
+            frames[assigned[row.image_key]].append(row)
+        new, pairs = Counter(row.question for row in rows if row.answer), []
+        for number, some in frames.items():
+            counts = defaultdict(float, prototypes[number]["questions"])
+            rare = prototypes[number]["rare"] / new.total()
+            for question, count in new.items() if rare else ():
+                counts[question] += rare * count
+            pairs += paired(some, counts, options.questions_per_image)
+        return pairs
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         if not self.dataset.run.rehearsals:
@@ -76,9 +102,9 @@ class LmtRehearse(LmtPlusPlus):
         count = math.ceil(len(batch.labels) / len(self.dataset.run.rehearsals))
         olds = list(self.dataset.rehearsal_batches(count))
         patches = torch.cat([batch.patches, *(old.patches for old in olds)])
-        questions = [question for some in (batch, *olds) for question in some.questions]
+        questions = [*batch.questions, *(text for old in olds for text in old.questions)]
         new, *parts = student(patches, questions).split([len(batch.labels), *len(olds) * [count]])
-        rehearsed = 0
+        rehearsed = new.new_zeros(())
         for old, logits in zip(olds, parts, strict=True):
             # An answer that the past student never met is wrong for its questions.
             taught = torch.full_like(logits, -torch.inf).index_copy(1, old.columns, old.logits)
@@ -87,13 +113,22 @@ class LmtRehearse(LmtPlusPlus):
         return self.loss_of_logits(new, batch) + term
 
     def finish(self, student: Student) -> None:
-        rows = self.dataset.rows
-        task = {"rows": len(rows), "questions": common_questions(rows, self.options.min_images)}
-        tasks = unpack(self.state["tasks"]) if self.state else []
-        self.state["tasks"] = pack([*tasks, task])
+        """Keep this task's prototypes. Those of earlier tasks stay with their own students."""
+        dataset, least = self.dataset, self.options.min_images
+        kept = set(common(dataset.rows, attrgetter("question"), least))
+        records, image_sets = [], []
+        for rows in prototype_rows(dataset.rows, least):
+            image_sets.append(sorted({row.image_key for row in rows}))
+            counts = Counter(sorted(row.question for row in rows if row.question in kept))
+            rare = len(rows) - counts.total()
+            records.append({"images": len(image_sets[-1]), "questions": counts, "rare": rare})
+        self.state[PROTOTYPES] = pack(records)
+        if records:
+            found = means_and_spread(image_sets, lambda keys: dataset.patches(keys).cpu().numpy())
+            self.state[MEANS], self.state[SPREAD] = map(dataset.tensor, found)
 
     def held_questions(self) -> list[str]:
-        return [text for task in unpack(self.state["tasks"]) for text in task["questions"]]
+        return [text for record in unpack(self.state[PROTOTYPES]) for text in record["questions"]]
 
 
 class RehearseUniform(LmtRehearse, UniformLlm):
@@ -106,4 +141,4 @@ class RehearseNoLlm(LmtRehearse, NoLlm):
     """A control, and the way to do without a frozen teacher."""
 
     name = "rehearse-no-llm"
-    keeps = "every past student; common questions"
+    keeps = "every past student; each task's prototypes and common questions"

@@ -101,6 +101,11 @@ class Encoders:
         )
 
     @property
+    def images_only(self) -> Self:
+        """The encoders of frames that are neither asked their own questions nor augmented."""
+        return replace(self, text=None, views=0)
+
+    @property
     def view_specs(self) -> list[EncoderSpec]:
         numbers = range(1, self.views + 1)
         return [replace(self.images, view=n) for n in numbers] if self.images else []

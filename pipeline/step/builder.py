@@ -23,6 +23,7 @@ from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainS
 from logitbank.pipeline.step.teachers import TeacherStores
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
+from logitbank.pipeline.students.prototypes import Restyling
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.inputs import Rehearsal, Validation
 from logitbank.pipeline.training.method import Method
@@ -64,6 +65,10 @@ class PastStore:
     path: Path
     student: Checkpoint
     rows: Sequence[Row]
+    restyling: Restyling | None = None
+
+    def spec_on(self, features: Features) -> StudentSpec:
+        return replace(StudentSpec.on(self.student, features), restyling=self.restyling)
 
 
 def read_teacher(
@@ -94,6 +99,7 @@ class RunBuilder:
     # Each of these is called only for a method that needs it.
     frozen_teachers: Callable[[], Sequence[TeacherStores]] = tuple
     old_tasks: Callable[[], Sequence[EncodedRows]] = tuple  # each earlier task's training rows
+    unlabelled: Callable[[], EncodedRows] = lambda: ((), Path())
     transfer_rows: Callable[[], EncodedRows] | None = None
     transfer_teachers: Callable[[], Sequence[TeacherStores]] = tuple
     _read: dict[Path, Targets] = field(default_factory=dict, init=False)  # past students' stores
@@ -102,7 +108,7 @@ class RunBuilder:
     def cache_past_students(self, learner: Learner, bank: Bank) -> dict[Path, HitCounts]:
         hits = {}
         for past in [*self._past(learner, self.rows), *self._rehearsed(learner).values()]:
-            spec = StudentSpec.on(past.student, self.features)
+            spec = past.spec_on(self.features)
             self._read.pop(past.path, None)
             hits[past.path] = cache_scores(
                 TeacherPass(spec, past.rows, past.student.answers), past.path, bank
@@ -177,7 +183,7 @@ class RunBuilder:
         if taught and self.features.own_values:
             feature_values.append(Features(taught.features).own_values)
         rehearsals = {
-            step: Rehearsal(past.rows, self._targets(past, learner))
+            step: Rehearsal(past.rows, self._targets(past, learner), past.restyling)
             for step, past in self._rehearsed(learner).items()
         }
         return Run(
@@ -212,6 +218,16 @@ class RunBuilder:
     @cached_property
     def _ordered(self) -> list[Row]:
         return in_fixed_order(self.rows)
+
+    @cached_property
+    def _with_unlabelled(self) -> tuple[list[Row], list[Features]]:
+        """The training rows and the unlabelled frames, and the files that have their features."""
+        frames, file = self.unlabelled()
+        if not frames:
+            return self._ordered, [self.features]
+        features = Features(file)
+        features.positions([row.image_key for row in frames])
+        return [*self._ordered, *in_fixed_order(frames)], [self.features, features]
 
     @cached_property
     def _old_tasks(self) -> Sequence[EncodedRows]:
@@ -290,12 +306,14 @@ class RunBuilder:
 
     def _rehearsed(self, learner: Learner) -> dict[int, PastStore]:
         """By step, each past student's logits on the rows that the method asks it about."""
-        stores = {}
-        for step in learner.method.rehearsal_steps(learner.step):
+        method, stores = learner.method, {}
+        for step in method.rehearsal_steps(learner.step):
             student = self._student_at(learner, step)
-            if rows := learner.method.rehearsal(self._ordered, student, learner.options):
+            given, files = self._with_unlabelled if method.restyles else (self._ordered, [])
+            if rows := method.rehearsal(given, student, learner.options):
                 name = "rehearsal" if step == learner.step - 1 else f"rehearsal-{step}"
-                stores[step] = PastStore(learner.stores / f"{name}.zarr", student, rows)
+                restyling = Restyling.of(student, rows, files) if method.restyles else None
+                stores[step] = PastStore(learner.stores / f"{name}.zarr", student, rows, restyling)
         return stores
 
     def _past_targets(self, learner: Learner) -> list[Targets]:
@@ -306,7 +324,7 @@ class RunBuilder:
             return self._read[past.path]
         store = Store(past.path)
         store.verify()
-        if store.fingerprint != digest(StudentSpec.on(past.student, self.features).recipe):
+        if store.fingerprint != digest(past.spec_on(self.features).recipe):
             raise LogitbankError(
                 f"{past.path} was made by another student. "
                 f"Run `logitbank cache-teacher --step {learner.step}`."

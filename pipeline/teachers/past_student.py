@@ -10,6 +10,7 @@ from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.prototypes import RestyledFeatures, Restyling
 from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 from logitbank.pipeline.versions import raised
 
@@ -21,6 +22,7 @@ class StudentSpec(TeacherSpec):
     checkpoint: Checkpoint
     features: Path
     features_key: str | None  # what tells these features from those that it was trained on
+    restyling: Restyling | None = None
     call_size = CallSize(rows=256, gpu_rows=256, answers=2**31)
     reads_images = False
 
@@ -41,10 +43,12 @@ class StudentSpec(TeacherSpec):
     @property
     def recipe(self) -> dict[str, Any]:
         inputs = {**self.checkpoint.recipe, "features": self.features_key}
+        inputs |= {"restyling": self.restyling.key} if self.restyling else {}
         return {"kind": "student", **inputs, **raised("inference")}
 
     def load(self) -> "PastStudent":
-        return PastStudent(self.checkpoint, Features(self.features))
+        features = RestyledFeatures(self.restyling) if self.restyling else Features(self.features)
+        return PastStudent(self.checkpoint, features)
 
 
 class PastStudent(Teacher):

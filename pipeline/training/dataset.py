@@ -14,6 +14,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import fits, send
 from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.prototypes import RestyledFeatures
 from logitbank.pipeline.students.questions import questions_of, with_features
 from logitbank.pipeline.students.words import QuestionTable
 from logitbank.pipeline.training.inputs import RunInputs
@@ -92,8 +93,13 @@ class StepDataset:
         self._columns, self.answer_count = student.columns, len(student.answers)
         files = [Features(file) for file in run.features]
         files += [Features(run.transfer.features)] if run.transfer else []
-        # By question key. The parent has those of old questions, so no old task need be read.
+        # By question key. Past students have those of old questions, so no old task need be read.
         self.question_features = run.parent.held_questions() if run.parent else {}
+        self._restyled = {}
+        for step, rehearsal in run.rehearsals.items():
+            if restyling := rehearsal.restyling:
+                self._restyled[step] = RestyledFeatures(restyling)
+                self.question_features |= restyling.student.held_questions()
         for file in files:
             self.question_features |= file.questions
         self.validation = [(task.rows, Features(task.features)) for task in run.validation]
@@ -144,9 +150,10 @@ class StepDataset:
         for step, rehearsal in self.run.rehearsals.items():
             drawn = torch.randint(len(rehearsal.rows), (count,)).numpy()
             rows = [rehearsal.rows[n] for n in drawn]
+            keys, restyled = [row.image_key for row in rows], self._restyled.get(step)
             yield RehearsalBatch(
                 step=step,
-                patches=self.patches([row.image_key for row in rows]),
+                patches=send(restyled.read(keys), self.device) if restyled else self.patches(keys),
                 questions=self.questions([row.question for row in rows]),
                 columns=self._columns(rehearsal.targets.answers),
                 logits=self.tensor(self._rehearsed[step][drawn]),

@@ -11,6 +11,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.settings import DistillSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
+from logitbank.pipeline.students.prototypes import Restyling
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer
 
@@ -33,6 +34,7 @@ class Rehearsal:
 
     rows: Sequence[Row]
     targets: Targets
+    restyling: Restyling | None = None  # of the rows' images
 
 
 @dataclass(frozen=True, kw_only=True)

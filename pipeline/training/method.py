@@ -64,6 +64,9 @@ class Method:
     takes_flat_vlm: ClassVar[bool] = False
     # Who labels the transfer rows for it, or None if it does not learn from them.
     transfer_source: ClassVar[TransferSource] = None
+    # Whether its `rehearsal` is also given the unlabelled frames, and has its rows' images restyled
+    # to the prototypes in each past student's state.
+    restyles: ClassVar[bool] = False
     # False if it needs rows of old tasks, in its state or by reading them again.
     exemplar_free: ClassVar[bool] = True
     # Whether each step trains on the rows of all tasks so far.

@@ -34,6 +34,7 @@ def builder_of(step: Step) -> RunBuilder:
         ],
         frozen_teachers=lambda: [teacher.stores() for teacher in teachers_of(step)],
         old_tasks=lambda: [(old.rows("train"), old.features("train")) for old in step.earlier],
+        unlabelled=lambda: (step.unlabelled(), step.unlabelled_features),
         transfer_rows=partial(_transfer_rows, step),
         transfer_teachers=lambda: [teacher.stores() for teacher in transfer_teachers_of(step)],
     )

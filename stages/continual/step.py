@@ -39,6 +39,7 @@ class Step:
         self.validation_store = self.vlm_store.with_name("validation.zarr")
         self.past_stores = self.folder / "train" / "past"
         self.transfer_features = self.folder / "train" / "transfer" / "features.h5"
+        self.unlabelled_features = self.features("train").with_name("unlabelled.h5")
         self.transfer_file = self.folder / "transfer.json"
         self.teacher_file = self.folder / "teacher.json"
         self.weights_file = self.folder / "weights.json"

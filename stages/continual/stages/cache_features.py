@@ -9,13 +9,13 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.rows import SPLITS
+from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.features import imported_features
 from logitbank.stages.continual.retire.frozen_steps import frozen_student
-from logitbank.stages.continual.step import StepStage, images_of, steps_of
+from logitbank.stages.continual.step import Step, StepStage, images_of, steps_of
 from logitbank.stages.project.layout import INPUTS
 from logitbank.stages.project.stage import BankingStage, Usage
 
@@ -39,6 +39,13 @@ class CacheFeatures(StepStage, BankingStage):
         images, text = self._stamp_of_images(), self.project.text_encoder()
         self._require_frozen_text_encoder(text.recipe if text else None)
         return super().stamps() | {ENCODER_STAMP: [images, text.recipe] if text else images}
+
+    def stamped(self) -> object:
+        """Whether it encodes unlabelled frames, as that depends on the methods."""
+        steps = (step.foreseen for step in steps_of(self.project) if not step.frozen)
+        for step in (rehearsing := list(filter(_rehearsed_frames, steps))):
+            require_unlabelled_features(step)
+        return bool(rehearsing) or None
 
     def _stamp_of_images(self) -> object:
         tasks = [step.read_task() for step in steps_of(self.project) if not step.frozen]
@@ -68,7 +75,10 @@ class CacheFeatures(StepStage, BankingStage):
                 if split != "train":
                     encoders = replace(encoders, views=0)
                 files = encoders.write(rows, file, project.bank, workers) if rows else []
-                step.finish_output(split, file.parent, images_of(rows), files)
+                if frames := _rehearsed_frames(step) if split == "train" else []:
+                    out = step.unlabelled_features
+                    files += encoders.images_only.write(frames, out, project.bank, workers)
+                step.finish_output(split, file.parent, images_of([*rows, *frames]), files)
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         self._adopt()
@@ -78,6 +88,9 @@ class CacheFeatures(StepStage, BankingStage):
             yield planner.teacher_pass(name, wanted)
         for n, wanted in enumerate(encoders.view_passes(task.split("train")), 1):
             yield planner.teacher_pass(f"{self.name}: view {n}", wanted)
+        if frames := _rehearsed_frames(self.step.foreseen):
+            for wanted in encoders.images_only.passes(frames):
+                yield planner.teacher_pass(f"{self.name}: unlabelled", wanted)
 
     def keep(self, usage: Usage) -> None:
         step = self.step
@@ -124,6 +137,24 @@ class CacheFeatures(StepStage, BankingStage):
             raise LogitbankError(
                 f"The frozen steps had other features. Set `features.text_encoder` to {name}."
             )
+
+
+def require_unlabelled_features(step: Step) -> None:
+    """Refuse imported features that lack some of the step's unlabelled frames."""
+    if step.project.params.features.encoder != IMPORTED:
+        return
+    features = imported_features(step.task_folder)
+    if lacking := images_of(step.unlabelled()) - set(features.keys):
+        raise LogitbankError(
+            f"{features.path} lacks {len(lacking):,} unlabelled frames. Remove those from "
+            f"{step.task.name}, or set `features.encoder` to a model."
+        )
+
+
+def _rehearsed_frames(step: Step) -> list[Row]:
+    """The step's unlabelled frames, if a method asks past students about them."""
+    frames = step.unlabelled() if step.number > 1 else []
+    return frames if frames and any(method.restyles for method in step.project.methods) else []
 
 
 def _pinned_name(encoder: dict[str, Any]) -> str:

@@ -15,11 +15,11 @@ from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.runtime import hub
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
-from logitbank.pipeline.scoring.features import imported_features
 from logitbank.pipeline.scoring.passes import HitCounts
 from logitbank.pipeline.settings import TransferSettings
 from logitbank.pipeline.training.targets import mixture
 from logitbank.pipeline.weights import shares_by_accuracy
+from logitbank.stages.continual.stages.cache_features import require_unlabelled_features
 from logitbank.stages.continual.stages.teacher_stage import TEACHING, TeacherStage
 from logitbank.stages.continual.step import Step, images_of
 from logitbank.stages.continual.teachers import ListedTeacher, transfer_teachers_of
@@ -53,7 +53,7 @@ class CacheTransfer(TeacherStage):
     def stamps(self) -> dict[Path, object]:
         step, project, stamp = self.step.foreseen, self.project, list[object]()
         if project.transfer_sources:
-            self._require_features(step)
+            require_unlabelled_features(step)
             settings = project.params.transfer_settings.questions_per_frame
             stamp = [settings, project.encoders().recipes(step.task_folder)]
             stamp += [
@@ -120,16 +120,6 @@ class CacheTransfer(TeacherStage):
     @property
     def _stamp(self) -> Path:
         return INPUTS / f"transfer-{self.number}.json"
-
-    def _require_features(self, step: Step) -> None:
-        if self.project.params.features.encoder != IMPORTED:
-            return
-        features = imported_features(step.task_folder)
-        if lacking := images_of(step.unlabelled()) - set(features.keys):
-            raise LogitbankError(
-                f"{features.path} lacks {len(lacking):,} unlabelled frames. Remove those from "
-                f"{step.task.name}, or set `features.encoder` to a model."
-            )
 
     def _announce(self, rows: int) -> None:
         name, frames = self.step.task.name, len(images_of(self.step.unlabelled()))

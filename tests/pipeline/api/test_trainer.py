@@ -10,7 +10,7 @@ import pytest
 import tiny_encoders
 import torch
 from helpers import REPOSITORY, edit_rows, holding, make_task, true_scores
-from projects import RECALLING, SMALL_HEADS
+from projects import RECALLING, REHEARSING, SMALL_HEADS
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.api import (
@@ -21,11 +21,12 @@ from logitbank.pipeline.api import (
     import_scores,
     read_task,
 )
-from logitbank.pipeline.methods import METHODS, TRANSFER, Method
+from logitbank.pipeline.methods import METHODS, REHEARSAL, TRANSFER, Method
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.scaffold import new_project
 
 OPTIONS = {method.name: RECALLING for method in TRANSFER}
+OPTIONS |= {method.name: REHEARSING for method in REHEARSAL}
 
 
 @pytest.fixture
