@@ -1,7 +1,7 @@
 """The fast scorers. Once a prompt has run, its answers branch from it in a trie."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -235,9 +235,14 @@ class BlipScorer(EncoderDecoderScorer):
         model, tokenization = self.vlm.model, self.vlm.tokenization
         prompts = [tokenization.prompt_text(row.question) for row in rows]
         questions = [tokenization.prompt_tokens(prompt) for prompt in prompts]
-        _require_room("BLIP", model.config.text_config, prompts, max(map(len, questions)))
+        _require_room("BLIP", model.config.text_config, prompts, map(len, questions))
         read = read_questions(model.text_encoder, questions, *self._frames(rows, images))
         return BlipDecoder(model, *read)
+
+    def _tokens(self, answers: Sequence[str]) -> tuple[Tokens, ...]:
+        tokens = super()._tokens(answers)
+        _require_room("BLIP", self.vlm.model.config.text_config, answers, map(len, tokens))
+        return tokens
 
 
 class InstructBlipScorer(EncoderDecoderScorer):
@@ -267,7 +272,7 @@ class InstructBlipScorer(EncoderDecoderScorer):
         asked = processor.qformer_tokenizer(prompts, **options)
         text = processor.tokenizer(prompts, **options)
         qformer = model.config.qformer_config
-        _require_room("InstructBLIP", qformer, prompts, asked.input_ids.shape[1])
+        _require_room("InstructBLIP", qformer, prompts, asked.attention_mask.sum(1).tolist())
 
         queries = model.query_tokens.shape[1]
         present = pad(asked.attention_mask, (queries, 0), value=1)[:, None, None].to(model.dtype)
@@ -293,10 +298,11 @@ FAST_SCORERS: dict[str, type[TrieScorer]] = {
 }
 
 
-def _require_room(name: str, config: Any, prompts: Sequence[str], tokens: int) -> None:
-    """Refuse prompts whose longest has more `tokens` than the model has positions."""
-    if tokens > (most := config.max_position_embeddings):
-        raise LogitbankError(f"{name} reads {most} tokens. Shorten {max(prompts, key=len)[:80]!r}…")
+def _require_room(name: str, config: Any, texts: Sequence[str], lengths: Iterable[int]) -> None:
+    """Refuse a text that has more tokens than the model has positions."""
+    for text, length in zip(texts, lengths, strict=True):
+        if length > (most := config.max_position_embeddings):
+            raise LogitbankError(f"{name} reads {most} tokens. Shorten {text[:80]!r}…")
 
 
 @contextmanager

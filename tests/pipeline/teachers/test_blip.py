@@ -126,6 +126,24 @@ def test_a_question_that_is_too_long_is_refused(folder, rows):
         VlmSpec.find(folder).load().score([replace(rows[0], question="why " * 511)], ["no"])
 
 
+def test_the_refusal_names_the_question_or_answer_that_has_too_many_tokens(folder, rows):
+    scorer = VlmSpec.find(folder).load()
+    # The first has more letters, and fits.
+    asked = [replace(rows[0], question=text) for text in ("because " * 500, "?" * 511)]
+    with pytest.raises(LogitbankError, match=r"BLIP reads 512 tokens\. Shorten '\?\?"):
+        scorer.score(asked, ["no"])
+    with pytest.raises(LogitbankError, match=r"BLIP reads 512 tokens\. Shorten 'so so"):
+        scorer.score(rows, ["no", "so " * 512])
+
+
+@pytest.mark.parametrize("answers", [["no"], ["left", "Left", "léft", "left top"]])
+def test_odd_questions_and_answers_with_the_same_tokens_score_as_single_rows(folder, rows, answers):
+    questions = ["\u0301", "why " * 510, "胆 🙂?", *(f"What is {n}?" for n in range(3))]
+    asked, spec = [replace(rows[0], question=text) for text in questions], VlmSpec.find(folder)
+    expected = PlainScorer(spec.stock()).score(asked, answers)
+    np.testing.assert_allclose(spec.load().score(asked, answers), expected, rtol=0, atol=TOLERANCE)
+
+
 def test_cache_llm_refuses_an_answer_with_no_tokens(folder, task, capsys):
     # BERT's tokenizer drops an accent that stands alone.
     Path("labels.json").write_text(json.dumps([*read_task(task).answers(), "\u0301"]))
