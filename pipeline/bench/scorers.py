@@ -79,13 +79,18 @@ def race(
         rounds, partial(fast.score, rows, answers), partial(by, baselines[best])
     )
     difference = max(np.abs(scores - expected[: len(scores)]).max() for scores in found)
-    if not difference <= TOLERANCE:
-        raise LogitbankError(f"{title}: the scores differ by {difference} nats.")
     ours, theirs = [t / len(rows) for t in ours], [t / len(few_rows) for t in theirs]
     note = f"{median(ours):.3g} s a row against {median(theirs):.3g}"
     if best:
         note += f" ({best} a pass)"
-    return Figure(title, ratios(theirs, ours), "×", f"{note}; within {difference:.0e} nats")
+    return Figure(title, ratios(theirs, ours), "×", f"{note}; {agreement(title, difference)}")
+
+
+def agreement(title: str, difference: float) -> str:
+    """How far two scorers' scores differ, in words. It raises if that is more than rounding."""
+    if not difference <= TOLERANCE:
+        raise LogitbankError(f"{title}: the scores differ by {difference} nats.")
+    return f"within {difference:.0e} nats"
 
 
 def share_of_peak(

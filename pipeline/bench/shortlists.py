@@ -8,11 +8,10 @@ from statistics import median
 import numpy as np
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.errors import LogitbankError
 from logitbank.cache.shortlist import Known, Shortlist
 from logitbank.cache.values import Values
 from logitbank.pipeline.bench.models import loaded_instructblip
-from logitbank.pipeline.bench.scorers import TOLERANCE
+from logitbank.pipeline.bench.scorers import agreement
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload, made_up_answers
 from logitbank.pipeline.data.rows import Row, by_frame
@@ -59,11 +58,10 @@ def blip(work: Workload) -> Iterator[Figure]:
         exact[:] = [plain.score([rows[n]], [answers[found[n].argmin()]]) for n in places]
 
     ours, theirs = interleaved(work.rounds, search, score_cells)
-    if not (difference := np.abs(np.ravel(exact) - found[places].min(1)).max()) <= TOLERANCE:
-        raise LogitbankError(f"{title}: the best scores differ by {difference} nats.")
+    within = agreement(title, np.abs(np.ravel(exact) - found[places].min(1)).max())
     a_row, a_cell = [t / len(rows) for t in ours], [t / PLAIN_CELLS for t in theirs]
     note = f"{median(a_row):.3g} s a row against {len(answers):,} × {median(a_cell):.3g}"
-    note += f", {len(rows)} rows of {len(by_frame(rows))} frames; within {difference:.0e} nats"
+    note += f", {len(rows)} rows of {len(by_frame(rows))} frames; {within}"
     yield Figure(title, ratios([t * len(answers) for t in a_cell], a_row), "×", note)
 
 
@@ -113,10 +111,8 @@ def _against_full(
     exact, found = results[:2]
     best = (np.sort(values)[:, :TOP] for values in (found, exact))
     difference = max(np.abs(np.subtract(*best)).max(), np.abs(found - exact)[found < np.inf].max())
-    if not difference <= TOLERANCE:
-        raise LogitbankError(f"{title}: the best scores differ by {difference} nats.")
     note = f"{median(searched) / len(rows):.3g} s a row against {median(full) / len(rows):.3g}"
-    note += f", {len(rows)} rows of {len(by_frame(rows))} frames; within {difference:.0e} nats"
+    note += f", {len(rows)} rows of {len(by_frame(rows))} frames; {agreement(title, difference)}"
     return Figure(
         f"`--top {TOP}` against the full pass: {title}", ratios(full, searched), "×", note
     )

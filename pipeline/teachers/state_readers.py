@@ -21,7 +21,7 @@ from logitbank.pipeline.teachers.trie_scorers import (
     TrieScorer,
 )
 from logitbank.pipeline.vlm.images import ImageEmbeddings, ImageEncoder, Images
-from logitbank.pipeline.vlm.t5 import Encoded
+from logitbank.pipeline.vlm.t5 import encode
 from logitbank.pipeline.vlm.trie import Prompt
 
 
@@ -102,8 +102,8 @@ class InstructBlipReader(StateReader):
 
     def at_image(self, rows: Sequence[Row], images: Images) -> list[Tensor]:
         t5, batches = self.scorer.vlm.model.language_model, self.scorer.embedded(rows, images)
-        encoded = (Encoded(t5, batch, lengths) for batch, lengths in batches)
-        return [states for batch in encoded for states in batch.first_states(self._queries)]
+        encoded = (encode(t5, batch, lengths) for batch, lengths in batches)
+        return [row for some, states in encoded for row in states[some.index[:, : self._queries]]]
 
     @property
     def _queries(self) -> int:

@@ -27,7 +27,7 @@ from logitbank.pipeline.vlm.encoder_decoder import RowsDecoder
 from logitbank.pipeline.vlm.images import ImageEncoder, Images
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.search import AnswerTree, Search, search_together
-from logitbank.pipeline.vlm.t5 import Encoded, T5Decoder, t5_vocabulary
+from logitbank.pipeline.vlm.t5 import T5Decoder, encode, t5_vocabulary
 from logitbank.pipeline.vlm.trie import Prompt, Tokens, split_trie, tree_size, within_budget
 from logitbank.pipeline.vlm.trie_pass import Decoding
 
@@ -74,9 +74,8 @@ class TrieScorer(TowerTeacher):
         self.encoder = ImageEncoder(vlm, embeddings)
 
     @cached_property
-    @abstractmethod
     def vocabulary(self) -> Vocabulary:
-        """The model's output layer."""
+        return Vocabulary(output_layer(self.vlm.model))
 
     @abstractmethod
     def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
@@ -173,10 +172,6 @@ class DecoderScorer(TrieScorer):
         super().__init__(vlm, node_budget, embeddings)
         self.decoder = Decoder(vlm)
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return self.decoder.vocabulary
-
     def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
         return self.having_read(rows, self.prompts(rows, images))
 
@@ -227,10 +222,6 @@ class BlipScorer(EncoderDecoderScorer):
 
     row_tokens = 16
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(output_layer(self.vlm.model))
-
     def decoder_for(self, rows: Sequence[Row], images: Images) -> RowsDecoder:
         model, tokenization = self.vlm.model, self.vlm.tokenization
         prompts = [tokenization.prompt_text(row.question) for row in rows]
@@ -256,7 +247,7 @@ class InstructBlipScorer(EncoderDecoderScorer):
 
     def decoder_for(self, rows: Sequence[Row], images: Images) -> RowsDecoder:
         t5 = self.vlm.model.language_model
-        return T5Decoder(t5, Encoded(t5, *self._embed(rows, images)))
+        return T5Decoder(t5, *encode(t5, *self._embed(rows, images)))
 
     def embedded(self, rows: Sequence[Row], images: Images) -> Iterator[tuple[Tensor, list[int]]]:
         """For some rows at a time: what T5's encoder reads, and its lengths."""

@@ -10,34 +10,27 @@ from logitbank.pipeline.vlm.encoder_decoder import CrossAttention, RowsDecoder, 
 from logitbank.pipeline.vlm.trie_pass import TreeAttention
 
 
-class Encoded:
-    """The encoder's output for some rows."""
-
-    def __init__(self, t5: Any, padded: Tensor, lengths: Sequence[int]) -> None:
-        self.rows = rows = Unpadded(lengths, padded)
-        blocks, longest = t5.encoder.block, padded.shape[1]
-        by_distance = blocks[0].layer[0].SelfAttention.compute_bias(longest, longest)
-        bias, states = (by_distance + rows.mask).contiguous(), rows.real(padded)
-        for block in blocks:
-            self_attention, feed_forward = block.layer
-            normed, attention = self_attention.layer_norm(states), self_attention.SelfAttention
-            mixed = rows.attend(_projected(attention, "qkv", normed), bias, 1.0)
-            states = feed_forward(states + attention.o(mixed))
-        self.states = t5.encoder.final_layer_norm(states)
-
-    def first_states(self, count: int) -> Tensor:
-        """Rows × count × width: the encoder's last hidden states at each row's first positions."""
-        return self.states[self.rows.index[:, :count]]
+def encode(t5: Any, padded: Tensor, lengths: Sequence[int]) -> tuple[Unpadded, Tensor]:
+    """The rows, and the encoder's last state at each of their tokens."""
+    rows, blocks, longest = Unpadded(lengths, padded), t5.encoder.block, padded.shape[1]
+    by_distance = blocks[0].layer[0].SelfAttention.compute_bias(longest, longest)
+    bias, states = (by_distance + rows.mask).contiguous(), rows.real(padded)
+    for block in blocks:
+        self_attention, feed_forward = block.layer
+        normed, attention = self_attention.layer_norm(states), self_attention.SelfAttention
+        mixed = rows.attend(_projected(attention, "qkv", normed), bias, 1.0)
+        states = feed_forward(states + attention.o(mixed))
+    return rows, t5.encoder.final_layer_norm(states)
 
 
 class T5Decoder(RowsDecoder):
     """T5's decoder. Each layer makes its keys and values of the encoder's output once."""
 
-    def __init__(self, t5: Any, encoded: Encoded) -> None:
-        super().__init__(encoded.rows, t5.decoder.embed_tokens, t5.config.decoder_start_token_id)
+    def __init__(self, t5: Any, rows: Unpadded, encoded: Tensor) -> None:
+        super().__init__(rows, t5.decoder.embed_tokens, t5.config.decoder_start_token_id)
         self._decoder = t5.decoder
         crossing = [block.layer[1].EncDecAttention for block in t5.decoder.block]
-        self._memory = [encoded.rows.by_row(_projected(a, "kv", encoded.states)) for a in crossing]
+        self._memory = [rows.by_row(_projected(a, "kv", encoded)) for a in crossing]
 
     def decode(
         self, words: Tensor, positions: list[int], tree: TreeAttention, cross: CrossAttention

@@ -40,10 +40,9 @@ class Trie:
             after = self._ends[after, piece]
         return after
 
-    def plant(self, token: int) -> int:
-        """Add a new root, even if another has the same token, and return its node."""
+    def plant(self, token: int) -> None:
+        """Add a new root, even if another has the same token."""
         self._grow(ROOT, token)
-        return len(self) - 1
 
     def roots(self, start: int) -> NDArray[np.intp]:
         """The root of each node from `start` on."""
