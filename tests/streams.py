@@ -4,6 +4,7 @@ All numbers come from NumPy's frozen generator, so they are the same on every ma
 """
 
 import math
+import tempfile
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -50,6 +51,11 @@ def run_on(task, bank, method="ft", parent=None, seed=0, student=STUDENT, val=()
         rows, file, counts, student, settings, has_task_rate=True, validation=validation
     )
     earlier = [parent.folder] if parent else []
+    if parent and parent.experts:
+        # The bank's copy does not say where its experts are.
+        earlier = [Path(tempfile.mkdtemp(dir="."), "parent")]
+        parent.copy_to(earlier[0])
+        parent.refer_to_experts(earlier[0], earlier[0])
     learner = Learner(METHODS[method], METHODS[method].Options(), seed, earlier, Path("past"))
     builder.cache_past_students(learner, bank)
     return builder.run(learner, builder.weights(learner))

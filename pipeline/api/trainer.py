@@ -254,6 +254,7 @@ class Trainer:
         given = self._features
         with publishing(out) as draft:
             checkpoint.copy_into(draft)
+            checkpoint.refer_to_experts(draft, out)
             include_encoder(draft, checkpoint.about["features"]["encoder"], given.encoder)
             if checkpoint.text_encoder and given.text_encoder:
                 text = checkpoint.text_encoder, given.text_encoder

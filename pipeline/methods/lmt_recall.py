@@ -1,4 +1,4 @@
-"""LMT-recall: a network that goes on learning, beside an analytic head and an expert for each task.
+"""LMT-recall: a network that goes on learning, an expert for each task, and one analytic head.
 
 The network may rehearse too. Old questions are asked about the new task's images, with the last
 student's cached answers as the targets, and the penalty of online EWC holds its weights.
@@ -6,18 +6,17 @@ student's cached answers as the targets, and the penalty of online EWC holds its
 
 from __future__ import annotations
 
-import random
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from operator import attrgetter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
-from logitbank.pipeline.data.rows import Row, by_frame
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods.online_ewc import OnlineEwc, OnlineOptions
+from logitbank.pipeline.methods.rehearsal import common, common_questions, paired
 from logitbank.pipeline.settings import Count, Share
 from logitbank.pipeline.training.method import pack, unpack
 
@@ -46,7 +45,7 @@ class RecallOptions(OnlineOptions):
 
 class LmtRecall(OnlineEwc):
     name = "lmt-recall"
-    keeps = "for each task, a small network and a linear head; sums to route by; common questions"
+    keeps = "every past student; a linear head and its features' main directions; common questions"
     Options: ClassVar[type[RecallOptions]] = RecallOptions
     with_pooling = MappingProxyType({"strength": 0, "rehearsal": 0})
     starts_plainly = True
@@ -58,14 +57,7 @@ class LmtRecall(OnlineEwc):
     ) -> list[Row]:
         """Each new image with some of the old tasks' questions, drawn by how common they were."""
         counts = student.state_value("questions") if options.rehearsal else {}
-        return [
-            replace(frame[0], question=question, answer="")
-            for frame in (by_frame(rows) if counts else ())
-            # Drawn for each image by itself, so that new images move no other's pairs.
-            for question in random.Random(frame[0].image_key).choices(
-                list(counts), list(counts.values()), k=options.questions_per_image
-            )
-        ]
+        return paired(rows, counts, options.questions_per_image)
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         rehearsed = self.options.rehearsal * self.rehearsal_loss(student, len(batch.labels))
@@ -86,31 +78,25 @@ class LmtRecall(OnlineEwc):
 
         if self.options.strength:
             super().finish(student)
-        rows, least = self.dataset.rows, self.options.min_images
-        add_task(student, self.dataset, common(rows, attrgetter("answer"), least), self.state)
-        kept = set(common(rows, attrgetter("question"), least))
+        add_task(student, self.dataset, self._common_answers(), self.state)
         questions = Counter(unpack(self.state["questions"]) if "questions" in self.state else {})
-        questions.update(row.question for row in rows if row.question in kept)
+        questions.update(common_questions(self.dataset.rows, self.options.min_images))
         self.state["questions"] = pack(dict(sorted(questions.items())))
 
     def validation_scores(self, student: Student) -> list[Values]:
         from logitbank.pipeline.methods.recall_heads import RecallValidation
 
         if not self._validation:
-            answers = common(self.dataset.rows, attrgetter("answer"), self.options.min_images)
+            answers = self._common_answers()
             self._validation = RecallValidation(student, self.dataset, answers, self.state)
         return self._validation.probabilities(student)
 
     def notes(self) -> dict[str, int]:
-        rows = self.dataset.rows
-        kept = set(common(rows, attrgetter("answer"), self.options.min_images))
+        rows, kept = self.dataset.rows, set(self._common_answers())
         return {"rows": len(rows), "rare_answer_rows": sum(r.answer not in kept for r in rows)}
 
     def held_questions(self) -> list[str]:
         return list(unpack(self.state["questions"]))
 
-
-def common(rows: Sequence[Row], text_of: Callable[[Row], str], min_images: int) -> list[str]:
-    """The questions, or the answers, that go with enough images to single out none."""
-    images = Counter(text for text, _ in {(text_of(row), row.image_key) for row in rows})
-    return sorted(text for text, count in images.items() if count >= min_images)
+    def _common_answers(self) -> list[str]:
+        return common(self.dataset.rows, attrgetter("answer"), self.options.min_images)

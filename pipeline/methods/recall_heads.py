@@ -1,118 +1,195 @@
-"""The part of `lmt-recall` that needs torch: fitting each task's analytic head, expert and router.
+"""The part of `lmt-recall` that needs torch: adding a task to the analytic head.
 
-The layers themselves are in students/task_heads.py, as a checkpoint loads without its method.
+The head itself is in students/analytic_head.py, as a checkpoint loads without its method.
+
+A ridge regression over all tasks needs the Gram matrix of the old rows' features. That is 268 MB at
+8,192 features, and would tell of each row whether it was among them. So only its *main directions*
+are kept, and the rest is taken to be spread evenly. Each task then moves the weights so as to fit
+its own rows, and to change the old rows' scores least.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import torch
-from scipy.special import softmax
 from torch import Tensor
+from torch.linalg import solve_triangular
+from torch.nn.functional import pad
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
+from logitbank.pipeline.students.analytic_head import ANALYTIC, AnalyticHead, random_features
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.factory import ROWS_AT_ONCE, load_student, logits_of, student_for
+from logitbank.pipeline.students.checkpoint import WEIGHTS, ExpertRecord
+from logitbank.pipeline.students.factory import ROWS_AT_ONCE, load_student, logits_of
 from logitbank.pipeline.students.questions import questions_of
-from logitbank.pipeline.students.task_heads import (
-    TASK_HEADS,
-    TaskHead,
-    TaskHeads,
-    random_features,
-    routing_features,
-)
+from logitbank.pipeline.students.task_heads import Handover, TaskHeads
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 from logitbank.pipeline.training.dataset import StepDataset
 
-# How many rows have their random features in memory at once.
+# How many rows' features are made at once, and how many rows of a Gram matrix.
 FITTED_AT_ONCE = 1024
+MOST_DIRECTIONS = 128
+# A direction is kept only if it has this many times the weight that one row alone can give it.
+LEAST_WEIGHT = 2.0
+DIRECTIONS = "directions"
 
 
-def _solve(gram: Tensor, sums: Tensor, ridge: float) -> Tensor:
-    """(gram + ridge · I)⁻¹ · sums, worked out in float64."""
-    penalised = gram.to(torch.float64, copy=True)
-    penalised.diagonal().add_(ridge)
-    return torch.cholesky_solve(sums.double(), torch.linalg.cholesky(penalised)).float()
+def _add_products(gram: Tensor, vectors: Tensor) -> None:
+    """Add vectors · vectorsᵀ to the lower triangle of `gram`, with no copy of its size."""
+    for start in range(0, len(gram), FITTED_AT_ONCE):
+        end = start + FITTED_AT_ONCE
+        gram[start:end, :end] += vectors[start:end] @ vectors[:end].T
 
 
-def fit_ridge(batches: Iterable[tuple[Tensor, Tensor]], ridge: float, few_rows: bool) -> Tensor:
-    """The weights of a ridge regression, as features × targets, from batches of both.
+def _solve(gram: Tensor, sums: Tensor, penalty: float) -> Tensor:
+    """(gram + penalty · I)⁻¹ · sums. `gram`, in float64, is overwritten by its Cholesky factor."""
+    gram.diagonal().add_(penalty)
+    torch.linalg.cholesky(gram.T, upper=True, out=gram.T)
+    half = solve_triangular(gram, sums.double(), upper=False)
+    return solve_triangular(gram.T, half, upper=True).float()
+
+
+def _main_directions(rows: Tensor, penalty: float = 0.0) -> Tensor:
+    """A few rows with nearly the Gram matrix of these, less penalty · I, where that is largest."""
+    _, lengths, directions = torch.svd_lowrank(rows, min(MOST_DIRECTIONS, *rows.shape))
+    weights = lengths.square() - penalty
+    kept = weights >= LEAST_WEIGHT
+    return (directions[:, kept] * weights[kept].sqrt()).T.float()
+
+
+def fit_ridge(
+    batches: Iterable[tuple[Tensor, Tensor]], penalty: float, few_rows: bool
+) -> tuple[Tensor, Tensor]:
+    """A ridge regression's weights, as features × targets, and the features' main directions.
 
     With `few_rows`, fewer than the features, it solves the smaller, dual problem.
     """
     if few_rows:
         features, targets = (torch.cat(parts) for parts in zip(*batches, strict=True))
-        return features.T @ _solve(features @ features.T, targets, ridge)
-    gram = sums = torch.zeros(())
-    for features, targets in batches:
-        gram, sums = gram + (features.T @ features).double(), sums + features.T @ targets
-    return _solve(gram, sums, ridge)
+        gram = features.new_zeros(len(features), len(features), dtype=torch.float64)
+        _add_products(gram, features)
+        return features.T @ _solve(gram, targets, penalty), _main_directions(features)
+    for number, (features, targets) in enumerate(batches):
+        if not number:
+            gram = features.new_zeros(features.shape[1], features.shape[1], dtype=torch.float64)
+            sums = features.new_zeros(features.shape[1], targets.shape[1])
+        _add_products(gram, features.T)
+        sums.addmm_(features.T, targets)
+    weights = _solve(gram, sums, penalty)
+    return weights, _main_directions(gram.T, penalty)
 
 
 def add_task(
     student: Student, dataset: StepDataset, common: Sequence[str], state: dict[str, Tensor]
 ) -> None:
-    """Give the student its parent's task heads and this task's, and add the task to the router.
+    """Give the student its parent's analytic head and experts, with this task added to them.
 
-    The analytic head has the `common` answers. On any other row, it learns to give nothing.
+    The regression gains the `common` answers. For any other answer it learns to give nothing.
     """
-    run, options = dataset.run, dataset.run.options
-    old = getattr(load_student(run.parent), TASK_HEADS, None) if run.parent else None
-    familiar = old.familiar if old else torch.zeros(BUCKETS, device=dataset.device).bool()
-    columns = student.columns(common).long()
-    unordered = old.unordered if old else 0
-    routers = ("ordered_router", "router") if unordered else ("ordered_router",)
-    grams, sums = defaultdict(list), defaultdict(list)
+    options, device = dataset.run.options, dataset.device
+    old, experts = _inherited(dataset)
+    gained = [n for n in student.columns(common).tolist() if n not in old.common]
+    columns = torch.cat([old.common, old.common.new_tensor(gained)])
+    of_answers, of_tasks = old.ridge.tensor_split([len(old.common)], dim=1)
+    start = torch.cat([pad(of_answers, (0, len(gained))), pad(of_tasks, (0, 1))], dim=1)
+    directions = state.get(DIRECTIONS, start.T[:0]).float()
+    familiar = old.familiar.clone()
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
-        for some in pieces(dataset.rows, FITTED_AT_ONCE):
-            questions = [row.question for row in some]
-            patches = student.standardised(dataset.patches([row.image_key for row in some]))
-            features = random_features(patches, questions, options.features)
-            for name in routers:
-                routed = features
-                if name == "router":
-                    routed = random_features(patches, questions, options.features, ordered=False)
-                routing = routing_features(routed)
-                grams[name].append(routing.T @ routing)
-                sums[name].append(routing.sum(0))
-            familiar[hashed_words(questions, dataset.device)[..., 0]] = True
-            labels = student.columns([row.answer for row in some])
-            yield features, (labels[:, None] == columns).float()
+        """Features, and by how much their scores are to change."""
+        yield directions, directions.new_zeros(len(directions), start.shape[1])
+        for rows, seen, questions in _standardised(student, dataset):
+            features = random_features(seen, questions, options.features)
+            familiar[hashed_words(questions, device)[..., 0]] = True
+            answers = student.columns([row.answer for row in rows])[:, None] == columns
+            targets = pad(pad(answers.float(), (0, len(old.rows))), (0, 1), value=1.0)
+            yield features, targets - features @ start if len(old.rows) else targets
 
-    weights = fit_ridge(batches(), options.ridge, len(dataset.rows) < options.features)
-    answers = run.answers
-    expert = _expert(student, dataset, answers) if options.experts else None
-    head = TaskHead(student.columns(answers), columns, weights, expert)
-    heads = TaskHeads([*(old or ()), head], unordered).to(dataset.device)
-    for name in routers:
-        gram = state.get(f"{name}.gram", 0) + torch.stack(grams[name]).sum(0)
-        earlier = state.get(f"{name}.sums", gram[:, :0])
-        totals = torch.cat([earlier, torch.stack(sums[name]).sum(0)[:, None]], dim=1)
-        state |= {f"{name}.gram": gram, f"{name}.sums": totals}
-        heads.get_buffer(name).copy_(_solve(gram, totals, options.ridge))
-    heads.familiar.copy_(familiar)
-    heads.share.fill_(options.analytic_share)
-    student.add_module(TASK_HEADS, heads.eval())
+    # Each row's features have a length of 1, so the old Gram matrix's trace is the count of rows.
+    rest = max(0.0, float(old.rows.sum() - directions.square().sum())) / options.features
+    few_rows = len(directions) + len(dataset.rows) < options.features
+    change, directions = fit_ridge(batches(), options.ridge + rest, few_rows)
+    state[DIRECTIONS] = directions.half()
+
+    taught = pad(old.taught, (0, len(student.answers) - old.taught.shape[1], 0, 1))
+    taught[-1, student.columns(dataset.run.answers)] = True
+    tensors = {
+        "ridge": start + change,
+        "common": columns,
+        "taught": taught,
+        "rows": pad(old.rows, (0, 1), value=len(dataset.rows)),
+        "has_expert": pad(old.has_expert & options.experts, (0, 1), value=options.experts),
+        "familiar": familiar,
+        "share": start.new_tensor(options.analytic_share),
+    }
+    if released := experts and getattr(experts[0][1], ANALYTIC, None):
+        tensors["router"] = _extend_router(released, student, dataset, state)
+    student.add_module(ANALYTIC, (Handover if released else AnalyticHead)(tensors, experts).eval())
 
 
-def _expert(student: Student, dataset: StepDataset, answers: Sequence[str]) -> Student:
-    """A copy of the network, with its head's rows for these answers alone."""
-    expert = student_for(dataset.run.student, dataset.run.encoder, answers)
-    columns = student.columns(answers)
-    head = {f"head.{name}": rows[columns] for name, rows in student.head.state_dict().items()}
-    expert.load_state_dict(student.state_dict() | head)
-    return expert
+def _inherited(dataset: StepDataset) -> tuple[AnalyticHead, list[tuple[ExpertRecord, Student]]]:
+    """The parent's analytic head, or one of no tasks, and the experts that the new one needs."""
+    parent, options = dataset.run.parent, dataset.run.options
+    if not parent:
+        return _empty_head(dataset), []
+    network = load_student(parent)
+    last = ExpertRecord(step=parent.about["step"], weights=parent.files[WEIGHTS]), network
+    head = getattr(network, ANALYTIC, None)
+    if not isinstance(head, AnalyticHead):
+        return _empty_head(dataset), [last] if head else []
+    if len(head.ridge) != options.features:
+        raise LogitbankError(
+            f"{parent.folder} has an analytic head of {len(head.ridge)} features. Give each step "
+            "the same `features` option."
+        )
+    delattr(network, ANALYTIC)
+    experts: list[tuple[ExpertRecord, Any]] = list(zip(head.records, head.experts, strict=True))
+    if not options.experts:
+        return head, experts[: isinstance(head, Handover)]
+    return head, [*experts, last] if head.has_expert[-1] else experts
+
+
+def _empty_head(dataset: StepDataset) -> AnalyticHead:
+    tensors = {
+        "ridge": torch.zeros(dataset.run.options.features, 0),
+        "common": torch.zeros(0, dtype=torch.long),
+        "taught": torch.zeros(0, 0, dtype=torch.bool),
+        "rows": torch.zeros(0),
+        "has_expert": torch.zeros(0, dtype=torch.bool),
+        "familiar": torch.zeros(BUCKETS, dtype=torch.bool),
+    }
+    return AnalyticHead(tensors, []).to(dataset.device)
+
+
+def _standardised(
+    student: Student, dataset: StepDataset
+) -> Iterator[tuple[Sequence[Row], Tensor, list[str]]]:
+    """The task's rows a few at a time, with their standardised patches and their questions."""
+    for rows in pieces(dataset.rows, FITTED_AT_ONCE):
+        patches = dataset.patches([row.image_key for row in rows])
+        yield rows, student.standardised(patches), [row.question for row in rows]
+
+
+def _extend_router(
+    heads: TaskHeads, student: Student, dataset: StepDataset, state: dict[str, Tensor]
+) -> Tensor:
+    """The router of an earlier release's heads, with this task added to its sums in `state`."""
+    name = "router" if heads.unordered else "ordered_router"
+    routing = torch.cat([heads.routing(*given) for _, *given in _standardised(student, dataset)])
+    gram = state[f"{name}.gram"] + routing.T @ routing
+    sums = torch.cat([state[f"{name}.sums"], routing.sum(0)[:, None]], dim=1)
+    state |= {f"{name}.gram": gram, f"{name}.sums": sums}
+    return _solve(gram.to(torch.float64, copy=True), sums, dataset.run.options.ridge)
 
 
 class RecallValidation:
     """What `lmt-recall` would answer on the validation rows, if the current epoch were its last.
 
-    An epoch changes only the network. The analytic heads, the router and the old tasks' experts
-    are therefore run once, and each epoch adds the network's part to what they gave.
+    An epoch changes only the network. The regression and the old tasks' experts are therefore run
+    once, and each epoch adds the network's part to what they gave.
     """
 
     def __init__(
@@ -124,35 +201,28 @@ class RecallValidation:
     ) -> None:
         """It takes the arguments of `add_task`, but leaves the student and the state unchanged."""
         add_task(student, dataset, common, dict(state))
-        heads: TaskHeads = getattr(student, TASK_HEADS)
-        delattr(student, TASK_HEADS)
-        *_, newest = heads
-        # The answers that the network will give for the new task: as its expert, only that task's.
-        self._columns = newest.columns.tolist() if newest.expert else slice(None)
-        newest.expert = None
-        self._tasks = dataset.validation
-        self._settled = [_settled(heads, student, *task) for task in self._tasks]
+        self._head: AnalyticHead = getattr(student, ANALYTIC)
+        delattr(student, ANALYTIC)
+        self._dataset = dataset
+        self._settled = [_settled(self._head, student, *task) for task in dataset.validation]
 
     def probabilities(self, student: Student) -> list[Values]:
         """Rows × answers for each task, with the network as it is now."""
-        found = []
-        for (rows, features), (settled, left) in zip(self._tasks, self._settled, strict=True):
-            logits = logits_of(student, rows, features)
-            chances = settled + left[:, :-1].sum(1, keepdims=True) * softmax(logits, 1)
-            chances[:, self._columns] += left[:, -1:] * softmax(logits[:, self._columns], 1)
-            found.append(chances)
-        return found
+        logits = (logits_of(student, *task) for task in self._dataset.validation)
+        return [
+            self._head.with_network(*settled, self._dataset.tensor(values)).cpu().numpy()
+            for settled, values in zip(self._settled, logits, strict=True)
+        ]
 
 
 @torch.no_grad()
 def _settled(
-    heads: TaskHeads, student: Student, rows: Sequence[Row], features: Features
-) -> tuple[Values, Values]:
-    """`TaskHeads.settled`, for any number of rows."""
+    head: AnalyticHead, student: Student, rows: Sequence[Row], features: Features
+) -> tuple[Tensor, Tensor]:
+    """`AnalyticHead.settled`, for any number of rows."""
     device, parts = student.head.weight.device, []
     for some in pieces(rows, ROWS_AT_ONCE):
         patches = torch.from_numpy(features.read([row.image_key for row in some])).to(device)
-        found = heads.settled(student, patches, questions_of(some, features.questions, device))
-        parts.append([values.cpu().numpy() for values in found])
-    settled, left = map(np.concatenate, zip(*parts, strict=True))
+        parts.append(head.settled(student, patches, questions_of(some, features.questions, device)))
+    settled, left = map(torch.cat, zip(*parts, strict=True))
     return settled, left

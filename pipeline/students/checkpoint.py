@@ -1,16 +1,26 @@
 """A trained student on disk."""
 
 import json
+import os
+import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from logitbank.cache.artifact import ENCODER_FOLDER, TEXT_ENCODER_FOLDER, TrainedModel
-from logitbank.cache.errors import LogitbankError
+from logitbank.cache.artifact import (
+    ENCODER_FOLDER,
+    FORMAT_VERSION,
+    TEXT_ENCODER_FOLDER,
+    TrainedModel,
+)
+from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.features import Features
+from logitbank.cache.files import publishing, read_sealed, require_replaceable, write_sealed
+from logitbank.cache.keys import file_digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.settings import STUDENT_KINDS, StudentSettings
@@ -19,6 +29,30 @@ from logitbank.pipeline.students.own import Architecture, OwnStudent, find_stude
 WEIGHTS = "model.safetensors"
 METHOD_STATE = "carried.safetensors"
 HELD_QUESTIONS = "questions.safetensors"
+ANALYTIC_HEAD = "analytic.safetensors"
+# By digest, the relative path of each expert's file. `export` copies those files into the folder.
+EXPERT_PATHS, EXPERTS_FOLDER = "experts.json", "experts"
+
+
+class ExpertRecord(TypedDict):
+    """An earlier step's network that a student answers with, and which stays in that checkpoint."""
+
+    step: int
+    weights: str  # the digest of its file
+
+
+class MissingExpertError(DamageError):
+    def __init__(self, folder: Path, step: int, file: Path | None) -> None:
+        where = f", which should be {file}, but that is missing or has changed" if file else ""
+        super().__init__(folder, f"lacks its expert of step {step}{where}")
+        self.args = folder, step, file
+
+    def __str__(self) -> str:
+        return (
+            f"{self.finding}. A student of `lmt-recall` answers with the networks of its earlier "
+            "steps. Put their folders back, which in a project `dvc checkout` or `dvc repro` does. "
+            "To move one student alone, run `logitbank export` on it where it was trained."
+        )
 
 
 class Checkpoint(TrainedModel):
@@ -27,11 +61,19 @@ class Checkpoint(TrainedModel):
     kind, weights, command, noun = "student", WEIGHTS, "train-student", "a student"
     members = frozenset(
         {"student.json", WEIGHTS, METHOD_STATE, HELD_QUESTIONS, ENCODER_FOLDER, TEXT_ENCODER_FOLDER}
+        | {ANALYTIC_HEAD, EXPERT_PATHS, EXPERTS_FOLDER}
     )
 
-    def __init__(self, folder: Path | str, like: Architecture | None = None) -> None:
-        """It runs none of the user's code, whose class comes from `like` if the settings match."""
+    def __init__(
+        self, folder: Path | str, like: Architecture | None = None, parent: Self | None = None
+    ) -> None:
+        """It runs none of the user's code, whose class comes from `like` if the settings match.
+
+        The bank's copy has no paths to its experts, and finds them through its `parent`.
+        """
         super().__init__(folder)
+        self.experts: list[ExpertRecord] = self.about.get("experts", [])
+        self._parent = parent
         student, text = self.about["student"], self.about["features"].get("text", {})
         self.settings: Architecture = (
             StudentSettings(**student)
@@ -62,13 +104,64 @@ class Checkpoint(TrainedModel):
     @property
     def recipe(self) -> dict[str, Any]:
         """All that decides this student's logits. Equal students have equal recipes."""
+        analytic = self.files.get(ANALYTIC_HEAD)
         return {
             "weights": self.files[WEIGHTS],
+            **({"analytic": [analytic, self.experts]} if analytic else {}),
             "student": self.about["student"],
             "answers": self.answers,
             "encoder": self.encoder_fingerprint,
             **({"text_encoder": self.text_fingerprint} if self.text_fingerprint else {}),
         }
+
+    def expert_files(self) -> list[Path]:
+        """The file of each of its experts, which is checked against its digest."""
+        paths, files = self._expert_paths() if self.experts else {}, []
+        for expert in self.experts:
+            file = paths.get(expert["weights"])
+            if not (file and file.is_file() and file_digest(file) == expert["weights"]):
+                raise MissingExpertError(self.folder, expert["step"], file)
+            files.append(file)
+        return files
+
+    def refer_to_experts(self, draft: Path, folder: Path) -> None:
+        """Note where the experts are, in the draft of a copy that is to be at `folder`."""
+        start = folder.resolve()
+        self._write_paths(draft, [os.path.relpath(file, start) for file in self.expert_files()])
+
+    def export(self, out: Path) -> None:
+        """Write a copy that holds its experts, and so needs no other checkpoint."""
+        self.verify()
+        files = self.expert_files()
+        require_replaceable(out, "an empty folder")
+        names = [f"{EXPERTS_FOLDER}/step-{expert['step']}.safetensors" for expert in self.experts]
+        with publishing(out) as draft:
+            self.copy_into(draft)
+            for encoder in (ENCODER_FOLDER, TEXT_ENCODER_FOLDER):
+                if (self.folder / encoder).exists():
+                    shutil.copytree(self.folder / encoder, draft / encoder)
+            for file, name in zip(files, names, strict=True):
+                (draft / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, draft / name)
+            self._write_paths(draft, names)
+
+    def _write_paths(self, draft: Path, paths: Sequence[str]) -> None:
+        if paths:
+            digests = [expert["weights"] for expert in self.experts]
+            record = {"paths": dict(zip(digests, paths, strict=True))}
+            write_sealed(draft / EXPERT_PATHS, record, FORMAT_VERSION)
+
+    def _expert_paths(self) -> dict[str, Path]:
+        """By digest, where its experts should be."""
+        if parent := self._parent:
+            last = {parent.files[WEIGHTS]: parent.folder.resolve() / WEIGHTS}
+            return parent._expert_paths() | last
+        if not (self.folder / EXPERT_PATHS).exists():
+            return {}
+        paths = read_sealed(self.folder / EXPERT_PATHS, FORMAT_VERSION)["paths"]
+        # Only the folder is resolved, as DVC may have made the file a link into its cache.
+        start = self.folder.resolve()
+        return {key: Path(os.path.normpath(start / path)) for key, path in paths.items()}
 
     def held_questions(self) -> dict[str, Values]:
         """By key, the features of the questions that its method will ask again."""

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,16 @@ from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.runtime.kernels import use_onednn
 from logitbank.pipeline.runtime.own_code import blaming
+from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.settings import StudentKind, StudentSettings
+from logitbank.pipeline.students.analytic_head import ANALYTIC, AnalyticHead
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
+from logitbank.pipeline.students.checkpoint import ANALYTIC_HEAD, WEIGHTS, Checkpoint, ExpertRecord
 from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.own import Architecture, OwnStudent
 from logitbank.pipeline.students.pooling import PoolingStudent, StandardisedStudent
 from logitbank.pipeline.students.questions import questions_of, with_features
-from logitbank.pipeline.students.task_heads import TASK_HEADS, TaskHeads, by_task
+from logitbank.pipeline.students.task_heads import Handover, TaskHeads, by_task
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 
 KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str], int], Student]] = {
@@ -66,13 +69,37 @@ def student_for(
 
 
 def load_student(checkpoint: Checkpoint) -> Student:
-    """The trained student, with any task heads, in eval mode."""
+    """The trained student, with any analytic head and its experts, in eval mode."""
     network_for = partial(student_for, checkpoint.settings, checkpoint.about["features"])
-    student, weights = network_for(checkpoint.answers), by_task(load_file(checkpoint.file(WEIGHTS)))
-    if heads := TaskHeads.shaped_for(weights, checkpoint.answers, network_for):
-        student.add_module(TASK_HEADS, heads.to(best_device()))
-    student.load_state_dict(weights)
+
+    def network_in(file: Path) -> Student:
+        weights = by_task(load_file(file))
+        # An expert has the answers up to its step, which come first.
+        network = network_for(checkpoint.answers[: len(weights["head.weight"])])
+        if heads := TaskHeads.shaped_for(weights, checkpoint.answers, network_for):
+            network.add_module(ANALYTIC, heads.to(best_device()))
+        network.load_state_dict(weights)
+        return network
+
+    student = network_in(checkpoint.file(WEIGHTS))
+    if ANALYTIC_HEAD in checkpoint.files:
+        tensors = load_file(checkpoint.file(ANALYTIC_HEAD))
+        experts = zip(checkpoint.experts, map(network_in, checkpoint.expert_files()), strict=True)
+        head = (Handover if "router" in tensors else AnalyticHead)(tensors, list(experts))
+        student.add_module(ANALYTIC, head.to(best_device()))
     return student.eval()
+
+
+def save_student(student: Student, folder: Path) -> list[ExpertRecord]:
+    """Write its network and any analytic head, and return the records of the experts it needs."""
+    weights, head = student.state_dict(), getattr(student, ANALYTIC, None)
+    if not isinstance(head, AnalyticHead):
+        save_tensors(weights, folder / WEIGHTS)
+        return []
+    network = {name: weights[name] for name in weights if not name.startswith(f"{ANALYTIC}.")}
+    save_tensors(network, folder / WEIGHTS)
+    save_tensors(dict(head.named_buffers(recurse=False)), folder / ANALYTIC_HEAD)
+    return head.records
 
 
 def speed_up(student: Student) -> Student:

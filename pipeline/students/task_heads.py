@@ -1,93 +1,33 @@
-"""What a student keeps of each task: an analytic head on fixed random features, and an expert.
+"""The students of `lmt-recall` that earlier releases wrote, and how they go on to new tasks.
 
-An analytic head is a ridge regression on random features, and an expert is the network as the task
-left it. Both cover only that task's answers. A router tells which task a row is like.
+Such a student has a ridge regression and perhaps an expert for each task, and a small router that
+weights them. Its rows may be gone, so it is never fitted again.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import count, takewhile
-from typing import NamedTuple, Self
+from typing import Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, normalize, pad
+from torch.nn.functional import pad
 
-from logitbank.pipeline.runtime.kernels import quick_linear
+from logitbank.pipeline.students.analytic_head import (
+    ANALYTIC,
+    AnalyticHead,
+    random_features,
+    with_known_words,
+)
 from logitbank.pipeline.students.base import FittedHead, Student
-from logitbank.pipeline.students.word_order import ORDER_WIDTH, whole_sequence, word_pairs
-from logitbank.pipeline.students.words import BUCKETS, hashed_words
+from logitbank.pipeline.students.words import BUCKETS
 
-QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
-# Inverse length scales, on unit vectors, of the question, the mean patch and the whole grid.
-SCALES = (1.4, 0.7, 0.7)
-# Those of the question's pairs of words, and of its whole sequence.
-PAIR_SCALE, SEQUENCE_SCALE = 0.4, 0.2
 ROUTER_FEATURES = 256
 ROUTER_SHARPNESS = 10.0
-# The student's attribute for its `TaskHeads`, and so the start of their names in a checkpoint.
-TASK_HEADS = "analytic"
 PARTS = ("columns", "common", "ridge")
 
 
-class _Projections(NamedTuple):
-    """The fixed random tensors from which `random_features` are made."""
-
-    words: Tensor
-    shuffle: Tensor
-    signs: Tensor
-    directions: Tensor
-    phases: Tensor
-    order_directions: Tensor
-
-
-@lru_cache(maxsize=1)
-def _projections(patches: int, width: int, size: int, device: torch.device) -> _Projections:
-    # NumPy promises never to change this generator, so checkpoints need not hold what it draws.
-    chance = np.random.RandomState(0)
-
-    def tensor(values: NDArray[np.float64]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=device)
-
-    return _Projections(
-        words=tensor(chance.standard_normal((BUCKETS, QUESTION_WIDTH))),
-        shuffle=torch.tensor(chance.permutation(patches * width), device=device),
-        signs=tensor(chance.choice([-1.0, 1.0], patches * width)),
-        directions=tensor(chance.standard_normal((QUESTION_WIDTH + width + LAYOUT_WIDTH, size))),
-        phases=tensor(chance.uniform(0, 2 * math.pi, size)),
-        order_directions=tensor(chance.standard_normal((ORDER_WIDTH, size))),
-    )
-
-
-def random_features(
-    patches: Tensor, questions: Sequence[str], size: int, ordered: bool = True
-) -> Tensor:
-    """Random Fourier features of a Gaussian kernel on the question times one on the image.
-
-    Without `ordered` they ignore the words' order, as old analytic heads need.
-    """
-    fixed = _projections(patches.shape[1], patches.shape[2], size, patches.device)
-    pieces = hashed_words(questions, patches.device)
-    asked = embedding_bag(pieces.flatten(1), fixed.words, mode="sum", padding_idx=0)
-    # Shuffled, signed and folded, the grid keeps its distances in far fewer numbers.
-    layout = patches.flatten(1)[:, fixed.shuffle] * fixed.signs
-    layout = pad(layout, (0, -layout.shape[1] % LAYOUT_WIDTH))
-    layout = layout.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
-    parts = zip(SCALES, (asked, patches.mean(1), layout), strict=True)
-    point = torch.cat([scale * normalize(part) for scale, part in parts], dim=1)
-    angles = quick_linear(point, fixed.directions.T, fixed.phases)
-    if ordered:
-        words = pieces[..., 0]
-        order = PAIR_SCALE * word_pairs(words) + SEQUENCE_SCALE * whole_sequence(words)
-        angles = angles.addmm(order, fixed.order_directions)
-    return angles.cos() * math.sqrt(2 / size)
-
-
 def routing_features(features: Tensor) -> Tensor:
-    """The router's input: so few features that their Gram matrix holds far less than the rows."""
     some = features[:, :ROUTER_FEATURES]
     return some * math.sqrt(features.shape[1] / some.shape[1])
 
@@ -111,9 +51,8 @@ class TaskHead(nn.Module):
 class TaskHeads(FittedHead):
     """Every task's `TaskHead`, and the router that weights them for each row.
 
-    The first `unordered` tasks are from releases whose features ignored the words' order. Their
-    rows may be gone, so `router` goes on in those features, and gives them their weights.
-    `ordered_router` shares the rest among the later tasks, which in a new project are all of them.
+    The features of the first `unordered` tasks ignore the words' order, and so does `router`, which
+    gives them their weights. `ordered_router` shares the rest among the later tasks.
     """
 
     router: Tensor  # routing features × all tasks
@@ -140,52 +79,40 @@ class TaskHeads(FittedHead):
     ) -> Self | None:
         """Task heads of the shapes that these weights need, or None if the weights have none."""
         tasks = []
-        prefixes = (f"{TASK_HEADS}.tasks.{n}" for n in count())
+        prefixes = (f"{ANALYTIC}.tasks.{n}" for n in count())
         for task in takewhile(lambda task: f"{task}.ridge" in weights, prefixes):
             columns, common, ridge = (weights[f"{task}.{part}"] for part in PARTS)
             has_expert = f"{task}.expert.head.weight" in weights
             expert = network_for([answers[n] for n in columns.tolist()]) if has_expert else None
             tasks.append(TaskHead(columns, common, ridge, expert))
-        ordered = weights.get(f"{TASK_HEADS}.ordered_router", torch.empty(0, 0)).shape[1]
+        ordered = weights.get(f"{ANALYTIC}.ordered_router", torch.empty(0, 0)).shape[1]
         return cls(tasks, len(tasks) - ordered) if tasks else None
 
     def mix(
         self, student: Student, logits: Tensor, patches: Tensor, questions: Sequence[str]
     ) -> Tensor:
-        """Log-probabilities. Ridge scores estimate probabilities, so the two are averaged."""
-        settled, left = self.settled(student, patches, questions)
-        chances = settled + left.sum(1, keepdim=True) * logits.softmax(1)
-        return chances.clamp(min=1e-12).log().log_softmax(1)
-
-    def settled(
-        self, student: Student, patches: Tensor, questions: Sequence[str]
-    ) -> tuple[Tensor, Tensor]:
-        """The probability that the analytic heads and the experts give, as rows × answers.
-
-        With it comes the share that each task without an expert leaves to the student's own
-        network, as rows × tasks.
-        """
         seen = student.standardised(patches)
         is_ordered = [n >= self.unordered for n in range(len(self.tasks))]
         features = {
             ordered: random_features(seen, questions, self._size, ordered)
             for ordered in set(is_ordered)
         }
-        routes = self._routes(features)
-        scores = routes.new_zeros(len(routes), len(student.answers))
-        networks = torch.zeros_like(scores)
-        for task, route, ordered in zip(self, routes.T[..., None], is_ordered, strict=True):
+        routes = self._routes(features).T[..., None]
+        scores, networks = torch.zeros_like(logits), torch.zeros_like(logits)
+        for task, route, ordered in zip(self, routes, is_ordered, strict=True):
             scores[:, task.common] += route * (features[ordered] @ task.ridge)
             if task.expert:
                 networks[:, task.columns] += route * task.expert(patches, questions).softmax(1)
+            else:
+                networks += route * logits.softmax(1)
         scores = scores.clamp(min=0)
         scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
-        # A question in words that no task has asked is left to the networks.
-        words = hashed_words(questions, patches.device)[..., 0]
-        met = (self.familiar[words] & (words > 0)).sum(1) / (words > 0).sum(1)
-        share = (self.share * met.square())[:, None]
-        lacks_expert = routes.new_tensor([task.expert is None for task in self])
-        return share * scores + (1 - share) * networks, (1 - share) * routes * lacks_expert
+        share = with_known_words(self.share, self.familiar, questions)
+        return (share * scores + (1 - share) * networks).clamp(min=1e-12).log().log_softmax(1)
+
+    def routing(self, seen: Tensor, questions: Sequence[str]) -> Tensor:
+        """The input of the router that covers all these tasks, from standardised patches."""
+        return routing_features(random_features(seen, questions, self._size, not self.unordered))
 
     def _routes(self, features: Mapping[bool, Tensor]) -> Tensor:
         """Each task's weight for each row, from the features with and without the words' order."""
@@ -203,14 +130,35 @@ class TaskHeads(FittedHead):
         return (task for task in self.tasks if isinstance(task, TaskHead))
 
 
+class Handover(AnalyticHead):
+    """The analytic head of the later tasks, whose first expert is a whole student with `TaskHeads`.
+
+    That student's router goes on, and says how much of each row's probability is that student's.
+    """
+
+    router: Tensor  # routing features × all tasks, that student's first
+
+    def settled(
+        self, student: Student, patches: Tensor, questions: Sequence[str]
+    ) -> tuple[Tensor, Tensor]:
+        settled, left = super().settled(student, patches, questions)
+        heads: TaskHeads = getattr(self.experts[0], ANALYTIC)
+        routing = heads.routing(student.standardised(patches), questions)
+        routes = (ROUTER_SHARPNESS * routing @ self.router).softmax(1)
+        later = routes[:, len(heads.tasks) :].sum(1, keepdim=True)
+        chances = self.experts[0](patches, questions).exp()
+        chances = pad(chances, (0, settled.shape[1] - chances.shape[1]))
+        return later * settled + (1 - later) * chances, later * left
+
+
 def by_task(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A checkpoint's weights, with each task's analytic head under a separate name.
 
     Release 0.1.0 kept them as one array of tasks × features × all answers.
     """
     migrated = dict(weights)
-    for n, ridge in enumerate(migrated.pop(f"{TASK_HEADS}.heads", ())):
+    for n, ridge in enumerate(migrated.pop(f"{ANALYTIC}.heads", ())):
         (used,) = ridge.any(0).nonzero(as_tuple=True)
         parts = zip(PARTS, (used, used, ridge[:, used]), strict=True)
-        migrated |= {f"{TASK_HEADS}.tasks.{n}.{part}": values for part, values in parts}
+        migrated |= {f"{ANALYTIC}.tasks.{n}.{part}": values for part, values in parts}
     return migrated

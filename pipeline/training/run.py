@@ -82,12 +82,15 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         """The rows times the epochs that it trains for, apart from any shared start."""
         return 0 if self.shared_start else len(self.rows) * self.training.epochs
 
+    def finished(self, bank: Bank) -> Checkpoint:
+        return Checkpoint(super().finished(bank).folder, self.student, self.parent)
+
     def train(self, out: Path, bank: Bank) -> dict[str, Any]:
         from logitbank.pipeline.runtime.device import device_name
         from logitbank.pipeline.training.trainer import train_student
 
         shared = self.shared_start
-        start = Checkpoint(shared.finished(bank).folder, self.student) if shared else None
+        start = shared.finished(bank) if shared else None
         first = shared or self._without_transfer
         about = train_student(
             self.method, self._with_transfer_labels(bank), out, bank.unfinished(self.key), start
@@ -118,7 +121,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
 
         if not (self.transfer and (untaught := self._without_transfer)):
             return self
-        alone = Checkpoint(untaught.finished(bank).folder, self.student)
+        alone = untaught.finished(bank)
         answers = sorted({row.answer for row in self.rows})
         features = Features(self.transfer.features)
         labels = student_targets(alone, self.transfer.rows, features, answers)

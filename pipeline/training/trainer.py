@@ -21,8 +21,19 @@ from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.checkpoint import HELD_QUESTIONS, METHOD_STATE, WEIGHTS, Checkpoint
-from logitbank.pipeline.students.factory import load_student, logits_of, speed_up, student_for
+from logitbank.pipeline.students.checkpoint import (
+    HELD_QUESTIONS,
+    METHOD_STATE,
+    Checkpoint,
+    ExpertRecord,
+)
+from logitbank.pipeline.students.factory import (
+    load_student,
+    logits_of,
+    save_student,
+    speed_up,
+    student_for,
+)
 from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
@@ -52,6 +63,7 @@ class Outcome(TypedDict):
     answers: list[str]
     held_images: list[str]
     losses: list[float]  # of each epoch
+    experts: NotRequired[list[ExpertRecord]]
     curves: NotRequired[CurveRecord]
     notes: NotRequired[dict[str, int]]
 
@@ -83,12 +95,14 @@ def train_student(
             losses, curves = _fit(student, method, unfinished)
         seed_for(run.seed, run.step, "finish")
         method.finish(student.eval())
-    save_tensors(student.state_dict(), out / WEIGHTS)
+    experts = save_student(student, out)
     save_tensors(method.state, out / METHOD_STATE)
     if dataset.question_features and (held := dataset.questions(method.held_questions())):
         features = zip(map(question_key, held), question_features(held), strict=True)
         save_tensors(dict(features), out / HELD_QUESTIONS)
     outcome = Outcome(answers=student.answers, held_images=method.held_images(), losses=losses)
+    if experts:
+        outcome["experts"] = experts
     if curves:
         outcome["curves"] = curves
     if notes := method.notes():

@@ -76,7 +76,7 @@ def _record_problems(file: Path, version: int) -> Iterator[DamageError]:
 
 
 def _included_problems(model: TrainedModel) -> Iterator[DamageError]:
-    """Damage to the encoders and adapter in a published model. The bank's copy has none."""
+    """Damage to a published model's encoders, experts and adapter. The bank's copy has none."""
     if model.folder.resolve().parts[-2:] == ("runs", model.run):
         return
     encoder = model.about.get("features", model.about).get("encoder", {})
@@ -87,6 +87,8 @@ def _included_problems(model: TrainedModel) -> Iterator[DamageError]:
     text_encoder = model.text_encoder if isinstance(model, Checkpoint) else None
     if text_encoder and not text_encoder["revision"]:
         yield from damaged_files(model.folder / TEXT_ENCODER_FOLDER, text_encoder["files"])
+    if isinstance(model, Checkpoint):
+        model.expert_files()
     if isinstance(model, GroundingCheckpoint) and model.adapter_folder:
         if model.adapter_folder.exists():
             yield from problems(model.adapter_folder)

@@ -128,6 +128,17 @@ def predict(
     log.info("%s: %s rows", out, f"{len(table):,}")
 
 
+def export(
+    checkpoint: Annotated[Path, Argument(help="The folder of a student.")],
+    out: Annotated[Path, Option(help="The new folder to write.")],
+) -> None:
+    """Copy a student with all that it needs, such as the experts of its earlier steps."""
+    from logitbank.pipeline.students.checkpoint import Checkpoint
+
+    Checkpoint(checkpoint).export(out)
+    log.info("%s: a student that can be moved alone", out)
+
+
 def _header_of(path: Path) -> list[str]:
     if path.is_file():
         with suppress(UnicodeError, csv.Error), path.open(encoding="utf-8", newline="") as file:

@@ -77,6 +77,7 @@ class TrainStudent(StepStage, BankingStage):
         for folder, run in runs.items():
             checkpoint = run.finished(bank)
             checkpoint.copy_to(folder)
+            checkpoint.refer_to_experts(folder, folder)
             include_encoder(folder, run.encoder["encoder"], encoder)
             if text := project.text_encoder():
                 include_encoder(folder, text.description, text.files.name, TEXT_ENCODER_FOLDER)

@@ -1,48 +1,152 @@
-"""`lmt-recall`: its analytic heads, its router and its rehearsal."""
+"""`lmt-recall`: its analytic head, its experts and its rehearsal."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
-from projects import (
-    model,
-    run_of,
-)
+from helpers import REPOSITORY, flip_bit
+from projects import model, run, run_of
+from safetensors.torch import load_file
+from scipy.special import softmax
 from sklearn.linear_model import Ridge
 from streams import accuracy_on, made_up_task, run_on
+from torch.nn.functional import normalize
 
-from logitbank.cache.features import Features
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.features import Features, write_features
+from logitbank.cache.selection import LooseCells
+from logitbank.pipeline.api import Model
+from logitbank.pipeline.methods import recall_heads
 from logitbank.pipeline.settings import POOLING, TrainSettings
+from logitbank.pipeline.students.analytic_head import random_features
+from logitbank.pipeline.students.checkpoint import ANALYTIC_HEAD, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.factory import load_student, logits_of
-from logitbank.pipeline.students.task_heads import TaskHeads, by_task, random_features
+from logitbank.pipeline.students.task_heads import TaskHeads, by_task
 from logitbank.pipeline.students.words import BUCKETS
 from logitbank.pipeline.training.dataset import StepDataset
 
 FAST = {"features": 512, "strength": 0, "rehearsal": 0}
 
 
-def test_old_heads_never_change_and_the_router_is_as_if_fitted_on_all_rows(every_method):
-    student, options = load_student(model("lmt-recall")), run_of("lmt-recall").options
-    features, tasks = [], []
-    for step, task in enumerate(student.analytic, 1):
-        dataset = StepDataset(run_of("lmt-recall", step), student)
-        rows, common = dataset.rows, [student.answers[n] for n in task.common]
-        patches, questions = (
-            dataset.patches([r.image_key for r in rows]),
-            [r.question for r in rows],
-        )
-        own = random_features(patches, questions, options.features).cpu()
-        answers = np.float64([[row.answer == name for name in common] for row in rows])
-        head = Ridge(options.ridge, fit_intercept=False).fit(own.double(), answers).coef_.T
-        np.testing.assert_allclose(task.ridge.cpu(), head, atol=1e-3)
-        then = load_student(model("lmt-recall", step))
-        network = then.head(then.represent(patches, questions))[:, task.columns]
-        torch.testing.assert_close(task.expert(patches, questions), network)
-        assert task.expert.answers == sorted({row.answer for row in rows})
-        features.append(own)
-        tasks += [np.eye(3)[step - 1]] * len(rows)
-    router = Ridge(options.ridge, fit_intercept=False).fit(torch.cat(features).double(), tasks)
-    np.testing.assert_allclose(student.analytic.ordered_router.cpu(), router.coef_.T, atol=1e-3)
+def learnt(tasks, bank, parent=None, **options):
+    """The checkpoint after each of these tasks, with a small pooling student."""
+    small, steps = POOLING.model_copy(update={"width": 16, "dropout": 0}), [parent]
+    for task in tasks:
+        step = run_on(task, bank, "lmt-recall", steps[-1], student=small, epochs=10, rate=0.02)
+        chosen = step.options.model_copy(update=FAST | options)
+        steps.append(replace(step, options=chosen, rehearsals={}).finished(bank))
+    return steps[1:]
+
+
+def test_with_every_direction_kept_the_head_is_as_if_fitted_on_all_rows(bank, monkeypatch):
+    monkeypatch.setattr(recall_heads, "LEAST_WEIGHT", 0)
+    rows, file = made_up_task(0, count=60)
+    renamed = [replace(row, answer=row.answer.replace("no", "never")) for row in rows[40:]]
+    parts = [rows[:25], rows[25:40], renamed]
+    student = load_student(learnt([(part, file) for part in parts], bank, ridge=2.0)[-1]).cpu()
+    rows, head = [row for part in parts for row in part], student.analytic
+    patches = torch.from_numpy(Features(file).read([row.image_key for row in rows]))
+    features = random_features(patches, [row.question for row in rows], FAST["features"])
+    answers = [[row.answer == student.answers[n] for n in head.common] for row in rows]
+    targets = np.hstack([answers, np.eye(3).repeat([25, 15, 20], axis=0)])
+    expected = Ridge(2.0, fit_intercept=False).fit(features.double(), targets).coef_.T
+    assert sorted(student.answers[n] for n in head.common) == ["never", "no", "yes"]
+    np.testing.assert_allclose(head.ridge, expected, atol=1e-3)
+
+
+def test_answers_that_no_task_has_together_are_told_apart(bank):
+    """Each task has one answer to the same question, so no expert learns anything."""
+    rows, file = made_up_task(0, count=200)
+    tasks = [([row for row in rows if row.answer == answer], file) for answer in ("no", "yes")]
+    assert accuracy_on(made_up_task(0, count=200, seed=1), learnt(tasks, bank)[-1]) > 0.85
+
+
+def test_a_small_task_gains_weight_where_the_rows_leave_doubt(bank):
+    rows, file = made_up_task(0, count=40)
+    large = [replace(row, answer="large") for row in 4 * rows]
+    small = [replace(row, answer="small") for row in rows]
+    student = load_student(learnt([(large, file), (small, file)], bank)[-1])
+    chances = softmax(logits_of(student, rows, Features(file)), 1).mean(0)
+    # The rows say four to one, which the square root of the sizes halves.
+    assert dict(zip(student.answers, chances, strict=True)) == pytest.approx(
+        {"large": 2 / 3, "small": 1 / 3}, abs=0.05
+    )
+
+
+def test_each_expert_is_its_steps_network_and_is_stored_only_there(every_method):
+    last, patches, questions = model("lmt-recall"), torch.rand(2, 4, 16), ["Where?", "What?"]
+    earlier = [model("lmt-recall", step) for step in (1, 2)]
+    assert last.expert_files() == [step.file(WEIGHTS).resolve() for step in earlier]
+    assert load_file(last.file(WEIGHTS)).keys() == load_file(model("ft").file(WEIGHTS)).keys()
+    assert not any(name.startswith("experts.") for name in load_file(last.file(ANALYTIC_HEAD)))
+    head = load_student(last).cpu().analytic
+    for step, expert in enumerate(head.experts, 1):
+        then = load_student(earlier[step - 1]).cpu()
+        network = then.head(then.represent(patches, questions))
+        torch.testing.assert_close(expert(patches, questions), network)
+        taught = np.array(last.answers)[head.taught[step - 1]]
+        assert set(taught) == {row.answer for row in run_of("lmt-recall", step).rows}
+
+
+def test_a_student_that_is_moved_says_what_it_lacks_unless_it_was_exported(
+    every_method, tmp_path, capsys
+):
+    last, patches, questions = model("lmt-recall"), torch.rand(2, 4, 16), ["Where?", "What?"]
+    copy = shutil.copytree(last.folder, tmp_path / "far/from/the/project/copy")
+    with pytest.raises(LogitbankError, match=r"lacks its expert of step 1.*logitbank export"):
+        Model(copy)
+    assert run("verify", copy) == 1
+    assert "lacks its expert of step 1" in "".join(capsys.readouterr())
+
+    assert run("export", last.folder, "--out", tmp_path / "exported") == 0
+    Model(tmp_path / "exported").export(tmp_path / "again")
+    moved = (tmp_path / "again").rename(tmp_path / "far/moved")
+    shutil.rmtree(tmp_path / "exported")
+    assert run("verify", moved) == 0
+    logits = [load_student(at).cpu()(patches, questions) for at in (last, Checkpoint(moved))]
+    assert torch.equal(*logits)
+    assert run("export", last.folder, "--out", moved) == 1
+    assert "exists and is not an empty folder" in capsys.readouterr().err
+    flip_bit(moved / "experts/step-2.safetensors")
+    with pytest.raises(LogitbankError, match=r"expert of step 2.*step-2.safetensors.*has changed"):
+        Model(moved)
+
+
+def test_the_options_of_a_later_step_may_drop_the_experts_but_not_resize_the_head(bank):
+    tasks = [made_up_task(0), made_up_task(1)]
+    _, second = learnt(tasks, bank)
+    (third,) = learnt(tasks[:1], bank, second, experts=False)
+    assert (len(second.experts), third.experts) == (1, []) and accuracy_on(tasks[0], third) > 0.9
+    with pytest.raises(LogitbankError, match="has an analytic head of 512 features"):
+        learnt(tasks[:1], bank, second, features=64)
+
+
+@pytest.mark.parametrize("release", ["v1", "v2"])
+def test_a_released_student_goes_on_as_one_expert_and_keeps_its_answers(bank, release):
+    fixtures = REPOSITORY / "tests/fixtures"
+    shutil.unpack_archive(fixtures / "v2/project.tar.xz", "v2", filter="data")
+    folders = {"v1": fixtures / "v1/student", "v2": "v2/work/step-3/models/lmt-recall/seed-0"}
+    old = parent = Checkpoint(folders[release])
+    about, released = old.about["features"], load_student(old).cpu()
+    for number in (0, 1):
+        rows, _ = made_up_task(number)
+        rows = [replace(row, answer=f"new {number}", question=f"Zebra {number}?") for row in rows]
+        patches = np.float32(np.random.RandomState(number).normal(size=(40, 1, *about["shape"])))
+        cells = LooseCells([row.image_key for row in rows], ["patches"], patches.__getitem__)
+        write_features(Path(f"new-{number}.h5"), cells, about["encoder"], about["fingerprint"])
+        task = rows, Path(f"new-{number}.h5")
+        step = run_on(task, bank, "lmt-recall", parent, student=old.settings, epochs=2)
+        parent = replace(step, options=step.options.model_copy(update=FAST)).finished(bank)
+        assert accuracy_on(task, parent) == 1
+    assert parent.expert_files()[0] == old.file(WEIGHTS).resolve() and len(parent.experts) == 2
+    student, patches = load_student(parent).cpu(), torch.rand(4, *about["shape"])
+    questions = 4 * list(old.state_value("questions"))[:1]
+    before, after = (one(patches, questions).exp() for one in (released, student))
+    # The router may give a part of these made-up images to the new tasks, but moves no old odds.
+    torch.testing.assert_close(normalize(after[:, :-2], p=1), before, atol=1e-4, rtol=0)
 
 
 def test_a_question_in_new_words_is_left_to_the_networks(every_method):
@@ -78,9 +182,9 @@ def test_free_text_is_learnt_and_kept_with_no_rare_text_and_no_head_for_a_rare_a
     assert second.state_value("questions") == {}
     assert second.about["notes"] == {"rows": 40, "rare_answer_rows": 12}
     student = load_student(second)
-    for number, task in enumerate(student.analytic):
-        assert [student.answers[n] for n in task.common] == [f"no {number}", f"yes {number}"]
-        assert (task.ridge.shape[1], task.expert.head.out_features) == (2, 14)
+    head = student.analytic
+    assert [student.answers[n] for n in head.common] == ["no 0", "yes 0", "no 1", "yes 1"]
+    assert (head.ridge.shape[1], head.taught.sum(1).tolist()) == (4 + 2, [14, 14])
     assert len(student.answers) == 28
 
 

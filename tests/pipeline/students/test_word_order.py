@@ -1,4 +1,4 @@
-"""Students, analytic heads and the router tell questions apart by the order of their words."""
+"""Students and the analytic head tell questions apart by the order of their words."""
 
 import shutil
 from dataclasses import replace
@@ -19,12 +19,22 @@ from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import FREE_TEXT, POOLING, FittedSettings
 from logitbank.pipeline.step.fitted_heads import head_runs
-from logitbank.pipeline.students import task_heads, word_order
-from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.students.factory import KINDS, load_student, logits_of, new_student
+from logitbank.pipeline.students import analytic_head, word_order
+from logitbank.pipeline.students.analytic_head import random_features
+from logitbank.pipeline.students.base import FittedHead
+from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
+from logitbank.pipeline.students.factory import (
+    KINDS,
+    load_student,
+    logits_of,
+    new_student,
+    save_student,
+)
 from logitbank.pipeline.students.swapped_words import swapped_words
+from logitbank.pipeline.students.task_heads import routing_features
 from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.training import trainer
+from logitbank.pipeline.training.method import pack
 
 TOOLS = ("grasper", "hook"), ("hook", "grasper")
 FILLER = "in this frame of the operation as the surgeon sees it now, "
@@ -60,7 +70,8 @@ def accuracies(task, checkpoint):
     """Of the networks alone, and of the analytic heads alone."""
     (rows, file), student, found = task, load_student(checkpoint), []
     for share in (0, 1):
-        student.analytic.share.fill_(share)
+        for head in (part for part in student.modules() if isinstance(part, FittedHead)):
+            head.share.fill_(share)
         best = logits_of(student, rows, Features(file)).argmax(1)
         found.append(np.mean(np.array(student.answers)[best] == [row.answer for row in rows]))
     return found
@@ -98,21 +109,38 @@ def one_order_each(bank, parent=None):
     return parent
 
 
-def test_the_router_tells_tasks_apart_by_it(bank):
+def test_the_analytic_head_tells_tasks_apart_by_it(bank):
     assert min(accuracies(scenes(ENGLISH, seed=1), one_order_each(bank))) > 0.97
 
 
 def test_a_student_from_before_word_order_keeps_its_task_and_learns_order_next(bank, monkeypatch):
-    def as_released(tensors, file):
-        kept = {name: values for name, values in tensors.items() if "order." not in name}
-        save_tensors({name.replace("ordered_", ""): kept[name] for name in kept}, file)
+    def as_released(student, folder):
+        """Its one task, in the tensors of that release, which had no gain from word order."""
+        if not hasattr(student, "analytic"):
+            return save_student(student, folder)
+        head, weights = student.analytic, student.state_dict()
+        network = {n: weights[n] for n in weights if not n.startswith(("order.", "analytic."))}
+        parts = {"columns": head.common, "common": head.common, "ridge": head.ridge[:, :-1]}
+        parts |= {f"expert.{name}": values for name, values in network.items()}
+        heads = {f"tasks.0.{name}": values for name, values in parts.items()}
+        heads |= {"router": torch.zeros(256, 1), "familiar": head.familiar, "share": head.share}
+        save_tensors(network | {f"analytic.{n}": heads[n] for n in heads}, folder / WEIGHTS)
+        return []
 
     rows, file = scenes(["Which side has smoke"], seed=5)
     old_task = [replace(row, answer=f"{row.answer} side") for row in rows], file
+    patches = torch.from_numpy(Features(file).read([row.image_key for row in rows]))
+    seen = routing_features(random_features(patches, [r.question for r in rows], 8192, False))
+    sums = {
+        "router.gram": seen.T @ seen,
+        "router.sums": seen.sum(0)[:, None],
+        "questions": pack({}),
+    }
     with monkeypatch.context() as released:
-        released.setattr(trainer, "save_tensors", as_released)
+        released.setattr(trainer, "save_student", as_released)
+        released.setattr(trainer, "save_tensors", lambda _, file: save_tensors(sums, file))
         for scale in ("PAIR_SCALE", "SEQUENCE_SCALE"):
-            released.setattr(task_heads, scale, 0)
+            released.setattr(analytic_head, scale, 0)
         old = recall(old_task, bank)
     assert load_student(old).analytic.unordered == 1
     for later in (recall(scenes(ENGLISH), bank, old), one_order_each(bank, old)):

@@ -1,0 +1,169 @@
+"""The analytic head of `lmt-recall`: one ridge regression on fixed random features, for all tasks.
+
+It estimates the probability of each answer, and of each task. The latter weight the experts, each
+of which is the network as one task left it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, normalize, pad
+
+from logitbank.pipeline.runtime.kernels import quick_linear
+from logitbank.pipeline.students.base import FittedHead, Student
+from logitbank.pipeline.students.checkpoint import ExpertRecord
+from logitbank.pipeline.students.word_order import ORDER_WIDTH, whole_sequence, word_pairs
+from logitbank.pipeline.students.words import BUCKETS, hashed_words
+
+QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
+# Inverse length scales, on unit vectors, of the question, the mean patch and the whole grid.
+SCALES = (1.4, 0.7, 0.7)
+# Those of the question's pairs of words, and of its whole sequence.
+PAIR_SCALE, SEQUENCE_SCALE = 0.4, 0.2
+# Added to each task's probability, so that no answer is ruled out.
+LEAST_CHANCE = 1e-3
+# A task's probability is divided by its rows to this power. With 1, every task would count alike,
+# but a very small one would then win the rows of others by the regression's noise.
+BALANCE = 0.5
+# The student's attribute for its analytic head.
+ANALYTIC = "analytic"
+
+
+class _Projections(NamedTuple):
+    """The fixed random tensors from which `random_features` are made."""
+
+    words: Tensor
+    shuffle: Tensor
+    signs: Tensor
+    directions: Tensor
+    phases: Tensor
+    order_directions: Tensor
+
+
+@lru_cache(maxsize=2)
+def _projections(patches: int, width: int, size: int, device: torch.device) -> _Projections:
+    # NumPy promises never to change this generator, so checkpoints need not hold what it draws.
+    chance = np.random.RandomState(0)
+
+    def tensor(values: NDArray[np.float64]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=device)
+
+    return _Projections(
+        words=tensor(chance.standard_normal((BUCKETS, QUESTION_WIDTH))),
+        shuffle=torch.tensor(chance.permutation(patches * width), device=device),
+        signs=tensor(chance.choice([-1.0, 1.0], patches * width)),
+        directions=tensor(chance.standard_normal((QUESTION_WIDTH + width + LAYOUT_WIDTH, size))),
+        phases=tensor(chance.uniform(0, 2 * math.pi, size)),
+        order_directions=tensor(chance.standard_normal((ORDER_WIDTH, size))),
+    )
+
+
+def random_features(
+    patches: Tensor, questions: Sequence[str], size: int, ordered: bool = True
+) -> Tensor:
+    """Random Fourier features of a Gaussian kernel on the question times one on the image.
+
+    Without `ordered` they ignore the words' order, as the heads of earlier releases need.
+    """
+    fixed = _projections(patches.shape[1], patches.shape[2], size, patches.device)
+    pieces = hashed_words(questions, patches.device)
+    asked = embedding_bag(pieces.flatten(1), fixed.words, mode="sum", padding_idx=0)
+    # Shuffled, signed and folded, the grid keeps its distances in far fewer numbers.
+    layout = patches.flatten(1)[:, fixed.shuffle] * fixed.signs
+    layout = pad(layout, (0, -layout.shape[1] % LAYOUT_WIDTH))
+    layout = layout.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
+    parts = zip(SCALES, (asked, patches.mean(1), layout), strict=True)
+    point = torch.cat([scale * normalize(part) for scale, part in parts], dim=1)
+    angles = quick_linear(point, fixed.directions.T, fixed.phases)
+    if ordered:
+        words = pieces[..., 0]
+        order = PAIR_SCALE * word_pairs(words) + SEQUENCE_SCALE * whole_sequence(words)
+        angles = angles.addmm(order, fixed.order_directions)
+    return angles.cos() * math.sqrt(2 / size)
+
+
+def as_probabilities(scores: Tensor) -> Tensor:
+    """The nearest probabilities to each row of scores: their projection onto the simplex."""
+    ranked = scores.sort(1, descending=True).values
+    leading = scores.new_ones(scores.shape[1], scores.shape[1]).triu()
+    excess = ((ranked @ leading - 1) / leading.sum(0)).amax(1, keepdim=True)
+    return (scores - excess).clamp(min=0)
+
+
+def with_known_words(share: Tensor, familiar: Tensor, questions: Sequence[str]) -> Tensor:
+    """The share for each row, as rows × 1. It falls to 0 for words that no task has asked."""
+    words = hashed_words(questions, familiar.device)[..., 0]
+    met = (familiar[words] & (words > 0)).sum(1) / (words > 0).sum(1)
+    return (share * met.square())[:, None]
+
+
+class AnalyticHead(FittedHead):
+    """The ridge regression, with the earlier tasks' experts. The last task's is the student."""
+
+    ridge: Tensor  # features × (common answers + tasks)
+    common: Tensor  # the columns of those answers, among the student's
+    taught: Tensor  # tasks × the student's answers: whether the task has that answer
+    rows: Tensor  # how many each task has
+    has_expert: Tensor  # for each task. The others are left to the student's network
+    familiar: Tensor  # whether each word's bucket is in a question of the tasks so far
+    share: Tensor  # of the regression in the answers' probabilities
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], experts: Sequence[tuple[ExpertRecord, Student]]
+    ) -> None:
+        """`tensors` has those listed above. Each expert comes with the record of its file."""
+        super().__init__()
+        for name, values in tensors.items():
+            self.register_buffer(name, values)
+        self.records = [record for record, _ in experts]
+        self.experts = nn.ModuleList(expert for _, expert in experts)
+
+    def mix(
+        self, student: Student, logits: Tensor, patches: Tensor, questions: Sequence[str]
+    ) -> Tensor:
+        """Log-probabilities. Ridge scores estimate probabilities, so the two are averaged."""
+        chances = self.with_network(*self.settled(student, patches, questions), logits)
+        return chances.clamp(min=1e-12).log().log_softmax(1)
+
+    def settled(
+        self, student: Student, patches: Tensor, questions: Sequence[str]
+    ) -> tuple[Tensor, Tensor]:
+        """The probability that the regression and the earlier experts give, as rows × answers.
+
+        With it comes the share that is left to the student's own network, as rows × 2: for the
+        tasks that have no expert, and as the last task's expert.
+        """
+        features = random_features(student.standardised(patches), questions, len(self.ridge))
+        of_answers, of_tasks = (features @ self.ridge).tensor_split([len(self.common)], dim=1)
+        by_rows = normalize(as_probabilities(of_tasks) + LEAST_CHANCE, p=1)
+        routes = normalize(by_rows / self.rows**BALANCE, p=1)
+
+        scores = features.new_zeros(len(features), self.taught.shape[1])
+        scores[:, self.common] = of_answers.clamp(min=0)
+        # Each answer gains from the balancing what its tasks do.
+        taught = self.taught.float()
+        scores = scores * (routes @ taught) / (by_rows @ taught).clamp(min=1e-9)
+        scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
+
+        networks, tasks = torch.zeros_like(scores), self.has_expert[:-1].nonzero()[:, 0].tolist()
+        for task, expert in zip(reversed(tasks), reversed(self.experts), strict=False):
+            chances = self._within(task, expert(patches, questions))
+            networks = networks + routes[:, task, None] * chances
+        left = [(routes * ~self.has_expert).sum(1), routes[:, -1] * self.has_expert[-1]]
+        share = with_known_words(self.share, self.familiar, questions)
+        return share * scores + (1 - share) * networks, (1 - share) * torch.stack(left, dim=1)
+
+    def with_network(self, settled: Tensor, left: Tensor, logits: Tensor) -> Tensor:
+        """The probabilities, from what `settled` gave and the logits of the student's network."""
+        return settled + left[:, :1] * logits.softmax(1) + left[:, 1:] * self._within(-1, logits)
+
+    def _within(self, task: int, logits: Tensor) -> Tensor:
+        """An expert's probabilities among its task's answers, as rows × all answers."""
+        logits = pad(logits, (0, self.taught.shape[1] - logits.shape[1]))
+        return logits.masked_fill(~self.taught[task], -math.inf).softmax(1)
