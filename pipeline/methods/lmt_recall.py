@@ -48,6 +48,12 @@ class LmtRecall(OnlineEwc):
     keeps = "every past student; a linear head and its features' main directions; common questions"
     Options: ClassVar[type[RecallOptions]] = RecallOptions
     with_pooling = MappingProxyType({"strength": 0, "rehearsal": 0})
+    candidates = (
+        {"analytic_share": 0.5, "rate_factor": 1},
+        {"analytic_share": 0.2, "rate_factor": 1},
+        {"analytic_share": 0.8, "rate_factor": 1},
+        {"analytic_share": 0.5, "rate_factor": 0.5},
+    )
     starts_plainly = True
     _validation: RecallValidation | None = None
 

@@ -32,8 +32,8 @@ from logitbank.pipeline.training.dataset import StepDataset
 # How many rows' features are made at once, and how many rows of a Gram matrix.
 FITTED_AT_ONCE = 1024
 MOST_DIRECTIONS = 128
-# A direction is kept only if it has this many times the weight that one row alone can give it.
-LEAST_WEIGHT = 2.0
+# A direction is kept only if it has more weight than one row alone can give it, which is about 1.
+LEAST_WEIGHT = 1.2
 DIRECTIONS = "directions"
 
 

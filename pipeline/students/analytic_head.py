@@ -22,8 +22,8 @@ from logitbank.pipeline.students.word_order import ORDER_WIDTH, whole_sequence, 
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
 QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
-# Inverse length scales, on unit vectors, of the question, the mean patch and the whole grid.
-SCALES = (1.4, 0.7, 0.7)
+# Inverse length scales, on unit vectors, of the question, the mean patch and the layout.
+SCALES = (1.4, 1.0, 0.7)
 # Those of the question's pairs of words, and of its whole sequence.
 PAIR_SCALE, SEQUENCE_SCALE = 0.4, 0.2
 # Added to each task's probability, so that no answer is ruled out.
@@ -64,21 +64,41 @@ def _projections(patches: int, width: int, size: int, device: torch.device) -> _
     )
 
 
-def random_features(
-    patches: Tensor, questions: Sequence[str], size: int, ordered: bool = True
-) -> Tensor:
-    """Random Fourier features of a Gaussian kernel on the question times one on the image.
+def random_features(patches: Tensor, questions: Sequence[str], size: int) -> Tensor:
+    """Random Fourier features of a Gaussian kernel on the question times one on the image."""
+    return fourier_features(questions, patches.mean(1), _contrasts(patches), size, SCALES)
 
-    Without `ordered` they ignore the words' order, as the heads of earlier releases need.
+
+def _contrasts(patches: Tensor) -> Tensor:
+    """Rows × 3 × width: the bottom against the top, right against left, and the two diagonals.
+
+    They say where things are. Unlike the whole grid, they hardly change if a thing moves a little.
     """
-    fixed = _projections(patches.shape[1], patches.shape[2], size, patches.device)
-    pieces = hashed_words(questions, patches.device)
+    side = math.isqrt(patches.shape[1] - 1) + 1
+    places = torch.arange(patches.shape[1], device=patches.device)
+    down, across = ((2 * n - side + 1).sign() for n in (places // side, places % side))
+    signs = torch.stack([down, across, down * across]).to(patches.dtype)
+    # Less the first patch, so that an image of equal patches has zeros, and no rounding errors.
+    return (signs - signs.mean(1, keepdim=True)) @ (patches - patches[:, :1])
+
+
+def fourier_features(
+    questions: Sequence[str],
+    mean: Tensor,
+    layout: Tensor,
+    size: int,
+    scales: Sequence[float],
+    ordered: bool = True,
+) -> Tensor:
+    """The features of a question, a mean patch and a layout, which is rows × any count × width."""
+    fixed = _projections(layout.shape[1], layout.shape[2], size, layout.device)
+    pieces = hashed_words(questions, layout.device)
     asked = embedding_bag(pieces.flatten(1), fixed.words, mode="sum", padding_idx=0)
-    # Shuffled, signed and folded, the grid keeps its distances in far fewer numbers.
-    layout = patches.flatten(1)[:, fixed.shuffle] * fixed.signs
+    # Shuffled, signed and folded, a large layout keeps its distances in far fewer numbers.
+    layout = layout.flatten(1)[:, fixed.shuffle] * fixed.signs
     layout = pad(layout, (0, -layout.shape[1] % LAYOUT_WIDTH))
     layout = layout.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
-    parts = zip(SCALES, (asked, patches.mean(1), layout), strict=True)
+    parts = zip(scales, (asked, mean, layout), strict=True)
     point = torch.cat([scale * normalize(part) for scale, part in parts], dim=1)
     angles = quick_linear(point, fixed.directions.T, fixed.phases)
     if ordered:

@@ -16,15 +16,21 @@ from torch.nn.functional import pad
 from logitbank.pipeline.students.analytic_head import (
     ANALYTIC,
     AnalyticHead,
-    random_features,
+    fourier_features,
     with_known_words,
 )
 from logitbank.pipeline.students.base import FittedHead, Student
 from logitbank.pipeline.students.words import BUCKETS
 
+SCALES = (1.4, 0.7, 0.7)
 ROUTER_FEATURES = 256
 ROUTER_SHARPNESS = 10.0
 PARTS = ("columns", "common", "ridge")
+
+
+def grid_features(patches: Tensor, questions: Sequence[str], size: int, ordered: bool) -> Tensor:
+    """Their random features, in which the layout is the whole grid."""
+    return fourier_features(questions, patches.mean(1), patches, size, SCALES, ordered)
 
 
 def routing_features(features: Tensor) -> Tensor:
@@ -94,7 +100,7 @@ class TaskHeads(FittedHead):
         seen = student.standardised(patches)
         is_ordered = [n >= self.unordered for n in range(len(self.tasks))]
         features = {
-            ordered: random_features(seen, questions, self._size, ordered)
+            ordered: grid_features(seen, questions, self._size, ordered)
             for ordered in set(is_ordered)
         }
         routes = self._routes(features).T[..., None]
@@ -112,7 +118,7 @@ class TaskHeads(FittedHead):
 
     def routing(self, seen: Tensor, questions: Sequence[str]) -> Tensor:
         """The input of the router that covers all these tasks, from standardised patches."""
-        return routing_features(random_features(seen, questions, self._size, not self.unordered))
+        return routing_features(grid_features(seen, questions, self._size, not self.unordered))
 
     def _routes(self, features: Mapping[bool, Tensor]) -> Tensor:
         """Each task's weight for each row, from the features with and without the words' order."""

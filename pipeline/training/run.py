@@ -44,6 +44,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             [[row.key for row in rehearsal.rows], matrix_digest(rehearsal.targets.logits)]
             for rehearsal in self.rehearsals.values()
         ]
+        teachers += [[old.restyling.key] for old in self.rehearsals.values() if old.restyling]
         # These are in `training.rate` and in the loss already, at the steps where they count.
         options = self.options.model_dump(exclude={"rate_factor", "distill"})
         softening = [self.distill.temperature, self.distill.scale_by_temperature]

@@ -85,7 +85,7 @@ def kept_bytes(step: Step, method: type[Method]) -> int | None:
             for name, checksum in student.files.items()
             if Path(name).parts[0] not in (ENCODER_FOLDER, TEXT_ENCODER_FOLDER)
         }
-        return list(files.values())
+        return [*files.values(), *(file for one in students for file in one.expert_files())]
 
     with suppress(LogitbankError, FileNotFoundError):
         of_seeds = ([*tensors(seed), *old_rows] for seed in step.project.params.seeds)

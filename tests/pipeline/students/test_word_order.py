@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,12 +16,12 @@ from logitbank.cache.features import Features, write_features
 from logitbank.cache.keys import digest
 from logitbank.cache.selection import LooseCells
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.methods import recall_heads
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import FREE_TEXT, POOLING, FittedSettings
 from logitbank.pipeline.step.fitted_heads import head_runs
-from logitbank.pipeline.students import analytic_head, word_order
-from logitbank.pipeline.students.analytic_head import random_features
+from logitbank.pipeline.students import word_order
 from logitbank.pipeline.students.base import FittedHead
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
 from logitbank.pipeline.students.factory import (
@@ -31,7 +32,7 @@ from logitbank.pipeline.students.factory import (
     save_student,
 )
 from logitbank.pipeline.students.swapped_words import swapped_words
-from logitbank.pipeline.students.task_heads import routing_features
+from logitbank.pipeline.students.task_heads import grid_features, routing_features
 from logitbank.pipeline.students.words import hashed_words
 from logitbank.pipeline.training import trainer
 from logitbank.pipeline.training.method import pack
@@ -130,7 +131,7 @@ def test_a_student_from_before_word_order_keeps_its_task_and_learns_order_next(b
     rows, file = scenes(["Which side has smoke"], seed=5)
     old_task = [replace(row, answer=f"{row.answer} side") for row in rows], file
     patches = torch.from_numpy(Features(file).read([row.image_key for row in rows]))
-    seen = routing_features(random_features(patches, [r.question for r in rows], 8192, False))
+    seen = routing_features(grid_features(patches, [r.question for r in rows], 8192, False))
     sums = {
         "router.gram": seen.T @ seen,
         "router.sums": seen.sum(0)[:, None],
@@ -139,8 +140,7 @@ def test_a_student_from_before_word_order_keeps_its_task_and_learns_order_next(b
     with monkeypatch.context() as released:
         released.setattr(trainer, "save_student", as_released)
         released.setattr(trainer, "save_tensors", lambda _, file: save_tensors(sums, file))
-        for scale in ("PAIR_SCALE", "SEQUENCE_SCALE"):
-            released.setattr(analytic_head, scale, 0)
+        released.setattr(recall_heads, "random_features", partial(grid_features, ordered=False))
         old = recall(old_task, bank)
     assert load_student(old).analytic.unordered == 1
     for later in (recall(scenes(ENGLISH), bank, old), one_order_each(bank, old)):

@@ -71,6 +71,8 @@ def test_the_bytes_kept_are_those_of_the_files_that_a_method_needs(every_method)
     students = size("*/models/lmt++/seed-0/model.safetensors")
     assert kept["lmt++"] == pytest.approx(students, abs=100) and students > 2.5 * kept["lmt"]
     assert kept["joint"] == size(last("joint"), "*/train/rows/rows.json", "*/train/features/*.h5")
+    experts = "step-[12]/models/lmt-recall/seed-0/model.safetensors"
+    assert kept["lmt-recall"] == size(last("lmt-recall"), experts)
     keeps_rows = table("final")["keeps rows"].dropna()
     assert keeps_rows.is_monotonic_increasing and keeps_rows["er"] and not keeps_rows["lmt++"]
 
