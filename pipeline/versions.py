@@ -34,7 +34,7 @@ VERSIONS = {
     "lmt-rehearse": 2,
     "rehearse-uniform": 1,
     "rehearse-no-llm": 1,
-    "lmt-recall": 3,
+    "lmt-recall": 4,
     "lmt-transfer": 2,
     "lmt-self": 1,
     "no-transfer": 1,
