@@ -24,7 +24,7 @@ from logitbank.pipeline.settings import POOLING, TrainSettings
 from logitbank.pipeline.students.analytic_head import random_features
 from logitbank.pipeline.students.checkpoint import ANALYTIC_HEAD, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.factory import load_student, logits_of
-from logitbank.pipeline.students.task_heads import TaskHeads, by_task
+from logitbank.pipeline.students.task_heads import TaskHeads, by_task, grid_features
 from logitbank.pipeline.students.words import BUCKETS
 from logitbank.pipeline.training.dataset import StepDataset
 
@@ -199,7 +199,7 @@ def test_the_heads_of_release_one_give_the_logits_that_they_gave(every_method):
     weights = by_task(student.state_dict() | {f"analytic.{k}": v for k, v in old.items()})
     questions = 5 * ["Where is it?"]
     network = student(patches, questions)
-    features = random_features(patches, questions, 32, ordered=False)
+    features = grid_features(patches, questions, 32, ordered=False)
     routes = (10 * features @ router).softmax(1)
     scores = ((features @ heads) * routes.T[..., None]).sum(0).clamp(min=0)
     chances = 0.5 * scores / scores.sum(1, keepdim=True).clamp(min=1) + 0.5 * network.softmax(1)
