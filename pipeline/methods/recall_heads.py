@@ -178,7 +178,8 @@ def _extend_router(
 ) -> Tensor:
     """The router of an earlier release's heads, with this task added to its sums in `state`."""
     name = "router" if heads.unordered else "ordered_router"
-    routing = torch.cat([heads.routing(*given) for _, *given in _standardised(student, dataset)])
+    parts = _standardised(student, dataset)
+    routing = torch.cat([heads.routing(seen, questions) for _, seen, questions in parts])
     gram = state[f"{name}.gram"] + routing.T @ routing
     sums = torch.cat([state[f"{name}.sums"], routing.sum(0)[:, None]], dim=1)
     state |= {f"{name}.gram": gram, f"{name}.sums": sums}
