@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 
 class RehearseOptions(LmtOptions):
     rate_factor: Positive = 1.0
-    # The weight of each past student's KD on its own questions.
-    rehearsal: Positive = 0.6
+    # The weight of each past student's KD on its own questions, while there is only one.
+    rehearsal: Positive = 1.0
     questions_per_image: Count = 8
     # A prototype of one image would be that image's features.
     min_images: Annotated[int, Field(ge=2)] = 5
@@ -52,10 +52,10 @@ class LmtRehearse(LmtPlusPlus):
     Options: ClassVar[type[RehearseOptions]] = RehearseOptions
     controls = ("rehearse-uniform", "rehearse-no-llm")
     candidates = (
-        {"rehearsal": 0.6, "distill": {"alpha": 0.8}},
-        {"rehearsal": 0.6, "distill": {"alpha": 0.95}},
-        {"rehearsal": 0.2, "distill": {"alpha": 0.8}},
-        {"rehearsal": 1.5, "distill": {"alpha": 0.95}},
+        {"rehearsal": 1.0, "distill": {"alpha": 0.8}},
+        {"rehearsal": 1.0, "distill": {"alpha": 0.95}},
+        {"rehearsal": 0.3, "distill": {"alpha": 0.8}},
+        {"rehearsal": 2.0, "distill": {"alpha": 0.95}},
     )
     restyles = True
     starts_plainly = True
@@ -109,8 +109,9 @@ class LmtRehearse(LmtPlusPlus):
             # An answer that the past student never met is wrong for its questions.
             taught = torch.full_like(logits, -torch.inf).index_copy(1, old.columns, old.logits)
             rehearsed += distillation_loss(logits, taught, self.dataset.run.distill).mean()
-        term = self.dataset.term("rehearsal", self.options.rehearsal * rehearsed)
-        return self.loss_of_logits(new, batch) + term
+        # With their full weight each, many past students would keep the new task from being learnt.
+        weight = self.options.rehearsal / math.sqrt(len(olds))
+        return self.loss_of_logits(new, batch) + self.dataset.term("rehearsal", weight * rehearsed)
 
     def finish(self, student: Student) -> None:
         """Keep this task's prototypes. Those of earlier tasks stay with their own students."""

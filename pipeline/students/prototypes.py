@@ -29,6 +29,8 @@ MOST_PROTOTYPES = 100
 SAMPLE_IMAGES = 512
 # The least that a feature is divided by, as a share of the features' mean spread.
 LEAST_SPREAD = 0.1
+# How much of the old spread a restyled image gets. It was chosen on validation rows.
+KEPT_SPREAD = 0.6
 
 
 def prototype_rows(rows: Sequence[Row], min_images: int) -> list[list[Row]]:
@@ -100,7 +102,8 @@ class RestyledFeatures(Features):
         sample = list(self._prototype_of)[:SAMPLE_IMAGES]
         mean, spread = means_and_spread([sample], self._as_they_are)
         old = load_file(restyling.student.file(METHOD_STATE))
-        self._scale = old[SPREAD] / spread.clip(min=max(LEAST_SPREAD * spread.mean(), 1e-6))
+        spread = spread.clip(min=max(LEAST_SPREAD * spread.mean(), 1e-6))
+        self._scale = KEPT_SPREAD * old[SPREAD] / spread
         self._shifts = old[MEANS] - self._scale * mean
 
     def read(self, image_keys: Sequence[str]) -> Values:

@@ -59,7 +59,7 @@ def test_the_past_student_is_asked_about_the_restyled_images_that_are_trained_on
     news = Features(new[1]).read(keys := Features(new[1]).keys)
     deviations = (news - news.mean(0)) / (news - news.mean(0)).std((0, 1))
     assigned = second.rehearsals[1].restyling.prototype_of
-    wanted = np.stack([olds[assigned[key]].mean(0) for key in keys]) + spread * deviations
+    wanted = np.stack([olds[assigned[key]].mean(0) for key in keys]) + 0.6 * spread * deviations
     student = load_student(first)
     (batch,) = StepDataset(second, student).rehearsal_batches(30)
     distances = np.abs(batch.patches.cpu().numpy()[:, None] - wanted).max((2, 3))
