@@ -25,7 +25,7 @@ def init(
         list[str] | None,
         Option(
             help="A hub name, folder or file; repeat it. With an lvlm preset, the VLM to tune.",
-            show_default="InstructBLIP if a GPU can hold it, else SmolVLM",
+            show_default="heads fitted on DINOv2-small",
         ),
     ] = None,
     method: Annotated[list[str] | None, Option(help="A method to run; repeat it.")] = None,
@@ -34,7 +34,8 @@ def init(
         str | None,
         Option(
             help="transfer: a student taught on unlabelled frames, and its controls. "
-            "paper: LMT++ as published. lvlm: tune and ground a VLM. lvlm-paper: at full size."
+            "paper: LMT++ as published. paper-small: its comparison on a laptop. "
+            "lvlm: tune and ground a VLM. lvlm-paper: at full size."
         ),
     ] = None,
     settings: options.SettingList = None,
@@ -208,12 +209,12 @@ def _publish(report: "Report", folder: Path, project: "ContinualProject") -> Non
     """Write a report that DVC does not watch, with a digest of its settings, and print it."""
     from logitbank.cache.files import publishing, write_json
     from logitbank.pipeline.report.terminal import print_table
-    from logitbank.stages.continual.stages.report import ORDERS_STAMP, orders_stamp
+    from logitbank.stages.continual.stages.report import STAMP, settings_stamp
 
     with publishing(folder) as draft:
         draft.mkdir()
         report.write(draft)
-        write_json(draft / ORDERS_STAMP.name, orders_stamp(project))
+        write_json(draft / STAMP, settings_stamp(project))
     for name in ("final", "differences", "teacher-gain"):
         if name in report.tables:
             print_table(report.tables[name])

@@ -207,7 +207,7 @@ def record(
     lines = [*earlier.itertuples(index=False, name=None)]
     for outcome in _in_order(candidates, outcomes):
         scores = round(outcome.final, 4), round(fmean(outcome.when_learnt), 4)
-        about = number, outcome.candidate.contest, outcome.settings, seeded
+        about = outcome.candidate.contest, number, outcome.settings, seeded
         lines.append((*about, *scores, outcome in best))
     write_bytes(SEARCH_LOG, csv_text(pd.DataFrame(lines, columns=list(TRIALS))).encode())
 

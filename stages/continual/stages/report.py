@@ -12,7 +12,7 @@ from logitbank.cache.keys import digest, file_digest
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.step import steps_of
 from logitbank.stages.project.common_stages import Reporting
-from logitbank.stages.project.layout import RESULTS, STOPPED
+from logitbank.stages.project.layout import FOLDS, RESULTS, SEARCH_LOG, STOPPED
 from logitbank.stages.project.pins import pinned
 
 if TYPE_CHECKING:
@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from logitbank.pipeline.report.results import Results
 
 ORDERS = RESULTS / "orders"
-ORDERS_STAMP = ORDERS / "settings.json"
+# The reports that DVC does not watch, each with the command that writes it and a stamp.
+REPEATED_STUDIES, STAMP = {ORDERS: "average-orders", FOLDS: "cross-validate"}, "settings.json"
 # The settings that name a model, which is shown with its commit or without its path.
 MODEL_SETTINGS = {"model", "encoder", "text_encoder", "teacher"}
 
 
-def orders_stamp(project: ContinualProject) -> dict[str, str]:
-    """A digest of the settings behind `average-orders`, whose results DVC does not watch."""
+def settings_stamp(project: ContinualProject) -> dict[str, str]:
+    """A digest of the settings behind a report that DVC does not watch."""
     settings = project.params.model_dump(mode="json", exclude={"compute", "display_names"})
     for task in settings["tasks"]:
         del task["path"], task["retired"]
@@ -50,8 +51,12 @@ class ContinualReporting(Reporting):
     )
     params = ("tasks", "methods", "seeds", "train")
     written_by_commands = (
-        *(ORDERS / name for name in ("summary.csv", "metrics.json", "report.html", "tables")),
-        ORDERS_STAMP,
+        *(
+            folder / name
+            for folder in REPEATED_STUDIES
+            for name in ("summary.csv", "metrics.json", "report.html", "tables", STAMP)
+        ),
+        SEARCH_LOG,
     )
 
     def deps(self) -> list[Path]:
@@ -77,24 +82,32 @@ class ContinualReporting(Reporting):
         params = self.project.params
         stopped = self.project.root / STOPPED
         kept = file_digest(stopped) if stopped.exists() and params.frozen_steps else None
-        return [self.project.code_of_methods, rows, set_up(self.project), kept]
+        log = self.project.root / SEARCH_LOG
+        searched = [file_digest(log)] if log.exists() else []
+        return [self.project.code_of_methods, rows, set_up(self.project), kept, *searched]
 
     def report(self) -> "Report":
         from logitbank.pipeline.report.continual import continual_report
+        from logitbank.pipeline.report.table import with_notices
+        from logitbank.pipeline.report.trials import read_trials, trials_table
         from logitbank.stages.continual.results import student_costs
 
         results = self._results
         # A student is timed only to be set beside a teacher.
         costs = student_costs(self.project, results.compared if len(results.teacher_tests) else [])
-        return continual_report(replace(results, costs=costs, set_up=set_up(self.project)))
+        report = continual_report(replace(results, costs=costs, set_up=set_up(self.project)))
+        trials = trials_table(read_trials(self.project.root / SEARCH_LOG), results.display_name)
+        return replace(report, tables={**report.tables, **with_notices([trials], report.notices)})
 
     def require_one_experiment(self) -> None:
         super().require_one_experiment()
-        if ORDERS_STAMP.exists() and read_json(ORDERS_STAMP) != orders_stamp(self.project):
-            raise LogitbankError(
-                f"{ORDERS} was made with other settings than params.yaml has now. Run "
-                "`logitbank average-orders` again, or move that folder."
-            )
+        for folder, command in REPEATED_STUDIES.items():
+            stamp = folder / STAMP
+            if stamp.exists() and read_json(stamp) != settings_stamp(self.project):
+                raise LogitbankError(
+                    f"{folder} was made with other settings than params.yaml has now. Run "
+                    f"`logitbank {command}` again, or move that folder."
+                )
 
     def show(self) -> None:
         from logitbank.pipeline.report.terminal import print_headline

@@ -3,6 +3,7 @@
 from pathlib import Path
 from statistics import fmean
 
+import pandas as pd
 import pytest
 from helpers import contents, edit_rows, read_csv
 from projects import SMALL_HEADS, mark_as_retired, run, set_params
@@ -12,6 +13,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.training.run import Run
 from logitbank.stages.continual import trials
+from logitbank.stages.continual.stages.report import ContinualReporting
 from logitbank.stages.kinds import open_continual
 from logitbank.stages.project.params import load_yaml
 
@@ -65,6 +67,13 @@ def test_each_row_is_scored_once_by_students_and_teachers_that_never_met_it(vide
     assert float(pair["difference"]) == pytest.approx(means["ft"] - means["lmt++"])
     assert float(pair["from"]) < float(pair["to"]) and "these videos only" not in pair["verdict"]
     assert "tested in one of 2 folds" in (FOLDS / "report.html").read_text()
+    floor = read_csv(FOLDS / "tables/final.csv")[-1]
+    guesses = pd.concat(found.last_predictions for found, _ in folds).query("task == 'a'")
+    assert float(floor["a"]) == pytest.approx(guesses.floor_is_right.mean())
+    set_params(seeds=[0])
+    monkeypatch.setattr("logitbank.stages.project.dvc.altered_outputs", lambda _: [])
+    with pytest.raises(LogitbankError, match="Run `logitbank cross-validate` again"):
+        ContinualReporting.of(open_continual()).require_one_experiment()
 
 
 def test_what_no_fold_can_use_is_refused_before_any_training(videos, capsys, model_folder):

@@ -38,14 +38,18 @@ def test_the_choice_is_written_and_its_students_are_kept(project, capsys):
     assert "# a change reruns nothing" in PARAMS.read_text()
     best = next(trial for trial in read_csv(LOG) if trial["best"] == "True")
     assert (best["method"], best["settings"]) == ("lmt++", f"train.rate={chosen}")
-    LOG.unlink()
+    log = LOG.rename("log.csv")
     assert contents(project.results) == results and not list(Path(".logitbank").glob("*trial*"))
+    log.rename(LOG)
     assert "Loaded Idefics3" not in printed.err and contents(scores) == cells
     set_params(methods=["lmt++"])
     assert rerun(capsys) == (0, [0, 0, 0])
     assert (
         f"{final_accuracy(project.results / 'validation.csv', 'lmt++'):.3f}" == accuracies[chosen]
     )
+    shown = read_csv(project.results / "tables/search.csv")
+    assert [row["settings"] for row in shown if row["best"]] == [best["settings"]] and shown[1:]
+    assert "The search for settings" in (project.results / "report.html").read_text()
     scores = read_csv(project.results / "validation.csv")
     learnt = [float(s["accuracy"]) for s in scores if s["task"] == "abc"[int(s["step"]) - 1]]
     assert float(best["when_learnt"]) == pytest.approx(fmean(learnt), abs=1e-4)
