@@ -95,7 +95,7 @@ class Features(Artifact):
             partition.adopt(keys, QUESTION_LABELS, chunks, origin, self.software)
 
     @property
-    def own_values(self) -> str | None:
+    def imported_checksum(self) -> str | None:
         """The checksum of imported features, which no encoder and image determine. Else None."""
         return self.checksum if self.encoder["kind"] == "imported" else None
 

@@ -178,10 +178,10 @@ class RunBuilder:
         old_tasks = self._old_tasks if method.reads_old_rows else []
         old_rows = in_fixed_order(row for rows, _ in old_tasks for row in rows)
         features = [self.features, *(Features(file) for _, file in old_tasks)]
-        feature_values = [file.own_values for file in features]
+        feature_values = [file.imported_checksum for file in features]
         taught = self._transfer_of(learner)
-        if taught and self.features.own_values:
-            feature_values.append(Features(taught.features).own_values)
+        if taught and self.features.imported_checksum:
+            feature_values.append(Features(taught.features).imported_checksum)
         rehearsals = {
             step: Rehearsal(past.rows, self._targets(past, learner), past.restyling)
             for step, past in self._rehearsed(learner).items()

@@ -87,7 +87,7 @@ class Restyling:
     def of(cls, student: Checkpoint, rows: Sequence[Row], files: Sequence[Features]) -> Self:
         sizes = [prototype["images"] for prototype in student.state_value(PROTOTYPES)]
         assigned = assigned_prototypes(rows, sizes)
-        values = [[file.fingerprint, file.own_values] for file in files]
+        values = [[file.fingerprint, file.imported_checksum] for file in files]
         inputs = [student.files[METHOD_STATE], list(assigned), values, VERSIONS["lmt-rehearse"]]
         return cls(student, [file.path.resolve() for file in files], assigned, digest(inputs))
 

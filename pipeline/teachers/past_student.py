@@ -30,11 +30,11 @@ class StudentSpec(TeacherSpec):
     def on(cls, checkpoint: Checkpoint, features: Features) -> "StudentSpec":
         checkpoint.require_encoder(features)
         if (text := features.text.get("fingerprint")) != checkpoint.text_fingerprint:
-            both = digest([features.fingerprint, features.own_values, text])
+            both = digest([features.fingerprint, features.imported_checksum, text])
             return cls(checkpoint, features.path, both)
         if features.fingerprint != checkpoint.encoder_fingerprint:
             return cls(checkpoint, features.path, features.fingerprint)
-        return cls(checkpoint, features.path, features.own_values)
+        return cls(checkpoint, features.path, features.imported_checksum)
 
     @property
     def name(self) -> str:
