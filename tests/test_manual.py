@@ -14,7 +14,6 @@ from helpers import REPOSITORY, code_blocks, make_task, noise_image, read_csv
 from projects import commit_all, run, run_dvc, set_params, shell, shrink, students_trained
 
 from logitbank.cache.store import Store
-from logitbank.pipeline.defaults import SMOLVLM
 
 
 @pytest.mark.network
@@ -37,8 +36,7 @@ FEWER_FRAMES = """
 _draw_task = draw_task
 
 def draw_task(folder, domain, frames):
-    fewer = {"val": 1, "test": 8, UNLABELLED: 8} | ({} if domain is DOMAINS[0] else {"train": 2})
-    _draw_task(folder, domain, frames | fewer)
+    _draw_task(folder, domain, frames | {"val": 1, "test": 16, UNLABELLED: 8})
 """
 
 
@@ -51,7 +49,6 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     (checkout / ".venv").mkdir()
     (checkout / ".venv/bin").symlink_to(sysconfig.get_path("scripts"))
     (checkout / ".venv/.installed").touch()
-    # The real VLM takes seconds for each training frame after the first task, so there are fewer.
     with (checkout / "pipeline/data/demo.py").open("a") as source:
         source.write(FEWER_FRAMES)
     set_params(checkout, seeds=[0])
@@ -65,6 +62,8 @@ def test_the_readme_gets_a_newcomer_to_the_demo_and_to_their_own_data(
     summary = read_csv(checkout / "results/summary.csv")
     assert all(row["task"].startswith("synthetic") for row in summary)
     assert float(summary[0]["accuracy"]) > 0.6
+    final = {row["method"]: row for row in read_csv(checkout / "results/tables/final.csv")}
+    assert float(final["lmt-rehearse"]["mean"]) > float(final["question only"]["mean"]) + 0.15
     assert re.search(r"Did the teacher help.*LMT-transfer +LMT-self", printed, re.DOTALL)
     assert shell("git status --porcelain", checkout) == "?? dvc.lock\n"
 
@@ -90,23 +89,25 @@ def test_the_tutorial_leads_from_two_folders_to_a_table(
         make_task(tmp_path / "data" / name, n)
     *steps, asking = code_blocks("docs/tutorial.md", "sh")
     script = "".join(steps).replace("\\\n", "")
-    script = script.replace(SMOLVLM.partition("@")[0], str(model_folder("idefics3")))
     printed = ""
     for line in script.splitlines():
         program, *words = map(os.path.expanduser, shlex.split(line))
         if program == "cd":
             monkeypatch.chdir(*words)
-            shrink(Path(), model_folder("resnet"))
+            shrink(Path(), encoder := str(model_folder("resnet")))
+            set_params(teacher={"model": encoder, "fitted": {"grid": 2, "epochs": 2}})
         elif program in ("logitbank", "dvc"):
             assert (run if program == "logitbank" else run_dvc)(*words) == 0, line
         else:
             printed += shell(line)
     said = capsys.readouterr()
-    assert students_trained(said.err) == [2, 2, 7, 7]
+    assert students_trained(said.err) == [3, 3, 9, 9]
     checked, planned, _ = code_blocks("docs/tutorial.md", "text")
     assert checked in said.out
     for line in planned.splitlines():
-        assert line.partition(", about")[0].removesuffix(" on the CPU") in said.out
+        counts = line.partition(", about")[0].removesuffix(" on the CPU")
+        # The teacher's name and accuracy are another model's here.
+        assert re.sub(r".*%\)", "", counts).partition("These rows")[0] in said.out
     assert "\\toprule" in printed and "LMT-recall" in printed
     assert re.search(r"0\.\d+|\d%", shell(["bash", "-ec", asking]))
 

@@ -31,7 +31,7 @@ from helpers import (
 from projects import cells_scored, run, run_dvc, set_params, shell, step_of, students_trained
 
 from logitbank.cache.files import remove
-from logitbank.pipeline.defaults import PROMPT, RESNET
+from logitbank.pipeline.defaults import PROMPT, RESNET, SMOLVLM
 from logitbank.pipeline.settings import StudentSettings, checked
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.stages.continual.params import ContinualParams
@@ -91,7 +91,7 @@ def test_an_old_params_yaml_keeps_its_values_and_comments(capsys):
     sizes = {"width": 96, "heads": 3, "layers": 2, "dropout": 0.1}
     assert document["student"] == {"kind": "light", **sizes}
     assert document["train"] == {"rate": 0.001, "epochs": 3, "weight_decay": 0, "curves": False}
-    assert text.startswith("# My study.\nformat_version: 2") and "\n# Quick.\ntrain:\n" in text
+    assert text.startswith("# My study.\nformat_version: 3") and "\n# Quick.\ntrain:\n" in text
     assert re.findall("#.*", OLD_PARAMS) == re.findall("#(?! of this file).*", text)
     assert open_project().params.model_dump() == before.model_dump()
     assert run("write-dvc") == 0 and file.read_text() == text
@@ -118,14 +118,25 @@ def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher():
     assert prompts() == old
 
 
+def test_a_params_yaml_of_version_2_keeps_its_default_teacher_and_gains_nothing_else(capsys):
+    document = yaml.safe_load(OLD_PARAMS) | {"format_version": 2, "teacher": {}}
+    save_yaml(Path("params.yaml"), document)
+    params = open_project().params
+    assert (params.teacher.model, params.student.kind) == (SMOLVLM, "pooling")
+    assert run("survey") == 1 and "have changed: teacher.model. " in capsys.readouterr().err
+    assert run("write-dvc") == 0
+    kept = {"format_version": 3, "teacher": {"model": SMOLVLM}}
+    assert load_yaml(Path("params.yaml")) == document | kept
+
+
 def test_a_student_of_the_users_own_gains_no_settings():
     document = yaml.safe_load(OLD_PARAMS) | {"student": {"kind": "mine"}}
     assert checked(ContinualParams, document).student.model_dump() == {"kind": "mine"}
 
 
 def test_a_params_yaml_of_a_later_release_is_refused(capsys):
-    Path("params.yaml").write_text(f"format_version: 3\nnovelty: 1\n{OLD_PARAMS}")
-    assert run("write-dvc") == 1 and "params.yaml has format version 3" in capsys.readouterr().err
+    Path("params.yaml").write_text(f"format_version: 4\nnovelty: 1\n{OLD_PARAMS}")
+    assert run("write-dvc") == 1 and "params.yaml has format version 4" in capsys.readouterr().err
 
 
 def test_a_left_out_setting_is_migrated_to_its_frozen_value(unpacked):

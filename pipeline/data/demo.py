@@ -49,7 +49,7 @@ DOMAINS = (
         asks_count=True,
     ),
 )
-# Each task's frames. Few have labels, as in life, and because the VLM takes seconds for each.
+# Each task's frames. Few have labels, as in life.
 FRAMES = {"train": 24, "val": 5, "test": 40, UNLABELLED: 150}
 
 

@@ -34,7 +34,7 @@ class TaskParams(TaskEntry):
 
 class TeacherParams(TeacherChoice):
     model: Text = Field(
-        default=defaults.SMOLVLM, description=TeacherChoice.model_fields["model"].description
+        default=defaults.DINOV2, description=TeacherChoice.model_fields["model"].description
     )
     spellings: dict[str, Text] = Field(default={}, description="answer: the text to score for it")
     others: list[TeacherChoice] = Field(default=[], description="more teachers, which share χ")

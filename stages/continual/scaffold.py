@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline import defaults
 from logitbank.pipeline.data.task import read_task, set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS
-from logitbank.pipeline.scoring.jobs import has_gpu
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import checked, student_kind_for, unknown
 from logitbank.stages.continual.graph import stages
@@ -29,9 +27,7 @@ from logitbank.stages.project.scaffold import (
     task_entry,
 )
 
-# Its 4 billion float32 weights take 15 GiB, and a batch needs room beside them.
-INSTRUCTBLIP_GPU_BYTES = 20 * 2**30
-DEFAULT_METHODS = ("lmt++", "lmt-recall", "ft")
+DEFAULT_METHODS = ("lmt-rehearse", "lmt++", "lmt-recall", "ft")
 
 
 def new_project(
@@ -76,15 +72,13 @@ def new_project(
         for teacher in set(teachers) - {IMPORTED}:
             find_teacher(teacher)
         first, *others = (model_entry(root, teacher) for teacher in teachers)
-        params["teacher"] |= {"model": first, "others": others}
+        params["teacher"] |= {"model": first, "others": others, "fitted": None}
         # The demo's own transfer teacher stays, unless such a method was asked for.
         asked_for = [METHODS[name] for name in params["methods"] if name in METHODS]
         if (methods or preset) and any(method.transfer_source for method in asked_for):
             params["transfer"] = params.get("transfer", {}) | {"teachers": [first, *others]}
     elif "model" in params["teacher"]:
         params["teacher"]["model"] = with_commit(params["teacher"]["model"])
-    elif _can_hold_instructblip():
-        params["teacher"]["model"] = with_commit(defaults.INSTRUCTBLIP)
     # `--set` edits the file as it would have been written, with the defaults filled in.
     document = changed(params | checked(ContinualParams, params).model_dump(), changes)
     project = ContinualProject(checked(ContinualParams, document), stages, root)
@@ -114,9 +108,3 @@ def _options_of(project: ContinualProject) -> dict[str, dict[str, Any]]:
 def _in_teachers_folder(root: Path, teacher: str) -> str:
     file = root / own_teacher_file(teacher)
     return str(file) if file.is_file() else teacher
-
-
-def _can_hold_instructblip() -> bool:
-    import torch
-
-    return has_gpu() and torch.cuda.mem_get_info()[1] >= INSTRUCTBLIP_GPU_BYTES

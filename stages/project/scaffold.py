@@ -15,7 +15,7 @@ from logitbank.pipeline import defaults
 from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import Task
-from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, LmtPlusPlus
+from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, LmtPlusPlus, LmtRehearse
 from logitbank.pipeline.settings import Settings
 from logitbank.stages.project.common_stages import keep_data_out_of_git
 from logitbank.stages.project.dvc_yaml import write_graph
@@ -71,26 +71,37 @@ def paper(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def paper_small(tasks: list[dict[str, Any]]) -> dict[str, Any]:
+    """The paper's comparison and `lmt-rehearse`, with a student and a teacher for a laptop."""
+    published = paper(tasks)
+    return {
+        "methods": [LmtRehearse.name, *published["methods"]],
+        "features": published["features"],
+        # The methods' default options were searched with this student and this training.
+        "student": {"kind": "light"},
+        "train": {"rate": 1e-3, "epochs": 10, "curves": False},
+    }
+
+
 def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     """`lmt-transfer`, its controls and a baseline, on a cheaper encoder than its teachers'."""
     return {
         "methods": [method.name for method in TRANSFER],
         "features": {"encoder": defaults.RESNET, "grid": 5, "views": 2},
-        "teacher": {"model": defaults.DINOV2},
         # The best of this baseline's candidates, on this encoder.
         "options": {"lmt-recall": {"strength": 300, "rehearsal": 0.3}},
     }
 
 
 def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    """The preset `transfer` and LMT++, made small. One encoder serves at two sizes of image."""
+    """`init`'s methods and `lmt-transfer`, made small. One encoder serves at two sizes of image."""
     teacher = {"model": defaults.RESNET, "fitted": {"grid": 4, "size": 128, "folds": 2}}
     small = {"features": 1024, "analytic_share": 0.2}
     return transfer(tasks) | {
-        "methods": ["lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft"],
+        "methods": ["lmt-rehearse", "lmt++", "ft", "lmt-recall", "lmt-transfer", "lmt-self"],
         "seeds": [0, 1, 2],
         "features": {"encoder": defaults.RESNET, "grid": 2, "size": 64},
-        "teacher": {"model": defaults.SMOLVLM},
+        "teacher": dict(teacher),
         "transfer": {"teachers": [teacher]},
         "student": {"width": 64},
         "train": {"rate": 5e-3, "epochs": 40, "curves": False},
@@ -98,7 +109,7 @@ def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-PRESETS = {"paper": paper, "transfer": transfer}
+PRESETS = {"paper": paper, "paper-small": paper_small, "transfer": transfer}
 
 
 def empty_sections(kind: type[Settings]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from helpers import REPOSITORY, contents, edit_rows, make_task, read_csv
 from projects import model, run, run_stages, set_params, shell
-from simulated_gpu import simulated_gpu
 
 from logitbank.pipeline import defaults
 from logitbank.pipeline.report import lvlm as lvlm
@@ -62,14 +61,25 @@ def test_init_keeps_odd_names_as_text_and_images_out_of_git(tmp_path):
     assert "train-student-4" in shell("dvc stage list", "p")
 
 
-@pytest.mark.parametrize(
-    ("gigabytes", "chosen"), [(16, defaults.SMOLVLM), (24, defaults.INSTRUCTBLIP)]
-)
-def test_init_chooses_the_teacher_that_the_gpu_can_hold(task, monkeypatch, gigabytes, chosen):
-    monkeypatch.setattr("simulated_gpu.MEMORY", gigabytes * 2**30)
-    with simulated_gpu():
-        assert run("init", "p", "--task", task) == 0
-    assert open_project(Path("p")).params.teacher.model == chosen
+def test_the_default_teacher_is_fitted_on_the_students_encoder_unless_one_is_named(task, model_folder):
+    assert run("init", "p", "--task", task) == 0
+    params = open_project(Path("p")).params
+    assert params.teacher.model == params.features.encoder == defaults.DINOV2
+    assert params.methods[:2] == ["lmt-rehearse", "lmt++"]
+    # The demo's teacher has settings for its heads, which a VLM must not inherit.
+    assert run("init", "demo", "--teacher", model_folder("idefics3")) == 0
+    teacher = open_project(Path("demo")).params.teacher
+    assert (Path(teacher.model).name, teacher.fitted) == ("idefics3", None)
+
+
+def test_paper_small_has_the_papers_methods_and_loss(task):
+    for preset in ("paper", "paper-small"):
+        assert run("init", preset, "--preset", preset, "--task", task) == 0
+    paper, small = (open_project(Path(preset)) for preset in ("paper", "paper-small"))
+    assert small.params.methods == ["lmt-rehearse", *paper.params.methods]
+    assert small.params.distill == paper.params.distill
+    assert small.options["lmt++"] == paper.options["lmt++"]
+    assert (small.params.student.kind, small.params.teacher.model) == ("light", defaults.DINOV2)
 
 
 @pytest.mark.parametrize("mine", ["params.yaml", "results/table.csv", "work/draft.txt"])
