@@ -1,4 +1,4 @@
-format_version: 2 # of this file; keep it as it is
+format_version: 3 # of this file; keep it as it is
 demo: true # true draws synthetic tasks, and marks results
 tasks: # in order; after you change the list, run `logitbank write-dvc`
   - name: "synthetic-kidney"
@@ -13,16 +13,22 @@ features:
   size: 64 # images are resized to this side; null is the encoder's usual size
   text_encoder: null # of questions; with none, the student learns their words itself
   views: 0 # augmented ones of each image, to train on
-methods: ["lmt-transfer", "lmt-self", "lmt-recall", "lmt++", "ft"]
+methods: ["lmt-rehearse", "lmt++", "ft", "lmt-recall", "lmt-transfer", "lmt-self"]
 seeds: [0, 1, 2]
 teacher: # a change here scores the rows again
-  model: "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3" # a hub name, a folder, a store, or a file in teachers/
+  model: "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e" # a hub name, a folder, a store, or a file in teachers/
   prompt: null # null is the one that suits the model
   top: null # scores only each row's K best answers
   candidates: "all" # all or question; question scores only the answers that go with a row's question
   precision: "float32" # float32, bfloat16 or int8; only float32 is exact
   image_tokens: null # the most for an image, with Qwen-VL
-  fitted: null # true fits heads on its states, as an image encoder always needs
+  fitted: # true fits heads on its states, as an image encoder always needs
+    grid: 4 # patches along each side
+    size: 128 # of an encoder's images
+    states: "language" # language or tower; of a VLM
+    heads: 2 # trained on all the training rows, and averaged
+    folds: 2 # a further head without each, to measure it by
+    epochs: null # null is 24, or more for a small task
   spellings: {} # answer: the text to score for it
   others: [] # more teachers, which share χ
   tested: false # true scores test rows too, for the report
@@ -64,6 +70,26 @@ distill: # a change here trains again, from the same scores
   domain_share: 0.9 # θ_DS, as a share of 1 - alpha; θ_DI is the rest
   log_base: 2000.0 # N, in log_N of the imbalance ratio
 options: # a method not listed has its defaults
+  lmt-rehearse:
+    rate_factor: 1.0
+    rehearsal: 0.6
+    questions_per_image: 8
+    min_images: 5
+  lmt++:
+    rate_factor: 0.1
+  ft:
+    rate_factor: 0.1
+  lmt-recall:
+    rate_factor: 1.0
+    strength: 0.0
+    decay: 1.0
+    min_images: 5
+    questions_per_image: 8
+    rehearsal: 0.0
+    features: 1024
+    ridge: 0.05
+    analytic_share: 0.2
+    experts: true
   lmt-transfer:
     rate_factor: 1.0
     strength: 0.0
@@ -79,21 +105,6 @@ options: # a method not listed has its defaults
     temperature: 2.0
     epoch_factor: 3
     second_head: true
-  lmt-recall:
-    rate_factor: 1.0
-    strength: 0.0
-    decay: 1.0
-    min_images: 5
-    questions_per_image: 8
-    rehearsal: 0.0
-    features: 1024
-    ridge: 0.05
-    analytic_share: 0.2
-    experts: true
-  lmt++:
-    rate_factor: 0.1
-  ft:
-    rate_factor: 0.1
 display_names: {} # method: its name in the tables
 compute: # a change reruns nothing
   workers: null # null trains students on every core

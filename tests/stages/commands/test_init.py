@@ -61,7 +61,9 @@ def test_init_keeps_odd_names_as_text_and_images_out_of_git(tmp_path):
     assert "train-student-4" in shell("dvc stage list", "p")
 
 
-def test_the_default_teacher_is_fitted_on_the_students_encoder_unless_one_is_named(task, model_folder):
+def test_the_default_teacher_is_fitted_on_the_students_encoder_unless_one_is_named(
+    task, model_folder
+):
     assert run("init", "p", "--task", task) == 0
     params = open_project(Path("p")).params
     assert params.teacher.model == params.features.encoder == defaults.DINOV2
