@@ -97,7 +97,8 @@ def test_an_old_params_yaml_keeps_its_values_and_comments(capsys):
     assert run("write-dvc") == 0 and file.read_text() == text
 
 
-def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher():
+@pytest.mark.parametrize("version", [{}, {"format_version": 2}])
+def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher(version):
     def prompts():
         params = open_project().params
         lists = (params.teachers_of, params.transfer_teachers_of)
@@ -108,24 +109,41 @@ def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher():
     document = yaml.safe_load(OLD_PARAMS) | {"student": {}, "transfer": {"teachers": ["f"]}}
     document["teacher"]["others"] = listed
     document["tasks"].append(task)
-    Path("params.yaml").write_text(yaml.safe_dump(document | {"format_version": 2}))
+    Path("params.yaml").write_text(yaml.safe_dump(document | {"format_version": 3}))
     assert prompts() == [[None, None, None, "Say: {question}", None], 3 * [None]]
 
-    Path("params.yaml").write_text(yaml.safe_dump(document))
+    Path("params.yaml").write_text(yaml.safe_dump(document | version))
     old = [[PROMPT, PROMPT, PROMPT, "Say: {question}", PROMPT], 3 * [PROMPT]]
     assert prompts() == old
-    assert run("write-dvc") == 0 and "format_version" in load_yaml(Path("params.yaml"))
+    assert run("write-dvc") == 0 and load_yaml(Path("params.yaml"))["format_version"] == 3
     assert prompts() == old
+
+
+@pytest.mark.parametrize(
+    ("more", "factor"),
+    [
+        ({}, 0.3),
+        ({"format_version": 2}, 0.3),
+        ({"options": {"ewc++": {"rate_factor": 2}}}, 2),
+        ({"format_version": 3}, 0.1),
+    ],
+)
+def test_an_old_params_yaml_keeps_a_listed_methods_options(more, factor):
+    document = yaml.safe_load(OLD_PARAMS) | {"methods": ["ewc++"], "student": {"kind": "pooling"}}
+    Path("params.yaml").write_text(yaml.safe_dump(document | more))
+    assert open_project().options["ewc++"].rate_factor == factor
+    assert run("write-dvc") == 0 and open_project().options["ewc++"].rate_factor == factor
 
 
 def test_a_params_yaml_of_version_2_keeps_its_default_teacher_and_gains_nothing_else(capsys):
-    document = yaml.safe_load(OLD_PARAMS) | {"format_version": 2, "teacher": {}}
+    document = yaml.safe_load(OLD_PARAMS) | {"format_version": 2, "teacher": {}, "student": {}}
     save_yaml(Path("params.yaml"), document)
     params = open_project().params
     assert (params.teacher.model, params.student.kind) == (SMOLVLM, "pooling")
-    assert run("survey") == 1 and "have changed: teacher.model. " in capsys.readouterr().err
+    assert run("survey") == 1
+    assert "have changed: teacher.model, teacher.prompt. " in capsys.readouterr().err
     assert run("write-dvc") == 0
-    kept = {"format_version": 3, "teacher": {"model": SMOLVLM}}
+    kept = {"format_version": 3, "teacher": {"model": SMOLVLM, "prompt": PROMPT}}
     assert load_yaml(Path("params.yaml")) == document | kept
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from logitbank.pipeline.settings import Count, MethodOptions, Positive, Share
@@ -25,6 +26,7 @@ class EwcPlusPlus(Method):
     name = "ewc++"
     keeps = "the last student; two Fisher values for each weight"
     Options = TrackedOptions
+    with_pooling = MappingProxyType({"rate_factor": 0.1})
     candidates = (
         {"strength": 1000, "rate_factor": 0.3},
         {"strength": 10000, "rate_factor": 1},

@@ -25,7 +25,12 @@ OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "student": {"kind": "light", "width": 96, "heads": 4, "layers": 2, "dropout": 0.1},
     "train": {"rate": 1e-3, "epochs": 10, "weight_decay": 0.0, "curves": False},
 }
-DEFAULTS_BY_VERSION = {1: OLD_DEFAULTS, 2: {"teacher": {"model": SMOLVLM}}, FORMAT_VERSION: {}}
+DEFAULTS_BY_VERSION = {
+    1: OLD_DEFAULTS,
+    2: {"teacher": {"model": SMOLVLM, "prompt": PROMPT}},
+    FORMAT_VERSION: {},
+}
+OLD_EWC_RATE_FACTOR = 0.3  # of `ewc++`, with every student, in versions 1 and 2
 TEACHER_LISTS = ("others", "teachers", "other_teachers", "transfer_teachers")
 
 
@@ -37,7 +42,8 @@ def with_old_defaults(section: str, given: Mapping[str, Any], version: int = 1) 
 
 def migrated(document: Mapping[str, Any]) -> dict[str, Any]:
     """The content of a params.yaml of any version, as the present version would say it."""
-    document = changed(document, _old_prompts(document))
+    if _version(document) < FORMAT_VERSION:
+        document = changed(document, _old_prompts(document) | _old_options(document))
     return {**document, **_filled_sections(document), "format_version": FORMAT_VERSION}
 
 
@@ -60,8 +66,8 @@ def migrate(file: Path, params: Settings) -> list[str]:
     document = load_yaml(file)
     if _version(document) == FORMAT_VERSION:
         return []
-    left_out, prompts = _left_out(document), _old_prompts(document)
-    document = changed(document, prompts)
+    left_out, nested = _left_out(document), _old_prompts(document) | _old_options(document)
+    document = changed(document, nested)
     # At the top of a section, as a comment at its end belongs to the next one.
     for section, name in reversed(left_out):
         document[section].insert(0, name, as_document(getattr(getattr(params, section), name)))
@@ -70,7 +76,7 @@ def migrate(file: Path, params: Settings) -> list[str]:
     else:
         document.insert(0, "format_version", FORMAT_VERSION, comment=VERSION_COMMENT)
     save_yaml(file, document)
-    return [*map(".".join, left_out), *prompts]
+    return [*map(".".join, left_out), *nested]
 
 
 def changed_from_old_defaults(section: str, settings: Any) -> dict[str, Any]:
@@ -99,8 +105,6 @@ def _filled_sections(document: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _old_prompts(document: Mapping[str, Any]) -> dict[str, Any]:
     """The changes that give each listed teacher of an old file the prompt that it left out."""
-    if _version(document) > 1:
-        return {}
     sections = {name: document.get(name) for name in ("teacher", "transfer")}
     sections |= _numbered(document, "tasks")
     changes: dict[str, Any] = {}
@@ -113,6 +117,17 @@ def _old_prompts(document: Mapping[str, Any]) -> dict[str, Any]:
                     continue  # No model with another default could be fitted then.
                 changes[f"{place}.{entry}.prompt"] = PROMPT
     return changes
+
+
+def _old_options(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for the options of `ewc++`, unless a task is retired: frozen.json has them then."""
+    tasks, options = _numbered(document, "tasks").values(), document.get("options")
+    if any(isinstance(task, Mapping) and task.get("retired") for task in tasks):
+        return {}
+    is_listed = "ewc++" in _numbered(document, "methods").values()
+    given = options.get("ewc++", {}) if is_listed and isinstance(options, Mapping) else None
+    is_left_out = isinstance(given, Mapping) and "rate_factor" not in given
+    return {"options.ewc++.rate_factor": OLD_EWC_RATE_FACTOR} if is_left_out else {}
 
 
 def _numbered(section: Any, name: str) -> dict[str, Any]:
