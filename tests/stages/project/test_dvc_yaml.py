@@ -111,6 +111,7 @@ CONTINUAL_CHANGES = [
     ("train", {"epochs": 1}),
     ("distill", {"alpha": 0.5}),
     ("options", {"lmt++": {"rate_factor": 0.123}}),
+    ("display_names", {"lmt++": "Ours"}),
 ]
 # A value of None stands for one that a fixture gives.
 LVLM_CHANGES = [

@@ -63,7 +63,8 @@ def test_init_writes_every_setting_in_use_and_it_reads_back_the_same(preset):
         project = continual.new_project(root, [task], None, [], [], preset, {})
         for method in project.methods:
             own, shared = (document["options"].get(n, {}) for n in (method.name, method.varies))
-            assert {*own, *shared} == set(method.Options.model_fields), method.name
+            # An empty `distill` is left out, as the section of that name has its settings.
+            assert {*own, *shared, "distill"} == set(method.Options.model_fields), method.name
     assert_it_lists_every_field(project.params, document, project.unused_sections())
     assert_it_reads_back_as(project.params, root / "params.yaml")
 
