@@ -31,7 +31,7 @@ VERSIONS = {
     "ewc++": 1,
     "lmt++": 1,
     "lmt": 1,
-    "lmt-rehearse": 3,
+    "lmt-rehearse": 1,
     "rehearse-uniform": 1,
     "rehearse-no-llm": 1,
     "lmt-recall": 4,

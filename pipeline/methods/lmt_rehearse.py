@@ -6,6 +6,7 @@ asked its own, about the new images as restyled to the prototypes of its task.
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -24,17 +25,23 @@ from logitbank.pipeline.students.prototypes import (
     PROTOTYPES,
     SPREAD,
     assigned_prototypes,
+    images_of,
     means_and_spread,
     prototype_rows,
+    rounded,
+    varied,
 )
 from logitbank.pipeline.training.method import Method, pack, unpack
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from logitbank.cache.values import Values
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.training.dataset import Batch
+
+log = logging.getLogger(__name__)
 
 
 class RehearseOptions(LmtOptions):
@@ -115,18 +122,32 @@ class LmtRehearse(LmtPlusPlus):
 
     def finish(self, student: Student) -> None:
         """Keep this task's prototypes. Those of earlier tasks stay with their own students."""
+        import torch
+
         dataset, least = self.dataset, self.options.min_images
+
+        def read(image_keys: Sequence[str]) -> Values:
+            return dataset.patches(image_keys).cpu().numpy()
+
         kept = set(common(dataset.rows, attrgetter("question"), least))
-        records, image_sets = [], []
-        for rows in prototype_rows(dataset.rows, least):
-            image_sets.append(sorted({row.image_key for row in rows}))
+        parts, records = varied(prototype_rows(dataset.rows, least), read), []
+        for rows in parts:
             counts = Counter(sorted(row.question for row in rows if row.question in kept))
             rare = len(rows) - counts.total()
-            records.append({"images": len(image_sets[-1]), "questions": counts, "rare": rare})
+            records.append({"images": len(images_of(rows)), "questions": counts, "rare": rare})
+        for name in (MEANS, SPREAD):
+            self.state.pop(name, None)
         self.state[PROTOTYPES] = pack(records)
-        if records:
-            found = means_and_spread(image_sets, lambda keys: dataset.patches(keys).cpu().numpy())
-            self.state[MEANS], self.state[SPREAD] = map(dataset.tensor, found)
+        if parts:
+            found = rounded(*means_and_spread([*map(images_of, parts)], read))
+            self.state[MEANS], self.state[SPREAD] = map(torch.from_numpy, found)
+        covered, total = sum(len(images_of(rows)) for rows in parts), len(images_of(dataset.rows))
+        if 2 * covered < total:
+            log.warning(
+                "Warning: %s keeps prototypes for only %d of the %d training images of step %d, "
+                "so it may forget that task. A prototype needs %d images that are not all alike.",
+                *(self.name, covered, total, dataset.run.step, least),
+            )
 
     def held_questions(self) -> list[str]:
         return [text for record in unpack(self.state[PROTOTYPES]) for text in record["questions"]]

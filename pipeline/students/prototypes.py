@@ -8,10 +8,12 @@ sets one new image apart from the other new ones.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 from logitbank.cache.features import CHUNK_IMAGES, Features
@@ -21,10 +23,16 @@ from logitbank.pipeline.data.rows import Row, by_frame, grouped, pieces
 from logitbank.pipeline.students.checkpoint import METHOD_STATE, Checkpoint
 from logitbank.pipeline.versions import VERSIONS
 
-# In a method's state: a record of each prototype, which counts its "images"; their means, as
-# prototypes × patches × features; and each feature's spread around those.
+# Gives the features of the images with these keys, as images × patches × features.
+Reader = Callable[[Sequence[str]], Values]
+# In a method's state: a record of each prototype, which counts its "images"; their `rounded` means,
+# as prototypes × patches × features; and each feature's spread around those.
 PROTOTYPES, MEANS, SPREAD = "prototypes", "means", "spread"
 MOST_PROTOTYPES = 100
+# A set shows one picture if half its images are nearer to their mean than this share of the task's
+# variance, in squared distance. Noisy copies of a frame have up to 0.04, and the stream's sets 0.12
+# or more.
+LEAST_VARIETY = 0.1
 # How many of the new task's images give its mean and spread.
 SAMPLE_IMAGES = 512
 # The least that a feature is divided by, as a share of the features' mean spread.
@@ -53,22 +61,64 @@ def prototype_rows(rows: Sequence[Row], min_images: int) -> list[list[Row]]:
     return [[row for image in sorted(part) for row in frames[image]] for part in parts]
 
 
-def means_and_spread(
-    image_sets: Sequence[Sequence[str]], read: Callable[[Sequence[str]], Values]
-) -> tuple[Values, Values]:
+def varied(parts: Sequence[list[Row]], read: Reader) -> list[list[Row]]:
+    """The parts, joined in pairs for as long as their images are too alike.
+
+    The mean of frames in which nothing moves is one of those frames. A part that is still so when
+    no other is left to join is dropped.
+    """
+    if not parts:
+        return []
+    every = images_of([row for rows in parts for row in rows])
+    least = LEAST_VARIETY * _distances(every, _mean(every, read).mean(0), read).mean()
+    kept = list[list[Row]]()
+    while parts:
+        alike = list[list[Row]]()
+        for rows in parts:
+            images = images_of(rows)
+            distance = np.median(_distances(images, _mean(images, read), read))
+            (kept if distance > least else alike).append(rows)
+        parts = [[*chain(*pair)] for pair in pieces(alike, 2)] if len(alike) > 1 else []
+    return kept
+
+
+def images_of(rows: Sequence[Row]) -> list[str]:
+    return sorted({row.image_key for row in rows})
+
+
+def means_and_spread(image_sets: Sequence[Sequence[str]], read: Reader) -> tuple[Values, Values]:
     """Each set's mean features, and each feature's standard deviation around those means."""
-    means, squares = [], np.zeros(())
-    for images in image_sets:
-        total = sum(read(some).sum(0, np.float64) for some in pieces(images, CHUNK_IMAGES))
-        means.append(np.float32(total / len(images)))
+    means, squares = [_mean(images, read) for images in image_sets], np.zeros(())
+    for images, mean in zip(image_sets, means, strict=True):
         for some in pieces(images, CHUNK_IMAGES):
-            squares = squares + np.square(read(some) - means[-1]).sum(0, np.float64).mean(0)
+            squares = squares + np.square(read(some) - mean).sum(0, np.float64).mean(0)
     return np.stack(means), np.sqrt(squares / sum(map(len, image_sets))).astype(np.float32)
+
+
+def rounded(means: Values, spread: Values) -> tuple[NDArray[np.int8], Values]:
+    """The means in whole spreads, and the spread, which is raised where they would not fit a byte.
+
+    Two exact means, from runs of a task with and without one image, would give that image's
+    features. An image moves a mean by only a fraction of a spread, so rounding loses most of it.
+    """
+    spread = np.maximum(spread, np.abs(means).max((0, 1)) / 127).clip(min=1e-12)
+    return np.rint(means / spread).astype(np.int8), spread
+
+
+def _mean(images: Sequence[str], read: Reader) -> Values:
+    total = sum(read(some).sum(0, np.float64) for some in pieces(images, CHUNK_IMAGES))
+    return np.asarray(total / len(images), np.float32)
+
+
+def _distances(images: Sequence[str], centre: Values, read: Reader) -> Values:
+    """Each image's mean squared difference from the centre."""
+    chunks = pieces(images, CHUNK_IMAGES)
+    return np.concatenate([np.square(read(some) - centre).mean((1, 2)) for some in chunks])
 
 
 def assigned_prototypes(rows: Sequence[Row], sizes: Sequence[int]) -> dict[str, int]:
     """The prototype of each new image. Each gets one, and the rest go by the prototypes' sizes."""
-    images = sorted({row.image_key for row in rows}) if sizes else []
+    images = images_of(rows) if sizes else []
     places = np.linspace(0, sum(sizes), max(0, len(images) - len(sizes)), endpoint=False)
     rest = np.cumsum(sizes).searchsorted(places, side="right")
     return dict(zip(images, [*np.argsort(sizes, stable=True)[::-1], *rest], strict=False))
@@ -104,7 +154,7 @@ class RestyledFeatures(Features):
         old = load_file(restyling.student.file(METHOD_STATE))
         spread = spread.clip(min=max(LEAST_SPREAD * spread.mean(), 1e-6))
         self._scale = KEPT_SPREAD * old[SPREAD] / spread
-        self._shifts = old[MEANS] - self._scale * mean
+        self._shifts = old[MEANS] * old[SPREAD] - self._scale * mean
 
     def read(self, image_keys: Sequence[str]) -> Values:
         values = self._as_they_are(image_keys)
