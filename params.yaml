@@ -1,4 +1,4 @@
-format_version: 3 # of this file; keep it as it is
+format_version: 2 # of this file; keep it as it is
 demo: true # true draws synthetic tasks, and marks results
 tasks: # in order; after you change the list, run `logitbank write-dvc`
   - name: "synthetic-kidney"

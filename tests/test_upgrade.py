@@ -91,14 +91,13 @@ def test_an_old_params_yaml_keeps_its_values_and_comments(capsys):
     sizes = {"width": 96, "heads": 3, "layers": 2, "dropout": 0.1}
     assert document["student"] == {"kind": "light", **sizes}
     assert document["train"] == {"rate": 0.001, "epochs": 3, "weight_decay": 0, "curves": False}
-    assert text.startswith("# My study.\nformat_version: 3") and "\n# Quick.\ntrain:\n" in text
+    assert text.startswith("# My study.\nformat_version: 2") and "\n# Quick.\ntrain:\n" in text
     assert re.findall("#.*", OLD_PARAMS) == re.findall("#(?! of this file).*", text)
     assert open_project().params.model_dump() == before.model_dump()
     assert run("write-dvc") == 0 and file.read_text() == text
 
 
-@pytest.mark.parametrize("version", [{}, {"format_version": 2}])
-def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher(version):
+def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher():
     def prompts():
         params = open_project().params
         lists = (params.teachers_of, params.transfer_teachers_of)
@@ -109,13 +108,13 @@ def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher(version):
     document = yaml.safe_load(OLD_PARAMS) | {"student": {}, "transfer": {"teachers": ["f"]}}
     document["teacher"]["others"] = listed
     document["tasks"].append(task)
-    Path("params.yaml").write_text(yaml.safe_dump(document | {"format_version": 3}))
+    Path("params.yaml").write_text(yaml.safe_dump(document | {"format_version": 2}))
     assert prompts() == [[None, None, None, "Say: {question}", None], 3 * [None]]
 
-    Path("params.yaml").write_text(yaml.safe_dump(document | version))
+    Path("params.yaml").write_text(yaml.safe_dump(document))
     old = [[PROMPT, PROMPT, PROMPT, "Say: {question}", PROMPT], 3 * [PROMPT]]
     assert prompts() == old
-    assert run("write-dvc") == 0 and load_yaml(Path("params.yaml"))["format_version"] == 3
+    assert run("write-dvc") == 0 and load_yaml(Path("params.yaml"))["format_version"] == 2
     assert prompts() == old
 
 
@@ -123,9 +122,8 @@ def test_an_old_params_yaml_keeps_the_prompt_of_every_teacher(version):
     ("more", "factor"),
     [
         ({}, 0.3),
-        ({"format_version": 2}, 0.3),
         ({"options": {"ewc++": {"rate_factor": 2}}}, 2),
-        ({"format_version": 3}, 0.1),
+        ({"format_version": 2}, 0.1),
     ],
 )
 def test_an_old_params_yaml_keeps_a_listed_methods_options(more, factor):
@@ -135,16 +133,10 @@ def test_an_old_params_yaml_keeps_a_listed_methods_options(more, factor):
     assert run("write-dvc") == 0 and open_project().options["ewc++"].rate_factor == factor
 
 
-def test_a_params_yaml_of_version_2_keeps_its_default_teacher_and_gains_nothing_else(capsys):
-    document = yaml.safe_load(OLD_PARAMS) | {"format_version": 2, "teacher": {}, "student": {}}
-    save_yaml(Path("params.yaml"), document)
-    params = open_project().params
-    assert (params.teacher.model, params.student.kind) == (SMOLVLM, "pooling")
-    assert run("survey") == 1
-    assert "have changed: teacher.model, teacher.prompt. " in capsys.readouterr().err
-    assert run("write-dvc") == 0
-    kept = {"format_version": 3, "teacher": {"model": SMOLVLM, "prompt": PROMPT}}
-    assert load_yaml(Path("params.yaml")) == document | kept
+def test_an_old_params_yaml_keeps_its_default_teacher():
+    save_yaml(Path("params.yaml"), yaml.safe_load(OLD_PARAMS) | {"teacher": {}})
+    assert open_project().params.teacher.model == SMOLVLM
+    assert run("write-dvc") == 0 and load_yaml(Path("params.yaml"))["teacher"]["model"] == SMOLVLM
 
 
 def test_a_student_of_the_users_own_gains_no_settings():
@@ -153,8 +145,8 @@ def test_a_student_of_the_users_own_gains_no_settings():
 
 
 def test_a_params_yaml_of_a_later_release_is_refused(capsys):
-    Path("params.yaml").write_text(f"format_version: 4\nnovelty: 1\n{OLD_PARAMS}")
-    assert run("write-dvc") == 1 and "params.yaml has format version 4" in capsys.readouterr().err
+    Path("params.yaml").write_text(f"format_version: 3\nnovelty: 1\n{OLD_PARAMS}")
+    assert run("write-dvc") == 1 and "params.yaml has format version 3" in capsys.readouterr().err
 
 
 def test_a_left_out_setting_is_migrated_to_its_frozen_value(unpacked):

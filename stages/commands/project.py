@@ -41,6 +41,7 @@ def init(
     settings: options.SettingList = None,
 ) -> None:
     """Write a project that `dvc repro` runs."""
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.runtime.device import device_name
     from logitbank.stages.continual import scaffold as continual
     from logitbank.stages.lvlm import scaffold as lvlm
@@ -72,7 +73,7 @@ def init(
         if "teachers" in project.transfer_sources:
             models += [choice.model for choice in params.transfer_settings.teachers]
         taught = f", taught by {' and '.join(dict.fromkeys(models))}" if models else ""
-        print(f"Wrote a project with {len(params.tasks)} tasks{taught}.")
+        print(f"Wrote a project with {counted(len(params.tasks), 'task')}{taught}.")
     print(f"It will run on {device}. Next:")
     if not (shutil.which("logitbank") and shutil.which("dvc")):
         print(f'  export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"')

@@ -1,8 +1,8 @@
 """Keeping the values of a params.yaml that was written before the defaults changed.
 
-Such a file has an earlier `format_version`, or none. What it leaves out is always read with its old
-value, so an old commit, an old experiment or another project on the bank means what it meant.
-`write-dvc` writes those values into it. A stage cannot do that, as DVC has read the file by then.
+Such a file has no `format_version`. What it leaves out is always read with its old value, so an
+old commit, an old experiment or another project on the bank means what it meant. `write-dvc`
+writes those values into it. A stage cannot do that, as DVC has read the file by then.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from logitbank.pipeline.settings import STUDENT_KINDS, Settings
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import as_document, changed, load_yaml, save_yaml
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 2
 VERSION_COMMENT = "of this file; keep it as it is"
 # By section, the defaults of version 1 that can differ from today's.
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -25,26 +25,21 @@ OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "student": {"kind": "light", "width": 96, "heads": 4, "layers": 2, "dropout": 0.1},
     "train": {"rate": 1e-3, "epochs": 10, "weight_decay": 0.0, "curves": False},
 }
-DEFAULTS_BY_VERSION = {
-    1: OLD_DEFAULTS,
-    2: {"teacher": {"model": SMOLVLM, "prompt": PROMPT}},
-    FORMAT_VERSION: {},
-}
-OLD_EWC_RATE_FACTOR = 0.3  # of `ewc++`, with every student, in versions 1 and 2
+OLD_EWC_RATE_FACTOR = 0.3  # of `ewc++`, with every student
 TEACHER_LISTS = ("others", "teachers", "other_teachers", "transfer_teachers")
 
 
-def with_old_defaults(section: str, given: Mapping[str, Any], version: int = 1) -> dict[str, Any]:
-    """A section of that version, with what it leaves out. A user's student has its own defaults."""
-    filled = DEFAULTS_BY_VERSION[version][section] | dict(given)
+def with_old_defaults(section: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A section of version 1, with what it leaves out. A user's student has its own defaults."""
+    filled = OLD_DEFAULTS[section] | dict(given)
     return dict(given) if section == "student" and filled["kind"] not in STUDENT_KINDS else filled
 
 
 def migrated(document: Mapping[str, Any]) -> dict[str, Any]:
     """The content of a params.yaml of any version, as the present version would say it."""
-    if _version(document) < FORMAT_VERSION:
-        document = changed(document, _old_prompts(document) | _old_options(document))
-    return {**document, **_filled_sections(document), "format_version": FORMAT_VERSION}
+    document = changed(document, _old_prompts(document) | _old_options(document))
+    filled = {name: with_old_defaults(name, document[name]) for name in _old_sections(document)}
+    return {**document, **filled, "format_version": FORMAT_VERSION}
 
 
 def require_migrated(file: Path) -> None:
@@ -54,7 +49,7 @@ def require_migrated(file: Path) -> None:
             f"{PARAMS} is from an earlier release, and leaves out settings whose defaults have "
             f"changed: {', '.join(map('.'.join, left_out))}. Run `logitbank write-dvc`, which "
             "writes their old values into it, and then `dvc repro` again. For today's defaults "
-            f"instead, give it the line `format_version: {FORMAT_VERSION}`."
+            f"instead, add the line `format_version: {FORMAT_VERSION}`."
         )
 
 
@@ -64,17 +59,14 @@ def migrate(file: Path, params: Settings) -> list[str]:
     The values come from `params`, as it was read, because a frozen step's overrule the defaults.
     """
     document = load_yaml(file)
-    if _version(document) == FORMAT_VERSION:
+    if _is_current(document):
         return []
     left_out, nested = _left_out(document), _old_prompts(document) | _old_options(document)
     document = changed(document, nested)
     # At the top of a section, as a comment at its end belongs to the next one.
     for section, name in reversed(left_out):
         document[section].insert(0, name, as_document(getattr(getattr(params, section), name)))
-    if "format_version" in document:
-        document["format_version"] = FORMAT_VERSION
-    else:
-        document.insert(0, "format_version", FORMAT_VERSION, comment=VERSION_COMMENT)
+    document.insert(0, "format_version", FORMAT_VERSION, comment=VERSION_COMMENT)
     save_yaml(file, document)
     return [*map(".".join, left_out), *nested]
 
@@ -87,24 +79,22 @@ def changed_from_old_defaults(section: str, settings: Any) -> dict[str, Any]:
     return settings.model_dump(exclude=set(old), exclude_defaults=True) | differing
 
 
-def _version(document: Mapping[str, Any]) -> int:
+def _is_current(document: Mapping[str, Any]) -> bool:
     version = document.get("format_version", 1)
     require_format(PARAMS, version, FORMAT_VERSION)
-    return int(version) if version in (2, FORMAT_VERSION) else 1
+    return version == FORMAT_VERSION
 
 
-def _filled_sections(document: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Those with old defaults. One that is missing or malformed is refused later, by name."""
-    version = _version(document)
-    return {
-        name: with_old_defaults(name, document[name], version)
-        for name in DEFAULTS_BY_VERSION[version]
-        if isinstance(document.get(name), Mapping)
-    }
+def _old_sections(document: Mapping[str, Any]) -> list[str]:
+    """Those that need old defaults. One that is missing or malformed is refused later, by name."""
+    sections = () if _is_current(document) else OLD_DEFAULTS
+    return [name for name in sections if isinstance(document.get(name), Mapping)]
 
 
 def _old_prompts(document: Mapping[str, Any]) -> dict[str, Any]:
     """The changes that give each listed teacher of an old file the prompt that it left out."""
+    if _is_current(document):
+        return {}
     sections = {name: document.get(name) for name in ("teacher", "transfer")}
     sections |= _numbered(document, "tasks")
     changes: dict[str, Any] = {}
@@ -122,7 +112,8 @@ def _old_prompts(document: Mapping[str, Any]) -> dict[str, Any]:
 def _old_options(document: Mapping[str, Any]) -> dict[str, Any]:
     """The same for the options of `ewc++`, unless a task is retired: frozen.json has them then."""
     tasks, options = _numbered(document, "tasks").values(), document.get("options")
-    if any(isinstance(task, Mapping) and task.get("retired") for task in tasks):
+    is_frozen = any(isinstance(task, Mapping) and task.get("retired") for task in tasks)
+    if _is_current(document) or is_frozen:
         return {}
     is_listed = "ewc++" in _numbered(document, "methods").values()
     given = options.get("ewc++", {}) if is_listed and isinstance(options, Mapping) else None
@@ -140,7 +131,7 @@ def _left_out(document: Mapping[str, Any]) -> list[tuple[str, str]]:
     """The section and the name of each setting that takes an old default."""
     return [
         (section, name)
-        for section, filled in _filled_sections(document).items()
-        for name in filled
+        for section in _old_sections(document)
+        for name in with_old_defaults(section, document[section])
         if name not in document[section]
     ]
