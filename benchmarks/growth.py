@@ -15,9 +15,11 @@ import numpy as np
 from PIL import Image
 
 from logitbank.cache.bank import Bank
+from logitbank.cache.files import size_of
 from logitbank.cache.keys import file_digest, key_array
 from logitbank.cache.shard import Shard
 from logitbank.cache.store import Store
+from logitbank.pipeline.api import Trainer
 from logitbank.pipeline.data.task import write_rows
 from logitbank.pipeline.defaults import RESNET
 
@@ -50,7 +52,7 @@ def measured(*command: object) -> tuple[float, float]:
 
 def draw_task(folder: Path, rows: int, answers: int, rows_a_frame: int) -> None:
     folder.mkdir()
-    frames, chance = rows // rows_a_frame, np.random.default_rng(ord(folder.name[0]))
+    frames, chance = rows // rows_a_frame, np.random.default_rng(list(folder.name.encode()))
     for frame in range(frames + 2):
         Image.fromarray(chance.integers(0, 256, (32, 32, 3), np.uint8)).save(
             folder / f"{frame}.png"
@@ -109,6 +111,24 @@ def peak_memory(rows: int, answers: int) -> dict[str, float]:
     return {stage: measured("logitbank", stage, "--step", 2)[1] for stage in stages}
 
 
+def recall_size(tasks: int) -> float:
+    """The MB of all the checkpoints of `lmt-recall`, after this many tasks of 40 rows."""
+    features = {"encoder": RESNET, "grid": 5, "size": 32}
+    trainer, model = Trainer("lmt-recall", features=features, train={"epochs": 1}), None
+    for n in range(tasks):
+        draw_task(task := Path(f"task-{n}"), 40, 10, 4)
+        model = trainer.train_step(task, f"students/{n}", after=model)
+    return size_of(Path("students")) / 1e6
+
+
+def recall_memory(rows: int) -> float:
+    draw_task(Path("a"), rows, 200, 10)
+    given = [f"--set={setting}" for setting in (*SETTINGS, "student.width=32")]
+    measured("logitbank", "init", ".", "--task=a", "--method=lmt-recall", *given)
+    measured("dvc", "repro", "weights-1", "cache-features-1")
+    return measured("logitbank", "train-student", "--step", 1)[1]
+
+
 def disk(*folders: Path) -> str:
     """Distinct bytes are those of the outputs, with each content counted once."""
     files = [file for folder in folders for file in folder.rglob("*") if file.is_file()]
@@ -135,7 +155,7 @@ def compare(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["shards", "memory", "disk"])
+    parser.add_argument("part", choices=["shards", "memory", "disk", "recall"])
     parser.add_argument("folders", nargs="*", type=Path, help="for disk: a project, and its bank")
     given = parser.parse_args()
     os.environ["DVC_NO_ANALYTICS"] = "1"
@@ -144,6 +164,10 @@ def main() -> None:
         compare(shard_times, "s", (1000,), (10_000,))
     elif given.part == "memory":
         compare(peak_memory, "MB", (5000, 200), (50_000, 2000))
+    elif given.part == "recall":
+        for measure, size in ((recall_size, 30), (recall_memory, 50_000)):
+            with tempfile.TemporaryDirectory() as folder, chdir(folder):
+                print(f"{measure.__name__}({size:,}): {measure(size):,.0f} MB")
     else:
         print(disk(*given.folders))
 
