@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import chdir
 from pathlib import Path
 from unittest import mock
@@ -15,7 +15,6 @@ import numpy as np
 from PIL import Image
 
 from logitbank.cache.bank import Bank
-from logitbank.cache.files import size_of
 from logitbank.cache.keys import file_digest, key_array
 from logitbank.cache.shard import Shard
 from logitbank.cache.store import Store
@@ -112,13 +111,13 @@ def peak_memory(rows: int, answers: int) -> dict[str, float]:
 
 
 def recall_size(tasks: int) -> float:
-    """The MB of all the checkpoints of `lmt-recall`, after this many tasks of 40 rows."""
+    """The MB of all the checkpoints that `Trainer` writes for this many tasks of 40 rows."""
     features = {"encoder": RESNET, "grid": 5, "size": 32}
     trainer, model = Trainer("lmt-recall", features=features, train={"epochs": 1}), None
     for n in range(tasks):
         draw_task(task := Path(f"task-{n}"), 40, 10, 4)
         model = trainer.train_step(task, f"students/{n}", after=model)
-    return size_of(Path("students")) / 1e6
+    return room_of(Path("students").rglob("*.*")) / 1e6
 
 
 def recall_memory(rows: int) -> float:
@@ -129,10 +128,15 @@ def recall_memory(rows: int) -> float:
     return measured("logitbank", "train-student", "--step", 1)[1]
 
 
+def room_of(files: Iterable[Path]) -> int:
+    """The bytes on disk, where hard links to one file count once."""
+    return sum({file.stat().st_ino: file.stat().st_size for file in files}.values())
+
+
 def disk(*folders: Path) -> str:
     """Distinct bytes are those of the outputs, with each content counted once."""
     files = [file for folder in folders for file in folder.rglob("*") if file.is_file()]
-    used = sum({file.stat().st_ino: file.stat().st_size for file in files}.values())
+    used = room_of(files)
     outputs = [file for file in files if {"work", "results"} & set(file.parts)]
     distinct = sum({file_digest(file): file.stat().st_size for file in outputs}.values())
     return f"{used / 1e6:,.0f} MB for {distinct / 1e6:,.0f} distinct: {used / distinct:.2f}×"

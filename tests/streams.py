@@ -52,10 +52,9 @@ def run_on(task, bank, method="ft", parent=None, seed=0, student=STUDENT, val=()
     )
     earlier = [parent.folder] if parent else []
     if parent and parent.experts:
-        # The bank's copy does not say where its experts are.
-        earlier = [Path(tempfile.mkdtemp(dir="."), "parent")]
-        parent.copy_to(earlier[0])
-        parent.refer_to_experts(earlier[0], earlier[0])
+        # The bank's copy has no experts.
+        earlier = [Path(tempfile.mkdtemp(dir="."))]
+        parent.save_whole(earlier[0])
     learner = Learner(METHODS[method], METHODS[method].Options(), seed, earlier, Path("past"))
     builder.cache_past_students(learner, bank)
     return builder.run(learner, builder.weights(learner))

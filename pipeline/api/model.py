@@ -97,10 +97,6 @@ class Model:
         table = self.predict(rows, bank=bank)
         return measures_on(rows, list(table["prediction"]))
 
-    def export(self, out: Path | str) -> None:
-        """Copy the student into a new folder, with all that it needs to be moved alone."""
-        self._checkpoint.export(Path(out).expanduser())
-
     def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Chances]:
         import torch
 

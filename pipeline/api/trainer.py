@@ -12,7 +12,7 @@ from logitbank.cache.artifact import TEXT_ENCODER_FOLDER
 from logitbank.cache.bank import Bank
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import holds_only, publishing, require_replaceable, scratch_in
+from logitbank.cache.files import holds_only, publishing, require_replaceable, scratch_in, share
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.api.history import HISTORY, History, PastStep
@@ -254,7 +254,7 @@ class Trainer:
         given = self._features
         with publishing(out) as draft:
             checkpoint.copy_into(draft)
-            checkpoint.refer_to_experts(draft, out)
+            checkpoint.include_experts(draft, share)
             include_encoder(draft, checkpoint.about["features"]["encoder"], given.encoder)
             if checkpoint.text_encoder and given.text_encoder:
                 text = checkpoint.text_encoder, given.text_encoder

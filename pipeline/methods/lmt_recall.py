@@ -39,7 +39,7 @@ class RecallOptions(OnlineOptions):
     rehearsal: Weight = 0.3
     features: Count = 8192
     ridge: Annotated[float, Field(ge=1e-3)] = 0.05
-    analytic_share: Share = 0.5
+    analytic_share: Share = 0.8
     experts: bool = True
 
 
@@ -49,10 +49,10 @@ class LmtRecall(OnlineEwc):
     Options: ClassVar[type[RecallOptions]] = RecallOptions
     with_pooling = MappingProxyType({"strength": 0, "rehearsal": 0})
     candidates = (
+        {"analytic_share": 0.8, "rate_factor": 1},
         {"analytic_share": 0.5, "rate_factor": 1},
         {"analytic_share": 0.2, "rate_factor": 1},
-        {"analytic_share": 0.8, "rate_factor": 1},
-        {"analytic_share": 0.5, "rate_factor": 0.5},
+        {"analytic_share": 0.8, "rate_factor": 0.5},
     )
     starts_plainly = True
     _validation: RecallValidation | None = None
@@ -80,11 +80,12 @@ class LmtRecall(OnlineEwc):
         return loss
 
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.methods.recall_heads import add_task
+        from logitbank.pipeline.methods.recall_heads import add_task, keep_directions
 
         if self.options.strength:
             super().finish(student)
-        add_task(student, self.dataset, self._common_answers(), self.state)
+        directions = add_task(student, self.dataset, self._common_answers(), self.state)
+        keep_directions(directions, student, self.dataset, self.state)
         questions = Counter(unpack(self.state["questions"]) if "questions" in self.state else {})
         questions.update(common_questions(self.dataset.rows, self.options.min_images))
         self.state["questions"] = pack(dict(sorted(questions.items())))

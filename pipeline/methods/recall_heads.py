@@ -32,8 +32,10 @@ from logitbank.pipeline.training.dataset import StepDataset
 # How many rows' features are made at once, and how many rows of a Gram matrix.
 FITTED_AT_ONCE = 1024
 MOST_DIRECTIONS = 128
-# A direction is kept only if it has more weight than one row alone can give it, which is about 1.
+# A direction is worth keeping if it has more weight than one row can give it, which is about 1.
 LEAST_WEIGHT = 1.2
+# Any mix of the kept directions takes less than this share of its weight from any one image.
+MOST_FROM_AN_IMAGE = 0.5
 DIRECTIONS = "directions"
 
 
@@ -84,10 +86,11 @@ def fit_ridge(
 
 def add_task(
     student: Student, dataset: StepDataset, common: Sequence[str], state: dict[str, Tensor]
-) -> None:
+) -> Tensor:
     """Give the student its parent's analytic head and experts, with this task added to them.
 
     The regression gains the `common` answers. For any other answer it learns to give nothing.
+    Returns the main directions of all rows so far, for `keep_directions`.
     """
     options, device = dataset.run.options, dataset.device
     old, experts = _inherited(dataset)
@@ -112,7 +115,6 @@ def add_task(
     rest = max(0.0, float(old.rows.sum() - directions.square().sum())) / options.features
     few_rows = len(directions) + len(dataset.rows) < options.features
     change, directions = fit_ridge(batches(), options.ridge + rest, few_rows)
-    state[DIRECTIONS] = directions.half()
 
     taught = pad(old.taught, (0, len(student.answers) - old.taught.shape[1], 0, 1))
     taught[-1, student.columns(dataset.run.answers)] = True
@@ -128,6 +130,26 @@ def add_task(
     if released := experts and getattr(experts[0][1], ANALYTIC, None):
         tensors["router"] = _extend_router(released, student, dataset, state)
     student.add_module(ANALYTIC, (Handover if released else AnalyticHead)(tensors, experts).eval())
+    return directions
+
+
+def keep_directions(
+    directions: Tensor, student: Student, dataset: StepDataset, state: dict[str, Tensor]
+) -> None:
+    """Put the directions into `state`, the heaviest first, but none that singles out an image."""
+    images = {key: n for n, key in enumerate({row.image_key for row in dataset.rows})}
+    # Images × directions: how much of each direction's weight comes from that image's rows.
+    shares = directions.new_zeros(len(images), len(directions))
+    for rows, seen, questions in _standardised(student, dataset):
+        features = random_features(seen, questions, directions.shape[1])
+        of_rows = (features @ directions.T / directions.square().sum(1)).square()
+        for row, share in zip(rows, of_rows, strict=True):
+            shares[images[row.image_key]] += share
+    kept: list[int] = []
+    for n in range(len(directions)):
+        if shares[:, [*kept, n]].sum(1).max() < MOST_FROM_AN_IMAGE:
+            kept.append(n)
+    state[DIRECTIONS] = directions[kept].half()
 
 
 def _inherited(dataset: StepDataset) -> tuple[AnalyticHead, list[tuple[ExpertRecord, Student]]]:

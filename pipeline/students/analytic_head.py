@@ -156,8 +156,8 @@ class AnalyticHead(FittedHead):
     ) -> tuple[Tensor, Tensor]:
         """The probability that the regression and the earlier experts give, as rows × answers.
 
-        With it comes the share that is left to the student's own network, as rows × 2: for the
-        tasks that have no expert, and as the last task's expert.
+        With it comes the share that is left to the student's own network, as rows × 2 × answers:
+        for the tasks that have no expert, and as the last task's expert.
         """
         features = random_features(student.standardised(patches), questions, len(self.ridge))
         of_answers, of_tasks = (features @ self.ridge).tensor_split([len(self.common)], dim=1)
@@ -177,11 +177,14 @@ class AnalyticHead(FittedHead):
             networks = networks + routes[:, task, None] * chances
         left = [(routes * ~self.has_expert).sum(1), routes[:, -1] * self.has_expert[-1]]
         share = with_known_words(self.share, self.familiar, questions)
-        return share * scores + (1 - share) * networks, (1 - share) * torch.stack(left, dim=1)
+        # The regression knows no rare answer, so it takes no share of those.
+        rest = torch.ones_like(scores)
+        rest[:, self.common] = 1 - share
+        return share * scores + rest * networks, torch.stack(left, dim=1)[..., None] * rest[:, None]
 
     def with_network(self, settled: Tensor, left: Tensor, logits: Tensor) -> Tensor:
         """The probabilities, from what `settled` gave and the logits of the student's network."""
-        return settled + left[:, :1] * logits.softmax(1) + left[:, 1:] * self._within(-1, logits)
+        return settled + left[:, 0] * logits.softmax(1) + left[:, 1] * self._within(-1, logits)
 
     def _within(self, task: int, logits: Tensor) -> Tensor:
         """An expert's probabilities among its task's answers, as rows × all answers."""

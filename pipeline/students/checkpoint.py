@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypedDict
@@ -30,12 +30,12 @@ WEIGHTS = "model.safetensors"
 METHOD_STATE = "carried.safetensors"
 HELD_QUESTIONS = "questions.safetensors"
 ANALYTIC_HEAD = "analytic.safetensors"
-# By digest, the relative path of each expert's file. `export` copies those files into the folder.
+# A checkpoint either lists the paths of its experts' files, or holds those files in a folder.
 EXPERT_PATHS, EXPERTS_FOLDER = "experts.json", "experts"
 
 
 class ExpertRecord(TypedDict):
-    """An earlier step's network that a student answers with, and which stays in that checkpoint."""
+    """An earlier step's network that a student answers with."""
 
     step: int
     weights: str  # the digest of its file
@@ -51,7 +51,7 @@ class MissingExpertError(DamageError):
         return (
             f"{self.finding}. A student of `lmt-recall` answers with the networks of its earlier "
             "steps. Put their folders back, which in a project `dvc checkout` or `dvc repro` does. "
-            "To move one student alone, run `logitbank export` on it where it was trained."
+            "To move one student alone, run `logitbank copy-student` where it was trained."
         )
 
 
@@ -69,7 +69,7 @@ class Checkpoint(TrainedModel):
     ) -> None:
         """It runs none of the user's code, whose class comes from `like` if the settings match.
 
-        The bank's copy has no paths to its experts, and finds them through its `parent`.
+        The bank's copy has no experts, and finds them through its `parent`.
         """
         super().__init__(folder)
         self.experts: list[ExpertRecord] = self.about.get("experts", [])
@@ -124,43 +124,40 @@ class Checkpoint(TrainedModel):
             files.append(file)
         return files
 
-    def refer_to_experts(self, draft: Path, folder: Path) -> None:
-        """Note where the experts are, in the draft of a copy that is to be at `folder`."""
-        start = folder.resolve()
-        self._write_paths(draft, [os.path.relpath(file, start) for file in self.expert_files()])
+    def include_experts(
+        self, draft: Path, put: Callable[[Path, Path], object] = shutil.copyfile
+    ) -> None:
+        """Put its experts into a copy, which can then be moved alone."""
+        for expert, file in zip(self.experts, self.expert_files(), strict=True):
+            (draft / EXPERTS_FOLDER).mkdir(exist_ok=True)
+            put(file, _included(draft, expert))
 
-    def export(self, out: Path) -> None:
-        """Write a copy that holds its experts, and so needs no other checkpoint."""
-        self.verify()
-        files = self.expert_files()
+    def refer_to_experts(self, folder: Path, earlier: Sequence[Path]) -> None:
+        """Note in the copy at `folder` that its experts are in the `earlier` steps' checkpoints."""
+        files = {e["weights"]: earlier[e["step"] - 1].resolve() / WEIGHTS for e in self.experts}
+        if paths := {key: os.path.relpath(file, folder.resolve()) for key, file in files.items()}:
+            write_sealed(folder / EXPERT_PATHS, {"paths": paths}, FORMAT_VERSION)
+
+    def save_whole(self, out: Path) -> None:
+        """Write a copy that holds its encoders and experts, and so needs no other checkpoint."""
         require_replaceable(out, "an empty folder")
-        names = [f"{EXPERTS_FOLDER}/step-{expert['step']}.safetensors" for expert in self.experts]
         with publishing(out) as draft:
             self.copy_into(draft)
+            self.include_experts(draft)
             for encoder in (ENCODER_FOLDER, TEXT_ENCODER_FOLDER):
                 if (self.folder / encoder).exists():
                     shutil.copytree(self.folder / encoder, draft / encoder)
-            for file, name in zip(files, names, strict=True):
-                (draft / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, draft / name)
-            self._write_paths(draft, names)
-
-    def _write_paths(self, draft: Path, paths: Sequence[str]) -> None:
-        if paths:
-            digests = [expert["weights"] for expert in self.experts]
-            record = {"paths": dict(zip(digests, paths, strict=True))}
-            write_sealed(draft / EXPERT_PATHS, record, FORMAT_VERSION)
 
     def _expert_paths(self) -> dict[str, Path]:
         """By digest, where its experts should be."""
+        # Only the folder is resolved, as DVC may have made a file a link into its cache.
+        start = self.folder.resolve()
         if parent := self._parent:
             last = {parent.files[WEIGHTS]: parent.folder.resolve() / WEIGHTS}
             return parent._expert_paths() | last
-        if not (self.folder / EXPERT_PATHS).exists():
-            return {}
-        paths = read_sealed(self.folder / EXPERT_PATHS, FORMAT_VERSION)["paths"]
-        # Only the folder is resolved, as DVC may have made the file a link into its cache.
-        start = self.folder.resolve()
+        if not (start / EXPERT_PATHS).exists():
+            return {expert["weights"]: _included(start, expert) for expert in self.experts}
+        paths = read_sealed(start / EXPERT_PATHS, FORMAT_VERSION)["paths"]
         return {key: Path(os.path.normpath(start / path)) for key, path in paths.items()}
 
     def held_questions(self) -> dict[str, Values]:
@@ -195,6 +192,10 @@ class Checkpoint(TrainedModel):
                 f"{features.path} and {self.folder} differ in their text encoder: the student was "
                 f"trained with {used}. Cache the features in that way, or train it again."
             )
+
+
+def _included(folder: Path, expert: ExpertRecord) -> Path:
+    return folder / EXPERTS_FOLDER / f"step-{expert['step']}.safetensors"
 
 
 def _are_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:

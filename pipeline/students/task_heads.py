@@ -154,7 +154,7 @@ class Handover(AnalyticHead):
         later = routes[:, len(heads.tasks) :].sum(1, keepdim=True)
         chances = self.experts[0](patches, questions).exp()
         chances = pad(chances, (0, settled.shape[1] - chances.shape[1]))
-        return later * settled + (1 - later) * chances, later * left
+        return later * settled + (1 - later) * chances, later[..., None] * left
 
 
 def by_task(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

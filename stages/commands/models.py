@@ -128,14 +128,14 @@ def predict(
     log.info("%s: %s rows", out, f"{len(table):,}")
 
 
-def export(
+def copy_student(
     checkpoint: Annotated[Path, Argument(help="The folder of a student.")],
     out: Annotated[Path, Option(help="The new folder to write.")],
 ) -> None:
-    """Copy a student with all that it needs, such as the experts of its earlier steps."""
+    """Copy a student of any step with the experts that it needs, so that it can be moved alone."""
     from logitbank.pipeline.students.checkpoint import Checkpoint
 
-    Checkpoint(checkpoint).export(out)
+    Checkpoint(checkpoint).save_whole(out)
     log.info("%s: a student that can be moved alone", out)
 
 

@@ -77,7 +77,13 @@ class TrainStudent(StepStage, BankingStage):
         for folder, run in runs.items():
             checkpoint = run.finished(bank)
             checkpoint.copy_to(folder)
-            checkpoint.refer_to_experts(folder, folder)
+            # The last student is the one that people take away. If every one held its experts,
+            # work/ would grow with the square of the number of tasks.
+            if step.number == len(project.params.tasks):
+                checkpoint.include_experts(folder)
+            else:
+                earlier = [old.model(run.method.name, run.seed) for old in step.earlier]
+                checkpoint.refer_to_experts(folder, earlier)
             include_encoder(folder, run.encoder["encoder"], encoder)
             if text := project.text_encoder():
                 include_encoder(folder, text.description, text.files.name, TEXT_ENCODER_FOLDER)

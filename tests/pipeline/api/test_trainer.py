@@ -91,6 +91,17 @@ def test_a_step_needs_no_old_task_and_keeps_none_of_its_own_rows(trainer, tasks,
     assert trainer().train_step(tasks[1], "moved/3", after="moved/2", teachers=table)
 
 
+def test_each_student_holds_its_experts_in_no_more_room_and_can_be_moved_alone(trainer, tasks):
+    first = trainer("lmt-recall").train_step(tasks[0], "kept/1")
+    second = trainer("lmt-recall").train_step(tasks[1], "kept/2", after=first)
+    assert Path("kept/2/experts/step-1.safetensors").samefile("kept/1/model.safetensors")
+    row = read_task(tasks[0]).rows[0]
+    expected = second.ask(row.path, row.question)
+    shutil.copytree("kept/2", "far/away")
+    shutil.rmtree("kept")
+    assert Model("far/away").ask(row.path, row.question) == expected
+
+
 def test_several_teachers_of_any_kind_all_teach_and_a_repeat_trains_nothing(trainer, tasks):
     def colour(images, questions, answers):
         return [

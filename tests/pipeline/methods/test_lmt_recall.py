@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import REPOSITORY, flip_bit
-from projects import model, run, run_of
+from projects import model, run, run_of, state_of
 from safetensors.torch import load_file
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
@@ -43,6 +43,7 @@ def learnt(tasks, bank, parent=None, **options):
 
 def test_with_every_direction_kept_the_head_is_as_if_fitted_on_all_rows(bank, monkeypatch):
     monkeypatch.setattr(recall_heads, "LEAST_WEIGHT", 0)
+    monkeypatch.setattr(recall_heads, "MOST_FROM_AN_IMAGE", 2)
     rows, file = made_up_task(0, count=60)
     renamed = [replace(row, answer=row.answer.replace("no", "never")) for row in rows[40:]]
     parts = [rows[:25], rows[25:40], renamed]
@@ -55,6 +56,19 @@ def test_with_every_direction_kept_the_head_is_as_if_fitted_on_all_rows(bank, mo
     expected = Ridge(2.0, fit_intercept=False).fit(features.double(), targets).coef_.T
     assert sorted(student.answers[n] for n in head.common) == ["never", "no", "yes"]
     np.testing.assert_allclose(head.ridge, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("images", [1, 2, 40])
+def test_the_kept_directions_do_not_hold_a_row_that_stands_out(bank, images):
+    """One image is asked an odd question five times, which makes that row a main direction."""
+    rows, file = made_up_task(0, count=images)
+    odd = replace(rows[0], question="Which zebra is this?")
+    (step,) = learnt([([*rows, *5 * [odd]], file)], bank)
+    directions = normalize(state_of(step)["directions"].float())
+    patches = torch.from_numpy(Features(file).read([odd.image_key]))
+    features = normalize(random_features(patches, [odd.question], FAST["features"]))
+    assert (features @ directions.T).square().sum() < 0.5
+    assert bool(len(directions)) == (images > 2)
 
 
 def test_answers_that_no_task_has_together_are_told_apart(bank):
@@ -76,10 +90,9 @@ def test_a_small_task_gains_weight_where_the_rows_leave_doubt(bank):
     )
 
 
-def test_each_expert_is_its_steps_network_and_is_stored_only_there(every_method):
+def test_each_expert_is_its_steps_network(every_method):
     last, patches, questions = model("lmt-recall"), torch.rand(2, 4, 16), ["Where?", "What?"]
     earlier = [model("lmt-recall", step) for step in (1, 2)]
-    assert last.expert_files() == [step.file(WEIGHTS).resolve() for step in earlier]
     assert load_file(last.file(WEIGHTS)).keys() == load_file(model("ft").file(WEIGHTS)).keys()
     assert not any(name.startswith("experts.") for name in load_file(last.file(ANALYTIC_HEAD)))
     head = load_student(last).cpu().analytic
@@ -91,28 +104,37 @@ def test_each_expert_is_its_steps_network_and_is_stored_only_there(every_method)
         assert set(taught) == {row.answer for row in run_of("lmt-recall", step).rows}
 
 
-def test_a_student_that_is_moved_says_what_it_lacks_unless_it_was_exported(
+def test_the_last_student_of_a_project_can_be_moved_alone(every_method, tmp_path):
+    last, patches, questions = model("lmt-recall"), torch.rand(2, 4, 16), ["Where?", "What?"]
+    before = load_student(last).cpu()(patches, questions)
+    moved = shutil.copytree(last.folder, tmp_path / "far/from/the/project/copy")
+    shutil.rmtree("work")
+    assert run("verify", moved) == 0
+    assert torch.equal(load_student(Checkpoint(moved)).cpu()(patches, questions), before)
+    flip_bit(moved / "experts/step-2.safetensors")
+    with pytest.raises(LogitbankError, match=r"expert of step 2.*step-2.safetensors.*has changed"):
+        Model(moved)
+
+
+def test_an_earlier_student_says_what_it_lacks_unless_the_command_copied_it(
     every_method, tmp_path, capsys
 ):
-    last, patches, questions = model("lmt-recall"), torch.rand(2, 4, 16), ["Where?", "What?"]
-    copy = shutil.copytree(last.folder, tmp_path / "far/from/the/project/copy")
-    with pytest.raises(LogitbankError, match=r"lacks its expert of step 1.*logitbank export"):
+    second, patches, questions = model("lmt-recall", 2), torch.rand(2, 4, 16), ["Where?", "What?"]
+    assert second.expert_files() == [model("lmt-recall", 1).file(WEIGHTS).resolve()]
+    before = load_student(second).cpu()(patches, questions)
+    copy = shutil.copytree(second.folder, tmp_path / "far/from/the/project/copy")
+    with pytest.raises(LogitbankError, match=r"lacks its expert of step 1.*logitbank copy-student"):
         Model(copy)
     assert run("verify", copy) == 1
     assert "lacks its expert of step 1" in "".join(capsys.readouterr())
 
-    assert run("export", last.folder, "--out", tmp_path / "exported") == 0
-    Model(tmp_path / "exported").export(tmp_path / "again")
-    moved = (tmp_path / "again").rename(tmp_path / "far/moved")
-    shutil.rmtree(tmp_path / "exported")
-    assert run("verify", moved) == 0
-    logits = [load_student(at).cpu()(patches, questions) for at in (last, Checkpoint(moved))]
-    assert torch.equal(*logits)
-    assert run("export", last.folder, "--out", moved) == 1
+    assert run("copy-student", second.folder, "--out", tmp_path / "whole") == 0
+    assert run("copy-student", second.folder, "--out", tmp_path / "whole") == 1
     assert "exists and is not an empty folder" in capsys.readouterr().err
-    flip_bit(moved / "experts/step-2.safetensors")
-    with pytest.raises(LogitbankError, match=r"expert of step 2.*step-2.safetensors.*has changed"):
-        Model(moved)
+    moved = (tmp_path / "whole").rename(tmp_path / "far/moved")
+    shutil.rmtree("work")
+    assert run("verify", moved) == 0
+    assert torch.equal(load_student(Checkpoint(moved)).cpu()(patches, questions), before)
 
 
 def test_the_options_of_a_later_step_may_drop_the_experts_but_not_resize_the_head(bank):
@@ -141,7 +163,7 @@ def test_a_released_student_goes_on_as_one_expert_and_keeps_its_answers(bank, re
         step = run_on(task, bank, "lmt-recall", parent, student=old.settings, epochs=2)
         parent = replace(step, options=step.options.model_copy(update=FAST)).finished(bank)
         assert accuracy_on(task, parent) == 1
-    assert parent.expert_files()[0] == old.file(WEIGHTS).resolve() and len(parent.experts) == 2
+    assert parent.experts[0]["weights"] == old.files[WEIGHTS] and len(parent.experts) == 2
     student, patches = load_student(parent).cpu(), torch.rand(4, *about["shape"])
     questions = 4 * list(old.state_value("questions"))[:1]
     before, after = (one(patches, questions).exp() for one in (released, student))
@@ -188,6 +210,18 @@ def test_free_text_is_learnt_and_kept_with_no_rare_text_and_no_head_for_a_rare_a
     assert len(student.answers) == 28
 
 
+def test_the_heads_share_takes_nothing_from_a_rare_answer(bank):
+    rows, file = task = free_text(0)
+    student = load_student(learnt([task], bank)[0]).cpu()
+    rare = student.columns([row.answer for row in rows[:12]])
+    patches = torch.from_numpy(Features(file).read([row.image_key for row in rows]))
+    given = patches, [row.question for row in rows]
+    network, head = student.head(student.represent(*given)), student.analytic
+    mixed = head.with_network(*head.settled(student, *given), network)
+    torch.testing.assert_close(mixed[:, rare], network.softmax(1)[:, rare])
+    assert not torch.allclose(mixed, network.softmax(1), atol=0.01)
+
+
 def test_the_heads_of_release_one_give_the_logits_that_they_gave(every_method):
     """That release kept one array of tasks × features × all answers, and no experts."""
     student, chance = load_student(model("ft")).cpu(), torch.Generator().manual_seed(0)
@@ -223,7 +257,7 @@ def test_rehearsal_keeps_the_network_nearer_its_old_answers(every_method, bank):
     def distance(rehearsal):
         found = replace(
             run_of("lmt-recall", rehearsal=rehearsal, strength=1e-6),
-            training=TrainSettings(rate=1e-3, epochs=15, curves=False),
+            training=TrainSettings(rate=1e-3, epochs=30, curves=False),
         )
         student = load_student(found.finished(bank))
         student.analytic = None
