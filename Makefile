@@ -4,7 +4,7 @@ BIN := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin
 # DVC's stages call `logitbank`, so it has to be on the path.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test quick lowest gpu lint setup lock
+.PHONY: run test quick lowest extras gpu lint setup lock
 
 run: setup .git
 	"$(BIN)/dvc" repro
@@ -30,6 +30,15 @@ lowest:
 	"$(LOWEST)/bin/uv" pip install --python "$(LOWEST)" --editable ".[dev]"
 	touch "$(LOWEST)/.installed"
 	$(MAKE) quick VENV="$(LOWEST)"
+
+# The encoders' tests with timm and open_clip, in an environment of their own. Those need
+# torchvision, which does not import beside a `+cpu` build of torch, so this takes several gigabytes.
+EXTRAS ?= $(CURDIR)/.venv-extras
+extras:
+	$(PYTHON) -m venv "$(EXTRAS)"
+	"$(EXTRAS)/bin/pip" install --quiet --editable ".[dev,encoders]"
+	"$(EXTRAS)/bin/python" -c "import open_clip, timm"
+	"$(EXTRAS)/bin/pytest" $(addprefix tests/pipeline/teachers/test_,other_libraries.py every_encoder.py)
 
 # For a GPU host that has PyTorch and transformers, and perhaps no network. It installs nothing.
 gpu:

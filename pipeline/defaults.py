@@ -3,6 +3,7 @@
 They are apart from `settings.py`, so that `--help` need not import pydantic.
 """
 
+from pathlib import Path
 from typing import Literal
 
 Precision = Literal["float32", "bfloat16", "int8"]
@@ -58,6 +59,7 @@ DINOV2 = "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
 RESNET = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
 SIGLIP = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
 ENCODER = DINOV2
+OWN_ENCODERS = Path("encoders")  # a project's folder for them
 GRID = 8
 # Convolutional encoders halve an image five times.
 SMALLEST_SIZE = 32

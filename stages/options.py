@@ -21,8 +21,11 @@ WorkerCount = Annotated[
 ]
 Scheduler = Annotated[str | None, Option(help="Use the Dask cluster at this address.")]
 StudentCode = Annotated[
-    Path | None,
-    Option(help="For a student of your own: the file that defines it. It is run.", exists=True),
+    list[Path] | None,
+    Option(
+        help="The file of a student or an encoder of your own. It is run. Repeat it for both.",
+        exists=True,
+    ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one line of JSON.")]
 TaskOrStage = Annotated[

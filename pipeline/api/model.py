@@ -10,15 +10,15 @@ from PIL import Image
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import question_key
 from logitbank.cache.values import Values
-from logitbank.pipeline import defaults
 from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.images.stills import as_shown, open_image
 from logitbank.pipeline.data.rows import Row, pieces, tidy
 from logitbank.pipeline.data.scores import measures_on
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.runtime.process import borrowed_process
-from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.teachers.encoders import Encoder, EncoderSpec, TextEncoder, TextEncoderSpec
+from logitbank.pipeline.students.checkpoint import Checkpoint, Code
+from logitbank.pipeline.teachers.encoders import Encoder, TextEncoder, TextEncoderSpec
+from logitbank.pipeline.teachers.own_encoder import encoder_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,8 +32,11 @@ class Model:
     """A student and its frozen encoders, from a checkpoint folder."""
 
     @borrowed_process()
-    def __init__(self, folder: Path | str, code: Path | str | None = None) -> None:
-        """For a student of your own, `code` names the file that defines it, which is then run."""
+    def __init__(self, folder: Path | str, code: Code | Sequence[Code] | None = None) -> None:
+        """For a student or an encoder of your own, `code` names its file, which is then run.
+
+        It is a list if there are both, and an encoder may be given as its `nn.Module`.
+        """
         from logitbank.pipeline.students.factory import load_student
 
         self.folder = Path(folder).expanduser().absolute()
@@ -123,12 +126,11 @@ class Model:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        folder, encoder = self._checkpoint.folder, self._checkpoint.about["features"]["encoder"]
-        if encoder["kind"] == defaults.IMPORTED:
+        if not (spec := encoder_of(self._checkpoint)):
             raise LogitbankError(
-                f"{folder} was trained on imported features, so it cannot see an image."
+                f"{self.folder} was trained on imported features, so it cannot see an image."
             )
-        return EncoderSpec.saved_with(folder, encoder).load()
+        return spec.load()
 
     @cached_property
     def _text_encoder(self) -> TextEncoder | None:

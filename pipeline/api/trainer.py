@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -50,8 +50,9 @@ from logitbank.pipeline.step.teachers import (
 )
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
-from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec, include_encoder
-from logitbank.pipeline.teachers.own import Function
+from logitbank.pipeline.teachers.encoders import TextEncoderSpec, include_encoder
+from logitbank.pipeline.teachers.own import Function, is_own_file
+from logitbank.pipeline.teachers.own_encoder import find_encoder
 from logitbank.pipeline.training.inputs import Validation
 from logitbank.pipeline.training.transfer import transfer_rows
 
@@ -91,7 +92,12 @@ class Trainer:
         layers = self._method.defaults_for(kind), {"distill": distill or {}}, options or {}
         options = layered(*layers)
         self._options = checked(self._method.Options, options, "options", source=SOURCE)
-        self._features = checked(FeatureSettings, dict(features or {}), "features", source=SOURCE)
+        features = dict(features or {})
+        # Settings hold only text, so a module goes by its name there.
+        module = features["encoder"] if callable(features.get("encoder")) else None
+        features |= {} if module is None else {"encoder": type(module).__name__}
+        self._features = checked(FeatureSettings, features, "features", source=SOURCE)
+        self._encoder = self._features.encoder if module is None else module
         self._features.require_read_by(kind)
         self._transfer = checked(TransferSettings, transfer or {}, "transfer", source=SOURCE)
 
@@ -137,7 +143,9 @@ class Trainer:
             checkpoint = self._train(tasks, history, counts, listed, scratch, old_bank)
         step = PastStep(out, checkpoint.run, task.folder)
         self._publish(checkpoint, History([*history.steps, step], counts), out)
-        return Model(out, self._code)
+        # A copy, so that the model goes on answering while the user trains their module.
+        is_own = callable(self._encoder) or is_own_file(self._encoder)
+        return Model(out, [self._code, deepcopy(self._encoder)] if is_own else self._code)
 
     def _history(self, after: Model | Path | str | None) -> History:
         if after is None:
@@ -244,7 +252,9 @@ class Trainer:
     def _encoders(self, parent: Checkpoint | None) -> Encoders:
         given, bank, images, text = self._features, self._bank, None, None
         if given.encoder != IMPORTED:
-            images = EncoderSpec.find(given.encoder, given.grid, bank, given.size)
+            images = find_encoder(self._encoder, given.grid, bank, given.size)
+            if parent:
+                images = images.as_used_by(parent.about["features"]["encoder"], given.size)
         if given.text_encoder:
             earlier = parent.text_encoder if parent else None
             text = TextEncoderSpec.find(given.text_encoder, bank).cased_as(earlier)

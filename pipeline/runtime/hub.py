@@ -7,9 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.model_folder import ADAPTER_CONFIG, CONFIG, ONLY_SAFETENSORS
+from logitbank.pipeline.runtime.model_folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    ONLY_SAFETENSORS,
+    OPEN_CLIP_CONFIG,
+)
 
 COMMIT_SECONDS = 10
+# A downloaded copy has one of these.
+CONFIGS = (CONFIG, ADAPTER_CONFIG, OPEN_CLIP_CONFIG)
 # They are named like settings, but `from_pretrained` does not fetch them, and nothing reads them.
 NEVER_LOADED = [
     *("*.bin.index*.json", "*.h5.index.json", "*.msgpack.index.json"),
@@ -27,7 +34,7 @@ def current_commit(model: str) -> str | None:
     try:
         return model_info(name, revision=revision or None, timeout=COMMIT_SECONDS).sha
     except (OSError, HTTPError):
-        for file in (CONFIG, ADAPTER_CONFIG):
+        for file in CONFIGS:
             found = try_to_load_from_cache(name, file, revision=revision or None)
             if isinstance(found, str):
                 return Path(found).parent.name
@@ -71,7 +78,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
             cause = f"{cause} The copy here lacks files: {str(error).strip().splitlines()[0]}"
     else:
         # The hub gives anyone a gated model's README, which leaves a folder but no copy.
-        if any((folder / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
+        if any((folder / file).is_file() for file in CONFIGS):
             log.warning(
                 "Using the copy of %s downloaded earlier, as the hub failed: %s", name, cause
             )
@@ -124,9 +131,9 @@ def published_digest(name: str, revision: str, file: str) -> str:
         return str(get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).etag)
     except RemoteEntryNotFoundError:
         raise LogitbankError(
-            f"{name} has no {file} on the hub. {ONLY_SAFETENSORS} If you trust it, load it with "
-            "transformers, write it and its processor to a folder with `save_pretrained`, and "
-            "name that folder."
+            f"{name} has no {file} on the hub. {ONLY_SAFETENSORS} If you trust it, write it to a "
+            "folder and name that: with `save_pretrained` in transformers, its processor too, or "
+            "with examples/to_safetensors.py for timm and open_clip."
         ) from None
     except (OSError, HTTPError) as error:
         cause, remedy = _explained(error, name)

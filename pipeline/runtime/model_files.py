@@ -13,14 +13,19 @@ from logitbank.pipeline.runtime.model_folder import (
     CONFIG,
     FULL_WEIGHTS,
     ONLY_SAFETENSORS,
+    OPEN_CLIP,
+    OPEN_CLIP_CONFIG,
     WEIGHTS,
     files_read,
     is_usual_setting,
     other_settings,
     read_settings,
     require_inside,
+    settings_of,
     settings_patterns,
 )
+
+VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", ".model")
 
 
 @dataclass(frozen=True)
@@ -89,13 +94,11 @@ class ModelFiles:
     @staticmethod
     def config_at(location: Location) -> dict[str, Any]:
         name, file = location.name, location.folder / CONFIG
-        config = read_settings(file) if file.is_file() else {}
-        if library := _other_library(location.folder, config):
-            raise LogitbankError(
-                f"{name} is a model of the library {library}, and logitbank loads only models in "
-                "the format of transformers. Choose a release of it in that format. It can also "
-                "teach from a Python file whose `load()` loads it."
-            )
+        config = settings_of(location.folder)
+        if config.get("model_type") == OPEN_CLIP and "vision_cfg" not in config.get(
+            "model_cfg", {}
+        ):
+            raise LogitbankError(f"{name} describes no image tower in its {OPEN_CLIP_CONFIG}.")
         if not config.get("model_type"):
             lacks = f"model_type in its {CONFIG}" if file.is_file() else CONFIG
             raise LogitbankError(f"{name} has no {lacks}, so it is not a transformers model.")
@@ -108,6 +111,10 @@ class ModelFiles:
     @property
     def pinned_name(self) -> str:
         return "@".join(filter(None, [self.name, self.revision]))
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return any(name.endswith(VOCABULARIES) for name in self.digests)
 
     def matches(self, recorded: Mapping[str, str]) -> bool:
         """Whether it is the model of these digests. Version 0.1.0 left the rarer files out."""
@@ -137,14 +144,6 @@ class ModelFiles:
                 "on a cluster, give every worker the same model."
             )
         return folder
-
-
-def _other_library(folder: Path, config: Mapping[str, Any]) -> str | None:
-    """The library that saved this model, if that is one which we know and cannot load."""
-    kind = config.get("model_type")
-    if not kind and (folder / "open_clip_config.json").is_file():
-        return "open_clip"
-    return "timm" if kind == "timm_wrapper" or (not kind and "architecture" in config) else None
 
 
 def short_name(model: str) -> str:

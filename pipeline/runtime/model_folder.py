@@ -1,4 +1,4 @@
-"""Which files of a model's folder transformers reads, and a view of the folder with only those."""
+"""Which files of a model's folder its library reads, and a view of the folder with only those."""
 
 import fnmatch
 import json
@@ -13,6 +13,9 @@ from logitbank.cache.errors import LogitbankError
 CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
 IMAGE_SETTINGS, PROCESSOR_SETTINGS = "preprocessor_config.json", "processor_config.json"
 GENERATION_CONFIG = "generation_config.json"
+# The two other libraries whose models are loaded. `settings_of` gives these as a `model_type`.
+TIMM, OPEN_CLIP = "timm", "open_clip"
+OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
 # The class that a config names for BLIP's answering model. Its captioning model has the same type.
 BLIP_VQA = "BlipForQuestionAnswering"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -46,8 +49,18 @@ def settings_patterns() -> list[str]:
     return [*patterns, *(f"{place}/{pattern}" for place in SUBFOLDERS for pattern in patterns)]
 
 
+def settings_of(folder: Path) -> dict[str, Any]:
+    """The model's config. A model that is saved for transformers as well counts as theirs."""
+    config = read_settings(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    kind = config.get("model_type")
+    if not kind and (folder / OPEN_CLIP_CONFIG).is_file():
+        return read_settings(folder / OPEN_CLIP_CONFIG) | {"model_type": OPEN_CLIP}
+    is_timm = kind == "timm_wrapper" or (not kind and "architecture" in config)
+    return config | {"model_type": TIMM} if is_timm else config
+
+
 def files_read(folder: Path) -> list[str]:
-    """The names of the files that transformers reads. The weights may not be downloaded yet."""
+    """The names of the files that its library reads. The weights may not be downloaded yet."""
     settings = _settings_files(folder)
     adapter = [ADAPTER_WEIGHTS] if ADAPTER_CONFIG in settings else []
     return list(dict.fromkeys([*settings, *_weights_in(folder), *adapter]))
@@ -160,8 +173,10 @@ def _settings_in(place: Path) -> list[Path]:
 
 
 def _weights_in(folder: Path) -> list[str]:
+    if (config := settings_of(folder)).get("model_type") == OPEN_CLIP:
+        return [OPEN_CLIP_WEIGHTS]
     is_sharded = (folder / WEIGHTS_INDEX).exists() and not (folder / WEIGHTS).exists()
-    named = read_settings(folder / CONFIG).get("transformers_weights")
+    named = config.get("transformers_weights")
     entry = require_inside(named or (WEIGHTS_INDEX if is_sharded else WEIGHTS), folder)
     index, shards = [], [entry]
     if entry.endswith(".index.json"):

@@ -21,7 +21,8 @@ from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.passes import TeacherPass
 from logitbank.pipeline.scoring.publish import cache_features, encode_questions, teacher_accuracy
 from logitbank.pipeline.students.checkpoint import Checkpoint
-from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec
+from logitbank.pipeline.teachers.encoders import TextEncoderSpec
+from logitbank.pipeline.teachers.own_encoder import AnyEncoderSpec, encoder_of
 
 FEATURES, SCORES = "features.h5", "teacher.zarr"
 log = logging.getLogger(__name__)
@@ -87,18 +88,15 @@ def write_scores(
 class Encoders:
     """A student's image and text encoders, which together write its features file."""
 
-    images: EncoderSpec | None  # with none, the features are those that came with the task
+    images: AnyEncoderSpec | None  # with none, the features are those that came with the task
     text: TextEncoderSpec | None
     views: int = 0  # the augmented views of each image that is trained on
 
     @classmethod
     def saved_with(cls, student: Checkpoint, bank: Bank) -> Self:
-        images, text = student.about["features"]["encoder"], student.text_encoder
-        is_imported = images["kind"] == IMPORTED
-        return cls(
-            None if is_imported else EncoderSpec.saved_with(student.folder, images, bank),
-            TextEncoderSpec.saved_with(student.folder, text, bank) if text else None,
-        )
+        text = student.text_encoder
+        text_spec = TextEncoderSpec.saved_with(student.folder, text, bank) if text else None
+        return cls(encoder_of(student, bank), text_spec)
 
     @property
     def images_only(self) -> Self:
@@ -106,7 +104,7 @@ class Encoders:
         return replace(self, text=None, views=0)
 
     @property
-    def view_specs(self) -> list[EncoderSpec]:
+    def view_specs(self) -> list[AnyEncoderSpec]:
         numbers = range(1, self.views + 1)
         return [replace(self.images, view=n) for n in numbers] if self.images else []
 

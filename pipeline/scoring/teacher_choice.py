@@ -9,12 +9,16 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.rows import answer_name
+from logitbank.pipeline.runtime.model_files import short_name
+from logitbank.pipeline.runtime.model_folder import OPEN_CLIP
 from logitbank.pipeline.scoring.tables import StoreSpec
 from logitbank.pipeline.settings import FittedSettings
 from logitbank.pipeline.teachers.base import TeacherRequest, TeacherSpec
 from logitbank.pipeline.teachers.contrastive import ContrastiveSpec
-from logitbank.pipeline.teachers.fitted import FITTED, FittedSpec
-from logitbank.pipeline.teachers.own import Function, OwnSpec
+from logitbank.pipeline.teachers.fitted import FITTED, FittedSpec, fitted_description
+from logitbank.pipeline.teachers.open_clip import OpenClipSpec
+from logitbank.pipeline.teachers.own import Function, OwnSpec, is_own_file
+from logitbank.pipeline.teachers.own_encoder import OwnEncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapters.peft_adapter import PeftAdapter
 
@@ -22,6 +26,7 @@ from logitbank.pipeline.vlm.adapters.peft_adapter import PeftAdapter
 # comes last, as it takes any name. A new kind of teacher is one file in teachers/ and a line here.
 MODEL_KINDS: dict[str, type[TeacherSpec]] = {
     "contrastive": ContrastiveSpec,
+    OPEN_CLIP: OpenClipSpec,
     FITTED: FittedSpec,
     "vlm": VlmSpec,
 }
@@ -42,20 +47,18 @@ def find_teacher(
     """
     if isinstance(teacher, Store):
         teacher = teacher.path
-    is_model = isinstance(teacher, str | Path) and not any(
-        is_kind(str(teacher)) for is_kind in (is_own_file, is_store)
-    )
-    if fitted and not is_model:
-        raise LogitbankError(f"Heads are fitted on an encoder or a VLM, and {teacher} is neither.")
-    if not isinstance(teacher, str | Path):
+    name = str(teacher) if isinstance(teacher, str | Path) else None
+    if name is None or is_own_file(name):
+        if fitted := _fitted_for(name, fitted):
+            encoder = OwnEncoderSpec.of(teacher, fitted.grid, memo, fitted.size)
+            return FittedSpec.on_encoder(encoder, fitted, precision)
+        if isinstance(teacher, str | Path):
+            return OwnSpec.from_file(Path(teacher).expanduser(), memo)
         return OwnSpec.from_object(teacher)
-    name, path = str(teacher), Path(teacher).expanduser()
-    if is_own_file(name):
-        if not path.is_file():
-            raise LogitbankError(f"There is no teacher's file at {path}.")
-        return OwnSpec.from_file(path, memo)
     if is_store(name):
-        return StoreSpec.at(path)
+        if fitted:
+            raise LogitbankError(f"Heads are fitted on an encoder or a VLM, and {name} is neither.")
+        return StoreSpec.at(Path(name).expanduser())
     request = TeacherRequest(name, prompt, precision, memo, pinned, image_tokens)
     if fitted:
         return FittedSpec.of(request, fitted)
@@ -70,11 +73,12 @@ def expected_description(
     No model is read and none of the user's code runs, so it serves where those are gone.
     """
     if is_own_file(request.model):
-        return {"name": Path(request.model).stem}
+        name, fitted = Path(request.model).stem, _fitted_for(request.model, fitted)
+        return fitted_description(name, fitted) if fitted else {"name": name}
     if is_store(request.model):
         return {}
     if fitted:
-        return FittedSpec.expected_description(request, fitted)
+        return fitted_description(short_name(request.model), fitted)
     return MODEL_KINDS.get(kind, VlmSpec).expected_description(request)
 
 
@@ -87,8 +91,12 @@ def peft_base(model: str, memo: DigestMemo | None = None) -> str | None:
     return None
 
 
-def is_own_file(name: str) -> bool:
-    return name.endswith(".py") and not Path(name).is_dir()
+def _fitted_for(file: str | None, given: FittedSettings | None) -> FittedSettings | None:
+    """The heads for the user's own code. A file in encoders/ has them without being asked."""
+    is_encoder = (
+        file and Path(file).expanduser().resolve().parent.name == defaults.OWN_ENCODERS.name
+    )
+    return given or (FittedSettings() if is_encoder else None)
 
 
 def is_store(name: str) -> bool:

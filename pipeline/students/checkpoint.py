@@ -32,6 +32,8 @@ HELD_QUESTIONS = "questions.safetensors"
 ANALYTIC_HEAD = "analytic.safetensors"
 # A checkpoint either lists the paths of its experts' files, or holds those files in a folder.
 EXPERT_PATHS, EXPERTS_FOLDER = "experts.json", "experts"
+# What a user names to be run: a Python file, a folder of them, or an encoder as an `nn.Module`.
+Code = Path | str | Callable[..., Any]
 
 
 class ExpertRecord(TypedDict):
@@ -74,6 +76,7 @@ class Checkpoint(TrainedModel):
         super().__init__(folder)
         self.experts: list[ExpertRecord] = self.about.get("experts", [])
         self._parent = parent
+        self.code: list[Path | Callable[..., Any]] = []  # that the user has named for it
         student, text = self.about["student"], self.about["features"].get("text", {})
         self.settings: Architecture = (
             StudentSettings(**student)
@@ -87,16 +90,23 @@ class Checkpoint(TrainedModel):
         self.text_fingerprint: str | None = text.get("fingerprint")
 
     @classmethod
-    def with_code(cls, folder: Path | str, code: Path | str | None) -> Self:
-        """The checkpoint, with the class of a user's student loaded from a file or a folder."""
+    def with_code(cls, folder: Path | str, code: Code | Sequence[Code] | None) -> Self:
+        """The checkpoint, with the code of a user's student and encoder. The student's is run."""
         checkpoint = cls(folder)
-        stored = checkpoint.settings
-        if code and isinstance(stored, OwnStudent):
-            student, source = find_student(stored.kind, Path(code).expanduser())
+        listed: Sequence[Any] = code if isinstance(code, list | tuple) else [code] if code else []
+        checkpoint.code = [
+            one if callable(one) else Path(one).expanduser().absolute() for one in listed
+        ]
+        stored, places = (
+            checkpoint.settings,
+            [one for one in checkpoint.code if isinstance(one, Path)],
+        )
+        if places and isinstance(stored, OwnStudent):
+            student, source = find_student(stored.kind, *places)
             if source != stored.source:
                 raise LogitbankError(
-                    f"{folder} was trained with another version of {code}, or of a file that it "
-                    "imports. Name the version that trained it, which Git may have."
+                    f"{folder} was trained with another version of the student {stored.kind}, or "
+                    "of a file that it imports. Name the one that trained it, which Git may have."
                 )
             checkpoint.settings = replace(stored, code=student)
         return checkpoint
@@ -172,7 +182,8 @@ class Checkpoint(TrainedModel):
     def takes(self, encoder: dict[str, Any]) -> bool:
         """Whether this encoder has the weights and grid that the student was trained on.
 
-        The version of our encoding may differ, as a frozen student cannot be trained again.
+        The version of our encoding may differ, as a frozen student cannot be trained again. So may
+        the `state` of a user's encoder, which can change with the release of a library.
         """
         return _are_alike(self.about["features"]["encoder"], encoder)
 
@@ -200,5 +211,6 @@ def _included(folder: Path, expert: ExpertRecord) -> Path:
 
 def _are_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two descriptions are of the same encoder, under whatever name."""
-    aside = {"name", "revision", "encoding_version"} if one.get("kind") != IMPORTED else set()
+    aside = {"name", "revision", "encoding_version", "state"}
+    aside = set() if one.get("kind") == IMPORTED else aside
     return all(one.get(part) == other.get(part) for part in {*one, *other} - aside)

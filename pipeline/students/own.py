@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.defaults import OWN_ENCODERS
 from logitbank.pipeline.runtime.own_code import blaming, load_own_file
 from logitbank.pipeline.settings import (
     FREE_TEXT,
@@ -59,12 +60,12 @@ def own_student(section: Mapping[str, Any], place: Path, source: str = "params.y
     return OwnStudent(kind, code, settings.model_dump(mode="json"), student)
 
 
-def find_student(kind: str, place: Path) -> tuple["type[Student]", str]:
-    """The class of this kind in a file or in a folder of them, and the digest of its source."""
-    files = [place] if place.is_file() else sorted(place.glob("[!._]*.py"))
+def find_student(kind: str, *places: Path) -> tuple["type[Student]", str]:
+    """The class of this kind in some files or folders of them, and the digest of its source."""
+    each = ([place] if place.is_file() else sorted(place.glob("[!._]*.py")) for place in places)
     found: dict[str, tuple[type[Student], str]] = {}
-    for file in files:
-        for student, source in _defined_in(file.resolve()):
+    for file in dict.fromkeys(file.resolve() for files in each for file in files):
+        for student, source in _defined_in(file):
             if student.kind in (*found, *STUDENT_KINDS):
                 raise LogitbankError(
                     f"{file} names a student {student.kind!r}, as another is named. "
@@ -73,7 +74,8 @@ def find_student(kind: str, place: Path) -> tuple["type[Student]", str]:
             found[student.kind] = student, source
     if kind not in found:
         hint = unknown("student", kind, [*STUDENT_KINDS, *found])
-        raise LogitbankError(f"No class in {place} has `kind = {kind!r}`: {hint}")
+        where = " or ".join(map(str, places))
+        raise LogitbankError(f"No class in {where} has `kind = {kind!r}`: {hint}")
     _require_usable(found[kind][0])
     return found[kind]
 
@@ -81,7 +83,8 @@ def find_student(kind: str, place: Path) -> tuple["type[Student]", str]:
 def _defined_in(file: Path) -> list[tuple["type[Student]", str]]:
     from logitbank.pipeline.students.base import Student
 
-    is_in_project = file.parent.name == OWN_STUDENTS.name
+    # The files that the user names for a checkpoint may include an encoder's.
+    is_in_project = file.parent.name in (OWN_STUDENTS.name, OWN_ENCODERS.name)
     with blaming(file.name):
         module, source = load_own_file(file, project=file.parents[1 if is_in_project else 0])
     return [

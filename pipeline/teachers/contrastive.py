@@ -1,11 +1,11 @@
 """A contrastive model as a teacher: CLIP, SigLIP and their kin, which match images with texts."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from PIL.Image import Image
 
@@ -60,13 +60,14 @@ class ContrastiveSpec(TeacherSpec):
     files: ModelFiles
     prompt: str
     precision: str
+    model_types: ClassVar[Set[str]] = CONTRASTIVE
     # A frame is never divided, so that its image is encoded once.
     call_size = CallSize(rows=64, gpu_rows=1024, answers=2**31, frame_rows=2**31)
 
     @classmethod
     def requested(cls, request: TeacherRequest) -> Self | None:
         files, prompt, precision = request.files, request.prompt, request.precision
-        if not files or files.config.get("model_type") not in CONTRASTIVE:
+        if not files or files.config.get("model_type") not in cls.model_types:
             return None
         spec = cls(files, _prompt_with_answer(prompt), precision)
         if "{answer}" not in spec.prompt:
@@ -120,9 +121,12 @@ class ContrastiveSpec(TeacherSpec):
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         question = max((row.question for row in rows), key=len)
-        processor = ContrastiveProcessor(self.files.fetch(weights=False))
+        processor = self.processor()
         processor.tokens([self.text(question, answer) for answer in answers])
         processor.require_writable(answers)
+
+    def processor(self) -> "ContrastiveProcessor":
+        return ContrastiveProcessor(self.files.fetch(weights=False))
 
     def unmoved(self) -> Unmoved | None:
         """The cells for which the model gets the same pixels and tokens as before."""
@@ -149,7 +153,13 @@ class ContrastiveSpec(TeacherSpec):
         return Unmoved(is_same_row, reads_alike)
 
     def load(self) -> Teacher:
-        return ContrastiveScorer(self.files.fetch(), self.text, self.precision)
+        import transformers
+
+        from logitbank.pipeline.runtime.pretrained import load_model
+
+        processor = self.processor()
+        model = load_model(transformers.AutoModel, self.files.fetch(), self.precision)
+        return ContrastiveScorer(model, processor, self.text)
 
 
 class ContrastiveProcessor:
@@ -164,7 +174,9 @@ class ContrastiveProcessor:
         show_whole(self.processor.image_processor, config)
         require_edges(self.pixels, folder)
         positions = config.text_config.max_position_embeddings
-        self._most = min(positions, self.processor.tokenizer.model_max_length)
+        tokenizer = self.processor.tokenizer
+        self._encode, self._unknown = tokenizer.encode, tokenizer.unk_token_id
+        self._most = min(positions, tokenizer.model_max_length)
         # SigLIP reads its last position, and was trained with every text padded to full length.
         self._padding: dict[str, Any] = {"padding": True}
         if config.model_type.startswith("siglip"):
@@ -175,39 +187,38 @@ class ContrastiveProcessor:
 
     def require_writable(self, answers: Sequence[str]) -> None:
         """Refuse answers that the tokenizer cannot write, which would all get the same score."""
-        tokenizer = self.processor.tokenizer
-        written = tokenizer(list(answers), add_special_tokens=False).input_ids
-        for answer, tokens in zip(answers, written, strict=True):
-            if tokenizer.unk_token_id in tokens:
+        for answer in answers:
+            if self._unknown in self._encode(answer, add_special_tokens=False):
                 raise LogitbankError(
                     f"The teacher has no token for part of the answer {answer!r}, so its score "
                     "would mean nothing. Give another spelling, with --labels or teacher.spellings."
                 )
 
     def tokens(self, texts: Sequence[str]) -> Any:
-        tokenizer = self.processor.tokenizer
-        for text, tokens in zip(texts, tokenizer(list(texts)).input_ids, strict=True):
-            if len(tokens) > self._most:
+        for text in texts:
+            if len(tokens := self._encode(text, add_special_tokens=True)) > self._most:
                 raise LogitbankError(
                     f"The teacher reads {self._most} tokens, and {text!r} has {len(tokens)}. "
                     "Shorten it, or leave {question} out of the prompt."
                 )
-        return self.processor(text=list(texts), return_tensors="pt", **self._padding)
+        return self._padded(list(texts))
+
+    def _padded(self, texts: list[str]) -> Any:
+        return self.processor(text=texts, return_tensors="pt", **self._padding)
 
 
 class ContrastiveScorer(Teacher):
     """Gives the model's logits. Each image and each text is encoded once."""
 
-    def __init__(self, folder: Path, text: Callable[[str, str], str], precision: str) -> None:
+    def __init__(
+        self, model: Any, processor: ContrastiveProcessor, text: Callable[[str, str], str]
+    ) -> None:
         """`text` gives the text for a question and an answer."""
-        import transformers
-
-        from logitbank.pipeline.runtime.pretrained import load_model
         from logitbank.pipeline.vlm.images import Prefetcher
 
-        self._text, self._processor = text, ContrastiveProcessor(folder)
-        self.model = load_model(transformers.AutoModel, folder, precision)
-        self._prefetcher = Prefetcher(self._processor.pixels, self.model.device.type)
+        self.model, self._processor, self._text = model, processor, text
+        self._device, self._dtype = model.logit_scale.device, next(model.parameters()).dtype
+        self._prefetcher = Prefetcher(processor.pixels, self._device.type)
         self._texts: dict[str, Tensor] = {}
 
     def expect(self, rows: Sequence[Row]) -> None:
@@ -222,21 +233,27 @@ class ContrastiveScorer(Teacher):
             images, questions = self._images(rows), dict.fromkeys(row.question for row in rows)
             texts = {q: self._embedded([self._text(q, a) for a in answers]) for q in questions}
             cosines = torch.stack([texts[row.question] @ images[row.image_key] for row in rows])
-            scale, bias = self.model.logit_scale.float().exp(), getattr(self.model, "logit_bias", 0)
-            return (cosines * scale + bias).cpu().numpy()
+            logits = cosines * self.model.logit_scale.float().exp()
+            bias = getattr(self.model, "logit_bias", None)
+            return (logits if bias is None else logits + bias).cpu().numpy()
+
+    def _image_features(self, inputs: Any) -> "Tensor":
+        return self.model.get_image_features(**inputs, return_dict=True).pooler_output
+
+    def _text_features(self, inputs: Any) -> "Tensor":
+        return self.model.get_text_features(**inputs, return_dict=True).pooler_output
 
     def _images(self, rows: Sequence[Row]) -> dict[str, "Tensor"]:
         import torch
         import transformers
         from torch.nn.functional import normalize
 
-        model = self.model
         embedded: dict[str, Tensor] = {}
         for some in pieces((frame[0] for frame in by_frame(rows)), IMAGES_AT_ONCE):
             each = [self._prefetcher.take(row) for row in some]
             batch = {name: torch.cat([pixels[name] for pixels in each]) for name in each[0]}
-            inputs = transformers.BatchFeature(batch).to(model.device, model.dtype)
-            features = model.get_image_features(**inputs, return_dict=True).pooler_output
+            inputs = transformers.BatchFeature(batch).to(self._device, self._dtype)
+            features = self._image_features(inputs)
             embedded.update(
                 zip((r.image_key for r in some), normalize(features.float()), strict=True)
             )
@@ -250,7 +267,6 @@ class ContrastiveScorer(Teacher):
             self._texts.clear()
         new = (text for text in dict.fromkeys(texts) if text not in self._texts)
         for some in pieces(new, TEXTS_AT_ONCE):
-            inputs = self._processor.tokens(some).to(self.model.device)
-            features = self.model.get_text_features(**inputs, return_dict=True).pooler_output
+            features = self._text_features(self._processor.tokens(some).to(self._device))
             self._texts.update(zip(some, normalize(features.float()), strict=True))
         return torch.stack([self._texts[text] for text in texts])

@@ -1,5 +1,6 @@
 """The frozen encoders, which give a student its patches and its questions' features."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,63 +20,40 @@ from logitbank.pipeline.data.images.stills import load_image, view_of
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
 from logitbank.pipeline.runtime.model_folder import (
-    CONFIG,
+    OPEN_CLIP,
+    TIMM,
     image_settings,
-    other_settings,
-    read_settings,
     require_inside,
+    settings_of,
 )
+from logitbank.pipeline.runtime.own_code import blaming
 from logitbank.pipeline.runtime.processors import CORRECTIONS, corrections_entry, needs_lower_case
 from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
+from logitbank.pipeline.teachers.encoder_kinds import (
+    IMAGE_TOWERS,
+    SIGLIP,
+    TEXT_TOWERS,
+    Side,
+    Size,
+    as_side,
+    as_size,
+    is_image_encoder,
+    patch_size,
+    trained_size,
+    unnamed_size,
+)
+from logitbank.pipeline.teachers.own import is_own_file
 from logitbank.pipeline.versions import VERSIONS, raised
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
-CONVOLUTIONAL = {"resnet", "regnet", "convnext", "convnextv2"}
-TRANSFORMERS = {"dinov2", "dinov2_with_registers", "vit", "deit"}
-# Width and height, as in the features that LMT++ was published with.
-CONVOLUTIONAL_SIZE = (256, 300)
-TRANSFORMER_SIZE = (224, 224)
 BERT_KIN = {
     *("albert", "bert", "camembert", "deberta", "deberta-v2", "distilbert", "electra"),
     *("modernbert", "mpnet", "roberta", "xlm-roberta"),
 }
 FAST_TOKENIZER = "tokenizer.json"
-VOCABULARIES = (FAST_TOKENIZER, "vocab.txt", "vocab.json", ".model")
-
-
-@dataclass(frozen=True)
-class Family:
-    """What is needed to load one tower of a contrastive model by itself."""
-
-    image_tower: str  # the classes in transformers
-    text_tower: str
-    # For files that leave out what is at transformers' default.
-    patch_size: int
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
-
-
-CLIP = Family(
-    "CLIPVisionModel",
-    "CLIPTextModel",
-    patch_size=32,
-    mean=(0.48145466, 0.4578275, 0.40821073),
-    deviation=(0.26862954, 0.26130258, 0.27577711),
-)
-SIGLIP = Family(
-    "SiglipVisionModel", "SiglipTextModel", patch_size=16, mean=3 * (0.5,), deviation=3 * (0.5,)
-)
-# By `model_type`: a whole model, or one tower that was saved by itself.
-IMAGE_TOWERS = {
-    "clip": CLIP,
-    "clip_vision_model": CLIP,
-    "siglip": SIGLIP,
-    "siglip_vision_model": SIGLIP,
-}
-TEXT_TOWERS = {"clip": CLIP, "clip_text_model": CLIP, "siglip": SIGLIP, "siglip_text_model": SIGLIP}
-ENCODERS = CONVOLUTIONAL | TRANSFORMERS | IMAGE_TOWERS.keys()
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -100,7 +78,7 @@ class EncoderSpec(_FrozenSpec):
     """An image encoder, whose cell is an image's patches."""
 
     grid: int
-    size: int | None = None  # the side that images are resized to, where it is not the usual one
+    size: Side | None = None  # that images are resized to, where it is not `unnamed_size`
     view: int = 0  # the number of an augmented view, which is encoded in place of the image
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
@@ -113,26 +91,28 @@ class EncoderSpec(_FrozenSpec):
         memo: DigestMemo | None = None,
         size: int | None = None,
     ) -> Self:
+        if is_own_file(model):
+            raise LogitbankError(f"{model} is code, and a grounding model's encoder cannot be.")
         return cls.of(ModelFiles.find(model, memo), grid, size)
 
     @classmethod
     def of(cls, files: ModelFiles, grid: int, size: int | None = None) -> Self:
-        model = files.name
-        if (kind := files.config.get("model_type")) not in ENCODERS:
+        model, config, kind = files.name, files.config, files.config["model_type"]
+        if not is_image_encoder(files):
             raise LogitbankError(
-                f"The encoder {model} is a {kind} model. "
-                f"Choose one of: {', '.join(sorted(ENCODERS))}."
+                f"The encoder {model} is a {kind} model. Choose a vision backbone, or a model of "
+                "CLIP, SigLIP, timm or open_clip."
             )
-        if kind not in IMAGE_TOWERS and "preprocessor_config.json" not in files.digests:
+        if not (kind in (*IMAGE_TOWERS, TIMM, OPEN_CLIP) or image_settings(files.other_settings)):
             raise LogitbankError(f"The encoder {model} has no preprocessor_config.json.")
-        if not size or (size, size) == _usual_size(files.config):
+        if (wanted := as_size(size) if size else trained_size(files)) == unnamed_size(config):
             return cls(files, grid)
-        if size % (patch := _patch_size(files.config)):
+        if size and size % (patch := patch_size(config)):
             raise LogitbankError(
                 f"The encoder {model} has patches of {patch} pixels, so a size of {size} would cut "
                 f"off the image's edge. Choose a multiple, such as {size + -size % patch}."
             )
-        return cls(files, grid, size)
+        return cls(files, grid, as_side(wanted))
 
     @classmethod
     def saved_with(
@@ -142,32 +122,51 @@ class EncoderSpec(_FrozenSpec):
         files = _saved_files(model / ENCODER_FOLDER, description, memo)
         return cls(files, description["grid"], description.get("size"))
 
+    def as_used_by(self, description: dict[str, Any], size: int | None = None) -> Self:
+        """The encoder for a student that goes on from one with the described features.
+
+        Before release 0.3.0 a ViT got 224 pixels, whatever it was trained for. Such a student keeps
+        that size, unless the user has set a `size`.
+        """
+        is_same = description.get("files") == self.files.digests
+        if size or not (self.size and is_same) or "size" in description:
+            return self
+        log.warning(
+            "Warning: %s was trained for %s pixels, but keeps the size of the earlier steps.",
+            self.name,
+            self.size,
+        )
+        return replace(self, size=None)
+
     @property
     def recipe(self) -> dict[str, Any]:
-        return {
-            "kind": "encoder",
-            "files": self.files.digests,
-            "grid": self.grid,
-            **({"size": self.size} if self.size else {}),
-            **({"view": self.view, **raised("views")} if self.view else {}),
-            "encoding_version": VERSIONS["encoding"],
-        }
+        entries = encoding_entries(self.grid, self.size, self.view)
+        return {"kind": "encoder", "files": self.files.digests, **entries}
+
+    def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
+        if (kind := self.files.config["model_type"]) in (TIMM, OPEN_CLIP):
+            from logitbank.pipeline.runtime.other_libraries import require_library
+
+            require_library(kind, self.name)
 
     def load(self) -> "Encoder":
-        return Encoder(self.files.fetch(), self.grid, self.size, self.view)
+        from logitbank.pipeline.teachers.backbones import load_backbone
+
+        config = settings_of(folder := self.files.fetch())
+        size = as_size(self.size) if self.size else unnamed_size(config)
+        with blaming(f"Loading the encoder {self.name}"):
+            network = load_backbone(folder, config, size)
+        return Encoder(self.name, network, size, self.grid, self.view)
 
 
-def _usual_size(config: dict[str, Any]) -> tuple[int, int]:
-    if config["model_type"] in IMAGE_TOWERS:
-        side = config.get("vision_config", config).get("image_size", TRANSFORMER_SIZE[0])
-        return side, side
-    return CONVOLUTIONAL_SIZE if config["model_type"] in CONVOLUTIONAL else TRANSFORMER_SIZE
-
-
-def _patch_size(config: dict[str, Any]) -> int:
-    if tower := IMAGE_TOWERS.get(config["model_type"]):
-        return config.get("vision_config", config).get("patch_size", tower.patch_size)
-    return 1 if config["model_type"] in CONVOLUTIONAL else config.get("patch_size", 1)
+def encoding_entries(grid: int, size: Side | None, view: int) -> dict[str, Any]:
+    """What the recipe of any image encoder says of how it is run."""
+    return {
+        "grid": grid,
+        **({"size": size} if size else {}),
+        **({"view": view, **raised("views")} if view else {}),
+        "encoding_version": VERSIONS["encoding"],
+    }
 
 
 def _saved_files(copy: Path, description: dict[str, Any], memo: DigestMemo | None) -> ModelFiles:
@@ -181,7 +180,7 @@ def include_encoder(
     model: Path, description: dict[str, Any], source: str, folder: str = ENCODER_FOLDER
 ) -> None:
     """Copy the encoder into a trained model's folder, if `source` is a folder."""
-    is_local = description["kind"] != defaults.IMPORTED and not description["revision"]
+    is_local = "files" in description and not description["revision"]
     if is_local and Path(source).is_dir():
         with publishing(model / folder) as draft:
             draft.mkdir()
@@ -192,26 +191,22 @@ def include_encoder(
 
 
 class Encoder(Teacher):
-    def __init__(self, folder: Path, grid: int, size: int | None, view: int) -> None:
-        import transformers
+    """Shows images to a network, as backbones.py has them, and averages its grid to `grid`²."""
 
-        from logitbank.pipeline.runtime.pretrained import load_model, load_processor
+    def __init__(self, name: str, network: "nn.Module", size: Size, grid: int, view: int) -> None:
+        import torch
 
-        config, self._view = read_settings(folder / CONFIG), view
-        self._grid, self._size = grid, (size, size) if size else _usual_size(config)
-        if tower := IMAGE_TOWERS.get(config["model_type"]):
-            # Read without the processor, which needs a tokenizer.
-            saved = image_settings(other_settings(folder))
-            self._mean = saved.get("image_mean", tower.mean)
-            self._deviation = saved.get("image_std", tower.deviation)
-        else:
-            processor = load_processor(folder)
-            self._mean, self._deviation = processor.image_mean, processor.image_std
-        kind = getattr(transformers, tower.image_tower if tower else "AutoModel")
-        self._model = load_model(kind, folder, unused="pooler.")
-        # The others fit their positions to the image without being asked.
-        must_ask = config["model_type"] in ("vit", "deit") or (tower and size)
-        self._options = {"interpolate_pos_encoding": True} if must_ask else {}
+        self._name, self.network, self._size, self._grid, self._view = (
+            name,
+            network,
+            size,
+            grid,
+            view,
+        )
+        self.statistics: list[list[float]] = [
+            torch.as_tensor(getattr(network, name, usual), dtype=torch.float64).flatten().tolist()
+            for name, usual in (("image_mean", 0), ("image_std", 1))
+        ]
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         images = [load_image(row) for row in rows]
@@ -220,22 +215,37 @@ class Encoder(Teacher):
             images = [view_of(image, row.image_key, self._view) for image, row in pairs]
         return self.encode(images)[:, None].cpu().numpy()
 
-    def encode(self, images: Sequence[Image.Image]) -> "Tensor":
-        """Images × patches × width."""
+    def pixels(self, images: Sequence[Image.Image]) -> "Tensor":
+        """The network's input."""
         import torch
 
-        config, size = self._model.config, self._size
-        # The processor would crop, and cut off the instruments at the edges.
+        from logitbank.pipeline.runtime.device import best_device
+
+        (mean, deviation), size = self.statistics, self._size[::-1]
+        # A processor would crop, and cut off the instruments at the edges.
         resized = [np.asarray(image.resize(size, Image.Resampling.BILINEAR)) for image in images]
-        scaled = (np.stack(resized) / 255 - self._mean) / self._deviation
-        pixels = torch.from_numpy(scaled).permute(0, 3, 1, 2).to(self._model.device, torch.float32)
-        with torch.inference_mode():
-            states = self._model(pixel_values=pixels, **self._options).last_hidden_state
-            if config.model_type not in CONVOLUTIONAL:
-                side = size[0] // config.patch_size
-                states = states[:, -side * side :].mT.unflatten(2, (side, side))
-            pooled = torch.nn.functional.adaptive_avg_pool2d(states, self._grid)
-        return pooled.flatten(2).mT
+        scaled = torch.from_numpy((np.stack(resized) / 255 - mean) / deviation)
+        return scaled.permute(0, 3, 1, 2).to(best_device(), torch.float32).contiguous()
+
+    def encode(self, images: Sequence[Image.Image]) -> "Tensor":
+        """Images × patches × features."""
+        import torch
+
+        height, width = self._size
+        with blaming(f"The encoder {self._name}, at {width} × {height} pixels,"), torch.no_grad():
+            states = self.network(self.pixels(images))
+        shape = tuple(states.shape) if torch.is_tensor(states) else ()
+        # A grid of another shape than the image's has its features last.
+        is_grid = (
+            len(shape) == 4 and abs(shape[2] / height - shape[3] / width) * min(self._size) < 1
+        )
+        if not is_grid or shape[0] != len(images):
+            raise LogitbankError(
+                f"The encoder {self._name} gave {shape or type(states).__name__} for {len(images)} "
+                f"images of {width} × {height} pixels. It must give a tensor of images × features "
+                "× rows × columns, whose grid has the image's shape."
+            )
+        return torch.nn.functional.adaptive_avg_pool2d(states.float(), self._grid).flatten(2).mT
 
 
 @dataclass(frozen=True)
@@ -255,7 +265,7 @@ class TextEncoderSpec(_FrozenSpec):
                 f"The text encoder {model} is a {kind} model. "
                 f"Choose one of: {', '.join(sorted(known))}."
             )
-        if not any(name.endswith(VOCABULARIES) for name in files.digests):
+        if not files.has_vocabulary:
             raise LogitbankError(
                 f"The text encoder {model} has no tokenizer. Save one into its folder."
             )

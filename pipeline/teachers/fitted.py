@@ -23,7 +23,8 @@ from logitbank.pipeline.settings import POOLING, FittedSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.swapped_words import swapped_words
 from logitbank.pipeline.teachers.base import CallSize, Fitting, Teacher, TeacherRequest, TeacherSpec
-from logitbank.pipeline.teachers.encoders import ENCODERS, EncoderSpec
+from logitbank.pipeline.teachers.encoder_kinds import is_image_encoder
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import (
     ImageStatesSpec,
@@ -66,11 +67,8 @@ class FittedSpec(TeacherSpec):
         return cls._of_encoder(request, FittedSettings())
 
     @classmethod
-    def expected_description(
-        cls, request: TeacherRequest, settings: FittedSettings | None = None
-    ) -> dict[str, Any]:
-        settings = settings or FittedSettings()
-        return {"name": _fitted_name(short_name(request.model)), "settings": settings.model_dump()}
+    def expected_description(cls, request: TeacherRequest) -> dict[str, Any]:
+        return fitted_description(short_name(request.model), FittedSettings())
 
     @classmethod
     def of(cls, request: TeacherRequest, settings: FittedSettings) -> Self:
@@ -87,13 +85,15 @@ class FittedSpec(TeacherSpec):
 
     @classmethod
     def _of_encoder(cls, request: TeacherRequest, settings: FittedSettings) -> Self | None:
-        if not request.files or request.files.config.get("model_type") not in ENCODERS:
+        if not (request.files and is_image_encoder(request.files)):
             return None
-        if request.precision != "float32":
-            raise LogitbankError(
-                f"The encoder {request.model} runs in float32, not in {request.precision}."
-            )
         encoder = EncoderSpec.of(request.files, settings.grid, settings.size)
+        return cls.on_encoder(encoder, settings, request.precision)
+
+    @classmethod
+    def on_encoder(cls, encoder: TeacherSpec, settings: FittedSettings, precision: str) -> Self:
+        if precision != "float32":
+            raise LogitbankError(f"The encoder {encoder.name} runs in float32, not in {precision}.")
         return cls(encoder.name, encoder, None, settings)
 
     def fitted_on(self, rows: Sequence[Row]) -> Self:
@@ -176,6 +176,9 @@ class FittedSpec(TeacherSpec):
     def _with_heads(self, heads: Sequence[Path], states: Path) -> Self:
         return replace(self, heads=list(map(Checkpoint, heads)), states=states)
 
+    def saved_in(self, folder: Path) -> Self:
+        return replace(self, images=self.images.saved_in(folder))
+
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         self.images.check(rows, answers)
 
@@ -185,6 +188,11 @@ class FittedSpec(TeacherSpec):
 
 def head_training(epochs: int) -> TrainSettings:
     return HEAD_TRAINING.model_copy(update={"epochs": epochs})
+
+
+def fitted_description(model: str, settings: FittedSettings) -> dict[str, Any]:
+    """What the store of heads on the model of this name records, whatever its rows."""
+    return {"name": _fitted_name(model), "settings": settings.model_dump()}
 
 
 def _fitted_name(model: str) -> str:

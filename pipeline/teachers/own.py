@@ -32,58 +32,38 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 
+def is_own_file(name: str) -> bool:
+    return name.endswith(".py") and not Path(name).is_dir()
+
+
+def loaded_file(file: Path, role: str) -> tuple[Callable[[], Function], Function, str, Path]:
+    """The file's `load`, what that returned, the digest of its source, and its project's folder."""
+    if not file.is_file():
+        raise LogitbankError(f"There is no {role}'s file at {file}.")
+    folder = file.resolve().parent
+    project = folder.parent if folder.name == f"{role}s" else folder
+    with blaming(f"The {role} {file.stem}"):
+        module, source = _seeded(partial(load_own_file, file, project))
+        if not callable(load := getattr(module, "load", None)):
+            raise LogitbankError(f"{file} needs a function `load()` that returns the {role}.")
+        make = partial(_seeded, load)
+        return make, make(), source, project
+
+
 @dataclass(frozen=True)
-class OwnSpec(TeacherSpec):
-    """The user's teacher, identified by its source and by all that it holds."""
+class OwnCodeSpec(TeacherSpec):
+    """The user's teacher or encoder, identified by its source and by all that it holds."""
 
     called: str  # after its file, function or class
     make: Callable[[], Function]  # on a worker
     source: str | None  # the digest of its file, and of those that it imports
     state: str  # the digest of its weights and all else that it holds
-    fixed_answers: Sequence[str] | None
     # The one that was fingerprinted, in the process that did so.
-    made: Function | None = field(default=None, compare=False)
-    tolerance = 0.05
-    needs_check = True
-
-    @classmethod
-    def from_file(cls, file: Path, memo: DigestMemo | None = None) -> Self:
-        """The teacher that the file's `load()` returns."""
-        folder = file.resolve().parent
-        project = folder.parent if folder.name == "teachers" else folder
-        with blaming(f"The teacher {file.stem}"):
-            module, source = _seeded(partial(load_own_file, file, project))
-            if not callable(load := getattr(module, "load", None)):
-                raise LogitbankError(f"{file} needs a function `load()` that returns the teacher.")
-            make = partial(_seeded, load)
-            teacher = make()
-        with memo.digests(folder) if memo else FileDigests(None) as digests:
-            state = _state_of(OwnTeacher(file.stem, teacher), digests, folder, project)
-        return cls(file.stem, make, source, state, _answers_of(teacher), teacher)
-
-    @classmethod
-    def from_object(cls, teacher: Function) -> Self:
-        name = getattr(teacher, "__name__", type(teacher).__name__)
-        state = _state_of(OwnTeacher(name, teacher), FileDigests(None), Path())
-        return cls(name, lambda: teacher, None, state, _answers_of(teacher), teacher)
+    made: Function | None = field(default=None, compare=False, kw_only=True)
 
     @property
     def name(self) -> str:
         return self.called
-
-    @property
-    def answers(self) -> Sequence[str] | None:
-        return self.fixed_answers
-
-    @property
-    def recipe(self) -> dict[str, Any]:
-        return {
-            "kind": "own",
-            "source": self.source,
-            "state": self.state,
-            "answers": self.answers,
-            "own_teacher_version": VERSIONS["own-teacher"],
-        }
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the loaded teacher, which each worker makes once for itself."""
@@ -98,6 +78,42 @@ class OwnSpec(TeacherSpec):
         with (folder / "teacher").open("wb") as file:
             cloudpickle.dump(self.made, file)
         return replace(self, make=partial(_unpickled, folder / "teacher"))
+
+
+@dataclass(frozen=True)
+class OwnSpec(OwnCodeSpec):
+    fixed_answers: Sequence[str] | None
+    tolerance = 0.05
+    needs_check = True
+
+    @classmethod
+    def from_file(cls, file: Path, memo: DigestMemo | None = None) -> Self:
+        """The teacher that the file's `load()` returns."""
+        make, teacher, source, project = loaded_file(file, "teacher")
+        folder = file.resolve().parent
+        with memo.digests(folder) if memo else FileDigests(None) as digests:
+            state = _state_of(OwnTeacher(file.stem, teacher), digests, folder, project)
+        return cls(file.stem, make, source, state, _answers_of(teacher), made=teacher)
+
+    @classmethod
+    def from_object(cls, teacher: Function) -> Self:
+        name = getattr(teacher, "__name__", type(teacher).__name__)
+        state = _state_of(OwnTeacher(name, teacher), FileDigests(None), Path())
+        return cls(name, lambda: teacher, None, state, _answers_of(teacher), made=teacher)
+
+    @property
+    def answers(self) -> Sequence[str] | None:
+        return self.fixed_answers
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return {
+            "kind": "own",
+            "source": self.source,
+            "state": self.state,
+            "answers": self.answers,
+            "own_teacher_version": VERSIONS["own-teacher"],
+        }
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         # Spread out, as neighbouring rows show one image.

@@ -151,7 +151,9 @@ def cache_features(
     context: Context,
     task: options.TaskFolder = None,
     out: Annotated[Path | None, Option(help="The HDF5 file to write.")] = None,
-    encoder: Annotated[str, Option(help="A hub name or a folder.")] = defaults.ENCODER,
+    encoder: Annotated[
+        str, Option(help="A hub name, a folder or a Python file.")
+    ] = defaults.ENCODER,
     grid: Annotated[int, Option(min=1, help="Patches along each side.")] = defaults.GRID,
     size: Annotated[
         int | None,
@@ -180,12 +182,13 @@ def cache_features(
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.runtime.workers import Workers
     from logitbank.pipeline.scoring import publish
-    from logitbank.pipeline.teachers.encoders import EncoderSpec, TextEncoderSpec
+    from logitbank.pipeline.teachers.encoders import TextEncoderSpec
+    from logitbank.pipeline.teachers.own_encoder import find_encoder
 
     require_images(task, "Its features, if any, are in its features.h5.")
     opened = Bank(bank)
     rows = read_task(task, opened).split(split)
-    spec, questions = EncoderSpec.find(encoder, grid, opened, size), None
+    spec, questions = find_encoder(encoder, grid, opened, size), None
     with Workers(workers or 1, scheduler) as pool:
         if text_encoder:
             Features.require_room(out)

@@ -222,13 +222,11 @@ def test_a_gated_model_is_called_gated(gated_hub, has_readme):
 @pytest.mark.parametrize(
     ("file", "settings", "cause"),
     [
-        ("config.json", {"architecture": "resnet18"}, "is a model of the library timm"),
-        ("config.json", {"model_type": "timm_wrapper"}, "is a model of the library timm"),
-        ("open_clip_config.json", {"model_cfg": {}}, "is a model of the library open_clip"),
+        ("open_clip_config.json", {"model_cfg": {}}, "describes no image tower"),
         ("config.json", {"layers": 3}, "has no model_type in its config.json"),
     ],
 )
-def test_another_librarys_model_is_refused_as_that(
+def test_a_model_of_no_known_library_is_refused_as_that(
     task, capsys, monkeypatch, file, settings, cause, on_hub
 ):
     (folder := Path("saved").resolve()).mkdir()

@@ -35,5 +35,7 @@ def test_resnet_18_is_pooled_to_5_by_5(task, capsys):
 def test_a_transformer_encoder_gives_its_patches_without_the_class_token(task, model_folder):
     spec, row = EncoderSpec.find(str(model_folder("dinov2")), grid=16), read_task(task).rows[0]
     encoder, outputs = spec.load(), []
-    encoder._model.register_forward_hook(lambda _, __, out: outputs.append(out.last_hidden_state))
+    encoder.network.model.register_forward_hook(
+        lambda _, __, out: outputs.append(out.last_hidden_state)
+    )
     np.testing.assert_allclose(encoder.score([row], ["patches"])[0, 0], outputs[0][0, 1:].cpu())

@@ -111,7 +111,7 @@ def test_what_cannot_be_fitted_is_refused_with_the_reason(tmp_path, model_folder
     with pytest.raises(LogitbankError, match="at least two images"):
         fitted(model_folder("resnet"), rows)
     with pytest.raises(LogitbankError, match="is neither"):
-        find_teacher("mine.py", fitted=heads)
+        find_teacher("scores.zarr", fitted=heads)
     with pytest.raises(LogitbankError, match="runs in float32"):
         find_teacher(model_folder("resnet"), precision="int8")
     with pytest.raises(LogitbankError, match="resizes images itself"):
