@@ -8,17 +8,18 @@ from typing import Any
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.task import Task, scan_task
-from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.defaults import IMPORTED, OWN_ENCODERS
 from logitbank.pipeline.methods import Method, controlled_methods, with_own_methods
 from logitbank.pipeline.scoring.features import Encoders
 from logitbank.pipeline.settings import StudentSettings, checked, layered, unknown
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.encoders import TextEncoderSpec
+from logitbank.pipeline.teachers.own_encoder import AnyEncoderSpec, find_encoder
 from logitbank.stages.continual import migration
 from logitbank.stages.continual.frozen_settings import read_frozen, still_known
 from logitbank.stages.continual.params import ContinualParams, TaskParams
-from logitbank.stages.project.layout import OWN_METHODS, PARAMS, RESULTS, WORK, own_teacher_file
+from logitbank.stages.project.layout import OWN_METHODS, PARAMS, RESULTS, WORK, own_files
 from logitbank.stages.project.project import Project
 
 
@@ -35,6 +36,7 @@ class ContinualProject(Project[ContinualParams]):
         self._find_text_encoder = cache(TextEncoderSpec.find)
         self._scanned: dict[str, Task] = {}
         self._student: Architecture | None = None
+        self._encoder: AnyEncoderSpec | None = None
 
     def task_folders(self) -> dict[str, Path]:
         live = self.params.tasks[self.params.frozen_steps :]
@@ -71,9 +73,24 @@ class ContinualProject(Project[ContinualParams]):
         if not (name := self.params.features.text_encoder):
             return None
         spec = self._find_text_encoder(self.locate(name), self.bank)
-        frozen = self.work.glob("step-1/models/*/seed-*") if self.frozen and spec.lower_case else ()
-        student = min(frozen, default=None)
-        return spec.cased_as(Checkpoint(student).text_encoder) if student else spec
+        student = self._frozen_student() if spec.lower_case else None
+        return spec.cased_as(student.text_encoder) if student else spec
+
+    def encoder(self) -> AnyEncoderSpec:
+        """The encoder of images, as frozen students had it. This runs one of the user's own."""
+        if not self._encoder:
+            given = self.params.features
+            spec = find_encoder(
+                self.locate_encoder(given.encoder), given.grid, self.bank, given.size
+            )
+            if spec.size and (student := self._frozen_student()):
+                spec = spec.as_used_by(student.about["features"]["encoder"], given.size)
+            self._encoder = spec
+        return self._encoder
+
+    def _frozen_student(self) -> Checkpoint | None:
+        frozen = self.work.glob("step-1/models/*/seed-*") if self.frozen else ()
+        return Checkpoint(student) if (student := min(frozen, default=None)) else None
 
     def encoders(self) -> Encoders:
         is_imported = self.params.features.encoder == IMPORTED
@@ -161,8 +178,15 @@ class ContinualProject(Project[ContinualParams]):
         return Path(self.locate(task.path)).expanduser().resolve()
 
     def locate_teacher(self, name: str) -> str:
-        file = self.locate(str(own_teacher_file(name)))
-        return file if Path(file).is_file() else self.locate(name)
+        return self._first_of(own_files(name), name)
+
+    def locate_encoder(self, name: str) -> str:
+        return self._first_of(own_files(name, [OWN_ENCODERS]), name)
+
+    def _first_of(self, files: list[Path], name: str) -> str:
+        """The first of the files that exists, or else the model of this name."""
+        located = (self.locate(str(file)) for file in files)
+        return next((file for file in located if Path(file).is_file()), self.locate(name))
 
     def withheld(self, task: TaskParams) -> list[Row]:
         """Rows that are left out of `scanned`, and whose pairs may still not be trained on."""

@@ -14,7 +14,7 @@ from logitbank.stages.continual.graph import stages
 from logitbank.stages.continual.migration import FORMAT_VERSION
 from logitbank.stages.continual.params import ContinualParams
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.project.layout import own_teacher_file
+from logitbank.stages.project.layout import own_files
 from logitbank.stages.project.params import changed
 from logitbank.stages.project.pins import with_commit
 from logitbank.stages.project.scaffold import (
@@ -106,5 +106,4 @@ def _options_of(project: ContinualProject) -> dict[str, dict[str, Any]]:
 
 
 def _in_teachers_folder(root: Path, teacher: str) -> str:
-    file = root / own_teacher_file(teacher)
-    return str(file) if file.is_file() else teacher
+    return next((str(root / f) for f in own_files(teacher) if (root / f).is_file()), teacher)

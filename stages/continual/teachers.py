@@ -12,7 +12,7 @@ from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import set_without_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.teacher_choice import expected_description, is_own_file, is_store
+from logitbank.pipeline.scoring.teacher_choice import expected_description, is_store
 from logitbank.pipeline.settings import DistillSettings, TeacherChoice
 from logitbank.pipeline.step.builder import read_teacher, read_transfer_teacher
 from logitbank.pipeline.step.teachers import (
@@ -25,6 +25,7 @@ from logitbank.pipeline.step.teachers import (
     for_step,
 )
 from logitbank.pipeline.teachers.base import TeacherRequest, TeacherSpec
+from logitbank.pipeline.teachers.own import is_own_file
 from logitbank.pipeline.teachers.vlm import BARE_QUESTION
 from logitbank.pipeline.training.targets import CachedTeacher
 from logitbank.stages.continual.step import Step, steps_of

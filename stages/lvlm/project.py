@@ -21,6 +21,7 @@ from logitbank.pipeline.lvlm.grounding.run import find_vit
 from logitbank.pipeline.lvlm.tuning.run import Tuning, conversations_in
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.runtime.workers import Workers
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.adapters.adapter import Adapter
 from logitbank.stages.lvlm.params import ClientParams, LvlmParams
@@ -150,6 +151,14 @@ class LvlmProject(Project[LvlmParams]):
             name: CachedGenerator(self.vlm(model), self.bank, workers)
             for name, model in named.items()
         }
+
+    def encoder(self) -> EncoderSpec:
+        return self._encoder
+
+    @cached_property
+    def _encoder(self) -> EncoderSpec:
+        given = self.params.features
+        return EncoderSpec.find(self.locate(given.encoder), given.grid, self.bank, given.size)
 
     def vit(self) -> ModelFiles | None:
         settings = self.params.grounding

@@ -28,7 +28,7 @@ TAKEN = (
     # What the user's code loads, as a queued experiment has only what is in Git.
     *(
         f"/{folder}/*.{suffix}"
-        for folder in ("teachers", "students", "methods")
+        for folder in ("teachers", "students", "methods", "encoders")
         for suffix in ("safetensors", "pt", "pth", "onnx", "toml", "yaml", "yml")
     ),
 )

@@ -1,6 +1,9 @@
 """Where a project keeps its files."""
 
+from collections.abc import Sequence
 from pathlib import Path
+
+from logitbank.pipeline.defaults import OWN_ENCODERS
 
 PARAMS = Path("params.yaml")
 GRAPH = Path("dvc.yaml")
@@ -24,6 +27,6 @@ DEMO = Path("data/demo")
 IMAGE_LIST = "images.json"
 
 
-def own_teacher_file(name: str) -> Path:
-    """A file in teachers/ may be named without its folder and its ending."""
-    return OWN_TEACHERS / f"{name.removesuffix('.py')}.py"
+def own_files(name: str, folders: Sequence[Path] = (OWN_TEACHERS, OWN_ENCODERS)) -> list[Path]:
+    """The files that a name may mean. One in these folders needs neither folder nor ending."""
+    return [folder / f"{name.removesuffix('.py')}.py" for folder in folders]

@@ -11,7 +11,6 @@ from logitbank.cache.bank import Bank, default_bank, project_home
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
-from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.stages.project.params import ProjectParams
 from logitbank.stages.project.pins import pinned
@@ -37,7 +36,6 @@ class Project(Generic[Params]):
         pins = partial(pinned, root=self.root)
         self.find_vlm = cache(partial(VlmSpec.find, pinned=pins))
         self.find_teacher = cache(partial(find_teacher, pinned=pins))
-        self._find_encoder = cache(EncoderSpec.find)
 
     def task_folders(self) -> dict[str, Path]:
         """By name, the tasks that stages may read and that `retire` may have to trace."""
@@ -122,9 +120,3 @@ class Project(Generic[Params]):
     def workers(self) -> Workers:
         compute = self.params.compute
         return self.given_workers or Workers(compute.workers, compute.scheduler)
-
-    def encoder(self) -> EncoderSpec:
-        features = self.params.features
-        return self._find_encoder(
-            self.locate(features.encoder), features.grid, self.bank, features.size
-        )

@@ -14,6 +14,7 @@ from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.features import imported_features
+from logitbank.pipeline.teachers.own import is_own_file
 from logitbank.stages.continual.retire.frozen_steps import frozen_student
 from logitbank.stages.continual.step import Step, StepStage, images_of, steps_of
 from logitbank.stages.project.layout import INPUTS
@@ -94,7 +95,9 @@ class CacheFeatures(StepStage, BankingStage):
 
     def keep(self, usage: Usage) -> None:
         step = self.step
-        if not self._is_imported:
+        if is_own_file(self.project.locate_encoder(self.project.params.features.encoder)):
+            self._keep_own(usage)
+        elif not self._is_imported:
             usage.teachers.add(digest(self.project.encoder().recipe))
             usage.teachers.update(
                 digest(view.recipe) for view in self.project.encoders().view_specs
@@ -107,6 +110,13 @@ class CacheFeatures(StepStage, BankingStage):
             usage.teachers.add(Features(step.features("test")).fingerprint)
         with suppress(LogitbankError):
             usage.add_rows(row for split in step.splits for row in step.rows(split))
+
+    def _keep_own(self, usage: Usage) -> None:
+        """Keep the published features' encoder. With none published, it may be any ever used."""
+        files = [*self.step.features("train").parent.glob("*.h5")]
+        usage.teachers.update(Features(file).fingerprint for file in files)
+        if not (files or self.step.frozen):
+            usage.teachers |= usage.bank.register.used(self.project.root) or set()
 
     @property
     def _is_imported(self) -> bool:
@@ -125,6 +135,8 @@ class CacheFeatures(StepStage, BankingStage):
             rest = f", and `features.grid` to {used['grid']}" if "grid" in used else ""
             if used.get("size") != encoder.get("size"):
                 rest += f", and `features.size` to {used.get('size', 'null')}"
+            if "source" in used:
+                rest += ", and undo any change to its files and weights"
             raise LogitbankError(
                 "The frozen steps had other features. "
                 f"Set `features.encoder` to {_pinned_name(used)}{rest}."

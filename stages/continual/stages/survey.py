@@ -32,7 +32,7 @@ class ContinualSurvey(Survey):
     project: ContinualProject
 
     def hub_models(self) -> Iterable[str | None]:
-        yield self.project.params.features.encoder
+        yield self.project.locate_encoder(self.project.params.features.encoder)
         yield self.project.params.features.text_encoder
         for step in steps_of(self.project):
             if self.project.uses_vlm and not step.frozen:

@@ -16,9 +16,9 @@ from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.features import copy_scores, imported_scores
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
-from logitbank.pipeline.scoring.teacher_choice import is_own_file
 from logitbank.pipeline.step.fitted_heads import head_runs, state_passes
 from logitbank.pipeline.step.teachers import StepTeacher, estimates, seconds_spent
+from logitbank.pipeline.teachers.own import is_own_file
 from logitbank.pipeline.training.targets import Targets
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, StepStage, steps_of
 from logitbank.stages.continual.teachers import ListedTeacher
@@ -151,6 +151,9 @@ class TeacherStage(StepStage, BankingStage):
             elif not teacher.is_published:
                 # Only its code could tell its fingerprint, so it may be any that was ever used.
                 usage.teachers |= usage.bank.register.used(self.project.root) or set()
+            else:
+                # The features under heads that are fitted on an encoder of the user's own.
+                usage.teachers.update(Store(teacher.paths.train).teacher.get("states", ()))
 
     def was_never_used(self, teacher: ListedTeacher) -> bool:
         """Whether the teacher surely has no cells, so that `gc` need not ask the hub about it."""
