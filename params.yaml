@@ -43,6 +43,7 @@ transfer: # for lmt-transfer and lmt-self, which do not use `teacher`
         folds: 2 # a further head without each, to measure it by
         epochs: null # null is 24, or more for a small task
   questions_per_frame: 16 # drawn for each, unless it is unlabelled and has questions
+  training_rows: false # true has the teachers teach these too
   tested: true # true scores test rows too, for the report
 student:
   kind: "pooling" # pooling, pooling-standardised, light, visualbert or visualbert-resmlp

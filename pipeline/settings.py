@@ -233,6 +233,7 @@ class TransferSettings(Settings):
     questions_per_frame: int = Field(
         default=16, ge=0, description="drawn for each, unless it is unlabelled and has questions"
     )
+    training_rows: bool = Field(default=False, description="true has the teachers teach these too")
     tested: bool = Field(default=True, description="true scores test rows too, for the report")
 
 

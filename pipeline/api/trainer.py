@@ -194,7 +194,7 @@ class Trainer:
         student, training = self._student_and_training(parent, len(counts))
         encoders, pairs = self._encoders(parent), list[Row]()
         if method.transfer_source:
-            pairs = transfer_rows(task.with_unlabelled, self._transfer.questions_per_frame)
+            pairs = transfer_rows(task.with_unlabelled, self._transfer)
         asked = {*task.answers(), *task.possible_answers}
         banks, without_views = [*[old_bank] * len(tasks[:-1]), bank], replace(encoders, views=0)
 

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -109,9 +109,13 @@ def with_few_labels(lines: Sequence[Line], share: float, seed: int) -> list[Line
     ]
 
 
+def training_answers(lines: Sequence[Line]) -> set[str]:
+    return {row.answer for row, _ in lines if row.split == "train"}
+
+
 def by_answer(lines: Sequence[Line], count: int, seed: int) -> dict[str, list[Line]]:
     """Class-incremental tasks by name, each with as many answers, in a drawn order."""
-    answers = {row.answer for row, _ in lines if row.split == "train"}
+    answers = training_answers(lines)
     if 2 * count > len(answers):
         raise LogitbankError(f"{len(answers)} answers are too few for {count} tasks of two each.")
     ranked = sorted(answers, key=lambda answer: digest([seed, answer]))
@@ -150,8 +154,13 @@ def by_type(lines: Sequence[Line]) -> dict[str, list[Line]]:
     }
 
 
-def write_tasks(task: Task, parts: dict[Path, list[Line]], how: str) -> list[str]:
-    """Write the tasks, which name the images where they are, and return a line about each."""
+def write_tasks(
+    task: Task, parts: dict[Path, list[Line]], how: str, possible: Collection[str] = ()
+) -> list[str]:
+    """Write the tasks, which name the images where they are, and return a line about each.
+
+    The `possible` answers are added to those that the task lists.
+    """
     for out in parts:
         if task.folder.is_relative_to(out.resolve()):
             raise LogitbankError(f"{out} holds the task itself. Choose another --out.")
@@ -178,6 +187,9 @@ def write_tasks(task: Task, parts: dict[Path, list[Line]], how: str) -> list[str
                 ],
             )
             _copy_what_came_with(task, draft)
+            if possible:
+                listed = sorted({*task.possible_answers, *possible})
+                (draft / POSSIBLE_ANSWERS).write_text("\n".join(listed) + "\n", encoding="utf-8")
         counts = Counter(row.split for row, _ in lines)
         told.append(f"{out}: {', '.join(f'{n:,} {split}' for split, n in counts.items())} rows")
     return told

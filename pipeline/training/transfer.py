@@ -14,7 +14,7 @@ from logitbank.cache.keys import digest, question_key
 from logitbank.cache.matrix import matrix_digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import UNLABELLED, Row, by_frame, in_fixed_order, in_split
-from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.settings import DistillSettings, TransferSettings
 from logitbank.pipeline.training.targets import CachedTeacher, Targets
 from logitbank.pipeline.weights import shares_by_accuracy
 
@@ -98,16 +98,18 @@ def best_read(read: Callable[[DistillSettings], CachedTeacher]) -> CachedTeacher
     return read(best.model_copy(update={"calibrate": True}))
 
 
-def transfer_rows(rows: Sequence[Row], count: int) -> list[Row]:
+def transfer_rows(rows: Sequence[Row], settings: TransferSettings) -> list[Row]:
     """A task's transfer rows, from its training frames and its unlabelled ones.
 
-    An unlabelled frame that came with questions is asked those. Any other frame is paired with up
-    to `count` of the questions that these frames have. A pair that has a true answer is left out,
-    in whichever split that is.
+    An unlabelled frame that came with questions is asked those. Any other frame is paired with
+    some of the questions that these frames have. A pair that has a true answer is left out, in
+    whichever split that is, unless the settings ask for the training rows.
     """
     usable = [*in_split(rows, "train"), *in_split(rows, UNLABELLED)]
     asked = Counter(row.question for row in usable if row.question)
     questions, labelled, pairs = sorted(asked), {row.key for row in rows if row.answer}, []
+    if settings.training_rows:
+        labelled -= {row.key for row in usable if row.answer}
     rates = np.array([asked[question] for question in questions])
     seeds = np.array([_number(question_key(question)) for question in questions], np.uint64)
     for frame in by_frame(usable):
@@ -115,7 +117,7 @@ def transfer_rows(rows: Sequence[Row], count: int) -> list[Row]:
         if frame[0].answer or not chosen:
             # Weighted sampling without replacement: the earliest of exponential waiting times.
             times = -np.log(_uniform(seeds ^ np.uint64(_number(frame[0].image_key)))) / rates
-            chosen.update(questions[n] for n in times.argsort()[:count])
+            chosen.update(questions[n] for n in times.argsort()[: settings.questions_per_frame])
         pairs += [replace(frame[0], question=question, answer="", box=None) for question in chosen]
     return in_fixed_order(row for row in pairs if row.key not in labelled)
 

@@ -255,6 +255,10 @@ def split_task(
         float | None,
         Option(help="The share of the training groups that keep their answers, such as 0.1."),
     ] = None,
+    list_answers: Annotated[
+        bool,
+        Option("--list-answers", help="List all the training answers in possible-answers.txt."),
+    ] = False,
     by: Annotated[
         Literal["answer", "type"] | None,
         Option(help="Divide it into class-incremental or type-incremental tasks."),
@@ -273,6 +277,8 @@ def split_task(
             raise BadParameter(f"{name} is a share between 0 and 1, such as 0.15.")
     if single_rows and not validation:
         raise BadParameter("--single-rows needs --validation.")
+    if list_answers and (by or not labelled):
+        raise BadParameter("--list-answers needs --labelled, and does not go with --by.")
     if (by == "answer") != bool(tasks):
         raise BadParameter("--by answer and --tasks go together.")
     whole = read_task(task)
@@ -281,14 +287,17 @@ def split_task(
         draw = split_task.with_validation_rows if single_rows else split_task.with_validation
         lines, unit = draw(lines, validation, seed), "rows" if single_rows else "groups or images"
         how.append(f"drew {100 * validation:g}% of the training {unit} for validation")
+    answers = split_task.training_answers(lines) if list_answers else set()
     if labelled:
         lines = split_task.with_few_labels(lines, labelled, seed)
         how.append(f"kept the answers of {100 * labelled:g}% of the training groups or images")
+    if answers:
+        how.append(f"listed the {len(answers):,} answers of all the training rows")
     parts = {"": lines}
     if by:
         parts = split_task.by_answer(lines, tasks, seed) if tasks else split_task.by_type(lines)
         how.append(f"divided the rows by {by} into {len(parts)} tasks")
     note = f"From {whole.folder.name}, split-task {' and '.join(how)}, with seed {seed}."
     folders = {out / name: part for name, part in parts.items()}
-    written = split_task.write_tasks(whole, folders, note)
+    written = split_task.write_tasks(whole, folders, note, answers)
     print("Wrote:", *written, sep="\n  ")

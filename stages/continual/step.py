@@ -124,9 +124,8 @@ class Step:
 
     @cached_property
     def transfer_rows(self) -> list[Row]:
-        count = self.project.params.transfer_settings.questions_per_frame
         rows = self.rows_with_unlabelled(self.splits) + self.project.withheld(self.task)
-        return transfer_rows(rows, count)
+        return transfer_rows(rows, self.project.params.transfer_settings)
 
     def rows_with_unlabelled(self, splits: Sequence[str]) -> list[Row]:
         """The rows of these splits, and with `train` the unlabelled frames."""

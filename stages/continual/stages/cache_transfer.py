@@ -54,8 +54,9 @@ class CacheTransfer(TeacherStage):
         step, project, stamp = self.step.foreseen, self.project, list[object]()
         if project.transfer_sources:
             require_unlabelled_features(step)
-            settings = project.params.transfer_settings.questions_per_frame
-            stamp = [settings, project.encoders().recipes(step.task_folder)]
+            settings = project.params.transfer_settings
+            stamp = [settings.questions_per_frame, project.encoders().recipes(step.task_folder)]
+            stamp += ["training rows"] if settings.training_rows else []
             stamp += [
                 [self.stamp_of(teacher), teacher.answers()] for teacher in self.teachers(step)
             ]

@@ -72,6 +72,22 @@ def test_validation_rows_are_drawn_before_labels_are_withheld(whole):
     assert len({row.group for row in few.split("train")}) == 2
 
 
+def test_the_withheld_rows_answers_are_listed_only_when_asked_for(whole):
+    def with_own_answer(row):
+        return row | {"answer": f"{row['split']}, {row['group']}"}
+
+    edit_rows(whole, lambda rows: list(map(with_own_answer, rows)))
+    few = ["split-task", whole, "--validation", 0.2, "--labelled", 0.25]
+    assert run(*few, "--out", "plain") == 0 and not read_task("plain").possible_answers
+    (whole / POSSIBLE_ANSWERS).write_text("another")
+    assert run(*few, "--list-answers", "--out", "new") == 0
+    task = read_task("new")
+    trained = {row.answer for row in read_task(whole).split("train")}
+    validated = {row.answer for row in task.split("val")}
+    assert set(task.possible_answers) == trained - validated | {"another"}
+    assert len(task.answers()) < len(trained - validated)
+
+
 def test_possible_answers_are_read_by_name_and_go_with_the_task(whole):
     (whole / POSSIBLE_ANSWERS).write_bytes("\ufeffNight_Stand\r\n\r\nyes.\r\nYes".encode())
     assert run("split-task", whole, "--labelled", 0.5, "--out", "new") == 0
@@ -99,6 +115,7 @@ def test_the_parts_share_nothing_and_lose_no_row(whole, options, name):
         (["--out", "new"], "Give --validation"),
         (["--validation", 15, "--out", "new"], "between 0 and 1"),
         (["--labelled", 10, "--out", "new"], "--labelled is a share"),
+        (["--validation", 0.2, "--list-answers", "--out", "new"], "needs --labelled"),
         (["--validation", 0.2, "--out", "."], "holds the task itself"),
         (["--validation", 0.2, "--out", "whole"], "holds the task itself"),
         (["--validation", 0.2, "--single-rows", "--out", "new"], "No test image is trained on"),

@@ -12,7 +12,7 @@ from streams import accuracy_on, made_up_task, run_on
 from logitbank.cache.features import Features
 from logitbank.pipeline.data.rows import by_frame, in_fixed_order
 from logitbank.pipeline.methods import METHODS
-from logitbank.pipeline.settings import POOLING, DistillSettings
+from logitbank.pipeline.settings import POOLING, DistillSettings, TransferSettings
 from logitbank.pipeline.students.factory import load_student, logits_of, new_student
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.losses import FrameSampler, distillation_loss
@@ -20,6 +20,7 @@ from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer, transfer_rows
 
 STUDENT = POOLING.model_copy(update={"width": 16, "dropout": 0})
+USUAL, ONE_EACH = TransferSettings(), TransferSettings(questions_per_frame=1)
 
 
 def frames(names, question=""):
@@ -32,7 +33,7 @@ def frames(names, question=""):
 def test_each_frame_gets_the_tasks_questions_that_it_has_no_answer_to():
     train = [*made_up_rows("ab", 1), *made_up_rows("c", 3)]
     tested = replace(made_up_rows("b", 2)[1], split="test")
-    rows = transfer_rows([*train, tested, *frames("d"), *frames("e", "its own")], 16)
+    rows = transfer_rows([*train, tested, *frames("d"), *frames("e", "its own")], USUAL)
     asked = {frame[0].image[0]: {row.question for row in frame} for frame in by_frame(rows)}
     lacking = {"question 1", "question 2", "its own"}
     assert asked == {
@@ -45,19 +46,29 @@ def test_each_frame_gets_the_tasks_questions_that_it_has_no_answer_to():
     assert {row.answer for row in rows} == {""} and rows == in_fixed_order(rows)
 
 
+def test_the_training_rows_can_be_taught_too_but_never_a_held_out_one():
+    *train, tested = made_up_rows("a", 3)
+    # Frame b is asked the test row's question, so that frame a draws it too.
+    unlabelled = frames("b", tested.question)
+    given = [*train, train[0], replace(tested, split="test"), *unlabelled]
+    rows = transfer_rows(given, TransferSettings(training_rows=True))
+    assert sorted(row.key for row in rows) == sorted(row.key for row in [*train, *unlabelled])
+    assert {row.answer for row in rows} == {""}
+
+
 def test_common_questions_are_drawn_more_often_and_a_new_frame_moves_no_pair():
     train = [*made_up_rows(range(9), 1), *made_up_rows([9], 2)]
     unlabelled = frames(range(10, 1010))
-    rows = transfer_rows([*train, *unlabelled], 1)
+    rows = transfer_rows([*train, *unlabelled], ONE_EACH)
     drawn = Counter(row.question for row in rows if row.split == "unlabelled")
     assert drawn.total() == 1000 and drawn["question 1"] == pytest.approx(1000 / 11, abs=25)
-    assert set(transfer_rows([*train[::-1], *unlabelled[:500]], 1)) < set(rows)
+    assert set(transfer_rows([*train[::-1], *unlabelled[:500]], ONE_EACH)) < set(rows)
 
 
 def test_a_reworded_question_moves_few_pairs():
     train, unlabelled = made_up_rows("a", 200), frames(range(300))
     reworded = [replace(train[0], question="another"), *train[1:]]
-    before, after = (set(transfer_rows([*own, *unlabelled], 16)) for own in (train, reworded))
+    before, after = (set(transfer_rows([*own, *unlabelled], USUAL)) for own in (train, reworded))
     assert len(before) == 300 * 16 and len(after - before) < 0.02 * len(before)
     assert max(Counter(row.question for row in before).values()) < 2 * 300 * 16 / 200
 
