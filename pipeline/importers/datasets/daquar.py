@@ -16,7 +16,9 @@ def read_daquar(root: Path) -> Source:
     """
     splits: dict[str, str] = {}
     for split in ("train", "test"):
-        for _, name in read_lines(find_one(root, f"{split}_images_list.txt")):
+        if not (lines := read_lines(file := find_one(root, f"{split}_images_list.txt"))):
+            raise LogitbankError(f"{file} lists no images. Unpack {root} again.")
+        for _, name in lines:
             if splits.setdefault(name, split) != split:
                 raise LogitbankError(f"{name} is in both lists of images. Unpack {root} again.")
     pairs: dict[str, list[Pair]] = {}

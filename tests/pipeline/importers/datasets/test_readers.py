@@ -179,9 +179,10 @@ def test_daquar_is_split_by_its_lists_of_images(capsys):
     found = [row[:3] for row in imported("daquar")]
     assert found == [("image2", "book, lamp", "train"), ("image1", "garbage bin", "test")]
     assert "1 annotated images that neither list has (image3" in capsys.readouterr().out
-    lay({"test_images_list.txt": "image1\nimage2"})
-    assert run("import", "daquar", "source", "--out", "task") == 1
-    assert "image2 is in both lists" in capsys.readouterr().err
+    for listed, cause in {"image1\nimage2": "image2 is in both lists", "\n": "no images"}.items():
+        lay({"test_images_list.txt": listed})
+        assert run("import", "daquar", "source", "--out", "task") == 1
+        assert cause in capsys.readouterr().err
 
 
 def test_pitvqa_is_grouped_and_split_by_video():
