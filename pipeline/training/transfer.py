@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest, question_key
-from logitbank.cache.matrix import matrix_digest
+from logitbank.cache.matrix import blocks, changed, matrix_digest
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import UNLABELLED, Row, by_frame, in_fixed_order, in_split
 from logitbank.pipeline.settings import DistillSettings, TransferSettings
@@ -59,7 +59,7 @@ class CachedTransfer:
                 raise LogitbankError(f"{name} {teacher.fault}, so it has nothing to teach.")
         shares = shares_by_accuracy([teacher.accuracy for teacher, _ in self.teachers])
         return [
-            (round(share, 12), teacher.targets_for(store, self.rows))
+            (round(share, 12), aligned(teacher, teacher.targets_for(store, self.rows)))
             for share, (teacher, store) in zip(shares, self.teachers, strict=True)
         ]
 
@@ -96,6 +96,26 @@ def best_read(read: Callable[[DistillSettings], CachedTeacher]) -> CachedTeacher
     readings = transfer_readings(as_it_is.store.quantity)
     best = max(readings, key=lambda reading: read(reading).accuracy)
     return read(best.model_copy(update={"calibrate": True}))
+
+
+def aligned(teacher: CachedTeacher, targets: Targets) -> Targets:
+    """The targets, with each answer about as common as it is in the labelled rows.
+
+    A general VLM has favourite words that the task seldom uses. Each answer's probability is
+    multiplied by the count of its rows, and divided by the count that the teacher expects in them.
+    This is ReMixMatch's distribution alignment. One is added to both counts, so that a rare answer
+    hardly moves. A fitted teacher has learnt these counts already.
+    """
+    from scipy.special import softmax
+
+    if teacher.is_fitted:
+        return targets
+    counts = Counter(row.answer for row in teacher.rows)
+    found = np.array([counts[answer] for answer in targets.answers])
+    expected = sum(softmax(some, 1).sum(0, np.float64) for some in blocks(teacher.targets.logits))
+    # Rounded, so that the last bit of a logarithm does not differ between machines.
+    shift = np.log((found + 1) / (expected + 1)).round(3).astype(np.float32)
+    return replace(targets, logits=changed(targets.logits, lambda _, logits: logits + shift))
 
 
 def transfer_rows(rows: Sequence[Row], settings: TransferSettings) -> list[Row]:

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from logitbank.cache.store import Store, write_store
 from logitbank.pipeline.settings import DistillSettings
 from logitbank.pipeline.training.targets import CachedTeacher, Reading
-from logitbank.pipeline.training.transfer import best_read
+from logitbank.pipeline.training.transfer import CachedTransfer, best_read
 
 ANSWERS = ["a", "b", "c", "d"]
 ONE_TOKEN = np.ones(4, np.float32)
@@ -154,6 +154,17 @@ def test_a_transfer_teacher_is_corrected_only_where_the_labelled_rows_say_so(sto
     fitted_store = store_of("fitted", rows, loss, kind="fitted")
     as_it_is = best_read(partial(CachedTeacher, fitted_store, rows, spelled))
     assert as_it_is.reading.settings == DistillSettings()
+
+
+@pytest.mark.parametrize(("kind", "wanted"), [("vlm", [6, 3, 2, 1]), ("fitted", [1, 1, 1, 1])])
+def test_a_transfer_teacher_gets_the_labelled_rows_counts_plus_one(store_of, kind, wanted):
+    """Over the labelled rows it expects each answer twice. On the new row it has no preference."""
+    rows, spelled = asked("Which?", "aaaaabbc"), {answer: answer for answer in ANSWERS}
+    labelled = store_of("train", rows, 1 + np.tile(np.eye(4), (2, 1)), kind=kind)
+    teacher, new = CachedTeacher(labelled, rows, spelled, DistillSettings()), asked("Why?", "a", 9)
+    store = store_of("transfer", new, np.ones((1, 4)), kind=kind)
+    ((_, targets),) = CachedTransfer(new, Path(), [(teacher, store)]).targets
+    assert softmax(targets.logits[0]) == pytest.approx(np.divide(wanted, sum(wanted)), abs=1e-3)
 
 
 def test_an_answer_that_a_row_also_accepts_is_right_and_sets_the_temperature(store_of):
