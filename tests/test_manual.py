@@ -11,7 +11,17 @@ from pathlib import Path
 
 import pytest
 from helpers import REPOSITORY, code_blocks, make_task, noise_image, read_csv
-from projects import commit_all, run, run_dvc, set_params, shell, shrink, students_trained
+from projects import (
+    cells_scored,
+    commit_all,
+    run,
+    run_dvc,
+    run_stages,
+    set_params,
+    shell,
+    shrink,
+    students_trained,
+)
 
 from logitbank.cache.store import Store
 
@@ -171,3 +181,43 @@ def test_a_download_leads_to_a_papers_tables(tmp_path, monkeypatch, model_folder
     assert {"vqa-med: plane (2)", "vqa-med: all (6)"} <= set(med[0])
     assert read_csv(tmp_path / "rad-search/results/validation.csv")
     assert len(read_csv(tmp_path / "types/results/orders/tables/orders.csv")) == 3
+
+
+def lay_daquar(root):
+    """DAQUAR in its published layout: 20 images of noise to train on, and 4 to test."""
+    names = [f"image{n}" for n in range(24)]
+    lines = ["question,answer,image_id"]
+    for n, name in enumerate(names):
+        noise_image(root / f"images/{name}.png", [n])
+        lines += [f"how many,{n % 12},{name}", f"what is it,{('bed', 'sofa')[n % 2]},{name}"]
+    (root / "data.csv").write_text("\n".join(lines))
+    (root / "train_images_list.txt").write_text("\n".join(names[:20]))
+    (root / "test_images_list.txt").write_text("\n".join(names[20:]))
+
+
+@pytest.mark.network
+@pytest.mark.slow
+def test_one_pass_of_a_vlm_teaches_with_few_labels_and_with_all(
+    tmp_path, monkeypatch, model_folder, capsys
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("LOGITBANK_BANK", str(tmp_path / "bank"))
+    lay_daquar(tmp_path / "downloads/daquar")
+    script = "".join(code_blocks("docs/transfer.md", "sh")[1:]).replace("\\\n", "")
+    script = script.replace("Salesforce/blip-vqa-base", str(model_folder("blip-vqa")))
+    scored, taught = [], []
+    for line in script.splitlines():
+        program, *words = map(os.path.expanduser, shlex.split(line))
+        if program == "logitbank":
+            assert run(*words) == 0, line
+            continue
+        monkeypatch.chdir(words[1])
+        small = {"student": {"width": 16}, "train": {"epochs": 1}, "seeds": [0]}
+        set_params(features={"encoder": str(model_folder("resnet")), "grid": 2}, **small)
+        run_stages()
+        scored.append(cells_scored(capsys.readouterr().err))
+        store = Store("work/step-1/train/transfer/transfer.zarr")
+        taught.append((len(store.keys), len(store.labels)))
+        assert read_csv(Path("results/tables/teacher-gain.csv"))
+    images, rows = 24, 40
+    assert taught == [(rows - 4, 14), (rows, 14)] and scored == [images + 10 * rows, 0]
