@@ -52,7 +52,7 @@ class MissingExpertError(DamageError):
     def __str__(self) -> str:
         return (
             f"{self.finding}. A student of `lmt-recall` answers with the networks of its earlier "
-            "steps. Put their folders back, which in a project `dvc checkout` or `dvc repro` does. "
+            "steps. Put their folders back, which in a project `dvc checkout` or `dvc pull` does. "
             "To move one student alone, run `logitbank copy-student` where it was trained."
         )
 
