@@ -41,7 +41,12 @@ def require_library(name: str, model: object) -> Any:
 
 def load_timm(folder: Path) -> Any:
     with _loading(TIMM, folder) as (timm, view):
-        return timm.create_model(f"local-dir:{view}", pretrained=True)
+        options = {}
+        # transformers saves a bare backbone with a config that still counts the classes.
+        if read_settings(view / CONFIG).get("architectures") == ["TimmWrapperModel"]:
+            # Both, as timm lets any weight be missing if the two differ.
+            options = {"num_classes": 0, "pretrained_cfg_overlay": {"num_classes": 0}}
+        return timm.create_model(f"local-dir:{view}", pretrained=True, **options)
 
 
 def load_open_clip(folder: Path, text_config: dict[str, Any] | None, precision: str) -> Any:

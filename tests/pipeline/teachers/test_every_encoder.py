@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 from PIL import Image
 from projects import SMALL_HEADS, run
+from simulated_gpu import simulated_gpu
 from tiny_backbones import noise
 
 from logitbank.cache.errors import LogitbankError
@@ -59,6 +60,17 @@ def test_another_size_has_its_own_key_and_a_worker_gives_the_same(saved, name):
     together, alone = encoder.encode([noise(0), noise(1)]), sent.load().encode([noise(1)])
     assert encoder.pixels([noise(0)]).shape == (1, 3, 448, 448) and together.shape[:2] == (2, 4)
     torch.testing.assert_close(together[1:], alone, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
+@pytest.mark.parametrize("name", ["swin", "mae", "pixio", "timm-vit", "open-clip-vit", "own"])
+def test_a_gpu_gives_the_cpus_features(saved, name):
+    model = saved(name)[0]
+    expected = find_encoder(model, 2).load().encode([noise(0)])
+    with simulated_gpu() as gpu:
+        found = find_encoder(model, 2).load().encode([noise(0)]).cpu()
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+    assert gpu.operations > 3
 
 
 @one_of_each_library

@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 from projects import cells_scored, run
 from safetensors.torch import load_file, save_file
+from simulated_gpu import simulated_gpu
 from tiny_backbones import noise, require, save_open_clip
 from tiny_models import edge_rows
 
@@ -52,6 +53,10 @@ def test_a_model_of_timm_that_transformers_saved():
         EncoderSpec.find(name).load().encode([noise(0)]) for name in (model, "wrapped")
     )
     assert first.equal(second)
+    weights = load_file(file := "wrapped/model.safetensors")
+    save_file({k: v.clone() for k, v in weights.items() if k != "bn1.bias"}, file)
+    with pytest.raises(LogitbankError, match="Missing key"):
+        EncoderSpec.find("wrapped").load()
 
 
 @pytest.mark.parametrize("name", tiny_backbones.OPEN_CLIP)
@@ -71,6 +76,10 @@ def test_open_clip_teaches_with_its_own_logits(task, name):
         store = cache_llm(rows, ANSWERS, FOLDER, f"{precision}.zarr", precision=precision)
         found = store.read([row.key for row in rows])
         np.testing.assert_allclose(found, np.stack(expected), atol=tolerance)
+    if not torch.cuda.is_available():
+        with simulated_gpu():
+            found = find_teacher(FOLDER).load().score(rows, ANSWERS)
+        np.testing.assert_allclose(found, np.stack(expected), atol=2e-3)
     assert store.teacher["kind"] == "open_clip" and CONFIG.read_bytes() == before
 
 
