@@ -148,7 +148,12 @@ class Results:
         return self.in_table_order(dict.fromkeys([*self.methods, *self.stopped]))
 
     def display_name(self, method: str) -> str:
-        return self.display_names.get(method) or DISPLAY_NAMES.get(method, method)
+        """A name of the user's that another line of the tables has too is followed by the key."""
+        if not (given := self.display_names.get(method)):
+            return DISPLAY_NAMES.get(method, method)
+        others = {*self.methods, *self.stopped, FLOOR} - set(self.display_names)
+        is_taken = given in (DISPLAY_NAMES.get(other, other) for other in others)
+        return f"{given} ({method})" if is_taken else given
 
     def named(self, method: str) -> MethodName:
         marks = method in self.keeping_rows, method in self.below_floor

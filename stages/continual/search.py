@@ -1,6 +1,7 @@
 """`search`: trying candidate settings on validation rows, and finding each method's best."""
 
 import json
+import logging
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ from logitbank.stages.project.params import assigned, changed, load_yaml
 
 # A change to these would not be compared on the same rows, or would be undone by the search.
 FIXED = ("methods", "seeds", "demo", "compute")
+log = logging.getLogger(__name__)
 
 
 class WithoutTestRows(ContinualProject):
@@ -166,6 +168,10 @@ def tried(
         _require_searchable(project, name)
     document, waiting = load_yaml(project.root / PARAMS), list(candidates)
     _trials(project, document, candidates, seeds)  # and so is a mistake in any candidate
+    log.info(
+        "A trial's line has its mean validation accuracy after the last step, each task's in "
+        "brackets, and then the mean straight after each task was learnt."
+    )
     with project.workers() as workers:
         while waiting:
             undecided = {method for candidate in waiting for method in candidate.methods}

@@ -89,6 +89,12 @@ def test_a_display_name_reruns_only_the_report(tracked, capsys):
     assert not any("Mine" in file.read_text() for file in Path("results").glob("*.[cj]s*"))
 
 
+def test_a_display_name_that_is_taken_is_told_apart(project):
+    set_params(display_names={"ft": "LMT++"})
+    results = gather_results(open_project())
+    assert [results.display_name(method) for method in ("ft", "lmt++")] == ["LMT++ (ft)", "LMT++"]
+
+
 def test_a_method_that_ends_below_the_floor_is_marked(project, capsys):
     results = gather_results(open_project())
     floor = results.floor_by_step("accuracy")[3]
