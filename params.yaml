@@ -73,7 +73,7 @@ distill: # a change here trains again, from the same scores
 options: # a method not listed has its defaults
   lmt-rehearse:
     rate_factor: 1.0
-    rehearsal: 0.6
+    rehearsal: 1.0
     questions_per_image: 8
     min_images: 5
   lmt++:

@@ -115,7 +115,8 @@ def test_gc_runs_none_of_its_code_and_frees_nothing_that_it_needs(own, capsys):
 
 def test_plan_counts_questions_and_verify_checks_the_text_encoder(own, capsys):
     edit_rows(Path("tasks/b"), lambda rows: [*rows, rows[0] | {"question": "Is this new?"}])
-    assert run("plan", "--json") == 0
+    # A trial would encode the one new question, and leave nothing to do.
+    assert run("plan", "--json", "--no-trial") == 0
     to_do = {s["stage"]: s["to_do"] for s in json.loads(capsys.readouterr().out)["stages"]}
     assert [to_do[f"cache-features-{n}: questions"] for n in (1, 2)] == [0, 1]
     assert [to_do[f"train-student-{n}"] for n in (1, 2)] == [0, 1]
