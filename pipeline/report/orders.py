@@ -7,10 +7,10 @@ from statistics import fmean
 import pandas as pd
 
 from logitbank.pipeline.report.continual_tables import set_up_tables
-from logitbank.pipeline.report.report import Report
+from logitbank.pipeline.report.report import Report, plain_report
 from logitbank.pipeline.report.results import FLOOR, Results, continual_measures, is_below
-from logitbank.pipeline.report.splits import splits_table, with_overlap
-from logitbank.pipeline.report.table import Cell, MethodName, Spread, Table, with_notices
+from logitbank.pipeline.report.splits import splits_table
+from logitbank.pipeline.report.table import Cell, MethodName, Spread, Table
 
 NAMES = {"final": "final average", "incremental": "incremental average", "forgetting": "forgetting"}
 
@@ -25,24 +25,13 @@ def orders_report(studies: Sequence[Results]) -> Report:
             for run, scores in runs
         }
     ).T.rename_axis(["method", "order", "seed"])
-    tables = with_notices(
-        [_averages(studies, measures), _by_order(studies, measures)], first.notices
-    )
+    tables = [_averages(studies, measures), _by_order(studies, measures)]
     listed = [[str(n), ", ".join(study.splits)] for n, study in enumerate(studies, 1)]
     orders = Table("orders", "The orders", "", ["order", "tasks"], listed)
     about = (orders, splits_table(first.splits), *set_up_tables(first))
     finals = measures.final.groupby("method").mean()
-    return Report(
-        tables=tables | {table.name: table for table in about},
-        frames={"summary": with_overlap(summary, first.splits)},
-        metrics={method: {"test_accuracy": round(finals[method], 4)} for method in first.methods},
-        splits=first.splits,
-        synthetic=first.synthetic,
-        notices=first.notices,
-        metrics_notices=(),
-        template="orders.html.jinja",
-        page_values={},
-    )
+    metrics = {method: {"test_accuracy": round(finals[method], 4)} for method in first.methods}
+    return plain_report(first, tables, about, summary, metrics)
 
 
 def _methods(studies: Sequence[Results], measures: pd.DataFrame) -> list[MethodName]:

@@ -12,9 +12,9 @@ from logitbank.cache.files import publishing, write_bytes, write_json
 from logitbank.cache.software import in_words, software
 from logitbank.pipeline.report.figures import Drawing
 from logitbank.pipeline.report.latex import latex
-from logitbank.pipeline.report.results import FLOOR
-from logitbank.pipeline.report.splits import Splits, overlap_metric
-from logitbank.pipeline.report.table import Table, csv_text
+from logitbank.pipeline.report.results import FLOOR, Results
+from logitbank.pipeline.report.splits import Splits, overlap_metric, with_overlap
+from logitbank.pipeline.report.table import Table, csv_text, with_notices
 
 # For metrics.json, by which experiments are compared. A metric's name says which tasks it covers.
 Metrics = dict[str, float]
@@ -71,6 +71,27 @@ class Report:
             figures={k: base64.b64encode(v.svg).decode() for k, v in (self.figures or {}).items()},
             **self.page_values,
         )
+
+
+def plain_report(
+    study: Results,
+    scores: Sequence[Table],
+    about: Sequence[Table],
+    summary: pd.DataFrame,
+    metrics: Mapping[str, Metrics],
+) -> Report:
+    """A report of tables alone, for a study that was run several times. Its scores come first."""
+    return Report(
+        tables=with_notices(scores, study.notices) | {table.name: table for table in about},
+        frames={"summary": with_overlap(summary, study.splits)},
+        metrics=metrics,
+        splits=study.splits,
+        synthetic=study.synthetic,
+        notices=study.notices,
+        metrics_notices=(),
+        template="plain.html.jinja",
+        page_values={},
+    )
 
 
 def task_metrics(split: str, by_task: pd.DataFrame, tasks: Collection[str]) -> Metrics:

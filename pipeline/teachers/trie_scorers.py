@@ -21,12 +21,12 @@ from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.runtime.kernels import output_layer
 from logitbank.pipeline.teachers.base import Teacher, TowerOutput
 from logitbank.pipeline.vlm.answer_spans import AnswerSpans, Vocabulary
+from logitbank.pipeline.vlm.best_answers import AnswerTree, Search, search_together
 from logitbank.pipeline.vlm.blip import BlipDecoder, read_questions
 from logitbank.pipeline.vlm.decoder import Decoder
 from logitbank.pipeline.vlm.encoder_decoder import RowsDecoder
 from logitbank.pipeline.vlm.images import ImageEncoder, Images
 from logitbank.pipeline.vlm.model import LoadedVlm
-from logitbank.pipeline.vlm.search import AnswerTree, Search, search_together
 from logitbank.pipeline.vlm.t5 import T5Decoder, encode, t5_vocabulary
 from logitbank.pipeline.vlm.trie import Prompt, Tokens, split_trie, tree_size, within_budget
 from logitbank.pipeline.vlm.trie_pass import Decoding

@@ -194,7 +194,7 @@ def cross_validate(
     bank: options.BankFolder = None,
 ) -> None:
     """Run the study with each video or patient held out once, and write into results/folds."""
-    from logitbank.pipeline.report.trials import folds_report
+    from logitbank.pipeline.report.folds import folds_report
     from logitbank.stages.commands.stages import given_workers
     from logitbank.stages.continual.trials import results_in_folds
     from logitbank.stages.kinds import open_continual

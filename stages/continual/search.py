@@ -22,8 +22,8 @@ from logitbank.cache.files import write_bytes
 from logitbank.pipeline.data.rows import Row, grouped, in_split
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.data.text import read_lines
+from logitbank.pipeline.report.search_log import TRIALS, read_trials
 from logitbank.pipeline.report.table import csv_text
-from logitbank.pipeline.report.trials import TRIALS, read_trials
 from logitbank.pipeline.settings import DistillSettings, checked
 from logitbank.stages.continual.params import TaskParams
 from logitbank.stages.continual.project import ContinualProject

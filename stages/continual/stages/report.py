@@ -88,8 +88,8 @@ class ContinualReporting(Reporting):
 
     def report(self) -> "Report":
         from logitbank.pipeline.report.continual import continual_report
+        from logitbank.pipeline.report.search_log import read_trials, trials_table
         from logitbank.pipeline.report.table import with_notices
-        from logitbank.pipeline.report.trials import read_trials, trials_table
         from logitbank.stages.continual.results import student_costs
 
         results = self._results

@@ -11,7 +11,7 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline.methods import METHODS
-from logitbank.pipeline.report.trials import read_trials, trials_table
+from logitbank.pipeline.report.search_log import read_trials, trials_table
 from logitbank.stages.continual import graph, search
 from logitbank.stages.continual.search import WithoutTestRows, changes_of, grid, listed_in
 from logitbank.stages.continual.step import Step

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 
-from logitbank.pipeline.vlm.search import AnswerTree, Search, search_together
+from logitbank.pipeline.vlm.best_answers import AnswerTree, Search, search_together
 
 
 def loss_of(row, tokens):

@@ -1,57 +1,16 @@
-"""The tables of runs outside DVC: the trials of `search`, and a study's cross-validation."""
+"""The report of one study that was cross-validated over its videos or patients."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 
-from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.report.continual_tables import OVER_SEEDS, set_up_tables
 from logitbank.pipeline.report.differences import differences
-from logitbank.pipeline.report.report import Report
+from logitbank.pipeline.report.report import Report, plain_report
 from logitbank.pipeline.report.results import EVERY_SCORE, FLOOR, Results
-from logitbank.pipeline.report.splits import splits_table, with_overlap
-from logitbank.pipeline.report.table import Cell, Spread, Table, with_notices
-
-# The columns of results/search.csv, with their types.
-TRIALS = {
-    "method": str,
-    "search": int,
-    "settings": str,
-    "seeds": str,
-    "final": float,
-    "when_learnt": float,
-    "best": bool,
-}
-
-
-def read_trials(file: Path) -> pd.DataFrame:
-    """Every trial that `search` has logged. There are none if there is no file."""
-    if not file.exists():
-        return pd.DataFrame(columns=list(TRIALS))
-    try:
-        trials = pd.read_csv(file, dtype=dict(TRIALS), usecols=list(TRIALS), keep_default_na=False)
-        return trials[list(TRIALS)]
-    except ValueError as error:
-        raise LogitbankError(
-            f"{file} is not as `search` wrote it ({error}). Restore it, or move it away."
-        ) from None
-
-
-def trials_table(trials: pd.DataFrame, display_name: Callable[[str], str] = str) -> Table:
-    note = (
-        "Mean validation accuracy over the tasks: after the last step, which is what chooses, and "
-        "straight after each task was learnt. Trials compete within one search, and params.yaml "
-        "may have changed since."
-    )
-    shown = trials.assign(
-        method=[" and ".join(map(display_name, names.split(", "))) for names in trials.method],
-        best=["best" if is_best else "" for is_best in trials.best],
-    )
-    header = [name.replace("_", " ") for name in TRIALS]
-    rows = list(shown.itertuples(index=False, name=None))
-    return Table("search", "The search for settings", note, header, rows)
+from logitbank.pipeline.report.splits import splits_table
+from logitbank.pipeline.report.table import Cell, Spread, Table
 
 
 def folds_report(folds: Sequence[Results]) -> Report:
@@ -61,17 +20,8 @@ def folds_report(folds: Sequence[Results]) -> Report:
     about = [splits_table(pooled.splits), *(t for t in set_up_tables(pooled) if t.name != "sizes")]
     summary = pd.concat(fold.summary.assign(fold=n) for n, fold in enumerate(folds, 1))
     means = pooled.final("accuracy").groupby("method").mean()
-    return Report(
-        tables=with_notices(tables, pooled.notices) | {table.name: table for table in about},
-        frames={"summary": with_overlap(summary, pooled.splits)},
-        metrics={method: {"accuracy": round(means[method], 4)} for method in pooled.methods},
-        splits=pooled.splits,
-        synthetic=pooled.synthetic,
-        notices=pooled.notices,
-        metrics_notices=(),
-        template="orders.html.jinja",
-        page_values={},
-    )
+    metrics = {method: {"accuracy": round(means[method], 4)} for method in pooled.methods}
+    return plain_report(pooled, tables, about, summary, metrics)
 
 
 def _pooled(folds: Sequence[Results]) -> Results:
