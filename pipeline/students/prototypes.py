@@ -99,9 +99,11 @@ def rounded(means: Values, spread: Values) -> tuple[NDArray[np.int8], Values]:
     """The means in whole spreads, and the spread, which is raised where they would not fit a byte.
 
     Two exact means, from runs of a task with and without one image, would give that image's
-    features. An image moves a mean by only a fraction of a spread, so rounding loses most of it.
+    features, and two exact spreads their sizes. An image moves either by only a fraction of a
+    spread, so rounding loses most of it. The spread is rounded to a quarter of an octave.
     """
-    spread = np.maximum(spread, np.abs(means).max((0, 1)) / 127).clip(min=1e-12)
+    spread = np.maximum(spread, np.abs(means).max((0, 1)) / 116).clip(min=1e-12)
+    spread = np.exp2(np.rint(4 * np.log2(spread)) / 4)
     return np.rint(means / spread).astype(np.int8), spread
 
 

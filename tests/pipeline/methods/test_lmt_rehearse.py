@@ -70,6 +70,7 @@ def test_the_past_student_is_asked_about_the_restyled_images_that_are_trained_on
     groups = [[row.image_key for row in rows] for rows in prototype_rows(old[0], 5)]
     olds = [Features(old[1]).read(images) for images in groups]
     spread = np.concatenate([some - some.mean(0) for some in olds]).std((0, 1))
+    spread = 2 ** (np.rint(4 * np.log2(spread)) / 4)
     second = next_run(new, bank, first)
     news = Features(new[1]).read(keys := Features(new[1]).keys)
     deviations = (news - news.mean(0)) / (news - news.mean(0)).std((0, 1))
@@ -161,6 +162,18 @@ def test_runs_with_and_without_an_image_do_not_give_its_features(bank, count):
     )
     # With exact means it is 1. A prototype of five has 0.45 with each of its images.
     assert np.corrcoef((with_it - without).ravel(), frames[count].ravel())[0, 1] < 0.5
+
+
+def test_nor_do_their_spreads_give_the_sizes_of_its_features(bank):
+    frames = np.random.default_rng(0).normal(size=(40, 1, 256))
+    rows, file = with_values(made_up_task(0), frames)
+    rows = [replace(row, answer="yes") for row in rows]
+    without, with_it = (
+        size * state_of(next_run((rows[:size], file), bank).finished(bank))["spread"] ** 2
+        for size in (39, 40)
+    )
+    # With exact spreads it is 0.97.
+    assert np.corrcoef(with_it - without, frames[39, 0] ** 2)[0, 1] < 0.5
 
 
 def test_a_feature_that_hardly_varies_keeps_its_value(bank):
