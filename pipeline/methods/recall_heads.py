@@ -199,12 +199,11 @@ def _extend_router(
     heads: TaskHeads, student: Student, dataset: StepDataset, state: dict[str, Tensor]
 ) -> Tensor:
     """The router of an earlier release's heads, with this task added to its sums in `state`."""
-    name = "router" if heads.unordered else "ordered_router"
     parts = _standardised(student, dataset)
     routing = torch.cat([heads.routing(seen, questions) for _, seen, questions in parts])
-    gram = state[f"{name}.gram"] + routing.T @ routing
-    sums = torch.cat([state[f"{name}.sums"], routing.sum(0)[:, None]], dim=1)
-    state |= {f"{name}.gram": gram, f"{name}.sums": sums}
+    gram = state["router.gram"] + routing.T @ routing
+    sums = torch.cat([state["router.sums"], routing.sum(0)[:, None]], dim=1)
+    state |= {"router.gram": gram, "router.sums": sums}
     return _solve(gram.to(torch.float64, copy=True), sums, dataset.run.options.ridge)
 
 

@@ -28,9 +28,9 @@ ROUTER_SHARPNESS = 10.0
 PARTS = ("columns", "common", "ridge")
 
 
-def grid_features(patches: Tensor, questions: Sequence[str], size: int, ordered: bool) -> Tensor:
-    """Their random features, in which the layout is the whole grid."""
-    return fourier_features(questions, patches.mean(1), patches, size, SCALES, ordered)
+def grid_features(patches: Tensor, questions: Sequence[str], size: int) -> Tensor:
+    """Their random features, in which the layout is the whole grid, and words have no order."""
+    return fourier_features(questions, patches.mean(1), patches, size, SCALES, ordered=False)
 
 
 def routing_features(features: Tensor) -> Tensor:
@@ -55,24 +55,16 @@ class TaskHead(nn.Module):
 
 
 class TaskHeads(FittedHead):
-    """Every task's `TaskHead`, and the router that weights them for each row.
+    """Every task's `TaskHead`, and the router that weights them for each row."""
 
-    The features of the first `unordered` tasks ignore the words' order, and so does `router`, which
-    gives them their weights. `ordered_router` shares the rest among the later tasks.
-    """
-
-    router: Tensor  # routing features × all tasks
-    ordered_router: Tensor  # routing features × the later tasks
+    router: Tensor  # routing features × tasks
     familiar: Tensor  # whether each word's bucket is in a question of the tasks so far
     share: Tensor  # of the analytic heads
 
-    def __init__(self, tasks: Sequence[TaskHead], unordered: int) -> None:
+    def __init__(self, tasks: Sequence[TaskHead]) -> None:
         super().__init__()
         self.tasks, self._size = nn.ModuleList(tasks), len(tasks[0].ridge)
-        self.unordered, width = unordered, min(self._size, ROUTER_FEATURES)
-        self.register_buffer("router", torch.zeros(width, len(tasks)), persistent=unordered > 0)
-        later = torch.zeros(width, len(tasks) - unordered)
-        self.register_buffer("ordered_router", later, persistent=unordered < len(tasks))
+        self.register_buffer("router", torch.zeros(min(self._size, ROUTER_FEATURES), len(tasks)))
         self.register_buffer("familiar", torch.zeros(BUCKETS, dtype=torch.bool))
         self.register_buffer("share", torch.zeros(()))
 
@@ -91,22 +83,16 @@ class TaskHeads(FittedHead):
             has_expert = f"{task}.expert.head.weight" in weights
             expert = network_for([answers[n] for n in columns.tolist()]) if has_expert else None
             tasks.append(TaskHead(columns, common, ridge, expert))
-        ordered = weights.get(f"{ANALYTIC}.ordered_router", torch.empty(0, 0)).shape[1]
-        return cls(tasks, len(tasks) - ordered) if tasks else None
+        return cls(tasks) if tasks else None
 
     def mix(
         self, student: Student, logits: Tensor, patches: Tensor, questions: Sequence[str]
     ) -> Tensor:
-        seen = student.standardised(patches)
-        is_ordered = [n >= self.unordered for n in range(len(self.tasks))]
-        features = {
-            ordered: grid_features(seen, questions, self._size, ordered)
-            for ordered in set(is_ordered)
-        }
-        routes = self._routes(features).T[..., None]
+        features = grid_features(student.standardised(patches), questions, self._size)
+        routes = (ROUTER_SHARPNESS * routing_features(features) @ self.router).softmax(1)
         scores, networks = torch.zeros_like(logits), torch.zeros_like(logits)
-        for task, route, ordered in zip(self, routes, is_ordered, strict=True):
-            scores[:, task.common] += route * (features[ordered] @ task.ridge)
+        for task, route in zip(self, routes.T[..., None], strict=True):
+            scores[:, task.common] += route * (features @ task.ridge)
             if task.expert:
                 networks[:, task.columns] += route * task.expert(patches, questions).softmax(1)
             else:
@@ -117,20 +103,8 @@ class TaskHeads(FittedHead):
         return (share * scores + (1 - share) * networks).clamp(min=1e-12).log().log_softmax(1)
 
     def routing(self, seen: Tensor, questions: Sequence[str]) -> Tensor:
-        """The input of the router that covers all these tasks, from standardised patches."""
-        return routing_features(grid_features(seen, questions, self._size, not self.unordered))
-
-    def _routes(self, features: Mapping[bool, Tensor]) -> Tensor:
-        """Each task's weight for each row, from the features with and without the words' order."""
-        routers = {False: self.router, True: self.ordered_router}
-        routes = {
-            ordered: (ROUTER_SHARPNESS * routing_features(values) @ routers[ordered]).softmax(1)
-            for ordered, values in features.items()
-        }
-        if len(routes) == 1:
-            return routes[not self.unordered]
-        first, later = routes[False].tensor_split([self.unordered], dim=1)
-        return torch.cat([first, later.sum(1, keepdim=True) * routes[True]], dim=1)
+        """The router's input, from standardised patches."""
+        return routing_features(grid_features(seen, questions, self._size))
 
     def __iter__(self) -> Iterator[TaskHead]:
         return (task for task in self.tasks if isinstance(task, TaskHead))

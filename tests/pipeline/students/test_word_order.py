@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -131,7 +130,7 @@ def test_a_student_from_before_word_order_keeps_its_task_and_learns_order_next(b
     rows, file = scenes(["Which side has smoke"], seed=5)
     old_task = [replace(row, answer=f"{row.answer} side") for row in rows], file
     patches = torch.from_numpy(Features(file).read([row.image_key for row in rows]))
-    seen = routing_features(grid_features(patches, [r.question for r in rows], 8192, False))
+    seen = routing_features(grid_features(patches, [r.question for r in rows], 8192))
     sums = {
         "router.gram": seen.T @ seen,
         "router.sums": seen.sum(0)[:, None],
@@ -140,9 +139,9 @@ def test_a_student_from_before_word_order_keeps_its_task_and_learns_order_next(b
     with monkeypatch.context() as released:
         released.setattr(trainer, "save_student", as_released)
         released.setattr(trainer, "save_tensors", lambda _, file: save_tensors(sums, file))
-        released.setattr(recall_heads, "random_features", partial(grid_features, ordered=False))
+        released.setattr(recall_heads, "random_features", grid_features)
         old = recall(old_task, bank)
-    assert load_student(old).analytic.unordered == 1
+    assert len(load_student(old).analytic.tasks) == 1
     for later in (recall(scenes(ENGLISH), bank, old), one_order_each(bank, old)):
         assert min(accuracies(scenes(ENGLISH, seed=1), later)) > 0.97
         assert accuracies(old_task, later) == accuracies(old_task, old) == [1, 1]
