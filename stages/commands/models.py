@@ -135,7 +135,13 @@ def copy_student(
     """Copy a student of any step with the experts that it needs, so that it can be moved alone."""
     from logitbank.pipeline.students.checkpoint import Checkpoint
 
-    Checkpoint(checkpoint).save_whole(out)
+    student = Checkpoint(checkpoint)
+    if student.trained_images:
+        raise LogitbankError(
+            f"{checkpoint} keeps rows of {len(student.trained_images):,} training images, which "
+            "`retire` could not remove from a copy. Share a student of a method that keeps none."
+        )
+    student.save_whole(out)
     log.info("%s: a student that can be moved alone", out)
 
 

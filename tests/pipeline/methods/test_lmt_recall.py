@@ -137,6 +137,12 @@ def test_an_earlier_student_says_what_it_lacks_unless_the_command_copied_it(
     assert torch.equal(load_student(Checkpoint(moved)).cpu()(patches, questions), before)
 
 
+@pytest.mark.parametrize("method", ["er", "der++"])
+def test_a_student_that_keeps_old_rows_is_not_copied(method, every_method, tmp_path, capsys):
+    assert run("copy-student", model(method, 1).folder, "--out", tmp_path / "copy") == 1
+    assert "keeps rows of" in capsys.readouterr().err and not (tmp_path / "copy").exists()
+
+
 def test_the_options_of_a_later_step_may_drop_the_experts_but_not_resize_the_head(bank):
     tasks = [made_up_task(0), made_up_task(1)]
     _, second = learnt(tasks, bank)
@@ -233,7 +239,7 @@ def test_the_heads_of_release_one_give_the_logits_that_they_gave(every_method):
     weights = by_task(student.state_dict() | {f"analytic.{k}": v for k, v in old.items()})
     questions = 5 * ["Where is it?"]
     network = student(patches, questions)
-    features = grid_features(patches, questions, 32, ordered=False)
+    features = grid_features(patches, questions, 32)
     routes = (10 * features @ router).softmax(1)
     scores = ((features @ heads) * routes.T[..., None]).sum(0).clamp(min=0)
     chances = 0.5 * scores / scores.sum(1, keepdim=True).clamp(min=1) + 0.5 * network.softmax(1)
