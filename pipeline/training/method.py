@@ -117,8 +117,14 @@ class Method:
     @classmethod
     def defaults_for(cls, student_kind: str) -> dict[str, Any]:
         """Its own `distill`, and the options that differ from `Options` with this student."""
-        distill = {"distill": cls.Options.model_fields["distill"].default}
-        return layered(distill, cls.with_pooling if student_kind in POOLING_KINDS else {})
+        distill = cls.Options.model_fields["distill"].get_default(call_default_factory=True)
+        if not isinstance(distill, Mapping):
+            raise LogitbankError(
+                f"The method {cls.name} has an option `distill`, which is the name for a method's "
+                "own values of that section. Rename the option."
+            )
+        with_student = cls.with_pooling if student_kind in POOLING_KINDS else {}
+        return layered({"distill": distill}, with_student)
 
     @classmethod
     def past_steps(cls, step: int) -> Sequence[int]:

@@ -15,8 +15,10 @@ from helpers import code_blocks, read_csv
 from projects import model, run, run_stages, set_params, step_of, students_trained
 from streams import made_up_task, run_on
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.store import Store
+from logitbank.pipeline.api import Trainer
 from logitbank.pipeline.data.rows import in_fixed_order
 from logitbank.pipeline.methods import METHODS, Method, OnlineEwc, with_own_methods
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -162,6 +164,17 @@ def test_the_manuals_extensions_add_their_terms_to_lmt_plus_plus(project):
         pairs = with_own_methods(Path("methods"))["crossed"].rehearsal(rows, None, None)
         live = logits_of(load_student(model("crossed", step)), pairs, features)
         np.testing.assert_allclose(store.read([row.key for row in pairs]), live, atol=1e-3)
+
+
+def test_an_option_that_takes_the_name_distill_is_refused_with_the_cause():
+    class Weighted(Method):
+        name = "weighted"
+
+        class Options(Method.Options):
+            distill: float = 0.5
+
+    with pytest.raises(LogitbankError, match="Rename the option"):
+        Trainer(Weighted)
 
 
 def test_listing_the_methods_loads_no_torch():
