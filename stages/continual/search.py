@@ -119,7 +119,8 @@ def grid(
     def affects(name: str, method: str) -> bool:
         if name in owners:
             return owners[name] == method
-        return bool(methods) or _reads(project, method, name, values[name])
+        is_unused = name.split(".")[0] in _with_methods(project, [method]).unused_sections()
+        return (bool(methods) or not is_unused) and _heeds(project, method, name, values[name])
 
     def combinations(names: Sequence[str]) -> Iterator[dict[str, Any]]:
         for combination in product(*(values[name] for name in names)):
@@ -132,8 +133,19 @@ def grid(
     }
     if idle := values.keys() - {name for names in affected.values() for name in names}:
         raise LogitbankError(f"{min(idle)} changes none of the methods {', '.join(listed)}.")
+
+    def places(name: str) -> list[str]:
+        """Where to set it. A method's own `distill` would overrule the project's."""
+        if not name.startswith("distill."):
+            return [name]
+        readers = [method for method, names in affected.items() if name in names]
+        return [f"options.{m}.{name}" for m in readers if not _inherits(project, m, name, readers)]
+
     if is_shared:
-        return [Candidate(tuple(affected), changes) for changes in combinations(list(values))]
+        return [
+            Candidate(tuple(affected), {p: v for n, v in changes.items() for p in places(n)})
+            for changes in combinations(list(values))
+        ]
     return [
         Candidate.of(method, changes)
         for method, names in affected.items()
@@ -238,18 +250,22 @@ def _searched(project: ContinualProject) -> list[str]:
     ]
 
 
-def _reads(project: ContinualProject, method: str, name: str, values: Sequence[Any]) -> bool:
-    """Whether these values of one of the project's settings can change what the method learns."""
+def _heeds(project: ContinualProject, method: str, name: str, values: Sequence[Any]) -> bool:
+    """Whether the method tells these values apart. It may overrule a setting, as `lwf` does α."""
     alone, (section, _, setting) = _with_methods(project, [method]), name.partition(".")
-    if section in alone.unused_sections():
-        return False
     if section != "distill":
         return True
-    # A method may overrule a setting, as `lwf` does α.
     given = {
         checked(DistillSettings, {setting: value}, section, source="search") for value in values
     }
     return len(set(map(alone.methods[0].distillation, given))) == len(given)
+
+
+def _inherits(project: ContinualProject, method: str, name: str, others: Sequence[str]) -> bool:
+    """Whether the method is a control that takes this setting of `distill` from one of `others`."""
+    taught = project.taught_method(_with_methods(project, [method]).methods[0]).name
+    own = project.params.options.get(method, {}).get("distill", {})
+    return taught != method and taught in others and name.removeprefix("distill.") not in own
 
 
 def _followed(project: ContinualProject, candidate: Candidate) -> set[str]:
@@ -297,6 +313,8 @@ def _require_searchable(project: ContinualProject, name: str) -> None:
     section, _, setting = name.partition(".")
     if section in FIXED or re.fullmatch(r"tasks(\.\d+(\.path)?)?", name):
         raise LogitbankError(f"{name} cannot be searched. Edit it in params.yaml.")
+    if name == "distill":
+        raise LogitbankError("Search the settings of distill by name, as in distill.alpha=0.2,0.8.")
     tasks = project.params.tasks[project.params.frozen_steps :]
     if section == "train" and all(getattr(task, setting, None) for task in tasks):
         raise LogitbankError(

@@ -130,6 +130,24 @@ def test_a_setting_is_tried_only_on_the_methods_that_it_affects(project):
     assert first.changes == {"options.lmt++.distill.alpha": 0.2}
 
 
+def test_distill_beside_a_shared_setting_reaches_methods_with_their_own(project, monkeypatch):
+    tried = []
+
+    def validate(trial):
+        tried.append({trial.project().settings_of(m)["distill"]["alpha"] for m in methods})
+        return [max(tried[-1])], [0.5]
+
+    monkeypatch.setattr(search, "_validate", validate)
+    methods, own = ["lmt++", "uniform-llm", "no-llm", "lmt-rehearse"], {"distill": {"alpha": 0.9}}
+    set_params(methods=methods, options={"lmt++": own, "no-llm": {"distill": {"alpha": 0.7}}})
+    assert run("search", "distill.alpha=0.1,0.6", "train.epochs=1", "--workers", 1) == 0
+    assert tried == [{0.1}, {0.6}]
+    assert {open_continual().settings_of(m)["distill"]["alpha"] for m in methods} == {0.6}
+    assert "uniform-llm" not in load_yaml(PARAMS)["options"]
+    assert run("search", "distill.alpha=0.1,0.6", "--method", "lwf", "--workers", 1) == 1
+    assert run("search", "distill={alpha: 0.1}", "--method", "lmt++", "--workers", 1) == 1
+
+
 @pytest.mark.parametrize("method", METHODS.values())
 def test_a_methods_candidates_are_valid_and_each_sets_the_same_options(method):
     assert len({str(method.Options(**options)) for options in method.candidates}) == 4
