@@ -91,7 +91,7 @@ def new_project(
 
 
 def _options_of(project: ContinualProject) -> dict[str, dict[str, Any]]:
-    """The section `options`. A control has none, and an ablation only those that it adds."""
+    """The section `options`. A control has only those that were set, an ablation also its own."""
     with_options = [project.taught_method(method) for method in project.methods]
     names = dict.fromkeys(method.varies or method.name for method in with_options)
     options = {name: project.options[name].model_dump() for name in names}
@@ -99,6 +99,9 @@ def _options_of(project: ContinualProject) -> dict[str, dict[str, Any]]:
         shared = set(options[method.varies or method.name])
         if extra := project.options[method.name].model_dump(exclude=shared):
             options[method.name] = extra
+    for name, given in project.params.options.items():
+        for setting, value in given.items():
+            options.setdefault(name, {}).setdefault(setting, value)
     for values in options.values():
         if values.get("distill") == {}:
             del values["distill"]

@@ -110,3 +110,12 @@ def test_free_text_gets_its_own_student_and_set_has_the_last_word(task):
     edit_rows(task, lambda rows: rows + [rows[0] | own for own in many])
     assert written("many") == ("pooling-standardised", 0.3)
     assert written("set", "--set", "train.weight_decay=0.1") == ("pooling-standardised", 0.1)
+
+
+def test_the_options_of_a_control_an_ablation_and_an_unlisted_method_are_kept(task):
+    given = ["no-llm.rate_factor=0.77", "ds-only.distill.alpha=0.33", "er.buffer=9"]
+    methods = "--method", "lmt++", "--method", "no-llm", "--method", "ds-only"
+    assert run("init", "p", "--task", task, *methods, *(f"--set=options.{s}" for s in given)) == 0
+    options = open_project(Path("p")).options
+    assert options["no-llm"].rate_factor == 0.77 != options["lmt++"].rate_factor
+    assert (options["ds-only"].distill["alpha"], options["er"].buffer) == (0.33, 9)
