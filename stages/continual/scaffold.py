@@ -28,6 +28,7 @@ from logitbank.stages.project.scaffold import (
 )
 
 DEFAULT_METHODS = ("lmt-rehearse", "lmt++", "lmt-recall", "ft")
+DEMO_TEACHERS = ("teacher", "transfer.teachers.0")
 
 
 def new_project(
@@ -55,6 +56,9 @@ def new_project(
     }
     if not (tasks or preset):
         params |= demo(params["tasks"])
+        # The demo's settings for fitted heads suit only its own encoder.
+        replaced = [name for name in DEMO_TEACHERS if f"{name}.model" in changes]
+        changes = {f"{name}.fitted": None for name in replaced} | dict(changes)
     if preset:
         if preset not in PRESETS:
             raise LogitbankError(unknown("preset", preset, [*PRESETS, *LVLM_PRESETS]))

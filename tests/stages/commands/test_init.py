@@ -119,3 +119,13 @@ def test_the_options_of_a_control_an_ablation_and_an_unlisted_method_are_kept(ta
     options = open_project(Path("p")).options
     assert options["no-llm"].rate_factor == 0.77 != options["lmt++"].rate_factor
     assert (options["ds-only"].distill["alpha"], options["er"].buffer) == (0.33, 9)
+
+
+def test_a_model_that_is_set_in_the_demo_does_not_inherit_its_heads():
+    assert run("init", "p", "--set", "teacher.model=a/vlm") == 0
+    params = open_project(Path("p")).params
+    assert params.teacher.fitted is None and params.transfer.teachers[0].fitted.size == 128
+    given = "transfer.teachers.0.fitted.grid=3", "transfer.teachers.0.model=a/vlm"
+    assert run("init", "q", *(f"--set={setting}" for setting in given)) == 0
+    fitted = open_project(Path("q")).params.transfer.teachers[0].fitted
+    assert (fitted.grid, fitted.size) == (3, None)
