@@ -14,6 +14,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import scratch_in
 from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.folds import folds_of
+from logitbank.pipeline.data.rows import in_split
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.runtime.workers import Workers
@@ -116,12 +117,24 @@ def results_in_folds(project: ContinualProject, count: int | None) -> list[Resul
         trials.append(Trial.of(project, params.model_dump(), in_fold))
         try:
             require_no_leaks(tasks)
+            _require_validation_rows(project, tasks)
             _require_fair_teachers(trials[-1].project())
         except LogitbankError as error:
             raise LogitbankError(
                 f"In fold {number}, whose held-out groups are its test rows: {error}"
             ) from None
     return _results_of(project, trials)
+
+
+def _require_validation_rows(project: ContinualProject, fold: Sequence[Task]) -> None:
+    """Refuse a fold that takes from a task all the rows by which its best epoch is chosen."""
+    for entry, task in zip(project.params.tasks, fold, strict=True):
+        is_lost = in_split(project.scanned(entry).rows, "val") and not in_split(task.rows, "val")
+        if is_lost and project.params.train.keep == "best":
+            raise LogitbankError(
+                f"{entry.name} has no validation rows left, as all their groups are held out, and "
+                "`train.keep: best` needs some. Set it to `last`, or validate on more groups."
+            )
 
 
 def _require_fair_teachers(fold: ContinualProject) -> None:

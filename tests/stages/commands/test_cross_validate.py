@@ -91,3 +91,21 @@ def test_what_no_fold_can_use_is_refused_before_any_training(videos, capsys, mod
     mark_as_retired(1)
     with pytest.raises(LogitbankError, match="A task is retired"):
         trials.results_in_folds(open_continual(), 2)
+
+
+@pytest.mark.parametrize("name", "ab")
+def test_the_best_epoch_needs_validation_rows_in_every_fold(videos, monkeypatch, name):
+    def validated(rows, groups):
+        """The rows, with only this many videos to validate on."""
+        images = sorted({row["image"] for row in rows if row["split"] == "train"})
+        moved = {image: {"split": "val"} for image in images[:groups]}
+        return [row | moved.get(row["image"], {}) for row in rows if row["split"] != "val"]
+
+    other = "ab".replace(name, "")
+    edit_rows(Path("tasks", name), lambda rows: validated(rows, 1))
+    edit_rows(Path("tasks", other), lambda rows: validated(rows, 0))
+    monkeypatch.setattr(trials, "_results_of", lambda _, folds: folds)
+    assert len(trials.results_in_folds(open_continual(), 2)) == 2
+    set_params(train={"keep": "best"})
+    with pytest.raises(LogitbankError, match=rf"In fold \d.* {name} has no validation rows left"):
+        trials.results_in_folds(open_continual(), 2)
