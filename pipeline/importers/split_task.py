@@ -115,6 +115,7 @@ def training_answers(lines: Sequence[Line]) -> set[str]:
 
 def by_answer(lines: Sequence[Line], count: int, seed: int) -> dict[str, list[Line]]:
     """Class-incremental tasks by name, each with as many answers, in a drawn order."""
+    _require_no_unlabelled_questions(lines)
     answers = training_answers(lines)
     if 2 * count > len(answers):
         raise LogitbankError(f"{len(answers)} answers are too few for {count} tasks of two each.")
@@ -137,6 +138,7 @@ def by_answer(lines: Sequence[Line], count: int, seed: int) -> dict[str, list[Li
 
 def by_type(lines: Sequence[Line]) -> dict[str, list[Line]]:
     """Type-incremental tasks by name, one for each type of question."""
+    _require_no_unlabelled_questions(lines)
     labelled = [row for row, _ in lines if row.split != UNLABELLED]
     if untyped := [row for row in labelled if not row.type]:
         raise LogitbankError(
@@ -198,6 +200,15 @@ def write_tasks(
 def _require_no_validation(rows: Sequence[Row]) -> None:
     if in_split(rows, "val"):
         raise LogitbankError("The task has validation rows already. Leave out --validation.")
+
+
+def _require_no_unlabelled_questions(lines: Sequence[Line]) -> None:
+    """Every part gets all the unlabelled frames, and would so be taught the others' questions."""
+    if any(row.split == UNLABELLED and row.question for row, _ in lines):
+        raise LogitbankError(
+            "An unlabelled row has no answer or type to say which task its question belongs to. "
+            "Divide the task with --by first, and then give each part --labelled or its questions."
+        )
 
 
 def _count(share: float, total: int) -> int:

@@ -119,6 +119,8 @@ def test_the_parts_share_nothing_and_lose_no_row(whole, options, name):
         (["--validation", 0.2, "--out", "."], "holds the task itself"),
         (["--validation", 0.2, "--out", "whole"], "holds the task itself"),
         (["--validation", 0.2, "--single-rows", "--out", "new"], "No test image is trained on"),
+        (["--labelled", 0.5, "--by", "type", "--out", "new"], "--by first"),
+        (["--labelled", 0.5, "--by", "answer", "--tasks", 2, "--out", "new"], "--by first"),
         (["--by", "answer", "--tasks", 50, "--out", "new"], "too few for 50 tasks"),
     ],
 )
@@ -126,6 +128,12 @@ def test_what_cannot_be_done_is_refused_and_nothing_is_written(whole, capsys, op
     before = contents(Path())
     assert run("split-task", whole, *options) != 0
     assert cause in capsys.readouterr().err and contents(Path()) == before
+
+
+def test_labels_that_were_withheld_earlier_are_not_divided_either(whole, capsys):
+    assert run("split-task", whole, "--labelled", 0.5, "--out", "few") == 0
+    assert run("split-task", "few", "--by", "type", "--out", "new") == 1
+    assert "--by first" in capsys.readouterr().err
 
 
 def test_a_task_without_types_or_with_validation_rows_is_refused(task, capsys):
