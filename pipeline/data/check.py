@@ -32,6 +32,7 @@ class Findings:
     split: str  # how the split was made
     overlap: list[str]  # that is allowed, in words
     answers: dict[str, int]
+    added_answers: list[str]  # the possible answers that no training row has
     types: dict[str, int]
     imbalance: float | None
     question_only_accuracy: float | None
@@ -149,6 +150,7 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[Findings
                 split=task.how_split,
                 overlap=leaks.allowed,
                 answers=dict(task.listed_answers.most_common()),
+                added_answers=[name for name in task.possible_answers if name not in counts],
                 types=dict(Counter(row.type for row in task.rows if row.type).most_common()),
                 imbalance=imbalance_ratio(counts) if train else None,
                 question_only_accuracy=floor["accuracy"] if floor else None,

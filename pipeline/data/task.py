@@ -37,7 +37,7 @@ from logitbank.pipeline.data.tables.cells import REQUIRED
 from logitbank.pipeline.data.tables.choices import with_chosen_answers
 from logitbank.pipeline.data.tables.formats import LINE, guarded
 from logitbank.pipeline.data.tables.table import MissingColumnError, Record, read_table
-from logitbank.pipeline.data.text import LABELS_FORM, read_labels
+from logitbank.pipeline.data.text import LABELS_FORM, listed_labels
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
 # An optional second table, all of whose rows are unlabelled.
@@ -239,7 +239,8 @@ def scan_task(
 def _possible_answers(task: Task) -> list[str]:
     if not (file := task.folder / POSSIBLE_ANSWERS).is_file():
         return []
-    answers = sorted(set(map(answer_name, read_labels(file))))
+    # Any line becomes a class, so one that could be several answers is not taken for one.
+    answers = sorted(set(map(answer_name, listed_labels(file, task.listed_answers, ",;"))))
     if len(answers) > MOST_ANSWERS or max(map(len, answers)) > MOST_ANSWER_CHARACTERS:
         raise LogitbankError(
             f"{file} may list {MOST_ANSWERS:,} answers of up to {MOST_ANSWER_CHARACTERS} "

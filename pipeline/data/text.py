@@ -16,7 +16,10 @@ NOT_SPACE = re.compile(r"\S")
 # A label such as `[unk]` is no JSON.
 JSON_START = re.compile(r"""[\[{]\s*(["'{]|$)""")
 LABELS_FORM = "Write one answer on each line and nothing else, or give a JSON list of them."
-LABELS_HEADERS = ("answer", "answers", "label", "labels", "class", "classes", "name")
+LABELS_HEADERS = (
+    *("answer", "answers", "possible answers"),
+    *("label", "labels", "class", "classes", "name"),
+)
 log = logging.getLogger(__name__)
 
 
@@ -49,17 +52,12 @@ def read_fields(path: Path, count: int, may_be_empty: bool = False) -> Iterator[
 
 def read_labels(path: Path, task_answers: Collection[str] | None = None) -> list[str]:
     """The answers in a file, as it spells them. At least one must be in `task_answers`."""
-    labels = list(map(tidy, _listed_labels(path)))
-    if not labels:
-        raise LogitbankError(f"{path} lists no answers. {LABELS_FORM}")
+    labels = listed_labels(path, task_answers or ())
     if repeated := [label for label, count in Counter(labels).items() if count > 1]:
         raise LogitbankError(f"{path} lists {repeated[0]!r} twice. Keep one.")
-    names = list(map(answer_name, labels))
-    if names[0] in LABELS_HEADERS and names[0] not in (task_answers or ()):
-        raise LogitbankError(f"{path} starts with the header {labels[0]!r}. {LABELS_FORM}")
     if task_answers is None:
         return labels
-    others = [label for label, name in zip(labels, names, strict=True) if name not in task_answers]
+    others = [label for label in labels if answer_name(label) not in task_answers]
     if others == labels:
         raise LogitbankError(
             f"{path} lists {labels[:4]}, and none of its labels is an answer of the task, such as "
@@ -71,23 +69,43 @@ def read_labels(path: Path, task_answers: Collection[str] | None = None) -> list
     return labels
 
 
-def _listed_labels(path: Path) -> list[str]:
+def listed_labels(path: Path, known: Collection[str], separators: str = "") -> list[str]:
+    """The entries of a JSON list, or the lines of a file, which may be quoted as in a table.
+
+    A line may not have several cells: between tabs, the `separators`, or the commas of a CSV file.
+    A first line that could be a header must be a `known` answer.
+    """
     lines, suffix = [line for _, line in read_lines(path)], path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        records = csv.reader(
-            (f"{line}\n" for line in lines), delimiter="," if suffix == ".csv" else "\t"
-        )
-        filled = [[cell for cell in cells if cell.strip()] for cells in records]
-        if wide := next((cells for cells in filled if len(cells) > 1), None):
-            raise LogitbankError(f"{path} has several cells in a line: {wide[:4]}. {LABELS_FORM}")
-        return [cells[0] for cells in filled if cells]
     if suffix in (".json", ".jsonl") or (lines and JSON_START.match(lines[0])):
         values = [value for _, value in json_values(path)]
-        listed = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-        if not all(type(value) in (str, int) and str(value).strip() for value in listed):
+        labels = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+        if not all(type(value) in (str, int) and str(value).strip() for value in labels):
             raise LogitbankError(f"{path} is JSON, but not a list of answers. {LABELS_FORM}")
-        return list(map(str, listed))
-    return lines
+    else:
+        labels = _column(path, lines, separators + ("," if suffix == ".csv" else ""))
+        if labels and answer_name(labels[0]) in set(LABELS_HEADERS).difference(known):
+            raise LogitbankError(f"{path} starts with the header {labels[0]!r}. {LABELS_FORM}")
+    if not labels:
+        raise LogitbankError(f"{path} lists no answers. {LABELS_FORM}")
+    return [tidy(str(label)) for label in labels]
+
+
+def _column(path: Path, lines: list[str], separators: str) -> list[str]:
+    # The module csv takes one separator, so each that is not in quotes becomes a tab.
+    text = re.sub(rf'("[^"]*")|[\t{separators}]', lambda cut: cut[1] or "\t", "\n".join(lines))
+    records = csv.reader(text.splitlines(keepends=True), delimiter="\t", strict=True)
+    try:
+        filled = [[cell for cell in cells if cell.strip()] for cells in records]
+    except csv.Error:
+        raise LogitbankError(
+            f"{path} has quotes that enclose no whole answer. {LABELS_FORM}"
+        ) from None
+    if wide := next((cells for cells in filled if len(cells) > 1), None):
+        raise LogitbankError(
+            f"{path} has several cells in a line: {wide[:4]}. If that is one answer, put it in "
+            f"double quotes. {LABELS_FORM}"
+        )
+    return [cells[0] for cells in filled if cells]
 
 
 def json_values(path: Path) -> list[tuple[int, Any]]:

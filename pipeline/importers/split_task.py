@@ -190,8 +190,10 @@ def write_tasks(
             )
             _copy_what_came_with(task, draft)
             if possible:
+                # As JSON, in which no answer can be taken for a header or for several cells.
                 listed = sorted({*task.possible_answers, *possible})
-                (draft / POSSIBLE_ANSWERS).write_text("\n".join(listed) + "\n", encoding="utf-8")
+                text = json.dumps(listed, ensure_ascii=False, indent=2)
+                (draft / POSSIBLE_ANSWERS).write_text(f"{text}\n", encoding="utf-8")
         counts = Counter(row.split for row, _ in lines)
         told.append(f"{out}: {', '.join(f'{n:,} {split}' for split, n in counts.items())} rows")
     return told

@@ -59,6 +59,10 @@ def _in_words(report: "Findings", every: bool) -> str:
         *(f"overlap: {overlap}" for overlap in report.overlap),
         _commonest(report.answers, "answers"),
     ]
+    if added := report.added_answers:
+        shown = ", ".join(map(repr, added if every else added[:ANSWERS_SHOWN]))
+        more = "" if every or len(added) <= ANSWERS_SHOWN else ", and more, which --all lists"
+        lines.append(f"possible-answers.txt adds {len(added):,}: {shown}{more}")
     if report.types:
         lines.append(_commonest(report.types, "types"))
     if report.imbalance is not None:

@@ -92,10 +92,41 @@ def test_possible_answers_are_read_by_name_and_go_with_the_task(whole):
     (whole / POSSIBLE_ANSWERS).write_bytes("\ufeffNight_Stand\r\n\r\nyes.\r\nYes".encode())
     assert run("split-task", whole, "--labelled", 0.5, "--out", "new") == 0
     assert read_task("new").possible_answers == ["night stand", "yes"]
-    for text, cause in {"": "lists no answers", 600 * "a": "up to 500 characters"}.items():
-        (whole / POSSIBLE_ANSWERS).write_text(text)
-        (problem,) = scan_task(whole).problems
-        assert cause in problem.message
+
+
+@pytest.mark.parametrize(
+    "text", ['yes\n"book, lamp"\nyes\n', '"book, lamp",\nyes,\n,\n', 'yes;\r\n"book, lamp";\r\n']
+)
+def test_check_shows_what_a_list_from_a_spreadsheet_adds(whole, capsys, text):
+    (whole / POSSIBLE_ANSWERS).write_text(text)
+    assert run("check", whole) == 0
+    assert "possible-answers.txt adds 1: 'book, lamp'\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "lists no answers"),
+        (600 * "a", "up to 500 characters"),
+        ("yes, no, hook", "several cells"),
+        ("yes\t12", "several cells"),
+        ("yes;12", "several cells"),
+        ('"hook\nyes', "quotes that enclose no whole answer"),
+        ("Possible answers\nyes", "starts with the header"),
+    ],
+)
+def test_an_unclear_list_of_answers_is_refused(whole, text, cause):
+    (whole / POSSIBLE_ANSWERS).write_text(text)
+    (problem,) = scan_task(whole).problems
+    assert cause in problem.message
+
+
+def test_any_answers_that_are_listed_are_read_back(whole):
+    answers = ["label", "no; or", 'o"k', "yes, no"]
+    edit_rows(whole, lambda rows: [r | {"answer": answers[n % 4]} for n, r in enumerate(rows)])
+    assert run("split-task", whole, "--labelled", 0.5, "--list-answers", "--out", "new") == 0
+    edit_rows(Path("new"), lambda rows: [row for row in rows if row["answer"] != "label"])
+    assert read_task("new").possible_answers == answers
 
 
 @pytest.mark.parametrize(
