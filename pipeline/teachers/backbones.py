@@ -14,7 +14,6 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime import other_libraries
 from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.runtime.kernels import use_onednn
@@ -30,6 +29,7 @@ from logitbank.pipeline.teachers.encoder_kinds import (
 
 # Class and register tokens come before the patches. A model with more has some other layout.
 MOST_LEADING_TOKENS = 16
+PLAIN_PROCESSING = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
 
 
 def load_backbone(folder: Path, config: dict[str, Any], size: Size) -> nn.Module:
@@ -113,13 +113,14 @@ class TransformersBackbone(nn.Module):
 
 
 def _image_processor(folder: Path, saved: dict[str, Any]) -> Any:
-    """The model's processor. None if it needs torchvision, as DINOv3's does, and can be spared."""
-    try:
-        return load_processor(folder)
-    except LogitbankError:
-        if saved.get("image_mean") and saved.get("image_std") and saved.get("do_normalize", True):
-            return None
-        raise
+    """The model's processor. None for DINOv3's, which needs torchvision, if it only normalises.
+
+    The files decide, and not what is installed, as a key must mean the same on every machine.
+    """
+    is_dinov3 = str(saved.get("image_processor_type")).startswith("DINOv3ViT")
+    is_plain = all(saved.get(name, value) == value for name, value in PLAIN_PROCESSING.items())
+    is_spared = is_dinov3 and is_plain and saved.get("image_mean") and saved.get("image_std")
+    return None if is_spared else load_processor(folder)
 
 
 def _colours_of(processor: Any) -> nn.Module:

@@ -146,3 +146,17 @@ def test_the_size_is_read_from_older_processors_too(saved, processor, size):
     shutil.copytree(saved("vit-384")[0], "model")
     Path("model/preprocessor_config.json").write_text(json.dumps(processor))
     assert EncoderSpec.find("model").recipe.get("size") == size
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("beit", {}), ("dinov3", {"rescale_factor": 1 / 127.5})]
+)
+def test_a_processor_that_cannot_load_is_not_guessed_at(saved, monkeypatch, name, more):
+    def lacking(_):
+        raise LogitbankError("It needs torchvision.")
+
+    monkeypatch.setattr("logitbank.pipeline.teachers.backbones.load_processor", lacking)
+    file = Path(shutil.copytree(saved(name)[0], "model"), "preprocessor_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | more))
+    with pytest.raises(LogitbankError, match="needs torchvision"):
+        find_encoder("model", 2).load()
