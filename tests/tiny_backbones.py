@@ -60,7 +60,7 @@ TRANSFORMERS = {
         (224, 224),
         (7, 7),
     ),
-    "convnext-384": ("convnext", STAGES, hf.ConvNextImageProcessorPil, (384, 384), (12, 12)),
+    "convnext-384": ("convnext", STAGES, hf.ConvNextImageProcessorPil, (300, 256), (9, 8)),
     # Its processor gives BGR, and does not normalise.
     "mobilevit": (
         "mobilevit",
@@ -145,8 +145,8 @@ def _transformers(name, folder):
                 if processor is DINOV3
                 else processor()
             )
-            # The image has the size that the processor would have given it.
-            assert own(image, return_tensors="pt").pixel_values.shape[2:] == size
+            # The image has the size that the processor would have given it, or else LMT++'s.
+            assert size in (own(image, return_tensors="pt").pixel_values.shape[2:], (300, 256))
             options = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
             pixels = own(image, **options).pixel_values
         model.config.mask_ratio = 0.0

@@ -76,12 +76,10 @@ def trained_size(files: ModelFiles) -> Size:
     That is what its processor gives. Its config cannot tell: DINOv2's says 518, and it gets 224.
     """
     kind, saved = files.config["model_type"], image_settings(files.other_settings)
-    if kind in (*IMAGE_TOWERS, TIMM, OPEN_CLIP, "resnet"):
+    if kind in (*IMAGE_TOWERS, TIMM, OPEN_CLIP, *CONVOLUTIONAL):
         return unnamed_size(files.config)
     crop = saved.get("crop_size") if saved.get("do_center_crop", True) else None
     height, width = as_size(crop or saved.get("size") or USUAL_SIZE)
-    if kind in CONVOLUTIONAL and max(height, width) <= max(CONVOLUTIONAL_SIZE):
-        return CONVOLUTIONAL_SIZE
     # Whole patches, as the model would drop the rest.
     patch = patch_size(files.config)
     return height - height % patch, width - width % patch
