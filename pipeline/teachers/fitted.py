@@ -23,7 +23,7 @@ from logitbank.pipeline.settings import POOLING, FittedSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.swapped_words import swapped_words
 from logitbank.pipeline.teachers.base import CallSize, Fitting, Teacher, TeacherRequest, TeacherSpec
-from logitbank.pipeline.teachers.encoder_kinds import is_image_encoder
+from logitbank.pipeline.teachers.encoder_kinds import PLAINLY_NORMALISED, is_image_encoder
 from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.teachers.vlm_states import (
@@ -95,6 +95,16 @@ class FittedSpec(TeacherSpec):
         if precision != "float32":
             raise LogitbankError(f"The encoder {encoder.name} runs in float32, not in {precision}.")
         return cls(encoder.name, encoder, None, settings)
+
+    def at_old_size(self) -> Self:
+        """The teacher as releases before 0.3.0 had it, which gave every ViT 224 pixels."""
+        images = self.images
+        if (
+            isinstance(images, EncoderSpec)
+            and images.files.config["model_type"] in PLAINLY_NORMALISED
+        ):
+            images = images.as_used_by({"files": images.files.digests}, self.settings.size)
+        return replace(self, images=images)
 
     def fitted_on(self, rows: Sequence[Row]) -> Self:
         """The teacher that is fitted on these training rows."""

@@ -54,6 +54,8 @@ def read_frozen(root: Path) -> dict[str, Any]:
     for name in record["methods"]:
         record[f"options.{name}"].setdefault("distill", {})
     return record | {
+        # Whether the first steps were frozen before 0.3.0, when every ViT got 224 pixels.
+        "old_sizes": record.get("old_sizes", True),
         "student": with_old_defaults("student", record["student"]),
         STEPS: [with_old_defaults("train", step) for step in record[STEPS]],
     }
@@ -72,6 +74,7 @@ def write_frozen(
         ],
     }
     record |= {"outputs": outputs, "overlap": overlap, "software": software()}
+    record["old_sizes"] = bool(params.frozen_steps) and read_frozen(Path())["old_sizes"]
     write_versioned(FROZEN, record, FORMAT_VERSION)
 
 

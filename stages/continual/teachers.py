@@ -25,6 +25,7 @@ from logitbank.pipeline.step.teachers import (
     for_step,
 )
 from logitbank.pipeline.teachers.base import TeacherRequest, TeacherSpec
+from logitbank.pipeline.teachers.fitted import FittedSpec
 from logitbank.pipeline.teachers.own import is_own_file
 from logitbank.pipeline.teachers.vlm import BARE_QUESTION
 from logitbank.pipeline.training.targets import CachedTeacher
@@ -85,7 +86,9 @@ class ListedTeacher:
     def found(self, model: str) -> TeacherSpec:
         """The teacher with this model, before it is fitted. This runs a user's own teacher."""
         project, choice = self.step.project, self.choice.model_copy(update={"model": model})
-        return find_chosen(choice, project.bank, project.find_teacher)
+        spec = find_chosen(choice, project.bank, project.find_teacher)
+        is_old = project.frozen.get("old_sizes")
+        return spec.at_old_size() if is_old and isinstance(spec, FittedSpec) else spec
 
     @cached_property
     def ready(self) -> StepTeacher:

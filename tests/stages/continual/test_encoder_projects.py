@@ -1,6 +1,7 @@
 """Projects with an encoder of the user's own, and with one that used to run at a wrong size."""
 
 import contextlib
+import json
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,22 @@ import pytest
 import tiny_backbones
 import tiny_encoders
 from helpers import make_task
-from projects import SMALL_HEADS, banked, repro, rerun, run, run_stages, set_params, shell, shrink
+from projects import (
+    SMALL_HEADS,
+    banked,
+    mark_as_retired,
+    repro,
+    rerun,
+    run,
+    run_stages,
+    set_params,
+    shell,
+    shrink,
+    step_of,
+)
 
 from logitbank.cache.features import Features
+from logitbank.stages.continual.teachers import teachers_of
 from logitbank.stages.project.params import load_yaml
 
 pytestmark = pytest.mark.slow
@@ -105,3 +119,18 @@ def test_retired_steps_keep_the_size_that_they_had(capsys):
     run_stages()
     assert "trained for 518 pixels" in capsys.readouterr().err
     assert "size" not in Features("work/step-3/train/features/features.h5").encoder
+
+
+@pytest.mark.parametrize(("is_released", "size"), [(True, None), (False, 518)])
+def test_a_fitted_teacher_keeps_the_size_that_it_had_when_a_task_was_retired(is_released, size):
+    encoder = tiny_backbones.save("rad-dino", Path("rad-dino").absolute())[0]
+    start("--method", "lmt++", "--teacher", encoder)
+    mark_as_retired(1)
+    if is_released:
+        record = json.loads(Path("frozen.json").read_text())
+        record.pop("old_sizes", None)
+        Path("frozen.json").write_text(json.dumps(record))
+    for retired in (1, 2):
+        mark_as_retired(retired)
+        spec = teachers_of(step_of(2))[0].found(encoder)
+        assert (spec.images.size, spec.settings.size) == (size, None)
