@@ -101,7 +101,9 @@ def test_for_an_lvlm_project(plan, task, model_folder):
     small = {"encoder": str(model_folder("resnet")), "grid": 2}
     set_params(features=small, tuning={"epochs": 2}, grounding={"epochs": 1})
     planned = plan()
-    assert list(left(planned).values()) == [8, 8, 7, 7, 7, 7, 7, 8]
+    assert list(left(planned).values()) == [8, 8, 7, 7, 7, 7, 3, 8]
+    # The trial has encoded the four training images, and kept them.
+    assert planned["train-grounding: features"]["cached"] == 4
     assert all(item["seconds"] > 0 for item in planned.values())
     run_stages()
     assert not left(plan())

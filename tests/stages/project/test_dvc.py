@@ -117,7 +117,8 @@ def test_the_dvc_command_goes_on_after_ctrl_c_and_queues_an_experiment(two_steps
     assert run("results") == 0
     shell("git checkout .")
     capsys.readouterr()
-    assert run_dvc("checkout", "--force", "evaluate-2", "train-student-2", "weights-2") == 0
+    changed = "weights-1", "weights-2", "train-student-2", "evaluate-2"
+    assert run_dvc("checkout", "--force", *changed) == 0
     assert run("results") == 1
     assert "results/predictions.csv is not the one" in capsys.readouterr().err
     assert run_dvc("checkout", "--force") == 0 and contents(Path("results")) == baseline
