@@ -100,6 +100,11 @@ class Features(Artifact):
         return self.checksum if self.encoder["kind"] == "imported" else None
 
     @property
+    def has_grid(self) -> bool:
+        """Whether the patches are known to tile the image, row by row. Imported ones are not."""
+        return "grid" in self.encoder
+
+    @property
     def description(self) -> dict[str, Any]:
         """What a student trained on these features needs to know of them."""
         shape, text = [self.patches, self.width], {"text": self.text} if self.text else {}

@@ -60,7 +60,7 @@ RESNET = "microsoft/resnet-18@65a5785d9156231087c481e0c7dd33a5ff6f7e3e"
 SIGLIP = "google/siglip-base-patch16-224@7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"
 ENCODER = DINOV2
 OWN_ENCODERS = Path("encoders")  # a project's folder for them
-GRID = 8
+GRID, GROUNDING_GRID = 10, 8
 # Convolutional encoders halve an image five times.
 SMALLEST_SIZE = 32
 FEWEST_IMAGE_TOKENS = 4

@@ -21,6 +21,7 @@ ImageTokens = Annotated[
     int | None,
     Field(ge=defaults.FEWEST_IMAGE_TOKENS, description="the most for an image, with Qwen-VL"),
 ]
+TunedBlocks = Annotated[int, Field(ge=0, description="the encoder's last ones, which are trained")]
 StudentKind = Literal["pooling", "pooling-standardised", "light", "visualbert", "visualbert-resmlp"]
 STUDENT_KINDS: tuple[str, ...] = get_args(StudentKind)
 POOLING_KINDS = ("pooling", "pooling-standardised")
@@ -71,7 +72,7 @@ def checked(
 
 class EncoderSettings(Settings):
     encoder: Text = defaults.ENCODER
-    grid: Count = Field(default=defaults.GRID, description="patches along each side")
+    grid: Count = Field(default=defaults.GROUNDING_GRID, description="patches along each side")
     size: int | None = Field(
         default=None,
         ge=defaults.SMALLEST_SIZE,
@@ -80,15 +81,19 @@ class EncoderSettings(Settings):
 
 
 class FeatureSettings(EncoderSettings):
+    grid: Count = Field(default=defaults.GRID, description="patches along each side")
     text_encoder: Text | None = Field(
         default=None, description="of questions; with none, the student learns their words itself"
     )
     views: int = Field(default=0, ge=0, description="augmented ones of each image, to train on")
+    tuned_blocks: TunedBlocks = 0
 
     @model_validator(mode="after")
-    def _views_need_images(self) -> Self:
+    def _imported_features_stay_as_they_are(self) -> Self:
         if self.views and self.encoder == defaults.IMPORTED:
             raise ValueError("views are made from images, so imported features must have 0")
+        if self.tuned_blocks and self.encoder == defaults.IMPORTED:
+            raise ValueError("imported features come with no encoder, so `tuned_blocks` must be 0")
         return self
 
     def require_read_by(self, student_kind: str) -> None:
@@ -108,6 +113,15 @@ class TransformerSettings(Settings):
         if self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads, {self.heads}")
         return self
+
+
+class TopShape(TransformerSettings):
+    """The sizes of an encoder's tuned blocks, as a features file and a checkpoint record them."""
+
+    blocks: Count
+    hidden: Count
+    activation: Literal["gelu", "gelu_pytorch_tanh", "quick_gelu"]
+    epsilon: Positive
 
 
 class StudentSettings(TransformerSettings):
@@ -151,6 +165,10 @@ class TrainSettings(FitSettings):
     epochs: Count = 24
     schedule: Literal["cosine", "constant"] = "cosine"
     weight_decay: float = Field(default=0.0, ge=0, description="as in AdamW")
+    box_weight: float = Field(
+        default=1.0, ge=0, description="of rows' boxes, which guide attention"
+    )
+    top_factor: Positive = Field(default=0.015, description="of `rate`, for `tuned_blocks`")
     curves: bool = Field(default=True, description="true scores validation rows after each epoch")
     keep: Literal["last", "best"] = Field(default="last", description="epoch, by validation rows")
 
@@ -166,7 +184,9 @@ class TrainSettings(FitSettings):
     @property
     def recipe(self) -> dict[str, Any]:
         """What goes into a run's key. Later settings count only where set, so old keys hold."""
-        later = self.model_dump(include={"weight_decay", "keep"}, exclude_defaults=True)
+        later = self.model_dump(
+            include={"weight_decay", "keep", "top_factor"}, exclude_defaults=True
+        )
         return self.model_dump(include={*FitSettings.model_fields, "schedule"}) | later
 
 
@@ -181,6 +201,12 @@ class FittedSettings(Settings):
     heads: Count = Field(default=2, description="trained on all the training rows, and averaged")
     folds: int = Field(default=3, ge=2, description="a further head without each, to measure it by")
     epochs: Count | None = Field(default=None, description="null is 24, or more for a small task")
+    tuned_blocks: TunedBlocks = 0
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What goes into a teacher's key. `tuned_blocks` counts only if set, so old keys hold."""
+        return self.model_dump(exclude=set() if self.tuned_blocks else {"tuned_blocks"})
 
 
 class ShortlistSettings(Settings):

@@ -5,7 +5,7 @@ tests/test_versions.py holds each number to golden values, and names the one to 
 """
 
 VERSIONS = {
-    "preparation": 4,  # a task's rows, splits, counts and floors
+    "preparation": 5,  # a task's rows, splits, counts and floors
     "encoding": 1,  # image features
     "views": 1,  # how an augmented view is made from an image
     "text-encoding": 1,  # question features
@@ -19,9 +19,11 @@ VERSIONS = {
     "weights": 2,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
     "pooling": 2,  # how a new pooling student is built. A stored one keeps its logits
+    "by-frame": 1,  # batches that go by frame, and how an encoder's top is trained in them
+    "boxes": 1,  # the loss by which boxes guide attention
     "row-gradients": 1,  # the Fisher values of a student of the user's own
-    "evaluation": 5,
-    "report": 7,
+    "evaluation": 6,
+    "report": 8,
     # What each method adds to training.
     "ft": 1,
     "er": 1,
@@ -34,7 +36,7 @@ VERSIONS = {
     "lmt-rehearse": 1,
     "rehearse-uniform": 1,
     "rehearse-no-llm": 1,
-    "lmt-recall": 4,
+    "lmt-recall": 5,
     "lmt-transfer": 2,
     "lmt-self": 1,
     "no-transfer": 1,

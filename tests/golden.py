@@ -29,6 +29,7 @@ from logitbank.cache.files import read_json
 from logitbank.cache.keys import digest, question_key
 from logitbank.cache.store import Store
 from logitbank.cache.values import Reply
+from logitbank.pipeline.api import Trainer
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.conversations.writer import KINDS, write_about
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
@@ -36,7 +37,8 @@ from logitbank.pipeline.methods import METHODS, TRANSFER
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import POOLING, StudentSettings
 from logitbank.pipeline.step import fitted_heads
-from logitbank.pipeline.students import factory
+from logitbank.pipeline.students import factory, top
+from logitbank.pipeline.students.attention import box_losses
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.students.words import bucket_of
@@ -59,6 +61,8 @@ INPUTS = {
     "text-encoding": [],
     "views": ["encoding"],
     "pooling": [],
+    "boxes": [],
+    "by-frame": ["preparation", "encoding", "inference", "training", "pooling"],
     "row-gradients": [],
     "vlm-states": ["scoring"],
     **{name: [] for name in ("contrastive", "own-teacher")},
@@ -188,7 +192,8 @@ def with_other_encoders(values):
     towers = [EncoderSpec.find(folders["clip"], 2), EncoderSpec.find(folders["siglip"], 2, size=48)]
     patches, texts = torch.linspace(-1, 1, 128).sin().view(2, 4, 16), ["Where is it?", "Why?"]
     known = {question_key(text): np.cos(np.arange(6) * len(text)) for text in texts}
-    batch = Batch(None, patches, with_features(texts, known, patches.device), torch.arange(2))
+    questions = with_features(texts, known, patches.device)
+    batch = Batch(patches, questions, positions=None, labels=torch.arange(2))
     ours = [StudentSettings(kind=kind, **SIZES) for kind in ("light", "pooling")]
     light, pooled, example = (
         fix_weights(factory.new_student(settings, (4, 16), ["yes", "no"], 6)).eval()
@@ -207,6 +212,25 @@ def with_other_encoders(values):
         "inference": values["inference"]
         + [sample(own(patches, batch.questions).detach()) for own in (light, pooled)],
         "row-gradients": sample([own.sum().log() for own in fisher(example, [batch]).values()]),
+    }
+
+
+def with_a_top():
+    """In float32 and without dropout, as the processor decides those."""
+    trainer = Trainer(
+        "ft",
+        student={"width": 8, "heads": 2, "dropout": 0},
+        features={"encoder": saved("dinov2"), "grid": 2, "tuned_blocks": 1},
+        train={"epochs": 2, "batch_size": 8, "box_weight": 0, "top_factor": 5},
+        bank="bank",
+    )
+    with mock.patch.object(top, "has_quick_bfloat16", lambda: False):
+        trained = Checkpoint(trainer.train_step("a", "tuned").folder)
+    attention = torch.linspace(-3, 3, 36).sin().view(2, 2, 9).softmax(2)
+    boxes = torch.tensor([[0.1, 0.2, 0.5, 0.9], [0.7, 0.0, 0.8, 0.3]])
+    return {
+        "by-frame": sample(trained.about["losses"]),
+        "boxes": sample(box_losses(attention, boxes)),
     }
 
 
@@ -269,7 +293,7 @@ def lvlm_project():
 def measure():
     """Every computation's values, made in the current folder."""
     tasks = [plain_task(Path(name), n) for n, name in enumerate("abc")]
-    values = with_other_encoders(frozen_models())
+    values = with_other_encoders(frozen_models()) | with_a_top()
     teacher = "--teacher", Path("models/idefics3").resolve()
     assert run("init", "continual", *(w for t in tasks for w in ("--task", t)), *teacher) == 0
     assert run("init", "lvlm", "--preset", "lvlm", "--task", tasks[0], *teacher) == 0

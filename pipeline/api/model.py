@@ -23,6 +23,9 @@ from logitbank.pipeline.teachers.own_encoder import encoder_of
 if TYPE_CHECKING:
     import pandas as pd
 
+    from logitbank.pipeline.students.asked import Asked
+    from logitbank.pipeline.students.attention import Look
+
 Picture = Path | str | Image.Image
 Chances = dict[str, float]
 PAIRS_AT_ONCE = 32
@@ -74,6 +77,23 @@ class Model:
         return [chances for pairs in batches for chances in self._answer(pairs)]
 
     @borrowed_process()
+    def look(self, image: Picture, question: str) -> "Look":
+        """Where the student looks to answer the question, as a map and as a box."""
+        import torch
+
+        from logitbank.pipeline.students.attention import Look
+
+        opened = _opened(image)
+        with torch.no_grad():
+            attention = self._student.attention_for(self._asked([(opened, question)]))
+        if attention is None:
+            raise LogitbankError(
+                f"{self.folder} cannot show where it looks. Only the pooling students can, and of "
+                "`lmt-recall` only one whose steps were all trained by release 0.3.0 or later."
+            )
+        return Look.of(attention[0], opened)
+
+    @borrowed_process()
     def predict(
         self, rows: Task | Sequence[Row], *, bank: Path | str | None = None
     ) -> "pd.DataFrame":
@@ -103,20 +123,25 @@ class Model:
     def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Chances]:
         import torch
 
+        with torch.no_grad():
+            chances = self._student.logits_for(self._asked(pairs)).softmax(1).tolist()
+        named = (zip(self._student.answers, of_pair, strict=True) for of_pair in chances)
+        return [dict(sorted(items, key=lambda item: -item[1])) for items in named]
+
+    def _asked(self, pairs: Sequence[tuple[Picture, str]]) -> "Asked":
+        from logitbank.pipeline.runtime.device import send
+        from logitbank.pipeline.students.asked import Asked
         from logitbank.pipeline.students.questions import with_features
 
         if not all(isinstance(question, str) and question.strip() for _, question in pairs):
             raise LogitbankError("The question is empty, or is not text.")
         # An image that is asked several questions is encoded once.
         images = {id(image): image for image, _ in pairs}
-        encoded = self._encoder.encode([_opened(image) for image in images.values()])
-        patches = encoded[[list(images).index(id(image)) for image, _ in pairs]]
+        patches = self._encoder.encode([_opened(image) for image in images.values()])
+        frames = send([list(images).index(id(image)) for image, _ in pairs], patches.device)
         texts = [tidy(question) for _, question in pairs]
         questions = with_features(texts, self._question_features(texts), patches.device)
-        with torch.no_grad():
-            chances = self._student(patches, questions).softmax(1).tolist()
-        named = (zip(self._student.answers, of_pair, strict=True) for of_pair in chances)
-        return [dict(sorted(items, key=lambda item: -item[1])) for items in named]
+        return Asked(patches, questions, frames)
 
     def _question_features(self, texts: Sequence[str]) -> dict[str, Values]:
         if not self._text_encoder:

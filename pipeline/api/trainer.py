@@ -217,6 +217,7 @@ class Trainer:
                 for n, validated in enumerate(tasks)
                 if training.validates and (val := in_split(validated.rows, "val"))
             ],
+            encoder=lambda: encoders.images,
             frozen_teachers=lambda: self._stores(teachers, tasks, counts, scratch / "vlm"),
             old_tasks=lambda: list(old_tasks()),
             unlabelled=lambda: _encoded(
@@ -252,9 +253,11 @@ class Trainer:
     def _encoders(self, parent: Checkpoint | None) -> Encoders:
         given, bank, images, text = self._features, self._bank, None, None
         if given.encoder != IMPORTED:
-            images = find_encoder(self._encoder, given.grid, bank, given.size)
-            if parent:
-                images = images.as_used_by(parent.about["features"]["encoder"], given.size)
+            used = parent.about["features"]["encoder"] if parent else {}
+            # The parent may be from a release that had another default.
+            grid = given.grid if "grid" in given.model_fields_set else used.get("grid", given.grid)
+            images = find_encoder(self._encoder, grid, bank, given.size, given.tuned_blocks)
+            images = images.as_used_by(used, given.size)
         if given.text_encoder:
             earlier = parent.text_encoder if parent else None
             text = TextEncoderSpec.find(given.text_encoder, bank).cased_as(earlier)

@@ -86,7 +86,7 @@ def epochs(work: Workload) -> Iterator[Figure]:
     losses = [method.loss(student.eval(), batch).item() for method in (live, banked)]
     if not abs(losses[0] - losses[1]) <= 1e-3:
         raise LogitbankError(f"Live and cached teachers give the losses {losses}.")
-    optimiser = optimiser_for(student)
+    optimiser = optimiser_for(student, TrainSettings())
     slow, quick = interleaved(
         work.rounds, *(partial(one_epoch, student, m, optimiser) for m in (live, banked))
     )
@@ -121,5 +121,5 @@ def one_epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer
 
 def _epoch(run: Run, student: Student) -> "partial[None]":
     use_onednn(student)
-    optimiser = optimiser_for(student)
+    optimiser = optimiser_for(student, TrainSettings())
     return partial(one_epoch, student.train(), Method(StepDataset(run, student), {}), optimiser)

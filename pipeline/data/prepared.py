@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 COLUMNS = ("image", "image_key", "question", "answer")
 # The columns that later releases added, each with its value in a file that lacks it.
 LATER_COLUMNS = {"group": "", "group_inferred": False, "type": "", "also_accepted": (), "id": ""}
+LATER_COLUMNS |= {"box": None, "size": None}
 
 
 class Prepared:
@@ -133,6 +134,8 @@ def _parsed_rows(file: Path, _digest: str, split: str, images: Path) -> tuple[Ro
         tuple(sorted({*map(answer_name, others)} - {answer}))
         for answer, others in zip(columns["answer"], columns["also_accepted"], strict=True)
     ]
+    for name in ("box", "size"):
+        columns[name] = [numbers and tuple(numbers) for numbers in columns[name]]
     signatures = columns.get("signatures", {})
     columns["signature"] = [signatures.get(key, "") for key in columns["image_key"]]
     names = [*COLUMNS, *LATER_COLUMNS, "signature"]

@@ -37,7 +37,7 @@ class Row:
     answer: str = ""
     split: str = "train"
     group: str = ""
-    box: Box | None = None
+    box: Box | None = None  # in pixels
     line: int | None = None
     group_inferred: bool = False
     type: str = ""  # of the question, such as open or closed
@@ -46,6 +46,7 @@ class Row:
     unit: str = "line"  # what `line` counts
     # What the image looks like, in a few bytes: see likeness.py. Empty if it is not known.
     signature: str = field(default="", repr=False)
+    size: tuple[int, int] | None = None  # the image's width and height, if they are known
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -130,7 +131,7 @@ def by_frame(rows: Iterable[Row]) -> list[list[Row]]:
 
 def in_fixed_order(rows: Iterable[Row]) -> list[Row]:
     """An order that depends on content alone, so shuffling a task changes no result."""
-    return sorted(rows, key=lambda row: (row.image_key, row.key, row.answer))
+    return sorted(rows, key=lambda row: (row.image_key, row.key, row.answer, row.box or ()))
 
 
 def pieces(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -298,11 +298,11 @@ def table_in(folder: Path) -> Path:
 
 
 class ImageKeys:
-    """The keys and signatures of a folder's images. One that `digests` knows is not opened."""
+    """The keys, signatures and sizes of a folder's images. One in `digests` is not opened."""
 
     def __init__(self, folder: Path, digests: FileDigests) -> None:
         self._folder, self._digests, self._set = folder, digests, set_without_images(folder)
-        self._known: dict[str, tuple[str, str]] = {}
+        self._known: dict[str, list[str]] = {}
 
     def of(self, image: str) -> str:
         return self.with_signature(image)[0]
@@ -312,12 +312,22 @@ class ImageKeys:
             raise LogitbankError("the image is empty")
         if self._set:
             return digest([self._set, image]), ""
+        key, signature, _, _ = self._described(image)
+        return key, signature
+
+    def size_of(self, image: str) -> tuple[int, int] | None:
+        """The image's width and height, or None in a task without images."""
+        if self._set:
+            return None
+        _, _, width, height = self._described(image)
+        return int(width), int(height)
+
+    def _described(self, image: str) -> list[str]:
         if image not in self._known:
             if not os.path.isfile(path := self._folder / image):  # noqa: PTH113 - for overlong names
                 raise LogitbankError(f"the image {image} is missing")
-            kind = "image", READING_VERSION, SIGNATURE_VERSION
-            key, signature = self._digests.remembered(path, _key_and_signature, *kind).split()
-            self._known[image] = key, signature
+            kind = "sized image", READING_VERSION, SIGNATURE_VERSION
+            self._known[image] = self._digests.remembered(path, _description, *kind).split()
         return self._known[image]
 
     def of_file(self, image: str) -> str:
@@ -340,9 +350,9 @@ def with_signatures(rows: Sequence[Row], digests: FileDigests) -> list[Row]:
     return [row if row.signature else signed(row) for row in rows]
 
 
-def _key_and_signature(file: Path) -> str:
+def _description(file: Path) -> str:
     image, key = read_image(file)
-    return f"{key} {signature_of(image)}"
+    return f"{key} {signature_of(image)} {image.width} {image.height}"
 
 
 def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -> list[Problem]:
@@ -371,6 +381,7 @@ def _add(task: Task, record: Record, images: ImageKeys, numbered: bool = True) -
         line=record.line if numbered else None,
         unit=record.unit,
         signature=signature,
+        size=images.size_of(image) if key else None,
     )
     if is_unlabelled:
         asked = read("question", cells.question_of) if record.cells.get("question") else ""

@@ -6,13 +6,13 @@ from typing import Any
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.boxes import Boxes, box_scores, boxes_of, has_box, question_only_boxes
 from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.conversations import Conversation
 from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.scores import Floor, scores_on
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.generation.client import Client
-from logitbank.pipeline.lvlm.boxes import Boxes, box_scores, boxes_of, has_box, question_only_boxes
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator, Said, as_tuned, named_answer
 from logitbank.pipeline.lvlm.conversations.judge import judge_label, judge_scores, to_judge
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
 
+from logitbank.pipeline.data.boxes import boxes_of
+from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.settings import Count, MethodOptions, Positive
 from logitbank.pipeline.training.method import Method, pack, unpack
 
@@ -59,7 +63,7 @@ class ExperienceReplay(Method):
         """Sample this task's rows into the reservoir, and return the slots that they took."""
         import torch
 
-        filled = set()
+        filled = {}
         patches, seen = list(self.state.get("patches", [])), int(self.state.get("seen", 0))
         for n, row in enumerate(self.dataset.rows):
             full = len(patches) >= self.options.buffer
@@ -67,12 +71,22 @@ class ExperienceReplay(Method):
             if slot < self.options.buffer:
                 patches[slot : slot + 1] = self.dataset.patches([row.image_key]).unbind()
                 self._rows[slot : slot + 1] = [[row.image_key, row.question, row.answer]]
-                filled.add(slot)
+                filled[slot] = row
         seen += len(self.dataset.rows)
         self.state.update(
             patches=torch.stack(patches), rows=pack(self._rows), seen=torch.tensor(seen)
         )
+        if self.dataset.run.has_boxes or "boxes" in self.state:
+            self._keep_boxes(filled)
         return sorted(filled)
+
+    def _keep_boxes(self, filled: Mapping[int, Row]) -> None:
+        """Give each newly filled slot its row's box, or NaN if that has none."""
+        boxes = self.state["patches"].new_full((len(self._rows), 4), math.nan)
+        if (old := self.state.get("boxes")) is not None:
+            boxes[: len(old)] = old
+        boxes[list(filled)] = self.dataset.tensor(boxes_of(list(filled.values())))
+        self.state["boxes"] = boxes
 
     def _draw(self, count: int) -> Tensor:
         import torch
@@ -89,5 +103,8 @@ class ExperienceReplay(Method):
         """The logits of the batch's rows and then of these old ones, from one pass."""
         import torch
 
-        patches = torch.cat([batch.patches, self.state["patches"][slots]])
-        return student(patches, [*batch.questions, *self._questions(slots)])
+        from logitbank.pipeline.students.asked import Asked
+
+        boxes = self.state["boxes"][slots] if "boxes" in self.state else None
+        old = Asked(self.state["patches"][slots], self._questions(slots), boxes=boxes)
+        return torch.cat([*self.dataset.logits(student, batch, old)])

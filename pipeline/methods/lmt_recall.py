@@ -39,7 +39,7 @@ class RecallOptions(OnlineOptions):
     rehearsal: Weight = 0.3
     features: Count = 8192
     ridge: Annotated[float, Field(ge=1e-3)] = 0.05
-    analytic_share: Share = 0.8
+    analytic_share: Share = 0.5
     experts: bool = True
 
 
@@ -49,10 +49,10 @@ class LmtRecall(OnlineEwc):
     Options: ClassVar[type[RecallOptions]] = RecallOptions
     with_pooling = MappingProxyType({"strength": 0, "rehearsal": 0})
     candidates = (
-        {"analytic_share": 0.8, "rate_factor": 1},
         {"analytic_share": 0.5, "rate_factor": 1},
+        {"analytic_share": 0.8, "rate_factor": 1},
         {"analytic_share": 0.2, "rate_factor": 1},
-        {"analytic_share": 0.8, "rate_factor": 0.5},
+        {"analytic_share": 0.5, "rate_factor": 0.5},
     )
     starts_plainly = True
     _validation: RecallValidation | None = None
@@ -75,7 +75,7 @@ class LmtRecall(OnlineEwc):
 
         loss: Tensor | int = 0
         for old in self.dataset.rehearsal_batches(count):
-            logits = student(old.patches, old.questions)[:, old.columns]
+            logits = student.logits_for(old)[:, old.columns]
             loss += distillation_loss(logits, old.logits, self.dataset.run.distill).mean()
         return loss
 

@@ -108,9 +108,7 @@ class LmtRehearse(LmtPlusPlus):
         # The past students share one batch, so that its cost does not grow with their number.
         count = math.ceil(len(batch.labels) / len(self.dataset.run.rehearsals))
         olds = list(self.dataset.rehearsal_batches(count))
-        patches = torch.cat([batch.patches, *(old.patches for old in olds)])
-        questions = [*batch.questions, *(text for old in olds for text in old.questions)]
-        new, *parts = student(patches, questions).split([len(batch.labels), *len(olds) * [count]])
+        new, *parts = self.dataset.logits(student, batch, *olds)
         rehearsed = new.new_zeros(())
         for old, logits in zip(olds, parts, strict=True):
             # An answer that the past student never met is wrong for its questions.

@@ -21,10 +21,10 @@ from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
 from logitbank.pipeline.students.analytic_head import ANALYTIC, AnalyticHead, random_features
+from logitbank.pipeline.students.asked import Asked, frames_of
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import WEIGHTS, ExpertRecord
-from logitbank.pipeline.students.factory import ROWS_AT_ONCE, load_student, logits_of
-from logitbank.pipeline.students.questions import questions_of
+from logitbank.pipeline.students.factory import asked_of, load_student, logits_of
 from logitbank.pipeline.students.task_heads import Handover, TaskHeads
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 from logitbank.pipeline.training.dataset import StepDataset
@@ -104,9 +104,9 @@ def add_task(
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         """Features, and by how much their scores are to change."""
         yield directions, directions.new_zeros(len(directions), start.shape[1])
-        for rows, seen, questions in _standardised(student, dataset):
-            features = random_features(seen, questions, options.features)
-            familiar[hashed_words(questions, device)[..., 0]] = True
+        for rows, asked in _standardised(student, dataset):
+            features = random_features(asked, options.features)
+            familiar[hashed_words(asked.questions, device)[..., 0]] = True
             answers = student.columns([row.answer for row in rows])[:, None] == columns
             targets = pad(pad(answers.float(), (0, len(old.rows))), (0, 1), value=1.0)
             yield features, targets - features @ start if len(old.rows) else targets
@@ -140,8 +140,8 @@ def keep_directions(
     images = {key: n for n, key in enumerate({row.image_key for row in dataset.rows})}
     # Images × directions: how much of each direction's weight comes from that image's rows.
     shares = directions.new_zeros(len(images), len(directions))
-    for rows, seen, questions in _standardised(student, dataset):
-        features = random_features(seen, questions, directions.shape[1])
+    for rows, asked in _standardised(student, dataset):
+        features = random_features(asked, directions.shape[1])
         of_rows = (features @ directions.T / directions.square().sum(1)).square()
         for row, share in zip(rows, of_rows, strict=True):
             shares[images[row.image_key]] += share
@@ -186,13 +186,12 @@ def _empty_head(dataset: StepDataset) -> AnalyticHead:
     return AnalyticHead(tensors, []).to(dataset.device)
 
 
-def _standardised(
-    student: Student, dataset: StepDataset
-) -> Iterator[tuple[Sequence[Row], Tensor, list[str]]]:
+def _standardised(student: Student, dataset: StepDataset) -> Iterator[tuple[Sequence[Row], Asked]]:
     """The task's rows a few at a time, with their standardised patches and their questions."""
     for rows in pieces(dataset.rows, FITTED_AT_ONCE):
-        patches = dataset.patches([row.image_key for row in rows])
-        yield rows, student.standardised(patches), [row.question for row in rows]
+        keys, frames = frames_of(rows, dataset.device)
+        patches = student.standardised(dataset.patches(keys))
+        yield rows, Asked(patches, [row.question for row in rows], frames)
 
 
 def _extend_router(
@@ -200,7 +199,7 @@ def _extend_router(
 ) -> Tensor:
     """The router of an earlier release's heads, with this task added to its sums in `state`."""
     parts = _standardised(student, dataset)
-    routing = torch.cat([heads.routing(seen, questions) for _, seen, questions in parts])
+    routing = torch.cat([heads.routing(asked.patches, asked.questions) for _, asked in parts])
     gram = state["router.gram"] + routing.T @ routing
     sums = torch.cat([state["router.sums"], routing.sum(0)[:, None]], dim=1)
     state |= {"router.gram": gram, "router.sums": sums}
@@ -242,9 +241,6 @@ def _settled(
     head: AnalyticHead, student: Student, rows: Sequence[Row], features: Features
 ) -> tuple[Tensor, Tensor]:
     """`AnalyticHead.settled`, for any number of rows."""
-    device, parts = student.head.weight.device, []
-    for some in pieces(rows, ROWS_AT_ONCE):
-        patches = torch.from_numpy(features.read([row.image_key for row in some])).to(device)
-        parts.append(head.settled(student, patches, questions_of(some, features.questions, device)))
+    parts = [head.settled(student, asked) for asked in asked_of(student, rows, features)]
     settled, left = map(torch.cat, zip(*parts, strict=True))
     return settled, left

@@ -43,6 +43,7 @@ def all_tables(results: Results) -> dict[str, Table]:
         headline(results),
         by_type(results),
         more_measures(results),
+        boxes(results),
         *paper_tables(results),
         *differences(results),
         continual(results),
@@ -104,6 +105,18 @@ def more_measures(results: Results) -> Table:
     header, title = [*EVERY_SCORE.values()], f"Test measures after {_final_step(results)}"
     note = f"Each is a mean over the tasks. {OVER_SEEDS}"
     return Table("measures", title, note, ["method", *header], rows, best=header)
+
+
+def boxes(results: Results) -> Table:
+    """How well the students look where the test rows' boxes are. It is empty without boxes."""
+    last = results.boxes[results.boxes.step == results.last_step]
+    tasks, rows = list(last.task.unique()), list[list[Cell]]()
+    for name in _names(results, last.method.unique()):
+        lines = last[last.method == name.key]
+        rows.append([name, *(Spread.of(lines.miou[lines.task == task]) for task in tasks)])
+    title = f"Where the students look, after {_final_step(results)}"
+    note = f"The mean IoU of that box with the true one, on test rows that have one. {OVER_SEEDS}"
+    return Table("boxes", title, note, ["method", *tasks], rows, best=tasks)
 
 
 def paper_tables(results: Results) -> Iterator[Table]:

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
+from logitbank.pipeline.data.boxes import boxes_of, iou
+from logitbank.pipeline.data.images.pictures import PREDICTED, TRUE, with_boxes
 from logitbank.pipeline.data.images.stills import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.splits.overlap import SplitRecord
 from logitbank.pipeline.data.tables.cells import CORNERS
-from logitbank.pipeline.lvlm.boxes import PREDICTED, TRUE, boxes_of, iou, with_boxes
 from logitbank.pipeline.report.report import Metrics, Report, separate_metrics, task_metrics
 from logitbank.pipeline.report.results import FLOOR, SYNTHETIC
 from logitbank.pipeline.report.splits import overlap_notices, splits_table, with_overlap

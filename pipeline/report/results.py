@@ -23,6 +23,7 @@ EVERY_SCORE = SCORES | {"balanced_accuracy": "balanced accuracy", "token_f1": "t
 # `type` is empty in the line for all of a task's rows.
 MEASURES = ["method", "seed", "step", "task", "split", "type", "rows", *EVERY_SCORE]
 EPOCHS = ["method", "seed", "step", "epoch", "series", "value"]
+BOXES = ["method", "seed", "step", "task", "miou"]
 VALIDATION = "validation accuracy"
 TEACHER_TESTS = ["role", "name", "task", "accuracy", "macro_f1", "seconds_a_row"]
 SYNTHETIC = "Synthetic demo data: these numbers say nothing about surgery."
@@ -117,6 +118,7 @@ class Results:
     # The methods that stopped at a retirement, each with its last step.
     stopped: dict[str, int] = field(default_factory=dict)
     epochs: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=EPOCHS))
+    boxes: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=BOXES))
     sizes: dict[str, dict[str, SplitSize]] = field(default_factory=dict)  # by task and split
     devices: list[str] = field(default_factory=list)  # that the students were trained on
     set_up: dict[str, str] = field(default_factory=dict)

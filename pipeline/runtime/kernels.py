@@ -76,6 +76,8 @@ class OneDnnLinear(nn.Linear):
     """A layer that gradients can pass through."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu"):
+            return super().forward(inputs)
         return _Product.apply(inputs, self.weight, self.bias)
 
 
@@ -156,6 +158,14 @@ def use_int8(model: Any) -> None:
             layer.weight = nn.Parameter(rounded, requires_grad=False)
             layer.register_buffer("scales", scales.T)
             layer.__class__ = Int8Linear
+
+
+@cache
+def has_quick_bfloat16() -> bool:
+    """Whether the best device multiplies bfloat16 itself. Emulated, it is slower than float32."""
+    if has_usable_gpu():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def has_quick_int8() -> bool:

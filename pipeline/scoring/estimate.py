@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from logitbank.cache.bank import Bank
@@ -46,7 +46,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A line of the plan. `seconds` is None where it was not timed."""
+    """A line of the plan. `seconds` is None where it was not timed.
+
+    `bytes` is what the bank will gain by images' features or by students, where that was tried.
+    """
 
     stage: str
     unit: str
@@ -54,6 +57,7 @@ class Estimate:
     to_do: int
     seconds: float | None
     trials: Sequence[Trial] = ()
+    bytes: int | None = None
 
 
 class Planner:
@@ -74,10 +78,23 @@ class Planner:
     def teacher_pass(self, stage: str, wanted: TeacherPass, sample: Sequence[Row] = ()) -> Estimate:
         """What is left of the pass once it has been begun, and taken to the end of `sample`."""
         loading, pace = (0.0, 0.0) if wanted.spec.stored_at else self._begin(wanted, sample)
-        hits = wanted.hits(wanted.banked(self.bank))
+        hits = wanted.hits(banked := wanted.banked(self.bank))
         seconds = None if pace is None else loading + pace * hits.scored
         total = hits.scored + hits.reused
-        return self.estimate(stage, wanted.unit, total, hits.scored, lambda: seconds)
+        found = self.estimate(stage, wanted.unit, total, hits.scored, lambda: seconds)
+        if wanted.unit == "images" and hits.scored and hits.reused:
+            first = int(banked.banked()[0][0])
+            return replace(found, bytes=hits.scored * banked.read(first, first + 1).nbytes)
+        return found
+
+    def training(
+        self, stage: str, unit: str, total: int, to_do: int, cost: Callable[[], tuple[float, int]]
+    ) -> Estimate:
+        """A line for models that are to be trained. `cost` gives their seconds and their bytes."""
+        if not (to_do and self._probes):
+            return self.estimate(stage, unit, total, to_do, lambda: None)
+        seconds, size = cost()
+        return Estimate(stage, unit, total - to_do, to_do, seconds, bytes=size)
 
     def _begin(self, wanted: TeacherPass, sample: Sequence[Row]) -> tuple[float, float | None]:
         """Run the pass's first jobs, and return the seconds that loading and each cell took."""

@@ -19,11 +19,18 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, in_fixed_order
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
 from logitbank.pipeline.scoring.publish import cache_scores
-from logitbank.pipeline.settings import DistillSettings, StudentSettings, TrainSettings
+from logitbank.pipeline.settings import (
+    POOLING_KINDS,
+    DistillSettings,
+    StudentSettings,
+    TrainSettings,
+)
 from logitbank.pipeline.step.teachers import TeacherStores
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.students.prototypes import Restyling
+from logitbank.pipeline.teachers.encoders import EncoderSpec
+from logitbank.pipeline.teachers.own_encoder import AnyEncoderSpec
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.inputs import Rehearsal, Validation
 from logitbank.pipeline.training.method import Method
@@ -83,6 +90,11 @@ def read_transfer_teacher(stores: TeacherStores, train: Sequence[Row]) -> Cached
     return best_read(partial(read_teacher, stores, train))
 
 
+def goes_by_frame(student: Architecture, has_top: bool) -> bool:
+    """Whether a batch takes a frame's rows together, as most of this student's work is by frame."""
+    return has_top or student.kind in POOLING_KINDS
+
+
 @dataclass
 class RunBuilder:
     """Makes the runs of one step, from what is cached for it."""
@@ -96,7 +108,8 @@ class RunBuilder:
     has_task_rate: bool = False  # a method's `rate_factor` leaves a task's rate alone
     views: int = 0  # of each image, which lie beside each features file
     validation: Sequence[Validation] = ()  # of each task so far that has such rows
-    # Each of these is called only for a method that needs it.
+    # Each of these is called only for a run that needs it.
+    encoder: Callable[[], AnyEncoderSpec | None] = lambda: None  # of the images
     frozen_teachers: Callable[[], Sequence[TeacherStores]] = tuple
     old_tasks: Callable[[], Sequence[EncodedRows]] = tuple  # each earlier task's training rows
     unlabelled: Callable[[], EncodedRows] = lambda: ((), Path())
@@ -186,6 +199,8 @@ class RunBuilder:
             step: Rehearsal(past.rows, self._targets(past, learner), past.restyling)
             for step, past in self._rehearsed(learner).items()
         }
+        has_top = "top" in self.features.encoder
+        is_guided = self.student.kind in POOLING_KINDS and self.features.has_grid
         return Run(
             method=method,
             options=learner.options,
@@ -202,6 +217,9 @@ class RunBuilder:
             training=training.model_copy(update={"rate": rate}),
             distill=method.distillation(self._distill(learner)),
             parent=self._parent(learner),
+            by_frame=goes_by_frame(self.student, has_top),
+            box_weight=training.box_weight if is_guided else 0.0,
+            pretrained=self._pretrained() if has_top and learner.step == 1 else None,
             alpha=weights["alpha"],
             teachers=teachers,
             rehearsals=rehearsals,
@@ -236,6 +254,15 @@ class RunBuilder:
     @cached_property
     def _frozen_stores(self) -> Sequence[TeacherStores]:
         return self.frozen_teachers()
+
+    def _pretrained(self) -> EncoderSpec:
+        """The encoder whose trunk made the features."""
+        encoder = self.encoder()
+        if not isinstance(encoder, EncoderSpec) or encoder.fingerprint != self.features.fingerprint:
+            raise LogitbankError(
+                f"{self.features.path} was made by another encoder. Run `logitbank cache-features`."
+            )
+        return encoder
 
     def _distill(self, learner: Learner) -> DistillSettings:
         return learner.options.distill_over(self.distill)

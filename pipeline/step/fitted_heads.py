@@ -18,6 +18,7 @@ from logitbank.pipeline.scoring.publish import cache_features
 from logitbank.pipeline.settings import POOLING, DistillSettings
 from logitbank.pipeline.step.teacher_trial import TeacherTrial, banked_rows
 from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.teachers.fitted import head_training
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.run import Run, train_all
@@ -59,6 +60,9 @@ def head_runs(spec: TeacherSpec) -> list[Run]:
         return []
     states = {"fingerprint": fitting.images.fingerprint}
     prompts = {"text": {"fingerprint": fitting.prompts.fingerprint}} if fitting.prompts else {}
+    images = fitting.images
+    tuned = images if isinstance(images, EncoderSpec) and images.top else None
+    training = head_training(fitting.epochs)
     return [
         Run(
             method=HeadTraining,
@@ -70,7 +74,11 @@ def head_runs(spec: TeacherSpec) -> list[Run]:
             encoder=states | prompts,
             student=POOLING,
             word_order=fitting.word_order,
-            training=head_training(fitting.epochs),
+            # Heads on frozen states train as they always have, so that their scores are reused.
+            by_frame=bool(tuned),
+            box_weight=training.box_weight if tuned else 0.0,
+            pretrained=tuned,
+            training=training,
             distill=DistillSettings(),
         )
         for seed, rows in enumerate(fitting.rows_by_head)
@@ -114,14 +122,14 @@ def fitting_estimates(planner: Planner, stage: str, trial: TeacherTrial) -> Iter
     runs = head_runs(spec)
     to_do = [run for run in runs if not (is_banked or run.kept(planner.bank.run(run.key)))]
 
-    def seconds() -> float:
-        from logitbank.pipeline.training.timing_probe import seconds_a_row
+    def cost() -> tuple[float, int]:
+        from logitbank.pipeline.training.timing_probe import training_cost
 
-        student, training = runs[0].student, runs[0].training
-        a_row = seconds_a_row(student, fitting.patches, training.batch_size, False)
-        return a_row * training.epochs * sum(len(run.rows) for run in to_do)
+        run, top = runs[0], runs[0].pretrained.top if runs[0].pretrained else None
+        one = training_cost(run.student, run.rows, run.training, fitting.patches, top, run.by_frame)
+        return one.seconds_a_row * sum(run.row_passes for run in to_do), one.bytes * len(to_do)
 
-    yield replace(planner.estimate(stage, "heads", len(runs), len(to_do), seconds), trials=trials)
+    yield replace(planner.training(stage, "heads", len(runs), len(to_do), cost), trials=trials)
 
 
 def _fitted_on_sample(trial: TeacherTrial, sample: Sequence[Row], bank: Bank) -> list[Trial]:

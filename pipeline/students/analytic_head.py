@@ -5,9 +5,10 @@ of which is the network as one task left it.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, normalize, pad
 
 from logitbank.pipeline.runtime.kernels import quick_linear
+from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.base import FittedHead, Student
 from logitbank.pipeline.students.checkpoint import ExpertRecord
 from logitbank.pipeline.students.word_order import ORDER_WIDTH, whole_sequence, word_pairs
@@ -28,6 +30,8 @@ SCALES = (1.4, 1.0, 0.7)
 PAIR_SCALE, SEQUENCE_SCALE = 0.4, 0.2
 # Added to each task's probability, so that no answer is ruled out.
 LEAST_CHANCE = 1e-3
+# The least probability of a task at which its expert is asked.
+LEAST_ROUTE = 0.02
 # A task's probability is divided by its rows to this power. With 1, every task would count alike,
 # but a very small one would then win the rows of others by the regression's noise.
 BALANCE = 0.5
@@ -64,9 +68,12 @@ def _projections(patches: int, width: int, size: int, device: torch.device) -> _
     )
 
 
-def random_features(patches: Tensor, questions: Sequence[str], size: int) -> Tensor:
+def random_features(asked: Asked, size: int) -> Tensor:
     """Random Fourier features of a Gaussian kernel on the question times one on the image."""
-    return fourier_features(questions, patches.mean(1), _contrasts(patches), size, SCALES)
+    mean, layout = map(
+        asked.of_rows, (asked.frame_patches.mean(1), _contrasts(asked.frame_patches))
+    )
+    return fourier_features(asked.questions, mean, layout, size, SCALES)
 
 
 def _contrasts(patches: Tensor) -> Tensor:
@@ -132,7 +139,7 @@ class AnalyticHead(FittedHead):
     rows: Tensor  # how many each task has
     has_expert: Tensor  # for each task. The others are left to the student's network
     familiar: Tensor  # whether each word's bucket is in a question of the tasks so far
-    share: Tensor  # of the regression in the answers' probabilities
+    share: Tensor  # of the regression in the answers' probabilities, where the task is certain
 
     def __init__(
         self, tensors: Mapping[str, Tensor], experts: Sequence[tuple[ExpertRecord, Student]]
@@ -144,39 +151,46 @@ class AnalyticHead(FittedHead):
         self.records = [record for record, _ in experts]
         self.experts = nn.ModuleList(expert for _, expert in experts)
 
-    def mix(
-        self, student: Student, logits: Tensor, patches: Tensor, questions: Sequence[str]
-    ) -> Tensor:
+    def mix(self, student: Student, logits: Tensor, asked: Asked) -> Tensor:
         """Log-probabilities. Ridge scores estimate probabilities, so the two are averaged."""
-        chances = self.with_network(*self.settled(student, patches, questions), logits)
+        chances = self.with_network(*self.settled(student, asked), logits)
         return chances.clamp(min=1e-12).log().log_softmax(1)
 
-    def settled(
-        self, student: Student, patches: Tensor, questions: Sequence[str]
-    ) -> tuple[Tensor, Tensor]:
+    def attention(self, student: Student, own: Tensor, asked: Asked) -> Tensor | None:
+        """For each row, the attention of its likeliest task's expert."""
+        likeliest = self._estimates(student, asked)[2].argmax(1)
+        for task, expert in self._earlier_experts():
+            (rows,) = (likeliest == task).nonzero(as_tuple=True)
+            if len(rows) and (of_expert := expert.attention_for(asked.some(rows))) is not None:
+                own = own.index_copy(0, rows, of_expert)
+        return own
+
+    def settled(self, student: Student, asked: Asked) -> tuple[Tensor, Tensor]:
         """The probability that the regression and the earlier experts give, as rows × answers.
 
         With it comes the share that is left to the student's own network, as rows × 2 × answers:
         for the tasks that have no expert, and as the last task's expert.
         """
-        features = random_features(student.standardised(patches), questions, len(self.ridge))
-        of_answers, of_tasks = (features @ self.ridge).tensor_split([len(self.common)], dim=1)
-        by_rows = normalize(as_probabilities(of_tasks) + LEAST_CHANCE, p=1)
-        routes = normalize(by_rows / self.rows**BALANCE, p=1)
-
-        scores = features.new_zeros(len(features), self.taught.shape[1])
+        of_answers, by_rows, routes = self._estimates(student, asked)
+        scores = routes.new_zeros(len(routes), self.taught.shape[1])
         scores[:, self.common] = of_answers.clamp(min=0)
         # Each answer gains from the balancing what its tasks do.
         taught = self.taught.float()
         scores = scores * (routes @ taught) / (by_rows @ taught).clamp(min=1e-9)
         scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
 
-        networks, tasks = torch.zeros_like(scores), self.has_expert[:-1].nonzero()[:, 0].tolist()
-        for task, expert in zip(reversed(tasks), reversed(self.experts), strict=False):
-            chances = self._within(task, expert(patches, questions))
-            networks = networks + routes[:, task, None] * chances
+        networks = torch.zeros_like(scores)
+        for task, expert in self._earlier_experts():
+            # Where its task is unlikely, an expert is not run, and gives its answers equal chances.
+            logits = scores.new_zeros(len(scores), len(expert.answers))
+            (rows,) = (routes[:, task] >= LEAST_ROUTE).nonzero(as_tuple=True)
+            if len(rows):
+                logits[rows] = expert.logits_for(asked.some(rows))
+            networks = networks + routes[:, task, None] * self._within(task, logits)
         left = [(routes * ~self.has_expert).sum(1), routes[:, -1] * self.has_expert[-1]]
-        share = with_known_words(self.share, self.familiar, questions)
+        # An expert knows only its own task, so the experts count for less where that is in doubt.
+        share = 1 - (1 - self.share) * routes.square().sum(1)
+        share = with_known_words(share, self.familiar, asked.questions)
         # The regression knows no rare answer, so it takes no share of those.
         rest = torch.ones_like(scores)
         rest[:, self.common] = 1 - share
@@ -185,6 +199,19 @@ class AnalyticHead(FittedHead):
     def with_network(self, settled: Tensor, left: Tensor, logits: Tensor) -> Tensor:
         """The probabilities, from what `settled` gave and the logits of the student's network."""
         return settled + left[:, 0] * logits.softmax(1) + left[:, 1] * self._within(-1, logits)
+
+    def _estimates(self, student: Student, asked: Asked) -> tuple[Tensor, Tensor, Tensor]:
+        """The common answers' scores, and the tasks' probabilities before and after balancing."""
+        patches = student.standardised(asked.frame_patches)
+        features = random_features(replace(asked, frame_patches=patches), len(self.ridge))
+        of_answers, of_tasks = (features @ self.ridge).tensor_split([len(self.common)], dim=1)
+        by_rows = normalize(as_probabilities(of_tasks) + LEAST_CHANCE, p=1)
+        return of_answers, by_rows, normalize(by_rows / self.rows**BALANCE, p=1)
+
+    def _earlier_experts(self) -> Iterator[tuple[int, Any]]:
+        """Each with its task's number, the latest first."""
+        tasks = self.has_expert[:-1].nonzero()[:, 0].tolist()
+        return zip(reversed(tasks), reversed(self.experts), strict=False)
 
     def _within(self, task: int, logits: Tensor) -> Tensor:
         """An expert's probabilities among its task's answers, as rows × all answers."""

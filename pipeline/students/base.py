@@ -9,16 +9,19 @@ from torch import Tensor, nn
 from logitbank.pipeline import settings
 from logitbank.pipeline.data.rows import Row, as_stored
 from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.students.asked import Asked
 
 
 class FittedHead(nn.Module):
     """A layer that a method fits after the last epoch, and sets on the student as an attribute."""
 
-    def mix(
-        self, student: "Student", logits: Tensor, patches: Tensor, questions: Sequence[str]
-    ) -> Tensor:
+    def mix(self, student: "Student", logits: Tensor, asked: Asked) -> Tensor:
         """The student's final logits, from the `logits` of its network."""
         raise NotImplementedError
+
+    def attention(self, student: "Student", own: Tensor, asked: Asked) -> Tensor | None:
+        """Where the whole student looked, from its network's `own` attention, if that is known."""
+        return None
 
 
 class Student(nn.Module):
@@ -44,13 +47,25 @@ class Student(nn.Module):
         super().__init__()
         self.answers = list(answers)
         self.head = nn.Linear(width, len(answers))
+        # With `features.tuned_blocks`, a `Top` takes its place.
+        self.encoder_top: nn.Module = nn.Identity()
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
         """The head's input, as rows × width. `patches` are rows × patches × features."""
         raise NotImplementedError
 
+    def represent_frames(self, asked: Asked) -> tuple[Tensor, Tensor | None]:
+        """The head's input from cached features, and any attention as rows × heads × patches."""
+        patches = asked.of_rows(self.encoder_top(asked.frame_patches))
+        return self.represent(patches, asked.questions), None
+
     def adapt_to(self, patches: Tensor) -> None:
         """Called before any training, with the features of some of the first task's images."""
+
+    @torch.no_grad()
+    def adapt_to_frames(self, patches: Tensor) -> None:
+        """`adapt_to`, from cached features."""
+        self.adapt_to(torch.cat([self.encoder_top(some) for some in patches.split(32)]))
 
     def adapt_to_rows(self, rows: Sequence[Row]) -> None:
         """Called before each step's training, with that step's training rows."""
@@ -60,14 +75,21 @@ class Student(nn.Module):
         return patches
 
     def forward(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
-        logits = self.head(self.represent(patches, questions))
+        return self.logits_for(Asked(patches, questions))
+
+    def logits_for(self, asked: Asked) -> Tensor:
+        logits = self.head(self.represent_frames(asked)[0])
         for fitted in self._fitted_heads().values():
-            logits = fitted.mix(self, logits, patches, questions)
+            logits = fitted.mix(self, logits, asked)
         return logits
 
-    def by_frame(self, patches: Tensor, frames: Tensor, questions: Sequence[str]) -> Tensor:
-        """The logits, where question n is about `patches[frames[n]]`."""
-        return self(patches[frames], questions)
+    def attention_for(self, asked: Asked) -> Tensor | None:
+        """Where it looks for each answer, as rows × patches, or None if it cannot say."""
+        by_head = self.represent_frames(asked)[1]
+        attention = None if by_head is None else by_head.mean(1)
+        for fitted in self._fitted_heads().values():
+            attention = None if attention is None else fitted.attention(self, attention, asked)
+        return attention
 
     def grow(self, answers: Sequence[str]) -> None:
         """Append a head row for each new answer. Make the optimiser afterwards."""

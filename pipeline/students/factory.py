@@ -1,7 +1,7 @@
 """Making a student, afresh or from a checkpoint, and running it over rows."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.keys import question_key
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
-from logitbank.pipeline.runtime.device import best_device
+from logitbank.pipeline.runtime.device import best_device, send
 from logitbank.pipeline.runtime.kernels import use_onednn
 from logitbank.pipeline.runtime.own_code import blaming
 from logitbank.pipeline.runtime.tensors import save_tensors
-from logitbank.pipeline.settings import StudentKind, StudentSettings
+from logitbank.pipeline.settings import StudentKind, StudentSettings, TopShape
 from logitbank.pipeline.students.analytic_head import ANALYTIC, AnalyticHead
+from logitbank.pipeline.students.asked import Asked, frames_of
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import ANALYTIC_HEAD, WEIGHTS, Checkpoint, ExpertRecord
 from logitbank.pipeline.students.light import LightStudent
@@ -28,6 +30,7 @@ from logitbank.pipeline.students.own import Architecture, OwnStudent
 from logitbank.pipeline.students.pooling import PoolingStudent, StandardisedStudent
 from logitbank.pipeline.students.questions import questions_of, with_features
 from logitbank.pipeline.students.task_heads import Handover, TaskHeads, by_task
+from logitbank.pipeline.students.top import Top
 from logitbank.pipeline.students.visualbert import ResMlpStudent, VisualBertStudent
 
 KINDS: dict[StudentKind, Callable[[StudentSettings, int, int, Sequence[str], int], Student]] = {
@@ -65,7 +68,10 @@ def student_for(
 ) -> Student:
     """An untrained student, for features as `Features.description` gives them."""
     question_width = features["text"]["width"] if "text" in features else 0
-    return new_student(settings, features["shape"], answers, question_width)
+    student = new_student(settings, features["shape"], answers, question_width)
+    if shape := features.get("encoder", {}).get("top"):
+        student.encoder_top = Top(TopShape(**shape)).to(best_device())
+    return student
 
 
 def load_student(checkpoint: Checkpoint) -> Student:
@@ -117,15 +123,32 @@ def logits_of(
     held: Mapping[str, Values] | None = None,
 ) -> Values:
     """The student's logits, as rows × answers. `held` is from `Checkpoint.held_questions`."""
-    logits, device = [], student.head.weight.device
-    known = ChainMap(features.questions, dict(held or {}))
+    parts = asked_of(student, rows, features, held)
+    return np.concatenate([student.logits_for(some).cpu().numpy() for some in parts])
+
+
+@torch.no_grad()
+def attention_of(student: Student, rows: Sequence[Row], features: Features) -> Tensor | None:
+    """Where the student looks, as rows × patches of a grid, or None if it cannot say."""
+    parts = []
+    for some in asked_of(student, rows, features):
+        if not features.has_grid or (attention := student.attention_for(some)) is None:
+            return None
+        parts.append(attention.cpu())
+    return torch.cat(parts)
+
+
+def asked_of(
+    student: Student,
+    rows: Sequence[Row],
+    features: Features,
+    held: Mapping[str, Values] | None = None,
+) -> Iterator[Asked]:
+    """The rows, some at a time, on the student's device."""
+    device, known = student.head.weight.device, ChainMap(features.questions, dict(held or {}))
     for some in pieces(rows, ROWS_AT_ONCE):
-        frames = {key: n for n, key in enumerate(dict.fromkeys(row.image_key for row in some))}
-        patches = torch.from_numpy(features.read(list(frames))).to(device)
-        frame_of = torch.tensor([frames[row.image_key] for row in some], device=device)
-        questions = questions_of(some, known, device)
-        logits.append(student.by_frame(patches, frame_of, questions).cpu().numpy())
-    return np.concatenate(logits)
+        keys, frames = frames_of(some, device)
+        yield Asked(send(features.read(keys), device), questions_of(some, known, device), frames)
 
 
 def require_working(settings: OwnStudent, shape: Sequence[int], question_width: int) -> None:

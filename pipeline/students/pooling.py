@@ -10,9 +10,11 @@ from torch.nn.functional import dropout, gelu, layer_norm
 
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.students.swapped_words import swapped_words
+from logitbank.pipeline.students.top import Top
 from logitbank.pipeline.students.word_order import ORDER_WIDTH, placed_words
 from logitbank.pipeline.students.words import BUCKETS, bucket_of, hashed_words
 
@@ -101,29 +103,45 @@ class PoolingStudent(Student):
         self.order.adapt_to_rows(rows)
 
     def represent(self, patches: Tensor, questions: Sequence[str]) -> Tensor:
-        return self._pooled(self._projected(patches), questions)
+        return self.represent_frames(Asked(patches, questions))[0]
 
-    def by_frame(self, patches: Tensor, frames: Tensor, questions: Sequence[str]) -> Tensor:
-        """The logits, with each frame projected only once, as that is most of the work."""
-        if self._fitted_heads():
-            return super().by_frame(patches, frames, questions)
-        seen = self._projected(patches).index_select(0, frames)
-        return self.head(self._pooled(seen, questions))
+    def represent_frames(self, asked: Asked) -> tuple[Tensor, Tensor]:
+        """Each frame is projected only once, as that is most of the work.
 
-    def _projected(self, patches: Tensor) -> Tensor:
-        places = self.coordinates.expand(len(patches), -1, -1)
+        The attention is that of the first half of the heads, which boxes guide.
+        """
+        seen, kept = self._projected(asked.frame_patches)
+        state, attention = self._pooled(asked.of_rows(seen), asked.questions)
+        guided = attention[:, : math.ceil(attention.shape[1] / 2)]
+        if kept is None:
+            return state, guided
+        every = guided.new_zeros(*guided.shape[:2], len(self.coordinates))
+        return state, every.scatter(2, asked.of_rows(kept)[:, None].expand_as(guided), guided)
+
+    def _projected(self, patches: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The frames' projected patches, and which ones those are if some were dropped."""
         if not (self.training and self.dropout):
-            return self.patch_projection(_normalised(patches)) + self.place_projection(places)
-        # Dropped patches are left out, which saves their work. A dropped feature goes from all.
-        count = math.ceil(patches.shape[1] * (1 - self.dropout))
-        kept = torch.rand_like(patches[..., 0]).argsort(1)[:, :count]
-        rows = torch.arange(len(patches), device=patches.device)[:, None]
+            places = self.coordinates.expand(len(patches), -1, -1)
+            return self.patch_projection(self._encoded(patches)) + self.place_projection(
+                places
+            ), None
+        # Dropped patches are left out, which saves their work. A top's work is far more, so it
+        # has them dropped twice over.
+        share = (1 - self.dropout) ** (2 if isinstance(self.encoder_top, Top) else 1)
+        kept = torch.rand_like(patches[..., 0]).argsort(1)[:, : math.ceil(patches.shape[1] * share)]
+        frames = torch.arange(len(patches), device=patches.device)[:, None]
+        chosen = patches.flatten(0, 1).index_select(0, (frames * patches.shape[1] + kept).flatten())
+        # A dropped feature goes from all of a frame's patches.
         features = dropout(torch.ones_like(patches[:, :1]), self.dropout)
-        chosen = patches.flatten(0, 1).index_select(0, (rows * patches.shape[1] + kept).flatten())
-        seen = self.patch_projection(_normalised(chosen).unflatten(0, kept.shape).mul_(features))
-        return seen + self.place_projection(places[rows, kept])
+        seen = self.patch_projection(self._encoded(chosen.unflatten(0, kept.shape)).mul_(features))
+        return seen + self.place_projection(self.coordinates[kept]), kept
 
-    def _pooled(self, seen: Tensor, questions: Sequence[str]) -> Tensor:
+    def _encoded(self, patches: Tensor) -> Tensor:
+        if isinstance(self.encoder_top, Top):
+            return _normalised(self.encoder_top(patches))
+        return _normalised(self.standardised(patches))
+
+    def _pooled(self, seen: Tensor, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
         pieces = hashed_words(questions, seen.device)
         asked = self.word_projection(_normalised(self.pieces(pieces.flatten(1))))
         if self.question_projection:
@@ -131,16 +149,19 @@ class PoolingStudent(Student):
         asked = gelu(asked)
         scale, shift = self.scale_and_shift(asked)[:, None].chunk(2, dim=2)
         seen = gelu(torch.addcmul(shift, seen, 1 + scale))
-        pooled = self.attention(seen).mT.softmax(2) @ seen
-        pooled = (pooled * self.order(pieces[..., 0])[:, None]).flatten(1)
+        attention = self.attention(seen).mT.softmax(2)
+        pooled = (attention @ seen * self.order(pieces[..., 0])[:, None]).flatten(1)
         state = torch.cat([dropout(pooled, self.dropout, self.training), asked], dim=1)
         for layer in self.hidden:
             state = dropout(gelu(layer(state)), self.dropout, self.training)
-        return state
+        return state, attention
 
 
 class StandardisedStudent(PoolingStudent):
-    """The pooling student on standardised features, which set similar images further apart."""
+    """The pooling student on standardised features, which set similar images further apart.
+
+    A top needs its trunk's states as they are, so with one only an analytic head gets these.
+    """
 
     has_plain_layers = True
     centre: Tensor
@@ -158,7 +179,7 @@ class StandardisedStudent(PoolingStudent):
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("spread", torch.ones(features))
 
-    def adapt_to(self, patches: Tensor) -> None:
+    def adapt_to_frames(self, patches: Tensor) -> None:
         spread, centre = torch.std_mean(patches.flatten(0, 1), dim=0, correction=0)
         self.centre.copy_(centre)
         # Or a feature that is silent in these images would drown the rest in a later one.
@@ -166,6 +187,3 @@ class StandardisedStudent(PoolingStudent):
 
     def standardised(self, patches: Tensor) -> Tensor:
         return (patches - self.centre) / self.spread
-
-    def _projected(self, patches: Tensor) -> Tensor:
-        return super()._projected(self.standardised(patches))

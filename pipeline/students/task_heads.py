@@ -19,6 +19,7 @@ from logitbank.pipeline.students.analytic_head import (
     fourier_features,
     with_known_words,
 )
+from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.base import FittedHead, Student
 from logitbank.pipeline.students.words import BUCKETS
 
@@ -85,21 +86,19 @@ class TaskHeads(FittedHead):
             tasks.append(TaskHead(columns, common, ridge, expert))
         return cls(tasks) if tasks else None
 
-    def mix(
-        self, student: Student, logits: Tensor, patches: Tensor, questions: Sequence[str]
-    ) -> Tensor:
-        features = grid_features(student.standardised(patches), questions, self._size)
+    def mix(self, student: Student, logits: Tensor, asked: Asked) -> Tensor:
+        features = grid_features(student.standardised(asked.patches), asked.questions, self._size)
         routes = (ROUTER_SHARPNESS * routing_features(features) @ self.router).softmax(1)
         scores, networks = torch.zeros_like(logits), torch.zeros_like(logits)
         for task, route in zip(self, routes.T[..., None], strict=True):
             scores[:, task.common] += route * (features @ task.ridge)
             if task.expert:
-                networks[:, task.columns] += route * task.expert(patches, questions).softmax(1)
+                networks[:, task.columns] += route * task.expert.logits_for(asked).softmax(1)
             else:
                 networks += route * logits.softmax(1)
         scores = scores.clamp(min=0)
         scores = scores / scores.sum(1, keepdim=True).clamp(min=1)
-        share = with_known_words(self.share, self.familiar, questions)
+        share = with_known_words(self.share, self.familiar, asked.questions)
         return (share * scores + (1 - share) * networks).clamp(min=1e-12).log().log_softmax(1)
 
     def routing(self, seen: Tensor, questions: Sequence[str]) -> Tensor:
@@ -118,15 +117,16 @@ class Handover(AnalyticHead):
 
     router: Tensor  # routing features × all tasks, that student's first
 
-    def settled(
-        self, student: Student, patches: Tensor, questions: Sequence[str]
-    ) -> tuple[Tensor, Tensor]:
-        settled, left = super().settled(student, patches, questions)
+    def attention(self, student: Student, own: Tensor, asked: Asked) -> None:
+        """Not known, as it is not of that student."""
+
+    def settled(self, student: Student, asked: Asked) -> tuple[Tensor, Tensor]:
+        settled, left = super().settled(student, asked)
         heads: TaskHeads = getattr(self.experts[0], ANALYTIC)
-        routing = heads.routing(student.standardised(patches), questions)
+        routing = heads.routing(student.standardised(asked.patches), asked.questions)
         routes = (ROUTER_SHARPNESS * routing @ self.router).softmax(1)
         later = routes[:, len(heads.tasks) :].sum(1, keepdim=True)
-        chances = self.experts[0](patches, questions).exp()
+        chances = self.experts[0](asked.patches, asked.questions).exp()
         chances = pad(chances, (0, settled.shape[1] - chances.shape[1]))
         return later * settled + (1 - later) * chances, later[..., None] * left
 

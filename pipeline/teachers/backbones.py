@@ -18,7 +18,12 @@ from logitbank.pipeline.runtime import other_libraries
 from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.runtime.kernels import use_onednn
 from logitbank.pipeline.runtime.model_folder import OPEN_CLIP, TIMM, image_settings, other_settings
-from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_processor
+from logitbank.pipeline.runtime.pretrained import (
+    load_config,
+    load_model,
+    load_on_cpu,
+    load_processor,
+)
 from logitbank.pipeline.teachers.encoder_kinds import (
     IMAGE_TOWERS,
     PLAINLY_NORMALISED,
@@ -26,14 +31,15 @@ from logitbank.pipeline.teachers.encoder_kinds import (
     patch_size,
     unnamed_size,
 )
+from logitbank.pipeline.teachers.trunks import as_top_weights, cut_off_top
 
 # Class and register tokens come before the patches. A model with more has some other layout.
 MOST_LEADING_TOKENS = 16
 PLAIN_PROCESSING = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
 
 
-def load_backbone(folder: Path, config: dict[str, Any], size: Size) -> nn.Module:
-    """The frozen network of the model in this folder, for images of this size."""
+def load_backbone(folder: Path, config: dict[str, Any], size: Size, cut: int = 0) -> nn.Module:
+    """The frozen network of the model in this folder, without its last `cut` blocks."""
     kind = config["model_type"]
     network: nn.Module
     # Only for another size than their own do these libraries fit the positions anew.
@@ -50,8 +56,16 @@ def load_backbone(folder: Path, config: dict[str, Any], size: Size) -> nn.Module
             network = OpenClipBackbone(tower, statistics)
     else:
         network = TransformersBackbone(folder, config)
+        if cut:
+            cut_off_top(network.model, cut)
     use_onednn(network.to(best_device()))
     return network.eval().requires_grad_(False)
+
+
+def load_top_weights(folder: Path, config: dict[str, Any], cut: int) -> dict[str, Tensor]:
+    """The weights of the blocks that `load_backbone` leaves out."""
+    model = load_on_cpu(_model_class(folder, config["model_type"]), folder, "float32", "pooler.")
+    return as_top_weights(*cut_off_top(model, cut))
 
 
 def as_grid(states: Tensor, pixels: Tensor, patch: int | None = None) -> Tensor:
@@ -78,15 +92,7 @@ class TransformersBackbone(nn.Module):
         if tower := IMAGE_TOWERS.get(kind):
             # Read without the processor, which needs a tokenizer.
             saved = {"image_mean": tower.mean, "image_std": tower.deviation} | saved
-            model_class = getattr(transformers, tower.image_tower)
-        else:
-            # Not `AutoBackbone`, which asks the hub even about a folder.
-            config_class, backbones = (
-                type(load_config(folder)),
-                transformers.MODEL_FOR_BACKBONE_MAPPING,
-            )
-            is_bare = config_class in backbones and config_class not in transformers.MODEL_MAPPING
-            model_class = backbones[config_class] if is_bare else transformers.AutoModel
+        model_class = _model_class(folder, kind)
         # Some of the other kinds read their layers' weights, and so cannot have them packed.
         self.model = load_model(model_class, folder, unused="pooler.", fast_products=is_plain)
         self.colours: nn.Module = nn.Identity()
@@ -110,6 +116,15 @@ class TransformersBackbone(nn.Module):
         output = self.model(pixel_values=pixels, **options)
         states = output.feature_maps[-1] if "feature_maps" in output else output.last_hidden_state
         return as_grid(states, pixels, self._patch)
+
+
+def _model_class(folder: Path, kind: str) -> Any:
+    if tower := IMAGE_TOWERS.get(kind):
+        return getattr(transformers, tower.image_tower)
+    # Not `AutoBackbone`, which asks the hub even about a folder.
+    config_class, backbones = type(load_config(folder)), transformers.MODEL_FOR_BACKBONE_MAPPING
+    is_bare = config_class in backbones and config_class not in transformers.MODEL_MAPPING
+    return backbones[config_class] if is_bare else transformers.AutoModel
 
 
 def _image_processor(folder: Path, saved: dict[str, Any]) -> Any:

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.runtime.model_files import ModelFiles
 from logitbank.pipeline.runtime.model_folder import OPEN_CLIP, TIMM, image_settings
+from logitbank.pipeline.settings import TopShape, checked
 
 Size = tuple[int, int]  # height and width, in pixels
 Side = int | list[int]  # a size as a recipe has it: a square's side, or else height and width
@@ -60,6 +62,19 @@ PLAINLY_NORMALISED = {
     "vit",
     "deit",
 }
+# What transformers takes for the settings of a block that a config leaves out.
+BLOCK_DEFAULTS: dict[str, Any] = {
+    **{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "mlp_ratio": 4},
+    **{"intermediate_size": 3072, "hidden_act": "gelu", "layer_norm_eps": 1e-6},
+}
+# The kinds whose blocks are those of students/top.py, each with the defaults that it has instead.
+TUNABLE: dict[str, dict[str, Any]] = {
+    "dinov2": {},
+    "vit": {"layer_norm_eps": 1e-12},
+    "deit": {"layer_norm_eps": 1e-12},
+    "clip": {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5},
+    "siglip": {"hidden_act": "gelu_pytorch_tanh"},
+}
 
 
 def is_image_encoder(files: ModelFiles) -> bool:
@@ -104,6 +119,31 @@ def patch_size(config: dict[str, Any]) -> int:
         return int(found[1]) if found else 1
     patch = vision.get("patch_size", IMAGE_TOWERS[kind].patch_size if kind in IMAGE_TOWERS else 1)
     return patch if isinstance(patch, int) and kind not in CONVOLUTIONAL else 1
+
+
+def top_shape(files: ModelFiles, blocks: int) -> TopShape:
+    """The sizes of the encoder's last blocks. It refuses an encoder whose blocks we cannot run."""
+    kind = files.config["model_type"].removesuffix("_vision_model").removesuffix("_with_registers")
+    given = _vision(files.config)
+    if kind not in TUNABLE or given.get("use_swiglu_ffn"):
+        raise LogitbankError(
+            f"The blocks of {files.name} cannot be tuned. Set `tuned_blocks` to 0, or choose a "
+            "DINOv2 other than the giant, or a ViT, DeiT, CLIP or SigLIP from transformers."
+        )
+    config = BLOCK_DEFAULTS | TUNABLE[kind] | given
+    if blocks >= (count := config["num_hidden_layers"]):
+        raise LogitbankError(f"{files.name} has {count} blocks, so tune at most {count - 1}.")
+    width = config["hidden_size"]
+    hidden = width * config["mlp_ratio"] if kind == "dinov2" else config["intermediate_size"]
+    shape = {
+        "blocks": blocks,
+        "width": width,
+        "heads": config["num_attention_heads"],
+        "hidden": int(hidden),
+        "activation": config["hidden_act"],
+        "epsilon": config["layer_norm_eps"],
+    }
+    return checked(TopShape, shape, source=f"`tuned_blocks`, as {files.name} cannot have any")
 
 
 def as_size(given: Any) -> Size:

@@ -28,6 +28,7 @@ from logitbank.pipeline.runtime.model_folder import (
 )
 from logitbank.pipeline.runtime.own_code import blaming
 from logitbank.pipeline.runtime.processors import CORRECTIONS, corrections_entry, needs_lower_case
+from logitbank.pipeline.settings import TopShape
 from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 from logitbank.pipeline.teachers.encoder_kinds import (
     IMAGE_TOWERS,
@@ -39,6 +40,7 @@ from logitbank.pipeline.teachers.encoder_kinds import (
     as_size,
     is_image_encoder,
     patch_size,
+    top_shape,
     trained_size,
     unnamed_size,
 )
@@ -80,6 +82,7 @@ class EncoderSpec(_FrozenSpec):
     grid: int
     size: Side | None = None  # that images are resized to, where it is not `unnamed_size`
     view: int = 0  # the number of an augmented view, which is encoded in place of the image
+    top: TopShape | None = None  # the last blocks, which are left out here for a student to tune
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
 
@@ -120,7 +123,12 @@ class EncoderSpec(_FrozenSpec):
     ) -> Self:
         """The encoder that a trained model's folder describes, and may hold."""
         files = _saved_files(model / ENCODER_FOLDER, description, memo)
-        return cls(files, description["grid"], description.get("size"))
+        top = TopShape(**description["top"]) if "top" in description else None
+        return cls(files, description["grid"], description.get("size"), top=top)
+
+    def with_tuned(self, blocks: int) -> Self:
+        """The encoder's trunk, if this many of its blocks are to be tuned."""
+        return replace(self, top=top_shape(self.files, blocks)) if blocks else self
 
     def as_used_by(self, description: dict[str, Any], size: int | None = None) -> Self:
         """The encoder for a student that goes on from one with the described features.
@@ -141,7 +149,8 @@ class EncoderSpec(_FrozenSpec):
     @property
     def recipe(self) -> dict[str, Any]:
         entries = encoding_entries(self.grid, self.size, self.view)
-        return {"kind": "encoder", "files": self.files.digests, **entries}
+        top = {"top": self.top.model_dump()} if self.top else {}
+        return {"kind": "encoder", "files": self.files.digests, **entries, **top}
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         if (kind := self.files.config["model_type"]) in (TIMM, OPEN_CLIP):
@@ -155,8 +164,20 @@ class EncoderSpec(_FrozenSpec):
         config = settings_of(folder := self.files.fetch())
         size = as_size(self.size) if self.size else unnamed_size(config)
         with blaming(f"Loading the encoder {self.name}"):
-            network = load_backbone(folder, config, size)
+            network = load_backbone(folder, config, size, self._tuned_blocks)
         return Encoder(self.name, network, size, self.grid, self.view)
+
+    def top_weights(self) -> dict[str, "Tensor"]:
+        """The pretrained weights of its top, as a student's `Top` names them."""
+        from logitbank.pipeline.teachers.backbones import load_top_weights
+
+        folder = self.files.fetch()
+        with blaming(f"Loading the encoder {self.name}"):
+            return load_top_weights(folder, settings_of(folder), self._tuned_blocks)
+
+    @property
+    def _tuned_blocks(self) -> int:
+        return self.top.blocks if self.top else 0
 
 
 def encoding_entries(grid: int, size: Side | None, view: int) -> dict[str, Any]:

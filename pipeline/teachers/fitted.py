@@ -78,6 +78,8 @@ class FittedSpec(TeacherSpec):
         model = VlmSpec.requested(request)
         if settings.size:
             raise LogitbankError(f"{model.name} resizes images itself. Set `fitted.size` to null.")
+        if settings.tuned_blocks:
+            raise LogitbankError(f"{model.name} is a VLM. Set `fitted.tuned_blocks` to 0.")
         if settings.states == "tower":
             return cls(model.name, TowerStatesSpec(model, settings.grid), None, settings)
         images = ImageStatesSpec(model, settings.grid)
@@ -88,12 +90,18 @@ class FittedSpec(TeacherSpec):
         if not (request.files and is_image_encoder(request.files)):
             return None
         encoder = EncoderSpec.of(request.files, settings.grid, settings.size)
-        return cls.on_encoder(encoder, settings, request.precision)
+        return cls.on_encoder(
+            encoder.with_tuned(settings.tuned_blocks), settings, request.precision
+        )
 
     @classmethod
     def on_encoder(cls, encoder: TeacherSpec, settings: FittedSettings, precision: str) -> Self:
         if precision != "float32":
             raise LogitbankError(f"The encoder {encoder.name} runs in float32, not in {precision}.")
+        if settings.tuned_blocks and not isinstance(encoder, EncoderSpec):
+            raise LogitbankError(
+                f"{encoder.name} is your own code. Set `fitted.tuned_blocks` to 0."
+            )
         return cls(encoder.name, encoder, None, settings)
 
     def at_old_size(self) -> Self:
@@ -161,12 +169,18 @@ class FittedSpec(TeacherSpec):
             "states": [spec.fingerprint for spec in (self.images, self.prompts) if spec],
             "rows": digest([[row.key, row.answer, self.folds[row.key]] for row in self.rows]),
             "answers": self.answers,
-            "settings": self.settings.model_dump(),
+            "settings": self.settings.recipe,
             "heads": [POOLING.model_dump(), head_training(self.epochs).recipe],
             "fitting_version": VERSIONS["fitted-head"],
             **raised("training", "inference"),
             **(raised("pooling") if self.word_order else {}),
+            **(self._tuning_recipe if self.settings.tuned_blocks else {}),
         }
+
+    @property
+    def _tuning_recipe(self) -> dict[str, Any]:
+        """Heads that tune blocks are trained as students are: by frame, and guided by boxes."""
+        return {"boxes": digest([row.box for row in self.rows]), **raised("by-frame", "boxes")}
 
     @property
     def fitting(self) -> Fitting:
@@ -202,7 +216,7 @@ def head_training(epochs: int) -> TrainSettings:
 
 def fitted_description(model: str, settings: FittedSettings) -> dict[str, Any]:
     """What the store of heads on the model of this name records, whatever its rows."""
-    return {"name": _fitted_name(model), "settings": settings.model_dump()}
+    return {"name": _fitted_name(model), "settings": settings.recipe}
 
 
 def _fitted_name(model: str) -> str:

@@ -154,11 +154,20 @@ AnyEncoderSpec = EncoderSpec | OwnEncoderSpec
 
 
 def find_encoder(
-    model: str | Path | Function, grid: int, memo: DigestMemo | None = None, size: int | None = None
+    model: str | Path | Function,
+    grid: int,
+    memo: DigestMemo | None = None,
+    size: int | None = None,
+    tuned_blocks: int = 0,
 ) -> AnyEncoderSpec:
     """The image encoder with this hub name, in this folder or Python file, or that this is."""
     if isinstance(model, str | Path) and not is_own_file(str(model)):
-        return EncoderSpec.find(str(model), grid, memo, size)
+        return EncoderSpec.find(str(model), grid, memo, size).with_tuned(tuned_blocks)
+    if tuned_blocks:
+        raise LogitbankError(
+            "An encoder of your own has no blocks that logitbank can tune, so set `tuned_blocks` "
+            "to 0. Move the layers that you want trained into a student of your own."
+        )
     return OwnEncoderSpec.of(model, grid, memo, size)
 
 

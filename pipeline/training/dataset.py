@@ -1,5 +1,6 @@
 """One step's rows, features and cached teachers, as tensors on the student's device."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,8 +12,11 @@ from torch import Tensor
 from logitbank.cache.features import Features, view_files
 from logitbank.cache.matrix import reader
 from logitbank.cache.values import Values
+from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import fits, send
+from logitbank.pipeline.students.asked import Asked, frames_of
+from logitbank.pipeline.students.attention import box_losses
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.prototypes import RestyledFeatures
 from logitbank.pipeline.students.questions import questions_of, with_features
@@ -21,25 +25,24 @@ from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.losses import TransferLoss, WeightedTeacher
 
 Term = TypeVar("Term")
+# Where batches go by frame, the most training rows of one frame that stay together.
+ROWS_OF_A_FRAME = 8
+REHEARSED_OF_A_FRAME = 4
 
 
-@dataclass(frozen=True)
-class Batch:
+@dataclass(frozen=True, kw_only=True)
+class Batch(Asked):
     """Some of the step's training rows."""
 
     positions: Tensor  # in the dataset's rows
-    patches: Tensor  # rows × patches × features
-    questions: Sequence[str]
     labels: Tensor  # the true answers, as columns of the student's logits
 
 
-@dataclass(frozen=True)
-class RehearsalBatch:
+@dataclass(frozen=True, kw_only=True)
+class RehearsalBatch(Asked):
     """Some of the rows that a method asked a past student about, with its cached logits."""
 
     step: int  # of the past student
-    patches: Tensor
-    questions: Sequence[str]
     columns: Tensor  # of the past student's answers, in the logits of the student in training
     logits: Tensor  # rows × the past student's answers
 
@@ -69,11 +72,10 @@ class PatchTable:
             return self._read(places)
         return self._held.index_select(0, send(places, self._device))
 
-    def in_any_view(self, places: Tensor) -> Tensor:
-        """The features of each image as it is or in one of its views, all equally likely."""
-        if self._views:
-            places = places + len(self._keys) * torch.randint(1 + self._views, places.shape)
-        return self.at(places)
+    def in_any_view(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The features of each image in a random view, and that view's number. 0 is the image."""
+        views = torch.randint(1 + self._views, places.shape) if self._views else 0 * places
+        return self.at(places + len(self._keys) * views), views
 
     def _read(self, places: Tensor) -> Tensor:
         views, numbers = np.divmod(places.numpy(), len(self._keys))
@@ -109,6 +111,13 @@ class StepDataset:
         self._patches = PatchTable(files, len(run.views), self.device)
         self._images = self._patches.places([row.image_key for row in run.rows])
         self._questions = self._question_table(run.rows)
+        # Views × rows × 4, with the image itself first.
+        self._boxes = None
+        if run.has_boxes:
+            views = range(1 + len(run.views))
+            self._boxes = torch.from_numpy(np.stack([boxes_of(run.rows, n) for n in views]))
+        # The attention and the boxes of the rows in the last call of `logits`.
+        self._looked: list[tuple[Tensor, Tensor]] = []
         self._rehearsed = {
             step: reader(rehearsal.targets.logits) for step, rehearsal in run.rehearsals.items()
         }
@@ -135,29 +144,73 @@ class StepDataset:
             for weights, targets in self.run.teachers
         ]
 
+    def epoch_order(self) -> Tensor:
+        """Every row's position, in the random order of one epoch."""
+        shuffled = torch.randperm(len(self.rows))
+        if not self.run.by_frame:
+            return shuffled
+        images, order = self._images[shuffled].sort(stable=True)
+        frames = shuffled[order].split(images.unique_consecutive(return_counts=True)[1].tolist())
+        pieces = [piece for rows in frames for piece in rows.split(ROWS_OF_A_FRAME)]
+        return torch.cat([pieces[n] for n in torch.randperm(len(pieces)).tolist()])
+
     def batch(self, positions: Tensor) -> Batch:
         """The training rows at these positions."""
-        listed, there = positions.tolist(), send(positions, self.device)
-        patches = self._patches.in_any_view(self._images[positions])
-        return Batch(there, patches, self._questions.some(listed, there), self.labels[there])
+        there = send(positions, self.device)
+        images, frames = self._images[positions], torch.arange(len(positions))
+        if self.run.by_frame:
+            images, frames = images.unique(return_inverse=True)
+        patches, views = self._patches.in_any_view(images)
+        boxes = None if self._boxes is None else self._boxes[views[frames], positions]
+        return Batch(
+            patches,
+            self._questions.some(positions.tolist(), there),
+            frames=send(frames, self.device) if self.run.by_frame else None,
+            boxes=None if boxes is None else send(boxes, self.device),
+            positions=there,
+            labels=self.labels[there],
+        )
 
     def shuffled(self) -> Iterator[Batch]:
         """The batches of one epoch."""
-        return map(self.batch, torch.randperm(len(self.rows)).split(self.run.training.batch_size))
+        return map(self.batch, self.epoch_order().split(self.run.training.batch_size))
 
     def rehearsal_batches(self, count: int) -> Iterator[RehearsalBatch]:
         """For each past student that the method gave rows to, `count` random ones of them."""
+        # A frame's rows stand together, so rows in a run mostly share one.
+        length = REHEARSED_OF_A_FRAME if self.run.by_frame else 1
         for step, rehearsal in self.run.rehearsals.items():
-            drawn = torch.randint(len(rehearsal.rows), (count,)).numpy()
+            starts = torch.randint(len(rehearsal.rows), (math.ceil(count / length), 1))
+            drawn = (starts + torch.arange(length)).flatten()[:count].numpy() % len(rehearsal.rows)
             rows = [rehearsal.rows[n] for n in drawn]
-            keys, restyled = [row.image_key for row in rows], self._restyled.get(step)
+            (keys, frames), restyled = frames_of(rows, self.device), self._restyled.get(step)
             yield RehearsalBatch(
+                send(restyled.read(keys), self.device) if restyled else self.patches(keys),
+                self.questions([row.question for row in rows]),
+                frames,
                 step=step,
-                patches=send(restyled.read(keys), self.device) if restyled else self.patches(keys),
-                questions=self.questions([row.question for row in rows]),
                 columns=self._columns(rehearsal.targets.answers),
                 logits=self.tensor(self._rehearsed[step][drawn]),
             )
+
+    def logits(self, student: Student, batch: Batch, *others: Asked) -> Sequence[Tensor]:
+        """The logits of the batch and of any other rows, from one pass that `box_loss` shares."""
+        parts, sizes = (batch, *others), [len(part.questions) for part in (batch, *others)]
+        states, attention = student.represent_frames(batch.followed_by(*others))
+        if attention is not None:
+            pairs = zip(attention.split(sizes), parts, strict=True)
+            self._looked = [(seen, part.boxes) for seen, part in pairs if part.boxes is not None]
+        return student.head(states).split(sizes)
+
+    def box_loss(self, student: Student, batch: Batch) -> Tensor | int:
+        """The term by which boxes guide attention, after the method's loss on this batch."""
+        if batch.boxes is not None and not self._looked:
+            self.logits(student, batch)
+        looked, self._looked = self._looked, []
+        if not looked:
+            return 0
+        losses = box_losses(*map(torch.cat, zip(*looked, strict=True)))
+        return self.term("boxes", self.run.box_weight * losses.mean())
 
     def transfer_loss(self, student: Student) -> Tensor | int:
         """The `TransferLoss` of a random batch of transfer rows, or 0 if the run has none."""
@@ -170,7 +223,7 @@ class StepDataset:
         return value
 
     def _augmented(self, image_keys: Sequence[str]) -> Tensor:
-        return self._patches.in_any_view(self._patches.places(image_keys))
+        return self._patches.in_any_view(self._patches.places(image_keys))[0]
 
     def _question_table(self, rows: Sequence[Row]) -> QuestionTable:
         return QuestionTable(questions_of(rows, self.question_features, self.device), self.device)

@@ -12,6 +12,7 @@ from logitbank.pipeline.settings import DistillSettings, TrainSettings
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.students.prototypes import Restyling
+from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer
 
@@ -54,11 +55,20 @@ class RunInputs:
     views: Sequence[str] = ()  # the fingerprint of each augmented view
     parent: Checkpoint | None = None  # the student of the step before
     word_order: bool = True  # false only for fitted heads that have no use for it
+    by_frame: bool = False  # whether a batch takes the rows of a frame together
+    box_weight: float = 0.0  # 0 where boxes cannot guide the student
+    # The encoder whose top a new student starts from, if it has tuned blocks.
+    pretrained: EncoderSpec | None = None
     alpha: float = 1.0
     teachers: Sequence[tuple[Values, Targets]] = ()  # each with a weight for each row
     rehearsals: Mapping[int, Rehearsal] = field(default_factory=dict)  # by the past student's step
     transfer: Transfer | None = None
     validation: Sequence[Validation] = ()  # of the tasks so far, if it is scored after each epoch
+
+    @property
+    def has_boxes(self) -> bool:
+        """Whether any of its rows has a box that guides the student."""
+        return bool(self.box_weight) and any(row.box and row.size for row in self.rows)
 
     @property
     def answers(self) -> list[str]:

@@ -134,6 +134,8 @@ class Loop:
     epoch_seed: Sequence[object]
     step_seed: Sequence[object] | None = None
     largest_gradient: float | None = None
+    # Gives the examples' positions for one epoch. By default, every order is as likely.
+    order: Callable[[], Tensor] | None = None
     # The folder where progress is saved, and what is saved with the weights.
     unfinished: Path
     trained_images: Callable[[], Sequence[str]]
@@ -160,7 +162,7 @@ class Loop:
         with progress(self.title, len(losses) - step, "steps") as done:
             for epoch in range(step // epoch_steps, epochs):
                 seed_for(*self.epoch_seed, epoch)
-                batches = torch.randperm(count).split(size)
+                batches = (self.order() if self.order else torch.randperm(count)).split(size)
                 if step % epoch_steps:
                     snapshot.restore_generators()
                 for batch in batches[step % epoch_steps :]:
@@ -184,7 +186,9 @@ class Loop:
             seed_for(*self.step_seed, step)
         share = self.schedule(step, epoch_steps, self.settings.epochs)
         for group in self.optimiser.param_groups:
-            group["lr"] = self.settings.rate * share
+            # A group may have a factor of its own, and reach it only after some steps.
+            factor = group.get("factor", 1) * min(1, (step + 1) / group.get("warm_up", 1))
+            group["lr"] = self.settings.rate * share * factor
 
     def _clip(self) -> None:
         if self.largest_gradient:

@@ -12,6 +12,7 @@ from logitbank.cache.values import row_blocks
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.runtime.device import fits, send
 from logitbank.pipeline.settings import DistillSettings
+from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.words import QuestionTable
 from logitbank.pipeline.training.transfer import Transfer
@@ -125,5 +126,5 @@ class TransferLoss:
         image_keys, frame_of, positions = self._frames.draw(self._batch_size)
         there = send(positions, self._device)
         questions = self._questions.some(positions.tolist(), there)
-        logits = student.by_frame(patches_of(image_keys), send(frame_of, self._device), questions)
-        return self._loss(logits, there)
+        asked = Asked(patches_of(image_keys), questions, send(frame_of, self._device))
+        return self._loss(student.logits_for(asked), there)

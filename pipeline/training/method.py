@@ -188,7 +188,7 @@ class Method:
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         """The batch's loss. A subclass adds its terms to this, such as a penalty or a rehearsal."""
-        return self.loss_of_logits(student(batch.patches, batch.questions), batch)
+        return self.loss_of_logits(self.dataset.logits(student, batch)[0], batch)
 
     def loss_of_logits(self, logits: Tensor, batch: Batch) -> Tensor:
         """Equation 2. Each teacher is matched over the answers that it knows, and no others."""

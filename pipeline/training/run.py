@@ -20,7 +20,7 @@ from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.method import Method
 from logitbank.pipeline.training.once import TrainedOnce
-from logitbank.pipeline.versions import raised
+from logitbank.pipeline.versions import VERSIONS, raised
 
 # In rows of training. With fewer, a process takes longer to start than it saves.
 WORTH_PROCESSES = 30_000
@@ -52,6 +52,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         text = [self.encoder["text"]["fingerprint"]] if "text" in self.encoder else []
         validation = [task.key for task in self.validation]
         pools = self.word_order and self.student.kind in POOLING_KINDS
+        boxes = [self.box_weight, [row.box for row in self.rows]] if self.has_boxes else None
         return digest(
             {
                 "code": self.method.code(),
@@ -64,6 +65,8 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
                 **(raised("row-gradients") if isinstance(self.student, OwnStudent) else {}),
                 **(raised("pooling") if pools else {}),
                 **({"validation": validation} if validation else {}),
+                **({"by_frame": VERSIONS["by-frame"]} if self.by_frame else {}),
+                **({"boxes": boxes, **raised("boxes")} if boxes else {}),
                 **({"views": list(self.views)} if self.views else {}),
                 **({"transfer": self.transfer.key} if self.transfer else {}),
             }

@@ -1,37 +1,79 @@
-"""Timing a little of a student's training, for `plan`."""
+"""Trying a little of a student's training, for `plan`."""
 
+import math
+from collections.abc import Sequence
 from functools import cache
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from logitbank.cache.keys import question_key
+from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.runtime.device import seconds
-from logitbank.pipeline.students.factory import new_student, speed_up
+from logitbank.pipeline.settings import TopShape, TrainSettings
+from logitbank.pipeline.students.asked import Asked
+from logitbank.pipeline.students.factory import speed_up, student_for
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.students.questions import with_features
+from logitbank.pipeline.training.dataset import ROWS_OF_A_FRAME
 from logitbank.pipeline.training.loop import train_step
 from logitbank.pipeline.training.trainer import optimiser_for, repeatable
 
 QUESTION = "What is the state of the grasper?"
+# Of the made-up features, unless a top says otherwise.
+WIDTH = 512
+
+
+class TrainingCost(NamedTuple):
+    seconds_a_row: float  # of plain training
+    bytes: int  # of the student's weights
+
+
+def training_cost(
+    settings: Architecture,
+    rows: Sequence[Row],
+    training: TrainSettings,
+    patches: int,
+    top: TopShape | None,
+    goes_by_frame: bool,
+    has_text_encoder: bool = False,
+) -> TrainingCost:
+    """What a student of these rows costs, measured on made-up features."""
+    frames = size = training.batch_size
+    if goes_by_frame:
+        pieces = sum(math.ceil(len(frame) / ROWS_OF_A_FRAME) for frame in by_frame(rows))
+        # One more, as a batch seldom ends with a frame's last row.
+        frames = min(size, 1 + round(size * pieces / len(rows)))
+    return _measured(settings, size, frames, patches, top, has_text_encoder)
 
 
 @cache
-def seconds_a_row(
-    settings: Architecture, patches: int, batch_size: int, has_text_encoder: bool
-) -> float:
-    """The time that plain training takes for one row, measured on made-up features."""
-    question_width = 512 if has_text_encoder else 0
-    student = new_student(settings, (patches, 512), ["yes", "no"], question_width)
-    speed_up(student)
-    optimiser = optimiser_for(student)
-    features = torch.randn(batch_size, patches, 512, device=student.head.weight.device)
-    known = {question_key(QUESTION): np.ones(512, np.float32)}
-    questions = with_features(batch_size * [QUESTION], known, features.device)
+def _measured(
+    settings: Architecture,
+    size: int,
+    frames: int,
+    patches: int,
+    top: TopShape | None,
+    has_text_encoder: bool,
+) -> TrainingCost:
+    shape, text = (patches, top.width if top else WIDTH), {"text": {"width": WIDTH}}
+    features = {"shape": shape, "encoder": {"top": top and top.model_dump()}}
+    student = student_for(
+        settings, features | text if has_text_encoder else features, ["yes", "no"]
+    )
+    optimiser = optimiser_for(speed_up(student), TrainSettings())
+    device, known = student.head.weight.device, {question_key(QUESTION): np.ones(WIDTH, np.float32)}
+    asked = Asked(
+        torch.randn(frames, *shape, device=device),
+        with_features(size * [QUESTION], known, device),
+        torch.arange(size, device=device) % frames,
+    )
 
     def step() -> None:
-        train_step(optimiser, [student(features, questions).mean()])
+        train_step(optimiser, [student.logits_for(asked).mean()])
 
     with repeatable():
-        return median(seconds(step) for _ in range(5)) / batch_size
+        a_row = median(seconds(step) for _ in range(5)) / size
+    return TrainingCost(a_row, sum(weight.nbytes for weight in student.parameters()))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from safetensors.torch import load_file
@@ -20,6 +20,7 @@ from logitbank.pipeline.data.rows import Row, as_stored
 from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.runtime.device import seed_for
 from logitbank.pipeline.runtime.tensors import save_tensors
+from logitbank.pipeline.settings import TrainSettings
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import (
     HELD_QUESTIONS,
@@ -43,6 +44,8 @@ from logitbank.pipeline.training.targets import Targets
 
 # How many of the first task's images a new student is adapted to.
 SAMPLE_IMAGES = 256
+# The steps in which a top reaches its rate. The gradients of an untrained head would damage it.
+TOP_WARM_UP = 60
 # The names of the curves' tensors in an unfinished run. The first three are prefixes.
 TERM, BEST, BEST_STATE, ACCURACY = "term.", "best.", "best-state.", "accuracy"
 # The random generator belongs to the process, and a Dask worker may have several threads.
@@ -84,7 +87,7 @@ def train_student(
         dataset = StepDataset(run, student)
         if not (start or run.parent):
             images = sorted({row.image_key for row in run.rows})[:SAMPLE_IMAGES]
-            student.adapt_to(dataset.patches(images))
+            student.adapt_to_frames(dataset.patches(images))
         student.adapt_to_rows(run.rows)
         state = load_file(run.parent.file(METHOD_STATE), str(dataset.device)) if run.parent else {}
         method = method_class(dataset, state)
@@ -120,16 +123,20 @@ def student_targets(
     return Targets(answers, logits[:, columns])
 
 
-def optimiser_for(student: Student, weight_decay: float = 0.0) -> torch.optim.Optimizer:
+def optimiser_for(student: Student, settings: TrainSettings) -> torch.optim.Optimizer:
     """Adam, or AdamW if there is a weight decay."""
-    if not weight_decay:
-        return torch.optim.Adam(student.parameters(), fused=True)
-    # Biases and norms take no decay.
-    groups = [
-        {"params": [p for p in student.parameters() if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in student.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, fused=True)
+    decay, top = settings.weight_decay, dict.fromkeys(student.encoder_top.parameters())
+    own = [weight for weight in student.parameters() if weight not in top]
+    groups: list[dict[str, Any]] = [{"params": own}]
+    if decay:
+        # Biases and norms take no decay, and neither does a pretrained top.
+        groups = [
+            {"params": [weight for weight in own if weight.ndim > 1], "weight_decay": decay},
+            {"params": [weight for weight in own if weight.ndim <= 1]},
+        ]
+    if top:
+        groups.append({"params": [*top], "factor": settings.top_factor, "warm_up": TOP_WARM_UP})
+    return (torch.optim.AdamW if decay else torch.optim.Adam)(groups, weight_decay=0, fused=True)
 
 
 @contextmanager
@@ -152,10 +159,13 @@ def repeatable() -> Iterator[None]:
 
 def _starting_student(run: RunInputs) -> Student:
     """A new student, or the parent with this task's answers added to its head."""
-    if run.parent is None:
-        return student_for(run.student, run.encoder, run.answers)
-    student = load_student(run.parent)
-    student.grow(run.answers)
+    if run.parent:
+        student = load_student(run.parent)
+        student.grow(run.answers)
+        return student
+    student = student_for(run.student, run.encoder, run.answers)
+    if run.pretrained:
+        student.encoder_top.load_state_dict(run.pretrained.top_weights())
     return student
 
 
@@ -166,10 +176,11 @@ def _fit(student: Student, method: Method, unfinished: Path) -> tuple[list[float
     loop = Loop(
         title=f"{f'step {run.step}, ' if run.step else ''}{method.name}, seed {run.seed}",
         model=student.train(),
-        optimiser=optimiser_for(student, run.training.weight_decay),
+        optimiser=optimiser_for(student, run.training),
         settings=run.training,
         schedule=SCHEDULES[run.training.schedule],
         epoch_seed=(run.seed, run.step),
+        order=dataset.epoch_order,
         unfinished=unfinished,
         trained_images=method.held_images,
         state=method.state,
@@ -184,7 +195,8 @@ def _fit(student: Student, method: Method, unfinished: Path) -> tuple[list[float
         for norm in norms:
             norm.train(len(rows) > 1)
         dataset.terms.clear()
-        return [method.loss(student, dataset.batch(rows))]
+        batch = dataset.batch(rows)
+        return [method.loss(student, batch) + dataset.box_loss(student, batch)]
 
     return loop.run(len(run.rows), losses), curves.finish()
 

@@ -133,7 +133,7 @@ def train_grounding(
         Option(help="cat-vil and gvle read the question alone, and take no --model."),
     ] = "aligned",
     encoder: Annotated[str, Option(help="Of the patches.")] = defaults.ENCODER,
-    grid: Annotated[int, Option(min=1, help="Patches along each side.")] = defaults.GRID,
+    grid: Annotated[int, Option(min=1, help="Patches along each side.")] = defaults.GROUNDING_GRID,
     epochs: options.Epochs = None,
     settings: options.SettingList = None,
     seed: options.Seed = 0,
@@ -143,16 +143,12 @@ def train_grounding(
     if not task:
         return run_stage(context)
     from logitbank.cache.bank import Bank
+    from logitbank.pipeline.data.rows import in_fixed_order
     from logitbank.pipeline.data.task import read_task, require_images
     from logitbank.pipeline.lvlm.cached_generator import CachedGenerator, as_tuned
     from logitbank.pipeline.lvlm.grounding.checkpoint import WITH_REPLIES, GroundingCheckpoint
     from logitbank.pipeline.lvlm.grounding.examples import Examples
-    from logitbank.pipeline.lvlm.grounding.run import (
-        Grounding,
-        find_vit,
-        require_boxes,
-        training_order,
-    )
+    from logitbank.pipeline.lvlm.grounding.run import Grounding, find_vit, require_boxes
     from logitbank.pipeline.lvlm.settings import GroundingSettings
     from logitbank.pipeline.teachers.encoders import EncoderSpec
     from logitbank.pipeline.vlm.adapters.adapter import Adapter
@@ -167,7 +163,7 @@ def train_grounding(
     GroundingCheckpoint.require_room(out)
     require_images(task, "Grounding needs them.")
     chosen, opened = from_options(GroundingSettings, settings, epochs=epochs), Bank(bank)
-    rows = training_order(read_task(task, opened).split("train"))
+    rows = in_fixed_order(read_task(task, opened).split("train"))
     require_boxes(rows)
     patches, vit = EncoderSpec.find(encoder, grid, opened), find_vit(chosen.encoder, chosen, opened)
     generator = CachedGenerator(as_tuned(str(model), opened), opened) if model else None

@@ -9,13 +9,16 @@ from contextlib import suppress
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.stages import options
 from logitbank.stages.options import AsJson, Step, StudentCode
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,11 @@ def ask(
     ],
     top: Annotated[int, Option(min=1, help="How many of a student's answers to show.")] = 5,
     picture: Annotated[
-        Path | None, Option(help="Where to draw the boxes.", show_default="IMAGE-box.png, here")
+        Path | None,
+        Option(
+            help="A .png file, to draw where a student looked or a grounding model's boxes.",
+            show_default="for a grounding model, IMAGE-box.png",
+        ),
     ] = None,
     chat: Annotated[
         bool, Option("--chat", help="Then read more questions, one a line, until Ctrl-D.")
@@ -42,24 +49,41 @@ def ask(
     as_json: AsJson = False,
 ) -> None:
     """Ask about an image. A student gives probabilities, and a tuned model a reply and a box."""
-    from logitbank.pipeline.api import Model
     from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
     from logitbank.pipeline.vlm.adapters.adapter import Adapter
 
     if GroundingCheckpoint.is_at(checkpoint):
         picture = picture or Path(f"{image.stem}-box.png")
-    elif picture:
-        raise BadParameter("Only a model from `train-grounding` has a box to draw.")
-    if picture or Adapter.is_at(checkpoint):
+    elif picture and Adapter.is_at(checkpoint):
+        raise BadParameter("An adapter has no box to draw. A model from `train-grounding` has.")
+    if GroundingCheckpoint.is_at(checkpoint) or Adapter.is_at(checkpoint):
         questions = chain(question, filter(str.strip, sys.stdin) if chat else ())
         return _converse(checkpoint, image, questions, picture, verbatim, as_json)
     if len(question) > 1 or chat or verbatim:
         raise BadParameter("A student takes one question, in quotes.")
-    chances = Model(checkpoint, code).ask(image, question[0])
-    if as_json:
-        print(json.dumps({"answer": next(iter(chances)), "probabilities": chances}))
-    else:
-        print("\n".join(f"{chance:.3f}  {answer}" for answer, chance in [*chances.items()][:top]))
+    from logitbank.pipeline.api import Model
+
+    model = Model(checkpoint, code)
+    chances = model.ask(image, question[0])
+    record: dict[str, object] = {"answer": next(iter(chances)), "probabilities": chances}
+    lines = [f"{chance:.3f}  {answer}" for answer, chance in [*chances.items()][:top]]
+    if picture:
+        look = model.look(image, question[0])
+        _keep_picture(look.picture(), picture, image)
+        record |= {"box": look.box, "picture": str(picture)}
+        lines.append(f"It looked at the box in {picture}: {', '.join(map(str, look.box))}")
+    print(json.dumps(record) if as_json else "\n".join(lines))
+
+
+def _keep_picture(drawn: "Image", out: Path, source: Path) -> None:
+    """Save a picture of the image `source`, and note it for `retire`."""
+    from logitbank.pipeline.data.images.pictures import save_picture
+    from logitbank.pipeline.data.task import origin
+    from logitbank.stages.project.by_hand import note_output
+
+    save_picture(drawn, out)
+    # Any folder above the image may be a task.
+    note_output(out, [origin(top, "all") for top in source.resolve().parents], [source])
 
 
 def _converse(
@@ -70,15 +94,12 @@ def _converse(
     verbatim: bool,
     as_json: bool,
 ) -> None:
-    from logitbank.pipeline.data.task import origin
-    from logitbank.pipeline.lvlm.boxes import (
+    from logitbank.pipeline.data.images.pictures import (
         PREDICTED,
         require_room_for_picture,
-        save_picture,
         with_boxes,
     )
     from logitbank.pipeline.lvlm.chat import Chat
-    from logitbank.stages.project.by_hand import note_output
 
     if picture:
         require_room_for_picture(picture)
@@ -88,9 +109,7 @@ def _converse(
         lines = [said.reply]
         if picture and said.box:
             boxes.append((said.box, PREDICTED, str(number)))
-            save_picture(with_boxes(chat.image, boxes), picture)
-            # Any folder above the image may be a task.
-            note_output(picture, [origin(top, "all") for top in image.resolve().parents], [image])
+            _keep_picture(with_boxes(chat.image, boxes), picture, image)
             lines.append(f"  box {number} in {picture}: {', '.join(map(str, said.box))}")
         record = asdict(said) | {"picture": str(picture) if picture else None}
         print(json.dumps(record) if as_json else "\n".join(lines), flush=True)
@@ -162,15 +181,14 @@ def explain(
         Option(help="A .png, .pdf or .svg file.", show_default="in the step's work folder"),
     ] = None,
 ) -> None:
-    """Draw one row's image, and the logits of each teacher, their mix and the student."""
+    """Draw where the student looked in one row, and its logits beside each teacher's."""
     from logitbank.cache.files import require_replaceable
-    from logitbank.pipeline.data.images.stills import load_image
     from logitbank.pipeline.data.task import origin_of, require_images
     from logitbank.pipeline.report import figures
     from logitbank.pipeline.report.results import SYNTHETIC
     from logitbank.pipeline.report.table import Table
     from logitbank.pipeline.report.terminal import print_table
-    from logitbank.stages.continual.explanation import logits_on
+    from logitbank.stages.continual.explanation import explained
     from logitbank.stages.continual.retire.outputs import PICTURE_SUFFIXES, is_our_picture
     from logitbank.stages.continual.step import Step as ProjectStep
     from logitbank.stages.kinds import open_continual
@@ -191,8 +209,9 @@ def explain(
     if out.suffix not in PICTURE_SUFFIXES:
         raise LogitbankError(f"{out} must end in .png, .pdf or .svg.")
     require_replaceable(out, "a picture that `explain` drew", is_our_picture(out))
-    table = figures.leading_answers(logits_on(asked, here, method, seed), asked.answer)
-    figures.draw_explanation(table, asked, load_image(asked), note and f"\n{note}", str(out))
+    logits, picture = explained(asked, here, method, seed)
+    table = figures.leading_answers(logits, asked.answer)
+    figures.draw_explanation(table, asked, picture, note and f"\n{note}", str(out))
     note_output(out, [origin_of([asked])])
     title = f"{asked.image}: {asked.question} True answer: {asked.answer}"
     print_table(Table("", title, note, ["answer", *table], list(table.itertuples())))

@@ -33,7 +33,8 @@ def init(
     preset: Annotated[
         str | None,
         Option(
-            help="transfer: a student taught on unlabelled frames, and its controls. "
+            help="accurate: tunes the encoder's last blocks, for more accuracy and time. "
+            "transfer: a student taught on unlabelled frames, and its controls. "
             "paper: LMT++ as published. paper-small: its comparison on a laptop. "
             "lvlm: tune and ground a VLM. lvlm-paper: at full size."
         ),

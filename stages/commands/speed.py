@@ -57,20 +57,26 @@ def plan(
         items = list(plan_project(open_project(bank=bank), trial))
     times = [item.seconds for item in items if item.seconds is not None]
     total = sum(times) if len(times) == len(items) else None
+    size = sum(item.bytes or 0 for item in items) if total is not None else None
     if as_json:
-        print(json.dumps({"stages": list(map(asdict, items)), "seconds": total, "device": device}))
+        sums = {"seconds": total, "bytes": size, "device": device}
+        print(json.dumps({"stages": list(map(asdict, items)), **sums}))
         return
     for item in items:
         counts = f"{item.cached:,} {item.unit} cached, {item.to_do:,} to do"
-        print(f"{item.stage:<26} {counts}{_about(item.seconds) if item.to_do else ''}")
+        costs = _about(item.seconds, item.bytes) if item.to_do else ""
+        print(f"{item.stage:<26} {counts}{costs}")
         for tried in item.trials:
             print(textwrap.indent(str(tried), "  "))
     to_run = sum(bool(item.to_do) for item in items)
-    print(f"{'In all':<26} {to_run} to run on {device}{_about(total)}")
+    print(f"{'In all':<26} {to_run} to run on {device}{_about(total, size)}")
 
 
-def _about(seconds: float | None) -> str:
-    return f", about {timedelta(seconds=max(1, round(seconds)))}" if seconds else ""
+def _about(seconds: float | None, size: int | None) -> str:
+    from rich.filesize import decimal
+
+    time = f", about {timedelta(seconds=max(1, round(seconds)))}" if seconds else ""
+    return f"{time}, {decimal(size)}" if size else time
 
 
 def bench(

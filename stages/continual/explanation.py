@@ -2,22 +2,30 @@
 
 import numpy as np
 import pandas as pd
+from PIL.Image import Image
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.matrix import reader
 from logitbank.cache.store import Store
+from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods import LmtPlusPlus
 from logitbank.pipeline.report.figures import TeacherLogits, logits_table
-from logitbank.pipeline.students.factory import load_student, logits_of
+from logitbank.pipeline.students.attention import Look
+from logitbank.pipeline.students.factory import attention_of, load_student, logits_of
 from logitbank.stages.continual.runs import builder_of, weighted_run
 from logitbank.stages.continual.step import Step
 from logitbank.stages.continual.teachers import teachers_of
 
 
-def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.DataFrame:
-    """A table of each teacher's and the student's logits, for the method `name` and a seed."""
+def explained(
+    row: Row, step: Step, name: str | None, seed: int | None
+) -> tuple[pd.DataFrame, Image]:
+    """For the method `name` and a seed: a table of each teacher's and the student's logits.
+
+    With it comes the row's image, which shows where the student looked if it can say.
+    """
     params = step.project.params
     name = name or (LmtPlusPlus.name if LmtPlusPlus.name in params.methods else params.methods[0])
     seed = params.seeds[0] if seed is None else seed
@@ -45,8 +53,9 @@ def logits_on(row: Row, step: Step, name: str | None, seed: int | None) -> pd.Da
         )
         for name, (weights, targets) in zip(names, run.teachers, strict=False)
     ]
-    student = load_student(checkpoint)
-    logits = logits_of(student, [row], Features(step.features("train")))[0]
-    return logits_table(
-        teachers, pd.Series(logits, student.answers, float), run.distill.temperature
-    )
+    student, features = load_student(checkpoint), Features(step.features("train"))
+    logits = pd.Series(logits_of(student, [row], features)[0], student.answers, float)
+    picture = load_image(row)
+    if (attention := attention_of(student, [row], features)) is not None:
+        picture = Look.of(attention[0], picture).picture(row.box)
+    return logits_table(teachers, logits, run.distill.temperature), picture

@@ -26,6 +26,7 @@ from logitbank.pipeline.data.splits.overlap import SplitRecord
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.report.results import (
     BESIDE_PREDICTIONS,
+    BOXES,
     EPOCHS,
     EVERY_SCORE,
     MEASURES,
@@ -87,6 +88,7 @@ class RunRecord:
 class StudentScores(RunRecord, SplitScores):
     probabilities: list[float] | None = None
     answer_probabilities: list[float] | None = None
+    miou: float | None = None  # of the box that it looks at, where the rows have boxes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +136,7 @@ def gather_results(project: ContinualProject) -> Results:
     sizes |= {name: method.kept_bytes for name, method in stopped.items()}
     task_names = {step.number: step.task.name for step in steps}
     test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
-    measures, predictions, epochs, forward = (list[Line]() for _ in range(4))
+    measures, predictions, epochs, forward, boxes = (list[Line]() for _ in range(5))
     weights = []
     for name, seed in product([*project.params.methods, *stopped], project.params.seeds):
         for step, evaluation in evaluations.items():
@@ -147,6 +149,7 @@ def gather_results(project: ContinualProject) -> Results:
             for scores in _of_run(evaluation.scores, name, seed):
                 where = *run.values(), task_names[scores.task]
                 measures += (where + line for line in _measure_lines(scores))
+                boxes += [] if scores.miou is None else [(*where, scores.miou)]
                 if scores.split == "test" and (rows := test_rows.get(scores.task)):
                     lines = _prediction_lines(scores, evaluation.floors, rows)
                     predictions += (where + line for line in lines)
@@ -168,6 +171,7 @@ def gather_results(project: ContinualProject) -> Results:
         weights=pd.DataFrame(weights, columns=WEIGHTS),
         predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, *BESIDE_PREDICTIONS]),
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "blind"]),
+        boxes=pd.DataFrame(boxes, columns=BOXES),
         epochs=pd.DataFrame(epochs, columns=EPOCHS),
         sizes={
             step.task.name: {split: SplitSize(**n) for split, n in step.prepared.sizes().items()}

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.task import read_task, require_images
 from logitbank.pipeline.defaults import AdapterKind
-from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.grounding.run import require_boxes
 from logitbank.pipeline.lvlm.tuning.run import require_tunable
 from logitbank.pipeline.settings import checked

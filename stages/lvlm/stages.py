@@ -9,16 +9,16 @@ from pathlib import Path
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import keep_only, read_json, write_bytes, write_json
 from logitbank.cache.keys import digest
+from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.check import Findings, findings
-from logitbank.pipeline.data.rows import by_frame
+from logitbank.pipeline.data.rows import by_frame, in_fixed_order
 from logitbank.pipeline.data.task import Problem, list_problems, require_images, scan_task
-from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.lvlm.conversations.files import as_json
 from logitbank.pipeline.lvlm.conversations.writer import write_about
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.examples import Examples
-from logitbank.pipeline.lvlm.grounding.run import Grounding, require_boxes, training_order
+from logitbank.pipeline.lvlm.grounding.run import Grounding, require_boxes
 from logitbank.pipeline.lvlm.tuning.run import Tuning, require_tunable, tune_all, tuning_record
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.passes import TeacherPass
@@ -290,7 +290,7 @@ class TrainGrounding(LvlmStage, BankingStage):
         """Whose replies each reads, its folder and its run, for the models in `generators`."""
         project, params = self.project, self.project.params
         encoder, vit, rows = project.encoder(), project.vit(), project.main.split("train")
-        bare = Examples.of(training_order(rows), encoder, project.bank)
+        bare = Examples.of(in_fixed_order(rows), encoder, project.bank)
         for (model, design), folder in project.groundings().items():
             if model in generators or model == NO_REPLIES:
                 examples = bare.with_replies_of(generators.get(model))

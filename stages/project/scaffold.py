@@ -15,7 +15,14 @@ from logitbank.pipeline import defaults
 from logitbank.pipeline.data.demo import DOMAINS
 from logitbank.pipeline.data.rows import answer_name
 from logitbank.pipeline.data.task import Task
-from logitbank.pipeline.methods import ABLATIONS, BASELINES, TRANSFER, LmtPlusPlus, LmtRehearse
+from logitbank.pipeline.methods import (
+    ABLATIONS,
+    BASELINES,
+    TRANSFER,
+    LmtPlusPlus,
+    LmtRecall,
+    LmtRehearse,
+)
 from logitbank.pipeline.settings import Settings
 from logitbank.stages.project.common_stages import keep_data_out_of_git
 from logitbank.stages.project.dvc_yaml import write_graph
@@ -93,6 +100,17 @@ def transfer(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def accurate(tasks: list[dict[str, Any]]) -> dict[str, Any]:
+    """`lmt-recall` with the top of its encoder tuned, on all of that encoder's patches."""
+    return {
+        "methods": [LmtRecall.name],
+        "features": {"grid": 16, "tuned_blocks": 4},
+        "train": {"epochs": 16, "curves": False},
+        # The analytic head sees only the trunk's states.
+        "options": {LmtRecall.name: {"analytic_share": 0.3}},
+    }
+
+
 def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     """`init`'s methods and `lmt-transfer`, made small. One encoder serves at two sizes of image."""
     teacher = {"model": defaults.RESNET, "fitted": {"grid": 4, "size": 128, "folds": 2}}
@@ -109,7 +127,7 @@ def demo(tasks: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-PRESETS = {"paper": paper, "paper-small": paper_small, "transfer": transfer}
+PRESETS = {"accurate": accurate, "paper": paper, "paper-small": paper_small, "transfer": transfer}
 
 
 def empty_sections(kind: type[Settings]) -> dict[str, Any]:

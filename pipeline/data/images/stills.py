@@ -151,10 +151,19 @@ def bare_jpeg(image: Image.Image, quality: int) -> str:
 
 def view_of(image: Image.Image, image_key: str, number: int) -> Image.Image:
     """An augmented view, fixed by the image and the number so that its features can be banked."""
+    factors, crop = drawn_view(image.size, image_key, number)
+    for change, factor in zip(CHANGES, factors, strict=True):
+        image = change(image).enhance(factor)
+    return image.crop(crop)
+
+
+def drawn_view(
+    size: tuple[int, int], image_key: str, number: int
+) -> tuple[list[float], tuple[int, int, int, int]]:
+    """A view's factor for each of CHANGES, and the corners of the part that it keeps."""
     chance = random.Random(f"{image_key} {number}")
-    for change in CHANGES:
-        image = change(image).enhance(chance.uniform(*FACTORS))
+    factors = [chance.uniform(*FACTORS) for _ in CHANGES]
     kept = chance.uniform(LEAST_KEPT, 1)
-    width, height = (max(1, round(kept * side)) for side in image.size)
-    left, top = chance.randint(0, image.width - width), chance.randint(0, image.height - height)
-    return image.crop((left, top, left + width, top + height))
+    width, height = (max(1, round(kept * side)) for side in size)
+    left, top = chance.randint(0, size[0] - width), chance.randint(0, size[1] - height)
+    return factors, (left, top, left + width, top + height)

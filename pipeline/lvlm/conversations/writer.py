@@ -10,6 +10,7 @@ from typing import Final
 from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Reply
+from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.conversations import ASSISTANT, USER, Conversation, Turn
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, in_split
 from logitbank.pipeline.data.tables.chat_records import IMAGE_MARK
@@ -25,7 +26,6 @@ from logitbank.pipeline.generation.client import (
     Request,
     cached_reply,
 )
-from logitbank.pipeline.lvlm.boxes import boxes_of
 from logitbank.pipeline.runtime.progress import progress
 
 DESCRIPTION: Final = "detailed description"

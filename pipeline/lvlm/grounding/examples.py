@@ -6,8 +6,8 @@ from typing import Self
 
 from logitbank.cache.bank import Bank
 from logitbank.cache.values import Values
+from logitbank.pipeline.data.boxes import Boxes, boxes_of
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.lvlm.boxes import Boxes, boxes_of
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.passes import TeacherPass

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, gelu, layer_norm, pad
 
-from logitbank.pipeline.lvlm.boxes import giou
+from logitbank.pipeline.data.boxes import giou
 from logitbank.pipeline.lvlm.settings import GroundingSettings
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.students.swapped_words import words_of

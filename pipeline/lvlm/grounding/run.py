@@ -30,11 +30,6 @@ def require_boxes(training: Sequence[Row]) -> None:
         )
 
 
-def training_order(rows: Sequence[Row]) -> list[Row]:
-    """The rows in an order that depends on content alone, with the box as the last key."""
-    return sorted(rows, key=lambda row: (row.image_key, row.key, row.answer, row.box or ()))
-
-
 @dataclass(frozen=True)
 class Grounding(TrainedOnce[GroundingCheckpoint]):
     design: str

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
+from logitbank.pipeline.data.boxes import Boxes
 from logitbank.pipeline.data.rows import pieces
-from logitbank.pipeline.lvlm.boxes import Boxes
 from logitbank.pipeline.lvlm.grounding.checkpoint import WEIGHTS, GroundingCheckpoint
 from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.grounding.model import Grounder, corners, grounding_loss, new_vit

@@ -135,6 +135,8 @@ class CacheFeatures(StepStage, BankingStage):
             rest = f", and `features.grid` to {used['grid']}" if "grid" in used else ""
             if used.get("size") != encoder.get("size"):
                 rest += f", and `features.size` to {used.get('size', 'null')}"
+            if used.get("top") != encoder.get("top"):
+                rest += f", and `features.tuned_blocks` to {used.get('top', {}).get('blocks', 0)}"
             if "source" in used:
                 rest += ", and undo any change to its files and weights"
             raise LogitbankError(

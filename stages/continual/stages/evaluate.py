@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from logitbank.cache.features import Features
 from logitbank.cache.files import write_versioned
 from logitbank.cache.keys import digest
+from logitbank.pipeline.data.boxes import boxes_of, iou
 from logitbank.pipeline.data.rows import Row, answer_name, grouped
 from logitbank.pipeline.data.scores import Floor, marked, scores_on
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
+
+if TYPE_CHECKING:
+    from logitbank.pipeline.students.base import Student
 
 DECIMALS = 5
 Records = dict[str, list[dict[str, Any]]]
@@ -52,7 +56,8 @@ class Evaluate(StepStage):
         def scores(student: Checkpoint, task: int, split: str) -> dict[str, Any]:
             """Its scores, worked out once, as most methods have the same student at step 1."""
             if (key := (digest(student.recipe), task, split)) not in found:
-                found[key] = scored(student, *held_out[task, split])
+                with_boxes = self.project.uses_boxes and split == "test"
+                found[key] = scored(student, *held_out[task, split], with_boxes)
             return found[key]
 
         for method, seed in self.project.runs:
@@ -76,13 +81,16 @@ class Evaluate(StepStage):
         write_versioned(step.evaluation_file, records, FORMAT_VERSION)
 
 
-def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> dict[str, Any]:
+def scored(
+    checkpoint: Checkpoint, rows: Sequence[Row], features: Features, with_boxes: bool = False
+) -> dict[str, Any]:
     from scipy.special import softmax
 
     from logitbank.pipeline.students.factory import load_student, logits_of, speed_up
 
     checkpoint.require_encoder(features)
-    logits = logits_of(speed_up(load_student(checkpoint)), rows, features)
+    student = speed_up(load_student(checkpoint))
+    logits = logits_of(student, rows, features)
     chances, answers = softmax(logits.astype(float), axis=1), checkpoint.answers
     columns = grouped(range(len(answers)), lambda n: answer_name(answers[n]))
     of_truth = [
@@ -92,4 +100,17 @@ def scored(checkpoint: Checkpoint, rows: Sequence[Row], features: Features) -> d
     return marked(rows, [answers[n] for n in logits.argmax(1)]) | {
         "probabilities": chances.max(1).round(DECIMALS).tolist(),
         "answer_probabilities": [round(float(chance), DECIMALS) for chance in of_truth],
+        **(_box_scores(student, rows, features) if with_boxes else {}),
     }
+
+
+def _box_scores(student: "Student", rows: Sequence[Row], features: Features) -> dict[str, float]:
+    """The mean IoU of the box that it looks at, over the rows that have a true one, if any do."""
+    from logitbank.pipeline.students.attention import box_of
+    from logitbank.pipeline.students.factory import attention_of
+
+    boxed = [row for row in rows if row.box and row.size]
+    if not boxed or (attention := attention_of(student, boxed, features)) is None:
+        return {}
+    overlaps = iou(box_of(attention).clamp(0, 1).numpy(), boxes_of(boxed))
+    return {"miou": round(float(overlaps.mean()), DECIMALS)}

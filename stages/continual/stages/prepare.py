@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.rows import SPLITS
 from logitbank.stages.continual.overlap import every_task
@@ -23,8 +24,11 @@ class Prepare(StepStage):
     def stamps(self) -> dict[Path, object]:
         task = self.step.read_task()
         task.split("train")
+        if self.project.uses_boxes:
+            # This refuses a box that is not in the image's pixels, and can still name its line.
+            boxes_of(task.rows)
         rows = [
-            [r.image, r.key, r.answer, r.split, r.group, r.type, r.also_accepted, r.id]
+            [r.image, r.key, r.answer, r.split, r.group, r.type, r.also_accepted, r.id, r.box]
             for r in task.with_unlabelled
         ]
         split = [asdict(task.split_record), task.declares_overlap]

@@ -15,10 +15,10 @@ from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.runtime.own_code import blaming
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
-from logitbank.pipeline.step.builder import NO_VALIDATION
+from logitbank.pipeline.step.builder import NO_VALIDATION, goes_by_frame
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
-from logitbank.pipeline.teachers.encoders import include_encoder
+from logitbank.pipeline.teachers.encoders import EncoderSpec, include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.run import train_all
 from logitbank.stages.continual.runs import builder_of, teachers_outputs, weighted_run
@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class TrainStudent(StepStage, BankingStage):
-    command, computes = "train-student", ("training", "inference", "pooling", "row-gradients")
+    command = "train-student"
+    computes = "training", "inference", "pooling", "by-frame", "boxes", "row-gradients"
     runs_methods = True
 
     def __init__(self, step: Step, previous: "TrainStudent | None") -> None:
@@ -96,19 +97,22 @@ class TrainStudent(StepStage, BankingStage):
         params, total, done = self.project.params, len(self.project.runs), self.published
         training, to_train = params.training_of(self.step.task), total - len(done)
 
-        def seconds() -> float:
-            from logitbank.pipeline.training.timing_probe import seconds_a_row
+        def cost() -> tuple[float, int]:
+            from logitbank.pipeline.training.timing_probe import training_cost
 
             methods = [method for method, seed in self.project.runs if (method, seed) not in done]
             passes = sum(m.passes(training, self.project.options[m.name]) for m in methods)
-            rows = passes * len(self.step.read_task().split("train"))
-            sizes = params.features.grid**2, training.batch_size
+            rows, given = self.step.read_task().split("train"), params.features
             student, workers = self.project.student, self.project.workers()
+            encoder = self.project.encoder() if given.tuned_blocks else None
+            top = encoder.top if isinstance(encoder, EncoderSpec) else None
+            inputs = given.grid**2, top, goes_by_frame(student, bool(top)), bool(given.text_encoder)
             with blaming(f"The student {student.kind}"):
-                a_row = seconds_a_row(student, *sizes, bool(params.features.text_encoder))
-            return rows * a_row / min(to_train, max(workers.count, workers.cores_for(to_train)))
+                one = training_cost(student, rows, training, *inputs)
+            at_once = min(to_train, max(workers.count, workers.cores_for(to_train)))
+            return passes * len(rows) * one.seconds_a_row / at_once, to_train * one.bytes
 
-        yield planner.estimate(self.name, "students", total, to_train, seconds)
+        yield planner.training(self.name, "students", total, to_train, cost)
 
     def keep(self, usage: Usage) -> None:
         """Keep the students in work/. For one that is absent, keep each that could be it."""

@@ -22,6 +22,7 @@ from logitbank.pipeline.api import Model
 from logitbank.pipeline.methods import recall_heads
 from logitbank.pipeline.settings import POOLING, TrainSettings
 from logitbank.pipeline.students.analytic_head import random_features
+from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.checkpoint import ANALYTIC_HEAD, WEIGHTS, Checkpoint
 from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.students.task_heads import TaskHeads, by_task, grid_features
@@ -50,7 +51,7 @@ def test_with_every_direction_kept_the_head_is_as_if_fitted_on_all_rows(bank, mo
     student = load_student(learnt([(part, file) for part in parts], bank, ridge=2.0)[-1]).cpu()
     rows, head = [row for part in parts for row in part], student.analytic
     patches = torch.from_numpy(Features(file).read([row.image_key for row in rows]))
-    features = random_features(patches, [row.question for row in rows], FAST["features"])
+    features = random_features(Asked(patches, [row.question for row in rows]), FAST["features"])
     answers = [[row.answer == student.answers[n] for n in head.common] for row in rows]
     targets = np.hstack([answers, np.eye(3).repeat([25, 15, 20], axis=0)])
     expected = Ridge(2.0, fit_intercept=False).fit(features.double(), targets).coef_.T
@@ -66,7 +67,7 @@ def test_the_kept_directions_do_not_hold_a_row_that_stands_out(bank, images):
     (step,) = learnt([([*rows, *5 * [odd]], file)], bank)
     directions = normalize(state_of(step)["directions"].float())
     patches = torch.from_numpy(Features(file).read([odd.image_key]))
-    features = normalize(random_features(patches, [odd.question], FAST["features"]))
+    features = normalize(random_features(Asked(patches, [odd.question]), FAST["features"]))
     assert (features @ directions.T).square().sum() < 0.5
     assert bool(len(directions)) == (images > 2)
 
@@ -223,7 +224,7 @@ def test_the_heads_share_takes_nothing_from_a_rare_answer(bank):
     patches = torch.from_numpy(Features(file).read([row.image_key for row in rows]))
     given = patches, [row.question for row in rows]
     network, head = student.head(student.represent(*given)), student.analytic
-    mixed = head.with_network(*head.settled(student, *given), network)
+    mixed = head.with_network(*head.settled(student, Asked(*given)), network)
     torch.testing.assert_close(mixed[:, rare], network.softmax(1)[:, rare])
     assert not torch.allclose(mixed, network.softmax(1), atol=0.01)
 

@@ -12,8 +12,9 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import question_key
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.settings import StudentSettings
+from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.base import Student
-from logitbank.pipeline.students.factory import KINDS, new_student
+from logitbank.pipeline.students.factory import KINDS, student_for
 from logitbank.pipeline.students.light import LightStudent
 from logitbank.pipeline.students.own import find_student
 from logitbank.pipeline.students.questions import with_features
@@ -27,6 +28,8 @@ from logitbank.pipeline.training.fisher import (
 )
 
 TEXTS = ["Where is the hook?", "Why?", "What is the grasper doing to the gallbladder now?"]
+TOP = {"blocks": 2, "width": 8, "heads": 2, "hidden": 16, "activation": "gelu", "epsilon": 1e-6}
+WITH_TOPS = [f"{kind} with a top" for kind in ("pooling", "light", "example")]
 CPU = torch.device("cpu")
 
 
@@ -38,17 +41,19 @@ def encoded(texts, seed=0):
 @pytest.fixture
 def batch():
     patches = torch.randn(3, 4, 8, generator=torch.Generator().manual_seed(1))
-    return Batch(torch.arange(3), patches, encoded(TEXTS), torch.tensor([0, 1, 1]))
+    return Batch(patches, encoded(TEXTS), positions=torch.arange(3), labels=torch.tensor([0, 1, 1]))
 
 
 def made(name):
-    kind, _, text = name.partition(" ")
+    kind, text = name.split()[0], name.endswith("text")
     settings = StudentSettings(kind=kind, width=16) if kind in KINDS else example_student(width=16)
     torch.manual_seed(0)
-    return new_student(settings, (4, 8), ["no", "yes"], 6 if text else 0).cpu().eval()
+    features = {"shape": (4, 8), "encoder": {"top": TOP if name.endswith("top") else None}}
+    features |= {"text": {"width": 6}} if text else {}
+    return student_for(settings, features, ["no", "yes"]).cpu().eval()
 
 
-@pytest.fixture(params=[*KINDS, "light with text", "example", "example with text"])
+@pytest.fixture(params=[*KINDS, "light with text", "example", "example with text", *WITH_TOPS])
 def student(request):
     return made(request.param)
 
@@ -67,6 +72,14 @@ def by_hand(student, batch):
 def test_a_row_does_not_depend_on_its_batch(student, batch):
     alone = [student(batch.patches[n : n + 1], batch.questions[n : n + 1]) for n in range(3)]
     torch.testing.assert_close(student(batch.patches, batch.questions), torch.cat(alone))
+
+
+def test_rows_that_share_frames_get_the_logits_that_they_would_get_apart(student, batch):
+    first = Asked(batch.patches[:2], encoded(TEXTS), torch.tensor([1, 0, 1]))
+    both = first.followed_by(batch)
+    apart = student(torch.cat([batch.patches[[1, 0, 1]], batch.patches]), 2 * encoded(TEXTS))
+    torch.testing.assert_close(student.logits_for(both), apart)
+    torch.testing.assert_close(student.logits_for(both.some(torch.tensor([5, 0]))), apart[[5, 0]])
 
 
 def test_it_reads_both_the_image_and_the_question(student, batch):

@@ -139,7 +139,9 @@ def test_a_student_from_before_word_order_keeps_its_task_and_learns_order_next(b
     with monkeypatch.context() as released:
         released.setattr(trainer, "save_student", as_released)
         released.setattr(trainer, "save_tensors", lambda _, file: save_tensors(sums, file))
-        released.setattr(recall_heads, "random_features", grid_features)
+        released.setattr(
+            recall_heads, "random_features", lambda a, n: grid_features(a.patches, a.questions, n)
+        )
         old = recall(old_task, bank)
     assert len(load_student(old).analytic.tasks) == 1
     for later in (recall(scenes(ENGLISH), bank, old), one_order_each(bank, old)):

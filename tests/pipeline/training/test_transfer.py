@@ -13,6 +13,7 @@ from logitbank.cache.features import Features
 from logitbank.pipeline.data.rows import by_frame, in_fixed_order
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.settings import POOLING, DistillSettings, TransferSettings
+from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.factory import load_student, logits_of, new_student
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.losses import FrameSampler, distillation_loss
@@ -84,7 +85,7 @@ def test_a_drawn_row_is_of_the_frame_that_is_sent_with_it():
 def test_sharing_a_frames_work_changes_no_logit():
     student, patches = new_student(STUDENT, (6, 5), ["a", "b"]).cpu(), torch.randn(2, 6, 5)
     of, questions = torch.tensor([1, 0, 1]), ["Where?", "Which one is it?", "Why"]
-    shared = student.by_frame(patches, of, questions)
+    shared = student.logits_for(Asked(patches, questions, of))
     torch.testing.assert_close(shared, student(patches[of], questions))
 
 

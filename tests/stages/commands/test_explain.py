@@ -6,13 +6,13 @@ from projects import run, step_of
 
 from logitbank.cache.store import Store
 from logitbank.pipeline.report.figures import MIX
-from logitbank.stages.continual.explanation import logits_on
+from logitbank.stages.continual.explanation import explained
 
 
 def test_explain_shows_a_rows_own_logits(project, capsys):
     step = step_of(3)
     row, store = step.rows("train")[4], Store(step.vlm_store)
-    shown = logits_on(row, step, None, None)
+    shown = explained(row, step, None, None)[0]
     assert (
         shown.filter(like="idefics3").loc[store.labels].iloc[:, 0].tolist()
         == store.read([row.key])[0].tolist()

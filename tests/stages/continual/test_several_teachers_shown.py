@@ -8,7 +8,7 @@ from helpers import REPOSITORY
 from projects import run, run_dvc, run_stages, set_params, step_of
 
 from logitbank.pipeline.api import import_scores, read_task
-from logitbank.stages.continual.explanation import logits_on
+from logitbank.stages.continual.explanation import explained
 from logitbank.stages.project.params import load_yaml
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ def test_the_report_and_explain_tell_teachers_of_one_name_apart(project):
     set_params(teacher={"model": "mine", "others": ["mine"]})
     run_stages()
     assert "the mean of theirs" in Path("results/tables/weights.md").read_text()
-    table = logits_on(step_of(2).rows("train")[0], step_of(2), None, None)
+    table = explained(step_of(2).rows("train")[0], step_of(2), None, None)[0]
     assert [name.partition(",")[0] for name in table.columns[1:3]] == ["mine (1)", "mine (2)"]
 
 

@@ -11,12 +11,12 @@ from helpers import make_task
 from torch.nn.functional import gelu
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.defaults import RESNET
-from logitbank.pipeline.lvlm.boxes import (
+from logitbank.pipeline.data.boxes import (
     box_scores,
     question_only_boxes,
 )
+from logitbank.pipeline.data.task import read_task
+from logitbank.pipeline.defaults import RESNET
 from logitbank.pipeline.lvlm.grounding.checkpoint import BASELINES, WITH_REPLIES
 from logitbank.pipeline.lvlm.grounding.examples import Examples
 from logitbank.pipeline.lvlm.grounding.model import Alignment, Grounder, grounding_loss, new_vit

@@ -11,8 +11,7 @@ from helpers import made_up_rows
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.task import read_task
-from logitbank.pipeline.lvlm.boxes import (
+from logitbank.pipeline.data.boxes import (
     box_scores,
     boxes_of,
     giou,
@@ -20,6 +19,7 @@ from logitbank.pipeline.lvlm.boxes import (
     plus_one_iou,
     question_only_boxes,
 )
+from logitbank.pipeline.data.task import read_task
 
 
 @pytest.mark.parametrize("array", [np.array, torch.tensor])

@@ -1,21 +1,16 @@
-"""Boxes: reading them from rows, measuring their overlap, and drawing them on an image.
+"""Boxes: reading them from rows, and measuring their overlap.
 
 A box is its corners x1, y1, x2, y2, in shares of the image's width and height.
 """
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
-from PIL.PngImagePlugin import PngInfo
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import publishing, require_replaceable
-from logitbank.pipeline.data.images.stills import load_image
+from logitbank.pipeline.data.images.stills import drawn_view
 from logitbank.pipeline.data.rows import Row, grouped
 
 # Rows × 4, with NaN where a row has no box.
@@ -23,26 +18,27 @@ Boxes = NDArray[np.float32]
 # The measures take NumPy's arrays and PyTorch's tensors alike, so training and scoring share them.
 Array = TypeVar("Array", bound=Any)
 TINY = 1e-9
-# Neither colour occurs in tissue, and they stay apart in colour blindness.
-TRUE, PREDICTED = "#ffe100", "#00d5ff"
-PICTURE_MARK = ("Software", "logitbank ask")
 
 
-def boxes_of(rows: Sequence[Row]) -> Boxes:
-    sizes: dict[str, tuple[int, int]] = {}
+def boxes_of(rows: Sequence[Row], view: int = 0) -> Boxes:
+    """The rows' boxes, in their images or in the augmented view with this number.
+
+    A row whose image was never opened, as in a task without images, has none.
+    """
     boxes = np.full((len(rows), 4), np.nan, np.float32)
     for n, row in enumerate(rows):
-        if row.box:
-            if row.image_key not in sizes:
-                sizes[row.image_key] = load_image(row).size
-            boxes[n] = np.divide(row.box, 2 * sizes[row.image_key])
-            if max(row.box) <= 1 and any(corner % 1 for corner in row.box):
-                raise _misread(row, "is smaller than a pixel. Give boxes in pixels, not in shares")
-            if (boxes[n, :2] >= 1).any():
-                size = "{} × {}".format(*sizes[row.image_key])
-                raise _misread(
-                    row, f"lies outside its {size} image. Give it in that image's pixels"
-                )
+        if not (row.box and row.size):
+            continue
+        if max(row.box) <= 1 and any(corner % 1 for corner in row.box):
+            raise _misread(row, "is smaller than a pixel. Give boxes in pixels, not in shares")
+        if row.box[0] >= row.size[0] or row.box[1] >= row.size[1]:
+            size = "{} × {}".format(*row.size)
+            raise _misread(row, f"lies outside its {size} image. Give it in that image's pixels")
+        crop = drawn_view(row.size, row.image_key, view)[1] if view else (0, 0, *row.size)
+        left, top, right, bottom = crop
+        boxes[n] = np.subtract(row.box, 2 * [left, top]) / np.array(
+            2 * [right - left, bottom - top]
+        )
     return boxes.clip(0, 1)
 
 
@@ -100,34 +96,5 @@ def _overlap_and_union(first: Array, second: Array) -> tuple[Array, Array]:
 
 
 def _misread(row: Row, how: str) -> LogitbankError:
-    return LogitbankError(f"{row.folder}, line {row.line}: the box {how}.")
-
-
-def with_boxes(
-    image: Image.Image, boxes: Iterable[tuple[Sequence[float], str, str]]
-) -> Image.Image:
-    """A copy of the image with the boxes drawn, each given in pixels with a colour and a label."""
-    picture, line = image.copy(), max(2, max(image.size) // 200)
-    pen = ImageDraw.Draw(picture)
-    for box, colour, label in boxes:
-        pen.rectangle(list(box), outline=colour, width=line)
-        place = box[0] + 2 * line, box[1] + line
-        pen.text(place, label, colour, font_size=6 * line, stroke_width=1, stroke_fill="black")
-    return picture
-
-
-def require_room_for_picture(path: Path) -> None:
-    if path.suffix.lower() != ".png":
-        raise LogitbankError(f"The picture is a PNG file, so {path} must end in .png.")
-    is_ours = False
-    with suppress(OSError), Image.open(path) as earlier:
-        is_ours = earlier.info.get(PICTURE_MARK[0]) == PICTURE_MARK[1]
-    require_replaceable(path, "a picture that `ask` drew", is_ours)
-
-
-def save_picture(picture: Image.Image, path: Path) -> None:
-    require_room_for_picture(path)
-    mark = PngInfo()
-    mark.add_text(*PICTURE_MARK)
-    with publishing(path) as draft:
-        picture.save(draft, "PNG", pnginfo=mark)
+    where = row.where if row.line else row.image
+    return LogitbankError(f"{row.folder}, {where}: the box {how}.")
