@@ -101,7 +101,7 @@ class Features(Artifact):
 
     @property
     def has_grid(self) -> bool:
-        """Whether the patches are known to tile the image, row by row. Imported ones are not."""
+        """Whether the patches are known to tile the image, row by row, as our encoders' do."""
         return "grid" in self.encoder
 
     @property

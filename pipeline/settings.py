@@ -202,11 +202,14 @@ class FittedSettings(Settings):
     folds: int = Field(default=3, ge=2, description="a further head without each, to measure it by")
     epochs: Count | None = Field(default=None, description="null is 24, or more for a small task")
     tuned_blocks: TunedBlocks = 0
+    box_weight: float = Field(default=1.0, ge=0, description="as in `train`, with `tuned_blocks`")
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """What goes into a teacher's key. `tuned_blocks` counts only if set, so old keys hold."""
-        return self.model_dump(exclude=set() if self.tuned_blocks else {"tuned_blocks"})
+        """What goes into a teacher's key. Later settings count only if used, so old keys hold."""
+        return self.model_dump(
+            exclude=None if self.tuned_blocks else {"tuned_blocks", "box_weight"}
+        )
 
 
 class ShortlistSettings(Settings):

@@ -23,23 +23,34 @@ TINY = 1e-9
 def boxes_of(rows: Sequence[Row], view: int = 0) -> Boxes:
     """The rows' boxes, in their images or in the augmented view with this number.
 
-    A row whose image was never opened, as in a task without images, has none.
+    A row has none in a view that cuts its box off, or if its image was never opened.
     """
     boxes = np.full((len(rows), 4), np.nan, np.float32)
     for n, row in enumerate(rows):
-        if not (row.box and row.size):
-            continue
-        if max(row.box) <= 1 and any(corner % 1 for corner in row.box):
-            raise _misread(row, "is smaller than a pixel. Give boxes in pixels, not in shares")
-        if row.box[0] >= row.size[0] or row.box[1] >= row.size[1]:
-            size = "{} × {}".format(*row.size)
-            raise _misread(row, f"lies outside its {size} image. Give it in that image's pixels")
-        crop = drawn_view(row.size, row.image_key, view)[1] if view else (0, 0, *row.size)
-        left, top, right, bottom = crop
-        boxes[n] = np.subtract(row.box, 2 * [left, top]) / np.array(
-            2 * [right - left, bottom - top]
-        )
+        if fault := box_fault(row):
+            raise LogitbankError(f"{row.folder}, {row.where if row.line else row.image}: {fault}.")
+        if row.box and row.size:
+            crop = drawn_view(row.size, row.image_key, view)[1] if view else (0, 0, *row.size)
+            start, sides = np.array(crop[:2]), np.subtract(crop[2:], crop[:2])
+            box = (row.box - np.tile(start, 2)) / np.tile(sides, 2)
+            if (box[:2] < 1).all() and (box[2:] > 0).all():
+                boxes[n] = box
     return boxes.clip(0, 1)
+
+
+def box_fault(row: Row) -> str | None:
+    """Why the row's box cannot be meant as pixels of its image, if it cannot."""
+    if not (row.box and row.size):
+        return None
+    (x1, y1, x2, y2), (width, height) = row.box, row.size
+    if max(row.box) <= 1 and any(corner % 1 for corner in row.box):
+        return "the box is smaller than a pixel. Give boxes in pixels, not in shares"
+    if x1 >= width or y1 >= height or x2 <= 0 or y2 <= 0:
+        return (
+            f"the box lies outside its {width} × {height} image. Give it in that image's pixels, "
+            "or leave its cells empty if there is none"
+        )
+    return None
 
 
 def has_box(boxes: Boxes) -> NDArray[np.bool_]:
@@ -93,8 +104,3 @@ def _shared_sides(first: Array, second: Array) -> Array:
 def _overlap_and_union(first: Array, second: Array) -> tuple[Array, Array]:
     overlap = _shared_sides(first, second).clip(min=0).prod(-1)
     return overlap, (_sides(first).prod(-1) + _sides(second).prod(-1) - overlap).clip(min=TINY)
-
-
-def _misread(row: Row, how: str) -> LogitbankError:
-    where = row.where if row.line else row.image
-    return LogitbankError(f"{row.folder}, {where}: the box {how}.")

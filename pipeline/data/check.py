@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.boxes import box_fault
 from logitbank.pipeline.data.rows import UNLABELLED, Row, grouped, in_split
 from logitbank.pipeline.data.scores import Floor
 from logitbank.pipeline.data.splits.overlap import Overlap, overlaps
@@ -139,7 +140,7 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[Findings
         counts = Counter(row.answer for row in train)
         known.update(counts)
         # A frozen step's rows can no longer be mended.
-        doubts = [] if task.frozen else _contradictions(task.rows)
+        doubts = [] if task.frozen else [*_contradictions(task.rows), *_unusable_boxes(task.rows)]
         floor = Floor.of(train).scores(test) if train else None
         reports.append(
             Findings(
@@ -156,7 +157,7 @@ def findings(tasks: Sequence[Task], learnt: Iterable[str] = ()) -> list[Findings
                 question_only_accuracy=floor["accuracy"] if floor else None,
                 unanswerable=len(_unanswerable(test, known)),
                 errors=[*task.problems, *leaks.errors],
-                warnings=list(doubts),
+                warnings=doubts,
                 notes=list(_notes(task, train, test, known)),
             )
         )
@@ -173,6 +174,12 @@ def _contradictions(rows: Sequence[Row]) -> Iterator[Problem]:
                 f"the answer {row.answer!r} contradicts {other.answer!r} on {other.where}, "
                 "for the same image and question",
             )
+
+
+def _unusable_boxes(rows: Sequence[Row]) -> list[Problem]:
+    """They are no errors, as only a model that learns from boxes refuses them."""
+    faults = ((row, box_fault(row)) for row in rows)
+    return [Problem.at(row, "a box that cannot be used", fault) for row, fault in faults if fault]
 
 
 def _unanswerable(test: list[Row], known: set[str]) -> list[Row]:

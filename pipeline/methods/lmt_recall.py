@@ -41,6 +41,7 @@ class RecallOptions(OnlineOptions):
     ridge: Annotated[float, Field(ge=1e-3)] = 0.05
     analytic_share: Share = 0.5
     experts: bool = True
+    inherited: Share = 0.5
 
 
 class LmtRecall(OnlineEwc):
@@ -64,6 +65,21 @@ class LmtRecall(OnlineEwc):
         """Each new image with some of the old tasks' questions, drawn by how common they were."""
         counts = student.state_value("questions") if options.rehearsal else {}
         return paired(rows, counts, options.questions_per_image)
+
+    def start(self, student: Student) -> None:
+        """Move the network part of the way back to a new one, as it then learns a task better.
+
+        This is Ash and Adams's "shrink and perturb". The experts keep what it had learnt.
+        """
+        from logitbank.pipeline.students.factory import student_for
+
+        run, options = self.dataset.run, self.options
+        must_remember = options.strength or options.rehearsal or not options.experts
+        if run.parent and not must_remember:
+            new = student_for(run.student, run.encoder, student.answers)
+            for name, weight in new.named_parameters():
+                if not name.startswith("encoder_top."):
+                    student.get_parameter(name).data.lerp_(weight.data, 1 - options.inherited)
 
     def loss(self, student: Student, batch: Batch) -> Tensor:
         rehearsed = self.options.rehearsal * self.rehearsal_loss(student, len(batch.labels))

@@ -41,6 +41,7 @@ class LmtTransfer(LmtRecall):
         return settings.model_copy(update={"epochs": settings.epochs * options.epoch_factor})
 
     def start(self, student: Student) -> None:
+        super().start(student)
         if self.options.second_head and self.dataset.run.transfer:
             student.add_module(SECOND_HEAD, deepcopy(student.head))
 

@@ -260,7 +260,8 @@ class RunBuilder:
         encoder = self.encoder()
         if not isinstance(encoder, EncoderSpec) or encoder.fingerprint != self.features.fingerprint:
             raise LogitbankError(
-                f"{self.features.path} was made by another encoder. Run `logitbank cache-features`."
+                f"{self.features.path} holds the states of an encoder's trunk, whose top is needed "
+                "too. Name that encoder under `features`, and run `logitbank cache-features`."
             )
         return encoder
 

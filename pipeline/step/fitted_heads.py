@@ -62,7 +62,6 @@ def head_runs(spec: TeacherSpec) -> list[Run]:
     prompts = {"text": {"fingerprint": fitting.prompts.fingerprint}} if fitting.prompts else {}
     images = fitting.images
     tuned = images if isinstance(images, EncoderSpec) and images.top else None
-    training = head_training(fitting.epochs)
     return [
         Run(
             method=HeadTraining,
@@ -76,9 +75,9 @@ def head_runs(spec: TeacherSpec) -> list[Run]:
             word_order=fitting.word_order,
             # Heads on frozen states train as they always have, so that their scores are reused.
             by_frame=bool(tuned),
-            box_weight=training.box_weight if tuned else 0.0,
+            box_weight=fitting.box_weight,
             pretrained=tuned,
-            training=training,
+            training=head_training(fitting.epochs),
             distill=DistillSettings(),
         )
         for seed, rows in enumerate(fitting.rows_by_head)

@@ -97,6 +97,7 @@ def _defined_in(file: Path) -> list[tuple["type[Student]", str]]:
 
 def _require_usable(student: "type[Student]") -> None:
     from logitbank.pipeline.students.base import Student
+    from logitbank.pipeline.students.pooling import PoolingStudent
 
     name = f"The student {student.kind}"
     try:
@@ -105,5 +106,12 @@ def _require_usable(student: "type[Student]") -> None:
         raise LogitbankError(f"{name} needs `__init__(self, {', '.join(ARGUMENTS)})`.") from None
     if student.represent is Student.represent:
         raise LogitbankError(f"{name} needs `represent(self, patches, questions)`.")
+    if student.forward is not Student.forward or (
+        issubclass(student, PoolingStudent) and student.represent is not PoolingStudent.represent
+    ):
+        raise LogitbankError(
+            f"{name} has code that would never be called. Derive it from `Student` itself, and put "
+            "its network in `represent`, not in `forward`."
+        )
     if not (isinstance(student.Settings, type) and issubclass(student.Settings, Settings)):
         raise LogitbankError(f"{name} needs `Settings` that derive from `Student.Settings`.")

@@ -17,6 +17,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
+from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.rows import Row, by_frame, grouped, in_fixed_order, pieces
 from logitbank.pipeline.runtime.model_files import short_name
 from logitbank.pipeline.settings import POOLING, FittedSettings, TrainSettings
@@ -123,6 +124,9 @@ class FittedSpec(TeacherSpec):
             )
         if len(by_frame(rows)) < 2:
             raise LogitbankError(f"{self.name} needs the training rows of at least two images.")
+        if self.settings.tuned_blocks and self.settings.box_weight:
+            # This refuses an unusable box before any image is encoded.
+            boxes_of(rows)
         return replace(self, rows=in_fixed_order(rows))
 
     @property
@@ -194,6 +198,7 @@ class FittedSpec(TeacherSpec):
             ],
             epochs=self.epochs,
             word_order=self.word_order,
+            box_weight=self.settings.box_weight if self.settings.tuned_blocks else 0.0,
             finished=self._with_heads,
         )
 

@@ -52,7 +52,9 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         text = [self.encoder["text"]["fingerprint"]] if "text" in self.encoder else []
         validation = [task.key for task in self.validation]
         pools = self.word_order and self.student.kind in POOLING_KINDS
-        boxes = [self.box_weight, [row.box for row in self.rows]] if self.has_boxes else None
+        # Rows that the method has kept may have boxes where this step's have none.
+        is_guided = self.has_boxes or (self.box_weight and not self.method.exemplar_free)
+        boxes = [self.box_weight, [row.box for row in self.rows]] if is_guided else None
         return digest(
             {
                 "code": self.method.code(),

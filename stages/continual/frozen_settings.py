@@ -108,11 +108,12 @@ def _changes(params: ContinualParams, options: Options, then: dict[str, Any]) ->
         yield from _changed("student", params.student, then["student"])
     yield from _changed("distill", params.distill, then["distill"])
     for name in params.methods:
-        # An option that a later release added had no part in the frozen steps, so it is free.
+        # A setting that a later release added had no part in the frozen steps, so it is free.
         recorded = options[name].model_dump() | then[f"options.{name}"]
         yield from _changed(f"options.{name}", options[name], recorded)
     for task, recorded in zip(params.tasks, then[STEPS], strict=False):
-        yield from _changed("train", params.training_of(task), recorded)
+        training = params.training_of(task)
+        yield from _changed("train", training, training.model_dump() | recorded)
 
 
 def _changed(section: str, now: Settings, recorded: dict[str, Any]) -> Iterator[str]:

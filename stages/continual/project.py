@@ -11,7 +11,7 @@ from logitbank.pipeline.data.task import Task, scan_task
 from logitbank.pipeline.defaults import IMPORTED, OWN_ENCODERS
 from logitbank.pipeline.methods import Method, controlled_methods, with_own_methods
 from logitbank.pipeline.scoring.features import Encoders
-from logitbank.pipeline.settings import POOLING_KINDS, StudentSettings, checked, layered, unknown
+from logitbank.pipeline.settings import StudentSettings, checked, layered, unknown
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.encoders import TextEncoderSpec
@@ -163,13 +163,6 @@ class ContinualProject(Project[ContinualParams]):
     @property
     def uses_vlm(self) -> bool:
         return any(method.uses_vlm for method in self.methods)
-
-    @property
-    def uses_boxes(self) -> bool:
-        """Whether the boxes of any rows that have them guide the student, and measure it."""
-        params = self.params
-        is_encoded = params.features.encoder != IMPORTED
-        return is_encoded and params.student.kind in POOLING_KINDS and params.train.box_weight > 0
 
     @property
     def transfer_sources(self) -> set[str]:

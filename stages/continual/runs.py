@@ -32,7 +32,7 @@ def builder_of(step: Step) -> RunBuilder:
             for validated in step.validated
             if params.train.validates and (rows := validated.rows("val"))
         ],
-        encoder=step.project.encoder,
+        encoder=lambda: step.project.encoders().images,
         frozen_teachers=lambda: [teacher.stores() for teacher in teachers_of(step)],
         old_tasks=lambda: [(old.rows("train"), old.features("train")) for old in step.earlier],
         unlabelled=lambda: (step.unlabelled(), step.unlabelled_features),

@@ -143,5 +143,10 @@ def _is_edited(step: Step) -> bool:
     """
     task = step.project.scanned(step.task)
     versions = task.with_unlabelled, step.rows_with_unlabelled(step.splits)
-    now, then = ({(row.key, row.answer, row.split) for row in rows} for rows in versions)
+    # An earlier release prepared neither sizes nor boxes.
+    with_boxes = any(row.size for row in versions[1])
+    now, then = (
+        {(row.key, row.answer, row.split, with_boxes and row.box) for row in rows}
+        for rows in versions
+    )
     return not task.problems and now != then

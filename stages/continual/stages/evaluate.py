@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from logitbank.cache.features import Features
 from logitbank.cache.files import write_versioned
 from logitbank.cache.keys import digest
-from logitbank.pipeline.data.boxes import boxes_of, iou
+from logitbank.pipeline.data.boxes import box_fault, boxes_of, iou
 from logitbank.pipeline.data.rows import Row, answer_name, grouped
 from logitbank.pipeline.data.scores import Floor, marked, scores_on
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -56,8 +56,7 @@ class Evaluate(StepStage):
         def scores(student: Checkpoint, task: int, split: str) -> dict[str, Any]:
             """Its scores, worked out once, as most methods have the same student at step 1."""
             if (key := (digest(student.recipe), task, split)) not in found:
-                with_boxes = self.project.uses_boxes and split == "test"
-                found[key] = scored(student, *held_out[task, split], with_boxes)
+                found[key] = scored(student, *held_out[task, split], with_boxes=split == "test")
             return found[key]
 
         for method, seed in self.project.runs:
@@ -110,7 +109,10 @@ def _box_scores(student: "Student", rows: Sequence[Row], features: Features) -> 
     from logitbank.pipeline.students.factory import attention_of
 
     boxed = [row for row in rows if row.box and row.size]
-    if not boxed or (attention := attention_of(student, boxed, features)) is None:
+    # Unusable boxes are refused only where they would be learnt from.
+    if not boxed or any(map(box_fault, boxed)):
+        return {}
+    if (attention := attention_of(student, boxed, features)) is None:
         return {}
     overlaps = iou(box_of(attention).clamp(0, 1).numpy(), boxes_of(boxed))
     return {"miou": round(float(overlaps.mean()), DECIMALS)}

@@ -6,6 +6,7 @@ from pathlib import Path
 from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.rows import SPLITS
+from logitbank.pipeline.settings import POOLING_KINDS
 from logitbank.stages.continual.overlap import every_task
 from logitbank.stages.continual.step import StepStage, images_of, steps_of
 from logitbank.stages.project.layout import INPUTS
@@ -24,7 +25,8 @@ class Prepare(StepStage):
     def stamps(self) -> dict[Path, object]:
         task = self.step.read_task()
         task.split("train")
-        if self.project.uses_boxes:
+        params = self.project.params
+        if params.train.box_weight and params.student.kind in POOLING_KINDS:
             # This refuses a box that is not in the image's pixels, and can still name its line.
             boxes_of(task.rows)
         rows = [

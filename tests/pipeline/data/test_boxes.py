@@ -63,6 +63,8 @@ def test_boxes_are_shares_of_the_upright_image_and_misread_ones_are_refused():
     for box, cause in {
         (0.1, 0.1, 0.5, 1): "not in shares",
         (30, 0, 38, 9): "outside its 20 × 40",
+        (0, 0, 0, 0): "leave its cells empty",
+        (-1, -1, -1, -1): "leave its cells empty",
     }.items():
         with pytest.raises(LogitbankError, match=f"line 2.*{cause}"):
             boxes_of([replace(row, box=box)])

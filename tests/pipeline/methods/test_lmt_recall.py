@@ -21,6 +21,7 @@ from logitbank.cache.selection import LooseCells
 from logitbank.pipeline.api import Model
 from logitbank.pipeline.methods import recall_heads
 from logitbank.pipeline.settings import POOLING, TrainSettings
+from logitbank.pipeline.students import analytic_head
 from logitbank.pipeline.students.analytic_head import random_features
 from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.checkpoint import ANALYTIC_HEAD, WEIGHTS, Checkpoint
@@ -215,6 +216,30 @@ def test_free_text_is_learnt_and_kept_with_no_rare_text_and_no_head_for_a_rare_a
     assert [student.answers[n] for n in head.common] == ["no 0", "yes 0", "no 1", "yes 1"]
     assert (head.ridge.shape[1], head.taught.sum(1).tolist()) == (4 + 2, [14, 14])
     assert len(student.answers) == 28
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [({}, 0.5), ({"inherited": 1}, 1), ({"experts": False}, 1), ({"strength": 1}, 1)],
+)
+def test_a_step_starts_partly_afresh_only_if_the_network_need_not_remember(bank, options, kept):
+    (first,) = learnt([made_up_task(0)], bank)
+    step = run_on(made_up_task(1), bank, "lmt-recall", first, student=first.settings)
+    step = replace(step, options=step.options.model_copy(update=FAST | options), rehearsals={})
+    student = load_student(first)
+    student.grow(step.answers)
+    student.patch_projection.weight.data.fill_(100)
+    step.method(StepDataset(step, student), {}).start(student)
+    assert student.patch_projection.weight.mean().item() == pytest.approx(100 * kept, abs=0.5)
+
+
+def test_leaving_out_unlikely_experts_hardly_moves_a_probability(bank, monkeypatch):
+    tasks = [made_up_task(n) for n in range(2)]
+    student, (rows, file) = load_student(learnt(tasks, bank)[-1]), tasks[1]
+    quick = softmax(logits_of(student, rows, Features(file)), axis=1)
+    monkeypatch.setattr(analytic_head, "LEAST_ROUTE", 0)
+    whole = softmax(logits_of(student, rows, Features(file)), axis=1)
+    assert 0 < np.abs(quick - whole).max() < 0.02
 
 
 def test_the_heads_share_takes_nothing_from_a_rare_answer(bank):

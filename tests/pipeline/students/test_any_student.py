@@ -218,6 +218,7 @@ def test_a_subclass_of_our_student_is_not_taken_to_be_plain():
         ('"conv-gru"\n', '"light"\n', "`kind` of its own"),
         (", question_width):", "):", "needs `__init__"),
         ("def represent", "def features", "needs `represent"),
+        ("    def represent", "    forward = print\n\n    def represent", "never be called"),
         ("Settings(Student.Settings)", "Settings", "derive from"),
     ],
 )

@@ -93,6 +93,11 @@ def test_a_box_moves_with_its_view():
         np.testing.assert_allclose(boxes_of([row], 2)[0], red, atol=1e-6)
 
 
+def test_a_view_that_cuts_a_box_off_has_none():
+    row = replace(read_task(squares("task")).rows[0], box=(0, 0, 1, 1))
+    assert np.isnan([boxes_of([row], view)[0, 0] for view in range(9)]).tolist().count(True) > 4
+
+
 class OwnPass(Method):
     """It never calls the loss of its base class."""
 
@@ -119,6 +124,8 @@ def test_a_later_task_without_boxes_leaves_the_first_ones(method):
     assert overlap(model, first) > 0.7
     if method == "er":
         assert (~state_of(Checkpoint("2"))["boxes"].isnan()).sum() == 4 * 60
+        trainer(method, box_weight=2).train_step(second, "heavier", after=start)
+        assert Checkpoint("heavier").files != Checkpoint("2").files
     else:
         row = read_task(first).split("test")[0]
         assert model.look(row.path, row.question).box == start.look(row.path, row.question).box
@@ -163,10 +170,11 @@ def test_the_report_ask_and_explain_show_where_it_looks(capsys):
     edit_rows(
         task, lambda rows: [rows[0] | {"x1": 0.1, "y1": 0.1, "x2": 0.5, "y2": 0.5}, *rows[1:]]
     )
+    assert run("check", task) == 1 and "line 2" in capsys.readouterr().out
     assert run("survey") == 1 and "line 2: the box is smaller" in capsys.readouterr().err
     set_params(train={"box_weight": 0})
     run_stages()
-    assert not Path("results/tables/boxes.csv").exists()
+    assert float(read_csv(Path("results/tables/boxes.csv"))[0]["task"].split()[0]) < 0.4
 
 
 def test_a_student_without_attention_says_so():
