@@ -139,7 +139,7 @@ class AnalyticHead(FittedHead):
     rows: Tensor  # how many each task has
     has_expert: Tensor  # for each task. The others are left to the student's network
     familiar: Tensor  # whether each word's bucket is in a question of the tasks so far
-    share: Tensor  # of the regression in the answers' probabilities, where the task is certain
+    share: Tensor  # of the regression in the answers' probabilities
 
     def __init__(
         self, tensors: Mapping[str, Tensor], experts: Sequence[tuple[ExpertRecord, Student]]
@@ -188,9 +188,7 @@ class AnalyticHead(FittedHead):
                 logits[rows] = expert.logits_for(asked.some(rows))
             networks = networks + routes[:, task, None] * self._within(task, logits)
         left = [(routes * ~self.has_expert).sum(1), routes[:, -1] * self.has_expert[-1]]
-        # An expert knows only its own task, so the experts count for less where that is in doubt.
-        share = 1 - (1 - self.share) * routes.square().sum(1)
-        share = with_known_words(share, self.familiar, asked.questions)
+        share = with_known_words(self.share, self.familiar, asked.questions)
         # The regression knows no rare answer, so it takes no share of those.
         rest = torch.ones_like(scores)
         rest[:, self.common] = 1 - share
