@@ -13,6 +13,7 @@ features:
   size: 64 # images are resized to this side; null is the encoder's usual size
   text_encoder: null # of questions; with none, the student learns their words itself
   views: 0 # augmented ones of each image, to train on
+  tuned_blocks: 0 # the encoder's last ones, which are trained
 methods: ["lmt-rehearse", "lmt++", "ft", "lmt-recall", "lmt-transfer", "lmt-self"]
 seeds: [0, 1, 2]
 teacher: # a change here scores the rows again
@@ -29,6 +30,8 @@ teacher: # a change here scores the rows again
     heads: 2 # trained on all the training rows, and averaged
     folds: 2 # a further head without each, to measure it by
     epochs: null # null is 24, or more for a small task
+    tuned_blocks: 0 # the encoder's last ones, which are trained
+    box_weight: 1.0 # as in `train`, with `tuned_blocks`
   spellings: {} # answer: the text to score for it
   others: [] # more teachers, which share χ
   tested: false # true scores test rows too, for the report
@@ -42,6 +45,8 @@ transfer: # for lmt-transfer and lmt-self, which do not use `teacher`
         heads: 2 # trained on all the training rows, and averaged
         folds: 2 # a further head without each, to measure it by
         epochs: null # null is 24, or more for a small task
+        tuned_blocks: 0 # the encoder's last ones, which are trained
+        box_weight: 1.0 # as in `train`, with `tuned_blocks`
   questions_per_frame: 16 # drawn for each, unless it is unlabelled and has questions
   training_rows: false # true has the teachers teach these too
   tested: true # true scores test rows too, for the report
@@ -57,6 +62,8 @@ train: # a task may have a `rate` and `epochs` of its own
   batch_size: 32
   schedule: "cosine" # cosine or constant
   weight_decay: 0.0 # as in AdamW
+  box_weight: 1.0 # of boxes, which guide attention
+  top_factor: 0.015 # of `rate`, for `tuned_blocks`
   curves: false # true scores validation rows after each epoch
   keep: "last" # last or best; epoch, by validation rows
 distill: # a change here trains again, from the same scores
@@ -91,6 +98,7 @@ options: # a method not listed has its defaults
     ridge: 0.05
     analytic_share: 0.2
     experts: true
+    inherited: 0.5
   lmt-transfer:
     rate_factor: 1.0
     strength: 0.0
@@ -102,6 +110,7 @@ options: # a method not listed has its defaults
     ridge: 0.05
     analytic_share: 0.2
     experts: true
+    inherited: 0.5
     transfer: 2.0
     temperature: 2.0
     epoch_factor: 3

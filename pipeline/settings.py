@@ -165,9 +165,7 @@ class TrainSettings(FitSettings):
     epochs: Count = 24
     schedule: Literal["cosine", "constant"] = "cosine"
     weight_decay: float = Field(default=0.0, ge=0, description="as in AdamW")
-    box_weight: float = Field(
-        default=1.0, ge=0, description="of rows' boxes, which guide attention"
-    )
+    box_weight: float = Field(default=1.0, ge=0, description="of boxes, which guide attention")
     top_factor: Positive = Field(default=0.015, description="of `rate`, for `tuned_blocks`")
     curves: bool = Field(default=True, description="true scores validation rows after each epoch")
     keep: Literal["last", "best"] = Field(default="last", description="epoch, by validation rows")
@@ -184,9 +182,8 @@ class TrainSettings(FitSettings):
     @property
     def recipe(self) -> dict[str, Any]:
         """What goes into a run's key. Later settings count only where set, so old keys hold."""
-        later = self.model_dump(
-            include={"weight_decay", "keep", "top_factor"}, exclude_defaults=True
-        )
+        added = {"weight_decay", "keep", "top_factor"}
+        later = self.model_dump(include=added, exclude_defaults=True)
         return self.model_dump(include={*FitSettings.model_fields, "schedule"}) | later
 
 
@@ -207,9 +204,8 @@ class FittedSettings(Settings):
     @property
     def recipe(self) -> dict[str, Any]:
         """What goes into a teacher's key. Later settings count only if used, so old keys hold."""
-        return self.model_dump(
-            exclude=None if self.tuned_blocks else {"tuned_blocks", "box_weight"}
-        )
+        unused = set() if self.tuned_blocks else {"tuned_blocks", "box_weight"}
+        return self.model_dump(exclude=unused)
 
 
 class ShortlistSettings(Settings):

@@ -187,7 +187,10 @@ def training_keys(task):
 def replace_images(task, seed, pattern="train-*"):
     """With other pictures under the same names, as when they are made anonymous."""
     for n, image in enumerate(sorted(Path(task, "images").glob(pattern))):
+        size = Image.open(image).size
         noise_image(image, [seed, n])
+        # At the old size, so that the rows' boxes still fit.
+        Image.open(image).resize(size).save(image)
 
 
 @contextmanager

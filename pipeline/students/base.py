@@ -11,6 +11,9 @@ from logitbank.pipeline.data.rows import Row, as_stored
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.students.asked import Asked
 
+# How many frames go through a top at once, as its work on all of them may not fit in memory.
+ADAPTED_AT_ONCE = 32
+
 
 class FittedHead(nn.Module):
     """A layer that a method fits after the last epoch, and sets on the student as an attribute."""
@@ -65,7 +68,8 @@ class Student(nn.Module):
     @torch.no_grad()
     def adapt_to_frames(self, patches: Tensor) -> None:
         """`adapt_to`, from cached features."""
-        self.adapt_to(torch.cat([self.encoder_top(some) for some in patches.split(32)]))
+        parts = patches.split(ADAPTED_AT_ONCE)
+        self.adapt_to(torch.cat([self.encoder_top(some) for some in parts]))
 
     def adapt_to_rows(self, rows: Sequence[Row]) -> None:
         """Called before each step's training, with that step's training rows."""

@@ -121,10 +121,8 @@ class PoolingStudent(Student):
     def _projected(self, patches: Tensor) -> tuple[Tensor, Tensor | None]:
         """The frames' projected patches, and which ones those are if some were dropped."""
         if not (self.training and self.dropout):
-            places = self.coordinates.expand(len(patches), -1, -1)
-            return self.patch_projection(self._encoded(patches)) + self.place_projection(
-                places
-            ), None
+            places = self.place_projection(self.coordinates.expand(len(patches), -1, -1))
+            return self.patch_projection(self._encoded(patches)) + places, None
         # Dropped patches are left out, which saves their work. A top's work is far more, so it
         # has them dropped twice over.
         share = (1 - self.dropout) ** (2 if isinstance(self.encoder_top, Top) else 1)

@@ -56,7 +56,8 @@ class PatchTable:
     def __init__(self, files: Sequence[Features], views: int, device: torch.device) -> None:
         by_view = [[file, *map(Features, view_files(file.path, views))] for file in files]
         self._files_of = {key: of_views for of_views in by_view for key in of_views[0].keys}
-        self._keys, self._views, self._device = list(self._files_of), views, device
+        # Sorted, as batches by frame go by these places, and must not depend on the task's order.
+        self._keys, self._views, self._device = sorted(self._files_of), views, device
         self._places = {key: n for n, key in enumerate(self._keys)}
         # Every image as it is, and then every image in each view.
         count, self._held = (1 + views) * len(self._keys), None

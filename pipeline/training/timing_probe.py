@@ -58,11 +58,10 @@ def _measured(
     top: TopShape | None,
     has_text_encoder: bool,
 ) -> TrainingCost:
-    shape, text = (patches, top.width if top else WIDTH), {"text": {"width": WIDTH}}
-    features = {"shape": shape, "encoder": {"top": top and top.model_dump()}}
-    student = student_for(
-        settings, features | text if has_text_encoder else features, ["yes", "no"]
-    )
+    shape = patches, top.width if top else WIDTH
+    text = {"text": {"width": WIDTH}} if has_text_encoder else {}
+    features = {"shape": shape, "encoder": {"top": top and top.model_dump()}, **text}
+    student = student_for(settings, features, ["yes", "no"])
     optimiser = optimiser_for(speed_up(student), TrainSettings())
     device, known = student.head.weight.device, {question_key(QUESTION): np.ones(WIDTH, np.float32)}
     asked = Asked(

@@ -78,7 +78,7 @@ def test_the_past_student_is_asked_about_the_restyled_images_that_are_trained_on
     means = np.stack([olds[assigned[key]].mean(0) for key in keys])
     wanted = spread * (np.rint(means / spread) + 0.6 * deviations)
     student = load_student(first)
-    (batch,) = StepDataset(second, student).rehearsal_batches(30)
+    (batch,) = StepDataset(second, student).rehearsal_batches(120)
     distances = np.abs(batch.patches.cpu().numpy()[:, None] - wanted).max((2, 3))
     assert distances.min(1).max() < 1e-4 and len(set(distances.argmin(1))) > 10
     assert set(batch.questions) == {"Is tool 0 there?"}

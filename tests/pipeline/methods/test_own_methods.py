@@ -86,13 +86,15 @@ def test_a_loss_from_a_mixin_counts_at_step_1_and_its_edit_trains_again(project,
         assert students_trained(capsys.readouterr().err) == [1]
         return Checkpoint("work/step-1/models/own/seed-0").about["losses"][0]
 
-    plain = Checkpoint("work/step-1/models/ft/seed-0").about["losses"][0]
+    # The boxes' loss is added to the method's, and would not be scaled.
+    set_params(train={"box_weight": 0})
     write(
         "methods/own.py",
         "from _scaled import Scaled\nfrom logitbank.pipeline.methods import Method\n"
         "class Own(Scaled, Method):\n    name = 'own'",
     )
     set_params(methods=["own"])
+    plain = first_loss(1)
     assert first_loss(2) == pytest.approx(2 * plain, rel=1e-3)
     assert first_loss(3) == pytest.approx(3 * plain, rel=1e-3)
 

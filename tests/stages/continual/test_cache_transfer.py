@@ -64,7 +64,8 @@ def test_a_batch_has_its_own_images_in_any_view_and_held_out_rows_have_none(taug
     with mock.patch("logitbank.pipeline.training.dataset.fits", return_value=fits):
         dataset = StepDataset(run, load_student(model("lmt-recall", 1)))
     torch.manual_seed(0)
-    drawn = dataset.batch(torch.zeros(40, dtype=torch.long)).patches.cpu().numpy()
+    first = torch.zeros(1, dtype=torch.long)
+    drawn = torch.cat([dataset.batch(first).patches for _ in range(40)]).cpu().numpy()
     counts = [(drawn == own).all((1, 2)).sum() for own in seen]
     assert sum(counts) == 40 and min(counts) > 8
     np.testing.assert_array_equal(dataset.patches([run.rows[0].image_key]).cpu()[0], seen[0])

@@ -21,6 +21,7 @@ from helpers import (
     replace_images,
     training_keys,
 )
+from PIL import Image
 from projects import (
     banked,
     cells_scored,
@@ -312,6 +313,7 @@ def test_a_retired_task_is_gone_and_learning_goes_on_as_if_it_were_not(
     # Every training image is replaced, as when they are made anonymous after a first run.
     for n, image in enumerate(sorted(tasks[1].glob("images/train-*"))):
         noise_image(image, n)
+        Image.open(image).resize((256, 256)).save(image)
     traces += [row.image_key.encode() for row in read_task(tasks[1]).split("train")]
     repro()
     assert {file.relative_to(project).parts[0] for file in holding_traces()} == {
