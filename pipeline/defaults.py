@@ -6,7 +6,8 @@ They are apart from `settings.py`, so that `--help` need not import pydantic.
 from pathlib import Path
 from typing import Literal
 
-Precision = Literal["float32", "bfloat16", "int8"]
+Precision = Literal["float32", "mixed", "bfloat16", "int8"]
+EncoderPrecision = Literal["float32", "mixed"]
 CandidateChoice = Literal["all", "question"]
 ScoreKind = Literal["logits", "probabilities"]
 TuningPrecision = Literal["float32", "bfloat16"]

@@ -24,7 +24,7 @@ class LavisScorer(Teacher):
 
     def __init__(self, vlm: LoadedVlm, rows_at_once: int, pairs_at_once: int) -> None:
         self.vlm, self.rows_at_once, self.pairs_at_once = vlm, rows_at_once, pairs_at_once
-        self._vocabulary = t5_vocabulary(vlm.model.language_model)
+        self._vocabulary = t5_vocabulary(vlm.model.language_model, vlm.precision)
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         return np.concatenate(

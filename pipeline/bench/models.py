@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from logitbank.pipeline.bench.workload import QUESTIONS
 from logitbank.pipeline.defaults import PAPER_ANSWERS, PROMPT
 from logitbank.pipeline.runtime.device import best_device
-from logitbank.pipeline.runtime.kernels import pack_weights, use_int8
+from logitbank.pipeline.runtime.kernels import pack_weights, round_layers
+from logitbank.pipeline.vlm.fused import fuse_tower
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.tokenization import Tokenization
 
@@ -112,8 +113,9 @@ def built_instructblip(size: str, offline: bool) -> tuple[Any, Any]:
 
 def loaded_instructblip(size: str, offline: bool, precision: str = "float32") -> LoadedVlm:
     model, processor = built_instructblip(size, offline)
-    model.to(best_device(), torch.bfloat16 if precision == "bfloat16" else torch.float32)
-    if precision == "int8":
-        use_int8(model)
-    pack_weights(model)
-    return LoadedVlm(model, Tokenization(processor, model.config, PROMPT))
+    model.to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    if precision != "int8":
+        fuse_tower(model, precision)
+    round_layers(model, precision)
+    pack_weights(model.to(best_device()))
+    return LoadedVlm(model, Tokenization(processor, model.config, PROMPT), precision=precision)

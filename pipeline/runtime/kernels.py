@@ -1,4 +1,4 @@
-"""Faster matrix products on the CPU: by oneDNN in float32, and in 8-bit integers."""
+"""Faster matrix products: by oneDNN in float32, in bfloat16, and in 8-bit integers."""
 
 import platform
 from collections.abc import Sequence
@@ -34,6 +34,10 @@ BLOCKS = [
 ]
 # cuBLAS multiplies no fewer rows, and only widths that divide by 8.
 FEWEST_ROWS = 32
+NEEDS = {
+    "mixed": "a processor with AVX-512 BF16, or a GPU that multiplies bfloat16",
+    "int8": "a GPU or a processor with AVX-512 VNNI",
+}
 
 
 @cache
@@ -69,7 +73,24 @@ class PackedLinear(nn.Linear):
     then = NO_ACTIVATION
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return product(inputs, self.weight, self.bias, self.then)
+        return product(inputs.to(self.weight.dtype), self.weight, self.bias, self.then).float()
+
+
+class MixedLinear(nn.Linear):
+    """A layer whose weight is in bfloat16, in a model that is otherwise in float32."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return mixed_product(inputs, self.weight, self.bias)
+
+
+def mixed_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` of the inputs in bfloat16, as float32. PyTorch's CPU kernel rounds its result."""
+    rounded = inputs.to(torch.bfloat16).reshape(-1, inputs.shape[-1])
+    if rounded.is_cuda:
+        result = torch.mm(rounded, weight.T, out_dtype=torch.float32)
+    else:
+        result = linear(rounded, weight).float()
+    return (result if bias is None else result + bias).view(*inputs.shape[:-1], -1)
 
 
 class OneDnnLinear(nn.Linear):
@@ -118,9 +139,9 @@ def pack_weights(model: Any) -> None:
     """Use oneDNN in a model that is only run. Scorers read its output layer, so that is spared."""
     use_onednn(model)
     spared = output_layer(model)
-    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, OneDnnLinear)]
-    for layer in layers:
-        if layer is not spared:
+    for layer in model.modules():
+        is_mixed = isinstance(layer, MixedLinear) and layer.weight.is_cpu and has_onednn()
+        if (is_mixed or isinstance(layer, OneDnnLinear)) and layer is not spared:
             layer.weight = nn.Parameter(packed(layer.weight), requires_grad=False)
             layer.__class__ = PackedLinear
     for block in model.modules():
@@ -147,13 +168,16 @@ class Int8Linear(nn.Linear):
         return result.unflatten(0, inputs.shape[:-1])
 
 
-def use_int8(model: Any) -> None:
-    """Round the layers to 8 bits, except the output layer, which the scores are read from."""
+def round_layers(model: Any, precision: str) -> None:
+    """For `mixed` and `int8`, round the layers, except the one that the scores are read from."""
     spared = output_layer(model)
     for layer in model.modules():
-        if type(layer) is nn.Linear and layer is not spared:
-            if layer.in_features % 8 or layer.out_features % 8:
-                continue
+        if type(layer) is not nn.Linear or layer is spared:
+            continue
+        if precision == "mixed":
+            layer.weight = nn.Parameter(layer.weight.bfloat16(), requires_grad=False)
+            layer.__class__ = MixedLinear
+        elif precision == "int8" and not (layer.in_features % 8 or layer.out_features % 8):
             rounded, scales = _rounded(layer.weight.detach())
             layer.weight = nn.Parameter(rounded, requires_grad=False)
             layer.register_buffer("scales", scales.T)
@@ -175,11 +199,18 @@ def has_quick_int8() -> bool:
     return has_kernel and hasattr(torch, "_int_mm")
 
 
-def require_int8() -> None:
-    if not has_quick_int8():
+def is_quick(precision: str) -> bool:
+    """Whether this machine has the instructions that make the precision worth its errors."""
+    checks = {"mixed": has_quick_bfloat16, "int8": has_quick_int8}
+    return precision not in checks or checks[precision]()
+
+
+def require_quick(precision: str) -> None:
+    if not is_quick(precision):
         raise LogitbankError(
-            "int8 would be many times slower than float32 here, as it needs a GPU or a processor "
-            "with AVX-512 VNNI. Use float32. Scores that were made in int8 elsewhere still serve."
+            f"{precision} would be many times slower than float32 here, as it needs "
+            f"{NEEDS[precision]}. Use float32. What was banked in {precision} elsewhere still "
+            "serves."
         )
 
 

@@ -75,7 +75,7 @@ class TrieScorer(TowerTeacher):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(output_layer(self.vlm.model))
+        return Vocabulary(output_layer(self.vlm.model), precision=self.vlm.precision)
 
     @abstractmethod
     def prompted(self, rows: Sequence[Row], images: Images) -> Iterator[Prompted]:
@@ -243,7 +243,7 @@ class InstructBlipScorer(EncoderDecoderScorer):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return t5_vocabulary(self.vlm.model.language_model)
+        return t5_vocabulary(self.vlm.model.language_model, self.vlm.precision)
 
     def decoder_for(self, rows: Sequence[Row], images: Images) -> RowsDecoder:
         t5 = self.vlm.model.language_model

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 PRECISIONS = get_args(defaults.Precision)
 # How far two machines' V may differ on average, in nats, by rounding alone.
-TOLERANCES = {"float32": 0.005, "bfloat16": 1.0, "int8": 4.0}
+TOLERANCES = {"float32": 0.005, "mixed": 0.5, "bfloat16": 1.0, "int8": 4.0}
 # The models and language models whose masks and positions the trie reproduces.
 FAST_DECODERS = {
     *(("idefics3", "llama"), ("smolvlm", "llama"), ("llava", "llama")),
@@ -266,10 +266,11 @@ class VlmSpec(TeacherSpec):
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         """Refuse a teacher that cannot work, without downloading or loading any weight."""
+        from logitbank.pipeline.runtime.kernels import require_quick
         from logitbank.pipeline.vlm.adapters.peft_merge import require_fit
         from logitbank.pipeline.vlm.decoder import Decoder
 
-        self._require_quick_precision()
+        require_quick(self.precision)
         vlm = self._outline()
         vlm.inputs(load_image(rows[0]), rows[0].question)
         require_edges(lambda image: vlm.inputs(image, "?"), self.name)
@@ -334,10 +335,36 @@ class VlmSpec(TeacherSpec):
 
     def stock(self) -> "LoadedVlm":
         """The model, with its adapter, on PyTorch's stock kernels."""
-        from logitbank.pipeline.runtime.pretrained import move_to_best_device
+        return self._finished(self._on_cpu())
+
+    def loaded(self, is_only_for_tries: bool = True) -> "LoadedVlm":
+        """The model, with its adapter, on the quickest kernels that suit it.
+
+        A language model that is only for tries may go into the engine, and then has no other use.
+        """
+        from logitbank.pipeline.runtime.kernels import pack_weights, use_onednn
+        from logitbank.pipeline.vlm.decoder import fuse_language_model
+        from logitbank.pipeline.vlm.fused import fuse_tower
+
+        vlm = self._on_cpu()
+        # A model that we do not know may read a layer's weight itself, which packing rules out.
+        if not self.is_fast:
+            use_onednn(self._finished(vlm).model)
+            return vlm
+        if self.precision != "int8":
+            fuse_tower(vlm.model, self.precision)
+            has_adapter = self.adapter and self.adapter.tuned
+            if is_only_for_tries and self.scorer == "decoder" and not has_adapter:
+                fuse_language_model(vlm)
+        pack_weights(self._finished(vlm).model)
+        return vlm
+
+    def _on_cpu(self) -> "LoadedVlm":
+        """The model with any peft adapter merged into it, before its layers are rounded."""
+        from logitbank.pipeline.runtime.kernels import require_quick
         from logitbank.pipeline.vlm.model import LoadedVlm
 
-        self._require_quick_precision()
+        require_quick(self.precision)
         vlm = LoadedVlm.on_cpu(self.files.fetch(), self.prompt, self.precision, self._peft_folder())
         require_edges(lambda image: vlm.inputs(image, "?"), self.name)
         if self.image_tokens:
@@ -346,28 +373,20 @@ class VlmSpec(TeacherSpec):
             from logitbank.pipeline.vlm.adapters.peft_merge import merge
 
             merge(vlm.model, self.peft)
-        if self.precision == "int8":
-            from logitbank.pipeline.runtime.kernels import use_int8
+        return vlm
 
-            use_int8(vlm.model)
-        # Only now, as a GPU that holds the model in int8 may not hold it in float32.
+    def _finished(self, vlm: "LoadedVlm") -> "LoadedVlm":
+        """The same model, rounded, on the best device, and with any adapter that we tuned."""
+        from logitbank.pipeline.runtime.kernels import round_layers
+        from logitbank.pipeline.runtime.pretrained import move_to_best_device
+
+        round_layers(vlm.model, self.precision)
+        # Only now, as a GPU that holds the rounded model may not hold it in float32.
         move_to_best_device(vlm.model)
         if self.adapter and self.adapter.tuned:
             from logitbank.pipeline.vlm.adapters.lora import load_adapter
 
             load_adapter(vlm, self.adapter)
-        return vlm
-
-    def loaded(self) -> "LoadedVlm":
-        """The model, with its adapter, on the quickest kernels that suit it."""
-        from logitbank.pipeline.runtime.kernels import pack_weights, use_onednn
-
-        vlm = self.stock()
-        # A model that we do not know may read a layer's weight itself, which packing rules out.
-        if self.is_fast:
-            pack_weights(vlm.model)
-        else:
-            use_onednn(vlm.model)
         return vlm
 
     def load(self) -> Teacher:
@@ -380,12 +399,6 @@ class VlmSpec(TeacherSpec):
         if self.scorer == "copied-cache":
             return copied_cache_or_plain(vlm, self.name, self.tolerance)
         return PlainScorer(vlm)
-
-    def _require_quick_precision(self) -> None:
-        from logitbank.pipeline.runtime.kernels import require_int8
-
-        if self.precision == "int8":
-            require_int8()
 
 
 def _require_processor(files: ModelFiles, model: str) -> None:

@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.runtime.kernels import packed, quick_linear, suits_onednn
+from logitbank.pipeline.runtime.engine import ANY, Engine, engine_for, suits_engine
+from logitbank.pipeline.runtime.kernels import mixed_product, packed, quick_linear, suits_onednn
 from logitbank.pipeline.vlm.trie import Tokens, Trie
 
 # The vocabulary's tokens in one product. On a CPU, few enough that their logits stay in its cache.
@@ -21,9 +22,14 @@ EDGES_AT_ONCE = 8192
 class Vocabulary:
     """Gives a token's loss: the log of a sum over the vocabulary, less the token's logit."""
 
-    def __init__(self, output_layer: nn.Linear, scale: float = 1) -> None:
+    def __init__(
+        self, output_layer: nn.Linear, scale: float = 1, precision: str = "float32"
+    ) -> None:
         """The states are multiplied by `scale` before the output layer takes them."""
         self._output_layer, self._scale = output_layer, scale
+        # PyTorch's CPU kernel would round the logits, which adds as much error as all the layers.
+        gives_float32 = output_layer.weight.is_cuda or suits_engine(output_layer)
+        self._is_mixed = precision == "mixed" and gives_float32
 
     def losses(self, states: Tensor, tokens: Tensor) -> Tensor:
         """The loss of each token, after the state at the same index."""
@@ -43,23 +49,37 @@ class Vocabulary:
     def _log_totals(self, states: Tensor) -> Tensor:
         if states.requires_grad:
             return self._output_layer(states).float().logsumexp(-1)
-        totals = []
+        if self._engine:
+            return self._engine(states.flatten(0, -2))[0].view(states.shape[:-1])
+        multiply, totals = mixed_product if self._is_mixed else quick_linear, []
         for weight, bias in self._pieces:
-            logits = quick_linear(states, weight, bias).float()
+            logits = multiply(states, weight, bias).float()
             top = logits.amax(-1, keepdim=True)
             totals.append(logits.sub_(top).exp_().sum(-1).log_() + top[..., 0])
         return torch.stack(totals).logsumexp(0)
 
     def _logits(self, states: Tensor, tokens: Tensor) -> Tensor:
-        logits = (states.float() * self._output_layer.weight[tokens].float()).sum(-1)
+        """Each is rounded as it is in the total, or a certain token's loss would not be zero."""
+        weights = self._rounded(self._output_layer.weight[tokens])
+        logits = (self._rounded(states).float() * weights.float()).sum(-1)
         if self._output_layer.bias is not None:
             logits = logits + self._output_layer.bias[tokens].float()
-        # Rounded as it is in the total, or a certain token would not have a loss of zero.
         return logits.to(states.dtype).float()
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        return values.bfloat16() if self._is_mixed else values
+
+    @cached_property
+    def _engine(self) -> Engine | None:
+        if not self._is_mixed:
+            return None
+        width = self._output_layer.in_features
+        totals = _LogTotals(self._output_layer)
+        return engine_for(totals, [torch.zeros(2, width)], "mixed", [(ANY, width)])
 
     @cached_property
     def _pieces(self) -> list[tuple[Tensor, Tensor | None]]:
-        weight, bias = self._output_layer.weight, self._output_layer.bias
+        weight, bias = self._rounded(self._output_layer.weight), self._output_layer.bias
         size = TOKENS_AT_ONCE[weight.device.type]
         return [
             (
@@ -68,6 +88,21 @@ class Vocabulary:
             )
             for n in range(0, len(weight), size)
         ]
+
+
+class _LogTotals(nn.Module):
+    """The log of each state's sum over the vocabulary, for the engine."""
+
+    def __init__(self, output_layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = output_layer.weight, output_layer.bias
+
+    def forward(self, states: Tensor) -> Tensor:
+        size, totals = TOKENS_AT_ONCE["cpu"], []
+        for n in range(0, int(self.weight.shape[0]), size):
+            bias = None if self.bias is None else self.bias[n : n + size]
+            totals.append(linear(states, self.weight[n : n + size], bias).logsumexp(-1))
+        return torch.stack(totals).logsumexp(0)
 
 
 class AnswerSpans:

@@ -56,7 +56,7 @@ class BlipDecoder(RowsDecoder):
     ) -> Tensor:
         states = _placed(self._bert, words, positions)
         for n, layer in enumerate(self._bert.encoder.layer):
-            query, key, value = (p.transpose(0, 1) for p in _projected(layer.attention, states))
+            query, key, value = _projected(layer.attention, states)
             mixed = tree.attend(n, query, key, value, _scale(layer)).flatten(1)
             states = _rest_of(layer, states, mixed, cross, self._memory[n])
         return self._head.transform(states)

@@ -16,6 +16,7 @@ from logitbank.pipeline.data.conversations import Turn, images_in
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.runtime.kernels import product, suits_onednn
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
+from logitbank.pipeline.vlm.fused import fused_language_model, run_over_trie
 from logitbank.pipeline.vlm.images import ImageEmbeddings
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.trie import Prompt, Trie
@@ -32,8 +33,9 @@ def attend(
     """Takes batch × attention heads × tokens × width, and gives it with the middle two swapped."""
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     if tree := options.get("tree"):
+        by_node = (part[0].transpose(0, 1) for part in (query, key, value))
         window = options.get("sliding_window")
-        return tree.attend(module.layer_idx, query[0], key[0], value[0], scale, window)[None], None
+        return tree.attend(module.layer_idx, *by_node, scale, window)[None], None
     whole = (
         attention_mask is None and not options.get("is_causal", True) and query.shape == key.shape
     )
@@ -56,13 +58,23 @@ AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
+def fuse_language_model(vlm: LoadedVlm) -> None:
+    """Have the engine run the language model over tries, if it suits it."""
+    vlm.model.set_attn_implementation(NAME)
+    language_model = vlm.model.get_decoder()
+    if fused := fused_language_model(language_model, vlm.precision):
+        vlm.fused_language_model = fused
+        # The engine has their weights, which would otherwise be packed a second time.
+        del language_model.layers
+
+
 class Decoder:
     """A decoder-only language model, which runs over a trie of images and tokens."""
 
     def __init__(self, vlm: LoadedVlm) -> None:
         self.vlm, self.model = vlm, vlm.model
         self.model.set_attn_implementation(NAME)
-        self.vocabulary = Vocabulary(self.model.get_output_embeddings())
+        self.vocabulary = Vocabulary(self.model.get_output_embeddings(), precision=vlm.precision)
         self.spatial = hasattr(self.model.config.vision_config, "spatial_merge_size")
         self.whole_images = self.model.config.model_type == "gemma3"
         self._placeholder = self.model.config.image_token_id
@@ -93,15 +105,10 @@ class Decoder:
         embedded = words(send(trie.tokens[start:], device))
         deeper = _place_images(embedded, images)
         self.vlm.image_positions.set([(n, image.grid) for n, image in images.items()], device)
-        return self.model.get_decoder()(
-            inputs_embeds=embedded[None],
-            position_ids=send(_positions(trie, start, images), device),
-            # transformers takes a mask of four dimensions as it is, and builds none of its own.
-            attention_mask=words.weight.new_zeros(1, 1, 1, 1),
-            use_cache=False,
-            tree=tree,
-            **deeper,
-        ).last_hidden_state[0]
+        positions = send(_positions(trie, start, images), device)
+        if self.vlm.fused_language_model:
+            return self.vlm.fused_language_model(embedded, positions, tree)
+        return run_over_trie(self.model.get_decoder(), embedded, positions, tree, **deeper)
 
     def _tokens(self, text: str) -> list[int]:
         """The text's tokens, with one placeholder for each image."""

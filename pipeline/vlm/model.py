@@ -1,6 +1,6 @@
 """A loaded VLM, its inputs for an image and a question, and where the images lie in them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,10 +46,18 @@ class ImagePositions:
 class LoadedVlm:
     """A transformers model with its processor, set to show it each image whole."""
 
-    def __init__(self, model: Any, tokenization: Tokenization, corrected: bool = True) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenization: Tokenization,
+        corrected: bool = True,
+        precision: str = "float32",
+    ) -> None:
         """Without `corrected`, it crops and tiles as it did for the cells of earlier releases."""
         self.model, self.tokenization, self.processor = model, tokenization, tokenization.processor
-        self.image_positions = ImagePositions()
+        self.precision, self.image_positions = precision, ImagePositions()
+        # Where the engine runs the language model over tries: see fused.py.
+        self.fused_language_model: Callable[..., Tensor] | None = None
         images = self.processor.image_processor
         # No release has left these on, so they are no part of a fingerprint.
         for tiling in ("do_image_splitting", "do_pan_and_scan"):
@@ -72,7 +80,7 @@ class LoadedVlm:
         """
         tokenization = Tokenization.load(folder, prompt, adapter)
         model = load_on_cpu(_model_class(folder), folder, precision)
-        return cls(_able_to_answer(model, folder), tokenization)
+        return cls(_able_to_answer(model, folder), tokenization, precision=precision)
 
     @classmethod
     def outline(

@@ -40,7 +40,7 @@ class T5Decoder(RowsDecoder):
         for n, (block, memory) in enumerate(zip(blocks, self._memory, strict=True)):
             self_attention, crossing, feed_forward = block.layer
             normed, attention = self_attention.layer_norm(states), self_attention.SelfAttention
-            query, key, value = (p.transpose(0, 1) for p in _projected(attention, "qkv", normed))
+            query, key, value = _projected(attention, "qkv", normed)
             states = states + attention.o(tree.attend(n, query, key, value, 1.0).flatten(1))
             normed, attention = crossing.layer_norm(states), crossing.EncDecAttention
             (queries,) = _projected(attention, "q", normed)
@@ -48,8 +48,9 @@ class T5Decoder(RowsDecoder):
         return self._decoder.final_layer_norm(states)
 
 
-def t5_vocabulary(t5: Any) -> Vocabulary:
-    return Vocabulary(t5.lm_head, t5.config.d_model**-0.5 if t5.config.scale_decoder_outputs else 1)
+def t5_vocabulary(t5: Any, precision: str) -> Vocabulary:
+    scale = t5.config.d_model**-0.5 if t5.config.scale_decoder_outputs else 1
+    return Vocabulary(t5.lm_head, scale, precision)
 
 
 def _projected(attention: Any, layers: str, states: Tensor) -> list[Tensor]:

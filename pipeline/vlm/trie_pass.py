@@ -6,7 +6,7 @@ size, so runs of nodes form blocks, and a block is given only the keys that one 
 
 import copy
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm.trie import ROOT, Trie
 
 BLOCK = 48
-# Each layer's keys and values: attention heads × nodes × width.
+# Each layer's keys and values: nodes × attention heads × width.
 Memory = dict[int, tuple[Tensor, Tensor]]
 
 
@@ -65,28 +65,42 @@ def _blocks_of(trie: Trie, start: int) -> list[_Block]:
     return blocks
 
 
-class TreeAttention:
-    """Attention for the nodes from `start` on.
+class Layout(NamedTuple):
+    """The blocks of a pass, as tensors. Each is padded to the most rows and keys of any."""
 
-    `past` has the earlier nodes' keys and values, and `kept` is given those of all the nodes.
-    """
+    asking: Tensor  # blocks × rows: each row's node, counted from the first that is run
+    asked: Tensor  # blocks × keys: each key's node
+    real: Tensor  # the places of the rows that are no padding
+    mask: Tensor  # blocks × 1 × rows × keys, to be added to the scores
+    positions: Tensor  # of all the trie's nodes
 
-    def __init__(
-        self, trie: Trie, start: int, like: Tensor, past: Memory, kept: Memory | None
-    ) -> None:
+    @classmethod
+    def of(cls, trie: Trie, start: int, like: Tensor) -> Self:
+        """The layout of the nodes from `start` on."""
         blocks = _blocks_of(trie, start)
         rows, keys = max(len(b.nodes) for b in blocks), max(len(b.sees) for b in blocks)
         asking = [[node - start for node in b.nodes] + [0] * (rows - len(b.nodes)) for b in blocks]
         asked = [[*b.sees] + [0] * (keys - len(b.sees)) for b in blocks]
         real = [n * rows + row for n, b in enumerate(blocks) for row in range(len(b.nodes))]
-        visible = np.stack([block.visible(rows, keys) for block in blocks])[:, None]
-        self._asking, self._asked, self._real, seen = (
-            send(part, like.device) for part in (asking, asked, real, visible)
-        )
-        self._mask = like.new_zeros(seen.shape).masked_fill(~seen, -torch.inf)
+        seen = send(np.stack([block.visible(rows, keys) for block in blocks])[:, None], like.device)
+        mask = like.new_zeros(seen.shape).masked_fill(~seen, -torch.inf)
+        return cls(*(send(p, like.device) for p in (asking, asked, real, mask, trie.positions)))
+
+    @staticmethod
+    def shapes(size: int) -> list[tuple[int, ...]]:
+        """The shape of each tensor, with `size` for all that change from pass to pass."""
+        return [(size, size), (size, size), (size,), (size, 1, size, size), (size,)]
+
+
+class TreeAttention:
+    """Attention for the nodes of a layout.
+
+    `past` has the earlier nodes' keys and values, and `kept` is given those of all the nodes.
+    """
+
+    def __init__(self, layout: Layout, past: Memory, kept: Memory | None) -> None:
+        self.layout, self.past, self.kept = layout, past, kept
         self._masks: dict[int | None, Tensor] = {}
-        self._past, self._kept = past, kept
-        self._positions, self._start = trie.positions, start
 
     def attend(
         self,
@@ -97,49 +111,56 @@ class TreeAttention:
         scale: float,
         window: int | None = None,
     ) -> Tensor:
-        """Takes attention heads × nodes × width, and gives nodes × attention heads × width."""
-        if earlier := self._past.get(layer):
-            key, value = torch.cat([earlier[0], key], 1), torch.cat([earlier[1], value], 1)
-        if self._kept is not None:
-            self._kept[layer] = key, value
+        """Takes and gives nodes × attention heads × width."""
+        if earlier := self.past.get(layer):
+            key, value = torch.cat([earlier[0], key]), torch.cat([earlier[1], value])
+        if self.kept is not None:
+            self.kept[layer] = key, value
+        # As plain numbers these are constants to the engine, which then knows each tensor's width.
+        heads, shared, width = (int(size) for size in (query.shape[1], *key.shape[1:]))
         # Attention heads that share keys go as more rows of one, or CUDA would not fuse a mask.
-        group, (blocks, rows) = len(query) // len(key), self._asking.shape
+        group, (blocks, rows) = heads // shared, self.layout.asking.shape
         if window not in self._masks:
-            self._masks[window] = self._within(window).repeat_interleave(group, dim=2)
-        asking = query.transpose(0, 1).index_select(0, self._asking.flatten())
+            self._masks[window] = self._within(window).repeat(1, 1, group, 1)
+        asking = _rows_at(query, self.layout.asking).view(blocks, rows, shared, group, width)
         mixed = scaled_dot_product_attention(
-            asking.view(blocks, rows, len(key), group, -1).transpose(1, 2).flatten(2, 3),
-            in_blocks(key.transpose(0, 1), self._asked),
-            in_blocks(value.transpose(0, 1), self._asked),
+            asking.permute(0, 2, 3, 1, 4).reshape(blocks, shared, -1, width),
+            in_blocks(key, self.layout.asked),
+            in_blocks(value, self.layout.asked),
             self._masks[window],
             scale=scale,
         )
-        by_node = mixed.unflatten(2, (rows, group)).transpose(1, 2).reshape_as(asking)
-        return by_node.index_select(0, self._real)
+        by_node = mixed.reshape(blocks, heads, rows, width).transpose(1, 2)
+        return by_node.reshape(-1, heads, width).index_select(0, self.layout.real)
 
     def add_bias(self, by_distance: Tensor) -> None:
         """Add T5's bias, attention heads × distances, to every layer's score of each key."""
         bias = by_distance[:, self._behind().clamp(min=0)].transpose(0, 1)
-        self._mask = (self._mask + bias).contiguous()
+        self.layout = self.layout._replace(mask=(self.layout.mask + bias).contiguous())
 
     def _within(self, window: int | None) -> Tensor:
         """The mask of a layer that sees only the last `window` positions, if it has a window."""
         if window is None:
-            return self._mask
-        return self._mask.masked_fill(self._behind()[:, None] >= window, -torch.inf)
+            return self.layout.mask
+        return self.layout.mask.masked_fill(self._behind()[:, None] >= window, -torch.inf)
 
     def _behind(self) -> Tensor:
         """Blocks × rows × keys: by how many positions each key comes before each row."""
-        positions = send(self._positions, self._mask.device)
+        asking, asked, real, _, positions = self.layout
         # Rows of padding stay at position 0, and so keep the key that they see.
-        asking = positions.new_zeros(self._asking.numel())
-        asking.index_copy_(0, self._real, positions[self._start :])
-        return asking.view_as(self._asking)[:, :, None] - positions[self._asked][:, None]
+        of_rows = positions.new_zeros(asking.numel()).index_copy_(0, real, positions[-len(real) :])
+        return of_rows.view_as(asking)[:, :, None] - positions[asked][:, None]
 
 
 def in_blocks(by_token: Tensor, index: Tensor) -> Tensor:
     """Blocks × attention heads × tokens × width, from tokens × attention heads × width."""
-    return by_token.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+    return _rows_at(by_token, index).transpose(1, 2)
+
+
+def _rows_at(by_token: Tensor, index: Tensor) -> Tensor:
+    """`by_token[index]`, by a quicker kernel."""
+    widths = map(int, by_token.shape[1:])
+    return by_token.index_select(0, index.flatten()).view(*index.shape, *widths)
 
 
 class TrieModel(Protocol):
@@ -180,5 +201,5 @@ class Decoding:
     def _run(self, trie: Trie, kept: Memory | None) -> Tensor:
         if (start := len(self._states)) == len(trie):
             return self._states
-        tree = TreeAttention(trie, start, self._states, self._memory, kept)
+        tree = TreeAttention(Layout.of(trie, start, self._states), self._memory, kept)
         return torch.cat([self._states, self._model.run(trie, start, tree)])

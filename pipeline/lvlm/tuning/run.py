@@ -136,7 +136,7 @@ def require_tunable(base: VlmSpec) -> None:
             f"{base.name} cannot be tuned. Choose Qwen2-VL, Qwen2.5-VL, Qwen3-VL, SmolVLM, "
             "Idefics3 or LLaVA with Llama, with its chat template."
         )
-    if base.precision == "int8":
+    if base.precision not in ("float32", "bfloat16"):
         raise LogitbankError("Tuning needs the precision float32 or bfloat16.")
 
 

@@ -1,0 +1,168 @@
+"""Running a frozen PyTorch module in OpenVINO, which fuses the steps between its products.
+
+The module is traced into a graph that takes its weights as inputs. That graph is small, is the same
+for all weights of one architecture, and holds nothing of anyone's data, so it is kept in the user's
+cache folder. Each load puts the module's weights into it, and compiles it for the processor.
+"""
+
+import inspect
+import logging
+import platform
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from platformdirs import user_cache_path
+from torch import Tensor, nn
+
+from logitbank.cache.errors import LogitbankError
+from logitbank.cache.files import publishing
+from logitbank.cache.keys import digest, file_digest
+from logitbank.cache.software import software
+from logitbank.pipeline.runtime.device import best_device
+
+# A smaller module is quick enough as it is. A larger one spends nearly all its time in products,
+# and would gain too little for the second copy of its weights that the engine holds.
+FEWEST_WEIGHTS, MOST_WEIGHTS = 5e6, 6e8
+# A size that may change from call to call.
+ANY = -1
+GRAPH, TELEMETRY = "graph.xml", "openvino_telemetry"
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """A compiled module. It takes and gives float32 or integer tensors, and has no gradients."""
+
+    def __init__(self, graph: Any, weights: Mapping[str, Tensor], precision: str) -> None:
+        _bind(graph, list(weights.values()))
+        self._outputs = len(graph.outputs)
+        if precision == "mixed":
+            _keep_float32_between_products(graph)
+        options = {
+            "INFERENCE_PRECISION_HINT": "bf16" if precision == "mixed" else "f32",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            # Or the threads of several workers would all be held to the first cores.
+            "ENABLE_CPU_PINNING": False,
+            "ENABLE_HYPER_THREADING": True,
+        }
+        self._request = _core().compile_model(graph, "CPU", options).create_infer_request()
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        arrays = [tensor.contiguous().numpy() for tensor in inputs]
+        results = self._request.infer(arrays, share_inputs=True).to_tuple()
+        return [torch.from_numpy(result) for result in results[: self._outputs]]
+
+
+def suits_engine(module: nn.Module) -> bool:
+    """Whether the module's size, type and device are those at which the engine is quicker."""
+    weights = list(module.parameters())
+    return (
+        platform.machine() == "x86_64"
+        and best_device().type == "cpu"
+        and all(weight.dtype == torch.float32 for weight in weights)
+        and FEWEST_WEIGHTS <= sum(weight.numel() for weight in weights) <= MOST_WEIGHTS
+    )
+
+
+def engine_for(
+    module: nn.Module,
+    example: Sequence[Tensor],
+    precision: str,
+    shapes: Sequence[Sequence[int]] | None = None,
+) -> Engine | None:
+    """The module's engine, or None if it is better left to PyTorch.
+
+    The module gives a tensor or a tuple of them. Its inputs have the example's shapes, or `shapes`.
+    """
+    if not suits_engine(module):
+        return None
+    weights = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    shapes = [*(shapes or [t.shape for t in example]), *(w.shape for w in weights.values())]
+    folder = user_cache_path("logitbank") / "graphs" / _key(module, list(weights), shapes)
+    with suppress(RuntimeError):  # It is not there yet, or is damaged.
+        return Engine(_core().read_model(folder / GRAPH), weights, precision)
+    try:
+        graph = _converted(module, example, weights, shapes)
+    except Exception as error:  # A new release of a model may do what cannot be converted.
+        log.warning("Warning: OpenVINO cannot run this model, so PyTorch will: %.300s", error)
+        return None
+    with suppress(OSError, LogitbankError), publishing(folder) as draft:
+        draft.mkdir()
+        openvino().save_model(graph, draft / GRAPH, compress_to_fp16=False)
+    return Engine(graph, weights, precision)
+
+
+@cache
+def openvino() -> Any:
+    """The library, without the package through which its import and its converter report home."""
+    # With None here that package cannot be imported, and OpenVINO takes its own silent stub.
+    sys.modules[TELEMETRY] = None  # type: ignore[assignment]
+    return import_module("openvino")
+
+
+@cache
+def _core() -> Any:
+    return openvino().Core()
+
+
+def _key(module: nn.Module, names: list[str], shapes: Sequence[Sequence[int]]) -> str:
+    """A digest of all that decides a graph: layers, settings, shapes and code, but no weight."""
+    parts = list(module.modules())
+    configs = {part.config.to_json_string() for part in parts if hasattr(part, "config")}
+    sources = {Path(inspect.getfile(type(part))) for part in parts}
+    code = sorted(map(file_digest, sources)), software(), openvino().__version__
+    return digest([repr(module), sorted(configs), names, [[*shape] for shape in shapes], code])
+
+
+def _converted(
+    module: nn.Module,
+    example: Sequence[Tensor],
+    weights: Mapping[str, Tensor],
+    shapes: Sequence[Sequence[int]],
+) -> Any:
+    """The module's graph. Its inputs are the module's own, and then each of its weights."""
+    # The tracer knows a tensor by its identity, so it sees the module read these inputs.
+    inputs = (*example, *weights.values())
+    # The tracer warns of every size that it takes as fixed.
+    with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
+        traced = torch.jit.trace(
+            lambda *given: module(*given[: len(example)]), inputs, check_trace=False
+        )
+        sizes = [openvino().PartialShape([*shape]) for shape in shapes]
+        return openvino().convert_model(traced, example_input=inputs, input=sizes)
+
+
+def _bind(graph: Any, weights: Sequence[Tensor]) -> None:
+    """Turn the graph's last inputs into constants, which share the weights' memory."""
+    for parameter, weight in zip(graph.get_parameters()[-len(weights) :], weights, strict=True):
+        constant = openvino().op.Constant(weight.detach().contiguous().numpy(), shared_memory=True)
+        parameter.output(0).replace(constant.output(0))
+        graph.remove_parameter(parameter)
+    graph.validate_nodes_and_infer_types()
+
+
+def _keep_float32_between_products(graph: Any) -> None:
+    """Have only the inputs of the layers' products rounded, which takes a quarter off V's error.
+
+    Told to use bfloat16, OpenVINO rounds all but the steps that lead to an output with no product
+    on the way. So the input of every product is made to lead to one more output, which nobody
+    reads. A product then gives float32 if a step is fused into it, so each gets one that does
+    nothing.
+    """
+    steps, largest, firsts = openvino().opset13, torch.finfo(torch.bfloat16).max, []
+    for product in graph.get_ordered_ops():
+        # A layer's weight is a matrix, where attention multiplies stacks of them.
+        if product.get_type_name() == "MatMul" and len(product.get_input_partial_shape(1)) == 2:
+            firsts.append(steps.gather(steps.reshape(product.input_value(0), [-1], False), [0], 0))
+            readers = product.output(0).get_target_inputs()
+            unchanged = steps.clamp(product.output(0), -largest, largest)
+            for reader in readers:
+                reader.replace_source_output(unchanged.output(0))
+    if firsts:
+        graph.add_results([steps.result(steps.concat(firsts, 0))])

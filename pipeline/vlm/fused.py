@@ -1,0 +1,110 @@
+"""The parts of a VLM that run in the engine: its tower's layers, and a small language model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from logitbank.pipeline.runtime.engine import ANY, Engine, engine_for
+from logitbank.pipeline.vlm.trie import Trie
+from logitbank.pipeline.vlm.trie_pass import Layout, Memory, TreeAttention
+
+# Their towers see one size of image, and nothing reads any but the last layer's states.
+PLAIN_TOWERS = {"blip", "gemma3", "idefics3", "instructblip", "smolvlm"}
+TOWER_CLASSES = ("VisionModel", "VisionTransformer")
+
+
+class _Layers(nn.Module):
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.layers(inputs_embeds=patches).last_hidden_state
+
+
+class FusedLayers(nn.Module):
+    """Stands in for a tower's stack of layers, whose images have no padding."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+
+    def forward(self, inputs_embeds: Tensor, **_: Any) -> Any:
+        states = [self._engine(image)[0] for image in inputs_embeds.split(1)]
+        return BaseModelOutput(last_hidden_state=torch.cat(states))
+
+
+def fuse_tower(model: Any, precision: str) -> None:
+    """Put the tower's layers into the engine, if it suits them."""
+    if model.config.model_type not in PLAIN_TOWERS:
+        return
+    tower = next(part for part in model.modules() if type(part).__name__.endswith(TOWER_CLASSES))
+    embeddings = tower.embeddings
+    example = torch.zeros(1, embeddings.num_positions, embeddings.embed_dim)
+    if engine := engine_for(_Layers(tower.encoder), [example], precision):
+        tower.encoder = FusedLayers(engine)
+
+
+class _OverTrie(nn.Module):
+    """A language model with the trie's layout and each layer's keys and values as its inputs."""
+
+    def __init__(self, language_model: nn.Module) -> None:
+        super().__init__()
+        self.language_model = language_model
+
+    def forward(self, embedded: Tensor, positions: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        count, kept = len(Layout._fields), Memory()
+        tree = TreeAttention(Layout(*rest[:count]), _as_memory(rest[count:]), kept)
+        states = run_over_trie(self.language_model, embedded, positions, tree)
+        return states, *(part for pair in kept.values() for part in pair)
+
+
+def run_over_trie(
+    language_model: Any, embedded: Tensor, positions: Tensor, tree: TreeAttention, **more: Any
+) -> Tensor:
+    """The last hidden states of some nodes, from their embeddings and their positions."""
+    return language_model(
+        inputs_embeds=embedded[None],
+        position_ids=positions,
+        # transformers takes a mask of four dimensions as it is, and builds none of its own.
+        attention_mask=embedded.new_zeros(1, 1, 1, 1),
+        use_cache=False,
+        tree=tree,
+        **more,
+    ).last_hidden_state[0]
+
+
+class FusedLanguageModel:
+    """`run_over_trie` in the engine."""
+
+    def __init__(self, engine: Engine, no_past: list[Tensor]) -> None:
+        self._engine, self._no_past = engine, no_past
+
+    def __call__(self, embedded: Tensor, positions: Tensor, tree: TreeAttention) -> Tensor:
+        past = [part for pair in tree.past.values() for part in pair] or self._no_past
+        states, *kept = self._engine(embedded, positions, *tree.layout, *past)
+        if tree.kept is not None:
+            tree.kept.update(_as_memory(kept))
+        return states
+
+
+def fused_language_model(language_model: Any, precision: str) -> FusedLanguageModel | None:
+    """The language model in the engine, if that suits it. It must have the trie's attention."""
+    config = language_model.config
+    # The other kinds have no release that is small enough to gain.
+    if config.model_type != "llama":
+        return None
+    trie, heads = Trie(), (config.num_key_value_heads, config.head_dim)
+    trie.add(range(5))
+    embedded, parts = torch.zeros(3, config.hidden_size), 2 * config.num_hidden_layers
+    layout, past = Layout.of(trie, 2, embedded), [torch.zeros(2, *heads) for _ in range(parts)]
+    shapes = [(ANY, config.hidden_size), (1, ANY), *Layout.shapes(ANY), *parts * [(ANY, *heads)]]
+    example = [embedded, torch.tensor([trie.positions[2:]]), *layout, *past]
+    engine = engine_for(_OverTrie(language_model), example, precision, shapes)
+    return engine and FusedLanguageModel(engine, [part[:0] for part in past])
+
+
+def _as_memory(parts: Any) -> Memory:
+    return dict(enumerate(zip(parts[::2], parts[1::2], strict=True)))
