@@ -21,6 +21,7 @@ ConversationLayout = Literal["qwen-vl", "llava"]
 Split = Literal["train", "val", "test"]
 Benchmark = Literal[
     "instructblip",
+    "instructblip-mixed",
     "decoder",
     "top",
     "blip",
@@ -29,6 +30,7 @@ Benchmark = Literal[
     "commands",
     "precisions",
     "compiled",
+    "encoders",
     "llama-cpp",
 ]
 BenchmarkSize = Literal["tiny", "mid", "true"]

@@ -87,6 +87,9 @@ class FeatureSettings(EncoderSettings):
     )
     views: int = Field(default=0, ge=0, description="augmented ones of each image, to train on")
     tuned_blocks: TunedBlocks = 0
+    precision: defaults.EncoderPrecision = Field(
+        default="float32", description="of the encoder; mixed is quicker, and not exact"
+    )
 
     @model_validator(mode="after")
     def _imported_features_stay_as_they_are(self) -> Self:

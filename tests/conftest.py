@@ -37,6 +37,7 @@ from logitbank.pipeline.generation import client
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.report import figures
+from logitbank.pipeline.runtime import engine
 from logitbank.pipeline.scoring.fill import Agreement
 
 # A test that uses one of these fixtures, however indirectly, gets the marker.
@@ -84,6 +85,8 @@ def environment(tmp_path_factory):
         patch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
         patch.setenv("DVC_NO_ANALYTICS", "1")
         patch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path_factory.mktemp("dvc")))
+        graphs = tmp_path_factory.mktemp("graphs")
+        patch.setattr(engine, "user_cache_path", lambda _: graphs)
         for role in ("AUTHOR", "COMMITTER"):
             patch.setenv(f"GIT_{role}_NAME", "test")
             patch.setenv(f"GIT_{role}_EMAIL", "test@example.com")

@@ -14,6 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
+import torch
 from PIL import Image
 
 from logitbank.cache.keys import digest
@@ -25,6 +27,9 @@ from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
 NAMES = ["ant", "bee", "cat", "dog"]  # of the images that a table is about
 REPOSITORY = Path(__file__).parent.parent
 KEY = "sk-not/a-real-key"
+needs_bfloat16 = pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="the processor has no bfloat16"
+)
 
 
 def make_task(folder, domain=0, train=4, val=1, test=2):

@@ -76,6 +76,9 @@ class SimulatedGpu(TorchFunctionMode):
             return function(*args, **kwargs)
         self._require_runnable(function, name, args, tensors)
         self.operations += 1
+        if dtype := kwargs.pop("out_dtype", None):
+            # Only a GPU has this product, whose result is wider than its operands.
+            args = [operand.to(dtype) for operand in args]
         return _marked(function(*args, **kwargs))
 
     def _to(self, name, tensor, *args, **kwargs):

@@ -256,7 +256,9 @@ class Trainer:
             used = parent.about["features"]["encoder"] if parent else {}
             # The parent may be from a release that had another default.
             grid = given.grid if "grid" in given.model_fields_set else used.get("grid", given.grid)
-            images = find_encoder(self._encoder, grid, bank, given.size, given.tuned_blocks)
+            images = find_encoder(
+                self._encoder, grid, bank, given.size, given.tuned_blocks, given.precision
+            )
             images = images.as_used_by(used, given.size)
         if given.text_encoder:
             earlier = parent.text_encoder if parent else None

@@ -1,5 +1,6 @@
 """InstructBLIP built from its config, with tokenizers that need no network. Tests use it too."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from logitbank.pipeline.bench.workload import QUESTIONS
 from logitbank.pipeline.defaults import PAPER_ANSWERS, PROMPT
 from logitbank.pipeline.runtime.device import best_device
-from logitbank.pipeline.runtime.kernels import pack_weights, round_layers
+from logitbank.pipeline.runtime.kernels import MixedLinear, pack_weights, round_layers
 from logitbank.pipeline.vlm.fused import fuse_tower
 from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.tokenization import Tokenization
@@ -113,7 +114,24 @@ def built_instructblip(size: str, offline: bool) -> tuple[Any, Any]:
 
 def loaded_instructblip(size: str, offline: bool, precision: str = "float32") -> LoadedVlm:
     model, processor = built_instructblip(size, offline)
-    model.to(torch.bfloat16 if precision == "bfloat16" else torch.float32)
+    return _loaded(model.bfloat16() if precision == "bfloat16" else model, processor, precision)
+
+
+def in_bfloat16_and_mixed(size: str, offline: bool) -> tuple[LoadedVlm, LoadedVlm]:
+    """Two models with the same weights, made without a second whole copy in float32."""
+    model, processor = built_instructblip(size, offline)
+    other = copy.deepcopy(model.bfloat16())
+    other.vision_model.float()
+    fuse_tower(other, "mixed")
+    round_layers(other, "mixed")
+    for part in other.modules():
+        for name, weight in part.named_parameters(recurse=False):
+            if not (isinstance(part, MixedLinear) and name == "weight"):
+                weight.data = weight.data.float()
+    return _loaded(model, processor, "bfloat16"), _loaded(other, processor, "mixed")
+
+
+def _loaded(model: Any, processor: Any, precision: str) -> LoadedVlm:
     if precision != "int8":
         fuse_tower(model, precision)
     round_layers(model, precision)

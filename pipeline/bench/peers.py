@@ -1,4 +1,4 @@
-"""Our scorer against llama.cpp, a real engine, in the quickest of its float32 set-ups.
+"""Our scorer against llama.cpp, a real engine, in the quickest of its set-ups.
 
 llama.cpp is driven through llama-cpp-python, and is given our own pixels and tokens of SmolVLM.
 Each frame is encoded once, and its questions and answers go through as a trie: every answer is one
@@ -9,11 +9,13 @@ import ctypes
 import importlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +28,9 @@ from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
+from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.device import best_device, seconds
+from logitbank.pipeline.runtime.kernels import is_quick
 from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.vlm.decoder import Decoder
@@ -37,6 +41,12 @@ from logitbank.pipeline.vlm.trie import ROOT, Tokens, Trie
 SEQUENCES, CONTEXT = 255, 2048
 # llama.cpp keeps keys and values, and looks activations up, in 16 bits even in a float32 model.
 TOLERANCE = 0.25
+# The bits of a weight, by the type in a file's name. Every other type has 8 or fewer.
+BITS = {"f32": 32, "f16": 16}
+TRIES = 2
+Part = TypeVar("Part")
+# Each race: our precision, the fewest bits that llama.cpp's weights may have, and that in words.
+RACES = [("float32", 32, "in float32"), ("mixed", 16, "in 16 bits"), ("mixed", 0, "of any type")]
 
 
 class Library:
@@ -170,40 +180,56 @@ class Language:
         _require(self._llama.llama_decode(self._context, batch))
 
 
+@dataclass(frozen=True)
 class LlamaScorer:
-    def __init__(self, decoder: Decoder, tower: Tower, language: Language) -> None:
-        """`decoder` gives only the tokens and the resized pixels."""
-        self._decoder, self._tower, self._language = decoder, tower, language
-        self._stand_in = ImageEmbeddings(torch.empty(0))
+    decoder: Decoder  # which gives only the tokens and the resized pixels
+    tower: Tower
+    language: Language
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        tokenization, found = self._decoder.vlm.tokenization, dict[Row, Values]()
-        tokens = [tokenization.answer_tokens(answer) for answer in answers]
+        found = dict[Row, Values]()
         for frame in by_frame(rows):
-            images = {frame[0].image_key: self._stand_in}
-            prompts: list[Any] = [
-                self._decoder.prompt(asking(row, tokenization.prompt), images) for row in frame
-            ]
-            place, count = (
-                prompts[0].index(self._stand_in),
-                self._decoder.vlm.processor.image_seq_len,
-            )
-            self._language.see(prompts[0][:place], self._tower.encode(self.pixels(frame[0])), count)
-            pairs = [(prompt[place + 1 :], answer) for prompt in prompts for answer in tokens]
-            size = math.ceil(len(pairs) / math.ceil(len(pairs) / SEQUENCES))
-            losses = [loss for some in pieces(pairs, size) for loss in self._language.losses(some)]
-            found.update(zip(frame, np.reshape(losses, (len(frame), -1)), strict=True))
+            embeddings = self.tower.encode(pixels_of(self.decoder, frame[0]))
+            losses = frame_losses(self.decoder, self.language, frame, answers, embeddings)
+            found.update(zip(frame, losses, strict=True))
         return np.array([found[row] for row in rows], np.float32)
 
-    def pixels(self, row: Row) -> np.ndarray:
-        resize = self._decoder.vlm.processor.image_processor
-        resized = resize([[load_image(row)]], do_rescale=False, do_normalize=False)["pixel_values"]
-        return np.ascontiguousarray(np.asarray(resized)[0, 0].transpose(1, 2, 0), np.uint8)
+
+def frame_losses(
+    decoder: Decoder, language: Language, frame: Sequence[Row], answers: Sequence[str], seen: Any
+) -> Values:
+    """The V of one frame's rows. `seen` points to the tower's output for it."""
+    tokenization, stand_in = decoder.vlm.tokenization, ImageEmbeddings(torch.empty(0))
+    images = {frame[0].image_key: stand_in}
+    prompts: list[Any] = [decoder.prompt(asking(row, tokenization.prompt), images) for row in frame]
+    place = prompts[0].index(stand_in)
+    language.see(prompts[0][:place], seen, decoder.vlm.processor.image_seq_len)
+    tokens = [tokenization.answer_tokens(answer) for answer in answers]
+    pairs = [(prompt[place + 1 :], answer) for prompt in prompts for answer in tokens]
+    size = math.ceil(len(pairs) / math.ceil(len(pairs) / SEQUENCES))
+    losses = [loss for some in pieces(pairs, size) for loss in language.losses(some)]
+    return np.reshape(losses, (len(frame), -1))
+
+
+def pixels_of(decoder: Decoder, row: Row) -> np.ndarray:
+    resize = decoder.vlm.processor.image_processor
+    resized = resize([[load_image(row)]], do_rescale=False, do_normalize=False)["pixel_values"]
+    return np.ascontiguousarray(np.asarray(resized)[0, 0].transpose(1, 2, 0), np.uint8)
 
 
 def _require(status: int) -> None:
     if status:
         raise LogitbankError(f"llama.cpp failed with the status {status}.")
+
+
+@dataclass(frozen=True)
+class _Tried(Generic[Part]):
+    """One set-up of the tower or of the language model, and its time for one frame."""
+
+    part: Part
+    name: str
+    bits: int
+    seconds: float
 
 
 def llama_cpp(work: Workload) -> Iterator[Figure]:
@@ -213,43 +239,72 @@ def llama_cpp(work: Workload) -> Iterator[Figure]:
     if best_device().type != "cpu":
         raise LogitbankError('llama.cpp is timed on the CPU. Set CUDA_VISIBLE_DEVICES="".')
     work.ggufs()
-    library, ours = Library(), DecoderScorer(spec.loaded())
-    rows, answers = work.rows(4, 4), work.answers
-    set_up, peer = _quickest(library, work, ours.decoder, rows[:4])
-    difference = np.abs(peer.score(rows, answers) - ours.score(rows, answers)).max()
-    if not difference <= TOLERANCE:
-        raise LogitbankError(f"llama.cpp's scores differ by {difference} nats. Is it {spec.name}?")
-    full = partial(ours.score, rows, answers)
-    theirs, *times = interleaved(
-        work.rounds, partial(peer.score, rows, answers), full, searching(ours, rows, answers)
-    )
-    for kind, spent in zip(("The full pass", f"`--top {TOP}`"), times, strict=True):
-        title = f"{kind} of {spec.name} against llama.cpp, {len(answers)} answers, 4 a frame"
-        note = f"{median(spent) / len(rows):.3g} s a row against {median(theirs) / len(rows):.3g}"
-        note += f" ({set_up}); within {difference:.1g} nats"
-        yield Figure(title, ratios(theirs, spent), "×", note)
+    library, precisions = Library(), filter(is_quick, ("float32", "mixed"))
+    ours = {name: DecoderScorer(replace(spec, precision=name).loaded()) for name in precisions}
+    rows, answers, decoder = _rows(work), work.answers, ours["float32"].decoder
+    exact = ours["float32"].score(rows, answers)
+    towers, languages = _set_ups(library, work, decoder, rows[:4])
+    for precision, bits, among in RACES:
+        allowed = [[tried for tried in of if tried.bits >= bits] for of in (towers, languages)]
+        if precision not in ours or not all(allowed):
+            continue
+        tower, language = (min(some, key=attrgetter("seconds")) for some in allowed)
+        peer = partial(LlamaScorer(decoder, tower.part, language.part).score, rows, answers)
+        full = partial(ours[precision].score, rows, answers)
+        our_error, error = (np.abs(score() - exact) for score in (full, peer))
+        if bits == 32 and not error.max() <= TOLERANCE:
+            raise LogitbankError(f"llama.cpp is off by {error.max()} nats. Is it {spec.name}?")
+        search = searching(ours[precision], rows, answers)
+        theirs, *times = interleaved(work.rounds, peer, full, search)
+        for kind, spent in zip(("The full pass", f"`--top {TOP}`"), times, strict=True):
+            title = f"{kind} in {precision} against llama.cpp's quickest {among}"
+            note = (
+                f"{median(spent) / len(rows):.3g} s a row against {median(theirs) / len(rows):.3g} "
+                f"({tower.name}; {language.name}); V off by {_in_words(our_error)} against "
+                f"{_in_words(error)}"
+            )
+            yield Figure(title, ratios(theirs, spent), "×", note)
 
 
-def _quickest(
-    library: Library, work: Workload, decoder: Decoder, rows: Sequence[Row]
-) -> tuple[str, LlamaScorer]:
-    """llama.cpp's quickest set-up, in words and as a scorer. Its two parts are tried apart."""
-    model, projector = work.ggufs()
-    towers, languages = {}, {}
+def _rows(work: Workload) -> list[Row]:
+    """Four questions about each of four frames: the task's, or else drawn ones."""
+    if not work.task:
+        return work.rows(4, 4)
+    frames = [frame[:4] for frame in by_frame(read_task(work.task).split("train")) if frame[3:]]
+    if not frames:
+        raise LogitbankError(f"No training frame of {work.task} has four questions.")
+    return [row for frame in frames[:4] for row in frame]
+
+
+def _in_words(errors: Values) -> str:
+    return f"a median of {np.median(errors):.2g} and up to {errors.max():.2g}"
+
+
+def _set_ups(
+    library: Library, work: Workload, decoder: Decoder, frame: Sequence[Row]
+) -> tuple[list[_Tried[Any]], list[_Tried[Any]]]:
+    """Each set-up of llama.cpp's tower, and of its language model. The two are timed apart."""
+    (models, projectors), tokens = work.ggufs(), decoder.vlm.processor.image_seq_len
+    towers, languages = list[_Tried[Tower]](), list[_Tried[Language]]()
+
+    def tried(part: Part, file: Path, kernels: str, run: Callable[[], object]) -> _Tried[Part]:
+        spent = min(seconds(run) for _ in range(TRIES))
+        bits = next((n for kind, n in BITS.items() if kind in file.name.lower()), 8)
+        return _Tried(part, f"{file.stem} on {kernels}", bits, spent)
+
     # BLAS goes first, as it cannot be taken up again.
     for kernels in ("BLAS", "its own kernels") if library.blas else ("its own kernels",):
         for flash in (True, False):
             name = f"{kernels} {'with' if flash else 'without'} flash attention"
-            languages[name] = Language(library, model, flash)
-            tokens = decoder.vlm.processor.image_seq_len
-            towers[name] = Tower(library, projector, languages[name].model, flash, tokens)
+            made = {file: Language(library, file, flash) for file in models}
+            first = made[models[0]]
+            for file in projectors:
+                tower = Tower(library, file, first.model, flash, tokens)
+                encode = partial(tower.encode, pixels_of(decoder, frame[0]))
+                towers.append(tried(tower, file, name, encode))
+            embeddings = encode()
+            for file, language in made.items():
+                read = partial(frame_losses, decoder, language, frame, work.answers, embeddings)
+                languages.append(tried(language, file, name, read))
         library.drop_blas()
-
-    def spent(tower: str, language: str) -> float:
-        score = partial(LlamaScorer(decoder, towers[tower], languages[language]).score, rows)
-        return min(seconds(partial(score, work.answers)) for _ in range(2))
-
-    tower = min(towers, key=partial(spent, language=next(iter(languages))))
-    language = min(languages, key=partial(spent, tower))
-    scorer = LlamaScorer(decoder, towers[tower], languages[language])
-    return f"the tower on {tower}, the rest on {language}", scorer
+    return towers, languages

@@ -1,4 +1,4 @@
-"""What bfloat16, int8 and `torch.compile` gain in speed, and how far they move the scores."""
+"""What each precision and `torch.compile` gain in speed, and how far they move the scores."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -9,17 +9,17 @@ from logitbank.pipeline.bench.models import loaded_instructblip
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.runtime.device import seconds
-from logitbank.pipeline.runtime.kernels import has_quick_int8, pack_weights
+from logitbank.pipeline.runtime.kernels import is_quick, pack_weights
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import PRECISIONS, VlmSpec
 
 
 def precisions(work: Workload) -> Iterator[Figure]:
-    offered = [precision for precision in PRECISIONS if precision != "int8" or has_quick_int8()]
+    offered = list(filter(is_quick, PRECISIONS))
     specs = [VlmSpec.find(work.decoder, precision=precision) for precision in offered]
     yield from _against_first(work, specs[0].name, {spec.precision: spec.load() for spec in specs})
-    # Three copies at the true size would need 30 GB.
+    # Four copies at the true size would need 36 GB.
     size = "mid" if work.size == "true" else work.size
     models = {p: InstructBlipScorer(loaded_instructblip(size, work.offline, p)) for p in offered}
     yield from _against_first(work, f"InstructBLIP ({size})", models)
@@ -48,7 +48,7 @@ def _against_first(work: Workload, model: str, scorers: Mapping[str, Teacher]) -
     for name, scores, spent in zip(others, rough, times, strict=True):
         moved, same = np.abs(scores - exact), int((scores.argmin(1) == exact.argmin(1)).sum())
         note = (
-            f"V moves by a median of {np.median(moved):.1g} nats, and up to {moved.max():.2g}; "
+            f"V moves by a median of {np.median(moved):.2g} nats, and up to {moved.max():.2g}; "
             f"the same best answer in {same} of {len(rows)} rows"
         )
         yield Figure(f"{model} with {name} against float32", ratios(plain, spent), "×", note)

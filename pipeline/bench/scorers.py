@@ -9,18 +9,20 @@ import numpy as np
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
 from logitbank.pipeline.bench.baselines import LavisScorer
-from logitbank.pipeline.bench.models import loaded_instructblip
-from logitbank.pipeline.bench.timing import Figure, Products, interleaved, peak_flops, ratios
+from logitbank.pipeline.bench.models import in_bfloat16_and_mixed, loaded_instructblip
+from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.defaults import PAPER_ANSWERS
-from logitbank.pipeline.runtime.device import best_device, seconds
+from logitbank.pipeline.runtime.device import seconds
+from logitbank.pipeline.runtime.kernels import require_quick
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.row_scorers import CopiedCacheScorer, PlainScorer
-from logitbank.pipeline.teachers.trie_scorers import DecoderScorer, InstructBlipScorer
+from logitbank.pipeline.teachers.trie_scorers import InstructBlipScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
 
-TOLERANCE = 2e-3
+# The most that two scorers' V may differ, in nats: in float32, and if they round to bfloat16.
+TOLERANCE, ROUGH_TOLERANCE = 2e-3, 2.0
 
 
 def instructblip(work: Workload) -> Iterator[Figure]:
@@ -37,15 +39,29 @@ def instructblip(work: Workload) -> Iterator[Figure]:
         yield race(title, fast, baselines, rows, answers, work.rounds, baseline_rows)
     title, plain = f"{name} against the plain scorer, 22 answers", {"": PlainScorer(vlm)}
     yield race(title, fast, plain, six, few, work.rounds, 1)
-    yield share_of_peak(name, fast, six, few, work.rounds)
+
+
+def instructblip_mixed(work: Workload) -> Iterator[Figure]:
+    """Our `mixed` against the LAVIS way in bfloat16, as LAVIS runs it on a GPU."""
+    require_quick("mixed")
+    theirs, ours = in_bfloat16_and_mixed(work.size, work.offline)
+    rows = work.rows(work.scale * (1 if work.size == "true" else 3), 6)
+    sizes = [(n * work.scale, len(work.answers) * n * work.scale) for n in (1, 2, 3)]
+    baselines = {f"{n} rows and {p} pairs": LavisScorer(theirs, n, p) for n, p in sizes}
+    title = (
+        f"InstructBLIP ({work.size}) in mixed against the LAVIS way in bfloat16, "
+        f"{len(work.answers)} answers, 6 a frame"
+    )
+    fast, few = InstructBlipScorer(ours), 3 * work.scale
+    yield race(title, fast, baselines, rows, work.answers, work.rounds, few, ROUGH_TOLERANCE)
 
 
 def decoder(work: Workload) -> Iterator[Figure]:
     spec = VlmSpec.find(work.decoder)
     if spec.scorer != "decoder":
         raise LogitbankError(f"{spec.name} is not a decoder-only model with a fast scorer.")
-    vlm, rows, answers = spec.loaded(), work.rows(4 * work.scale, 4), work.answers
-    fast = DecoderScorer(vlm)
+    fast, rows, answers = spec.load(), work.rows(4 * work.scale, 4), work.answers
+    vlm = spec.loaded(is_only_for_tries=False)
     baselines = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
     title = f"{spec.name} against a copied prompt cache, {len(answers)} answers, 4 a frame"
     yield race(title, fast, baselines, rows, answers, work.rounds, 2 * work.scale)
@@ -54,7 +70,6 @@ def decoder(work: Workload) -> Iterator[Figure]:
     title = f"{spec.name} by the general decoder path against the plain scorer, 22 answers"
     general, some = CopiedCacheScorer(vlm), rows[: 2 * work.scale]
     yield race(title, general, plain, some, PAPER_ANSWERS, work.rounds, 1)
-    yield share_of_peak(spec.name, fast, rows, answers, work.rounds)
 
 
 def race(
@@ -65,6 +80,7 @@ def race(
     answers: Sequence[str],
     rounds: int,
     baseline_rows: int,
+    tolerance: float = TOLERANCE,
 ) -> Figure:
     """Time `fast` against the quickest baseline, which shares no work and so needs few rows."""
     few_rows, found = rows[:baseline_rows], list[Values]()
@@ -83,27 +99,13 @@ def race(
     note = f"{median(ours):.3g} s a row against {median(theirs):.3g}"
     if best:
         note += f" ({best} a pass)"
-    return Figure(title, ratios(theirs, ours), "×", f"{note}; {agreement(title, difference)}")
+    return Figure(
+        title, ratios(theirs, ours), "×", f"{note}; {agreement(title, difference, tolerance)}"
+    )
 
 
-def agreement(title: str, difference: float) -> str:
+def agreement(title: str, difference: float, tolerance: float = TOLERANCE) -> str:
     """How far two scorers' scores differ, in words. It raises if that is more than rounding."""
-    if not difference <= TOLERANCE:
+    if not difference <= tolerance:
         raise LogitbankError(f"{title}: the scores differ by {difference} nats.")
     return f"within {difference:.0e} nats"
-
-
-def share_of_peak(
-    name: str, fast: Teacher, rows: Sequence[Row], answers: Sequence[str], rounds: int
-) -> Figure:
-    score = partial(fast.score, rows, answers)
-    with Products() as counted:
-        whole = seconds(score)
-    measured = [(peak_flops(), seconds(score)) for _ in range(rounds)]
-    peak = max(flops for flops, _ in measured)
-    note = f"of {peak / 1e9:,.0f} GFLOP/s, at {counted.flops / len(rows) / 1e9:.3g} GFLOP a row"
-    if best_device().type == "cpu":
-        shares = counted.seconds / whole, counted.attention_seconds / whole
-        note += "; {:.0%} of the time is products, and {:.0%} fused attention".format(*shares)
-    values = [100 * counted.flops / spent / peak for _, spent in measured]
-    return Figure(f"{name}: share of the matrix-product peak", values, "%", note)

@@ -9,7 +9,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.demo import DOMAINS, draw_task
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import read_task, write_rows
-from logitbank.pipeline.defaults import PAPER_ANSWERS
+from logitbank.pipeline.defaults import ENCODER, PAPER_ANSWERS
 
 QUESTIONS = [
     "What organ is being operated on?",
@@ -50,23 +50,23 @@ class Workload:
     scale: int = 1  # multiplies the rows, which a GPU needs more of
     task: Path | None = None  # whose rows and answers are searched, in place of made-up ones
     gguf: Path | None = None  # the folder with the decoder-only model as llama.cpp reads it
+    encoder: str = ENCODER
 
     @property
     def answers(self) -> Sequence[str]:
         """The user's answers, or else 76 made-up ones."""
         return self.labels or made_up_answers(76)
 
-    def ggufs(self) -> tuple[Path, Path]:
-        """The language model's file, and the vision tower's."""
-        files = sorted(
-            self.gguf.glob("*.gguf") if self.gguf else [], key=lambda f: "mmproj" in f.name
-        )
-        if ["mmproj" in file.name for file in files] != [False, True]:
+    def ggufs(self) -> tuple[list[Path], list[Path]]:
+        """The language model's files, and the vision tower's. Each has one for every type."""
+        files = sorted(self.gguf.glob("*.gguf")) if self.gguf else []
+        towers = [file for file in files if "mmproj" in file.name]
+        if not 0 < len(towers) < len(files):
             raise LogitbankError(
-                "Give --gguf a folder with two .gguf files, of which the vision tower's has "
-                "`mmproj` in its name. docs/speed.md says how to make them."
+                "Give --gguf a folder with at least two .gguf files, of which the vision tower's "
+                "have `mmproj` in their names. docs/speed.md says how to make them."
             )
-        return files[0], files[1]
+        return [file for file in files if file not in towers], towers
 
     def rows(self, frames: int, questions: int) -> list[Row]:
         """The rows of a task of this size, which is drawn in `folder` when first asked for."""

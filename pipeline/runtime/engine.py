@@ -32,7 +32,9 @@ from logitbank.pipeline.runtime.device import best_device
 FEWEST_WEIGHTS, MOST_WEIGHTS = 5e6, 6e8
 # A size that may change from call to call.
 ANY = -1
-GRAPH, TELEMETRY = "graph.xml", "openvino_telemetry"
+# How far a new graph's results may be from PyTorch's, as a share of their size.
+TOLERANCE = 1e-4
+GRAPH, CHECKSUM, TELEMETRY = "graph.xml", "checksum", "openvino_telemetry"
 log = logging.getLogger(__name__)
 
 
@@ -63,11 +65,16 @@ def suits_engine(module: nn.Module) -> bool:
     """Whether the module's size, type and device are those at which the engine is quicker."""
     weights = list(module.parameters())
     return (
-        platform.machine() == "x86_64"
+        (sys.platform, platform.machine()) == ("linux", "x86_64")
         and best_device().type == "cpu"
         and all(weight.dtype == torch.float32 for weight in weights)
         and FEWEST_WEIGHTS <= sum(weight.numel() for weight in weights) <= MOST_WEIGHTS
     )
+
+
+def example_of(*shape: int) -> Tensor:
+    """Noise to trace and check a module with, drawn without touching the process's generator."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 def engine_for(
@@ -85,8 +92,9 @@ def engine_for(
     weights = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     shapes = [*(shapes or [t.shape for t in example]), *(w.shape for w in weights.values())]
     folder = user_cache_path("logitbank") / "graphs" / _key(module, list(weights), shapes)
-    with suppress(RuntimeError):  # It is not there yet, or is damaged.
-        return Engine(_core().read_model(folder / GRAPH), weights, precision)
+    with suppress(OSError, LogitbankError):  # It is not there yet, or is damaged.
+        if (folder / CHECKSUM).read_bytes() == _checksum(folder):
+            return Engine(_core().read_model(folder / GRAPH), weights, precision)
     try:
         graph = _converted(module, example, weights, shapes)
     except Exception as error:  # A new release of a model may do what cannot be converted.
@@ -95,15 +103,21 @@ def engine_for(
     with suppress(OSError, LogitbankError), publishing(folder) as draft:
         draft.mkdir()
         openvino().save_model(graph, draft / GRAPH, compress_to_fp16=False)
+        (draft / CHECKSUM).write_bytes(_checksum(draft))
     return Engine(graph, weights, precision)
 
 
 @cache
 def openvino() -> Any:
-    """The library, without the package through which its import and its converter report home."""
+    """The library, without the package through which importing it would report home."""
+    if TELEMETRY in sys.modules:  # The caller's own program has chosen to use it.
+        return import_module("openvino")
     # With None here that package cannot be imported, and OpenVINO takes its own silent stub.
     sys.modules[TELEMETRY] = None  # type: ignore[assignment]
-    return import_module("openvino")
+    try:
+        return import_module("openvino")
+    finally:
+        del sys.modules[TELEMETRY]
 
 
 @cache
@@ -113,11 +127,17 @@ def _core() -> Any:
 
 def _key(module: nn.Module, names: list[str], shapes: Sequence[Sequence[int]]) -> str:
     """A digest of all that decides a graph: layers, settings, shapes and code, but no weight."""
-    parts = list(module.modules())
+    parts: list[Any] = list(module.modules())
     configs = {part.config.to_json_string() for part in parts if hasattr(part, "config")}
-    sources = {Path(inspect.getfile(type(part))) for part in parts}
+    folders = {Path(inspect.getfile(kind)).parent for kind in {Engine, *map(type, parts)}}
+    sources = [file for folder in folders for file in folder.glob("*.py")]
     code = sorted(map(file_digest, sources)), software(), openvino().__version__
     return digest([repr(module), sorted(configs), names, [[*shape] for shape in shapes], code])
+
+
+def _checksum(folder: Path) -> bytes:
+    """Of a kept graph's two files: its steps, and its constants."""
+    return digest([file_digest(file) for file in sorted(folder.glob("graph.*"))]).encode()
 
 
 def _converted(
@@ -128,14 +148,34 @@ def _converted(
 ) -> Any:
     """The module's graph. Its inputs are the module's own, and then each of its weights."""
     # The tracer knows a tensor by its identity, so it sees the module read these inputs.
-    inputs = (*example, *weights.values())
+    inputs, results = (*example, *weights.values()), list[Any]()
+
+    def call(*given: Tensor) -> Any:
+        results.append(module(*given[: len(example)]))
+        return results[-1]
+
     # The tracer warns of every size that it takes as fixed.
-    with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
-        traced = torch.jit.trace(
-            lambda *given: module(*given[: len(example)]), inputs, check_trace=False
-        )
-        sizes = [openvino().PartialShape([*shape]) for shape in shapes]
-        return openvino().convert_model(traced, example_input=inputs, input=sizes)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        graph = _as_graph(torch.jit.trace(call, inputs, check_trace=False), inputs, shapes)
+    found = Engine(graph.clone(), weights, "float32")(*example)[0]
+    expected = results[0] if torch.is_tensor(results[0]) else results[0][0]
+    if not (found - expected).norm() <= TOLERANCE * expected.norm():
+        raise ValueError("its results differ from PyTorch's")
+    return graph
+
+
+def _as_graph(traced: Any, inputs: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Any:
+    """Convert by OpenVINO's front end. Its `convert_model` reports home, and silences logging."""
+    library = openvino()
+    frontend = library.frontend.FrontEndManager().load_by_framework("pytorch")
+    decoders = import_module("openvino.frontend.pytorch.ts_decoder")
+    # It must outlive the conversion, and the front end does not keep it alive.
+    decoder = decoders.TorchScriptPythonDecoder(traced, example_input=inputs)
+    model = frontend.load(decoder)
+    for place, tensor, shape in zip(model.get_inputs(), inputs, shapes, strict=True):
+        model.set_element_type(place, library.Type(tensor.detach().numpy().dtype))
+        model.set_partial_shape(place, library.PartialShape([*shape]))
+    return frontend.convert(model)
 
 
 def _bind(graph: Any, weights: Sequence[Tensor]) -> None:

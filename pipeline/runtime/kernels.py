@@ -184,7 +184,6 @@ def round_layers(model: Any, precision: str) -> None:
             layer.__class__ = Int8Linear
 
 
-@cache
 def has_quick_bfloat16() -> bool:
     """Whether the best device multiplies bfloat16 itself. Emulated, it is slower than float32."""
     if has_usable_gpu():
@@ -201,8 +200,9 @@ def has_quick_int8() -> bool:
 
 def is_quick(precision: str) -> bool:
     """Whether this machine has the instructions that make the precision worth its errors."""
-    checks = {"mixed": has_quick_bfloat16, "int8": has_quick_int8}
-    return precision not in checks or checks[precision]()
+    if precision == "mixed":
+        return has_quick_bfloat16()
+    return precision != "int8" or has_quick_int8()
 
 
 def require_quick(precision: str) -> None:

@@ -19,7 +19,7 @@ from logitbank.pipeline.data.task import require_images
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.passes import TeacherPass
-from logitbank.pipeline.scoring.publish import cache_features, encode_questions, teacher_accuracy
+from logitbank.pipeline.scoring.publish import cache_views, encode_questions, teacher_accuracy
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoders import TextEncoderSpec
 from logitbank.pipeline.teachers.own_encoder import AnyEncoderSpec, encoder_of
@@ -133,9 +133,9 @@ class Encoders:
             copy_features(rows[0].folder, rows, out, questions)
             return [out]
         require_images(rows[0].folder, f"{self.images.name} needs them, unlike `{IMPORTED}`.")
-        hits = cache_features(self.images, rows, out, bank, workers, questions)
-        log.info("Features, by %s: %s", self.images.name, hits)
-        files = view_files(out, self.views)
-        for spec, file in zip(self.view_specs, files, strict=True):
-            log.info("View %d: %s", spec.view, cache_features(spec, rows, file, bank, workers))
-        return [out, *files]
+        specs, files = [self.images, *self.view_specs], [out, *view_files(out, self.views)]
+        hits = cache_views(specs, rows, files, bank, workers, questions)
+        log.info("Features, by %s: %s", self.images.name, hits[0])
+        for view, counts in enumerate(hits[1:], 1):
+            log.info("View %d: %s", view, counts)
+        return files

@@ -9,7 +9,7 @@ import logging
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -118,9 +118,7 @@ def fill(
     wanted: TeacherPass, bank: Bank, workers: Workers | None = None, watch: Watch | None = None
 ) -> tuple[Selection, HitCounts]:
     """The wanted cells, and their counts. The teacher is loaded only if the bank lacks some."""
-    note_origins(bank, wanted.rows)
-    rows_digest = bytes_digest(np.unique(key_array(wanted.keys)).tobytes())
-    with bank.claim(digest([wanted.fingerprint, rows_digest])):
+    with claiming(wanted, bank):
         bank.compact(bank.partition(wanted.fingerprint))
         hits = wanted.hits(cells := wanted.carry_over(wanted.banked(bank), bank))
         if hits.scored:
@@ -128,6 +126,13 @@ def fill(
             _score_misses(wanted, cells, hits.scored, bank, workers or Workers(), watch)
             cells = wanted.banked(bank)
     return cells, hits
+
+
+def claiming(wanted: TeacherPass, bank: Bank) -> AbstractContextManager[object]:
+    """Note where the pass's images come from, and have any other process wait for its cells."""
+    note_origins(bank, wanted.rows)
+    rows_digest = bytes_digest(np.unique(key_array(wanted.keys)).tobytes())
+    return bank.claim(digest([wanted.fingerprint, rows_digest]))
 
 
 def _score_misses(
@@ -153,14 +158,11 @@ def _score_misses(
         _agreement(wanted, bank, workers, blank).require(cells, wanted.rows)
         writer = stack.enter_context(ShardWriter(bank, wanted.fingerprint, source))
         done = stack.enter_context(progress(name, count, "cells"))
-        jobs: Iterator[ScoringJob] = (
+        jobs = (
             replace(job, gives_images=bool(keeper and keeper.has_room))
             for job in jobs_for(blank, wanted, cells, on_gpu)
         )
-        # On a cluster, the next job may go to another worker.
-        if workers.in_process:
-            jobs = _looking_ahead(jobs)
-        for job, found in workers.map(score_job, jobs):
+        for job, found in workers.map(score_job, looking_ahead(jobs, workers)):
             keys = list(map(wanted.key_of, job.rows))
             writer.add(keys, job.answers, _to_keep(job, found, wanted), found.seconds)
             if keeper:
@@ -208,7 +210,11 @@ def note_origins(bank: Bank, rows: Iterable[Row]) -> None:
         bank.note_origin(origin(*source), keys)
 
 
-def _looking_ahead(jobs: Iterator[ScoringJob]) -> Iterator[ScoringJob]:
+def looking_ahead(jobs: Iterator[ScoringJob], workers: Workers) -> Iterator[ScoringJob]:
+    """Tell each job the next one's rows, except on a cluster, where another worker may get them."""
+    if not workers.in_process:
+        yield from jobs
+        return
     for job, following in itertools.pairwise(itertools.chain(jobs, [None])):
         if job:
             yield replace(job, upcoming=following.rows if following else ())

@@ -24,7 +24,9 @@ from logitbank.pipeline.data.task import origin_of
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.fill import Watch, fill
 from logitbank.pipeline.scoring.passes import HitCounts, TeacherPass
+from logitbank.pipeline.scoring.views import fill_views
 from logitbank.pipeline.teachers.base import TeacherSpec
+from logitbank.pipeline.teachers.own_encoder import AnyEncoderSpec
 
 NOTE_VERSION = 1
 log = logging.getLogger(__name__)
@@ -84,6 +86,28 @@ def cache_features(
     wanted = TeacherPass.of_images(spec, rows)
     cells, hits = fill(wanted, bank, workers)
     write_features(out, cells, spec.description, wanted.fingerprint, questions)
+    return hits
+
+
+def cache_views(
+    specs: Sequence[AnyEncoderSpec],
+    rows: Sequence[Row],
+    files: Sequence[Path],
+    bank: Bank,
+    workers: Workers | None = None,
+    questions: QuestionCells | None = None,
+) -> list[HitCounts]:
+    """`cache_features` for views of one encoder. The first file gets the `questions`."""
+    if len(specs) == 1:
+        return [cache_features(specs[0], rows, files[0], bank, workers, questions)]
+    for file in files:
+        Features.require_room(file)
+        adopt_rows(Features, file, rows, bank)
+    passes = [TeacherPass.of_images(spec, rows) for spec in specs]
+    hits = [wanted.hits(wanted.banked(bank)) for wanted in passes]
+    fill_views(specs, rows, bank, workers or Workers())
+    for spec, file in zip(specs, files, strict=True):
+        cache_features(spec, rows, file, bank, workers, None if spec.view else questions)
     return hits
 
 

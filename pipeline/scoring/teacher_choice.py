@@ -51,7 +51,7 @@ def find_teacher(
     if name is None or is_own_file(name):
         if fitted := _fitted_for(name, fitted):
             encoder = OwnEncoderSpec.of(teacher, fitted.grid, memo, fitted.size)
-            return FittedSpec.on_encoder(encoder, fitted, precision)
+            return FittedSpec.on_own_encoder(encoder, fitted, precision)
         if isinstance(teacher, str | Path):
             return OwnSpec.from_file(Path(teacher).expanduser(), memo)
         return OwnSpec.from_object(teacher)

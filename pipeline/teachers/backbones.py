@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from logitbank.pipeline.runtime import other_libraries
 from logitbank.pipeline.runtime.device import best_device
-from logitbank.pipeline.runtime.kernels import use_onednn
+from logitbank.pipeline.runtime.engine import Engine, engine_for, example_of
+from logitbank.pipeline.runtime.kernels import pack_weights, use_onednn
 from logitbank.pipeline.runtime.model_folder import OPEN_CLIP, TIMM, image_settings, other_settings
 from logitbank.pipeline.runtime.pretrained import (
     load_config,
@@ -35,10 +36,14 @@ from logitbank.pipeline.teachers.trunks import as_top_weights, cut_off_top
 
 # Class and register tokens come before the patches. A model with more has some other layout.
 MOST_LEADING_TOKENS = 16
+# In one pass of the engine. With fewer, reading the weights takes a tenth of its time.
+PIXELS_AT_ONCE = 4 * 224**2
 PLAIN_PROCESSING = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
 
 
-def load_backbone(folder: Path, config: dict[str, Any], size: Size, cut: int = 0) -> nn.Module:
+def load_backbone(
+    folder: Path, config: dict[str, Any], size: Size, cut: int, precision: str
+) -> nn.Module:
     """The frozen network of the model in this folder, without its last `cut` blocks."""
     kind = config["model_type"]
     network: nn.Module
@@ -58,6 +63,12 @@ def load_backbone(folder: Path, config: dict[str, Any], size: Size, cut: int = 0
         network = TransformersBackbone(folder, config)
         if cut:
             cut_off_top(network.model, cut)
+        batch = example_of(max(1, PIXELS_AT_ONCE // math.prod(size)), 3, *size)
+        if engine := engine_for(network.eval(), [batch], precision):
+            return FusedBackbone(engine, len(batch), network)
+        # Some of the other kinds read their layers' weights, and so cannot have them packed.
+        if kind in PLAINLY_NORMALISED and precision == "float32":
+            pack_weights(network.model)
     use_onednn(network.to(best_device()))
     return network.eval().requires_grad_(False)
 
@@ -72,7 +83,8 @@ def as_grid(states: Tensor, pixels: Tensor, patch: int | None = None) -> Tensor:
     """The states as a grid. A transformer gives them as tokens, which end with the patches."""
     if states.ndim == 4:
         return states
-    tokens, (height, width) = states.shape[1], pixels.shape[2:]
+    # While a network is traced, its sizes are tensors.
+    tokens, height, width = map(int, (states.shape[1], *pixels.shape[2:]))
     if patch and (height // patch) * (width // patch) <= tokens:
         rows, columns, most_leading = height // patch, width // patch, MOST_LEADING_TOKENS
     else:
@@ -81,7 +93,21 @@ def as_grid(states: Tensor, pixels: Tensor, patch: int | None = None) -> Tensor:
         columns, most_leading = max(1, round(rows * width / height)), 1
     if not 0 <= tokens - rows * columns <= most_leading:
         raise ValueError(f"its {tokens} tokens for {width} × {height} pixels form no grid")
-    return states[:, -rows * columns :].mT.unflatten(2, (rows, columns))
+    return states[:, -rows * columns :].transpose(1, 2).unflatten(2, (rows, columns))
+
+
+class FusedBackbone(nn.Module):
+    """Another network, in an engine that takes `batch` images at a time."""
+
+    def __init__(self, engine: Engine, batch: int, network: "TransformersBackbone") -> None:
+        super().__init__()
+        self._engine, self._batch = engine, batch
+        self.image_mean, self.image_std = network.image_mean, network.image_std
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        blanks = pixels.new_zeros(-len(pixels) % self._batch, *pixels.shape[1:])
+        batches = torch.cat([pixels, blanks]).split(self._batch)
+        return torch.cat([self._engine(batch)[0] for batch in batches])[: len(pixels)]
 
 
 class TransformersBackbone(nn.Module):
@@ -93,8 +119,7 @@ class TransformersBackbone(nn.Module):
             # Read without the processor, which needs a tokenizer.
             saved = {"image_mean": tower.mean, "image_std": tower.deviation} | saved
         model_class = _model_class(folder, kind)
-        # Some of the other kinds read their layers' weights, and so cannot have them packed.
-        self.model = load_model(model_class, folder, unused="pooler.", fast_products=is_plain)
+        self.model = load_model(model_class, folder, unused="pooler.", fast_products=False)
         self.colours: nn.Module = nn.Identity()
         self.image_mean, self.image_std = saved.get("image_mean"), saved.get("image_std")
         processor = None if tower else _image_processor(folder, saved)

@@ -12,6 +12,7 @@ from PIL.Image import Image
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
+from logitbank.pipeline.data.images.prefetcher import Prefetcher
 from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row, by_frame, pieces
 from logitbank.pipeline.runtime.layer_names import may_have_old_names
@@ -214,11 +215,9 @@ class ContrastiveScorer(Teacher):
         self, model: Any, processor: ContrastiveProcessor, text: Callable[[str, str], str]
     ) -> None:
         """`text` gives the text for a question and an answer."""
-        from logitbank.pipeline.vlm.images import Prefetcher
-
         self.model, self._processor, self._text = model, processor, text
         self._device, self._dtype = model.logit_scale.device, next(model.parameters()).dtype
-        self._prefetcher = Prefetcher(processor.pixels, self._device.type)
+        self._prefetcher = Prefetcher(lambda image, _: processor.pixels(image))
         self._texts: dict[str, Tensor] = {}
 
     def expect(self, rows: Sequence[Row]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,7 +16,8 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import publishing
 from logitbank.cache.values import Values
 from logitbank.pipeline import defaults
-from logitbank.pipeline.data.images.stills import load_image, view_of
+from logitbank.pipeline.data.images.prefetcher import Pixels, Prefetcher
+from logitbank.pipeline.data.images.stills import view_of
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
 from logitbank.pipeline.runtime.model_folder import (
@@ -54,6 +55,8 @@ BERT_KIN = {
     *("albert", "bert", "camembert", "deberta", "deberta-v2", "distilbert", "electra"),
     *("modernbert", "mpnet", "roberta", "xlm-roberta"),
 }
+# How far two machines' features may differ on average, by rounding alone.
+TOLERANCES = {"float32": 0.002, "mixed": 0.1}
 FAST_TOKENIZER = "tokenizer.json"
 log = logging.getLogger(__name__)
 
@@ -63,7 +66,10 @@ class _FrozenSpec(TeacherSpec):
     """An encoder of either kind. It is banked like a teacher with one answer."""
 
     files: ModelFiles
-    tolerance = 0.002
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES["float32"]
 
     @property
     def name(self) -> str:
@@ -83,6 +89,9 @@ class EncoderSpec(_FrozenSpec):
     size: Side | None = None  # that images are resized to, where it is not `unnamed_size`
     view: int = 0  # the number of an augmented view, which is encoded in place of the image
     top: TopShape | None = None  # the last blocks, which are left out here for a student to tune
+    precision: str = "float32"
+    # A trained student must answer on any machine, so its encoder may fall back on float32.
+    is_of_a_student: bool = False
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
 
@@ -124,7 +133,15 @@ class EncoderSpec(_FrozenSpec):
         """The encoder that a trained model's folder describes, and may hold."""
         files = _saved_files(model / ENCODER_FOLDER, description, memo)
         top = TopShape(**description["top"]) if "top" in description else None
-        return cls(files, description["grid"], description.get("size"), top=top)
+        spec = cls(files, description["grid"], description.get("size"), top=top)
+        return replace(spec.at(description.get("precision", "float32")), is_of_a_student=True)
+
+    def at(self, precision: str) -> Self:
+        if precision not in TOLERANCES:
+            raise LogitbankError(
+                f"The encoder {self.name} runs in float32 or mixed, not in {precision}."
+            )
+        return replace(self, precision=precision)
 
     def with_tuned(self, blocks: int) -> Self:
         """The encoder's trunk, if this many of its blocks are to be tuned."""
@@ -150,7 +167,12 @@ class EncoderSpec(_FrozenSpec):
     def recipe(self) -> dict[str, Any]:
         entries = encoding_entries(self.grid, self.size, self.view)
         top = {"top": self.top.model_dump()} if self.top else {}
-        return {"kind": "encoder", "files": self.files.digests, **entries, **top}
+        rounded = {} if self.precision == "float32" else {"precision": self.precision}
+        return {"kind": "encoder", "files": self.files.digests, **entries, **top, **rounded}
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.precision]
 
     def check(self, rows: Sequence[Row], answers: Sequence[str]) -> None:
         if (kind := self.files.config["model_type"]) in (TIMM, OPEN_CLIP):
@@ -159,13 +181,16 @@ class EncoderSpec(_FrozenSpec):
             require_library(kind, self.name)
 
     def load(self) -> "Encoder":
+        from logitbank.pipeline.runtime.kernels import is_quick, require_quick
         from logitbank.pipeline.teachers.backbones import load_backbone
 
+        falls_back = self.is_of_a_student and not is_quick(self.precision)
+        require_quick(precision := "float32" if falls_back else self.precision)
         config = settings_of(folder := self.files.fetch())
         size = as_size(self.size) if self.size else unnamed_size(config)
         with blaming(f"Loading the encoder {self.name}"):
-            network = load_backbone(folder, config, size, self._tuned_blocks)
-        return Encoder(self.name, network, size, self.grid, self.view)
+            network = load_backbone(folder, config, size, self._tuned_blocks, precision)
+        return Encoder(self.name, network, size, self.grid, self.view, precision)
 
     def top_weights(self) -> dict[str, "Tensor"]:
         """The pretrained weights of its top, as a student's `Top` names them."""
@@ -214,55 +239,74 @@ def include_encoder(
 class Encoder(Teacher):
     """Shows images to a network, as backbones.py has them, and averages its grid to `grid`²."""
 
-    def __init__(self, name: str, network: "nn.Module", size: Size, grid: int, view: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        network: "nn.Module",
+        size: Size,
+        grid: int,
+        view: int,
+        precision: str = "float32",
+    ) -> None:
         import torch
 
-        self._name, self.network, self._size, self._grid, self._view = (
-            name,
-            network,
-            size,
-            grid,
-            view,
-        )
+        self._name, self.network, self._size, self._grid = name, network, size, grid
+        self._is_mixed, self._prefetcher = precision == "mixed", Prefetcher(self._pixels_of_views)
+        # Those that `score` gives a cell for. An image is decoded once for all of them.
+        self.views: Sequence[int] = [view]
         self.statistics: list[list[float]] = [
             torch.as_tensor(getattr(network, name, usual), dtype=torch.float64).flatten().tolist()
             for name, usual in (("image_mean", 0), ("image_std", 1))
         ]
 
-    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
-        images = [load_image(row) for row in rows]
-        if self._view:
-            pairs = zip(images, rows, strict=True)
-            images = [view_of(image, row.image_key, self._view) for image, row in pairs]
-        return self.encode(images)[:, None].cpu().numpy()
+    def expect(self, rows: Sequence[Row]) -> None:
+        self._prefetcher.expect(rows)
 
-    def pixels(self, images: Sequence[Image.Image]) -> "Tensor":
-        """The network's input."""
+    def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         import torch
 
-        from logitbank.pipeline.runtime.device import best_device
+        self.expect(rows)
+        by_view = torch.stack([self._prefetcher.take(row)["views"] for row in rows], 1)
+        return torch.stack([self._encoded(pixels) for pixels in by_view], 1).cpu().numpy()
+
+    def encode(self, images: Sequence[Image.Image]) -> "Tensor":
+        """Images × patches × features."""
+        return self._encoded(self.pixels(images))
+
+    def pixels(self, images: Iterable[Image.Image]) -> "Tensor":
+        """The network's input, on the CPU."""
+        import torch
 
         (mean, deviation), size = self.statistics, self._size[::-1]
         # A processor would crop, and cut off the instruments at the edges.
         resized = [np.asarray(image.resize(size, Image.Resampling.BILINEAR)) for image in images]
-        scaled = torch.from_numpy((np.stack(resized) / 255 - mean) / deviation)
-        return scaled.permute(0, 3, 1, 2).to(best_device(), torch.float32).contiguous()
+        scaled = ((np.stack(resized) / 255 - mean) / deviation).transpose(0, 3, 1, 2)
+        return torch.from_numpy(np.ascontiguousarray(scaled, np.float32))
 
-    def encode(self, images: Sequence[Image.Image]) -> "Tensor":
-        """Images × patches × features."""
+    def _pixels_of_views(self, image: Image.Image, row: Row) -> Pixels:
+        shown = (view_of(image, row.image_key, n) if n else image for n in self.views)
+        return {"views": self.pixels(shown)}
+
+    def _encoded(self, pixels: "Tensor") -> "Tensor":
         import torch
 
-        height, width = self._size
-        with blaming(f"The encoder {self._name}, at {width} × {height} pixels,"), torch.no_grad():
-            states = self.network(self.pixels(images))
+        from logitbank.pipeline.runtime.device import best_device, send
+
+        (height, width), device = self._size, best_device()
+        with (
+            blaming(f"The encoder {self._name}, at {width} × {height} pixels,"),
+            torch.no_grad(),
+            torch.autocast(device.type, torch.bfloat16, enabled=self._is_mixed),
+        ):
+            states = self.network(send(pixels, device))
         shape = tuple(states.shape) if torch.is_tensor(states) else ()
         # A grid of another shape than the image's has its features last.
         is_grid = (
             len(shape) == 4 and abs(shape[2] / height - shape[3] / width) * min(self._size) < 1
         )
-        if not is_grid or shape[0] != len(images):
+        if not is_grid or shape[0] != len(pixels):
             raise LogitbankError(
-                f"The encoder {self._name} gave {shape or type(states).__name__} for {len(images)} "
+                f"The encoder {self._name} gave {shape or type(states).__name__} for {len(pixels)} "
                 f"images of {width} × {height} pixels. It must give a tensor of images × features "
                 "× rows × columns, whose grid has the image's shape."
             )

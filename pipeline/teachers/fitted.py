@@ -91,15 +91,14 @@ class FittedSpec(TeacherSpec):
         if not (request.files and is_image_encoder(request.files)):
             return None
         encoder = EncoderSpec.of(request.files, settings.grid, settings.size)
-        return cls.on_encoder(
-            encoder.with_tuned(settings.tuned_blocks), settings, request.precision
-        )
+        encoder = encoder.with_tuned(settings.tuned_blocks).at(request.precision)
+        return cls(encoder.name, encoder, None, settings)
 
     @classmethod
-    def on_encoder(cls, encoder: TeacherSpec, settings: FittedSettings, precision: str) -> Self:
+    def on_own_encoder(cls, encoder: TeacherSpec, settings: FittedSettings, precision: str) -> Self:
         if precision != "float32":
             raise LogitbankError(f"The encoder {encoder.name} runs in float32, not in {precision}.")
-        if settings.tuned_blocks and not isinstance(encoder, EncoderSpec):
+        if settings.tuned_blocks:
             raise LogitbankError(
                 f"{encoder.name} is your own code. Set `fitted.tuned_blocks` to 0."
             )

@@ -21,7 +21,7 @@ from logitbank.pipeline.runtime.own_code import blaming
 from logitbank.pipeline.runtime.processors import noise
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.encoder_kinds import Side, as_side, as_size
-from logitbank.pipeline.teachers.encoders import Encoder, EncoderSpec, encoding_entries
+from logitbank.pipeline.teachers.encoders import TOLERANCES, Encoder, EncoderSpec, encoding_entries
 from logitbank.pipeline.teachers.own import Function, OwnCodeSpec, is_own_file, loaded_file
 
 OWN_ENCODER = "own-encoder"
@@ -37,7 +37,7 @@ class OwnEncoderSpec(OwnCodeSpec):
     grid: int
     size: Side
     view: int = 0
-    quantity, call_size, tolerance = "patches", EncoderSpec.call_size, EncoderSpec.tolerance
+    quantity, call_size, tolerance = "patches", EncoderSpec.call_size, TOLERANCES["float32"]
 
     @classmethod
     def of(
@@ -159,10 +159,16 @@ def find_encoder(
     memo: DigestMemo | None = None,
     size: int | None = None,
     tuned_blocks: int = 0,
+    precision: str = "float32",
 ) -> AnyEncoderSpec:
     """The image encoder with this hub name, in this folder or Python file, or that this is."""
     if isinstance(model, str | Path) and not is_own_file(str(model)):
-        return EncoderSpec.find(str(model), grid, memo, size).with_tuned(tuned_blocks)
+        return EncoderSpec.find(str(model), grid, memo, size).with_tuned(tuned_blocks).at(precision)
+    if precision != "float32":
+        raise LogitbankError(
+            "An encoder of your own runs as you wrote it, so set `precision` to float32. Its "
+            "`forward` can use `torch.autocast`."
+        )
     if tuned_blocks:
         raise LogitbankError(
             "An encoder of your own has no blocks that logitbank can tune, so set `tuned_blocks` "

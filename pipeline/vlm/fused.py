@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from logitbank.pipeline.runtime.engine import ANY, Engine, engine_for
+from logitbank.pipeline.runtime.engine import ANY, Engine, engine_for, example_of
 from logitbank.pipeline.vlm.trie import Trie
 from logitbank.pipeline.vlm.trie_pass import Layout, Memory, TreeAttention
 
@@ -42,7 +42,7 @@ def fuse_tower(model: Any, precision: str) -> None:
         return
     tower = next(part for part in model.modules() if type(part).__name__.endswith(TOWER_CLASSES))
     embeddings = tower.embeddings
-    example = torch.zeros(1, embeddings.num_positions, embeddings.embed_dim)
+    example = example_of(1, embeddings.num_positions, embeddings.embed_dim)
     if engine := engine_for(_Layers(tower.encoder), [example], precision):
         tower.encoder = FusedLayers(engine)
 
@@ -98,12 +98,12 @@ def fused_language_model(language_model: Any, precision: str) -> FusedLanguageMo
         return None
     trie, heads = Trie(), (config.num_key_value_heads, config.head_dim)
     trie.add(range(5))
-    embedded, parts = torch.zeros(3, config.hidden_size), 2 * config.num_hidden_layers
-    layout, past = Layout.of(trie, 2, embedded), [torch.zeros(2, *heads) for _ in range(parts)]
+    embedded, parts = example_of(3, config.hidden_size), 2 * config.num_hidden_layers
+    layout, past = Layout.of(trie, 2, embedded), [example_of(2, *heads) for _ in range(parts)]
     shapes = [(ANY, config.hidden_size), (1, ANY), *Layout.shapes(ANY), *parts * [(ANY, *heads)]]
     example = [embedded, torch.tensor([trie.positions[2:]]), *layout, *past]
     engine = engine_for(_OverTrie(language_model), example, precision, shapes)
-    return engine and FusedLanguageModel(engine, [part[:0] for part in past])
+    return FusedLanguageModel(engine, [part[:0] for part in past]) if engine else None
 
 
 def _as_memory(parts: Any) -> Memory:

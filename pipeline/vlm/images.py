@@ -1,10 +1,8 @@
-"""A VLM's images: read ahead on other threads, and embedded by its vision tower."""
+"""A VLM's images, as its vision tower embeds them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,53 +10,13 @@ from PIL.Image import Image
 from torch import Tensor
 
 from logitbank.cache.values import Values
-from logitbank.pipeline.data.images.stills import load_image
+from logitbank.pipeline.data.images.prefetcher import Pixels, Prefetcher, size_of
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.vlm.model import LoadedVlm
 
-Pixels = dict[str, Tensor]
-# On a CPU, more reading threads would take the cores from the model. A GPU outruns a few.
-THREADS = {"cpu": 1, "cuda": 8}
-# Qwen-VL's pixels for one frame of 1080p take 50 MB.
-MOST_BYTES = 2**30
 # The pixels in one pass of the tower. On a CPU, more than 512 × 512 would outgrow the cache.
 BATCH_BYTES = {"cpu": 3 * 2**20, "cuda": 2**26}
-
-
-class Prefetcher:
-    """Reads images ahead on other threads: as many as MOST_BYTES hold, going by the largest."""
-
-    def __init__(self, preprocess: Callable[[Image], Pixels], device: str) -> None:
-        self._preprocess, self._pool = preprocess, ThreadPoolExecutor(THREADS[device])
-        self._waiting: dict[str, Row] = {}
-        self._started: dict[str, Future[Pixels]] = {}
-        self._room, self._largest = THREADS[device], 1
-
-    def expect(self, rows: Iterable[Row]) -> None:
-        self._waiting |= {row.image_key: row for row in rows if row.image_key not in self._started}
-        self._start_more()
-
-    def take(self, row: Row) -> Pixels:
-        self._waiting.pop(row.image_key, None)
-        started = self._started.pop(row.image_key, None)
-        pixels = (started or self._pool.submit(self._pixels, row)).result()
-        self._largest = max(self._largest, size_of(pixels))
-        self._room = max(1, MOST_BYTES // self._largest)
-        self._start_more()
-        return pixels
-
-    def _start_more(self) -> None:
-        while self._waiting and len(self._started) < self._room:
-            row = self._waiting.pop(next(iter(self._waiting)))
-            self._started[row.image_key] = self._pool.submit(self._pixels, row)
-
-    def _pixels(self, row: Row) -> Pixels:
-        return self._preprocess(load_image(row))
-
-
-def size_of(pixels: Pixels) -> int:
-    return sum(values.nbytes for values in pixels.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +80,7 @@ class ImageEncoder:
     def __init__(self, vlm: LoadedVlm, known: Mapping[str, Values] | None = None) -> None:
         """`known` has some images' embeddings, by image key."""
         self._vlm, self._known = vlm, {} if known is None else known
-        self._prefetcher = Prefetcher(partial(pixels_of, vlm), vlm.model.device.type)
+        self._prefetcher = Prefetcher(lambda image, _: pixels_of(vlm, image))
         self._batch_bytes = BATCH_BYTES[vlm.model.device.type]
 
     def expect(self, rows: Iterable[Row]) -> None:

@@ -82,7 +82,7 @@ def _about(seconds: float | None, size: int | None) -> str:
 def bench(
     parts: Annotated[
         list[defaults.Benchmark] | None,
-        Argument(show_default="all but blip, compiled and llama-cpp"),
+        Argument(show_default="all that need nothing more"),
     ] = None,
     size: Annotated[
         defaults.BenchmarkSize, Option(help="Of InstructBLIP. true needs 20 GB of memory.")
@@ -97,11 +97,12 @@ def bench(
     ] = False,
     task: Annotated[
         Path | None,
-        Option(help="For top and blip: search this task's rows and answers.", exists=True),
+        Option(help="For top, blip and llama-cpp: the task to take rows from.", exists=True),
     ] = None,
     gguf: Annotated[
-        Path | None, Option(help="For llama-cpp: the folder with the model's two .gguf files.")
+        Path | None, Option(help="For llama-cpp: the folder with the model's .gguf files.")
     ] = None,
+    encoder: Annotated[str, Option(help="For encoders.")] = defaults.ENCODER,
     as_json: AsJson = False,
 ) -> None:
     """Measure the scorers, the training and the commands against their rivals, on this machine."""
@@ -111,7 +112,7 @@ def bench(
 
     chosen = parts or [part for part in suite.PARTS if part not in suite.OPTIONAL]
     answers = read_labels(labels) if labels else []
-    found = suite.figures(chosen, size, rounds, answers, model, offline, task, gguf)
+    found = suite.figures(chosen, size, rounds, answers, model, offline, task, gguf, encoder)
     if as_json:
         records = [asdict(figure) | {"median": figure.median} for figure in found]
         print(json.dumps({"hardware": hardware(), "figures": records}))

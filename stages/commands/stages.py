@@ -166,6 +166,9 @@ def cache_features(
     tuned_blocks: Annotated[
         int, Option(min=0, help="Leave out this many last blocks, for a student to tune.")
     ] = 0,
+    precision: Annotated[
+        defaults.EncoderPrecision, Option(help="Only float32 is exact.")
+    ] = "float32",
     text_encoder: Annotated[
         str | None, Option(help="Encode the questions too, with this hub name or folder.")
     ] = None,
@@ -191,7 +194,7 @@ def cache_features(
     require_images(task, "Its features, if any, are in its features.h5.")
     opened = Bank(bank)
     rows = read_task(task, opened).split(split)
-    spec, questions = find_encoder(encoder, grid, opened, size, tuned_blocks), None
+    spec, questions = find_encoder(encoder, grid, opened, size, tuned_blocks, precision), None
     with Workers(workers or 1, scheduler) as pool:
         if text_encoder:
             Features.require_room(out)

@@ -81,7 +81,9 @@ class ContinualProject(Project[ContinualParams]):
         if not self._encoder:
             given = self.params.features
             model = self.locate_encoder(given.encoder)
-            spec = find_encoder(model, given.grid, self.bank, given.size, given.tuned_blocks)
+            spec = find_encoder(
+                model, given.grid, self.bank, given.size, given.tuned_blocks, given.precision
+            )
             if spec.size and (student := self._frozen_student()):
                 spec = spec.as_used_by(student.about["features"]["encoder"], given.size)
             self._encoder = spec

@@ -8,18 +8,17 @@ from types import SimpleNamespace
 
 import pytest
 import reading
-import torch
-from helpers import REPOSITORY, KnownTeacher, made_up_rows
+from helpers import REPOSITORY, KnownTeacher, made_up_rows, needs_bfloat16
 from projects import run, shell
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench import shortlists
 from logitbank.pipeline.bench.scorers import race
-from logitbank.pipeline.bench.timing import Figure, Products
+from logitbank.pipeline.bench.timing import Figure
 from logitbank.pipeline.bench.workload import made_up_answers
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.report import lvlm as lvlm
-from logitbank.pipeline.runtime.kernels import use_onednn
+from logitbank.pipeline.runtime.kernels import has_quick_bfloat16
 
 
 @pytest.mark.slow
@@ -27,7 +26,8 @@ def test_bench_measures_every_part(capsys, model_folder):
     tiny = "--size", "tiny", "--model", model_folder("idefics3")
     assert run("bench", *tiny, "--rounds", 1, "--json") == 0
     printed = json.loads(capsys.readouterr().out)
-    assert "PyTorch" in printed["hardware"] and len(printed["figures"]) == 24
+    assert "PyTorch" in printed["hardware"]
+    assert len(printed["figures"]) == 22 + 2 * has_quick_bfloat16()
     assert all(figure["median"] > 0 for figure in printed["figures"])
 
 
@@ -69,12 +69,17 @@ def test_a_baseline_with_other_scores_stops_the_benchmark(teacher):
         race("race", teacher, baselines, made_up_rows([0]), ["a"], rounds=1, baseline_rows=1)
 
 
-def test_arithmetic_is_counted_once_whichever_kernel_does_it():
-    layers = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 2))
-    use_onednn(layers[0])
-    with Products() as counted:
-        layers(torch.zeros(3, 5))
-    assert counted.flops == 2 * 3 * (5 * 7 + 7 * 2)
+def test_the_encoders_rivals_give_its_features(capsys, model_folder):
+    assert run("bench", "encoders", "--encoder", model_folder("dinov2"), "--json") == 0
+    exact = [f for f in json.loads(capsys.readouterr().out)["figures"] if "float32" in f["name"]]
+    assert len(exact) == 3 and all(float(f["note"].split()[-1]) < 1e-4 for f in exact)
+
+
+@needs_bfloat16
+def test_mixed_is_raced_against_lavis_on_the_same_weights(capsys):
+    assert run("bench", "instructblip-mixed", "--size", "tiny", "--rounds", 1, "--json") == 0
+    (figure,) = json.loads(capsys.readouterr().out)["figures"]
+    assert float(re.search(r"within (\S+) nats", figure["note"])[1]) < 0.5
 
 
 def test_made_up_answers_are_distinct():

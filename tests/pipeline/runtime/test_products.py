@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from helpers import needs_bfloat16
 from projects import run
 
 from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime import kernels
-from logitbank.pipeline.runtime.kernels import has_onednn, use_int8, use_onednn
+from logitbank.pipeline.runtime.kernels import has_onednn, round_layers, use_onednn
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.factory import new_student
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -38,7 +39,7 @@ def test_int8_is_near_and_a_row_does_not_depend_on_its_batch():
     exact, inputs = torch.nn.Linear(64, 16), torch.randn(40, 64)
     inputs[1] *= 1000
     rough = copy.deepcopy(exact)
-    use_int8(SimpleNamespace(modules=rough.modules, get_output_embeddings=lambda: None))
+    round_layers(SimpleNamespace(modules=rough.modules, get_output_embeddings=lambda: None), "int8")
     assert torch.equal(rough(inputs[:1]), rough(inputs)[:1])
     assert 0 < (rough(inputs[:1]) - exact(inputs[:1])).abs().max() < 0.03
 
@@ -63,10 +64,11 @@ def test_scores_are_the_same_without_torchs_private_operators(task, model_folder
         np.testing.assert_allclose(spec.load().score(*cells), expected, rtol=0, atol=spec.tolerance)
 
 
-def test_int8_is_refused_where_it_would_be_slow_and_its_banked_scores_still_serve(
-    task, model_folder, monkeypatch, capsys
+@pytest.mark.parametrize("precision", ["int8", pytest.param("mixed", marks=needs_bfloat16)])
+def test_a_precision_is_refused_where_it_would_be_slow_and_its_banked_scores_still_serve(
+    task, model_folder, monkeypatch, capsys, precision
 ):
-    command = "cache-llm", task, "--model", model_folder("idefics3"), "--precision", "int8"
+    command = "cache-llm", task, "--model", model_folder("idefics3"), "--precision", precision
     assert run(*command, "--out", "there.zarr") == 0
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
     monkeypatch.setattr(kernels, "has_usable_gpu", lambda: False)

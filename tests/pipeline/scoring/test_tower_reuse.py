@@ -29,7 +29,7 @@ def opened(monkeypatch):
         images.extend([row.image] if row.image.endswith(".png") else [])
         return load_image(row)
 
-    monkeypatch.setattr("logitbank.pipeline.vlm.images.load_image", noting)
+    monkeypatch.setattr("logitbank.pipeline.data.images.prefetcher.load_image", noting)
     return images
 
 

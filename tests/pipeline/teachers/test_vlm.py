@@ -8,7 +8,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from helpers import alternating_rows
+from helpers import alternating_rows, needs_bfloat16
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
@@ -138,7 +138,9 @@ def test_the_vision_tower_runs_once_a_frame(load, rows, name):
     assert sum(seen) == 2
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "precision", ["bfloat16", "int8", pytest.param("mixed", marks=needs_bfloat16)]
+)
 @pytest.mark.parametrize(
     "name", tiny_models.cases(["idefics3", "qwen3-vl", "instructblip", "blip-vqa"])
 )

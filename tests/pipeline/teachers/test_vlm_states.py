@@ -92,7 +92,7 @@ def test_an_images_states_depend_on_no_question_or_prompt(find, rows):
 @pytest.mark.parametrize("name", ["qwen2-vl", "instructblip"])
 def test_the_tower_runs_once_an_image_for_all_passes(find, rows, bank, monkeypatch, name):
     vlm, opened = find(name), []
-    loaded, pixels = vlm.loaded(), "logitbank.pipeline.vlm.images.load_image"
+    loaded, pixels = vlm.loaded(), "logitbank.pipeline.data.images.prefetcher.load_image"
     monkeypatch.setattr(VlmSpec, "loaded", lambda _: loaded)
     tower, image, prompt = TowerStatesSpec(vlm, 2), ImageStatesSpec(vlm, 2), PromptStateSpec(vlm)
     unbanked = [spec.load().score(rows, ["no"]) for spec in (tower, image, prompt, vlm)]

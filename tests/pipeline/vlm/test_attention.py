@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from logitbank.pipeline.vlm import decoder
 from logitbank.pipeline.vlm.trie import ROOT, Trie
-from logitbank.pipeline.vlm.trie_pass import TreeAttention
+from logitbank.pipeline.vlm.trie_pass import Layout, TreeAttention
 
 
 @pytest.fixture(autouse=True)
@@ -34,8 +34,9 @@ def test_attention_in_blocks_and_passes_is_attention_under_the_whole_mask(seed):
         for _ in range(12):
             branch = chance.choices(range(9), k=chance.choice([1, 3, 70]))
             trie.add(branch, chance.randrange(ROOT, len(trie)))
-        new = [part[:, start : len(trie)] for part in (queries, keys, values)]
-        found.append(TreeAttention(trie, start, queries, memory, memory).attend(0, *new, 0.5))
+        new = [part[:, start : len(trie)].transpose(0, 1) for part in (queries, keys, values)]
+        tree = TreeAttention(Layout.of(trie, start, queries), memory, memory)
+        found.append(tree.attend(0, *new, 0.5))
     visible = torch.eye(len(trie), dtype=torch.bool)
     for node, parent in enumerate(trie.parents):
         visible[node] |= visible[parent] & (parent != ROOT)
