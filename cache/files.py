@@ -20,10 +20,13 @@ from filelock import FileLock, Timeout
 
 from logitbank.cache.errors import DamageError, LogitbankError, require_format
 from logitbank.cache.keys import digest, file_digest
+from logitbank.cache.threads import on_threads
 from logitbank.cache.values import Positions, Values
 
 SCRATCH_SUFFIX = ".partial"
 NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+# A file system commits all the syncs that are waiting in one write to its journal.
+SYNCS_AT_ONCE = 16
 
 
 @contextmanager
@@ -34,8 +37,8 @@ def publishing(target: Path) -> Iterator[Path]:
     with room_for(target), scratch_in(target.parent, target.name) as scratch:
         draft = scratch / "draft"
         yield draft
-        for path in [*draft.rglob("*"), draft]:
-            _sync(path)
+        paths = [*draft.rglob("*"), draft]
+        list(on_threads(_sync, paths, min(len(paths), SYNCS_AT_ONCE)))
         _swap(draft, target)
         _sync(target.parent)
 
