@@ -41,9 +41,13 @@ class FileDigests:
         state = digest([str(path), stat.st_ino, stat.st_size, *times, *kind])
         settled = time.time_ns() - stat.st_ctime_ns > SETTLED_NS
         found = self._known.get(state) or self._met.get(state) or make(path)
-        if settled:
+        if found and settled:
             self._met[state] = found
         return found
+
+    def recalled(self, path: Path, *kind: object) -> str:
+        """What `remembered` gives if it need not read the file, and otherwise nothing."""
+        return self.remembered(path, lambda _: "", *kind)
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 import csv
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -15,6 +15,7 @@ from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import checksums, is_litter, publishing, read_json, write_json
 from logitbank.cache.keys import KEY_LENGTH, digest
+from logitbank.pipeline.data.images.cores import on_cores
 from logitbank.pipeline.data.images.stills import READING_VERSION, read_image
 from logitbank.pipeline.data.rows import (
     MOST_ANSWER_CHARACTERS,
@@ -168,9 +169,14 @@ def require_images(folder: Path, remedy: str) -> None:
         raise LogitbankError(f"{folder} was imported without images. {remedy}")
 
 
-def read_task(folder: Path | str, bank: Bank | None = None, needs_answers: bool = True) -> Task:
+def read_task(
+    folder: Path | str,
+    bank: Bank | None = None,
+    needs_answers: bool = True,
+    images: "ImageKeys | None" = None,
+) -> Task:
     """A task with no problem in any row or image. With a bank, known images are not read again."""
-    task = scan_task(folder, bank, needs_answers)
+    task = scan_task(folder, bank, needs_answers, images=images)
     if task.problems:
         raise LogitbankError(list_problems(task))
     return task
@@ -207,6 +213,7 @@ def scan_task(
             beside = _unlabelled_table(task.folder)
             more = [Record(0, {"split": UNLABELLED, "group": r.group}) for r in more_unlabelled]
             records, sources = _with_sources(task, [*main, *beside, *more])
+            images.read_ahead(cells.image_of(r.cells) for r in (*main, *beside) if not r.fault)
             for record in records[: len(main)]:
                 task.problems += _add(task, record, images)
             for record in records[len(main) : len(main) + len(beside)]:
@@ -300,9 +307,28 @@ def table_in(folder: Path) -> Path:
 class ImageKeys:
     """The keys, signatures and sizes of a folder's images. One in `digests` is not opened."""
 
+    _KIND = "sized image", READING_VERSION, SIGNATURE_VERSION
+
     def __init__(self, folder: Path, digests: FileDigests) -> None:
         self._folder, self._digests, self._set = folder, digests, set_without_images(folder)
         self._known: dict[str, list[str]] = {}
+
+    def read_ahead(self, images: Iterable[str]) -> None:
+        """Decode the new ones on all the cores. One at fault is refused when it is asked about."""
+
+        def describe(image: str) -> None:
+            with suppress(LogitbankError):
+                self._described(image)
+
+        unknown = () if self._set else (i for i in dict.fromkeys(images) if i not in self._known)
+        new = []
+        for image in unknown:
+            if os.path.isfile(path := self._folder / image):  # noqa: PTH113 - for overlong names
+                if described := self._digests.recalled(path, *self._KIND):
+                    self._known[image] = described.split()
+                else:
+                    new.append(image)
+        on_cores(describe, new)
 
     def of(self, image: str) -> str:
         return self.with_signature(image)[0]
@@ -326,8 +352,7 @@ class ImageKeys:
         if image not in self._known:
             if not os.path.isfile(path := self._folder / image):  # noqa: PTH113 - for overlong names
                 raise LogitbankError(f"the image {image} is missing")
-            kind = "sized image", READING_VERSION, SIGNATURE_VERSION
-            self._known[image] = self._digests.remembered(path, _description, *kind).split()
+            self._known[image] = self._digests.remembered(path, _description, *self._KIND).split()
         return self._known[image]
 
     def of_file(self, image: str) -> str:

@@ -1,6 +1,7 @@
 """A DICOM image, as a viewer shows it. Only its pixels are taken, as its tags name the patient."""
 
 import io
+import threading
 import warnings
 from typing import Any
 
@@ -14,6 +15,8 @@ PREAMBLE, MAGIC = 128, b"DICM"
 GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
 MACROS = ("PixelValueTransformationSequence", "FrameVOILUTSequence", "PixelMeasuresSequence")
 Levels = NDArray[np.float64]
+# The filters of warnings belong to the process, so one thread would lift another's.
+_one_at_a_time = threading.Lock()
 
 
 def is_dicom(content: bytes, suffix: str) -> bool:
@@ -27,7 +30,7 @@ def shown(content: bytes, most_pixels: int) -> Image.Image:
     import pydicom
 
     # Its warnings quote the tags that they are about.
-    with warnings.catch_warnings(action="ignore"):
+    with _one_at_a_time, warnings.catch_warnings(action="ignore"):
         try:
             tags = pydicom.dcmread(io.BytesIO(content), force=True)
             if "TransferSyntaxUID" not in tags.file_meta:

@@ -11,6 +11,7 @@ import numpy as np
 from PIL.Image import Resampling
 
 from logitbank.cache.digests import FileDigests
+from logitbank.pipeline.data.images.cores import on_cores
 from logitbank.pipeline.data.images.stills import open_image
 from logitbank.pipeline.data.rows import Row, grouped
 from logitbank.pipeline.data.splits.columns import below_common_folder, split_of_folder
@@ -180,7 +181,7 @@ def _are_alike(pairs: Sequence[Pair]) -> bool:
     paths = {row.image_key: row.path for pair in pairs for row in pair}
     places = {key: n for n, key in enumerate(paths)}
     first, second = np.array([[places[row.image_key] for row in pair] for pair in pairs]).T
-    thumbnails = [open_image(path).resize(THUMBNAIL, Resampling.BOX) for path in paths.values()]
+    thumbnails = on_cores(lambda p: open_image(p).resize(THUMBNAIL, Resampling.BOX), paths.values())
     pixels = np.array(thumbnails, float).reshape(len(paths), -1, 3)
     centred = (pixels - pixels.mean(axis=1, keepdims=True)).reshape(len(pixels), -1)
     unit = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1)

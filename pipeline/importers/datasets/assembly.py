@@ -8,16 +8,24 @@ from typing import Any
 
 import numpy as np
 
+from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import LABELS, open_hdf5, write_features
 from logitbank.cache.files import write_json
 from logitbank.cache.keys import bytes_digest, digest
 from logitbank.cache.selection import LooseCells
 from logitbank.cache.values import Values
-from logitbank.pipeline.data.images.stills import copy_of, open_image
+from logitbank.pipeline.data.images.stills import copy_of
 from logitbank.pipeline.data.rows import UNLABELLED, Row
 from logitbank.pipeline.data.tables.cells import CORNERS
-from logitbank.pipeline.data.task import OVERLAP_NOTE, SOURCE_NOTE, new_task, read_task, write_rows
+from logitbank.pipeline.data.task import (
+    OVERLAP_NOTE,
+    SOURCE_NOTE,
+    ImageKeys,
+    new_task,
+    read_task,
+    write_rows,
+)
 from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.importers.datasets.source import Frame, Pair, Source
@@ -57,13 +65,16 @@ def assemble(source: Source, name: str, out: Path) -> list[str]:
         write_json(draft / SOURCE_NOTE, note)
         table = []
         blank = dict.fromkeys((n for f in frames for pair in f.pairs for n in pair.columns), "")
-        for frame in frames:
-            image, size = _copied(frame, draft) if has_images else (frame.name, source.size)
+        copies = [_copied(frame, draft) if has_images else frame.name for frame in frames]
+        keys = ImageKeys(draft, FileDigests(None))
+        keys.read_ahead(copies)
+        for frame, image in zip(frames, copies, strict=True):
+            size = _boxed_size(frame, image, keys, draft) or source.size
             for pair in frame.pairs:
                 row = _row(image, size, frame, pair)
                 table.append({**row, **blank, **pair.columns, **row})
         write_rows(draft, table)
-        task = read_task(draft)
+        task = read_task(draft, images=keys)
         rows, overlap = task.rows, task.split_record.overlap
         labelled = [frame for frame in frames if frame.split != UNLABELLED]
         note |= {"unmatched": unmatched, "overlap": overlap}
@@ -135,16 +146,22 @@ def _declare(draft: Path, overlap: list[str]) -> list[str]:
     return [f"{statement} {OVERLAP_NOTE} declares it, and the results will say so."]
 
 
-def _copied(frame: Frame, draft: Path) -> tuple[str, tuple[int, int]]:
-    """Copy the frame's image into the task, and return its name there and its size."""
+def _copied(frame: Frame, draft: Path) -> str:
+    """Copy the frame's image into the task, and return its name there."""
     assert frame.image
     content, added = copy_of(frame.image)
     name = f"images/{frame.name}{added or frame.image.suffix.lower()}"
     (draft / name).parent.mkdir(parents=True, exist_ok=True)
     (draft / name).write_bytes(content)
-    # Only a box needs the size, which takes decoding the image.
-    has_box = any(pair.box for pair in frame.pairs)
-    return name, open_image(frame.image).size if has_box else (1, 1)
+    return name
+
+
+def _boxed_size(frame: Frame, copy: str, keys: ImageKeys, draft: Path) -> tuple[int, int] | None:
+    """The size of the frame's image, if it has an image and a box."""
+    try:
+        return keys.size_of(copy) if any(pair.box for pair in frame.pairs) else None
+    except LogitbankError as error:
+        raise LogitbankError(str(error).replace(str(draft / copy), str(frame.image))) from None
 
 
 def _row(image: str, size: tuple[int, int], frame: Frame, pair: Pair) -> dict[str, object]:

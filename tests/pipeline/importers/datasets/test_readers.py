@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import build_stream
 import h5py
@@ -87,6 +88,16 @@ def test_endovis_boxes_count_from_one_and_are_clipped():
         "test",
         (16, 0, 24, 12),
     )
+
+
+def test_an_image_with_a_box_is_decoded_once_and_a_damaged_one_is_named(capsys):
+    lay({"left_frames/a.png": 0, "vqla/label/a.txt": "Where?|left|1,1,641,513\n"})
+    with mock.patch("PIL.Image.open", wraps=Image.open) as decoding:
+        assert run("import", "endovis17", "source", "--out", "task") == 0
+    assert decoding.call_count == 1
+    lay({"left_frames/a.png": "no image"})
+    assert run("import", "endovis17", "source", "--out", "other") == 1
+    assert "source/left_frames/a.png is unreadable" in capsys.readouterr().err
 
 
 def test_endovis17_without_boxes():
