@@ -30,11 +30,14 @@ SYNCS_AT_ONCE = 16
 
 
 @contextmanager
-def publishing(target: Path) -> Iterator[Path]:
-    """Yield a path to build a file or folder at. On success it replaces `target`, by rename."""
+def publishing(target: Path, sweeps: bool = True) -> Iterator[Path]:
+    """Yield a path to build a file or folder at. On success it replaces `target`, by rename.
+
+    `sweeps` is as for `scratch_in`.
+    """
     # A link to a file is replaced, not followed: DVC links its outputs to objects in its cache.
     target = target.resolve() if target.is_dir() else target.parent.resolve() / target.name
-    with room_for(target), scratch_in(target.parent, target.name) as scratch:
+    with room_for(target), scratch_in(target.parent, target.name, sweeps) as scratch:
         draft = scratch / "draft"
         yield draft
         paths = [*draft.rglob("*"), draft]
@@ -44,10 +47,14 @@ def publishing(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def scratch_in(folder: Path, name: str) -> Iterator[Path]:
-    """A hidden folder that goes when the block ends, or is swept up if the process is killed."""
+def scratch_in(folder: Path, name: str, sweeps: bool = True) -> Iterator[Path]:
+    """A hidden folder that goes when the block ends, or is swept up if the process is killed.
+
+    Sweeping up earlier ones lists all of `folder`, which is too slow for each of many small files.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in filter(is_abandoned, folder.glob(f".{glob.escape(name)}.*{SCRATCH_SUFFIX}")):
+    earlier = folder.glob(f".{glob.escape(name)}.*{SCRATCH_SUFFIX}") if sweeps else ()
+    for stale in filter(is_abandoned, earlier):
         shutil.rmtree(stale, ignore_errors=True)
     scratch, owner = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{name}.", folder)), os.getpid()
     try:
@@ -65,7 +72,11 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
-    write_bytes(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+    write_bytes(path, _as_json(value))
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
 
 
 def read_json(path: Path) -> Any:
@@ -77,10 +88,11 @@ def read_json(path: Path) -> Any:
         raise DamageError(path, "is not JSON") from None
 
 
-def write_sealed(path: Path, record: dict[str, Any], version: int) -> None:
+def write_sealed(path: Path, record: dict[str, Any], version: int, sweeps: bool = True) -> None:
     """Write a JSON object with its format version and a checksum of its own."""
     record = {"format_version": version, **record}
-    write_json(path, {**record, "checksum": digest(record)})
+    with publishing(path, sweeps) as draft:
+        draft.write_bytes(_as_json({**record, "checksum": digest(record)}))
 
 
 def read_sealed(path: Path, version: int) -> dict[str, Any]:

@@ -101,7 +101,8 @@ class Replies:
             "software": before["software"] if texts == before["replies"] else made_with,
         }
         if record != before and self._writable:
-            write_sealed(self._folder / f"{key}.json", record, FORMAT_VERSION)
+            # The folder may hold a million records. `gc` and `retire` remove what a kill leaves.
+            write_sealed(self._folder / f"{key}.json", record, FORMAT_VERSION, sweeps=False)
         return record
 
 
