@@ -33,6 +33,7 @@ TIME = re.compile(r"(?:(\d+):)?(\d+):(\d+)(?:[.,](\d+))?")
 # Frames are compared as 32 × 32 thumbnails, in levels of 255.
 THUMBNAIL = (32, 32)
 DUPLICATE_BELOW = 3.0
+BLOCKS = 4  # along each side of a thumbnail
 BLANK_BELOW = 2.0
 log = logging.getLogger(__name__)
 
@@ -117,14 +118,14 @@ def narrated_frames(
         for n in range(count)
     )
     images = frames_at(video, (seconds for seconds, _ in moments))
-    kept: list[NDArray[np.float32]] = []
+    kept = DistinctFrames()
     beyond = 0
     for text, of_segment in groupby(moments, itemgetter(1)):
         frames = {}
         for seconds, _ in of_segment:
             if (image := next(images)) is None:
                 beyond += 1
-            elif _is_new(image, kept):
+            elif kept.admits(image):
                 frames[seconds] = image
         if frames:
             yield text, frames
@@ -136,11 +137,27 @@ def narrated_frames(
         log.warning("%s runs on after %s ends. Is it this video's transcript?", transcript, video)
 
 
-def _is_new(image: Image.Image, kept: list[NDArray[np.float32]]) -> bool:
-    small = np.asarray(image.resize(THUMBNAIL, Image.Resampling.BOX), np.float32)
-    if small.std(axis=(0, 1)).max() < BLANK_BELOW:
-        return False
-    if any(np.abs(small - other).mean() < DUPLICATE_BELOW for other in kept):
-        return False
-    kept.append(small)
-    return True
+class DistinctFrames:
+    """The frames of one video that are neither blank nor nearly the same as an earlier one."""
+
+    def __init__(self) -> None:
+        self._thumbnails: list[NDArray[np.float32]] = []
+        self._blocks = np.empty((0, BLOCKS * BLOCKS * 3), np.float32)
+
+    def __len__(self) -> int:
+        return len(self._thumbnails)
+
+    def admits(self, image: Image.Image) -> bool:
+        """Whether the frame is such a one. It then counts as earlier for those that follow."""
+        small = np.asarray(image.resize(THUMBNAIL, Image.Resampling.BOX), np.float32)
+        if small.std(axis=(0, 1)).max() < BLANK_BELOW:
+            return False
+        # Thumbnails differ by at least as much as their blocks' means, which rule out most at once.
+        side = len(small) // BLOCKS
+        blocks = small.reshape(BLOCKS, side, BLOCKS, side, 3).mean(axis=(1, 3)).ravel()
+        near = np.flatnonzero(np.abs(self._blocks - blocks).mean(axis=1) < DUPLICATE_BELOW)
+        if any(np.abs(small - self._thumbnails[n]).mean() < DUPLICATE_BELOW for n in near):
+            return False
+        self._thumbnails.append(small)
+        self._blocks = np.vstack([self._blocks, blocks])
+        return True

@@ -10,7 +10,13 @@ from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images.video import frames_at
-from logitbank.pipeline.generation.narration import Segment, read_segments, transcript_of
+from logitbank.pipeline.generation.narration import (
+    DUPLICATE_BELOW,
+    DistinctFrames,
+    Segment,
+    read_segments,
+    transcript_of,
+)
 
 SRT = "1\n00:00:01,000 --> 00:00:05,000\nThe hook lifts.\n"
 VTT = "WEBVTT\n\n00:01.000 --> 00:05.000\nThe hook lifts.\n"
@@ -84,3 +90,16 @@ def test_of_two_languages_the_spoken_one_is_taken_if_it_is_marked():
 def test_times_need_no_padding(timing):
     Path("a.vtt").write_text(f"WEBVTT\n\n{timing}\n<v Speaker 1>At 1:2 it lifts.</v>\n")
     assert read_segments(Path("a.vtt"), 20) == [Segment(1, 9.4, "At 1:2 it lifts.")]
+
+
+def test_a_frame_is_dropped_only_if_its_pixels_are_near_an_earlier_ones():
+    chance, frames, kept = np.random.default_rng(0), DistinctFrames(), []
+    scenes = chance.integers(20, 230, (5, 32, 32, 3))
+    for _ in range(300):
+        # A change of brightness shows in the blocks' means, and noise hardly does.
+        noise = chance.integers(-1, 2, scenes[0].shape) * chance.integers(4)
+        pixels = scenes[chance.integers(5)] + chance.integers(-9, 10) + noise
+        is_new = all(np.abs(pixels - other).mean() >= DUPLICATE_BELOW for other in kept)
+        assert frames.admits(Image.fromarray(pixels.astype(np.uint8))) == is_new
+        kept += [pixels] * is_new
+    assert 20 < len(frames) == len(kept) < 200
