@@ -3,10 +3,11 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import requests
@@ -17,12 +18,14 @@ from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.replies import Address
+from logitbank.cache.threads import on_threads
 from logitbank.cache.values import Reply
 from logitbank.pipeline import defaults
 from logitbank.pipeline.data.conversations import Turn
 from logitbank.pipeline.data.images.stills import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
+from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.teachers.vlm import VlmSpec
 from logitbank.pipeline.versions import raised
 
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, str]]
 KEY_VARIABLE = "LOGITBANK_API_KEY"
+AT_ONCE_VARIABLE, MOST_AT_ONCE = "LOGITBANK_REQUESTS_AT_ONCE", 256
 RETRIES = Retry(
     total=5,
     backoff_factor=1,
@@ -74,6 +78,12 @@ class Request:
     image: Row | None = None  # goes with the last message
     # Whether these whole lines of a reply that was cut off hold what was asked for.
     suffices: Callable[[str], object] | None = None
+
+
+class Asked(NamedTuple):
+    messages: Messages
+    origin: str  # under which the bank notes the reply
+    request: Request
 
 
 class Refusal(Reply):
@@ -159,16 +169,16 @@ class EndpointClient:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise LogitbankError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
+        self.at_once = _requests_at_once()
         self._refusals: set[str] = set()
         self._session = requests.Session()
-        self._session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=RETRIES))
+        adapter = HTTPAdapter(pool_maxsize=self.at_once, max_retries=RETRIES)
+        self._session.mount(f"{parts.scheme}://", adapter)
         # Text meant for this machine must not go out to a proxy.
         self._session.trust_env = parts.hostname not in ("localhost", "127.0.0.1", "::1")
 
     def reply(self, messages: Messages, request: Request) -> Reply:
-        response = self._post(messages, request)
-        while not _is_refusal(response) and self._adapts_to(response):
-            response = self._post(messages, request)
+        response = self._post_adapting(messages, request)
         if _is_refusal(response):
             return self._refusal(f"answered {response.status_code}: {response.text}")
         if response.status_code in (401, 403):
@@ -189,6 +199,18 @@ class EndpointClient:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._failure(f"gave no chat completion: {response.text}") from None
 
+    def _post_adapting(self, messages: Messages, request: Request) -> requests.Response:
+        """Post it, and again in the form that the server's complaint asks for."""
+        while True:
+            sent = self._limit_name, self._takes_temperature
+            response = self._post(messages, request)
+            if response.status_code != 400 or _is_refusal(response):
+                return response
+            self._adapt_to(response.text)
+            # Another request may have met the same complaint first.
+            if sent == (self._limit_name, self._takes_temperature):
+                return response
+
     def _post(self, messages: Messages, request: Request) -> requests.Response:
         *earlier, last = messages
         body: dict[str, Any] = {
@@ -208,17 +230,13 @@ class EndpointClient:
         except requests.RequestException as error:
             raise self._failure(f"does not answer ({error})") from None
 
-    def _adapts_to(self, response: requests.Response) -> bool:
-        """Whether the server's complaint, about the limit's name or the temperature, is now met."""
-        complaint = response.text if response.status_code == 400 else ""
+    def _adapt_to(self, complaint: str) -> None:
+        """Meet the server's complaint, if it is about the limit's name or the temperature."""
         if self._limit_name == "max_tokens" and "max_completion_tokens" in complaint:
             self._limit_name = "max_completion_tokens"
         elif self._takes_temperature and "temperature" in complaint:
             log.warning("%s takes no temperature, so it replies at its own.", self.name)
             self._takes_temperature = False
-        else:
-            return False
-        return True
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         if self._key:
@@ -286,13 +304,43 @@ def cached_reply(
                 return [reply]
         return [client.reply(messages, replace(request, tokens=THINKING_TOKENS))]
 
+    address = Address(_key_of(client, messages, request), origins=frozenset([origin]))
+    return bank.replies.once([address], generate, lambda r: not has_failed(client, request, r))[0]
+
+
+def cached_replies(client: Client, asked: Sequence[Asked], bank: Bank, unit: str) -> list[Reply]:
+    """The `cached_reply` to each, with as many under way as an endpoint is to take at once."""
+    at_once = client.at_once if isinstance(client, EndpointClient) else 1
+    locks: dict[str, threading.Lock] = {}
+
+    def reply_to(one: Asked) -> Reply:
+        messages, origin, request = one
+        # A repeat waits, and then finds the reply in the bank.
+        with locks.setdefault(_key_of(client, messages, request), threading.Lock()):
+            return cached_reply(client, messages, bank, origin, request)
+
+    replies = []
+    with progress(client.name, len(asked), unit) as done:
+        for reply in on_threads(reply_to, asked, at_once):
+            replies.append(reply)
+            done(1)
+    return replies
+
+
+def _key_of(client: Client, messages: Messages, request: Request) -> str:
     asked: list[object] = [client.recipe, messages, request.tokens]
     if request.temperature:
         asked.append(request.temperature)
     if request.image:
         asked.append(request.image.image_key)
-    address = Address(digest(asked), origins=frozenset([origin]))
-    return bank.replies.once([address], generate, lambda r: not has_failed(client, request, r))[0]
+    return digest(asked)
+
+
+def _requests_at_once() -> int:
+    given = os.environ.get(AT_ONCE_VARIABLE, "").strip() or "1"
+    if not (given.isdecimal() and 1 <= int(given) <= MOST_AT_ONCE):
+        raise LogitbankError(f"{AT_ONCE_VARIABLE} must be a whole number from 1 to {MOST_AT_ONCE}.")
+    return int(given)
 
 
 def _is_refusal(response: requests.Response) -> bool:

@@ -17,9 +17,10 @@ from logitbank.pipeline.data.task import new_task, origin, write_rows
 from logitbank.pipeline.generation.client import (
     REFUSED,
     REMEDY,
+    Asked,
     Client,
     Refusal,
-    cached_reply,
+    cached_replies,
     has_failed,
 )
 from logitbank.pipeline.generation.pairs import (
@@ -30,7 +31,6 @@ from logitbank.pipeline.generation.pairs import (
     conversation,
 )
 from logitbank.pipeline.generation.passages import Passage
-from logitbank.pipeline.runtime.progress import progress
 
 REJECTED = "rejected.jsonl"
 log = logging.getLogger(__name__)
@@ -55,22 +55,20 @@ def generate_task(
     bank: Bank,
 ) -> Counts:
     """Write the task, and return the counts of what was kept and rejected."""
-    accepted, rejected, failed = [], [], 0
-    with progress(client.name, len(passages), "passages") as done:
-        for passage in passages:
-            messages = conversation(passage.text, examples, labels)
-            reply = cached_reply(client, messages, bank, origin(out, "all"), REQUEST)
-            failed += has_failed(client, REQUEST, reply)
-            found = list(candidates(reply.text, reply.ended, passage.text, examples, labels))
-            if good := [pair for pair in found if not pair.fault]:
-                accepted.append((passage, good))
-            context = {"source_text": passage.text, "reply": reply.text}
-            fault = REFUSED if isinstance(reply, Refusal) else "no pair in the reply"
-            for pair in found or [Candidate("", "", fault)]:
-                if pair.fault:
-                    rejected.append(asdict(pair) | context)
-            done(1)
-    if failed:
+    source = origin(out, "all")
+    asked = [Asked(conversation(p.text, examples, labels), source, REQUEST) for p in passages]
+    replies = cached_replies(client, asked, bank, "passages")
+    accepted, rejected = [], []
+    for passage, reply in zip(passages, replies, strict=True):
+        found = list(candidates(reply.text, reply.ended, passage.text, examples, labels))
+        if good := [pair for pair in found if not pair.fault]:
+            accepted.append((passage, good))
+        context = {"source_text": passage.text, "reply": reply.text}
+        fault = REFUSED if isinstance(reply, Refusal) else "no pair in the reply"
+        for pair in found or [Candidate("", "", fault)]:
+            if pair.fault:
+                rejected.append(asdict(pair) | context)
+    if failed := sum(has_failed(client, REQUEST, reply) for reply in replies):
         log.warning(
             "%d replies were refused, empty or cut off. "
             "Running this command again asks only for those.",

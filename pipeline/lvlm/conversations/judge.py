@@ -12,15 +12,15 @@ from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.data.task import origin
 from logitbank.pipeline.generation.client import (
     THINKING,
+    Asked,
     Client,
     LocalClient,
     Request,
-    cached_reply,
+    cached_replies,
     has_failed,
     usable_text,
 )
 from logitbank.pipeline.lvlm.conversations.writer import facts_of
-from logitbank.pipeline.runtime.progress import progress
 
 OVERALL = "all"
 BRIEF = """Two assistants replied to a question about a surgical image. You cannot see the image, \
@@ -82,25 +82,27 @@ def judge_scores(
     shown = {subject_of(exchange.turns) for exchange in exchanges}
     frames = by_frame(row for row in rows if row.image_key in shown)
     facts = {frame[0].image_key: facts_of(frame) for frame in frames}
+    briefs = (
+        BRIEF.format(
+            facts=facts.get(subject_of(exchange.turns), "None."),
+            asked="\n".join(f"{turn.role}: {turn.text}" for turn in exchange.turns),
+            reference=exchange.reply,
+            reply=reply,
+        )
+        for exchange, reply in zip(exchanges, replies, strict=True)
+    )
+    asked = [
+        Asked([{"role": USER, "content": brief}], origin(rows[0].folder, "all"), REQUEST)
+        for brief in briefs
+    ]
+    verdicts = cached_replies(judge, asked, bank, "verdicts")
     marks: dict[str, list[tuple[float, float] | None]] = {OVERALL: []}
-    failed = 0
-    with progress(judge.name, len(exchanges), "verdicts") as done:
-        for exchange, reply in zip(exchanges, replies, strict=True):
-            brief = BRIEF.format(
-                facts=facts.get(subject_of(exchange.turns), "None."),
-                asked="\n".join(f"{turn.role}: {turn.text}" for turn in exchange.turns),
-                reference=exchange.reply,
-                reply=reply,
-            )
-            messages, source = [{"role": USER, "content": brief}], origin(rows[0].folder, "all")
-            verdict = cached_reply(judge, messages, bank, source, REQUEST)
-            failed += has_failed(judge, REQUEST, verdict)
-            # Cut off in its first line, "8 10" could be read as "8 1".
-            found = marks_in(usable_text(*verdict))
-            for kind in {OVERALL, exchange.kind}:
-                marks.setdefault(kind, []).append(found)
-            done(1)
-    if failed:
+    for exchange, verdict in zip(exchanges, verdicts, strict=True):
+        # Cut off in its first line, "8 10" could be read as "8 1".
+        found = marks_in(usable_text(*verdict))
+        for kind in {OVERALL, exchange.kind}:
+            marks.setdefault(kind, []).append(found)
+    if failed := sum(has_failed(judge, REQUEST, verdict) for verdict in verdicts):
         finding = (
             f"{failed} of {len(exchanges)} verdicts of {judge.name} were refused, empty or cut off"
         )

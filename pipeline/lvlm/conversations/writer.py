@@ -20,13 +20,13 @@ from logitbank.pipeline.generation.client import (
     REFUSED,
     REMEDY,
     THINKING,
+    Asked,
     Client,
     Messages,
     Refusal,
     Request,
-    cached_reply,
+    cached_replies,
 )
-from logitbank.pipeline.runtime.progress import progress
 
 DESCRIPTION: Final = "detailed description"
 REPLY_TOKENS = 512
@@ -86,24 +86,28 @@ def write_about(
     splits = sorted({row.split for row in rows})
     frames = [frame for split in splits for frame in by_frame(in_split(rows, split))]
     jobs = list(product(zip(frames, map(facts_of, frames), strict=True), kinds))
+    asked = [
+        Asked(
+            _messages(kind, facts),
+            origin(row.folder, "all"),
+            Request(REPLY_TOKENS, image=row if client.takes_images else None),
+        )
+        for ((row, *_), facts), kind in jobs
+    ]
+    replies = cached_replies(client, asked, bank, "replies")
     conversations, rejected = [], Counter[str]()
-    with progress(client.name, len(jobs), "replies") as done:
-        for (frame, facts), kind in jobs:
-            row = frame[0]
-            request = Request(REPLY_TOKENS, image=row if client.takes_images else None)
-            asked = _messages(kind, facts)
-            reply = cached_reply(client, asked, bank, origin(row.folder, "all"), request)
-            pairs = _pairs(kind, THINKING.sub("", reply.text).strip(), row)
-            if fault := _fault(kind, reply, pairs):
-                rejected[fault] += 1
-            else:
-                name = f"{row.image_key[:12]}-{row.split}-{kind.replace(' ', '-')}"
-                label = f"model-labelled: {client.name}"
-                keys = tuple(sorted({labelled.key for labelled in frame}))
-                conversations.append(
-                    Conversation(name, _turns(row, pairs), kind, row.split, label, keys)
-                )
-            done(1)
+    for ((frame, _), kind), reply in zip(jobs, replies, strict=True):
+        row = frame[0]
+        pairs = _pairs(kind, THINKING.sub("", reply.text).strip(), row)
+        if fault := _fault(kind, reply, pairs):
+            rejected[fault] += 1
+        else:
+            name = f"{row.image_key[:12]}-{row.split}-{kind.replace(' ', '-')}"
+            label = f"model-labelled: {client.name}"
+            keys = tuple(sorted({labelled.key for labelled in frame}))
+            conversations.append(
+                Conversation(name, _turns(row, pairs), kind, row.split, label, keys)
+            )
     for fault, count in rejected.items():
         log.warning("Rejected %d of %d replies: %s", count, len(jobs), fault)
     if not conversations:
