@@ -136,9 +136,10 @@ class Model:
         if not all(isinstance(question, str) and question.strip() for _, question in pairs):
             raise LogitbankError("The question is empty, or is not text.")
         # An image that is asked several questions is encoded once.
-        images = {id(image): image for image, _ in pairs}
+        names = [str(image) if isinstance(image, Path | str) else id(image) for image, _ in pairs]
+        images = {name: image for name, (image, _) in zip(names, pairs, strict=True)}
         patches = self._encoder.encode([_opened(image) for image in images.values()])
-        frames = send([list(images).index(id(image)) for image, _ in pairs], patches.device)
+        frames = send([list(images).index(name) for name in names], patches.device)
         texts = [tidy(question) for _, question in pairs]
         questions = with_features(texts, self._question_features(texts), patches.device)
         return Asked(patches, questions, frames)

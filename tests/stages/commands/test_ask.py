@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import flip_bit, make_task, read_csv
@@ -33,6 +34,11 @@ def test_ask_needs_only_the_checkpoint(tmp_path, model_folder, monkeypatch, caps
     model = Model("model")
     answers = [next(iter(model.ask(task / row["image"], row["question"]))) for row in rows]
     assert answers == [row["prediction"] for row in rows] and len(set(answers)) > 1
+    paths = [task / row["image"] for row in rows]
+    with mock.patch("PIL.Image.open", wraps=Image.open) as opening:
+        together = model.ask(paths, [row["question"] for row in rows])
+    assert [next(iter(chances)) for chances in together] == answers
+    assert opening.call_count == len(set(paths)) < len(paths)
     capsys.readouterr()
     assert run("ask", "model", task / rows[0]["image"], rows[0]["question"], "--json") == 0
     reply = json.loads(capsys.readouterr().out)
