@@ -1,5 +1,6 @@
 """Faster matrix products: by oneDNN in float32, in bfloat16, and in 8-bit integers."""
 
+import math
 import platform
 from collections.abc import Sequence
 from functools import cache
@@ -34,6 +35,8 @@ BLOCKS = [
 ]
 # cuBLAS multiplies no fewer rows, and only widths that divide by 8.
 FEWEST_ROWS = 32
+# The neighbouring features that int8 rotates together. More would cost as much as the product.
+ROTATED_TOGETHER = 64
 NEEDS = {
     "mixed": "a processor with AVX-512 BF16, or a GPU that multiplies bfloat16",
     "int8": "a GPU or a processor with AVX-512 VNNI",
@@ -157,6 +160,8 @@ def pack_weights(model: Any) -> None:
 
 
 class Int8Linear(nn.Linear):
+    """A layer whose weight and inputs are rotated alike, and then rounded to 8 bits."""
+
     scales: Tensor
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -215,6 +220,20 @@ def require_quick(precision: str) -> None:
 
 
 def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows in int8, and a scale for each, so that no score depends on its batch."""
+    """The rotated rows in int8, and a scale for each, so that no score depends on its batch.
+
+    A few features are far larger than the rest, and would leave those almost no levels. The
+    rotation spreads each over its neighbours, and changes no product of two rotated rows.
+    """
+    rotation = _hadamard(math.gcd(rows.shape[1], ROTATED_TOGETHER), rows.device)
+    rows = quick_linear(rows.reshape(-1, len(rotation)), rotation, None).view(rows.shape)
     scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
-    return (rows / scales).round_().to(torch.int8), scales
+    return rows.div_(scales).round_().to(torch.int8), scales
+
+
+@cache
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1, device=device)
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, matrix.new_tensor([[1, 1], [1, -1]]))
+    return matrix / math.sqrt(size)

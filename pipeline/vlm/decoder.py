@@ -33,7 +33,7 @@ def attend(
     """Takes batch × attention heads × tokens × width, and gives it with the middle two swapped."""
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     if tree := options.get("tree"):
-        by_node = (part[0].transpose(0, 1) for part in (query, key, value))
+        by_node = (part.transpose(1, 2).squeeze(0) for part in (query, key, value))
         window = options.get("sliding_window")
         return tree.attend(module.layer_idx, *by_node, scale, window)[None], None
     whole = (
