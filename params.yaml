@@ -14,6 +14,7 @@ features:
   text_encoder: null # of questions; with none, the student learns their words itself
   views: 0 # augmented ones of each image, to train on
   tuned_blocks: 0 # the encoder's last ones, which are trained
+  precision: "float32" # float32 or mixed; of the encoder; mixed is quicker, and not exact
 methods: ["lmt-rehearse", "lmt++", "ft", "lmt-recall", "lmt-transfer", "lmt-self"]
 seeds: [0, 1, 2]
 teacher: # a change here scores the rows again
@@ -21,7 +22,7 @@ teacher: # a change here scores the rows again
   prompt: null # null is the one that suits the model
   top: null # scores only each row's K best answers
   candidates: "all" # all or question; question scores only the answers that go with a row's question
-  precision: "float32" # float32, bfloat16 or int8; only float32 is exact
+  precision: "float32" # float32, mixed, bfloat16 or int8; only float32 is exact
   image_tokens: null # the most for an image, with Qwen-VL
   fitted: # true fits heads on its states, as an image encoder always needs
     grid: 4 # patches along each side

@@ -10,7 +10,7 @@ import logging
 import platform
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -30,7 +30,7 @@ from logitbank.pipeline.runtime.device import best_device
 # A smaller module is quick enough as it is. A larger one spends nearly all its time in products,
 # and would gain too little for the second copy of its weights that the engine holds.
 FEWEST_WEIGHTS, MOST_WEIGHTS = 5e6, 6e8
-# A size that may change from call to call.
+# OpenVINO's mark for a size that may change from call to call.
 ANY = -1
 # How far a new graph's results may be from PyTorch's, as a share of their size.
 TOLERANCE = 1e-4
@@ -74,29 +74,32 @@ def suits_engine(module: nn.Module) -> bool:
 
 def example_of(*shape: int) -> Tensor:
     """Noise to trace and check a module with, drawn without touching the process's generator."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 def engine_for(
-    module: nn.Module,
-    example: Sequence[Tensor],
-    precision: str,
-    shapes: Sequence[Sequence[int]] | None = None,
+    module: nn.Module, inputs_of: Callable[[int], Sequence[Tensor]], precision: str
 ) -> Engine | None:
     """The module's engine, or None if it is better left to PyTorch.
 
-    The module gives a tensor or a tuple of them. Its inputs have the example's shapes, or `shapes`.
+    `inputs_of` gives an example of its inputs for 2 or 3 things, such as images or tokens. The
+    sizes in which the two examples differ may change from call to call, and the others are fixed.
     """
     if not suits_engine(module):
         return None
     weights = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    shapes = [*(shapes or [t.shape for t in example]), *(w.shape for w in weights.values())]
+    example, other = inputs_of(2), inputs_of(3)
+    shapes = [
+        [size if size == then else ANY for size, then in zip(one.shape, two.shape, strict=True)]
+        for one, two in zip(example, other, strict=True)
+    ] + [[*weight.shape] for weight in weights.values()]
     folder = user_cache_path("logitbank") / "graphs" / _key(module, list(weights), shapes)
     with suppress(OSError, LogitbankError):  # It is not there yet, or is damaged.
         if (folder / CHECKSUM).read_bytes() == _checksum(folder):
             return Engine(_core().read_model(folder / GRAPH), weights, precision)
     try:
         graph = _converted(module, example, weights, shapes)
+        _require_agreement(Engine(graph.clone(), weights, "float32"), module, other)
     except Exception as error:  # A new release of a model may do what cannot be converted.
         log.warning("Warning: OpenVINO cannot run this model, so PyTorch will: %.300s", error)
         return None
@@ -125,14 +128,15 @@ def _core() -> Any:
     return openvino().Core()
 
 
-def _key(module: nn.Module, names: list[str], shapes: Sequence[Sequence[int]]) -> str:
+def _key(module: nn.Module, names: list[str], shapes: list[list[int]]) -> str:
     """A digest of all that decides a graph: layers, settings, shapes and code, but no weight."""
     parts: list[Any] = list(module.modules())
-    configs = {part.config.to_json_string() for part in parts if hasattr(part, "config")}
+    configs = {id(part.config): part.config for part in parts if hasattr(part, "config")}
+    settings = [config.to_json_string() for config in configs.values()]
     folders = {Path(inspect.getfile(kind)).parent for kind in {Engine, *map(type, parts)}}
     sources = [file for folder in folders for file in folder.glob("*.py")]
     code = sorted(map(file_digest, sources)), software(), openvino().__version__
-    return digest([repr(module), sorted(configs), names, [[*shape] for shape in shapes], code])
+    return digest([repr(module), settings, names, shapes, code])
 
 
 def _checksum(folder: Path) -> bytes:
@@ -144,27 +148,33 @@ def _converted(
     module: nn.Module,
     example: Sequence[Tensor],
     weights: Mapping[str, Tensor],
-    shapes: Sequence[Sequence[int]],
+    shapes: list[list[int]],
 ) -> Any:
     """The module's graph. Its inputs are the module's own, and then each of its weights."""
     # The tracer knows a tensor by its identity, so it sees the module read these inputs.
-    inputs, results = (*example, *weights.values()), list[Any]()
+    inputs = (*example, *weights.values())
 
     def call(*given: Tensor) -> Any:
-        results.append(module(*given[: len(example)]))
-        return results[-1]
+        return module(*given[: len(example)])
 
     # The tracer warns of every size that it takes as fixed.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        graph = _as_graph(torch.jit.trace(call, inputs, check_trace=False), inputs, shapes)
-    found = Engine(graph.clone(), weights, "float32")(*example)[0]
-    expected = results[0] if torch.is_tensor(results[0]) else results[0][0]
-    if not (found - expected).norm() <= TOLERANCE * expected.norm():
+        return _as_graph(torch.jit.trace(call, inputs, check_trace=False), inputs, shapes)
+
+
+@torch.no_grad()
+def _require_agreement(engine: Engine, module: nn.Module, inputs: Sequence[Tensor]) -> None:
+    """Raise unless both give the same first result, on inputs that the tracer has not seen."""
+    results = module(*inputs)
+    expected, found = results if torch.is_tensor(results) else results[0], engine(*inputs)[0]
+    if (
+        found.shape != expected.shape
+        or not (found - expected).norm() <= TOLERANCE * expected.norm()
+    ):
         raise ValueError("its results differ from PyTorch's")
-    return graph
 
 
-def _as_graph(traced: Any, inputs: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Any:
+def _as_graph(traced: Any, inputs: Sequence[Tensor], shapes: list[list[int]]) -> Any:
     """Convert by OpenVINO's front end. Its `convert_model` reports home, and silences logging."""
     library = openvino()
     frontend = library.frontend.FrontEndManager().load_by_framework("pytorch")
@@ -174,7 +184,7 @@ def _as_graph(traced: Any, inputs: Sequence[Tensor], shapes: Sequence[Sequence[i
     model = frontend.load(decoder)
     for place, tensor, shape in zip(model.get_inputs(), inputs, shapes, strict=True):
         model.set_element_type(place, library.Type(tensor.detach().numpy().dtype))
-        model.set_partial_shape(place, library.PartialShape([*shape]))
+        model.set_partial_shape(place, library.PartialShape(shape))
     return frontend.convert(model)
 
 

@@ -36,8 +36,6 @@ from logitbank.pipeline.teachers.trunks import as_top_weights, cut_off_top
 
 # Class and register tokens come before the patches. A model with more has some other layout.
 MOST_LEADING_TOKENS = 16
-# In one pass of the engine. With fewer, reading the weights takes a tenth of its time.
-PIXELS_AT_ONCE = 4 * 224**2
 PLAIN_PROCESSING = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
 
 
@@ -63,9 +61,8 @@ def load_backbone(
         network = TransformersBackbone(folder, config)
         if cut:
             cut_off_top(network.model, cut)
-        batch = example_of(max(1, PIXELS_AT_ONCE // math.prod(size)), 3, *size)
-        if engine := engine_for(network.eval(), [batch], precision):
-            return FusedBackbone(engine, len(batch), network)
+        if engine := engine_for(network.eval(), lambda n: [example_of(n, 3, *size)], precision):
+            return FusedBackbone(engine, network)
         # Some of the other kinds read their layers' weights, and so cannot have them packed.
         if kind in PLAINLY_NORMALISED and precision == "float32":
             pack_weights(network.model)
@@ -97,17 +94,15 @@ def as_grid(states: Tensor, pixels: Tensor, patch: int | None = None) -> Tensor:
 
 
 class FusedBackbone(nn.Module):
-    """Another network, in an engine that takes `batch` images at a time."""
+    """Another network, as the engine runs it."""
 
-    def __init__(self, engine: Engine, batch: int, network: "TransformersBackbone") -> None:
+    def __init__(self, engine: Engine, network: "TransformersBackbone") -> None:
         super().__init__()
-        self._engine, self._batch = engine, batch
+        self._engine = engine
         self.image_mean, self.image_std = network.image_mean, network.image_std
 
     def forward(self, pixels: Tensor) -> Tensor:
-        blanks = pixels.new_zeros(-len(pixels) % self._batch, *pixels.shape[1:])
-        batches = torch.cat([pixels, blanks]).split(self._batch)
-        return torch.cat([self._engine(batch)[0] for batch in batches])[: len(pixels)]
+        return self._engine(pixels)[0]
 
 
 class TransformersBackbone(nn.Module):
@@ -136,7 +131,9 @@ class TransformersBackbone(nn.Module):
         if self.model.config.model_type == "vit_mae":
             # It would hide most patches, and sort the rest by random noise.
             self.model.config.mask_ratio, patches = 0.0, pixels[0, 0].numel() // self._patch**2
-            options["noise"] = torch.arange(patches, device=pixels.device).repeat(len(pixels), 1)
+            options["noise"] = torch.arange(patches, device=pixels.device).repeat(
+                pixels.shape[0], 1
+            )
         pixels = self.colours(pixels).contiguous(memory_format=torch.channels_last)
         output = self.model(pixel_values=pixels, **options)
         states = output.feature_maps[-1] if "feature_maps" in output else output.last_hidden_state

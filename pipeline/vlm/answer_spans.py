@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.runtime.engine import ANY, Engine, engine_for, example_of, suits_engine
+from logitbank.pipeline.runtime.engine import Engine, engine_for, example_of, suits_engine
 from logitbank.pipeline.runtime.kernels import mixed_product, packed, quick_linear, suits_onednn
 from logitbank.pipeline.vlm.trie import Tokens, Trie
 
@@ -74,8 +74,7 @@ class Vocabulary:
         if not self._is_mixed:
             return None
         width = self._output_layer.in_features
-        totals = _LogTotals(self._output_layer)
-        return engine_for(totals, [example_of(2, width)], "mixed", [(ANY, width)])
+        return engine_for(_LogTotals(self._output_layer), lambda n: [example_of(n, width)], "mixed")
 
     @cached_property
     def _pieces(self) -> list[tuple[Tensor, Tensor | None]]:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from logitbank.pipeline.runtime.engine import ANY, Engine, engine_for, example_of
-from logitbank.pipeline.vlm.trie import Trie
+from logitbank.pipeline.runtime.engine import Engine, engine_for, example_of
 from logitbank.pipeline.vlm.trie_pass import Layout, Memory, TreeAttention
 
 # Their towers see one size of image, and nothing reads any but the last layer's states.
@@ -43,7 +42,7 @@ def fuse_tower(model: Any, precision: str) -> None:
     tower = next(part for part in model.modules() if type(part).__name__.endswith(TOWER_CLASSES))
     embeddings = tower.embeddings
     example = example_of(1, embeddings.num_positions, embeddings.embed_dim)
-    if engine := engine_for(_Layers(tower.encoder), [example], precision):
+    if engine := engine_for(_Layers(tower.encoder), lambda _: [example], precision):
         tower.encoder = FusedLayers(engine)
 
 
@@ -96,14 +95,19 @@ def fused_language_model(language_model: Any, precision: str) -> FusedLanguageMo
     # The other kinds have no release that is small enough to gain.
     if config.model_type != "llama":
         return None
-    trie, heads = Trie(), (config.num_key_value_heads, config.head_dim)
-    trie.add(range(5))
-    embedded, parts = example_of(3, config.hidden_size), 2 * config.num_hidden_layers
-    layout, past = Layout.of(trie, 2, embedded), [example_of(2, *heads) for _ in range(parts)]
-    shapes = [(ANY, config.hidden_size), (1, ANY), *Layout.shapes(ANY), *parts * [(ANY, *heads)]]
-    example = [embedded, torch.tensor([trie.positions[2:]]), *layout, *past]
-    engine = engine_for(_OverTrie(language_model), example, precision, shapes)
-    return FusedLanguageModel(engine, [part[:0] for part in past]) if engine else None
+    heads, parts = (config.num_key_value_heads, config.head_dim), 2 * config.num_hidden_layers
+
+    def inputs_of(count: int) -> list[Tensor]:
+        """Made-up blocks, whose every size grows with `count`, after a past of that many nodes."""
+        nodes = torch.arange(count * count)
+        asking, asked = nodes.view(count, count), torch.arange(2 * count).repeat(count, 1)
+        mask = example_of(count, 1, count, 2 * count)
+        layout = Layout(asking, asked, nodes.flip(0), mask, torch.arange(count + len(nodes)))
+        past = [example_of(count, *heads) for _ in range(parts)]
+        return [example_of(len(nodes), config.hidden_size), nodes[None] + count, *layout, *past]
+
+    engine = engine_for(_OverTrie(language_model), inputs_of, precision)
+    return FusedLanguageModel(engine, parts * [torch.zeros(0, *heads)]) if engine else None
 
 
 def _as_memory(parts: Any) -> Memory:

@@ -86,11 +86,6 @@ class Layout(NamedTuple):
         mask = like.new_zeros(seen.shape).masked_fill(~seen, -torch.inf)
         return cls(*(send(p, like.device) for p in (asking, asked, real, mask, trie.positions)))
 
-    @staticmethod
-    def shapes(size: int) -> list[tuple[int, ...]]:
-        """The shape of each tensor, with `size` for all that change from pass to pass."""
-        return [(size, size), (size, size), (size,), (size, 1, size, size), (size,)]
-
 
 class TreeAttention:
     """Attention for the nodes of a layout.

@@ -138,7 +138,7 @@ def _require_within_limit(width: int, height: int) -> None:
 def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def bare_jpeg(image: Image.Image, quality: int) -> str:

@@ -25,7 +25,7 @@ from logitbank.pipeline.bench.workload import made_up_answers
 from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.defaults import ENCODER, SMOLVLM
 from logitbank.pipeline.runtime import engine
-from logitbank.pipeline.runtime.engine import ANY, engine_for, example_of
+from logitbank.pipeline.runtime.engine import engine_for, example_of
 from logitbank.pipeline.teachers.backbones import FusedBackbone
 from logitbank.pipeline.teachers.own_encoder import find_encoder
 from logitbank.pipeline.teachers.row_scorers import PlainScorer
@@ -61,8 +61,12 @@ def network(seed, activation=nn.GELU):
     return nn.Sequential(*layers).eval().requires_grad_(False)
 
 
+def rows_of_64(count):
+    return [example_of(count, 64)]
+
+
 def assert_agrees(module):
-    fused = engine_for(module, [example_of(3, 64)], "float32", [(ANY, 64)])
+    fused = engine_for(module, rows_of_64, "float32")
     torch.testing.assert_close(fused(inputs := torch.randn(7, 64))[0], module(inputs))
 
 
@@ -95,14 +99,17 @@ def test_what_cannot_be_converted_is_left_to_pytorch(graphs, caplog):
 
     with caplog.at_level(logging.WARNING, engine.log.name):
         engine.log.addHandler(caplog.handler)
-        assert engine_for(Unconvertible(4, 4), [example_of(2, 4)], "float32") is None
+        assert engine_for(Unconvertible(64, 4), rows_of_64, "float32") is None
         engine.log.removeHandler(caplog.handler)
     assert "PyTorch will" in caplog.text and not graphs.exists()
 
 
-def test_a_graph_with_other_results_is_not_used(monkeypatch):
-    monkeypatch.setattr(engine.Engine, "__call__", lambda _, inputs: [inputs])
-    assert engine_for(network(0), [example_of(3, 64)], "float32") is None
+def test_a_graph_that_holds_only_for_the_traced_size_is_not_used():
+    class OverItsBatch(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs) / len(inputs)
+
+    assert engine_for(OverItsBatch(64, 4), rows_of_64, "float32") is None
 
 
 @needs_bfloat16
@@ -112,7 +119,7 @@ def test_mixed_rounds_only_the_inputs_of_products():
     for layer in (twin[0], twin[2]):
         layer.weight.copy_(layer.weight.bfloat16())
         layer.register_forward_pre_hook(lambda _, given: given[0].bfloat16().float())
-    (found,) = engine_for(module, [inputs], "mixed")(inputs)
+    (found,) = engine_for(module, rows_of_64, "mixed")(inputs)
     assert (found - twin(inputs)).abs().mean() < 0.3 * (found - module(inputs)).abs().mean()
 
 
@@ -121,7 +128,8 @@ def test_the_package_that_reports_home_is_never_imported(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("open('imported', 'w')\nraise ImportError")
     script = (
         "import torch; from logitbank.pipeline.runtime import engine\n"
-        "assert engine.engine_for(torch.nn.Linear(3000, 3000), [torch.ones(1, 3000)], 'float32')"
+        "inputs = lambda count: [torch.ones(count, 3000)]\n"
+        "assert engine.engine_for(torch.nn.Linear(3000, 3000), inputs, 'float32')"
     )
     in_own_cache = ["env", f"XDG_CACHE_HOME={tmp_path}", sys.executable, "-c"]
     shell([*in_own_cache, script], tmp_path)
