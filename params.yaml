@@ -14,7 +14,7 @@ features:
   text_encoder: null # of questions; with none, the student learns their words itself
   views: 0 # augmented ones of each image, to train on
   tuned_blocks: 0 # the encoder's last ones, which are trained
-  precision: "float32" # float32 or mixed; of the encoder; mixed is quicker, and not exact
+  precision: "float32" # float32 or mixed; only float32 is exact
 methods: ["lmt-rehearse", "lmt++", "ft", "lmt-recall", "lmt-transfer", "lmt-self"]
 seeds: [0, 1, 2]
 teacher: # a change here scores the rows again

@@ -88,7 +88,7 @@ class FeatureSettings(EncoderSettings):
     views: int = Field(default=0, ge=0, description="augmented ones of each image, to train on")
     tuned_blocks: TunedBlocks = 0
     precision: defaults.EncoderPrecision = Field(
-        default="float32", description="of the encoder; mixed is quicker, and not exact"
+        default="float32", description="only float32 is exact"
     )
 
     @model_validator(mode="after")

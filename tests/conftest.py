@@ -86,7 +86,7 @@ def environment(tmp_path_factory):
         patch.setenv("DVC_NO_ANALYTICS", "1")
         patch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path_factory.mktemp("dvc")))
         graphs = tmp_path_factory.mktemp("graphs")
-        patch.setattr(engine, "user_cache_path", lambda _: graphs)
+        patch.setattr(engine, "graphs_folder", lambda: graphs)
         for role in ("AUTHOR", "COMMITTER"):
             patch.setenv(f"GIT_{role}_NAME", "test")
             patch.setenv(f"GIT_{role}_EMAIL", "test@example.com")

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from platformdirs import user_cache_path
 from torch import Tensor, nn
 
 from logitbank.cache.errors import LogitbankError
@@ -93,7 +92,7 @@ def engine_for(
         [size if size == then else ANY for size, then in zip(one.shape, two.shape, strict=True)]
         for one, two in zip(example, other, strict=True)
     ] + [[*weight.shape] for weight in weights.values()]
-    folder = user_cache_path("logitbank") / "graphs" / _key(module, list(weights), shapes)
+    folder = graphs_folder() / _key(module, list(weights), shapes)
     with suppress(OSError, LogitbankError):  # It is not there yet, or is damaged.
         if (folder / CHECKSUM).read_bytes() == _checksum(folder):
             return Engine(_core().read_model(folder / GRAPH), weights, precision)
@@ -108,6 +107,12 @@ def engine_for(
         openvino().save_model(graph, draft / GRAPH, compress_to_fp16=False)
         (draft / CHECKSUM).write_bytes(_checksum(draft))
     return Engine(graph, weights, precision)
+
+
+def graphs_folder() -> Path:
+    from platformdirs import user_cache_path  # which a bare GPU host may lack
+
+    return user_cache_path("logitbank") / "graphs"
 
 
 @cache
@@ -167,10 +172,8 @@ def _require_agreement(engine: Engine, module: nn.Module, inputs: Sequence[Tenso
     """Raise unless both give the same first result, on inputs that the tracer has not seen."""
     results = module(*inputs)
     expected, found = results if torch.is_tensor(results) else results[0], engine(*inputs)[0]
-    if (
-        found.shape != expected.shape
-        or not (found - expected).norm() <= TOLERANCE * expected.norm()
-    ):
+    most = TOLERANCE * expected.norm()
+    if found.shape != expected.shape or not (found - expected).norm() <= most:
         raise ValueError("its results differ from PyTorch's")
 
 

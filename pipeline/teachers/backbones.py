@@ -131,9 +131,8 @@ class TransformersBackbone(nn.Module):
         if self.model.config.model_type == "vit_mae":
             # It would hide most patches, and sort the rest by random noise.
             self.model.config.mask_ratio, patches = 0.0, pixels[0, 0].numel() // self._patch**2
-            options["noise"] = torch.arange(patches, device=pixels.device).repeat(
-                pixels.shape[0], 1
-            )
+            in_order = torch.arange(patches, device=pixels.device)
+            options["noise"] = in_order.repeat(pixels.shape[0], 1)
         pixels = self.colours(pixels).contiguous(memory_format=torch.channels_last)
         output = self.model(pixel_values=pixels, **options)
         states = output.feature_maps[-1] if "feature_maps" in output else output.last_hidden_state

@@ -42,7 +42,7 @@ def fuse_tower(model: Any, precision: str) -> None:
     tower = next(part for part in model.modules() if type(part).__name__.endswith(TOWER_CLASSES))
     embeddings = tower.embeddings
     example = example_of(1, embeddings.num_positions, embeddings.embed_dim)
-    if engine := engine_for(_Layers(tower.encoder), lambda _: [example], precision):
+    if engine := engine_for(_Layers(tower.encoder), lambda count: [count * example], precision):
         tower.encoder = FusedLayers(engine)
 
 

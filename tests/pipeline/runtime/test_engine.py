@@ -45,8 +45,8 @@ ANSWERS = ["left", "left-top", "no"]
 @pytest.fixture(autouse=True)
 def graphs(tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(engine, "user_cache_path", lambda _: tmp_path / "cache")
-    return tmp_path / "cache/graphs"
+    monkeypatch.setattr(engine, "graphs_folder", lambda: tmp_path / "graphs")
+    return tmp_path / "graphs"
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(graphs, tmp_path, monkeyp
             assert_agrees(network(0))
     assert len(files) > 1
     (tmp_path / "file").touch()
-    monkeypatch.setattr(engine, "user_cache_path", lambda _: tmp_path / "file")
+    monkeypatch.setattr(engine, "graphs_folder", lambda: tmp_path / "file/graphs")
     assert_agrees(network(0))
 
 
