@@ -16,7 +16,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
 from logitbank.pipeline.runtime.device import best_device, seconds
-from logitbank.pipeline.runtime.engine import example_of, openvino
+from logitbank.pipeline.runtime.engine import compile_options, example_of, openvino
 from logitbank.pipeline.runtime.kernels import is_quick
 from logitbank.pipeline.runtime.model_folder import settings_of
 from logitbank.pipeline.teachers.backbones import TransformersBackbone
@@ -77,11 +77,7 @@ def _in_pytorch(stock: torch.nn.Module, precision: str, example: Tensor) -> Netw
 
 def _in_openvino(stock: torch.nn.Module, precision: str, example: Tensor) -> Network:
     graph = openvino().convert_model(stock, example_input=example, input=[[*example.shape]])
-    options = {
-        "INFERENCE_PRECISION_HINT": "bf16" if precision == "mixed" else "f32",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-    }
-    compiled = openvino().compile_model(graph, "CPU", options)
+    compiled = openvino().compile_model(graph, "CPU", compile_options(precision))
     return lambda pixels: compiled(pixels.numpy())[0]
 
 

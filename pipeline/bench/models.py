@@ -114,26 +114,28 @@ def built_instructblip(size: str, offline: bool) -> tuple[Any, Any]:
 
 def loaded_instructblip(size: str, offline: bool, precision: str = "float32") -> LoadedVlm:
     model, processor = built_instructblip(size, offline)
-    return _loaded(model.bfloat16() if precision == "bfloat16" else model, processor, precision)
+    vlm = _as_vlm(model.bfloat16() if precision == "bfloat16" else model, processor, precision)
+    if precision != "int8":
+        fuse_tower(vlm)
+    round_layers(model, precision)
+    pack_weights(model.to(best_device()))
+    return vlm
 
 
 def in_bfloat16_and_mixed(size: str, offline: bool) -> tuple[LoadedVlm, LoadedVlm]:
     """Two models with the same weights, made without a second whole copy in float32."""
     model, processor = built_instructblip(size, offline)
-    other = copy.deepcopy(model.bfloat16())
-    other.vision_model.float()
-    fuse_tower(other, "mixed")
-    round_layers(other, "mixed")
-    for part in other.modules():
+    mixed = _as_vlm(copy.deepcopy(model.bfloat16()), processor, "mixed")
+    mixed.model.vision_model.float()
+    fuse_tower(mixed)
+    round_layers(mixed.model, "mixed")
+    for part in mixed.model.modules():
         for name, weight in part.named_parameters(recurse=False):
             if not (isinstance(part, MixedLinear) and name == "weight"):
                 weight.data = weight.data.float()
-    return _loaded(model, processor, "bfloat16"), _loaded(other, processor, "mixed")
+    pack_weights(mixed.model.to(best_device()))
+    return _as_vlm(model.to(best_device()), processor, "bfloat16"), mixed
 
 
-def _loaded(model: Any, processor: Any, precision: str) -> LoadedVlm:
-    if precision != "int8":
-        fuse_tower(model, precision)
-    round_layers(model, precision)
-    pack_weights(model.to(best_device()))
+def _as_vlm(model: Any, processor: Any, precision: str) -> LoadedVlm:
     return LoadedVlm(model, Tokenization(processor, model.config, PROMPT), precision=precision)

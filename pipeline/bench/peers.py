@@ -9,6 +9,7 @@ import ctypes
 import importlib
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,8 +42,8 @@ from logitbank.pipeline.vlm.trie import ROOT, Tokens, Trie
 SEQUENCES, CONTEXT = 255, 2048
 # llama.cpp keeps keys and values, and looks activations up, in 16 bits even in a float32 model.
 TOLERANCE = 0.25
-# The bits of a weight, by the type in a file's name. Every other type has 8 or fewer.
-BITS = {"f32": 32, "f16": 16}
+# The type in a file's name, such as bf16 or q8_0, with the bits of a weight.
+TYPE = re.compile(r"(?:f|q)(\d+)", re.IGNORECASE)
 TRIES = 2
 Part = TypeVar("Part")
 # Each race: our precision, the fewest bits that llama.cpp's weights may have, and that in words.
@@ -266,6 +267,12 @@ def llama_cpp(work: Workload) -> Iterator[Figure]:
             yield Figure(title, ratios(theirs, spent), "×", note)
 
 
+def _bits_of(file: Path) -> int:
+    if not (found := TYPE.findall(file.stem)):
+        raise LogitbankError(f"Put the type of {file} into its name, such as f32, bf16 or q8_0.")
+    return int(found[-1])
+
+
 def _rows(work: Workload) -> list[Row]:
     """Four questions about each of four frames: the task's, or else drawn ones."""
     if not work.task:
@@ -289,8 +296,7 @@ def _set_ups(
 
     def tried(part: Part, file: Path, kernels: str, run: Callable[[], object]) -> _Tried[Part]:
         spent = min(seconds(run) for _ in range(TRIES))
-        bits = next((n for kind, n in BITS.items() if kind in file.name.lower()), 8)
-        return _Tried(part, f"{file.stem} on {kernels}", bits, spent)
+        return _Tried(part, f"{file.stem} on {kernels}", _bits_of(file), spent)
 
     # BLAS goes first, as it cannot be taken up again.
     for kernels in ("BLAS", "its own kernels") if library.blas else ("its own kernels",):

@@ -61,7 +61,7 @@ def decoder(work: Workload) -> Iterator[Figure]:
     if spec.scorer != "decoder":
         raise LogitbankError(f"{spec.name} is not a decoder-only model with a fast scorer.")
     fast, rows, answers = spec.load(), work.rows(4 * work.scale, 4), work.answers
-    vlm = spec.loaded(is_only_for_tries=False)
+    vlm = spec.loaded(for_tries=False)
     baselines = {f"{n} answers": CopiedCacheScorer(vlm, n) for n in (13, 26, len(answers))}
     title = f"{spec.name} against a copied prompt cache, {len(answers)} answers, 4 a frame"
     yield race(title, fast, baselines, rows, answers, work.rounds, 2 * work.scale)

@@ -138,7 +138,7 @@ def _preloaded(spec: VlmSpec) -> VlmSpec:
     vlm = spec.loaded()
 
     class Preloaded(VlmSpec):
-        def loaded(self, is_only_for_tries: bool = True) -> LoadedVlm:
+        def loaded(self, for_tries: bool = True) -> LoadedVlm:
             return vlm
 
     return Preloaded(**vars(spec))

@@ -133,7 +133,7 @@ class LocalClient:
         spec = VlmSpec(self._files, defaults.PROMPT, "float32")
         if not spec.tokenization().chats:
             raise LogitbankError(f"{self.name} is not a chat model. Choose one that is.")
-        return spec.loaded()
+        return spec.loaded(for_tries=False)
 
     @cached_property
     def _text_model(self) -> tuple[Any, Any]:

@@ -45,19 +45,23 @@ class Engine:
         self._outputs = len(graph.outputs)
         if precision == "mixed":
             _keep_float32_between_products(graph)
-        options = {
-            "INFERENCE_PRECISION_HINT": "bf16" if precision == "mixed" else "f32",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            # Or the threads of several workers would all be held to the first cores.
-            "ENABLE_CPU_PINNING": False,
-            "ENABLE_HYPER_THREADING": True,
-        }
-        self._request = _core().compile_model(graph, "CPU", options).create_infer_request()
+        compiled = _core().compile_model(graph, "CPU", compile_options(precision))
+        self._request = compiled.create_infer_request()
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         arrays = [tensor.contiguous().numpy() for tensor in inputs]
         results = self._request.infer(arrays, share_inputs=True).to_tuple()
         return [torch.from_numpy(result) for result in results[: self._outputs]]
+
+
+def compile_options(precision: str) -> dict[str, object]:
+    return {
+        "INFERENCE_PRECISION_HINT": "bf16" if precision == "mixed" else "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        # Or the threads of several workers would all be held to the first cores.
+        "ENABLE_CPU_PINNING": False,
+        "ENABLE_HYPER_THREADING": True,
+    }
 
 
 def suits_engine(module: nn.Module) -> bool:
@@ -87,7 +91,20 @@ def engine_for(
     if not suits_engine(module):
         return None
     weights = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    example, other = inputs_of(2), inputs_of(3)
+    try:
+        return Engine(_graph_of(module, inputs_of(2), inputs_of(3), weights), weights, precision)
+    except Exception as error:  # A new release of a model may do what cannot be converted.
+        log.warning("Warning: OpenVINO cannot run this model, so PyTorch will: %.300s", error)
+        return None
+
+
+def _graph_of(
+    module: nn.Module,
+    example: Sequence[Tensor],
+    other: Sequence[Tensor],
+    weights: Mapping[str, Tensor],
+) -> Any:
+    """The module's kept graph, or else one that is traced on `example` and checked on `other`."""
     shapes = [
         [size if size == then else ANY for size, then in zip(one.shape, two.shape, strict=True)]
         for one, two in zip(example, other, strict=True)
@@ -95,18 +112,14 @@ def engine_for(
     folder = graphs_folder() / _key(module, list(weights), shapes)
     with suppress(OSError, LogitbankError):  # It is not there yet, or is damaged.
         if (folder / CHECKSUM).read_bytes() == _checksum(folder):
-            return Engine(_core().read_model(folder / GRAPH), weights, precision)
-    try:
-        graph = _converted(module, example, weights, shapes)
-        _require_agreement(Engine(graph.clone(), weights, "float32"), module, other)
-    except Exception as error:  # A new release of a model may do what cannot be converted.
-        log.warning("Warning: OpenVINO cannot run this model, so PyTorch will: %.300s", error)
-        return None
+            return _core().read_model(folder / GRAPH)
+    graph = _converted(module, example, weights, shapes)
+    _require_agreement(Engine(graph.clone(), weights, "float32"), module, other)
     with suppress(OSError, LogitbankError), publishing(folder) as draft:
         draft.mkdir()
         openvino().save_model(graph, draft / GRAPH, compress_to_fp16=False)
         (draft / CHECKSUM).write_bytes(_checksum(draft))
-    return Engine(graph, weights, precision)
+    return graph
 
 
 def graphs_folder() -> Path:
@@ -118,14 +131,15 @@ def graphs_folder() -> Path:
 @cache
 def openvino() -> Any:
     """The library, without the package through which importing it would report home."""
-    if TELEMETRY in sys.modules:  # The caller's own program has chosen to use it.
-        return import_module("openvino")
+    callers = sys.modules.get(TELEMETRY)
     # With None here that package cannot be imported, and OpenVINO takes its own silent stub.
     sys.modules[TELEMETRY] = None  # type: ignore[assignment]
     try:
         return import_module("openvino")
     finally:
         del sys.modules[TELEMETRY]
+        if callers:
+            sys.modules[TELEMETRY] = callers
 
 
 @cache

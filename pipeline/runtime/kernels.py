@@ -105,6 +105,10 @@ class OneDnnLinear(nn.Linear):
         return _Product.apply(inputs, self.weight, self.bias)
 
 
+class SharedLinear(OneDnnLinear):
+    """A layer whose weight an engine reads too. Rounding or packing it would make a third copy."""
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -144,7 +148,7 @@ def pack_weights(model: Any) -> None:
     spared = output_layer(model)
     for layer in model.modules():
         is_mixed = isinstance(layer, MixedLinear) and layer.weight.is_cpu and has_onednn()
-        if (is_mixed or isinstance(layer, OneDnnLinear)) and layer is not spared:
+        if (is_mixed or type(layer) is OneDnnLinear) and layer is not spared:
             layer.weight = nn.Parameter(packed(layer.weight), requires_grad=False)
             layer.__class__ = PackedLinear
     for block in model.modules():

@@ -37,7 +37,7 @@ class _AllViews(TeacherSpec):
 
     def load(self) -> Teacher:
         encoder = self.specs[0].load()
-        encoder.views = [spec.view for spec in self.specs]
+        encoder.resizer.views = [spec.view for spec in self.specs]
         return encoder
 
 

@@ -183,7 +183,8 @@ class Checkpoint(TrainedModel):
         """Whether this encoder has the weights and grid that the student was trained on.
 
         The version of our encoding may differ, as a frozen student cannot be trained again. So may
-        the `state` of a user's encoder, which can change with the release of a library.
+        the `state` of a user's encoder, which can change with the release of a library, and the
+        `precision`, which only rounds the same features.
         """
         return _are_alike(self.about["features"]["encoder"], encoder)
 
@@ -211,6 +212,6 @@ def _included(folder: Path, expert: ExpertRecord) -> Path:
 
 def _are_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two descriptions are of the same encoder, under whatever name."""
-    aside = {"name", "revision", "encoding_version", "state"}
+    aside = {"name", "revision", "encoding_version", "state", "precision"}
     aside = set() if one.get("kind") == IMPORTED else aside
     return all(one.get(part) == other.get(part) for part in {*one, *other} - aside)

@@ -90,8 +90,6 @@ class EncoderSpec(_FrozenSpec):
     view: int = 0  # the number of an augmented view, which is encoded in place of the image
     top: TopShape | None = None  # the last blocks, which are left out here for a student to tune
     precision: str = "float32"
-    # A trained student must answer on any machine, so its encoder may fall back on float32.
-    is_of_a_student: bool = False
     quantity = "patches"
     call_size = CallSize(rows=8, gpu_rows=128)
 
@@ -134,7 +132,12 @@ class EncoderSpec(_FrozenSpec):
         files = _saved_files(model / ENCODER_FOLDER, description, memo)
         top = TopShape(**description["top"]) if "top" in description else None
         spec = cls(files, description["grid"], description.get("size"), top=top)
-        return replace(spec.at(description.get("precision", "float32")), is_of_a_student=True)
+        if "precision" not in description:
+            return spec
+        from logitbank.pipeline.runtime.kernels import is_quick
+
+        # A student must answer on any machine, and takes the exact features too.
+        return spec.at(description["precision"]) if is_quick(description["precision"]) else spec
 
     def at(self, precision: str) -> Self:
         if precision not in TOLERANCES:
@@ -181,16 +184,15 @@ class EncoderSpec(_FrozenSpec):
             require_library(kind, self.name)
 
     def load(self) -> "Encoder":
-        from logitbank.pipeline.runtime.kernels import is_quick, require_quick
+        from logitbank.pipeline.runtime.kernels import require_quick
         from logitbank.pipeline.teachers.backbones import load_backbone
 
-        falls_back = self.is_of_a_student and not is_quick(self.precision)
-        require_quick(precision := "float32" if falls_back else self.precision)
+        require_quick(self.precision)
         config = settings_of(folder := self.files.fetch())
         size = as_size(self.size) if self.size else unnamed_size(config)
         with blaming(f"Loading the encoder {self.name}"):
-            network = load_backbone(folder, config, size, self._tuned_blocks, precision)
-        return Encoder(self.name, network, size, self.grid, self.view, precision)
+            network = load_backbone(folder, config, size, self._tuned_blocks, self.precision)
+        return Encoder(self.name, network, size, self.grid, self.view, self.precision)
 
     def top_weights(self) -> dict[str, "Tensor"]:
         """The pretrained weights of its top, as a student's `Top` names them."""
@@ -236,6 +238,28 @@ def include_encoder(
                 shutil.copyfile(Path(source, name), copy)
 
 
+@dataclass
+class Resizer:
+    """Makes a network's input from images."""
+
+    size: Size
+    statistics: list[list[float]]  # the mean and the deviation that levels are scaled by
+    views: Sequence[int]  # those that are made of a row's image, which is decoded once for all
+
+    def pixels(self, images: Iterable[Image.Image]) -> "Tensor":
+        import torch
+
+        (mean, deviation), size = self.statistics, self.size[::-1]
+        # A processor would crop, and cut off the instruments at the edges.
+        resized = [np.asarray(image.resize(size, Image.Resampling.BILINEAR)) for image in images]
+        scaled = ((np.stack(resized) / 255 - mean) / deviation).transpose(0, 3, 1, 2)
+        return torch.from_numpy(np.ascontiguousarray(scaled, np.float32))
+
+    def of_views(self, image: Image.Image, row: Row) -> Pixels:
+        shown = (view_of(image, row.image_key, n) if n else image for n in self.views)
+        return {"views": self.pixels(shown)}
+
+
 class Encoder(Teacher):
     """Shows images to a network, as backbones.py has them, and averages its grid to `grid`²."""
 
@@ -251,18 +275,18 @@ class Encoder(Teacher):
         import torch
 
         self._name, self.network, self._size, self._grid = name, network, size, grid
-        self._is_mixed, self._prefetcher = precision == "mixed", Prefetcher(self._pixels_of_views)
-        # Those that `score` gives a cell for. An image is decoded once for all of them.
-        self.views: Sequence[int] = [view]
-        self.statistics: list[list[float]] = [
+        statistics = [
             torch.as_tensor(getattr(network, name, usual), dtype=torch.float64).flatten().tolist()
             for name, usual in (("image_mean", 0), ("image_std", 1))
         ]
+        self.resizer = Resizer(size, statistics, [view])
+        self._prefetcher, self._is_mixed = Prefetcher(self.resizer.of_views), precision == "mixed"
 
     def expect(self, rows: Sequence[Row]) -> None:
         self._prefetcher.expect(rows)
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
+        """Rows × the resizer's views × patches × features."""
         import torch
 
         self.expect(rows)
@@ -271,21 +295,7 @@ class Encoder(Teacher):
 
     def encode(self, images: Sequence[Image.Image]) -> "Tensor":
         """Images × patches × features."""
-        return self._encoded(self.pixels(images))
-
-    def pixels(self, images: Iterable[Image.Image]) -> "Tensor":
-        """The network's input, on the CPU."""
-        import torch
-
-        (mean, deviation), size = self.statistics, self._size[::-1]
-        # A processor would crop, and cut off the instruments at the edges.
-        resized = [np.asarray(image.resize(size, Image.Resampling.BILINEAR)) for image in images]
-        scaled = ((np.stack(resized) / 255 - mean) / deviation).transpose(0, 3, 1, 2)
-        return torch.from_numpy(np.ascontiguousarray(scaled, np.float32))
-
-    def _pixels_of_views(self, image: Image.Image, row: Row) -> Pixels:
-        shown = (view_of(image, row.image_key, n) if n else image for n in self.views)
-        return {"views": self.pixels(shown)}
+        return self._encoded(self.resizer.pixels(images))
 
     def _encoded(self, pixels: "Tensor") -> "Tensor":
         import torch

@@ -80,7 +80,7 @@ class OwnEncoderSpec(OwnCodeSpec):
         layers = None if source else re.sub("0x[0-9a-f]+", "", repr(made))
         weights = reader.of([*encoder.network.state_dict().values()]), layers
         state = digest(object_state.without_volatile(*states))
-        return replace(spec, state=state, weights=digest([weights, encoder.statistics]))
+        return replace(spec, state=state, weights=digest([weights, encoder.resizer.statistics]))
 
     @classmethod
     def saved_with(

@@ -222,6 +222,8 @@ class VlmSpec(TeacherSpec):
     def vision_fingerprints(self) -> list[str]:
         """The fingerprints that the tower may have, found without an adapter's weights."""
         tower = ["vision", self.files.digests, self.precision, VERSIONS["scoring"]]
+        # Releases before 0.3.0 did not rotate int8, and new cells must not start from their output.
+        tower += ["rotated"] if self.precision == "int8" else []
         cap = [self.image_tokens] if self.image_tokens else []
         pixels = {
             "whole_image": self._cuts_images,
@@ -337,10 +339,10 @@ class VlmSpec(TeacherSpec):
         """The model, with its adapter, on PyTorch's stock kernels."""
         return self._finished(self._on_cpu())
 
-    def loaded(self, is_only_for_tries: bool = True) -> "LoadedVlm":
+    def loaded(self, for_tries: bool = True) -> "LoadedVlm":
         """The model, with its adapter, on the quickest kernels that suit it.
 
-        A language model that is only for tries may go into the engine, and then has no other use.
+        Without `for_tries`, the language model is made quick for its own `forward` instead.
         """
         from logitbank.pipeline.runtime.kernels import pack_weights, use_onednn
         from logitbank.pipeline.vlm.decoder import fuse_language_model
@@ -352,9 +354,9 @@ class VlmSpec(TeacherSpec):
             use_onednn(self._finished(vlm).model)
             return vlm
         if self.precision != "int8":
-            fuse_tower(vlm.model, self.precision)
+            fuse_tower(vlm)
             has_adapter = self.adapter and self.adapter.tuned
-            if is_only_for_tries and self.scorer == "decoder" and not has_adapter:
+            if for_tries and self.scorer == "decoder" and not has_adapter:
                 fuse_language_model(vlm)
         pack_weights(self._finished(vlm).model)
         return vlm

@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.conversations import Turn, images_in
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.runtime.kernels import product, suits_onednn
+from logitbank.pipeline.runtime.kernels import SharedLinear, product, suits_onednn
 from logitbank.pipeline.vlm.answer_spans import Vocabulary
 from logitbank.pipeline.vlm.fused import fused_language_model, run_over_trie
 from logitbank.pipeline.vlm.images import ImageEmbeddings
@@ -64,8 +64,9 @@ def fuse_language_model(vlm: LoadedVlm) -> None:
     language_model = vlm.model.get_decoder()
     if fused := fused_language_model(language_model, vlm.precision):
         vlm.fused_language_model = fused
-        # The engine has their weights, which would otherwise be packed a second time.
-        del language_model.layers
+        for layer in language_model.modules():
+            if type(layer) is torch.nn.Linear and suits_onednn(layer.weight):
+                layer.__class__ = SharedLinear
 
 
 class Decoder:

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
+from logitbank.pipeline.data.images.stills import drawn_image
 from logitbank.pipeline.runtime.engine import Engine, engine_for, example_of
+from logitbank.pipeline.vlm.images import pixels_of
+from logitbank.pipeline.vlm.model import LoadedVlm
 from logitbank.pipeline.vlm.trie_pass import Layout, Memory, TreeAttention
 
 # Their towers see one size of image, and nothing reads any but the last layer's states.
@@ -35,13 +38,17 @@ class FusedLayers(nn.Module):
         return BaseModelOutput(last_hidden_state=torch.cat(states))
 
 
-def fuse_tower(model: Any, precision: str) -> None:
+def fuse_tower(vlm: LoadedVlm) -> None:
     """Put the tower's layers into the engine, if it suits them."""
-    if model.config.model_type not in PLAIN_TOWERS:
+    if vlm.model.config.model_type not in PLAIN_TOWERS:
         return
-    tower = next(part for part in model.modules() if type(part).__name__.endswith(TOWER_CLASSES))
-    embeddings = tower.embeddings
-    example = example_of(1, embeddings.num_positions, embeddings.embed_dim)
+    parts, precision = vlm.model.modules(), vlm.precision
+    tower = next(part for part in parts if type(part).__name__.endswith(TOWER_CLASSES))
+    # The processor decides the size, which may be smaller than the tower's own.
+    height, width = pixels_of(vlm, drawn_image())["pixel_values"].shape[-2:]
+    embeddings, patch = tower.embeddings, tower.config.patch_size
+    leading = embeddings.num_positions - embeddings.num_patches
+    example = example_of(1, leading + (height // patch) * (width // patch), embeddings.embed_dim)
     if engine := engine_for(_Layers(tower.encoder), lambda count: [count * example], precision):
         tower.encoder = FusedLayers(engine)
 

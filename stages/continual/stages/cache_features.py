@@ -137,8 +137,6 @@ class CacheFeatures(StepStage, BankingStage):
                 rest += f", and `features.size` to {used.get('size', 'null')}"
             if used.get("top") != encoder.get("top"):
                 rest += f", and `features.tuned_blocks` to {used.get('top', {}).get('blocks', 0)}"
-            if used.get("precision") != encoder.get("precision"):
-                rest += f", and `features.precision` to {used.get('precision', 'float32')}"
             if "source" in used:
                 rest += ", and undo any change to its files and weights"
             raise LogitbankError(

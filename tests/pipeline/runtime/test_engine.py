@@ -3,7 +3,9 @@
 import copy
 import logging
 import platform
+import shutil
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,8 +28,10 @@ from logitbank.pipeline.data.conversations import asking
 from logitbank.pipeline.defaults import ENCODER, SMOLVLM
 from logitbank.pipeline.runtime import engine
 from logitbank.pipeline.runtime.engine import engine_for, example_of
+from logitbank.pipeline.runtime.pretrained import load_processor
+from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.teachers.backbones import FusedBackbone
-from logitbank.pipeline.teachers.own_encoder import find_encoder
+from logitbank.pipeline.teachers.own_encoder import encoder_of, find_encoder
 from logitbank.pipeline.teachers.row_scorers import PlainScorer
 from logitbank.pipeline.teachers.trie_scorers import DecoderScorer
 from logitbank.pipeline.teachers.vlm import VlmSpec
@@ -161,6 +165,27 @@ def test_a_search_and_replies_go_on_from_what_the_engine_remembers(model_folder,
     np.testing.assert_allclose(np.sort(found)[:, :10], np.sort(expected)[:, :10], atol=2e-3)
     replies = TrieGenerator(vlm, ImageEncoder(vlm)).reply(talks, 4)
     assert replies == PlainGenerator(spec.stock()).reply(talks, 4)
+    assert replies == PlainGenerator(vlm).reply(talks, 4)
+
+
+def test_a_tower_takes_the_processors_size_where_that_is_not_its_own(model_folder, rows):
+    folder = Path(shutil.copytree(model_folder("idefics3"), "smaller"))
+    processor = load_processor(folder)
+    processor.image_processor.max_image_size["longest_edge"] //= 2
+    processor.image_seq_len //= 4
+    processor.save_pretrained(folder)
+    spec = VlmSpec.find(str(folder))
+    scorer, expected = spec.load(), PlainScorer(spec.stock()).score(rows, ANSWERS)
+    assert isinstance(scorer.vlm.model.model.vision_model.encoder, FusedLayers)
+    np.testing.assert_allclose(scorer.score(rows, ANSWERS), expected, atol=2e-3)
+
+
+def test_an_encoder_is_freed_as_soon_as_it_is_unloaded(model_folder, rows):
+    encoder = find_encoder(model_folder("dinov2"), 2).load()
+    encoder.score(rows, ["patches"])
+    left = weakref.ref(encoder)
+    del encoder
+    assert left() is None
 
 
 @pytest.mark.parametrize("name", tiny_backbones.TRANSFORMERS)
@@ -205,5 +230,7 @@ def test_a_student_of_mixed_features_answers_where_mixed_is_refused(
     expected = trainer.train_step(task, "student").ask(noise(0), "Where?")
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
     assert Model("student").ask(noise(0), "Where?") == pytest.approx(expected, abs=0.02)
+    assert encoder_of(Checkpoint("student")).precision == "float32"
+    assert len(Model("student").predict(read_task(task).rows[:2])) == 2
     with pytest.raises(LogitbankError, match="slower than float32"):
         find_encoder(features["encoder"], 2, precision="mixed").load()

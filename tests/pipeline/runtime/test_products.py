@@ -44,6 +44,18 @@ def test_int8_is_near_and_a_row_does_not_depend_on_its_batch():
     assert 0 < (rough(inputs[:1]) - exact(inputs[:1])).abs().max() < 0.03
 
 
+def test_int8_keeps_the_small_features_beside_a_very_large_one():
+    torch.manual_seed(0)
+    exact, inputs = torch.nn.Linear(64, 16), torch.randn(40, 64)
+    inputs[:, 3] = 100
+    rough = copy.deepcopy(exact)
+    round_layers(SimpleNamespace(modules=rough.modules, get_output_embeddings=lambda: None), "int8")
+    # Unrotated, the other features would get only a level or two each.
+    levels = (inputs * 1.27).round() / 1.27
+    unrotated = (exact(levels) - exact(inputs)).abs().mean()
+    assert (rough(inputs) - exact(inputs)).abs().mean() < unrotated / 2
+
+
 @contextmanager
 def without_private_operators():
     with pytest.MonkeyPatch.context() as patch:

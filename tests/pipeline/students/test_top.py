@@ -49,7 +49,7 @@ def assert_trunk_and_top_make_the_model(name, model, blocks):
     spec = find_encoder(name, 4, tuned_blocks=blocks)
     trunk, top = spec.load(), Top(spec.top).eval()
     top.load_state_dict(spec.top_weights())
-    pixels = trunk.pixels([noise(0), noise(1)]).cpu()
+    pixels = trunk.resizer.pixels([noise(0), noise(1)]).cpu()
     with torch.no_grad():
         whole = model(pixels, output_hidden_states=True)
         # Only CLIP leaves its last norm out of its states.

@@ -40,7 +40,7 @@ def test_it_agrees_with_its_own_processor_and_forward_pass_at_its_own_size(saved
     with torch.no_grad():
         resized = [image.resize(size[::-1], Image.Resampling.BILINEAR) for image in images]
         expected = torch.stack(list(map(forward, resized)))
-        grids = encoder.network(encoder.pixels(images)).cpu()
+        grids = encoder.network(encoder.resizer.pixels(images)).cpu()
     assert (expected[0] - expected[1]).abs().mean() > 0.01
     torch.testing.assert_close(grids.permute(0, 2, 3, 1), expected, atol=2e-4, rtol=1e-4)
     means = encoder.encode(images)[:, 0].cpu()
@@ -58,7 +58,10 @@ def test_another_size_has_its_own_key_and_a_worker_gives_the_same(saved, name):
         return
     encoder, sent = spec.load(), cloudpickle.loads(cloudpickle.dumps(spec))
     together, alone = encoder.encode([noise(0), noise(1)]), sent.load().encode([noise(1)])
-    assert encoder.pixels([noise(0)]).shape == (1, 3, 448, 448) and together.shape[:2] == (2, 4)
+    assert encoder.resizer.pixels([noise(0)]).shape == (1, 3, 448, 448) and together.shape[:2] == (
+        2,
+        4,
+    )
     torch.testing.assert_close(together[1:], alone, atol=1e-4, rtol=1e-4)
 
 
@@ -112,7 +115,7 @@ def test_a_student_from_before_keeps_its_224_pixels(saved, task, caplog):
     first = Trainer("ft", features=given | {"size": 224}, **SMALL).train_step(task, "a")
     before = Checkpoint("a").about["features"]
     assert "size" not in before["encoder"]
-    assert Model("a")._encoder.pixels([noise(0)]).shape[2:] == (224, 224)
+    assert Model("a")._encoder.resizer.pixels([noise(0)]).shape[2:] == (224, 224)
     Trainer("ft", features=given, **SMALL).train_step(task, "b", after=first)
     assert Checkpoint("b").about["features"] == before and "trained for 518" in caplog.text
 
