@@ -1,6 +1,7 @@
 """A GPU that is not there. Tensors that are sent to it keep their values, and are only marked.
 
-It refuses what a real one would: operands on two devices, `.numpy()`, and CPU-only operators.
+It refuses what a real one would: operands on two devices, `.numpy()`, CPU-only operators,
+and under strict determinism, adaptive pooling that needs a gradient.
 It cannot show a GPU's rounding, memory or speed. It does not see into a backward pass.
 """
 
@@ -23,6 +24,12 @@ ON_THE_HOST = {"numpy", "__array__", "pin_memory"}
 ACROSS_DEVICES = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "is_same_size"}
 INDEXING = {"__getitem__", "__setitem__"}
 CONVERTING = {"as_tensor", "asarray", "tensor"}
+NOT_REPEATABLE = {"adaptive_avg_pool2d", "adaptive_max_pool2d"}
+
+
+def _is_strict():
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not only_warns
 
 
 def _storage(tensor):
@@ -102,6 +109,8 @@ class SimulatedGpu(TorchFunctionMode):
             raise NotImplementedError(f"{function} runs only on the CPU")
         if name == "_int_mm" and (len(args[0]) <= 16 or any(n % 8 for n in args[1].shape)):
             raise RuntimeError("cuBLAS takes no such shapes")
+        if name in NOT_REPEATABLE and args[0].requires_grad and _is_strict():
+            raise RuntimeError(f"{name}'s backward does not have a deterministic implementation")
         if name in INDEXING and _is_marked(args[0]):
             # The indices of a GPU's tensor may be on the host, and what is set is copied over.
             return
@@ -123,6 +132,7 @@ def simulated_gpu():
         "get_device_capability": lambda *_: (8, 0),
         "is_bf16_supported": lambda *_, **__: True,
         "mem_get_info": lambda *_: (MEMORY, MEMORY),
+        **dict.fromkeys(("memory_reserved", "memory_allocated"), lambda *_: 0),
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "is_current_stream_capturing": lambda: False,
         "device": lambda *_: nullcontext(),

@@ -88,7 +88,10 @@ def test_a_contrastive_teacher_gives_the_cpus_scores(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_stage_method_and_student_of_a_continual_project(gpu, model_folder, capsys):
+def test_every_stage_method_and_student_of_a_continual_project(
+    gpu, model_folder, capsys, monkeypatch
+):
+    monkeypatch.setattr("logitbank.pipeline.training.inputs.WIDEST_SMALL", 0)
     for n, name in enumerate("ab"):
         list_unlabelled(make_task(Path(name), n, train=2, test=1), seed=n)
     teacher = str(model_folder("idefics3"))

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -27,6 +28,7 @@ REMEDY = (
     "shows: the builds for CUDA 12.6 run on drivers from 525 on, and on older GPUs such as the "
     'V100. To run on the CPU instead, set CUDA_VISIBLE_DEVICES="".'
 )
+_keeps_to_cpu = ContextVar("keeps_to_cpu", default=False)
 
 
 @cache
@@ -60,8 +62,22 @@ def _listed_gpus() -> str:
     return listed.stdout.strip() if listed.returncode in GPU_STATUSES else ""
 
 
+@contextmanager
+def on_the_cpu(is_wanted: bool = True) -> Iterator[None]:
+    """Make the CPU this thread's best device, and leave any GPU untouched."""
+    token = _keeps_to_cpu.set(is_wanted)
+    try:
+        yield
+    finally:
+        _keeps_to_cpu.reset(token)
+
+
+def uses_gpu() -> bool:
+    return not _keeps_to_cpu.get() and has_usable_gpu()
+
+
 def best_device() -> torch.device:
-    if not has_usable_gpu():
+    if not uses_gpu():
         return torch.device("cpu")
     use_exact_arithmetic()
     return torch.device("cuda")
@@ -69,7 +85,7 @@ def best_device() -> torch.device:
 
 def device_name() -> str:
     """The best device in words, for the user."""
-    if not has_usable_gpu():
+    if not uses_gpu():
         return "the CPU"
     memory = torch.cuda.mem_get_info()[1] / 2**30
     return f"the GPU {torch.cuda.get_device_name()} ({memory:.0f} GiB)"
@@ -88,9 +104,15 @@ def seed_for(*purpose: object) -> None:
     torch.manual_seed(int(digest(purpose)[:15], 16))
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes that a GPU can still give. The driver counts PyTorch's cached blocks as taken."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def fits(size: int, device: torch.device) -> bool:
     """Whether this many bytes can stay on the device, with room for the work beside them."""
-    return size <= (torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**30)
+    return size <= (free_memory(device) // 2 if device.type == "cuda" else 2**30)
 
 
 @contextmanager
@@ -103,7 +125,7 @@ def within_memory(remedy: str) -> Iterator[None]:
 
 def seconds(work: Callable[[], object]) -> float:
     """The time that `work` takes, including the kernels that it queues on a GPU."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait = torch.cuda.synchronize if uses_gpu() else lambda: None
     wait()
     started = time.perf_counter()
     work()

@@ -1,5 +1,6 @@
 """Running jobs in this process, on this machine's cores, or on a Dask cluster."""
 
+import asyncio
 import itertools
 import logging
 import multiprocessing
@@ -29,6 +30,7 @@ PROCESS_BYTES = 2 * 2**30
 LOOPBACK = "127.0.0.1"
 JOBS_IN_FLIGHT_PER_WORKER = 2
 RESTART_SECONDS = 60
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 log = logging.getLogger(__name__)
 
 
@@ -44,13 +46,16 @@ class Workers:
     def in_process(self) -> bool:
         return self.count <= 1 and not self.scheduler
 
-    def cores_for(self, jobs: int) -> int:
+    def cores_for(self, jobs: int, keep_to_cpu: bool) -> int:
         """How many processes `side_by_side` should start for these jobs. With 1, use `map`."""
-        if not self.is_free or jobs < 2 or multiprocessing.parent_process():
+        if self.scheduler or jobs < 2 or multiprocessing.parent_process():
             return 1
         from logitbank.pipeline.runtime.device import has_usable_gpu
 
-        return 1 if has_usable_gpu() else min(jobs, usable_cores())
+        if self.is_free:
+            return min(jobs, usable_cores()) if keep_to_cpu or not has_usable_gpu() else 1
+        # A cluster would have only one worker for each GPU.
+        return min(jobs, self.count) if keep_to_cpu and has_usable_gpu() else 1
 
     def map(
         self, function: Callable[[Job], Result], jobs: Iterable[Job]
@@ -131,7 +136,7 @@ class Workers:
 
 def worker_environments(count: int, gpus: list[str], cores: int) -> list[dict[str, str]]:
     """Each worker's variables: a GPU to itself if there are any, and an equal share of cores."""
-    pinned = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]] or [{} for _ in range(count)]
+    pinned = [{VISIBLE_GPUS: gpu} for gpu in gpus[:count]] or [{} for _ in range(count)]
     threads = str(max(1, cores // len(pinned)))
     return [{**gpu, "OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} for gpu in pinned]
 
@@ -141,20 +146,46 @@ def _local_cluster(count: int) -> Any:
     from dask.system import CPU_COUNT
     from distributed import Nanny, Scheduler, SpecCluster
 
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    listed = os.environ.get(VISIBLE_GPUS)
     gpus = [listed.split(",")[n] if listed else str(n) for n in range(torch.cuda.device_count())]
     # Even without a dashboard, Dask serves HTTP on every interface unless it is given an address.
     private = {"host": LOOPBACK, "dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
     # Dask would count a model as a leak, and restart its worker.
     worker = {**private, "nthreads": 1, "memory_limit": 0}
+    nanny = _pinned_nanny() if gpus else Nanny
     return SpecCluster(
         scheduler={"cls": Scheduler, "options": {**private, "port": 0}},
         workers={
-            str(n): {"cls": Nanny, "options": {**worker, "env": env, "silence_logs": logging.ERROR}}
+            str(n): {"cls": nanny, "options": {**worker, "env": env, "silence_logs": logging.ERROR}}
             for n, env in enumerate(worker_environments(count, gpus, CPU_COUNT))
         },
         silence_logs=logging.ERROR,
     )
+
+
+def _pinned_nanny() -> Any:
+    """A kind of nanny whose worker has its GPU from the start of its process.
+
+    Dask sets a worker's variables only after the process has imported the user's script. If that
+    touches CUDA, every GPU is visible for good, and each worker takes the first.
+    """
+    from distributed import Nanny
+
+    # A process inherits the variables of this one, so workers start one at a time.
+    starting = asyncio.Lock()
+
+    class PinnedNanny(Nanny):
+        async def instantiate(self) -> Any:
+            async with starting:
+                before = os.environ.get(VISIBLE_GPUS)
+                os.environ[VISIBLE_GPUS] = self.env[VISIBLE_GPUS]
+                try:
+                    return await super().instantiate()
+                finally:
+                    del os.environ[VISIBLE_GPUS]
+                    os.environ.update({} if before is None else {VISIBLE_GPUS: before})
+
+    return PinnedNanny
 
 
 def usable_cores() -> int:

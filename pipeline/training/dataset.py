@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from logitbank.cache.features import Features, view_files
+from logitbank.cache.features import CHUNK_IMAGES, Features, view_files
 from logitbank.cache.matrix import reader
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.boxes import boxes_of
@@ -63,7 +63,10 @@ class PatchTable:
         count, self._held = (1 + views) * len(self._keys), None
         size = 4 * count * files[0].patches * files[0].width
         if device.type != "cpu" and fits(size, device):
-            self._held = self._read(torch.arange(count))
+            self._held = torch.empty(count, files[0].patches, files[0].width, device=device)
+            # A few at a time, as the host makes several copies of what it reads and sends.
+            for some in torch.arange(count).split(CHUNK_IMAGES):
+                self._held[some[0] : some[-1] + 1] = self._read(some)
 
     def places(self, image_keys: Sequence[str]) -> Tensor:
         return torch.tensor([self._places[key] for key in image_keys])

@@ -8,13 +8,29 @@ from typing import Any
 from logitbank.cache.keys import digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.settings import DistillSettings, TrainSettings
+from logitbank.pipeline.settings import (
+    POOLING_KINDS,
+    DistillSettings,
+    StudentSettings,
+    TrainSettings,
+)
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import Architecture
 from logitbank.pipeline.students.prototypes import Restyling
 from logitbank.pipeline.teachers.encoders import EncoderSpec
 from logitbank.pipeline.training.targets import Targets
 from logitbank.pipeline.training.transfer import Transfer
+
+WIDEST_SMALL = 256
+
+
+def is_small(student: Architecture, has_top: bool) -> bool:
+    """Whether it trains on the CPU even beside a GPU, which would only wait for its tiny steps.
+
+    The student alone decides, so that its bytes do not depend on how many others are trained.
+    """
+    pools = isinstance(student, StudentSettings) and student.kind in POOLING_KINDS
+    return pools and student.width <= WIDEST_SMALL and not has_top
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,10 @@ class RunInputs:
     rehearsals: Mapping[int, Rehearsal] = field(default_factory=dict)  # by the past student's step
     transfer: Transfer | None = None
     validation: Sequence[Validation] = ()  # of the tasks so far, if it is scored after each epoch
+
+    @property
+    def is_small(self) -> bool:
+        return is_small(self.student, "top" in self.encoder.get("encoder", ()))
 
     @property
     def has_boxes(self) -> bool:

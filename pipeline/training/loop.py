@@ -15,7 +15,7 @@ from logitbank.cache.bank import UNFINISHED_VERSION
 from logitbank.cache.errors import DamageError, LogitbankError
 from logitbank.cache.files import publishing, read_sealed, require_checksum, write_sealed
 from logitbank.cache.keys import file_digest
-from logitbank.pipeline.runtime.device import seed_for
+from logitbank.pipeline.runtime.device import seed_for, uses_gpu
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.settings import FitSettings
@@ -69,7 +69,7 @@ class Snapshot:
 
     def save(self, losses: list[float], trained_images: Sequence[str]) -> None:
         generators = {"cpu": torch.get_rng_state()}
-        if torch.cuda.is_available():
+        if uses_gpu():
             generators["cuda"] = torch.cuda.get_rng_state()
         groups = {"student": self.model.state_dict(), "method": self.state, "random": generators}
         groups["curves"] = self.curves
@@ -117,7 +117,7 @@ class Snapshot:
         """Put back the generators of a run that stopped within an epoch. Draw its order first."""
         if "cpu" in self._generators:
             torch.set_rng_state(self._generators["cpu"].cpu())
-        if "cuda" in self._generators and torch.cuda.is_available():
+        if "cuda" in self._generators and uses_gpu():
             torch.cuda.set_rng_state(self._generators["cuda"].cpu())
 
 

@@ -92,15 +92,15 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         return Checkpoint(super().finished(bank).folder, self.student, self.parent)
 
     def train(self, out: Path, bank: Bank) -> dict[str, Any]:
-        from logitbank.pipeline.runtime.device import device_name
+        from logitbank.pipeline.runtime.device import device_name, on_the_cpu
         from logitbank.pipeline.training.trainer import train_student
 
         shared = self.shared_start
         start = shared.finished(bank) if shared else None
         first = shared or self._without_transfer
-        about = train_student(
-            self.method, self._with_transfer_labels(bank), out, bank.unfinished(self.key), start
-        )
+        with on_the_cpu(self.is_small):
+            inputs, device = self._with_transfer_labels(bank), device_name()
+            about = train_student(self.method, inputs, out, bank.unfinished(self.key), start)
         if start and file_digest(out / WEIGHTS) == start.files[WEIGHTS]:
             (out / WEIGHTS).unlink()
             share(start.file(WEIGHTS), out / WEIGHTS)
@@ -111,7 +111,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
             "step": self.step,
             "student": self.student.model_dump(),
             "features": self.encoder,
-            "device": device_name(),
+            "device": device,
             **about,
         }
 
@@ -139,10 +139,11 @@ def train_all(runs: Sequence[Run], bank: Bank, workers: Workers) -> None:
     starts = {start.key: start for run in runs if (start := run.shared_start)}
     longest_first = sorted([*starts.values(), *runs], key=lambda run: -run.row_passes)
     long = [run.row_passes for run in longest_first if run.row_passes]
-    cores = workers.cores_for(len(long)) if sum(long) >= WORTH_PROCESSES else 1
+    are_small = all(run.is_small for run in runs)
+    cores = workers.cores_for(len(long), are_small) if sum(long) >= WORTH_PROCESSES else 1
     if cores > 1:
         log.info("Training on %d cores of the CPU", cores)
         side_by_side(methodcaller("finished", bank), longest_first, cores)
     else:
-        log.info("Training on %s", workers.devices())
+        log.info("Training on %s", "the CPU" if are_small else workers.devices())
         list(workers.map(methodcaller("finished", bank), longest_first))

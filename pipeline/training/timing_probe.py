@@ -11,13 +11,14 @@ import torch
 
 from logitbank.cache.keys import question_key
 from logitbank.pipeline.data.rows import Row, by_frame
-from logitbank.pipeline.runtime.device import seconds
+from logitbank.pipeline.runtime.device import on_the_cpu, seconds
 from logitbank.pipeline.settings import TopShape, TrainSettings
 from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.factory import speed_up, student_for
-from logitbank.pipeline.students.own import Architecture
+from logitbank.pipeline.students.own import Architecture, OwnStudent
 from logitbank.pipeline.students.questions import with_features
 from logitbank.pipeline.training.dataset import ROWS_OF_A_FRAME
+from logitbank.pipeline.training.inputs import is_small
 from logitbank.pipeline.training.loop import train_step
 from logitbank.pipeline.training.trainer import optimiser_for, repeatable
 
@@ -46,7 +47,8 @@ def training_cost(
         pieces = sum(math.ceil(len(frame) / ROWS_OF_A_FRAME) for frame in by_frame(rows))
         # One more, as a batch seldom ends with a frame's last row.
         frames = min(size, 1 + round(size * pieces / len(rows)))
-    return _measured(settings, size, frames, patches, top, has_text_encoder)
+    with on_the_cpu(is_small(settings, bool(top))):
+        return _measured(settings, size, frames, patches, top, has_text_encoder)
 
 
 @cache
@@ -73,6 +75,6 @@ def _measured(
     def step() -> None:
         train_step(optimiser, [student.logits_for(asked).mean()])
 
-    with repeatable():
+    with repeatable(isinstance(settings, OwnStudent)):
         a_row = median(seconds(step) for _ in range(5)) / size
     return TrainingCost(a_row, sum(weight.nbytes for weight in student.parameters()))

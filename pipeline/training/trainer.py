@@ -18,7 +18,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.keys import question_key
 from logitbank.pipeline.data.rows import Row, as_stored
 from logitbank.pipeline.data.scores import scores_on
-from logitbank.pipeline.runtime.device import seed_for
+from logitbank.pipeline.runtime.device import seed_for, uses_gpu, within_memory
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.settings import TrainSettings
 from logitbank.pipeline.students.base import Student
@@ -35,6 +35,7 @@ from logitbank.pipeline.students.factory import (
     speed_up,
     student_for,
 )
+from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
@@ -71,6 +72,10 @@ class Outcome(TypedDict):
     notes: NotRequired[dict[str, int]]
 
 
+@within_memory(
+    "Use a smaller student, `train.batch_size` or `features.grid`, or fewer `tuned_blocks`. "
+    'To train on the CPU, set CUDA_VISIBLE_DEVICES="".'
+)
 def train_student(
     method_class: type[Method],
     run: RunInputs,
@@ -79,7 +84,8 @@ def train_student(
     start: Checkpoint | None = None,
 ) -> Outcome:
     """Write the tensors into `out`. With `start`, take its weights and run no epoch."""
-    with _one_at_a_time, repeatable():
+    has_own_code = isinstance(run.student, OwnStudent) or bool(method_class.source)
+    with _one_at_a_time, repeatable(has_own_code):
         # The method is in no seed, so that methods are compared on the same draws.
         seed_for(run.seed, run.step, "start")
         student = load_student(start) if start else _starting_student(run)
@@ -117,7 +123,7 @@ def student_targets(
     student: Checkpoint, rows: Sequence[Row], features: Features, answers: Sequence[str]
 ) -> Targets:
     """A student's logits for these answers, with the same bytes at any number of threads."""
-    with _one_at_a_time, repeatable():
+    with _one_at_a_time, repeatable(isinstance(student.settings, OwnStudent)):
         logits = logits_of(load_student(student), rows, features)
     columns = [student.answers.index(answer) for answer in as_stored(answers, student.answers)]
     return Targets(answers, logits[:, columns])
@@ -140,16 +146,19 @@ def optimiser_for(student: Student, settings: TrainSettings) -> torch.optim.Opti
 
 
 @contextmanager
-def repeatable() -> Iterator[None]:
+def repeatable(has_own_code: bool = False) -> Iterator[None]:
     """Make torch give the same bytes each time.
 
     It gets one thread, as a sum depends on how it is divided. Runs go side by side instead.
+    The user's own code may need what a GPU cannot repeat, such as the gradient of adaptive
+    pooling, and then gets PyTorch's warning in place of its error.
     """
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.set_num_threads(1)
-    torch.use_deterministic_algorithms(strict or torch.cuda.is_available(), warn_only=warn_only)
+    if uses_gpu() and not strict:
+        torch.use_deterministic_algorithms(True, warn_only=has_own_code)
     try:
         yield
     finally:

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.device import send
+from logitbank.pipeline.runtime.device import free_memory, send
 from logitbank.pipeline.runtime.pretrained import load_config, load_on_cpu, load_outline
 from logitbank.pipeline.runtime.processors import show_whole
 from logitbank.pipeline.vlm.tokenization import Tokenization
@@ -141,7 +141,7 @@ class LoadedVlm:
             return max(FEWEST_TOKENS, CPU_LAYER_VALUES // widest)
         # A pass keeps each layer's keys and values, beside a few of the widest activations.
         values = 2 * config.num_hidden_layers * config.hidden_size + 8 * widest
-        room = torch.cuda.mem_get_info(self.model.device)[0] // 4
+        room = free_memory(self.model.device) // 4
         return max(FEWEST_TOKENS, room // (values * self.model.dtype.itemsize))
 
 

@@ -20,6 +20,7 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoders import EncoderSpec, include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
+from logitbank.pipeline.training.inputs import is_small
 from logitbank.pipeline.training.run import train_all
 from logitbank.stages.continual.runs import builder_of, teachers_outputs, weighted_run
 from logitbank.stages.continual.step import Step, StepStage
@@ -109,7 +110,8 @@ class TrainStudent(StepStage, BankingStage):
             inputs = given.grid**2, top, goes_by_frame(student, bool(top)), bool(given.text_encoder)
             with blaming(f"The student {student.kind}"):
                 one = training_cost(student, rows, training, *inputs)
-            at_once = min(to_train, max(workers.count, workers.cores_for(to_train)))
+            cores = workers.cores_for(to_train, is_small(student, bool(top)))
+            at_once = min(to_train, max(workers.count, cores))
             return passes * len(rows) * one.seconds_a_row / at_once, to_train * one.bytes
 
         yield planner.training(self.name, "students", total, to_train, cost)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -143,6 +144,31 @@ def test_each_gpu_gets_one_worker():
         ("5", "4"),
     ]
     assert [e["OMP_NUM_THREADS"] for e in worker_environments(3, [], cores=2)] == ["1"] * 3
+
+
+TOUCHES_CUDA = """
+import os
+from unittest import mock
+from logitbank.pipeline.runtime.workers import Workers
+
+# CUDA reads this once, when it is first touched. Each worker imports this file again.
+SEEN = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+def seen():
+    import __main__
+    return __main__.SEEN
+
+if __name__ == "__main__":
+    with mock.patch("torch.cuda.device_count", lambda: 2), Workers(2) as workers:
+        print(*sorted(workers.everywhere(seen)), os.environ["CUDA_VISIBLE_DEVICES"])
+"""
+
+
+def test_a_worker_has_its_gpu_before_it_imports_the_users_script(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    Path("script.py").write_text(TOUCHES_CUDA)
+    said = subprocess.check_output([sys.executable, "script.py"], text=True)
+    assert said.split() == ["2", "5", "2,5"]
 
 
 def test_a_local_cluster_whose_workers_are_all_gone_stops_the_run(monkeypatch):
