@@ -1,5 +1,7 @@
 """The `logitbank` command."""
 
+import atexit
+import gc
 import logging
 import sys
 from collections.abc import Callable
@@ -109,6 +111,9 @@ def _before_command(context: typer.Context, _: Annotated[bool, VERSION] = False)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        # Or Python ends by searching all that torch has imported for cycles, which takes a second.
+        atexit.register(gc.freeze)
     log = logging.getLogger("logitbank")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

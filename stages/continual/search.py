@@ -27,7 +27,7 @@ from logitbank.pipeline.report.table import csv_text
 from logitbank.pipeline.settings import DistillSettings, checked
 from logitbank.stages.continual.params import TaskParams
 from logitbank.stages.continual.project import ContinualProject
-from logitbank.stages.continual.stages.evaluate import Evaluate, scored
+from logitbank.stages.continual.stages.evaluate import Evaluate, loaded, scored
 from logitbank.stages.continual.step import Step, steps_of
 from logitbank.stages.continual.trials import Trial
 from logitbank.stages.project.layout import PARAMS, SEARCH_LOG
@@ -341,7 +341,7 @@ def _validate(trial: Trial) -> tuple[list[float], list[float]]:
         def accuracy(task: Step, after: Step) -> float:
             rows = task.rows("val"), Features(task.features("val"))
             students = (after.checkpoint(method.name, seed) for method, seed in project.runs)
-            return fmean(scored(student, *rows)["accuracy"] for student in students)
+            return fmean(scored(loaded(student), *rows)["accuracy"] for student in students)
 
         last = steps_of(project)[-1]
         tasks = last.validated

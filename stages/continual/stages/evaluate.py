@@ -1,6 +1,7 @@
 """The stage `evaluate`: scores and predictions. They hold no row, and so can outlive a task."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,10 +54,15 @@ class Evaluate(StepStage):
             records["floors"].append(where | marked(rows, floor.guesses(rows)))
         found: dict[tuple[str, int, str], dict[str, Any]] = {}
 
+        # A student serves all tasks, and may have an expert of each to load.
+        load = lru_cache(maxsize=1)(loaded)
+
         def scores(student: Checkpoint, task: int, split: str) -> dict[str, Any]:
             """Its scores, worked out once, as most methods have the same student at step 1."""
             if (key := (digest(student.recipe), task, split)) not in found:
-                found[key] = scored(student, *held_out[task, split], with_boxes=split == "test")
+                rows, features = held_out[task, split]
+                student.require_encoder(features)
+                found[key] = scored(load(student), rows, features, with_boxes=split == "test")
             return found[key]
 
         for method, seed in self.project.runs:
@@ -80,17 +86,21 @@ class Evaluate(StepStage):
         write_versioned(step.evaluation_file, records, FORMAT_VERSION)
 
 
+def loaded(checkpoint: Checkpoint) -> "Student":
+    from logitbank.pipeline.students.factory import load_student, speed_up
+
+    return speed_up(load_student(checkpoint))
+
+
 def scored(
-    checkpoint: Checkpoint, rows: Sequence[Row], features: Features, with_boxes: bool = False
+    student: "Student", rows: Sequence[Row], features: Features, with_boxes: bool = False
 ) -> dict[str, Any]:
     from scipy.special import softmax
 
-    from logitbank.pipeline.students.factory import load_student, logits_of, speed_up
+    from logitbank.pipeline.students.factory import logits_of
 
-    checkpoint.require_encoder(features)
-    student = speed_up(load_student(checkpoint))
     logits = logits_of(student, rows, features)
-    chances, answers = softmax(logits.astype(float), axis=1), checkpoint.answers
+    chances, answers = softmax(logits.astype(float), axis=1), student.answers
     columns = grouped(range(len(answers)), lambda n: answer_name(answers[n]))
     of_truth = [
         sum(of_row[n] for name in (row.answer, *row.also_accepted) for n in columns.get(name, ()))

@@ -16,6 +16,7 @@ from projects import rerun, run, run_stages, set_params, step_of
 
 from logitbank.cache.files import remove
 from logitbank.cache.store import Store
+from logitbank.pipeline.students import factory
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.project.params import load_yaml
 
@@ -23,6 +24,15 @@ from logitbank.stages.project.params import load_yaml
 def training_answers(*tasks):
     rows = [row for task in tasks for row in read_csv(Path("tasks", task, "qa.csv"))]
     return [row["answer"] for row in rows if row["split"] == "train"]
+
+
+def test_evaluate_loads_each_student_once_for_all_tasks(project, monkeypatch):
+    loads, load = [], factory.load_student
+    monkeypatch.setattr(factory, "load_student", lambda one: loads.append(one.folder) or load(one))
+    before = step_of(3).evaluation_file.read_bytes()
+    assert run("evaluate", "--step", 3) == 0
+    assert loads and len(loads) == len(set(loads))
+    assert step_of(3).evaluation_file.read_bytes() == before
 
 
 def test_the_summary_follows_from_the_predictions(project):
