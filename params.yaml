@@ -32,7 +32,8 @@ teacher: # a change here scores the rows again
     folds: 2 # a further head without each, to measure it by
     epochs: null # null is 24, or more for a small task
     tuned_blocks: 0 # the encoder's last ones, which are trained
-    box_weight: 1.0 # as in `train`, with `tuned_blocks`
+    box_weight: 1.0 # as in `train`, with `by_frame`
+    by_frame: false # true trains heads as students are trained
   spellings: {} # answer: the text to score for it
   others: [] # more teachers, which share χ
   tested: false # true scores test rows too, for the report
@@ -47,7 +48,8 @@ transfer: # for lmt-transfer and lmt-self, which do not use `teacher`
         folds: 2 # a further head without each, to measure it by
         epochs: null # null is 24, or more for a small task
         tuned_blocks: 0 # the encoder's last ones, which are trained
-        box_weight: 1.0 # as in `train`, with `tuned_blocks`
+        box_weight: 1.0 # as in `train`, with `by_frame`
+        by_frame: false # true trains heads as students are trained
   questions_per_frame: 16 # drawn for each, unless it is unlabelled and has questions
   training_rows: false # true has the teachers teach these too
   tested: true # true scores test rows too, for the report

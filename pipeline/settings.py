@@ -202,12 +202,19 @@ class FittedSettings(Settings):
     folds: int = Field(default=3, ge=2, description="a further head without each, to measure it by")
     epochs: Count | None = Field(default=None, description="null is 24, or more for a small task")
     tuned_blocks: TunedBlocks = 0
-    box_weight: float = Field(default=1.0, ge=0, description="as in `train`, with `tuned_blocks`")
+    box_weight: float = Field(default=1.0, ge=0, description="as in `train`, with `by_frame`")
+    by_frame: bool = Field(default=False, description="true trains heads as students are trained")
+
+    @property
+    def goes_by_frame(self) -> bool:
+        """Whether its heads take batches by frame, and are guided by boxes."""
+        return self.by_frame or bool(self.tuned_blocks)
 
     @property
     def recipe(self) -> dict[str, Any]:
         """What goes into a teacher's key. Later settings count only if used, so old keys hold."""
-        unused = set() if self.tuned_blocks else {"tuned_blocks", "box_weight"}
+        unused = {"by_frame"} if self.tuned_blocks else {"tuned_blocks"}
+        unused |= set() if self.goes_by_frame else {"by_frame", "box_weight"}
         return self.model_dump(exclude=unused)
 
 

@@ -31,7 +31,7 @@ from helpers import (
 from projects import cells_scored, run, run_dvc, set_params, shell, step_of, students_trained
 
 from logitbank.cache.files import remove
-from logitbank.pipeline.defaults import PROMPT, RESNET, SMOLVLM
+from logitbank.pipeline.defaults import DINOV2, PROMPT, RESNET, SMOLVLM
 from logitbank.pipeline.settings import StudentSettings, checked
 from logitbank.pipeline.versions import VERSIONS
 from logitbank.stages.continual.params import ContinualParams
@@ -267,3 +267,12 @@ def test_new_versions_of_our_code_do_not_lock_it_out(tracked, monkeypatch, capsy
     capsys.readouterr()
     assert run_dvc("repro") == 0
     assert students_trained(capsys.readouterr().err) == [2]
+
+
+@pytest.mark.parametrize(("version", "heads"), [(1, (8, False)), (2, (12, True))])
+def test_an_old_projects_heads_on_dinov2_keep_their_settings(version, heads):
+    document = yaml.safe_load(OLD_PARAMS) | {"format_version": version, "student": {}}
+    document |= {"teacher": {"model": DINOV2}, "features": {"encoder": DINOV2, "grid": 12}}
+    params = checked(ContinualParams, document)
+    fitted = params.teachers_of(params.tasks[0])[0].fitted
+    assert (fitted.grid, fitted.by_frame) == heads

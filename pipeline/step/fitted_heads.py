@@ -73,8 +73,7 @@ def head_runs(spec: TeacherSpec) -> list[Run]:
             encoder=states | prompts,
             student=POOLING,
             word_order=fitting.word_order,
-            # Heads on frozen states train as they always have, so that their scores are reused.
-            by_frame=bool(tuned),
+            by_frame=fitting.by_frame,
             box_weight=fitting.box_weight,
             pretrained=tuned,
             training=head_training(fitting.epochs),

@@ -130,6 +130,7 @@ class Fitting:
     rows_by_head: Sequence[Sequence[Row]]
     epochs: int
     word_order: bool
+    by_frame: bool
     box_weight: float
     # Gives the teacher that can score, from the heads' folders and the features file of its rows.
     finished: Callable[[Sequence[Path], Path], "TeacherSpec"]

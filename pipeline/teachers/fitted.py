@@ -123,7 +123,7 @@ class FittedSpec(TeacherSpec):
             )
         if len(by_frame(rows)) < 2:
             raise LogitbankError(f"{self.name} needs the training rows of at least two images.")
-        if self.settings.tuned_blocks and self.settings.box_weight:
+        if self.settings.goes_by_frame and self.settings.box_weight:
             # This refuses an unusable box before any image is encoded.
             boxes_of(rows)
         return replace(self, rows=in_fixed_order(rows))
@@ -177,12 +177,11 @@ class FittedSpec(TeacherSpec):
             "fitting_version": VERSIONS["fitted-head"],
             **raised("training", "inference"),
             **(raised("pooling") if self.word_order else {}),
-            **(self._tuning_recipe if self.settings.tuned_blocks else {}),
+            **(self._by_frame_recipe if self.settings.goes_by_frame else {}),
         }
 
     @property
-    def _tuning_recipe(self) -> dict[str, Any]:
-        """Heads that tune blocks are trained as students are: by frame, and guided by boxes."""
+    def _by_frame_recipe(self) -> dict[str, Any]:
         return {"boxes": digest([row.box for row in self.rows]), **raised("by-frame", "boxes")}
 
     @property
@@ -197,7 +196,8 @@ class FittedSpec(TeacherSpec):
             ],
             epochs=self.epochs,
             word_order=self.word_order,
-            box_weight=self.settings.box_weight if self.settings.tuned_blocks else 0.0,
+            by_frame=self.settings.goes_by_frame,
+            box_weight=self.settings.box_weight if self.settings.goes_by_frame else 0.0,
             finished=self._with_heads,
         )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from logitbank.cache.errors import LogitbankError, require_format
-from logitbank.pipeline.defaults import PROMPT, RESNET, SMOLVLM
+from logitbank.pipeline.defaults import DINOV2, PROMPT, RESNET, SMOLVLM
 from logitbank.pipeline.settings import STUDENT_KINDS, Settings
 from logitbank.stages.project.layout import PARAMS
 from logitbank.stages.project.params import as_document, changed, load_yaml, save_yaml
@@ -37,7 +37,7 @@ def with_old_defaults(section: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def migrated(document: Mapping[str, Any]) -> dict[str, Any]:
     """The content of a params.yaml of any version, as the present version would say it."""
-    document = changed(document, _old_prompts(document) | _old_options(document))
+    document = changed(document, _old_nested(document))
     filled = {name: with_old_defaults(name, document[name]) for name in _old_sections(document)}
     return {**document, **filled, "format_version": FORMAT_VERSION}
 
@@ -61,7 +61,7 @@ def migrate(file: Path, params: Settings) -> list[str]:
     document = load_yaml(file)
     if _is_current(document):
         return []
-    left_out, nested = _left_out(document), _old_prompts(document) | _old_options(document)
+    left_out, nested = _left_out(document), _old_nested(document)
     document = changed(document, nested)
     # At the top of a section, as a comment at its end belongs to the next one.
     for section, name in reversed(left_out):
@@ -89,6 +89,22 @@ def _old_sections(document: Mapping[str, Any]) -> list[str]:
     """Those that need old defaults. One that is missing or malformed is refused later, by name."""
     sections = () if _is_current(document) else OLD_DEFAULTS
     return [name for name in sections if isinstance(document.get(name), Mapping)]
+
+
+def _old_nested(document: Mapping[str, Any]) -> dict[str, Any]:
+    return _old_prompts(document) | _old_options(document) | _old_heads(document)
+
+
+def _old_heads(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The change that keeps the heads on DINOv2 from taking the student's settings."""
+    if not {"features", "teacher"} <= set(_old_sections(document)):
+        return {}
+    features, teacher = with_old_defaults("features", document["features"]), document["teacher"]
+    is_shared = teacher.get("model") == features["encoder"] == DINOV2 and not teacher.get("fitted")
+    # A task's own teacher would be fitted too.
+    tasks = _numbered(document, "tasks").values()
+    has_others = any(isinstance(task, Mapping) and task.get("teacher") for task in tasks)
+    return {"teacher.fitted": True} if is_shared and not has_others else {}
 
 
 def _old_prompts(document: Mapping[str, Any]) -> dict[str, Any]:

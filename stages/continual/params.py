@@ -12,6 +12,7 @@ from logitbank.pipeline.settings import (
     Count,
     DistillSettings,
     FeatureSettings,
+    FittedSettings,
     Positive,
     StudentSettings,
     TeacherChoice,
@@ -112,6 +113,18 @@ class ContinualParams(ProjectParams):
     def teachers_of(self, task: TaskParams) -> list[TeacherChoice]:
         """A task's frozen teachers: those that it names, or else the project's."""
         main = self.teacher.model_copy(update={"model": task.teacher or self.teacher.model})
+        features = self.features
+        # The default teacher takes the student's features, so that no image is encoded twice,
+        # and its way of training, which takes half as long.
+        is_shared = main.model == features.encoder == defaults.DINOV2 and not features.tuned_blocks
+        if is_shared and not (main.fitted or task.teacher):
+            fitted = FittedSettings(
+                grid=features.grid,
+                size=features.size,
+                by_frame=True,
+                box_weight=self.train.box_weight,
+            )
+            main = main.model_copy(update={"fitted": fitted})
         return [
             main,
             *(self.teacher.others if task.other_teachers is None else task.other_teachers),

@@ -16,7 +16,7 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import FittedSettings
-from logitbank.pipeline.step.fitted_heads import ready
+from logitbank.pipeline.step.fitted_heads import head_runs, ready
 from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.teachers.fitted import folds_of
 
@@ -39,6 +39,15 @@ def test_a_fold_has_whole_groups_or_a_stretch_of_the_only_video(groups, wanted):
     folds = folds_of(rows, 3)
     assert [folds[row.key] for row in rows] == np.repeat(wanted, 2).tolist()
     assert folds_of(rows[::-1], 3) == folds
+
+
+def test_heads_go_by_frame_only_if_asked_and_the_others_keep_their_key(task, model_folder):
+    rows = read_task(task).split("train")
+    plain, by_frame = (fitted(model_folder("dinov2"), rows, by_frame=on) for on in (False, True))
+    assert set(plain.recipe["settings"]) == {"grid", "size", "states", "heads", "folds", "epochs"}
+    assert plain.fingerprint != by_frame.fingerprint
+    assert {(run.by_frame, run.box_weight) for run in head_runs(plain)} == {(False, 0)}
+    assert {(run.by_frame, run.box_weight) for run in head_runs(by_frame)} == {(True, 1)}
 
 
 def test_answers_that_it_can_only_learn_by_heart_earn_it_no_accuracy(tmp_path, model_folder, bank):

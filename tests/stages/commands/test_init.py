@@ -74,6 +74,24 @@ def test_the_default_teacher_is_fitted_on_the_students_encoder_unless_one_is_nam
     assert (Path(teacher.model).name, teacher.fitted) == ("idefics3", None)
 
 
+@pytest.mark.parametrize(
+    ("given", "heads"),
+    [
+        ([], (defaults.GRID, None)),
+        (["features.grid=6", "features.size=112"], (6, 112)),
+        (["teacher.fitted.grid=3"], (3, None)),
+        (["features.tuned_blocks=2"], None),
+        (["teacher.model=a/vlm"], None),
+        (["tasks.0.teacher=a/vlm"], None),
+    ],
+)
+def test_the_default_teacher_takes_the_students_features(task, given, heads):
+    assert run("init", "p", "--task", task, *(f"--set={setting}" for setting in given)) == 0
+    params = open_project(Path("p")).params
+    fitted = params.teachers_of(params.tasks[0])[0].fitted
+    assert (fitted and (fitted.grid, fitted.size)) == heads
+
+
 def test_paper_small_has_the_papers_methods_and_loss(task):
     for preset in ("paper", "paper-small"):
         assert run("init", preset, "--preset", preset, "--task", task) == 0
