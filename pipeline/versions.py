@@ -18,7 +18,7 @@ VERSIONS = {
     "inference": 1,  # a trained student's logits
     "weights": 2,  # the teachers' weights
     "training": 1,  # seeds, targets, losses, the backward pass and the loop
-    "pooling": 2,  # how a new pooling student is built. A stored one keeps its logits
+    "pooling": 3,  # how a pooling student is built and trained. A stored one keeps its logits
     "by-frame": 1,  # batches that go by frame, and how an encoder's top is trained in them
     "boxes": 1,  # the loss by which boxes guide attention
     "row-gradients": 1,  # the Fisher values of a student of the user's own
@@ -36,7 +36,7 @@ VERSIONS = {
     "lmt-rehearse": 1,
     "rehearse-uniform": 1,
     "rehearse-no-llm": 1,
-    "lmt-recall": 5,
+    "lmt-recall": 6,
     "lmt-transfer": 2,
     "lmt-self": 1,
     "no-transfer": 1,

@@ -25,6 +25,7 @@ from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.factory import logits_of, new_student
 from logitbank.pipeline.teachers.base import Teacher
 from logitbank.pipeline.teachers.trie_scorers import InstructBlipScorer
+from logitbank.pipeline.training.adam import Adam
 from logitbank.pipeline.training.dataset import Batch, StepDataset
 from logitbank.pipeline.training.loop import train_step
 from logitbank.pipeline.training.losses import distillation_loss
@@ -114,7 +115,7 @@ def _plain_run(work: Workload, rows: Sequence[Row]) -> Run:
     )
 
 
-def one_epoch(student: Student, method: Method, optimiser: torch.optim.Optimizer) -> None:
+def one_epoch(student: Student, method: Method, optimiser: Adam) -> None:
     for batch in method.dataset.shuffled():
         train_step(optimiser, [method.loss(student, batch)])
 

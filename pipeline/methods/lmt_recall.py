@@ -18,13 +18,13 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.methods.online_ewc import OnlineEwc, OnlineOptions
 from logitbank.pipeline.methods.rehearsal import common, common_questions, paired
 from logitbank.pipeline.settings import Count, Share
-from logitbank.pipeline.training.method import pack, unpack
+from logitbank.pipeline.training.method import Method, pack, unpack
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from logitbank.cache.values import Values
-    from logitbank.pipeline.methods.recall_heads import RecallValidation
+    from logitbank.pipeline.methods.recall_heads import Fitted, RecallValidation
     from logitbank.pipeline.students.base import Student
     from logitbank.pipeline.students.checkpoint import Checkpoint
     from logitbank.pipeline.training.dataset import Batch
@@ -56,6 +56,7 @@ class LmtRecall(OnlineEwc):
         {"analytic_share": 0.5, "rate_factor": 0.5},
     )
     starts_plainly = True
+    _fitted: Fitted | None = None
     _validation: RecallValidation | None = None
 
     @classmethod
@@ -96,23 +97,32 @@ class LmtRecall(OnlineEwc):
         return loss
 
     def finish(self, student: Student) -> None:
-        from logitbank.pipeline.methods.recall_heads import add_task, keep_directions
+        from logitbank.pipeline.methods.recall_heads import keep_directions
+        from logitbank.pipeline.students.analytic_head import ANALYTIC
 
+        fitted = self._fit(student)
         if self.options.strength:
             super().finish(student)
-        directions = add_task(student, self.dataset, self._common_answers(), self.state)
-        keep_directions(directions, student, self.dataset, self.state)
+        student.add_module(ANALYTIC, fitted.head)
+        self.state.update(fitted.state)
+        keep_directions(fitted.directions, student, self.dataset, self.state)
         questions = Counter(unpack(self.state["questions"]) if "questions" in self.state else {})
         questions.update(common_questions(self.dataset.rows, self.options.min_images))
         self.state["questions"] = pack(dict(sorted(questions.items())))
 
+    @classmethod
+    def answers_from_logits(cls) -> bool:
+        return cls.validation_scores is LmtRecall.validation_scores
+
     def validation_scores(self, student: Student) -> list[Values]:
+        return self.scores_from_logits(student, Method.validation_scores(self, student))
+
+    def scores_from_logits(self, student: Student, logits: list[Values]) -> list[Values]:
         from logitbank.pipeline.methods.recall_heads import RecallValidation
 
         if not self._validation:
-            answers = self._common_answers()
-            self._validation = RecallValidation(student, self.dataset, answers, self.state)
-        return self._validation.probabilities(student)
+            self._validation = RecallValidation(student, self.dataset, self._fit(student).head)
+        return self._validation.probabilities(logits)
 
     def notes(self) -> dict[str, int]:
         rows, kept = self.dataset.rows, set(self._common_answers())
@@ -120,6 +130,14 @@ class LmtRecall(OnlineEwc):
 
     def held_questions(self) -> list[str]:
         return list(unpack(self.state["questions"]))
+
+    def _fit(self, student: Student) -> Fitted:
+        """The analytic head, which is fitted once for the curves and for `finish`."""
+        from logitbank.pipeline.methods.recall_heads import add_task
+
+        if not self._fitted:
+            self._fitted = add_task(student, self.dataset, self._common_answers(), self.state)
+        return self._fitted
 
     def _common_answers(self) -> list[str]:
         return common(self.dataset.rows, attrgetter("answer"), self.options.min_images)

@@ -9,7 +9,7 @@ its own rows, and to change the old rows' scores least.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +20,12 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, pieces
+from logitbank.pipeline.runtime.kernels import quick_linear
 from logitbank.pipeline.students.analytic_head import ANALYTIC, AnalyticHead, random_features
 from logitbank.pipeline.students.asked import Asked, frames_of
 from logitbank.pipeline.students.base import Student
 from logitbank.pipeline.students.checkpoint import WEIGHTS, ExpertRecord
-from logitbank.pipeline.students.factory import asked_of, load_student, logits_of
+from logitbank.pipeline.students.factory import asked_of, load_student
 from logitbank.pipeline.students.task_heads import Handover, TaskHeads
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 from logitbank.pipeline.training.dataset import StepDataset
@@ -41,9 +42,10 @@ DIRECTIONS = "directions"
 
 def _add_products(gram: Tensor, vectors: Tensor) -> None:
     """Add vectors · vectorsᵀ to the lower triangle of `gram`, with no copy of its size."""
+    vectors = vectors.contiguous()
     for start in range(0, len(gram), FITTED_AT_ONCE):
         end = start + FITTED_AT_ONCE
-        gram[start:end, :end] += vectors[start:end] @ vectors[:end].T
+        gram[start:end, :end] += quick_linear(vectors[start:end], vectors[:end], None)
 
 
 def _solve(gram: Tensor, sums: Tensor, penalty: float) -> Tensor:
@@ -78,19 +80,27 @@ def fit_ridge(
         if not number:
             gram = features.new_zeros(features.shape[1], features.shape[1], dtype=torch.float64)
             sums = features.new_zeros(features.shape[1], targets.shape[1])
-        _add_products(gram, features.T)
+        # There may be no old directions, and oneDNN refuses an empty product.
+        if len(features):
+            _add_products(gram, features.T)
         sums.addmm_(features.T, targets)
     weights = _solve(gram, sums, penalty)
     return weights, _main_directions(gram.T, penalty)
 
 
+class Fitted(NamedTuple):
+    head: AnalyticHead
+    directions: Tensor  # the main ones of all rows so far, for `keep_directions`
+    state: dict[str, Tensor]  # what is to change in the method's
+
+
+@torch.random.fork_rng(devices=[])
 def add_task(
     student: Student, dataset: StepDataset, common: Sequence[str], state: dict[str, Tensor]
-) -> Tensor:
-    """Give the student its parent's analytic head and experts, with this task added to them.
+) -> Fitted:
+    """The parent's analytic head and experts, with this task added. No epoch changes them.
 
     The regression gains the `common` answers. For any other answer it learns to give nothing.
-    Returns the main directions of all rows so far, for `keep_directions`.
     """
     options, device = dataset.run.options, dataset.device
     old, experts = _inherited(dataset)
@@ -127,10 +137,11 @@ def add_task(
         "familiar": familiar,
         "share": start.new_tensor(options.analytic_share),
     }
+    changed: dict[str, Tensor] = {}
     if released := experts and getattr(experts[0][1], ANALYTIC, None):
-        tensors["router"] = _extend_router(released, student, dataset, state)
-    student.add_module(ANALYTIC, (Handover if released else AnalyticHead)(tensors, experts).eval())
-    return directions
+        tensors["router"], changed = _extend_router(released, student, dataset, state)
+    head = (Handover if released else AnalyticHead)(tensors, experts)
+    return Fitted(head.eval(), directions, changed)
 
 
 def keep_directions(
@@ -196,14 +207,14 @@ def _standardised(student: Student, dataset: StepDataset) -> Iterator[tuple[Sequ
 
 def _extend_router(
     heads: TaskHeads, student: Student, dataset: StepDataset, state: dict[str, Tensor]
-) -> Tensor:
-    """The router of an earlier release's heads, with this task added to its sums in `state`."""
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The router of an earlier release's heads with this task added, and its new sums."""
     parts = _standardised(student, dataset)
     routing = torch.cat([heads.routing(asked.patches, asked.questions) for _, asked in parts])
     gram = state["router.gram"] + routing.T @ routing
     sums = torch.cat([state["router.sums"], routing.sum(0)[:, None]], dim=1)
-    state |= {"router.gram": gram, "router.sums": sums}
-    return _solve(gram.to(torch.float64, copy=True), sums, dataset.run.options.ridge)
+    router = _solve(gram.to(torch.float64, copy=True), sums, dataset.run.options.ridge)
+    return router, {"router.gram": gram, "router.sums": sums}
 
 
 class RecallValidation:
@@ -213,23 +224,12 @@ class RecallValidation:
     once, and each epoch adds the network's part to what they gave.
     """
 
-    def __init__(
-        self,
-        student: Student,
-        dataset: StepDataset,
-        common: Sequence[str],
-        state: dict[str, Tensor],
-    ) -> None:
-        """It takes the arguments of `add_task`, but leaves the student and the state unchanged."""
-        add_task(student, dataset, common, dict(state))
-        self._head: AnalyticHead = getattr(student, ANALYTIC)
-        delattr(student, ANALYTIC)
-        self._dataset = dataset
+    def __init__(self, student: Student, dataset: StepDataset, head: AnalyticHead) -> None:
+        self._head, self._dataset = head, dataset
         self._settled = [_settled(self._head, student, *task) for task in dataset.validation]
 
-    def probabilities(self, student: Student) -> list[Values]:
-        """Rows × answers for each task, with the network as it is now."""
-        logits = (logits_of(student, *task) for task in self._dataset.validation)
+    def probabilities(self, logits: Sequence[Values]) -> list[Values]:
+        """Rows × answers for each task, from the network's logits on its rows."""
         return [
             self._head.with_network(*settled, self._dataset.tensor(values)).cpu().numpy()
             for settled, values in zip(self._settled, logits, strict=True)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, normalize, pad
 
+from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.runtime.kernels import quick_linear
 from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.base import FittedHead, Student
@@ -70,10 +71,7 @@ def _projections(patches: int, width: int, size: int, device: torch.device) -> _
 
 def random_features(asked: Asked, size: int) -> Tensor:
     """Random Fourier features of a Gaussian kernel on the question times one on the image."""
-    mean, layout = map(
-        asked.of_rows, (asked.frame_patches.mean(1), _contrasts(asked.frame_patches))
-    )
-    return fourier_features(asked.questions, mean, layout, size, SCALES)
+    return fourier_features(asked, _contrasts(asked.frame_patches), size, SCALES)
 
 
 def _contrasts(patches: Tensor) -> Tensor:
@@ -90,28 +88,32 @@ def _contrasts(patches: Tensor) -> Tensor:
 
 
 def fourier_features(
-    questions: Sequence[str],
-    mean: Tensor,
-    layout: Tensor,
-    size: int,
-    scales: Sequence[float],
-    ordered: bool = True,
+    asked: Asked, layout: Tensor, size: int, scales: Sequence[float], ordered: bool = True
 ) -> Tensor:
-    """The features of a question, a mean patch and a layout, which is rows × any count × width."""
+    """The features of a question, a mean patch and a layout, which is frames × any count × width.
+
+    An angle is the sum of the question's part and the frame's, so each is worked out only once.
+    """
     fixed = _projections(layout.shape[1], layout.shape[2], size, layout.device)
-    pieces = hashed_words(questions, layout.device)
-    asked = embedding_bag(pieces.flatten(1), fixed.words, mode="sum", padding_idx=0)
-    # Shuffled, signed and folded, a large layout keeps its distances in far fewer numbers.
-    layout = layout.flatten(1)[:, fixed.shuffle] * fixed.signs
-    layout = pad(layout, (0, -layout.shape[1] % LAYOUT_WIDTH))
-    layout = layout.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
-    parts = zip(scales, (asked, mean, layout), strict=True)
-    point = torch.cat([scale * normalize(part) for scale, part in parts], dim=1)
-    angles = quick_linear(point, fixed.directions.T, fixed.phases)
+    texts = {text: n for n, text in enumerate(dict.fromkeys(asked.questions))}
+    pieces = hashed_words(list(texts), layout.device)
+    words = embedding_bag(pieces.flatten(1), fixed.words, mode="sum", padding_idx=0)
+    to_words, to_image = fixed.directions.tensor_split([QUESTION_WIDTH])
+    of_texts = quick_linear(scales[0] * normalize(words), to_words.T, fixed.phases)
     if ordered:
         words = pieces[..., 0]
         order = PAIR_SCALE * word_pairs(words) + SEQUENCE_SCALE * whole_sequence(words)
-        angles = angles.addmm(order, fixed.order_directions)
+        of_texts = of_texts.addmm(order, fixed.order_directions)
+    # Shuffled, signed and folded, a large layout keeps its distances in far fewer numbers.
+    layout = layout.flatten(1)[:, fixed.shuffle] * fixed.signs
+    if layout.shape[1] > LAYOUT_WIDTH:
+        layout = pad(layout, (0, -layout.shape[1] % LAYOUT_WIDTH))
+        layout = layout.unflatten(1, (-1, LAYOUT_WIDTH)).sum(1)
+    mean = asked.frame_patches.mean(1)
+    image = torch.cat([scales[1] * normalize(mean), scales[2] * normalize(layout)], dim=1)
+    of_frames = quick_linear(image, to_image[: image.shape[1]].T, None)
+    of_rows = send([texts[text] for text in asked.questions], layout.device)
+    angles = of_texts.index_select(0, of_rows).add_(asked.of_rows(of_frames))
     return angles.cos() * math.sqrt(2 / size)
 
 

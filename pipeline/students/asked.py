@@ -32,7 +32,7 @@ class Asked:
 
     def some(self, rows: Tensor) -> "Asked":
         """The rows at these positions, with only their frames."""
-        used, frames = self._frame_numbers()[rows].unique(return_inverse=True)
+        used, frames = self.frame_numbers()[rows].unique(return_inverse=True)
         return Asked(self.frame_patches[used], [self.questions[n] for n in rows.tolist()], frames)
 
     def followed_by(self, *others: "Asked") -> "Asked":
@@ -41,7 +41,7 @@ class Asked:
             return self
         parts, frames, before = (self, *others), [], 0
         for part in parts:
-            frames.append(before + part._frame_numbers())
+            frames.append(before + part.frame_numbers())
             before += len(part.frame_patches)
         return Asked(
             torch.cat([part.frame_patches for part in parts]),
@@ -49,8 +49,10 @@ class Asked:
             torch.cat(frames),
         )
 
-    def _frame_numbers(self) -> Tensor:
-        return self.of_rows(torch.arange(len(self.frame_patches), device=self.frame_patches.device))
+    def frame_numbers(self) -> Tensor:
+        if self.frames is not None:
+            return self.frames
+        return torch.arange(len(self.frame_patches), device=self.frame_patches.device)
 
 
 def frames_of(rows: Sequence[Row], device: torch.device) -> tuple[list[str], Tensor]:

@@ -18,6 +18,8 @@ from logitbank.pipeline.data.rows import Box
 
 # Keeps the loss finite where every patch of a small box has been dropped.
 LEAST_INSIDE = 1e-4
+# Added to a box's sides, so that one which is only a point or a line still has a patch.
+LEAST_SIDE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +75,7 @@ def _cover(attention: Tensor, boxes: Tensor) -> Tensor:
     centres, side = _centres(attention)
     ends = (centres + 0.5 / side).minimum(boxes[:, None, 2:])
     starts = (centres - 0.5 / side).maximum(boxes[:, None, :2])
-    # A little is added, so that a box which is only a point or a line still has a patch.
-    areas = (ends - starts + 1e-4).clamp(min=0).prod(2)
+    areas = (ends - starts + LEAST_SIDE).clamp(min=0).prod(2)
     return areas / areas.amax(1, keepdim=True)
 
 

@@ -109,8 +109,16 @@ def save_student(student: Student, folder: Path) -> list[ExpertRecord]:
 
 
 def speed_up(student: Student) -> Student:
-    """Give a plain student oneDNN's products. Others need `vmap`, which cannot follow those."""
-    if student.has_plain_layers:
+    """Give a plain student oneDNN's products. Others need `vmap`, which cannot follow those.
+
+    A pooling student on a CPU also gets gradients that are written by hand.
+    """
+    if isinstance(student, PoolingStudent) and student.has_plain_layers:
+        student.is_quick = student.head.weight.is_cpu
+        # Its other products are so small that calling oneDNN costs more than it saves.
+        use_onednn(student.encoder_top)
+        use_onednn(student.patch_projection)
+    elif student.has_plain_layers:
         use_onednn(student)
     return student
 

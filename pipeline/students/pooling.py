@@ -12,6 +12,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.settings import StudentSettings
 from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.pooling_gradients import Attend, SumPieces
 from logitbank.pipeline.students.questions import question_features
 from logitbank.pipeline.students.swapped_words import swapped_words
 from logitbank.pipeline.students.top import Top
@@ -52,21 +53,30 @@ class OrderGain(nn.Module):
         self.projection = nn.Linear(ORDER_WIDTH, width, bias=False)
         self.register_buffer("swapped", torch.zeros(BUCKETS, dtype=torch.bool))
         self._draw_weights()
+        self._known: dict[str, Tensor] = {}  # the codes of the questions that training has met
 
     def adapt_to_rows(self, rows: Sequence[Row]) -> None:
         self.swapped[[bucket_of(word) for word in swapped_words(rows)]] = True
+        self._known.clear()
         if not self.projection.weight.any():
             self._draw_weights()
 
-    def forward(self, words: Tensor) -> Tensor:
+    def forward(self, words: Tensor, texts: Sequence[str] = ()) -> Tensor:
+        """Given the questions' `texts`, it works out the code of each only once."""
+        if texts and all(text in self._known for text in texts):
+            return 1 + self.projection(torch.stack([self._known[text] for text in texts]))
         order = placed_words(words, self.swapped[words])
-        return 1 + self.projection(order + USUAL_ORDER * placed_words(words, words > 0))
+        codes = order + USUAL_ORDER * placed_words(words, words > 0)
+        for text, code in zip(texts, codes, strict=True) if texts else ():
+            self._known[text] = code.clone()
+        return 1 + self.projection(codes)
 
     def _draw_weights(self) -> None:
         nn.init.normal_(self.projection.weight, std=ORDER_WIDTH**-0.5)
 
     def _load_from_state_dict(self, weights: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """Weights from before there was a gain get zeros, which leave their logits as they were."""
+        self._known.clear()
         for name, values in self.state_dict(prefix=prefix).items():
             weights.setdefault(name, torch.zeros_like(values))
         super()._load_from_state_dict(weights, prefix, *rest)
@@ -74,6 +84,8 @@ class OrderGain(nn.Module):
 
 class PoolingStudent(Student):
     has_plain_layers = True
+    # Whether it trains with the gradients that are written by hand. `speed_up` sets it.
+    is_quick = False
     coordinates: Tensor
 
     def __init__(
@@ -111,7 +123,7 @@ class PoolingStudent(Student):
         The attention is that of the first half of the heads, which boxes guide.
         """
         seen, kept = self._projected(asked.frame_patches)
-        state, attention = self._pooled(asked.of_rows(seen), asked.questions)
+        state, attention = self._pooled(seen, asked)
         guided = attention[:, : math.ceil(attention.shape[1] / 2)]
         if kept is None:
             return state, guided
@@ -139,20 +151,34 @@ class PoolingStudent(Student):
             return _normalised(self.encoder_top(patches))
         return _normalised(self.standardised(patches))
 
-    def _pooled(self, seen: Tensor, questions: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def _pooled(self, seen: Tensor, rows: Asked) -> tuple[Tensor, Tensor]:
+        questions, is_quick = rows.questions, self.is_quick and self.training
         pieces = hashed_words(questions, seen.device)
-        asked = self.word_projection(_normalised(self.pieces(pieces.flatten(1))))
+        flat = pieces.flatten(1)
+        words = SumPieces.apply(flat, self.pieces.weight) if is_quick else self.pieces(flat)
+        asked = self.word_projection(_normalised(words))
         if self.question_projection:
             asked = asked + self.question_projection(_normalised(question_features(questions)))
         asked = gelu(asked)
-        scale, shift = self.scale_and_shift(asked)[:, None].chunk(2, dim=2)
-        seen = gelu(torch.addcmul(shift, seen, 1 + scale))
-        attention = self.attention(seen).mT.softmax(2)
-        pooled = (attention @ seen * self.order(pieces[..., 0])[:, None]).flatten(1)
+        guide = self.scale_and_shift(asked)
+        if is_quick:
+            scoring = self.attention.weight, self.attention.bias
+            pooled, attention = Attend.apply(seen, rows.frame_numbers(), guide, *scoring)
+        else:
+            pooled, attention = self._attended(rows.of_rows(seen), guide)
+        gain = self.order(pieces[..., 0], questions if is_quick else ())
+        pooled = (pooled * gain[:, None]).flatten(1)
         state = torch.cat([dropout(pooled, self.dropout, self.training), asked], dim=1)
         for layer in self.hidden:
             state = dropout(gelu(layer(state)), self.dropout, self.training)
         return state, attention
+
+    def _attended(self, seen: Tensor, guide: Tensor) -> tuple[Tensor, Tensor]:
+        """What each head pools and where it looks, once the question has scaled and shifted."""
+        scale, shift = guide[:, None].chunk(2, dim=2)
+        seen = gelu(torch.addcmul(shift, seen, 1 + scale))
+        attention = self.attention(seen).mT.softmax(2)
+        return attention @ seen, attention
 
 
 class StandardisedStudent(PoolingStudent):

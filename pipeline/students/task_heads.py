@@ -31,7 +31,7 @@ PARTS = ("columns", "common", "ridge")
 
 def grid_features(patches: Tensor, questions: Sequence[str], size: int) -> Tensor:
     """Their random features, in which the layout is the whole grid, and words have no order."""
-    return fourier_features(questions, patches.mean(1), patches, size, SCALES, ordered=False)
+    return fourier_features(Asked(patches, questions), patches, size, SCALES, ordered=False)
 
 
 def routing_features(features: Tensor) -> Tensor:

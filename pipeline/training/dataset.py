@@ -16,8 +16,8 @@ from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.runtime.device import fits, send
 from logitbank.pipeline.students.asked import Asked, frames_of
-from logitbank.pipeline.students.attention import box_losses
 from logitbank.pipeline.students.base import Student
+from logitbank.pipeline.students.box_gradient import quick_box_losses
 from logitbank.pipeline.students.prototypes import RestyledFeatures
 from logitbank.pipeline.students.questions import questions_of, with_features
 from logitbank.pipeline.students.words import QuestionTable
@@ -213,7 +213,7 @@ class StepDataset:
         looked, self._looked = self._looked, []
         if not looked:
             return 0
-        losses = box_losses(*map(torch.cat, zip(*looked, strict=True)))
+        losses = quick_box_losses(*map(torch.cat, zip(*looked, strict=True)))
         return self.term("boxes", self.run.box_weight * losses.mean())
 
     def transfer_loss(self, student: Student) -> Tensor | int:

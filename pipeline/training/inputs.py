@@ -29,8 +29,8 @@ def is_small(student: Architecture, has_top: bool) -> bool:
 
     The student alone decides, so that its bytes do not depend on how many others are trained.
     """
-    pools = isinstance(student, StudentSettings) and student.kind in POOLING_KINDS
-    return pools and student.width <= WIDEST_SMALL and not has_top
+    is_narrow = isinstance(student, StudentSettings) and student.width <= WIDEST_SMALL
+    return is_narrow and student.kind in POOLING_KINDS and not has_top
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,8 @@ class RunInputs:
     rehearsals: Mapping[int, Rehearsal] = field(default_factory=dict)  # by the past student's step
     transfer: Transfer | None = None
     validation: Sequence[Validation] = ()  # of the tasks so far, if it is scored after each epoch
+    # A list that is to be given each epoch's scores on those rows.
+    epoch_scores: list[list[Values]] | None = None
 
     @property
     def is_small(self) -> bool:

@@ -19,9 +19,11 @@ from logitbank.pipeline.runtime.device import seed_for, uses_gpu
 from logitbank.pipeline.runtime.progress import progress
 from logitbank.pipeline.runtime.tensors import save_tensors
 from logitbank.pipeline.settings import FitSettings
+from logitbank.pipeline.training.adam import Adam
 
 # The learning rate's factor, from the step (counted from 0), the steps in an epoch and the epochs.
 Schedule = Callable[[int, int, int], float]
+Optimiser = torch.optim.Optimizer | Adam
 WARM_UP = 0.01
 ABOUT, TENSORS = "epoch.json", "epoch.safetensors"
 SAVE_EVERY_SECONDS = 60.0
@@ -56,7 +58,7 @@ class Snapshot:
 
     folder: Path
     model: torch.nn.Module
-    optimiser: torch.optim.Optimizer
+    optimiser: Optimiser
     state: dict[str, Tensor]
     curves: dict[str, Tensor] = field(default_factory=dict)
     _generators: dict[str, Tensor] = field(default_factory=dict)
@@ -127,7 +129,7 @@ class Loop:
 
     title: str
     model: nn.Module
-    optimiser: torch.optim.Optimizer
+    optimiser: Optimiser
     settings: FitSettings
     schedule: Schedule
     # With an epoch's or a step's number, these seed its random draws.
@@ -200,7 +202,7 @@ class Loop:
 
 
 def train_step(
-    optimiser: torch.optim.Optimizer,
+    optimiser: Optimiser,
     parts: Iterable[Tensor],
     before_update: Callable[[], None] = lambda: None,
 ) -> Tensor:

@@ -100,6 +100,11 @@ class Method:
         return cls.validation_scores is Method.validation_scores
 
     @classmethod
+    def answers_from_logits(cls) -> bool:
+        """Whether `scores_from_logits` gives its `validation_scores`."""
+        return False
+
+    @classmethod
     def code(cls) -> object:
         """The code's part of a run's key: logitbank's version numbers, and the user's source."""
         versioned = [
@@ -224,6 +229,10 @@ class Method:
         from logitbank.pipeline.students.factory import logits_of
 
         return [logits_of(student, rows, features) for rows, features in self.dataset.validation]
+
+    def scores_from_logits(self, student: Student, logits: list[Values]) -> list[Values]:
+        """`validation_scores` of an epoch at which the student's network gave these logits."""
+        return logits
 
     def scores_of_finished_copy(self, student: Student) -> list[Values]:
         """The scores of the student that `finish` would make now. Neither is changed."""

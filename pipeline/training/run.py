@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from operator import methodcaller
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.files import share
 from logitbank.cache.keys import digest, file_digest
 from logitbank.cache.matrix import matrix_digest
+from logitbank.cache.values import Values
 from logitbank.pipeline.runtime.workers import Workers, side_by_side
 from logitbank.pipeline.settings import POOLING_KINDS
 from logitbank.pipeline.students.checkpoint import WEIGHTS, Checkpoint
@@ -24,6 +24,8 @@ from logitbank.pipeline.versions import VERSIONS, raised
 
 # In rows of training. With fewer, a process takes longer to start than it saves.
 WORTH_PROCESSES = 30_000
+# The most validation logits, over all epochs, that one run holds for another.
+WATCHED_VALUES = 2**26
 log = logging.getLogger(__name__)
 
 
@@ -77,9 +79,23 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
     @property
     def shared_start(self) -> "Run | None":
         """The plain run whose weights this one takes, where it would train exactly alike."""
-        if self.parent or self.method is Method or not self.method.starts_plainly:
+        return self._plain if not self.validation or self.method.answers_plainly() else None
+
+    @property
+    def watched_start(self) -> "Run | None":
+        """The same for a run with its own validation curve, which it makes from that run's logits.
+
+        Those are kept nowhere. So it trains that run itself, or its own epochs if it comes later.
+        """
+        if self.shared_start or not (self._plain and self.method.answers_from_logits()):
             return None
-        if self.validation and not self.method.answers_plainly():
+        rows = sum(len(task.rows) for task in self.validation)
+        fits = rows * len(self.answers) * self.training.epochs <= WATCHED_VALUES
+        return self._plain if fits and self.training.keep == "last" else None
+
+    @property
+    def _plain(self) -> "Run | None":
+        if self.parent or self.method is Method or not self.method.starts_plainly:
             return None
         return replace(self, method=Method, options=Method.Options())
 
@@ -97,10 +113,15 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
 
         shared = self.shared_start
         start = shared.finished(bank) if shared else None
-        first = shared or self._without_transfer
+        logits: list[list[Values]] = []
+        if watched := self.watched_start:
+            start = replace(watched, epoch_scores=logits).finished(bank)
+            start = start if len(logits) == self.training.epochs else None
+        first = shared or watched or self._without_transfer
         with on_the_cpu(self.is_small):
             inputs, device = self._with_transfer_labels(bank), device_name()
-            about = train_student(self.method, inputs, out, bank.unfinished(self.key), start)
+            unfinished = bank.unfinished(self.key)
+            about = train_student(self.method, inputs, out, unfinished, start, logits)
         if start and file_digest(out / WEIGHTS) == start.files[WEIGHTS]:
             (out / WEIGHTS).unlink()
             share(start.file(WEIGHTS), out / WEIGHTS)
@@ -136,14 +157,36 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
 
 def train_all(runs: Sequence[Run], bank: Bank, workers: Workers) -> None:
     """Train the runs that the bank lacks, longest first, so that the cores finish together."""
-    starts = {start.key: start for run in runs if (start := run.shared_start)}
-    longest_first = sorted([*starts.values(), *runs], key=lambda run: -run.row_passes)
-    long = [run.row_passes for run in longest_first if run.row_passes]
+    jobs = _jobs(runs)
+    long = [job[0].row_passes for job in jobs if job[0].row_passes]
     are_small = all(run.is_small for run in runs)
     cores = workers.cores_for(len(long), are_small) if sum(long) >= WORTH_PROCESSES else 1
     if cores > 1:
         log.info("Training on %d cores of the CPU", cores)
-        side_by_side(methodcaller("finished", bank), longest_first, cores)
+        side_by_side(partial(_finish, bank), jobs, cores)
     else:
         log.info("Training on %s", "the CPU" if are_small else workers.devices())
-        list(workers.map(methodcaller("finished", bank), longest_first))
+        list(workers.map(partial(_finish, bank), jobs))
+
+
+def _jobs(runs: Sequence[Run]) -> list[list[Run]]:
+    """A job for each run and each shared start, the longest first.
+
+    Runs that share a watched start follow its watcher in one job, or they could train it first.
+    """
+    by_start = {start.key: [run] for run in runs if (start := run.watched_start)}
+    watchers = {job[0].key for job in by_start.values()}
+    starts, others = dict[str, list[Run]](), []
+    for run in runs:
+        start = run.shared_start
+        if start and start.key in by_start:
+            by_start[start.key].append(run)
+        elif run.key not in watchers:
+            starts |= {start.key: [start]} if start else {}
+            others.append([run])
+    return sorted([*by_start.values(), *starts.values(), *others], key=lambda j: -j[0].row_passes)
+
+
+def _finish(bank: Bank, job: Sequence[Run]) -> None:
+    for run in job:
+        run.finished(bank)

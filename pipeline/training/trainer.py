@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from logitbank.cache.features import Features
 from logitbank.cache.keys import question_key
+from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, as_stored
 from logitbank.pipeline.data.scores import scores_on
 from logitbank.pipeline.runtime.device import seed_for, uses_gpu, within_memory
@@ -37,6 +38,7 @@ from logitbank.pipeline.students.factory import (
 )
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.students.questions import question_features
+from logitbank.pipeline.training.adam import Adam
 from logitbank.pipeline.training.dataset import StepDataset
 from logitbank.pipeline.training.inputs import RunInputs
 from logitbank.pipeline.training.loop import SCHEDULES, Loop
@@ -82,8 +84,12 @@ def train_student(
     out: Path,
     unfinished: Path,
     start: Checkpoint | None = None,
+    epoch_logits: Sequence[list[Values]] = (),
 ) -> Outcome:
-    """Write the tensors into `out`. With `start`, take its weights and run no epoch."""
+    """Write the tensors into `out`. With `start`, take its weights and run no epoch.
+
+    The method's validation curve is then made from the start's `epoch_logits`, if there are any.
+    """
     has_own_code = isinstance(run.student, OwnStudent) or bool(method_class.source)
     with _one_at_a_time, repeatable(has_own_code):
         # The method is in no seed, so that methods are compared on the same draws.
@@ -100,6 +106,11 @@ def train_student(
         method.start(student)
         if start:
             losses, curves = start.about["losses"], start.about.get("curves")
+            if epoch_logits:
+                seed_for(run.seed, run.step, "finish")
+                scores = (method.scores_from_logits(student, logits) for logits in epoch_logits)
+                accuracies = [_accuracy(run, student, of_epoch) for of_epoch in scores]
+                curves = start.about["curves"] | {"validation": accuracies}
         else:
             losses, curves = _fit(student, method, unfinished)
         seed_for(run.seed, run.step, "finish")
@@ -129,7 +140,7 @@ def student_targets(
     return Targets(answers, logits[:, columns])
 
 
-def optimiser_for(student: Student, settings: TrainSettings) -> torch.optim.Optimizer:
+def optimiser_for(student: Student, settings: TrainSettings) -> Adam:
     """Adam, or AdamW if there is a weight decay."""
     decay, top = settings.weight_decay, dict.fromkeys(student.encoder_top.parameters())
     own = [weight for weight in student.parameters() if weight not in top]
@@ -142,7 +153,7 @@ def optimiser_for(student: Student, settings: TrainSettings) -> torch.optim.Opti
         ]
     if top:
         groups.append({"params": [*top], "factor": settings.top_factor, "warm_up": TOP_WARM_UP})
-    return (torch.optim.AdamW if decay else torch.optim.Adam)(groups, weight_decay=0, fused=True)
+    return Adam(groups)
 
 
 @contextmanager
@@ -157,13 +168,15 @@ def repeatable(has_own_code: bool = False) -> Iterator[None]:
     threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.set_num_threads(1)
-    if uses_gpu() and not strict:
+    # The switch is left alone on a CPU, as it imports PyTorch's compiler.
+    if switches := uses_gpu() and not strict:
         torch.use_deterministic_algorithms(True, warn_only=has_own_code)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.use_deterministic_algorithms(strict, warn_only=warn_only)
+        if switches:
+            torch.use_deterministic_algorithms(False, warn_only=warn_only)
 
 
 def _starting_student(run: RunInputs) -> Student:
@@ -269,7 +282,13 @@ class _Curves:
             scores = self._method.validation_scores(student.eval())
         for module, mode in modes.items():
             module.training = mode
-        return fmean(
-            scores_on(task.rows, [student.answers[n] for n in values.argmax(1)])["accuracy"]
-            for task, values in zip(run.validation, scores, strict=True)
-        )
+        if run.epoch_scores is not None:
+            run.epoch_scores.append(scores)
+        return _accuracy(run, student, scores)
+
+
+def _accuracy(run: RunInputs, student: Student, scores: Sequence[Values]) -> float:
+    return fmean(
+        scores_on(task.rows, [student.answers[n] for n in values.argmax(1)])["accuracy"]
+        for task, values in zip(run.validation, scores, strict=True)
+    )

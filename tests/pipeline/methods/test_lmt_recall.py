@@ -7,19 +7,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import REPOSITORY, flip_bit
+from helpers import REPOSITORY, contents, flip_bit
 from projects import model, run, run_of, state_of
 from safetensors.torch import load_file
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
-from streams import accuracy_on, made_up_task, run_on
+from streams import STUDENT, accuracy_on, made_up_task, run_on
 from torch.nn.functional import normalize
 
+from logitbank.cache.bank import Bank
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features, write_features
 from logitbank.cache.selection import LooseCells
 from logitbank.pipeline.api import Model
 from logitbank.pipeline.methods import recall_heads
+from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.settings import POOLING, TrainSettings
 from logitbank.pipeline.students import analytic_head
 from logitbank.pipeline.students.analytic_head import random_features
@@ -28,7 +30,9 @@ from logitbank.pipeline.students.checkpoint import ANALYTIC_HEAD, WEIGHTS, Check
 from logitbank.pipeline.students.factory import load_student, logits_of
 from logitbank.pipeline.students.task_heads import TaskHeads, by_task, grid_features
 from logitbank.pipeline.students.words import BUCKETS
+from logitbank.pipeline.training import loop
 from logitbank.pipeline.training.dataset import StepDataset
+from logitbank.pipeline.training.run import train_all
 
 FAST = {"features": 512, "strength": 0, "rehearsal": 0}
 
@@ -41,6 +45,39 @@ def learnt(tasks, bank, parent=None, **options):
         chosen = step.options.model_copy(update=FAST | options)
         steps.append(replace(step, options=chosen, rehearsals={}).finished(bank))
     return steps[1:]
+
+
+@pytest.mark.parametrize("strength", [0, 300])
+def test_the_curves_and_the_finished_student_share_one_fit(bank, monkeypatch, strength):
+    fits, fit, task, files = [], recall_heads.fit_ridge, made_up_task(0), []
+    monkeypatch.setattr(recall_heads, "fit_ridge", lambda *given: fits.append(1) or fit(*given))
+    for curves in (True, False):
+        step = run_on(task, bank, "lmt-recall", val=[task], epochs=2, curves=curves)
+        options = step.options.model_copy(update=FAST | {"strength": strength})
+        files.append(replace(step, options=options).finished(bank).files)
+    assert len(fits) == 2 and files[0] == files[1]
+
+
+@pytest.mark.parametrize("student", [STUDENT, POOLING])
+def test_a_first_step_that_watches_plain_training_has_the_bytes_of_its_own_epochs(
+    bank, monkeypatch, student
+):
+    steps, step, task, val = [], loop.train_step, made_up_task(0), [made_up_task(0, seed=1)]
+    monkeypatch.setattr(loop, "train_step", lambda *given: steps.append(1) or step(*given))
+    plain, recall = (
+        run_on(task, bank, name, student=student, val=val, epochs=3, curves=True)
+        for name in ("ft", "lmt-recall")
+    )
+    recall = replace(recall, options=recall.options.model_copy(update={"features": 512}))
+    workers, jobs = Workers(), []
+    # Backwards, as on many cores any job may be the first to start.
+    workers.map = lambda finish, given: jobs.extend(given) or map(finish, given[::-1])
+    train_all([plain, recall], bank, workers)
+    assert len(steps) == 6 and len(jobs) == 1
+    # Here the plain run is finished before it can be watched.
+    alone = [contents(one.finished(Bank("other")).folder) for one in (plain, recall)]
+    assert len(steps) == 18
+    assert alone == [contents(one.finished(bank).folder) for one in (plain, recall)]
 
 
 def test_with_every_direction_kept_the_head_is_as_if_fitted_on_all_rows(bank, monkeypatch):

@@ -14,7 +14,9 @@ from logitbank.pipeline.students.analytic_head import as_probabilities
 def test_ridge_regression_agrees_with_scikit_learn(few_rows, monkeypatch):
     monkeypatch.setattr(recall_heads, "FITTED_AT_ONCE", 8)
     features, targets = torch.randn(30, 20), torch.randn(30, 3)
-    found, _ = fit_ridge(zip(features.split(7), targets.split(7), strict=True), 0.5, few_rows)
+    sizes = [0, 7, 9, 14]
+    batches = zip(features.split(sizes), targets.split(sizes), strict=True)
+    found, _ = fit_ridge(batches, 0.5, few_rows)
     expected = Ridge(0.5, fit_intercept=False).fit(features, targets).coef_.T
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
