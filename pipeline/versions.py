@@ -23,7 +23,7 @@ VERSIONS = {
     "boxes": 1,  # the loss by which boxes guide attention
     "row-gradients": 1,  # the Fisher values of a student of the user's own
     "evaluation": 6,
-    "report": 8,
+    "report": 9,
     # What each method adds to training.
     "ft": 1,
     "er": 1,

@@ -276,3 +276,12 @@ def test_an_old_projects_heads_on_dinov2_keep_their_settings(version, heads):
     params = checked(ContinualParams, document)
     fitted = params.teachers_of(params.tasks[0])[0].fitted
     assert (fitted.grid, fitted.by_frame) == heads
+
+
+def test_they_do_so_beside_a_task_that_has_its_own_teacher():
+    document = yaml.safe_load(OLD_PARAMS) | {"student": {}}
+    document |= {"teacher": {"model": DINOV2}, "features": {"encoder": DINOV2, "grid": 12}}
+    document["tasks"] = [{"name": "a", "path": "a"}, {"name": "b", "path": "b", "teacher": "x/vlm"}]
+    params = checked(ContinualParams, document)
+    teachers = [params.teachers_of(task)[0] for task in params.tasks]
+    assert [(t.model, t.fitted) for t in teachers] == [(DINOV2, None), ("x/vlm", None)]

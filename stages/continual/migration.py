@@ -101,10 +101,16 @@ def _old_heads(document: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     features, teacher = with_old_defaults("features", document["features"]), document["teacher"]
     is_shared = teacher.get("model") == features["encoder"] == DINOV2 and not teacher.get("fitted")
-    # A task's own teacher would be fitted too.
-    tasks = _numbered(document, "tasks").values()
-    has_others = any(isinstance(task, Mapping) and task.get("teacher") for task in tasks)
-    return {"teacher.fitted": True} if is_shared and not has_others else {}
+    tasks = _numbered(document, "tasks")
+    unnamed = [name for name, task in tasks.items() if not _names_teacher(task)]
+    if not is_shared or len(unnamed) == len(tasks):
+        return {"teacher.fitted": True} if is_shared else {}
+    # A task's own teacher would be fitted too, so the other tasks name theirs instead.
+    return {f"{name}.teacher": DINOV2 for name in unnamed}
+
+
+def _names_teacher(task: object) -> bool:
+    return not isinstance(task, Mapping) or bool(task.get("teacher"))
 
 
 def _old_prompts(document: Mapping[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,8 @@ class ContinualParams(ProjectParams):
                 by_frame=True,
                 box_weight=self.train.box_weight,
             )
-            main = main.model_copy(update={"fitted": fitted})
+            precision = features.precision if main.precision == "float32" else main.precision
+            main = main.model_copy(update={"fitted": fitted, "precision": precision})
         return [
             main,
             *(self.teacher.others if task.other_teachers is None else task.other_teachers),

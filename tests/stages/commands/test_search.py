@@ -30,6 +30,8 @@ def final_accuracy(file, method, **where):
 def test_the_choice_is_written_and_its_students_are_kept(project, capsys):
     scores = Bank().partition(Store(step_of(2).vlm_store).fingerprint).folder
     results, cells = contents(project.results), contents(scores)
+    # Enough for a student to learn something, or the two rates could tie.
+    set_params(train={"epochs": 10, "batch_size": 8})
     assert run("search", "train.rate=1e-9,0.01", "--method", "lmt++") == 0
     printed = capsys.readouterr()
     accuracies = {float(line.split("=")[-1]): line[:5] for line in printed.out.splitlines()[:2]}
