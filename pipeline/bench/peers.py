@@ -59,7 +59,8 @@ class Library:
                 "This needs llama-cpp-python. docs/speed.md says how to set it up."
             ) from None
         self.mtmd: Any = importlib.import_module("llama_cpp.mtmd_cpp")
-        self._ggml = ggml = importlib.import_module("llama_cpp._ggml").libggml
+        # The package has several copies of ggml. Through libllama we reach the one that it uses.
+        self._ggml = ggml = self.llama.llama_cpp._lib
         self._silent = self.llama.llama_log_callback(lambda *_: None)
         self.llama.llama_log_set(self._silent, None)
         self.mtmd.mtmd_log_set(self._silent, None)
@@ -73,6 +74,10 @@ class Library:
         if self.blas:
             self._ggml.ggml_backend_unload(
                 ctypes.c_void_p(self._ggml.ggml_backend_reg_by_name(b"BLAS"))
+            )
+        if self._ggml.ggml_backend_dev_by_name(b"BLAS"):
+            raise LogitbankError(
+                "llama.cpp cannot be kept from BLAS, and so cannot be timed fairly."
             )
         self.blas = None
 
@@ -284,7 +289,7 @@ def _rows(work: Workload) -> list[Row]:
 
 
 def _in_words(errors: Values) -> str:
-    return f"a median of {np.median(errors):.2g} and up to {errors.max():.2g}"
+    return f"a median of {np.median(errors):.3f} and up to {errors.max():.2g}"
 
 
 def _set_ups(

@@ -1,5 +1,6 @@
 """The parts of a VLM that run in the engine: its tower's layers, and a small language model."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -82,15 +83,20 @@ def run_over_trie(
     ).last_hidden_state[0]
 
 
+@dataclass(frozen=True)
 class FusedLanguageModel:
     """`run_over_trie` in the engine."""
 
-    def __init__(self, engine: Engine, no_past: list[Tensor]) -> None:
-        self._engine, self._no_past = engine, no_past
+    # The first pass over a trie is always in float32. It has few nodes, and every answer rests on
+    # them, so that halves the error of `mixed` for a twentieth of its time.
+    for_prompts: Engine
+    for_answers: Engine
+    no_past: list[Tensor]
 
     def __call__(self, embedded: Tensor, positions: Tensor, tree: TreeAttention) -> Tensor:
-        past = [part for pair in tree.past.values() for part in pair] or self._no_past
-        states, *kept = self._engine(embedded, positions, *tree.layout, *past)
+        past = [part for pair in tree.past.values() for part in pair]
+        engine = self.for_answers if past else self.for_prompts
+        states, *kept = engine(embedded, positions, *tree.layout, *(past or self.no_past))
         if tree.kept is not None:
             tree.kept.update(_as_memory(kept))
         return states
@@ -113,8 +119,11 @@ def fused_language_model(language_model: Any, precision: str) -> FusedLanguageMo
         past = [example_of(count, *heads) for _ in range(parts)]
         return [example_of(len(nodes), config.hidden_size), nodes[None] + count, *layout, *past]
 
-    engine = engine_for(_OverTrie(language_model), inputs_of, precision)
-    return FusedLanguageModel(engine, parts * [torch.zeros(0, *heads)]) if engine else None
+    module = _OverTrie(language_model)
+    if not (exact := engine_for(module, inputs_of, "float32")):
+        return None
+    quick = exact if precision == "float32" else engine_for(module, inputs_of, precision)
+    return FusedLanguageModel(exact, quick or exact, parts * [torch.zeros(0, *heads)])
 
 
 def _as_memory(parts: Any) -> Memory:
