@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
+import torch._dynamo  # whose first import would fail while `torch.cuda` has stand-ins
 from torch import Tensor
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode

@@ -69,9 +69,12 @@ def test_a_baseline_with_other_scores_stops_the_benchmark(teacher):
         race("race", teacher, baselines, made_up_rows([0]), ["a"], rounds=1, baseline_rows=1)
 
 
-def test_the_encoders_rivals_give_its_features(capsys, model_folder):
-    assert run("bench", "encoders", "--encoder", model_folder("dinov2"), "--json") == 0
-    exact = [f for f in json.loads(capsys.readouterr().out)["figures"] if "float32" in f["name"]]
+@pytest.mark.slow
+def test_the_encoders_rivals_give_its_features(model_folder):
+    """In a process of its own, so that the rivals' native libraries do not stay in this one."""
+    command = ["logitbank", "bench", "encoders", "--encoder", model_folder("dinov2"), "--json"]
+    printed = next(line for line in shell(command).splitlines() if line.startswith("{"))
+    exact = [figure for figure in json.loads(printed)["figures"] if "float32" in figure["name"]]
     assert len(exact) == 3 and all(float(f["note"].split()[-1]) < 1e-4 for f in exact)
 
 
