@@ -274,7 +274,7 @@ class Encoder(Teacher):
     ) -> None:
         import torch
 
-        self._name, self.network, self._size, self._grid = name, network, size, grid
+        self._name, self.network, self._grid = name, network, grid
         statistics = [
             torch.as_tensor(getattr(network, name, usual), dtype=torch.float64).flatten().tolist()
             for name, usual in (("image_mean", 0), ("image_std", 1))
@@ -302,7 +302,7 @@ class Encoder(Teacher):
 
         from logitbank.pipeline.runtime.device import best_device, send
 
-        (height, width), device = self._size, best_device()
+        (height, width), device = self.resizer.size, best_device()
         with (
             blaming(f"The encoder {self._name}, at {width} × {height} pixels,"),
             torch.no_grad(),
@@ -312,7 +312,7 @@ class Encoder(Teacher):
         shape = tuple(states.shape) if torch.is_tensor(states) else ()
         # A grid of another shape than the image's has its features last.
         is_grid = (
-            len(shape) == 4 and abs(shape[2] / height - shape[3] / width) * min(self._size) < 1
+            len(shape) == 4 and abs(shape[2] / height - shape[3] / width) * min(height, width) < 1
         )
         if not is_grid or shape[0] != len(pixels):
             raise LogitbankError(

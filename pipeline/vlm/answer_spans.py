@@ -27,7 +27,7 @@ class Vocabulary:
     ) -> None:
         """The states are multiplied by `scale` before the output layer takes them."""
         self._output_layer, self._scale = output_layer, scale
-        # PyTorch's CPU kernel would round the logits, which adds as much error as all the layers.
+        # PyTorch's CPU kernel would round the logits themselves, so with it they stay in float32.
         gives_float32 = output_layer.weight.is_cuda or suits_engine(output_layer)
         self._is_mixed = precision == "mixed" and gives_float32
 
