@@ -15,6 +15,7 @@ from logitbank.pipeline.data.images.stills import as_shown, open_image
 from logitbank.pipeline.data.rows import Row, pieces, tidy
 from logitbank.pipeline.data.scores import measures_on
 from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.portable.answer import Answer
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.students.checkpoint import Checkpoint, Code
 from logitbank.pipeline.teachers.encoders import Encoder, TextEncoder, TextEncoderSpec
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from logitbank.pipeline.students.attention import Look
 
 Picture = Path | str | Image.Image
-Chances = dict[str, float]
 PAIRS_AT_ONCE = 32
 
 
@@ -47,15 +47,15 @@ class Model:
         self._student = load_student(self._checkpoint)
 
     @overload
-    def ask(self, image: Picture, question: str) -> Chances: ...  # type: ignore[overload-overlap]
+    def ask(self, image: Picture, question: str) -> Answer: ...  # type: ignore[overload-overlap]
 
     @overload
-    def ask(self, image: Picture | Sequence[Picture], question: Sequence[str]) -> list[Chances]: ...
+    def ask(self, image: Picture | Sequence[Picture], question: Sequence[str]) -> list[Answer]: ...
 
     @borrowed_process()
     def ask(
         self, image: Picture | Sequence[Picture], question: str | Sequence[str]
-    ) -> Chances | list[Chances]:
+    ) -> Answer | list[Answer]:
         """Each answer's probability, the likeliest first. Given a list, it returns a list.
 
         Two lists are paired in order. One image, or one question, goes with all of the other.
@@ -120,13 +120,12 @@ class Model:
         table = self.predict(rows, bank=bank)
         return measures_on(rows, list(table["prediction"]))
 
-    def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Chances]:
+    def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Answer]:
         import torch
 
         with torch.no_grad():
             chances = self._student.logits_for(self._asked(pairs)).softmax(1).tolist()
-        named = (zip(self._student.answers, of_pair, strict=True) for of_pair in chances)
-        return [dict(sorted(items, key=lambda item: -item[1])) for items in named]
+        return [Answer(dict(zip(self._student.answers, row, strict=True))) for row in chances]
 
     def _asked(self, pairs: Sequence[tuple[Picture, str]]) -> "Asked":
         from logitbank.pipeline.runtime.device import send

@@ -1,22 +1,15 @@
-"""The words of a question, and those whose order a task's rows ask about. It needs no torch."""
+"""The words whose order a task's rows ask about. It needs no torch."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.portable.words import words_of
 
-UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-# Thai, Japanese and Chinese put no spaces between words, so each character counts as one.
-WORD = re.compile(rf"[^\W{UNSPACED}]+|\S")
 MANY_IMAGES = 5
 
 Words = tuple[str, ...]
-
-
-def words_of(text: str) -> list[str]:
-    return WORD.findall(text.lower())
 
 
 def swapped_words(rows: Sequence[Row]) -> list[str]:

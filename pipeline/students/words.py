@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from logitbank.pipeline.portable.words import words_of
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.students.questions import TracedQuestion
-from logitbank.pipeline.students.swapped_words import words_of
 
 BUCKETS = 4096
 PIECES = 16

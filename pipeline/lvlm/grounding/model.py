@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy, gelu, layer_norm, pad
 
 from logitbank.pipeline.data.boxes import giou
 from logitbank.pipeline.lvlm.settings import GroundingSettings
+from logitbank.pipeline.portable.words import words_of
 from logitbank.pipeline.runtime.device import send
-from logitbank.pipeline.students.swapped_words import words_of
 from logitbank.pipeline.students.words import BUCKETS, hashed_words
 
 KERNELS = (3, 5)
