@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +122,14 @@ class Features(Artifact):
     def read(self, image_keys: Sequence[str]) -> Values:
         """These images' features, as images × patches × width."""
         return self._values[self.positions(image_keys)]
+
+    def mean_patches(self, image_keys: Sequence[str]) -> Values:
+        """The mean of each image's patches, as images × width."""
+        return self._means[self.positions(image_keys)]
+
+    @cached_property
+    def _means(self) -> Values:
+        return np.concatenate([values[:, 0].mean(1) for _, values in self.chunks()])
 
     def chunks(self) -> Iterator[tuple[list[str], Values]]:
         """Image keys and their features, shaped as the bank keeps them."""

@@ -22,7 +22,8 @@ VERSIONS = {
     "by-frame": 1,  # batches that go by frame, and how an encoder's top is trained in them
     "boxes": 1,  # the loss by which boxes guide attention
     "row-gradients": 1,  # the Fisher values of a student of the user's own
-    "evaluation": 6,
+    "scope": 1,  # what a student abstains on, and its temperatures
+    "evaluation": 7,
     "report": 9,
     # What each method adds to training.
     "ft": 1,

@@ -53,7 +53,13 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         lvlm.train_grounding,
         lvlm.evaluate_lvlm,
     ],
-    "Trained models": [models.ask, models.predict, models.explain, models.copy_student],
+    "Trained models": [
+        models.ask,
+        models.questions,
+        models.predict,
+        models.explain,
+        models.copy_student,
+    ],
     "Stores and the bank": [bank.import_scores, bank.inspect, bank.verify, bank.gc],
     "Speed": [speed.plan, speed.bench],
 }

@@ -78,3 +78,6 @@ Fitted = Annotated[
     bool,
     Option("--fitted", help="Fit heads on the model's states, with the task's training rows."),
 ]
+Abstain = Annotated[
+    bool, Option(help="Give no answer to an image or question unlike those that were learnt.")
+]

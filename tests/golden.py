@@ -34,6 +34,7 @@ from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.lvlm.conversations.writer import KINDS, write_about
 from logitbank.pipeline.lvlm.grounding.checkpoint import GroundingCheckpoint
 from logitbank.pipeline.methods import METHODS, TRANSFER
+from logitbank.pipeline.portable.known_images import KnownImages
 from logitbank.pipeline.scoring.teacher_choice import find_teacher
 from logitbank.pipeline.settings import POOLING, StudentSettings
 from logitbank.pipeline.step import fitted_heads
@@ -79,8 +80,9 @@ INPUTS = {
         ]
         for name, method in METHODS.items()
     },
-    "evaluation": [*PROJECT, *METHODS],
-    "report": [*PROJECT, *METHODS, "evaluation"],
+    "scope": [*PROJECT, "ft"],
+    "evaluation": [*PROJECT, *METHODS, "scope"],
+    "report": [*PROJECT, *METHODS, "scope", "evaluation"],
     "tuning": ["preparation", "scoring"],
     "replying": ["preparation", "scoring", "tuning"],
     "grounding": ["preparation", "encoding", "scoring", "tuning", "replying"],
@@ -234,6 +236,15 @@ def with_a_top():
     }
 
 
+def scope_values(student):
+    points = 1 + np.random.RandomState(0).rand(40, 8)
+    tasks = Checkpoint(student).scope.tasks
+    return [
+        sample(KnownImages.of(points[:30]).distances(points[30:])),
+        [[task.temperature, digest(vars(task.questions))] for task in tasks],
+    ]
+
+
 def continual_project():
     recalling = {"features": 64, "min_images": 2}
     options = {"ewc++": {"window": 2}, **{method.name: recalling for method in TRANSFER}}
@@ -260,6 +271,7 @@ def continual_project():
         "fitted-head": sample(transfer.read(transfer.keys)),
         "weights": sample(list(weights.values())[1:]),
         **{name: logits(f"work/step-3/models/{name}/seed-0") for name in METHODS},
+        "scope": scope_values("work/step-3/models/ft/seed-0"),
         "evaluation": [sample([row["accuracy"], row["macro_f1"]]) for row in scores],
         "report": layout("*.csv", "*.json", "tables/*.tex"),
     }

@@ -9,8 +9,10 @@ from logitbank.pipeline.api.rows import make_task, read_task
 from logitbank.pipeline.api.trainer import Trainer
 from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.portable.answer import Answer
 
 __all__ = [
+    "Answer",
     "LogitbankError",
     "Model",
     "Row",

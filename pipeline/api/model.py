@@ -35,16 +35,26 @@ class Model:
     """A student and its frozen encoders, from a checkpoint folder."""
 
     @borrowed_process()
-    def __init__(self, folder: Path | str, code: Code | Sequence[Code] | None = None) -> None:
+    def __init__(
+        self, folder: Path | str, code: Code | Sequence[Code] | None = None, *, abstain: bool = True
+    ) -> None:
         """For a student or an encoder of your own, `code` names its file, which is then run.
 
         It is a list if there are both, and an encoder may be given as its `nn.Module`.
+        Without `abstain`, it answers even images and questions unlike those that it has learnt.
         """
         from logitbank.pipeline.students.factory import load_student
 
         self.folder = Path(folder).expanduser().absolute()
         self._checkpoint = Checkpoint.with_code(self.folder, code)
-        self._student = load_student(self._checkpoint)
+        self._student, self._abstains = load_student(self._checkpoint), abstain
+        if abstain:
+            self._checkpoint.warn_without_scope()
+
+    @property
+    def questions(self) -> list[str]:
+        """The questions that it knows. After a task in free text, it answers similar ones too."""
+        return list(self._checkpoint.scope.questions)
 
     @overload
     def ask(self, image: Picture, question: str) -> Answer: ...  # type: ignore[overload-overlap]
@@ -56,9 +66,10 @@ class Model:
     def ask(
         self, image: Picture | Sequence[Picture], question: str | Sequence[str]
     ) -> Answer | list[Answer]:
-        """Each answer's probability, the likeliest first. Given a list, it returns a list.
+        """Each answer's probability, the likeliest first, or none if it abstains.
 
-        Two lists are paired in order. One image, or one question, goes with all of the other.
+        Given a list, it returns a list. Two lists are paired in order.
+        One image, or one question, goes with all of the other.
         """
         if isinstance(image, Picture) and isinstance(question, str):
             return self._answer([(image, question)])[0]
@@ -98,34 +109,40 @@ class Model:
         self, rows: Task | Sequence[Row], *, bank: Path | str | None = None
     ) -> "pd.DataFrame":
         """The table that `logitbank predict` writes. A whole task has its unlabelled frames too."""
-        from logitbank.pipeline.scoring.predictions import (
-            bank_for_predicting,
-            predict,
-            rows_to_answer,
-        )
+        from logitbank.pipeline.scoring.predictions import rows_to_answer
 
         rows = rows_to_answer(rows, "all") if isinstance(rows, Task) else rows
         require_rows(rows)
-        with bank_for_predicting(bank) as opened:
-            return predict(self._checkpoint, self._student, rows, opened)
+        return self._table(rows, bank, self._abstains)
 
+    @borrowed_process()
     def evaluate(self, rows: Sequence[Row], *, bank: Path | str | None = None) -> dict[str, float]:
-        """The report's measures. An answer that the student never met counts as wrong."""
+        """The report's measures, with no abstention. An answer that it never met is wrong."""
         require_rows(rows)
         if unanswered := sum(not row.answer for row in rows):
             raise LogitbankError(
                 f"{unanswered:,} of the rows have no true answer, and so cannot be marked. "
                 "Leave them out, or use `predict`."
             )
-        table = self.predict(rows, bank=bank)
+        table = self._table(rows, bank, abstain=False)
         return measures_on(rows, list(table["prediction"]))
+
+    def _table(self, rows: Sequence[Row], bank: Path | str | None, abstain: bool) -> "pd.DataFrame":
+        from logitbank.pipeline.scoring.predictions import bank_for_predicting, predict
+
+        with bank_for_predicting(bank) as opened:
+            return predict(self._checkpoint, self._student, rows, opened, abstain=abstain)
 
     def _answer(self, pairs: Sequence[tuple[Picture, str]]) -> list[Answer]:
         import torch
 
         with torch.no_grad():
-            chances = self._student.logits_for(self._asked(pairs)).softmax(1).tolist()
-        return [Answer(dict(zip(self._student.answers, row, strict=True))) for row in chances]
+            asked = self._asked(pairs)
+            logits = self._student.logits_for(asked).cpu().numpy()
+        means = asked.of_rows(asked.frame_patches.mean(1)).cpu().numpy()
+        chances, reasons = self._checkpoint.scope.judge(logits, means, asked.questions)
+        named = (dict(zip(self._student.answers, row, strict=True)) for row in chances.tolist())
+        return list(map(Answer, named, reasons) if self._abstains else map(Answer, named))
 
     def _asked(self, pairs: Sequence[tuple[Picture, str]]) -> "Asked":
         from logitbank.pipeline.runtime.device import send
@@ -140,6 +157,8 @@ class Model:
         patches = self._encoder.encode([_opened(image) for image in images.values()])
         frames = send([list(images).index(name) for name in names], patches.device)
         texts = [tidy(question) for _, question in pairs]
+        if self._abstains:
+            texts = list(map(self._checkpoint.scope.wording, texts))
         questions = with_features(texts, self._question_features(texts), patches.device)
         return Asked(patches, questions, frames)
 

@@ -22,6 +22,7 @@ from logitbank.pipeline.data.rows import Row, in_split
 from logitbank.pipeline.data.task import Task, read_task, scan_task
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS, Method, require_control
+from logitbank.pipeline.portable.scope import Scope
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.scoring.features import Encoders
 from logitbank.pipeline.settings import (
@@ -39,6 +40,7 @@ from logitbank.pipeline.settings import (
     unknown,
 )
 from logitbank.pipeline.step.builder import EncodedRows, Learner, RunBuilder
+from logitbank.pipeline.step.scope import ScopeFitter
 from logitbank.pipeline.step.teachers import (
     DirectChoice,
     StepRows,
@@ -48,7 +50,7 @@ from logitbank.pipeline.step.teachers import (
     find_chosen,
     for_step,
 )
-from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.students.checkpoint import Checkpoint, include_scope
 from logitbank.pipeline.students.own import OWN_STUDENTS, Architecture, own_student
 from logitbank.pipeline.teachers.encoders import TextEncoderSpec, include_encoder
 from logitbank.pipeline.teachers.own import Function, is_own_file
@@ -140,9 +142,9 @@ class Trainer:
             old_bank = self._bank if is_shared else Bank(scratch / "bank")
             tasks = [*_earlier_tasks(history, task, old_bank), task]
             require_no_leaks(tasks)
-            checkpoint = self._train(tasks, history, counts, listed, scratch, old_bank)
+            checkpoint, scope = self._train(tasks, history, counts, listed, scratch, old_bank)
         step = PastStep(out, checkpoint.run, task.folder)
-        self._publish(checkpoint, History([*history.steps, step], counts), out)
+        self._publish(checkpoint, scope, History([*history.steps, step], counts), out)
         # A copy, so that the model goes on answering while the user trains their module.
         is_own = callable(self._encoder) or is_own_file(self._encoder)
         return Model(out, [self._code, deepcopy(self._encoder)] if is_own else self._code)
@@ -186,7 +188,7 @@ class Trainer:
         teachers: Sequence[AnyTeacher],
         scratch: Path,
         old_bank: Bank,
-    ) -> Checkpoint:
+    ) -> tuple[Checkpoint, Scope]:
         """Learn the last of the tasks. What is made of the earlier ones goes into `old_bank`."""
         task, method, bank = tasks[-1], self._method, self._bank
         students = [step.student for step in history.steps]
@@ -204,6 +206,11 @@ class Trainer:
                 yield _encoded(old_rows, scratch / f"old-{n}.h5", encoders, old_bank)
 
         rows, features = _encoded(task.split("train"), scratch / "features.h5", encoders, bank)
+        validation = {
+            one.folder: Validation(*_encoded(val, scratch / f"val-{n}.h5", without_views, banks[n]))
+            for n, one in enumerate(tasks)
+            if (val := in_split(one.rows, "val"))
+        }
         builder = RunBuilder(
             rows=rows,
             features_file=features,
@@ -212,11 +219,7 @@ class Trainer:
             training=training,
             distill=self._distill,
             views=self._features.views,
-            validation=[
-                Validation(*_encoded(val, scratch / f"val-{n}.h5", without_views, banks[n]))
-                for n, validated in enumerate(tasks)
-                if training.validates and (val := in_split(validated.rows, "val"))
-            ],
+            validation=list(validation.values()),
             encoder=lambda: encoders.images,
             frozen_teachers=lambda: self._stores(teachers, tasks, counts, scratch / "vlm"),
             old_tasks=lambda: list(old_tasks()),
@@ -230,7 +233,10 @@ class Trainer:
         )
         learner = Learner(method, self._options, self._seed, students, scratch / "past")
         builder.cache_past_students(learner, bank)
-        return builder.run(learner, builder.weights(learner)).finished(bank)
+        checkpoint = builder.run(learner, builder.weights(learner)).finished(bank)
+        folders = [*(step.task for step in history.steps), task.folder]
+        by_step = {n: validation[one] for n, one in enumerate(folders, 1) if one in validation}
+        return checkpoint, ScopeFitter(rows, builder.features, by_step).fit(checkpoint, parent)
 
     def _stores(
         self,
@@ -265,11 +271,12 @@ class Trainer:
             text = TextEncoderSpec.find(given.text_encoder, bank).cased_as(earlier)
         return Encoders(images, text, given.views)
 
-    def _publish(self, checkpoint: Checkpoint, history: History, out: Path) -> None:
+    def _publish(self, checkpoint: Checkpoint, scope: Scope, history: History, out: Path) -> None:
         given = self._features
         with publishing(out) as draft:
             checkpoint.copy_into(draft)
             checkpoint.include_experts(draft, share)
+            include_scope(draft, scope)
             include_encoder(draft, checkpoint.about["features"]["encoder"], given.encoder)
             if checkpoint.text_encoder and given.text_encoder:
                 text = checkpoint.text_encoder, given.text_encoder

@@ -6,10 +6,11 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
-import torch
 
 from logitbank.cache.bank import Bank, default_bank, is_bank
 from logitbank.cache.errors import LogitbankError
@@ -24,7 +25,7 @@ from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.factory import logits_of
 
 # After these comes `p(ANSWER)` for each of the student's answers.
-COLUMNS = ("image", "question", "answer", "prediction", "probability")
+COLUMNS = ("image", "question", "answer", "prediction", "probability", "abstained")
 log = logging.getLogger(__name__)
 
 
@@ -65,27 +66,35 @@ def predict(
     rows: Sequence[Row],
     bank: Bank,
     workers: Workers | None = None,
+    abstain: bool = True,
 ) -> pd.DataFrame:
     """A line for each row, in their order. `student` is the checkpoint's, loaded."""
     if unasked := [row for row in rows if not row.question]:
         raise LogitbankError(f"The frame {unasked[0].image} has no question to answer.")
+    scope, asked = checkpoint.scope, rows
+    if abstain:
+        wording = {text: scope.wording(text) for text in {row.question for row in rows}}
+        asked = [replace(row, question=wording[row.question]) for row in rows]
     # In the bank, where `retire` finds what a killed run has left.
     with scratch_in(
         bank.root if bank.writable else Path(tempfile.gettempdir()), "predict"
     ) as scratch:
-        Encoders.saved_with(checkpoint, bank).write(rows, scratch / "features.h5", bank, workers)
+        Encoders.saved_with(checkpoint, bank).write(asked, scratch / "features.h5", bank, workers)
         features = Features(scratch / "features.h5")
         checkpoint.require_encoder(features)
-        chances = torch.from_numpy(logits_of(student, rows, features)).softmax(1).numpy()
-    predicted = [student.answers[n] for n in chances.argmax(1)]
-    lines = [
-        (row.image, row.question, row.truth_for(best), best, chance)
-        for row, best, chance in zip(rows, predicted, chances.max(1), strict=True)
-    ]
+        logits = logits_of(student, asked, features)
+        means = features.mean_patches([row.image_key for row in rows])
+    chances, reasons = scope.judge(logits, means, [row.question for row in rows])
+    chances, lines = chances.astype(np.float32), []
+    for row, of_row, reason in zip(rows, chances, reasons, strict=True):
+        abstained = reason if abstain else ""
+        best = "" if abstained else student.answers[of_row.argmax()]
+        lines.append((row.image, row.question, row.truth_for(best), best, of_row.max(), abstained))
     each = pd.DataFrame(chances, columns=[f"p({answer})" for answer in student.answers])
     return pd.concat([pd.DataFrame(lines, columns=list(COLUMNS)), each], axis=1)
 
 
 def are_prediction_columns(columns: Sequence[str]) -> bool:
-    first, rest = tuple(columns[: len(COLUMNS)]), columns[len(COLUMNS) :]
-    return first == COLUMNS and bool(rest) and all(name.startswith("p(") for name in rest)
+    """Whether `predict` wrote them. Its tables had no column `abstained` before release 0.3.0."""
+    named = tuple(name for name in columns if not name.startswith("p("))
+    return len(named) < len(columns) and named in (COLUMNS, COLUMNS[:-1])

@@ -1,10 +1,12 @@
 """A trained student on disk."""
 
 import json
+import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
@@ -23,6 +25,7 @@ from logitbank.cache.files import publishing, read_sealed, require_replaceable, 
 from logitbank.cache.keys import file_digest
 from logitbank.cache.values import Values
 from logitbank.pipeline.defaults import IMPORTED
+from logitbank.pipeline.portable.scope import Scope
 from logitbank.pipeline.settings import STUDENT_KINDS, StudentSettings
 from logitbank.pipeline.students.own import Architecture, OwnStudent, find_student
 
@@ -30,10 +33,13 @@ WEIGHTS = "model.safetensors"
 METHOD_STATE = "carried.safetensors"
 HELD_QUESTIONS = "questions.safetensors"
 ANALYTIC_HEAD = "analytic.safetensors"
+# It is fitted after training, so the bank's copy of a student has none.
+SCOPE = "scope.json"
 # A checkpoint either lists the paths of its experts' files, or holds those files in a folder.
 EXPERT_PATHS, EXPERTS_FOLDER = "experts.json", "experts"
 # What a user names to be run: a Python file, a folder of them, or an encoder as an `nn.Module`.
 Code = Path | str | Callable[..., Any]
+log = logging.getLogger(__name__)
 
 
 class ExpertRecord(TypedDict):
@@ -63,7 +69,7 @@ class Checkpoint(TrainedModel):
     kind, weights, command, noun = "student", WEIGHTS, "train-student", "a student"
     members = frozenset(
         {"student.json", WEIGHTS, METHOD_STATE, HELD_QUESTIONS, ENCODER_FOLDER, TEXT_ENCODER_FOLDER}
-        | {ANALYTIC_HEAD, EXPERT_PATHS, EXPERTS_FOLDER}
+        | {ANALYTIC_HEAD, EXPERT_PATHS, EXPERTS_FOLDER, SCOPE}
     )
 
     def __init__(
@@ -124,6 +130,28 @@ class Checkpoint(TrainedModel):
             **({"text_encoder": self.text_fingerprint} if self.text_fingerprint else {}),
         }
 
+    @cached_property
+    def scope(self) -> Scope:
+        """What it can be asked. A student from before release 0.3.0 has an empty one."""
+        file = self.folder / SCOPE
+        return Scope({"tasks": read_sealed(file, FORMAT_VERSION)["tasks"]} if file.exists() else {})
+
+    def warn_without_scope(self) -> None:
+        if not self.scope.is_whole:
+            log.warning(
+                "Warning: %s cannot abstain, as it has no record of what one of its tasks was "
+                "like. Students from before release 0.3.0 get that record from `dvc repro` or "
+                "`train_step`, unless the task has been retired.",
+                self.folder,
+            )
+
+    def problems(self) -> Iterator[DamageError]:
+        yield from super().problems()
+        try:
+            _ = self.scope
+        except DamageError as problem:
+            yield problem
+
     def expert_files(self) -> list[Path]:
         """The file of each of its experts, which is checked against its digest."""
         paths, files = self._expert_paths() if self.experts else {}, []
@@ -154,6 +182,7 @@ class Checkpoint(TrainedModel):
         with publishing(out) as draft:
             self.copy_into(draft)
             self.include_experts(draft)
+            include_scope(draft, self.scope)
             for encoder in (ENCODER_FOLDER, TEXT_ENCODER_FOLDER):
                 if (self.folder / encoder).exists():
                     shutil.copytree(self.folder / encoder, draft / encoder)
@@ -204,6 +233,11 @@ class Checkpoint(TrainedModel):
                 f"{features.path} and {self.folder} differ in their text encoder: the student was "
                 f"trained with {used}. Cache the features in that way, or train it again."
             )
+
+
+def include_scope(folder: Path, scope: Scope) -> None:
+    if scope.record:
+        write_sealed(folder / SCOPE, dict(scope.record), FORMAT_VERSION)
 
 
 def _included(folder: Path, expert: ExpertRecord) -> Path:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
+from difflib import get_close_matches
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -45,6 +46,7 @@ def ask(
     verbatim: Annotated[
         bool, Option("--verbatim", help="Ask without the short-answer prompt of the tuning.")
     ] = False,
+    abstain: options.Abstain = True,
     code: StudentCode = None,
     as_json: AsJson = False,
 ) -> None:
@@ -62,11 +64,17 @@ def ask(
     if len(question) > 1 or chat or verbatim:
         raise BadParameter("A student takes one question, in quotes.")
     from logitbank.pipeline.api import Model
+    from logitbank.pipeline.portable.scope import UNKNOWN_QUESTION
 
-    model = Model(checkpoint, code)
-    chances = model.ask(image, question[0])
-    record: dict[str, object] = {"answer": next(iter(chances)), "probabilities": chances}
-    lines = [f"{chance:.3f}  {answer}" for answer, chance in [*chances.items()][:top]]
+    model = Model(checkpoint, code, abstain=abstain)
+    said = model.ask(image, question[0])
+    record = said.record
+    lines = [f"{chance:.3f}  {answer}" for answer, chance in [*said.items()][:top]]
+    if said.abstained:
+        lines.append(f"I don't know: {said.abstained}.")
+    if said.abstained == UNKNOWN_QUESTION and model.questions:
+        nearest = get_close_matches(question[0], model.questions, cutoff=0)
+        lines += ["The nearest that it knows:", *(f"  {text}" for text in nearest)]
     if picture:
         look = model.look(image, question[0])
         _keep_picture(look.picture(), picture, image)
@@ -120,6 +128,7 @@ def predict(
     task: Annotated[Path, Argument(help="A folder with a qa.csv, which needs no answers.")],
     out: Annotated[Path, Option(help="The CSV file to write.")],
     split: options.SplitName = "all",
+    abstain: options.Abstain = True,
     code: options.StudentCode = None,
     workers: options.WorkerCount = None,
     scheduler: options.Scheduler = None,
@@ -140,11 +149,25 @@ def predict(
         raise LogitbankError(f"{out} is a folder. Name a file, such as {out / 'answers.csv'}.")
     trained = Checkpoint.with_code(checkpoint, code)
     student = load_student(trained)
+    if abstain:
+        trained.warn_without_scope()
     with predictions.bank_for_predicting(bank) as opened, Workers(workers or 1, scheduler) as pool:
         rows = predictions.rows_to_answer(read_task(task, opened, needs_answers=False), split)
-        table = predictions.predict(trained, student, rows, opened, pool)
+        table = predictions.predict(trained, student, rows, opened, pool, abstain)
     write_bytes(out, csv_text(table).encode())
     log.info("%s: %s rows", out, f"{len(table):,}")
+
+
+def questions(checkpoint: Annotated[Path, Argument(help="The folder of a student.")]) -> None:
+    """List the questions that a student knows."""
+    from logitbank.pipeline.students.checkpoint import Checkpoint
+
+    student = Checkpoint(checkpoint)
+    student.warn_without_scope()
+    for question in student.scope.questions:
+        print(question)
+    if student.scope.is_whole and student.scope.takes_free_text:
+        log.info("It has learnt free text, and also answers other questions on the same subjects.")
 
 
 def copy_student(

@@ -27,11 +27,7 @@ def builder_of(step: Step) -> RunBuilder:
         distill=params.distill,
         has_task_rate=bool(step.task.rate),
         views=params.features.views,
-        validation=[
-            Validation(rows, validated.features("val").resolve())
-            for validated in step.validated
-            if params.train.validates and (rows := validated.rows("val"))
-        ],
+        validation=list(validation_of(step).values()) if params.train.validates else (),
         encoder=lambda: step.project.encoders().images,
         frozen_teachers=lambda: [teacher.stores() for teacher in teachers_of(step)],
         old_tasks=lambda: [(old.rows("train"), old.features("train")) for old in step.earlier],
@@ -39,6 +35,15 @@ def builder_of(step: Step) -> RunBuilder:
         transfer_rows=partial(_transfer_rows, step),
         transfer_teachers=lambda: [teacher.stores() for teacher in transfer_teachers_of(step)],
     )
+
+
+def validation_of(step: Step) -> dict[int, Validation]:
+    """By its number, the validation rows of each step so far that has any."""
+    return {
+        validated.number: Validation(rows, validated.features("val").resolve())
+        for validated in step.validated
+        if (rows := validated.rows("val"))
+    }
 
 
 def learner_of(step: Step, method: type[Method], seed: int) -> Learner:

@@ -341,7 +341,7 @@ def _validate(trial: Trial) -> tuple[list[float], list[float]]:
         def accuracy(task: Step, after: Step) -> float:
             rows = task.rows("val"), Features(task.features("val"))
             students = (after.checkpoint(method.name, seed) for method, seed in project.runs)
-            return fmean(scored(loaded(student), *rows)["accuracy"] for student in students)
+            return fmean(scored(loaded(one), one.scope, *rows)["accuracy"] for one in students)
 
         last = steps_of(project)[-1]
         tasks = last.validated

@@ -11,6 +11,7 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data.boxes import box_fault, boxes_of, iou
 from logitbank.pipeline.data.rows import Row, answer_name, grouped
 from logitbank.pipeline.data.scores import Floor, marked, scores_on
+from logitbank.pipeline.portable.scope import Scope
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
 
@@ -59,10 +60,10 @@ class Evaluate(StepStage):
 
         def scores(student: Checkpoint, task: int, split: str) -> dict[str, Any]:
             """Its scores, worked out once, as most methods have the same student at step 1."""
-            if (key := (digest(student.recipe), task, split)) not in found:
+            if (key := (digest([student.recipe, student.scope.record]), task, split)) not in found:
                 rows, features = held_out[task, split]
                 student.require_encoder(features)
-                found[key] = scored(load(student), rows, features, with_boxes=split == "test")
+                found[key] = scored(load(student), student.scope, rows, features, split == "test")
             return found[key]
 
         for method, seed in self.project.runs:
@@ -93,14 +94,17 @@ def loaded(checkpoint: Checkpoint) -> "Student":
 
 
 def scored(
-    student: "Student", rows: Sequence[Row], features: Features, with_boxes: bool = False
+    student: "Student",
+    scope: Scope,
+    rows: Sequence[Row],
+    features: Features,
+    with_boxes: bool = False,
 ) -> dict[str, Any]:
-    from scipy.special import softmax
-
     from logitbank.pipeline.students.factory import logits_of
 
-    logits = logits_of(student, rows, features)
-    chances, answers = softmax(logits.astype(float), axis=1), student.answers
+    logits, answers = logits_of(student, rows, features), student.answers
+    means = features.mean_patches([row.image_key for row in rows])
+    chances, reasons = scope.judge(logits, means, [row.question for row in rows])
     columns = grouped(range(len(answers)), lambda n: answer_name(answers[n]))
     of_truth = [
         sum(of_row[n] for name in (row.answer, *row.also_accepted) for n in columns.get(name, ()))
@@ -109,6 +113,7 @@ def scored(
     return marked(rows, [answers[n] for n in logits.argmax(1)]) | {
         "probabilities": chances.max(1).round(DECIMALS).tolist(),
         "answer_probabilities": [round(float(chance), DECIMALS) for chance in of_truth],
+        "abstained": [bool(reason) for reason in reasons],
         **(_box_scores(student, rows, features) if with_boxes else {}),
     }
 

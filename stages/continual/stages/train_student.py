@@ -16,13 +16,19 @@ from logitbank.pipeline.methods import Method
 from logitbank.pipeline.runtime.own_code import blaming
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.step.builder import NO_VALIDATION, goes_by_frame
-from logitbank.pipeline.students.checkpoint import Checkpoint
+from logitbank.pipeline.step.scope import ScopeFitter
+from logitbank.pipeline.students.checkpoint import Checkpoint, include_scope
 from logitbank.pipeline.students.own import OwnStudent
 from logitbank.pipeline.teachers.encoders import EncoderSpec, include_encoder
 from logitbank.pipeline.teachers.past_student import StudentSpec
 from logitbank.pipeline.training.inputs import is_small
 from logitbank.pipeline.training.run import train_all
-from logitbank.stages.continual.runs import builder_of, teachers_outputs, weighted_run
+from logitbank.stages.continual.runs import (
+    builder_of,
+    teachers_outputs,
+    validation_of,
+    weighted_run,
+)
 from logitbank.stages.continual.step import Step, StepStage
 from logitbank.stages.continual.teachers import teachers_of, transfer_teachers_of
 from logitbank.stages.project.stage import BankingStage, Usage, models_in
@@ -32,7 +38,7 @@ log = logging.getLogger(__name__)
 
 class TrainStudent(StepStage, BankingStage):
     command = "train-student"
-    computes = "training", "inference", "pooling", "by-frame", "boxes", "row-gradients"
+    computes = "training", "inference", "pooling", "by-frame", "boxes", "row-gradients", "scope"
     runs_methods = True
 
     def __init__(self, step: Step, previous: "TrainStudent | None") -> None:
@@ -76,9 +82,11 @@ class TrainStudent(StepStage, BankingStage):
             with project.workers() as workers:
                 train_all(new, bank, workers)
         trained_images, encoder = [], project.locate(project.params.features.encoder)
+        scopes = ScopeFitter(builder.rows, builder.features, validation_of(step))
         for folder, run in runs.items():
             checkpoint = run.finished(bank)
             checkpoint.copy_to(folder)
+            include_scope(folder, scopes.fit(checkpoint, run.parent))
             # The last student is the one that people take away. If every one held its experts,
             # work/ would grow with the square of the number of tasks.
             if step.number == len(project.params.tasks):
