@@ -48,13 +48,14 @@ class Model:
         self.folder = Path(folder).expanduser().absolute()
         self._checkpoint = Checkpoint.with_code(self.folder, code)
         self._student, self._abstains = load_student(self._checkpoint), abstain
+        self._scope = self._checkpoint.scope
         if abstain:
             self._checkpoint.warn_without_scope()
 
     @property
     def questions(self) -> list[str]:
         """The questions that it knows. After a task in free text, it answers similar ones too."""
-        return list(self._checkpoint.scope.questions)
+        return list(self._scope.questions)
 
     @overload
     def ask(self, image: Picture, question: str) -> Answer: ...  # type: ignore[overload-overlap]
@@ -140,7 +141,7 @@ class Model:
             asked = self._asked(pairs)
             logits = self._student.logits_for(asked).cpu().numpy()
         means = asked.of_rows(asked.frame_patches.mean(1)).cpu().numpy()
-        chances, reasons = self._checkpoint.scope.judge(logits, means, asked.questions)
+        chances, reasons = self._scope.judge(logits, means, asked.questions)
         named = (dict(zip(self._student.answers, row, strict=True)) for row in chances.tolist())
         return list(map(Answer, named, reasons) if self._abstains else map(Answer, named))
 
@@ -158,7 +159,7 @@ class Model:
         frames = send([list(images).index(name) for name in names], patches.device)
         texts = [tidy(question) for _, question in pairs]
         if self._abstains:
-            texts = list(map(self._checkpoint.scope.wording, texts))
+            texts = list(map(self._scope.wording, texts))
         questions = with_features(texts, self._question_features(texts), patches.device)
         return Asked(patches, questions, frames)
 

@@ -39,10 +39,11 @@ class ScopeFitter:
     ) -> None:
         """`rows` are the task's training rows. `validation` has each step's, by its number."""
         self._validation = {n: (one.rows, Features(one.features)) for n, one in validation.items()}
-        self._task: dict[str, Any] = {"questions": asdict(_known_questions(rows))}
+        # What the task is like, which is the same for all of them.
+        self.task: dict[str, Any] = {"questions": asdict(_known_questions(rows))}
         frames = sorted((frame[0] for frame in by_frame(rows)), key=attrgetter("image_key"))
         if len(frames) >= FEWEST_IMAGES:
-            self._task["images"] = _known_images(frames[:MOST_IMAGES], features).record
+            self.task["images"] = _known_images(frames[:MOST_IMAGES], features).record
 
     def fit(self, student: Checkpoint, parent: Checkpoint | None) -> Scope:
         """The parent's scope with this task. Without validation rows, a temperature stays."""
@@ -50,7 +51,7 @@ class ScopeFitter:
         from logitbank.pipeline.training.trainer import repeatable
 
         earlier = parent.scope.record.get("tasks", [{}] * parent.about["step"]) if parent else []
-        tasks = [dict(task) for task in (*earlier, self._task)]
+        tasks = [dict(task) for task in (*earlier, self.task)]
         with repeatable(isinstance(student.settings, OwnStudent)):
             network = speed_up(load_student(student))
             for step, (rows, features) in self._validation.items():
