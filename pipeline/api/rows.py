@@ -12,7 +12,7 @@ from logitbank.cache.keys import bytes_digest
 from logitbank.pipeline.data import task as tasks
 from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.tables.cells import ALSO_ACCEPTED
+from logitbank.pipeline.data.tables.cells import ALSO_ACCEPTED, SEVERAL_LABELS
 from logitbank.pipeline.data.tables.table import as_json
 from logitbank.pipeline.data.task import Task, new_task, write_rows
 
@@ -65,7 +65,8 @@ def _cell(column: object, value: Any) -> str:
     import pandas as pd
 
     if column in ("question", "answer") and pd.api.types.is_list_like(value):
-        raise LogitbankError(f"A row's {column} is {value!r}. Give one piece of text.")
+        remedy = f" {SEVERAL_LABELS}" if column == "answer" else ""
+        raise LogitbankError(f"A row's {column} is {value!r}. Give one piece of text.{remedy}")
     if column == ALSO_ACCEPTED and pd.api.types.is_list_like(value):
         return as_json([str(answer) for answer in value])
     if pd.api.types.is_scalar(value) and pd.isna(value):

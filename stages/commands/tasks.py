@@ -128,7 +128,14 @@ def import_(
     images: Annotated[Path | None, _for_tables("The folder that holds the images.")] = None,
     question: Annotated[
         str | None,
-        _for_tables("One question for a table of labels, or a folder for each label.", "TEXT"),
+        _for_tables(
+            "One question for a table of labels, or a folder for each label. With {label} in it, "
+            "a yes-or-no question for each of an image's labels.",
+            "TEXT",
+        ),
+    ] = None,
+    label_columns: Annotated[
+        str | None, _for_tables("Columns of 1 and 0, one for each {label}.", "NAME,NAME")
     ] = None,
 ) -> None:
     """Make a task from a published data set, or from tables with other column names."""
@@ -140,7 +147,7 @@ def import_(
 
     readers = {str(name): reader for name, reader in READERS.items()}
     options = TableOptions.parse(
-        column or (), value or (), split or (), only or (), images, question
+        column or (), value or (), split or (), only or (), images, question, label_columns
     )
     if layout not in (*readers, "table"):
         raise LogitbankError(unknown("format", layout, [*readers, "table"]))

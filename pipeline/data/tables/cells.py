@@ -21,6 +21,9 @@ ALSO_ACCEPTED = "also_accepted"
 OPTIONAL = ("split", "group", ALSO_ACCEPTED, *CORNERS)
 # Read from among the other columns, since some tables keep their split under this name.
 TYPE = "type"
+SEVERAL_LABELS = (
+    'To ask about each of several labels, use `import table --question "Is the {label} in view?"`.'
+)
 ID_COLUMNS = ("question_id", "qid", "id")
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -11,7 +11,7 @@ from typing import Any
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import tidy
-from logitbank.pipeline.data.tables.cells import ALSO_ACCEPTED
+from logitbank.pipeline.data.tables.cells import ALSO_ACCEPTED, SEVERAL_LABELS
 from logitbank.pipeline.data.tables.formats import (
     DELIMITED,
     DELIMITERS,
@@ -159,6 +159,8 @@ def _mistyped(cells: dict[str, Any]) -> str | None:
         if isinstance(cell, list | dict | bytes):
             if name == "image" and not isinstance(cell, list):
                 return "the image is inside the table; `logitbank import table` writes it out"
+            if name == "answer" and isinstance(cell, list):
+                return f"the answer is a list; give one piece of text. {SEVERAL_LABELS}"
             return f"the {name} is a {type(cell).__name__}; give one piece of text"
     return None
 

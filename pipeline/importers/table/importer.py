@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from logitbank.cache.digests import FileDigests
@@ -31,6 +31,7 @@ from logitbank.pipeline.data.task import (
 from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.importers.table.image_lookup import EmbeddedImages, look_up
 from logitbank.pipeline.importers.table.joins import Tables, with_file_splits
+from logitbank.pipeline.importers.table.labels import Labels, in_one_order
 from logitbank.pipeline.importers.table.options import COLUMNS, TableOptions
 from logitbank.pipeline.importers.table.records import read_tables, rewritten, with_sources
 
@@ -63,22 +64,30 @@ def import_tables(files: Sequence[Path], out: Path, options: TableOptions) -> li
             embedded = EmbeddedImages(scratch.resolve())
             listed = read_tables(files, options, embedded.path_of)
             tables = {
-                file: with_chosen_answers(records)
+                file: records if options.asks_each_label else with_chosen_answers(records)
                 for file, records in rewritten(listed, options).items()
             }
             records, notes = with_file_splits(tables, options.splits)
             records, sources = with_sources(records)
+            passed_over = sum(map(len, listed.values())) - len(records)
+            labels = Labels.of(records, options) if options.asks_each_label else None
+            if not labels:
+                records, warnings = in_one_order(records, merges=bool(options.question))
+                notes += warnings
             entries = list(map(Entry, records, _bases(tables, options.images)))
             notes += _find_images(entries)
             _require_most(entries)
             _copy_images(entries, draft, embedded.folder)
+        entries = list(_for_each_label(entries, labels)) if labels else entries
         task = _write(entries, draft)
     counts = Counter(row.split for row in task.with_unlabelled + task.left_out)
     splits = ", ".join(f"{count:,} {split}" for split, count in counts.items())
     lines = [f"{counted(counts.total(), 'row')} ({splits}).", *_left_out(entries)]
     if len(entries) > counts.total():
         lines.append(f"{out / LEFT_OUT_TABLE} lists the rows that are left out.")
-    if passed_over := sum(map(len, listed.values())) - len(entries):
+    if labels:
+        lines.append(labels.summary(entry.record for entry in _sound(entries)))
+    if passed_over:
         lines.append(f"--only passed over {counted(passed_over, 'row')}.")
     lines += notes + [
         f"Our column `{name}` is taken from {origin}."
@@ -157,6 +166,18 @@ def _copy_images(entries: Sequence[Entry], draft: Path, embedded: Path) -> None:
         (draft / image).write_bytes(content)
         for entry in sharing:
             entry.image = image
+
+
+def _for_each_label(entries: Sequence[Entry], labels: Labels) -> Iterator[Entry]:
+    """An entry for each image and label. One that is already left out stays as it is."""
+    yield from (entry for entry in entries if entry.problem)
+    by_image = grouped(_sound(entries), lambda e: f"{e.image} {e.record.cells.get('split')}")
+    for of_image in by_image.values():
+        for record in labels.rows([entry.record for entry in of_image]):
+            entry = replace(of_image[0], record=record)
+            if record.fault:
+                entry.leave_out(faulty("label"), record.fault)
+            yield entry
 
 
 def _write(entries: Sequence[Entry], draft: Path) -> Task:

@@ -1,5 +1,6 @@
 """The options of `import` that choose, rename and rewrite a table's cells."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from logitbank.pipeline.settings import unknown
 COLUMNS = (*cells.REQUIRED, *cells.OPTIONAL, cells.TYPE)
 # In place of a file's split: its name does not give one.
 DRAWN = "drawn"
+PLACEHOLDER = "{label}"
 
 
 def plain(text: str) -> str:
@@ -55,6 +57,14 @@ class TableOptions:
     only: Only
     images: Path | None
     question: str | None  # for every row
+    # For a question with the placeholder: a column of 1 and 0 for each label, if there are such,
+    # and our names for the labels in a list.
+    label_columns: Sequence[str]
+    label_names: Mapping[str, str]
+
+    @property
+    def asks_each_label(self) -> bool:
+        return PLACEHOLDER in (self.question or "")
 
     @classmethod
     def parse(
@@ -65,6 +75,7 @@ class TableOptions:
         only: Sequence[str] = (),
         images: Path | None = None,
         question: str | None = None,
+        label_columns: str | None = None,
     ) -> Self:
         rewritten: dict[str, dict[str, str]] = {}
         for column, theirs, ours in map(_value, values):
@@ -74,7 +85,12 @@ class TableOptions:
         renamed, by_file = dict(map(_column, columns)), dict(map(_split, splits))
         if question is not None and (not tidy(question) or "question" in renamed):
             raise LogitbankError("--question takes a text, in place of --column question=NAME.")
-        return cls(renamed, rewritten, by_file, Only.parse(only), images, question)
+        marked = list(dict.fromkeys(filter(None, map(plain, (label_columns or "").split(",")))))
+        names: dict[str, str] = {}
+        if _has_placeholder(question or "", renamed, marked):
+            for column in ("answer", renamed.get("answer", "")):
+                names |= rewritten.pop(column, {})
+        return cls(renamed, rewritten, by_file, Only.parse(only), images, question, marked, names)
 
 
 def require_present(
@@ -86,6 +102,20 @@ def require_present(
     known = sorted(set(map(plain, found)))
     if absent := sorted(values.difference(known)):
         raise LogitbankError(f"{option}, in `{column}`: {unknown('value', absent[0], known[:50])}")
+
+
+def _has_placeholder(question: str, renamed: Mapping[str, str], marked: Sequence[str]) -> bool:
+    """Whether the question is asked of each label. Options that do not go with it are refused."""
+    has_it = PLACEHOLDER in question
+    if other := re.search(r"\{\w*\}", question.replace(PLACEHOLDER, "")):
+        raise LogitbankError(f"--question has {other[0]}, and only {PLACEHOLDER} is filled in.")
+    if marked and not has_it:
+        raise LogitbankError(f"--label-columns needs a --question with {PLACEHOLDER} in it.")
+    if marked and "answer" in renamed:
+        raise LogitbankError("Give --label-columns or --column answer=NAME, and not both.")
+    if has_it and cells.ALSO_ACCEPTED in renamed:
+        raise LogitbankError(f"A question with {PLACEHOLDER} has no {cells.ALSO_ACCEPTED} answers.")
+    return has_it
 
 
 def _column(option: str) -> tuple[str, str]:

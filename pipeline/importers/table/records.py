@@ -51,6 +51,8 @@ def read_tables(files: Sequence[Path], options: TableOptions, image_of: CellRead
             records = _read(file, needed, options, image_of)
         except MissingColumnError as error:
             remedies.append(f"{error.finding} {_column_remedy(error, needed)}")
+            if options.asks_each_label and needed.get("answer") in error.absent:
+                remedies[-1] += " For a column of 1 and 0 for each label, give --label-columns."
             if not (found := _halves(file, error, options, image_of)):
                 raise LogitbankError(remedies[-1]) from None
             for name, half in found.items():
@@ -146,7 +148,8 @@ def _needed(file: Path, options: TableOptions) -> dict[str, str]:
     """For each of our columns that a whole table must have, the table's name for it."""
     if options.splits.get(file.resolve()) == UNLABELLED:
         return {"image": options.columns.get("image", "image")}
-    required = [name for name in cells.REQUIRED if not (name == "question" and options.question)]
+    given = {"question": options.question, "answer": options.label_columns}
+    required = [name for name in cells.REQUIRED if not given.get(name)]
     return {name: name for name in required} | dict(options.columns)
 
 
@@ -154,9 +157,14 @@ def _read(
     file: Path, needed: Mapping[str, str], options: TableOptions, image_of: CellReader
 ) -> list[Record]:
     if file.is_dir():
+        if options.asks_each_label and "answer" in needed:
+            raise LogitbankError(
+                f"{file} is a folder, which gives each image one label. Ask one question of them "
+                "all, or list each image's labels in a table."
+            )
         records = read_folders(file, options.columns, "answer" in needed)
     else:
-        records = _read_file(file, needed, options.columns, image_of)
+        records = _read_file(file, needed, options, image_of)
     if not options.question:
         return records
     if asking := next((record for record in records if record.cells.get("question")), None):
@@ -165,11 +173,13 @@ def _read(
 
 
 def _read_file(
-    file: Path, needed: Mapping[str, str], mapped: Mapping[str, str], image_of: CellReader
+    file: Path, needed: Mapping[str, str], options: TableOptions, image_of: CellReader
 ) -> list[Record]:
+    mapped = options.columns
     unmapped = [name for name in COLUMNS if name in cells.REQUIRED or name not in mapped.values()]
     theirs = {name: name for name in unmapped} | dict(mapped) | dict(needed)
-    readers = {theirs["image"]: image_of, theirs["answer"]: _only_answer(theirs["answer"])}
+    answer_of = as_json if options.asks_each_label else _only_answer(theirs["answer"])
+    readers = {theirs["image"]: image_of, theirs["answer"]: answer_of}
     readers[theirs.get(cells.ALSO_ACCEPTED, "")] = as_json
     required = list(dict.fromkeys(needed.values()))
     records = list(read_table(file, required, list(theirs.values()), readers))
@@ -194,14 +204,15 @@ def _halves(
         if name not in halves:
             with suppress(MissingColumnError):
                 needed = {name: theirs[name], ID: key}
-                halves[name] = _read_file(file, needed, options.columns, image_of)
+                halves[name] = _read_file(file, needed, options, image_of)
     return halves
 
 
 def _only_answer(column: str) -> CellReader:
     """A reader of answer cells, which takes a list that has just one answer for that answer."""
     several = Unreadable(
-        f"a list; if any of it is right, add --column {cells.ALSO_ACCEPTED}={column}"
+        f"a list; if any of it is right, add --column {cells.ALSO_ACCEPTED}={column}. "
+        f"{cells.SEVERAL_LABELS}"
     )
 
     def read(cell: Any) -> Any:
