@@ -70,6 +70,10 @@ class Store(Artifact):
         # `top` and `candidates`, if only some answers were scored. The others have an infinite V.
         self.shortlist: dict[str, Any] = attributes.get("shortlist", {})
 
+    def __repr__(self) -> str:
+        size = f"{len(self.keys):,} rows × {len(self.labels):,} answers"
+        return f"<Store {self.path}: {size}, by {self.teacher['name']}>"
+
     @cached_property
     def keys(self) -> list[str]:
         return self._whole("row").tolist()

@@ -3,6 +3,7 @@
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.store import Store
 from logitbank.pipeline.api.caching import cache_llm, import_scores
+from logitbank.pipeline.api.epochs import Epoch
 from logitbank.pipeline.api.model import Model
 from logitbank.pipeline.api.own_loop import WithLogits, distillation_loss
 from logitbank.pipeline.api.rows import make_task, read_task
@@ -13,6 +14,7 @@ from logitbank.pipeline.portable.answer import Answer
 
 __all__ = [
     "Answer",
+    "Epoch",
     "LogitbankError",
     "Model",
     "Row",

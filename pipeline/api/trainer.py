@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.files import holds_only, publishing, require_replaceable, scratch_in, share
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
+from logitbank.pipeline.api.epochs import Epoch, finished_with_callback
 from logitbank.pipeline.api.history import HISTORY, History, PastStep
 from logitbank.pipeline.api.model import Model
 from logitbank.pipeline.data.check import require_no_leaks
@@ -81,8 +82,15 @@ class Trainer:
         distill: Section = None,
         transfer: Section = None,
         bank: Path | str | None = None,
+        on_epoch: Callable[[Epoch], object] | None = None,
     ) -> None:
-        """For a student of your own, `code` is its file, or a folder of such files."""
+        """For a student of your own, `code` is its file, or a folder of such files.
+
+        `on_epoch` is called with each `Epoch`, also those that the bank has from an earlier call.
+        """
+        if not (on_epoch is None or callable(on_epoch)):
+            raise LogitbankError(f"Mend {SOURCE}: `on_epoch` is a function that takes an `Epoch`.")
+        self._on_epoch = on_epoch
         self._given_method = _named(method)
         self._method, self._seed = _keyed(self._given_method), seed
         self._code, self._bank = Path(code).expanduser().absolute(), Bank(bank)
@@ -102,6 +110,9 @@ class Trainer:
         self._encoder = self._features.encoder if module is None else module
         self._features.require_read_by(kind)
         self._transfer = checked(TransferSettings, transfer or {}, "transfer", source=SOURCE)
+
+    def __repr__(self) -> str:
+        return f"<Trainer of {self._method.name}, seed {self._seed}>"
 
     @borrowed_process()
     def control(self, control: str | type[Method]) -> Self:
@@ -233,7 +244,8 @@ class Trainer:
         )
         learner = Learner(method, self._options, self._seed, students, scratch / "past")
         builder.cache_past_students(learner, bank)
-        checkpoint = builder.run(learner, builder.weights(learner)).finished(bank)
+        run, callback = builder.run(learner, builder.weights(learner)), self._on_epoch
+        checkpoint = finished_with_callback(run, bank, callback) if callback else run.finished(bank)
         folders = [*(step.task for step in history.steps), task.folder]
         by_step = {n: validation[one] for n, one in enumerate(folders, 1) if one in validation}
         return checkpoint, ScopeFitter(rows, builder.features, by_step).fit(checkpoint, parent)

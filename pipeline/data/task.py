@@ -38,7 +38,7 @@ from logitbank.pipeline.data.tables.cells import REQUIRED
 from logitbank.pipeline.data.tables.choices import with_chosen_answers
 from logitbank.pipeline.data.tables.formats import LINE, guarded
 from logitbank.pipeline.data.tables.table import MissingColumnError, Record, read_table
-from logitbank.pipeline.data.text import LABELS_FORM, listed_labels
+from logitbank.pipeline.data.text import LABELS_FORM, counted, listed_labels
 
 TABLES = ("qa.csv", "qa.tsv", "qa.jsonl", "qa.json", "qa.xlsx", "qa.parquet")
 # An optional second table, all of whose rows are unlabelled.
@@ -107,6 +107,16 @@ class Task:
     left_out: list[Row] = field(default_factory=list)
     # Those in its file of that name. A transfer teacher is asked about them too.
     possible_answers: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        rows, splits = self.rows, Counter(row.split for row in self.with_unlabelled)
+        parts = [
+            ", ".join(f"{count:,} {split}" for split, count in splits.items()) + " rows",
+            counted(len({row.image_key for row in self.with_unlabelled}), "image"),
+            counted(len({row.question for row in rows}), "question"),
+            counted(len({row.answer for row in rows}), "answer"),
+        ]
+        return f"<Task {self.folder}: {'; '.join(parts) if splits else 'no rows'}>"
 
     @property
     def with_unlabelled(self) -> list[Row]:

@@ -10,8 +10,10 @@ LINE_EVERY_SECONDS = 30
 
 
 @contextmanager
-def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each amount of work done."""
+def progress(
+    title: str, total: int, unit: str, state: Callable[[], str] | None = None
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each amount of work done. `state` replaces the counts."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -34,6 +36,7 @@ def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None
             rate = done / max(now - started, 1e-9)
             left = timedelta(seconds=round((total - done) / rate))
             status = f"{done:,}/{total:,} {unit}, {rate:,.1f} {unit}/s, {left} left"
+            status = f"{state()}, {left} left" if state else status
             bar.update(task, completed=done, status=status)
             if bar.disable and (first or done == total or now - printed > LINE_EVERY_SECONDS):
                 console.out(f"{title}: {status}", highlight=False)

@@ -27,7 +27,7 @@ class Look:
     """Where a student looked in an image, for one question."""
 
     box: tuple[int, ...]  # x1, y1, x2, y2, in the image's pixels
-    attention: Values  # rows × columns of shares, which add up to 1
+    attention: Values = field(repr=False)  # rows × columns of shares, which add up to 1
     image: Image.Image = field(repr=False)
 
     @classmethod

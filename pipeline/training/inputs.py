@@ -1,6 +1,6 @@
 """What a student is trained from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -82,6 +82,8 @@ class RunInputs:
     validation: Sequence[Validation] = ()  # of the tasks so far, if it is scored after each epoch
     # A list that is to be given each epoch's scores on those rows.
     epoch_scores: list[list[Values]] | None = None
+    # Called after each epoch with the losses so far and the curves, as a checkpoint records them.
+    after_epoch: Callable[[Sequence[float], Mapping[str, Any]], None] | None = None
 
     @property
     def is_small(self) -> bool:

@@ -27,6 +27,8 @@ Optimiser = torch.optim.Optimizer | Adam
 WARM_UP = 0.01
 ABOUT, TENSORS = "epoch.json", "epoch.safetensors"
 SAVE_EVERY_SECONDS = 60.0
+# Reading the loss waits for a GPU, so it is not read at each step.
+SHOW_EVERY_SECONDS = 0.5
 # A large model is saved less often, so that it writes no more than this on average.
 SAVED_BYTES_A_SECOND = 4e6
 log = logging.getLogger(__name__)
@@ -112,7 +114,7 @@ class Snapshot:
         self._generators = groups.pop("random", {})
         moments = {int(parameter): members for parameter, members in groups.items()}
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})
-        log.info("Resuming after step %d", len(losses))
+        log.info("Resuming after batch %d", len(losses))
         return losses
 
     def restore_generators(self) -> None:
@@ -143,9 +145,10 @@ class Loop:
     trained_images: Callable[[], Sequence[str]]
     state: dict[str, Tensor] = field(default_factory=dict)
     curves: dict[str, Tensor] = field(default_factory=dict)
-    # Called with the epoch's number, the first also with the size of the batch.
+    # Called with the epoch's number and the size of the batch.
     after_step: Callable[[int, int], None] = lambda epoch, size: None
-    after_epoch: Callable[[int], None] = lambda epoch: None
+    # Called with the loss of each epoch so far.
+    after_epoch: Callable[[list[float]], None] = lambda losses: None
 
     def run(self, count: int, losses_of: Callable[[Tensor], Iterable[Tensor]]) -> list[float]:
         """Train on `count` examples, resuming any earlier attempt. Returns each epoch's loss.
@@ -161,7 +164,13 @@ class Loop:
         losses[: len(earlier)] = torch.tensor(earlier)
         step, saved = len(earlier), time.monotonic()
         interval = max(SAVE_EVERY_SECONDS, snapshot.size / SAVED_BYTES_A_SECOND)
-        with progress(self.title, len(losses) - step, "steps") as done:
+        sizes = torch.tensor([len(batch) for batch in torch.arange(count).split(size)])
+        state, shown = "", -math.inf
+
+        def epoch_losses() -> list[float]:
+            return ((losses.view(epochs, -1).cpu() * sizes).sum(1) / count).tolist()
+
+        with progress(self.title, len(losses) - step, "batches", lambda: state) as done:
             for epoch in range(step // epoch_steps, epochs):
                 seed_for(*self.epoch_seed, epoch)
                 batches = (self.order() if self.order else torch.randperm(count)).split(size)
@@ -174,14 +183,16 @@ class Loop:
                     step += 1
                     if step % epoch_steps == 0:
                         self._require_finite(losses)
-                        self.after_epoch(epoch)
+                        self.after_epoch(epoch_losses()[: epoch + 1])
                     if time.monotonic() - saved >= interval:
                         self._require_finite(losses)
                         snapshot.save(losses[:step].tolist(), self.trained_images())
                         saved = time.monotonic()
+                    if time.monotonic() - shown >= SHOW_EVERY_SECONDS or step == len(losses):
+                        recent, shown = losses[:step][-epoch_steps:].mean(), time.monotonic()
+                        state = f"epoch {epoch + 1}/{epochs}, loss {recent:.3f}"
                     done(1)
-        sizes = torch.tensor([len(batch) for batch in torch.arange(count).split(size)])
-        return ((losses.view(epochs, -1).cpu() * sizes).sum(1) / count).tolist()
+        return epoch_losses()
 
     def _begin(self, step: int, epoch_steps: int) -> None:
         if self.step_seed:
@@ -198,7 +209,7 @@ class Loop:
 
     def _require_finite(self, losses: Tensor) -> None:
         if not losses.isfinite().all():
-            raise LogitbankError(f"The loss is not finite at {self.title}. Lower the rate.")
+            raise LogitbankError(f"{self.title}: the loss is not finite. Lower the rate.")
 
 
 def train_step(

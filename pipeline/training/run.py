@@ -114,7 +114,8 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
         shared = self.shared_start
         start = shared.finished(bank) if shared else None
         logits: list[list[Values]] = []
-        if watched := self.watched_start:
+        # That run's curve is not this one's, so a run that reports its epochs trains them itself.
+        if (watched := self.watched_start) and not self.after_epoch:
             start = replace(watched, epoch_scores=logits).finished(bank)
             start = start if len(logits) == self.training.epochs else None
         first = shared or watched or self._without_transfer
@@ -140,7 +141,7 @@ class Run(RunInputs, TrainedOnce[Checkpoint]):
     def _without_transfer(self) -> "Run | None":
         """The run whose student labels the transfer rows, if they have no teacher."""
         is_unlabelled = self.transfer and not self.transfer.teachers
-        return replace(self, transfer=None) if is_unlabelled else None
+        return replace(self, transfer=None, after_epoch=None) if is_unlabelled else None
 
     def _with_transfer_labels(self, bank: Bank) -> RunInputs:
         """These inputs, with the student's labels on transfer rows that have no teacher."""

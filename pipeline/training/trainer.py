@@ -52,7 +52,7 @@ TOP_WARM_UP = 60
 # The names of the curves' tensors in an unfinished run. The first three are prefixes.
 TERM, BEST, BEST_STATE, ACCURACY = "term.", "best.", "best-state.", "accuracy"
 # The random generator belongs to the process, and a Dask worker may have several threads.
-_one_at_a_time = threading.Lock()
+_one_at_a_time = threading.RLock()
 
 
 class CurveRecord(TypedDict):
@@ -196,7 +196,7 @@ def _fit(student: Student, method: Method, unfinished: Path) -> tuple[list[float
     dataset, run = method.dataset, method.dataset.run
     curves = _Curves(method, student)
     loop = Loop(
-        title=f"{f'step {run.step}, ' if run.step else ''}{method.name}, seed {run.seed}",
+        title=_title(run, method),
         model=student.train(),
         optimiser=optimiser_for(student, run.training),
         settings=run.training,
@@ -223,6 +223,15 @@ def _fit(student: Student, method: Method, unfinished: Path) -> tuple[list[float
     return loop.run(len(run.rows), losses), curves.finish()
 
 
+def _title(run: RunInputs, method: Method) -> str:
+    """What is being trained. Plain training serves every method at step 1, and teachers' heads."""
+    task = run.rows[0].folder.name
+    if not run.step:
+        return f"Fitting the teacher's head {run.seed + 1} to {task}"
+    by = "" if type(method) is Method else f" by {method.name}"
+    return f"Learning {task}{by}, seed {run.seed}"
+
+
 class _Curves:
     """Sums each term of the loss, scores each epoch, and keeps the best one if asked to."""
 
@@ -237,9 +246,15 @@ class _Curves:
                 self.state[TERM + name] = value.new_zeros(self._run.training.epochs)
             self.state[TERM + name][epoch].add_(value, alpha=rows)
 
-    def end_epoch(self, epoch: int) -> None:
-        if not self._run.validation:
-            return
+    def end_epoch(self, losses: list[float]) -> None:
+        if self._run.validation:
+            self._validate(epoch=len(losses) - 1)
+        if self._run.after_epoch:
+            # This puts back the number of threads, which a user's callback may have set.
+            with repeatable():
+                self._run.after_epoch(losses, self._record())
+
+    def _validate(self, epoch: int) -> None:
         unknown = torch.full([self._run.training.epochs], math.nan, dtype=torch.float64)
         accuracies = self.state.setdefault(ACCURACY, unknown)
         accuracies[epoch] = self._accuracy()
@@ -251,14 +266,18 @@ class _Curves:
 
     def finish(self) -> CurveRecord:
         """Give the student the weights of the epoch that is kept, and return the curves."""
-        rows, sums = len(self._run.rows), self._named(TERM)
-        record = CurveRecord(terms={name: (total / rows).tolist() for name, total in sums.items()})
-        if ACCURACY in self.state:
-            record["validation"] = self.state[ACCURACY].tolist()
+        record = self._record()
         if best := self._named(BEST):
             self._student.load_state_dict(best)
             self._method.state.update(self._named(BEST_STATE))
             record["kept_epoch"] = self._best_epoch() + 1
+        return record
+
+    def _record(self) -> CurveRecord:
+        rows, sums = len(self._run.rows), self._named(TERM)
+        record = CurveRecord(terms={name: (total / rows).tolist() for name, total in sums.items()})
+        if ACCURACY in self.state:
+            record["validation"] = self.state[ACCURACY].tolist()
         return record
 
     def _keep(self, prefix: str, tensors: dict[str, Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Training from Python gives what a project gives."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
@@ -265,3 +266,51 @@ def test_mistakes_are_named_and_no_folder_is_lost(trainer, tasks):
         with pytest.raises(LogitbankError, match="exists and is not a student"):
             trainer("ft").train_step(tasks[0], out)
     assert Path("1/notes.txt").exists() and read_task(tasks[0])
+
+
+@pytest.mark.parametrize("method", ["ft", "lmt-recall", "lmt-self"])
+def test_each_epoch_is_reported_as_it_ends_and_the_student_stays_the_same(method, trainer, tasks):
+    seen, banked, threads = [], [], torch.get_num_threads()
+
+    def meddle(epoch):
+        seen.append(epoch)
+        banked.append(len(Bank("told").kept("runs")))
+        torch.manual_seed(1), torch.set_grad_enabled(False), torch.set_num_threads(3)
+
+    told = Checkpoint(trainer(method, bank="told", on_epoch=meddle).train_step("a", "1").folder)
+    plain = Checkpoint(trainer(method).train_step("a", "plain").folder)
+    assert told.about == plain.about and told.files == plain.files
+    # The student was not yet finished. `lmt-self` has first trained another, which is not reported.
+    assert torch.get_num_threads() == threads and set(banked) == {int(method == "lmt-self")}
+    curves, epochs = plain.about["curves"], range(1, len(plain.about["losses"]) + 1)
+    assert [(e.method, e.step, e.epoch) for e in seen] == [(method, 1, n) for n in epochs]
+    assert [epoch.loss for epoch in seen] == plain.about["losses"]
+    assert [epoch.validation_accuracy for epoch in seen] == curves["validation"]
+    assert seen[1].terms == {name: values[1] for name, values in curves["terms"].items()}
+    again = []
+    trainer(method, on_epoch=again.append).train_step("a", "again")
+    assert again == seen
+
+
+def test_a_run_that_its_callback_stopped_resumes_and_reports_every_epoch(
+    trainer, tasks, monkeypatch, capsys
+):
+    monkeypatch.setattr("logitbank.pipeline.training.loop.SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr("logitbank.pipeline.training.loop.SAVED_BYTES_A_SECOND", 1e99)
+    train, unbroken, resumed = {"epochs": 3, "curves": False}, [], []
+    trainer("ft", train=train, bank="other", on_epoch=unbroken.append).train_step("a", "whole")
+    assert re.search(r"Learning a, seed 0: epoch 3/3, loss \d\.\d+,", capsys.readouterr().err)
+    with pytest.raises(ZeroDivisionError):
+        trainer("ft", train=train, on_epoch=lambda e: 1 / (e.epoch - 2)).train_step("a", "1")
+    assert Bank().kept("unfinished")
+    trainer("ft", train=train, on_epoch=resumed.append).train_step("a", "1")
+    assert resumed == unbroken and [e.validation_accuracy for e in resumed] == [None] * 3
+    with pytest.raises(LogitbankError, match="`on_epoch` is a function"):
+        trainer(on_epoch=[print])
+
+
+def test_a_notebook_shows_a_line_for_each_object(trainer, tasks):
+    task = read_task("a")
+    assert f"{len(task.split('train'))} train" in repr(task)
+    for shown in map(repr, (task, table_for(tasks), trainer())):
+        assert len(shown.replace(str(Path.cwd()), "")) < 120 and " at 0x" not in shown
