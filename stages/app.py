@@ -12,7 +12,17 @@ from typing import Annotated, Any
 import typer
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.stages.commands import bank, lvlm, models, project, retire, speed, stages, tasks
+from logitbank.stages.commands import (
+    bank,
+    lvlm,
+    mistakes,
+    models,
+    project,
+    retire,
+    speed,
+    stages,
+    tasks,
+)
 
 PANELS: dict[str, list[Callable[..., None]]] = {
     "Tasks": [
@@ -53,13 +63,8 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         lvlm.train_grounding,
         lvlm.evaluate_lvlm,
     ],
-    "Trained models": [
-        models.ask,
-        models.questions,
-        models.predict,
-        models.explain,
-        models.copy_student,
-    ],
+    "Trained models": [models.ask, models.questions, models.predict, models.copy_student],
+    "Mistakes": [mistakes.review, mistakes.explain],
     "Stores and the bank": [bank.import_scores, bank.inspect, bank.verify, bank.gc],
     "Speed": [speed.plan, speed.bench],
 }

@@ -177,7 +177,7 @@ def _drawn(figure: Figure, panels: Iterable[Axes], results: Results) -> Drawing:
 @dataclass(frozen=True)
 class TeacherLogits:
     name: str
-    weight: float
+    weight: float | None  # None where it did not teach this row
     logits: "pd.Series[float]"
 
 
@@ -188,12 +188,16 @@ def logits_table(
 
     The mix is the weighted mean of the teachers' softened distributions, as probabilities.
     """
-    columns = {f"{t.name}, weight {t.weight:.3f}": t.logits for t in teachers}
-    if total := sum(teacher.weight for teacher in teachers):
+    columns = {
+        t.name if t.weight is None else f"{t.name}, weight {t.weight:.3f}": t.logits
+        for t in teachers
+    }
+    weighted = [(teacher.weight, teacher.logits) for teacher in teachers if teacher.weight]
+    if total := sum(weight for weight, _ in weighted):
         mix = pd.Series(0.0, student.index)
-        for teacher in teachers:
-            chances = np.exp((teacher.logits - teacher.logits.max()) / temperature)
-            mix = mix.add(teacher.weight / total * chances / chances.sum(), fill_value=0)
+        for weight, logits in weighted:
+            chances = np.exp((logits - logits.max()) / temperature)
+            mix = mix.add(weight / total * chances / chances.sum(), fill_value=0)
         columns[MIX] = mix
     return pd.DataFrame({**columns, "student": student}).reindex(student.index)
 

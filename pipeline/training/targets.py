@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.matrix import Matrix, blocks, changed, matrix_of, reader, whole
+from logitbank.cache.selection import Cells
 from logitbank.cache.store import Store
 from logitbank.cache.values import Mask, Positions, Values, inverse, row_blocks
 from logitbank.pipeline.data.candidates import FEWEST_FRAMES, Candidates
@@ -291,6 +292,12 @@ class CachedTeacher:
     def targets_for(self, store: Store, rows: Sequence[Row]) -> Targets:
         """Its logits on other rows, which need no answers, read as on the training rows."""
         return Targets(self.reading.answers, self.reading.logits(rows, self._scores(store, rows)))
+
+    def targets_in(self, cells: Cells, rows: Sequence[Row]) -> Targets:
+        """The same for rows that no store has, from their cells in the bank."""
+        column = {label: n for n, label in enumerate(cells.labels)}
+        scores = cells.read()[:, [column[label] for label in self._spelled.values()]]
+        return Targets(self.reading.answers, self.reading.logits(rows, scores))
 
     def _scores(self, store: Store, rows: Sequence[Row]) -> Matrix:
         keys = [row.key for row in rows]

@@ -175,6 +175,14 @@ class ContinualProject(Project[ContinualParams]):
     def runs(self) -> list[tuple[type[Method], int]]:
         return [(method, seed) for method in self.methods for seed in self.params.seeds]
 
+    def chosen_run(self, name: str | None, seed: int | None) -> tuple[type[Method], int]:
+        """One of `runs`. By default it has the first method, or the first seed."""
+        params = self.params
+        name, seed = name or params.methods[0], params.seeds[0] if seed is None else seed
+        if name not in params.methods or seed not in params.seeds:
+            raise LogitbankError(f"params.yaml lists no run of {name} with seed {seed}.")
+        return self._known_methods[name], seed
+
     def folder_of(self, task: TaskParams) -> Path:
         return Path(self.locate(task.path)).expanduser().resolve()
 

@@ -64,6 +64,15 @@ def _name_files_taken_earlier(root: Path) -> None:
         )
 
 
+def would_take(file: Path) -> bool:
+    """Whether the file lies in a Git repository that does not ignore it."""
+    file = file.parent.resolve() / file.name
+    folder = next(filter(Path.is_dir, file.parents))
+    asked = subprocess.run(["git", "check-ignore", file], cwd=folder, capture_output=True)
+    # It gives 0 for an ignored file, and 128 outside a repository.
+    return asked.returncode == 1
+
+
 def files_of_task(
     homes: Iterable[str], folders: Collection[str], images: Iterable[str]
 ) -> set[str]:

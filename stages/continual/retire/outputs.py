@@ -1,7 +1,7 @@
 """What was made from a task outside the stages and the banks, as with `--out`.
 
-An output is removed if it lies in the project just as a command wrote it. Any other is the
-user's to delete: it is named, and `retire --check` fails while it is there.
+An output is removed if it is just as a command wrote it, and lies in the project or is a page of
+`review`. Any other is the user's to delete: it is named, and `retire --check` fails meanwhile.
 """
 
 import os
@@ -19,6 +19,7 @@ from logitbank.cache.store import ROOT, Store
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.tables.table import read_table
 from logitbank.pipeline.data.task import TABLES
+from logitbank.pipeline.report.review import PAGE_MARK
 from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.retire.traces import Trace, shards_in
 from logitbank.stages.project.by_hand import content_digest
@@ -30,6 +31,7 @@ NOT_WALKED = {".git", ".dvc", PROVENANCE.name}
 NOT_ENTERED = {ROOT, MARKER, *TABLES, PROVENANCE.name, "pyvenv.cfg"}
 START_BYTES = 4096
 PREDICTIONS = re.compile(rb"(\xef\xbb\xbf)?image,question,answer,prediction,probability,")
+PAGE_SUFFIXES = (".html", ".htm")
 PICTURE_SUFFIXES = (".png", ".pdf", ".svg")
 # A picture of `ask`, or one with the height that `explain` drew before it noted its pictures.
 PICTURE = re.compile(
@@ -64,6 +66,10 @@ def is_our_picture(path: Path) -> bool:
     return bool(
         PICTURE.search(start) or (start and content_digest(path) in Provenance.of(Path()).outputs)
     )
+
+
+def is_review_page(path: Path) -> bool:
+    return path.suffix.lower() in PAGE_SUFFIXES and PAGE_MARK in _first_bytes(path)
 
 
 @dataclass
@@ -116,7 +122,7 @@ class Outputs:
         params = self.project.params
         lists = params.teachers_of, params.transfer_teachers_of
         teachers = [teacher for task in params.tasks for of in lists for teacher in of(task)]
-        if not path.resolve().is_relative_to(Path.cwd()):
+        if not (path.resolve().is_relative_to(Path.cwd()) or is_review_page(path)):
             return "was made from it, and lies outside the project"
         if path.resolve() in {Path(teacher.model).expanduser().resolve() for teacher in teachers}:
             return "was made from it, and params.yaml names it as a teacher"
@@ -141,6 +147,8 @@ class Outputs:
             return "lists some of its images or rows" if start and self.trace.is_in(path) else ""
         elif start and path.suffix.lower() in PICTURE_SUFFIXES:
             is_unknown = bool(PICTURE.search(start))
+        elif is_review_page(path):
+            is_unknown = True
         else:
             return ""
         if (key := content_digest(path)) in self.digests:

@@ -32,7 +32,8 @@ from logitbank.pipeline.data.task import origin, read_task
 from logitbank.stages.project.params import load_yaml
 
 STUDENT = "work/step-2/models/lmt++/seed-0"
-BY_HAND = ["row.png", "row.pdf", "row.svg", "answers.csv", "b.h5", "b.zarr", "prepared"]
+BY_HAND = ["row.png", "row.pdf", "row.svg", "answers.csv", "b.h5", "b.zarr"]
+BY_HAND += ["review.html", "work/step-2/test/explain-1.png", "prepared"]
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,10 @@ def retired_project(small_project, tmp_path_factory, model_folder):
         assert run_dvc("checkout", "--force") == 0 and run("survey") == 0
         for picture in BY_HAND[:3]:
             assert run("explain", "--step", 2, "--out", picture) == 0
+        assert run("explain", "--split", "test") == 0
+        assert (
+            run("review", "--out", "review.html") == run("review", "--out", top / "far.html") == 0
+        )
         for task, out in (("b", "answers.csv"), ("b", "noted.csv"), ("a", "of-a.csv")):
             assert run("predict", STUDENT, task, "--out", out) == 0
         with Path("noted.csv").open("a") as table:
@@ -114,7 +119,7 @@ def test_the_record_is_dated_and_holds_nothing_of_a_patient(retired):
     rows = read_task("b").split("train")
     assert (entry["task"], entry["retired"]) == ("b", "training")
     assert entry["removed"]["rows_of_the_task"] == len(rows)
-    assert entry["removed"]["files_and_folders_in_the_project"] == len(BY_HAND) + 2
+    assert entry["removed"]["files_and_folders_in_the_project"] == len(BY_HAND) + 3  # with far.html
     assert entry["files_named_for_you_to_delete"] == 2
     assert "AUC of 0.94 to 0.998" in entry["risk"] and "test rows" in " ".join(entry["stays"])
     assert "lower for `ft`" in entry["risk"]
@@ -321,3 +326,16 @@ def test_a_file_of_the_users_is_neither_drawn_over_nor_removed(small, capsys):
     assert Path("moved/answers.csv").exists()
     assert Path("prepared/notes.txt").exists() and Path("b.zarr").exists()
     assert image.read_bytes() == Path("a/images/test-000.png").read_bytes()
+
+
+def test_a_page_of_frames_goes_wherever_it_is_and_is_not_made_again(retired, capsys):
+    assert not (retired.top / "far.html").exists()
+    page = (retired.before / "review.html").read_bytes()
+    Path("copy.html").write_bytes(page)
+    Path("saved.html").write_bytes(page + b"<!-- as a browser saves it -->")
+    status, said = check(capsys)
+    assert status == 1 and "copy.html is a copy" in said and "saved.html may have been" in said
+    Path("copy.html").unlink(), Path("saved.html").unlink()
+    assert run("explain", "--split", "test") == 1 and "b is retired" in capsys.readouterr().err
+    assert run("review") == 0 and "b is retired, so its frames" in capsys.readouterr().out
+    assert "--task b" not in Path("work/review.html").read_text() and check(capsys)[0] == 0
