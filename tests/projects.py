@@ -136,13 +136,13 @@ def stages_run(output):
 
 
 def cells_scored(output):
-    counts = re.findall(r"([\d,]+) scored", output)
+    counts = re.findall(r"([\d,]+) (?:scored|encoded)", output)
     assert counts, output
     return sum(int(count.replace(",", "")) for count in counts)
 
 
 def students_trained(output):
-    return [int(count) for count in re.findall(r"(\d+) students trained", output)]
+    return [int(count) for count in re.findall(r"(\d+) students? trained", output)]
 
 
 def rerun(capsys):

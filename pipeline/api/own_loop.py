@@ -11,6 +11,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.matrix import unpacked
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import Row, answer_name, as_stored
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.settings import DistillSettings
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class WithLogits:
         if len(dataset) != len(rows) or not stores:
             raise LogitbankError(
                 f"Give one row for each of the dataset's {len(dataset):,} items, and a store. "
-                f"There are {len(rows):,} rows and {len(stores)} stores."
+                f"You gave {counted(len(rows), 'row')} and {counted(len(stores), 'store')}."
             )
         keys, opened = [row if isinstance(row, str) else row.key for row in rows], Bank(bank)
         opened.require_writable()

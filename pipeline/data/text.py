@@ -23,8 +23,9 @@ LABELS_HEADERS = (
 log = logging.getLogger(__name__)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """`1 row` or `1,534 rows`. Give the `plural` if an s does not make it."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or f'{noun}s'}"
 
 
 def read_text(path: Path) -> str:

@@ -139,13 +139,16 @@ class LocalClient:
     def _text_model(self) -> tuple[Any, Any]:
         import transformers
 
+        from logitbank.pipeline.runtime.device import say_loaded
         from logitbank.pipeline.runtime.pretrained import load_model, load_processor
 
         tokenizer = load_processor(self._files.fetch(weights=False))
         if not getattr(tokenizer, "chat_template", None) or not hasattr(tokenizer, "encode"):
             raise LogitbankError(f"{self.name} is not a chat model. Choose one that is.")
         folder = self._files.fetch()
-        return load_model(transformers.AutoModelForCausalLM, folder, fast_products=False), tokenizer
+        model = load_model(transformers.AutoModelForCausalLM, folder, fast_products=False)
+        say_loaded(self.name)
+        return model, tokenizer
 
 
 class EndpointClient:

@@ -18,7 +18,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images.stills import VIDEO_SUFFIXES
 from logitbank.pipeline.data.images.video import frames_at
 from logitbank.pipeline.data.rows import tidy
-from logitbank.pipeline.data.text import read_text
+from logitbank.pipeline.data.text import counted, read_text
 
 LONGEST_PAUSE_SECONDS = 5.0
 SOUNDS = re.compile(r"\[[^\]]*\]|♪")
@@ -131,7 +131,11 @@ def narrated_frames(
             yield text, frames
     dropped = count * len(segments) - len(kept) - beyond
     log.info(
-        "%s: %d segments, %d frames, %d blank or repeated", video, len(segments), len(kept), dropped
+        "%s: %s, %s, %d blank or repeated",
+        video,
+        counted(len(segments), "segment"),
+        counted(len(kept), "frame"),
+        dropped,
     )
     if beyond:
         log.warning("%s runs on after %s ends. Is it this video's transcript?", transcript, video)

@@ -14,6 +14,7 @@ from logitbank.cache.keys import file_digest
 from logitbank.pipeline.data.images.stills import copy_of
 from logitbank.pipeline.data.splits.draw import splits_by_group
 from logitbank.pipeline.data.task import new_task, origin, write_rows
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.generation.client import (
     REFUSED,
     REMEDY,
@@ -70,9 +71,8 @@ def generate_task(
                 rejected.append(asdict(pair) | context)
     if failed := sum(has_failed(client, REQUEST, reply) for reply in replies):
         log.warning(
-            "%d replies were refused, empty or cut off. "
-            "Running this command again asks only for those.",
-            failed,
+            "%s refused, empty or cut off. Running this command again asks only for those.",
+            counted(failed, "reply was", "replies were"),
         )
 
     counts = Counts(

@@ -27,6 +27,7 @@ from logitbank.pipeline.data.task import (
     table_in,
     write_rows,
 )
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.scoring.features import FEATURES, SCORES
 
 FORMAT = "split-task"
@@ -118,7 +119,10 @@ def by_answer(lines: Sequence[Line], count: int, seed: int) -> dict[str, list[Li
     _require_no_unlabelled_questions(lines)
     answers = training_answers(lines)
     if 2 * count > len(answers):
-        raise LogitbankError(f"{len(answers)} answers are too few for {count} tasks of two each.")
+        raise LogitbankError(
+            f"{counted(len(answers), 'answer is', 'answers are')} too few for "
+            f"{counted(count, 'task')} of two each."
+        )
     ranked = sorted(answers, key=lambda answer: digest([seed, answer]))
     parts = {answer: n * count // len(ranked) for n, answer in enumerate(ranked)}
 

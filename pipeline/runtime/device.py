@@ -1,5 +1,6 @@
 """Which device tensors live on, how they get there, and refusing a GPU that cannot be used."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -89,6 +90,11 @@ def device_name() -> str:
         return "the CPU"
     memory = torch.cuda.mem_get_info()[1] / 2**30
     return f"the GPU {torch.cuda.get_device_name()} ({memory:.0f} GiB)"
+
+
+def say_loaded(model: str) -> None:
+    """Tell the user where a model runs, by the name that they gave it."""
+    logging.getLogger(__name__).info("Loaded %s on %s", model, device_name())
 
 
 def send(values: Any, device: torch.device) -> Tensor:

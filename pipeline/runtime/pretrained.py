@@ -1,6 +1,5 @@
 """Loading a frozen transformers model, on the best device there is."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.runtime.device import best_device, device_name
+from logitbank.pipeline.runtime.device import best_device
 from logitbank.pipeline.runtime.kernels import pack_weights
 from logitbank.pipeline.runtime.layer_names import require_patterns_match
 from logitbank.pipeline.runtime.model_folder import (
@@ -25,7 +24,6 @@ from logitbank.pipeline.runtime.model_folder import (
 PROCESSORS = {"smolvlm": "Idefics3Processor"}
 PIL_PROCESSORS = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 VIDEO = "video_processor"
-log = logging.getLogger(__name__)
 
 
 def load_model(
@@ -84,7 +82,6 @@ def move_to_best_device(model: Any) -> None:
             f"The GPU has too little free memory for {model.name_or_path}. "
             "Use the precision bfloat16, a smaller model or a larger GPU."
         ) from None
-    log.info("Loaded %s on %s", type(model).__name__, device_name())
 
 
 def load_outline(model_class: Any, folder: Path) -> Any:

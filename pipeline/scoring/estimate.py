@@ -7,6 +7,7 @@ from typing import Literal
 
 from logitbank.cache.bank import Bank
 from logitbank.pipeline.data.rows import Row, grouped
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.scoring.fill import fill
 from logitbank.pipeline.scoring.jobs import ScoringJob
 from logitbank.pipeline.scoring.passes import TeacherPass
@@ -39,7 +40,7 @@ class Trial:
         low, high = self.interval
         return (
             f"{self.teacher} is right on {self.accuracy:.0%} ({low:.0%} to {high:.0%}) of "
-            f"{self.rows:,} training rows, {self.reading}.\n"
+            f"{counted(self.rows, 'training row')}, {self.reading}.\n"
             f"The question alone is right on {self.floor:.0%}. {VERDICTS[self.verdict]}"
         )
 

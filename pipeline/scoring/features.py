@@ -135,7 +135,7 @@ class Encoders:
         require_images(rows[0].folder, f"{self.images.name} needs them, unlike `{IMPORTED}`.")
         specs, files = [self.images, *self.view_specs], [out, *view_files(out, self.views)]
         hits = cache_views(specs, rows, files, bank, workers, questions)
-        log.info("Features, by %s: %s", self.images.name, hits[0])
+        log.info("%s, features of %s", self.images.name, hits[0].of_features("image"))
         for view, counts in enumerate(hits[1:], 1):
-            log.info("View %d: %s", view, counts)
+            log.info("Augmented view %d of %s", view, counts.of_features("image"))
         return files

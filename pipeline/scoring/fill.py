@@ -157,7 +157,7 @@ def _score_misses(
             keeper = stack.enter_context(TowerWriter(bank, tower.fingerprint, source, room))
         _agreement(wanted, bank, workers, blank).require(cells, wanted.rows)
         writer = stack.enter_context(ShardWriter(bank, wanted.fingerprint, source))
-        done = stack.enter_context(progress(name, count, "cells"))
+        done = stack.enter_context(progress(name, count, wanted.unit))
         jobs = (
             replace(job, gives_images=bool(keeper and keeper.has_room))
             for job in jobs_for(blank, wanted, cells, on_gpu)

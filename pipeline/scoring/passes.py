@@ -18,6 +18,7 @@ from logitbank.cache.shortlist import Shortlist
 from logitbank.pipeline.data.candidates import Candidates
 from logitbank.pipeline.data.rows import Row, by_frame, in_fixed_order, pieces
 from logitbank.pipeline.data.task import origin_of
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.runtime.processors import CORRECTIONS
 from logitbank.pipeline.scoring.jobs import ScoringJob, whole_frames
 from logitbank.pipeline.teachers.base import TeacherSpec
@@ -34,9 +35,12 @@ class HitCounts:
     reused: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.rows:,} rows × {self.labels:,}: {self.scored:,} scored, {self.reused:,} reused"
-        )
+        asked = f"{counted(self.labels, 'answer')} for {counted(self.rows, 'row')}"
+        return f"{asked}: {self.scored:,} scored, {self.reused:,} reused"
+
+    def of_features(self, noun: str) -> str:
+        """The same for an encoder's pass, whose rows are images or questions."""
+        return f"{counted(self.rows, noun)}: {self.scored:,} encoded, {self.reused:,} reused"
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class TeacherPass:
     rows: Sequence[Row]
     labels: Sequence[str]
     key_of: Callable[[Row], str] = attrgetter("key")
-    unit: str = "cells"
+    unit: str = "answers"  # what its cells are, to the user
     # For a teacher that gives V: each row's best answers, or its candidates, and not them all.
     top: int | None = None
     candidates: Candidates | None = None

@@ -117,7 +117,7 @@ def encode_questions(
     """The features of the rows' questions, for a features file."""
     wanted = TeacherPass.of_questions(spec, rows)
     cells, hits = fill(wanted, bank, workers)
-    log.info("Questions, by %s: %s", spec.name, hits)
+    log.info("%s, features of %s", spec.name, hits.of_features("question"))
     return QuestionCells(cells, spec.description, wanted.fingerprint)
 
 

@@ -20,6 +20,7 @@ from logitbank.pipeline.data.rows import Row, answer_name
 from logitbank.pipeline.data.tables import cells
 from logitbank.pipeline.data.tables.table import Record, sound_records
 from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.defaults import ScoreKind
 from logitbank.pipeline.scoring.publish import teacher_accuracy
 from logitbank.pipeline.teachers.base import CallSize, Teacher, TeacherSpec
@@ -43,8 +44,8 @@ def write_logits(
     values = np.asarray(logits, np.float32)
     if values.shape != (len(rows), len(answers)) or not values.size:
         raise LogitbankError(
-            f"The logits have the shape {values.shape}, and there are {len(rows):,} rows and "
-            f"{len(answers):,} answers. Give one logit for each pair."
+            f"The logits have the shape {values.shape}, for {counted(len(rows), 'row')} and "
+            f"{counted(len(answers), 'answer')}. Give one logit for each pair."
         )
     names = [answer_name(answer) for answer in answers]
     if repeated := [answer for answer, count in Counter(names).items() if count > 1]:
@@ -203,7 +204,7 @@ class StoreSpec(TeacherSpec, Teacher):
         if self.is_shortlisted and np.isinf(values).any():
             raise LogitbankError(
                 f"{self.path} has only some answers of each row, and not those that are needed "
-                "here. Name the model that made it as the teacher: the store's cells are reused."
+                "here. Name the model that made it as the teacher: the store's scores are reused."
             )
         return values
 

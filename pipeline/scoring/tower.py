@@ -134,7 +134,7 @@ class BankedEmbeddings(TowerReader):
         from logitbank.pipeline.runtime.device import within_memory
 
         source_of = attrgetter("folder", "split")
-        with within_memory(REMEDY), progress("vision tower", len(frames), "images") as done:
+        with within_memory(REMEDY), progress("Encoding", len(frames), "images") as done:
             for source, its_frames in groupby(sorted(frames.values(), key=source_of), source_of):
                 with TowerWriter(self._bank, self._fingerprint, origin(*source)) as writer:
                     last = time.monotonic()

@@ -156,10 +156,12 @@ class ContrastiveSpec(TeacherSpec):
     def load(self) -> Teacher:
         import transformers
 
+        from logitbank.pipeline.runtime.device import say_loaded
         from logitbank.pipeline.runtime.pretrained import load_model
 
         processor = self.processor()
         model = load_model(transformers.AutoModel, self.files.fetch(), self.precision)
+        say_loaded(self.name)
         return ContrastiveScorer(model, processor, self.text)
 
 

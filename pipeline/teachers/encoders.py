@@ -184,6 +184,7 @@ class EncoderSpec(_FrozenSpec):
             require_library(kind, self.name)
 
     def load(self) -> "Encoder":
+        from logitbank.pipeline.runtime.device import say_loaded
         from logitbank.pipeline.runtime.kernels import require_quick
         from logitbank.pipeline.teachers.backbones import load_backbone
 
@@ -192,6 +193,7 @@ class EncoderSpec(_FrozenSpec):
         size = as_size(self.size) if self.size else unnamed_size(config)
         with blaming(f"Loading the encoder {self.name}"):
             network = load_backbone(folder, config, size, self._tuned_blocks, self.precision)
+        say_loaded(self.name)
         return Encoder(self.name, network, size, self.grid, self.view, self.precision)
 
     def top_weights(self) -> dict[str, "Tensor"]:
@@ -370,7 +372,11 @@ class TextEncoderSpec(_FrozenSpec):
         }
 
     def load(self) -> "TextEncoder":
-        return TextEncoder(self.files.fetch(), self.lower_case)
+        from logitbank.pipeline.runtime.device import say_loaded
+
+        encoder = TextEncoder(self.files.fetch(), self.lower_case)
+        say_loaded(self.name)
+        return encoder
 
 
 class TextEncoder(Teacher):

@@ -379,12 +379,14 @@ class VlmSpec(TeacherSpec):
 
     def _finished(self, vlm: "LoadedVlm") -> "LoadedVlm":
         """The same model, rounded, on the best device, and with any adapter that we tuned."""
+        from logitbank.pipeline.runtime.device import say_loaded
         from logitbank.pipeline.runtime.kernels import round_layers
         from logitbank.pipeline.runtime.pretrained import move_to_best_device
 
         round_layers(vlm.model, self.precision)
         # Only now, as a GPU that holds the rounded model may not hold it in float32.
         move_to_best_device(vlm.model)
+        say_loaded(self.name)
         if self.adapter and self.adapter.tuned:
             from logitbank.pipeline.vlm.adapters.lora import load_adapter
 

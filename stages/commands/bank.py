@@ -32,19 +32,22 @@ def import_scores(
     from logitbank.cache.bank import Bank
     from logitbank.cache.store import Store
     from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.scoring.tables import read_logits, write_logits
 
     Store.require_room(out)
     found = read_task(task, Bank(bank))
     write_logits(*read_logits(found, file), out, name=file.stem, kind=values)
     store, training = Store(out), [row for row in found.rows if row.split == "train"]
-    print(f"Wrote {out}: {len(store.keys):,} rows × {len(store.labels):,} answers.")
+    size = f"{counted(len(store.labels), 'answer')} for {counted(len(store.keys), 'row')}"
+    print(f"Wrote {out}, with {size}.")
     if answers := sorted({row.answer for row in training}.difference(store.labels)):
-        print(f"It has no column for {len(answers):,} training answers, such as {answers[0]!r}.")
+        count = counted(len(answers), "training answer")
+        print(f"It has no column for {count}, such as {answers[0]!r}.")
     if others := sorted(set(store.labels).difference(row.answer for row in found.rows)):
         print(f"These columns were taken as answers of other tasks: {', '.join(others[:20])}.")
     if rows := len({row.key for row in training}.difference(store.keys)):
-        print(f"It lacks {rows:,} training rows, and cannot teach until it has them.")
+        print(f"It lacks {counted(rows, 'training row')}, and cannot teach until it has them all.")
 
 
 def inspect(
@@ -55,6 +58,7 @@ def inspect(
 
     from logitbank.cache.software import in_words
     from logitbank.cache.store import Store
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.scoring.inspection import describe_store
 
     about = describe_store(Store(store))
@@ -62,6 +66,7 @@ def inspect(
         print(json.dumps(asdict(about)))
         return
     teacher = about.teacher
+    size = f"{counted(about.labels, 'answer')} for {counted(about.rows, 'row')}"
     lines: dict[str, object] = {
         "teacher": teacher["name"],
         **{
@@ -72,7 +77,7 @@ def inspect(
         **about.shortlist,
         "fingerprint": about.fingerprint,
         "scored with": "; ".join(map(in_words, about.software)) or "not recorded",
-        "size": f"{about.rows:,} rows × {about.labels:,} answers, {decimal(about.bytes)}",
+        "size": f"{size}, {decimal(about.bytes)}",
         "accuracy": f"{about.accuracy:.3f}",
         "entropy": ", ".join(f"{share:.1%} of uniform ({k})" for k, share in about.entropy.items()),
         "favourites": ", ".join(f"{k} {share:.1%}" for k, share in about.favourites.items()),
@@ -104,6 +109,7 @@ def gc(
     from rich.filesize import decimal
 
     from logitbank.cache.bank import Bank
+    from logitbank.pipeline.data.text import counted
     from logitbank.stages.bank.garbage import Garbage, projects_on
     from logitbank.stages.kinds import read_project
     from logitbank.stages.project.layout import PARAMS
@@ -123,9 +129,9 @@ def gc(
             print(f"  {root}{'' if (root / PARAMS).exists() else absent}")
         print("Unused:")
         for kind, (count, size) in garbage.sizes().items():
-            print(f"  {count:,} {kind}, {decimal(size)}")
+            print(f"  {counted(count, kind.removesuffix('s'))}, {decimal(size)}")
         seconds, untimed = garbage.teacher_time()
-        more = f", and {untimed:,} cells whose time is not known" if untimed else ""
+        more = f", and {counted(untimed, 'score')} whose time is not known" if untimed else ""
         print(f"That is {seconds / 3600:,.2f} hours of teacher time{more}.")
         if yes:
             garbage.free()

@@ -35,6 +35,7 @@ def write_conversations(
     """Have a language model write conversations about a task's frames, from their labels."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.generation.client import find_client
     from logitbank.pipeline.lvlm.conversations import files
     from logitbank.pipeline.lvlm.conversations.writer import write_about
@@ -51,7 +52,7 @@ def write_conversations(
     )
     files.write_conversations(out, conversations, layout, None)
     print(
-        f"Wrote {len(conversations):,} model-labelled conversations to {out}. "
+        f"Wrote {counted(len(conversations), 'model-labelled conversation')} to {out}. "
         "Review them before use."
     )
 
@@ -65,11 +66,12 @@ def convert_conversations(
 ) -> None:
     """Check a file of conversations, and write it in Qwen-VL's layout or in LLaVA's."""
     from logitbank.cache.bank import Bank
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.lvlm.conversations import files
 
     conversations = files.read_conversations(source, images, Bank(bank))
     files.write_conversations(out, conversations, layout, images)
-    print(f"Wrote {len(conversations):,} conversations to {out}.")
+    print(f"Wrote {counted(len(conversations), 'conversation')} to {out}.")
 
 
 def tune_lvlm(
@@ -93,6 +95,7 @@ def tune_lvlm(
     """Tune an adapter on a task's training rows and on conversations. The VLM stays frozen."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.lvlm.conversations.files import read_conversations
     from logitbank.pipeline.lvlm.settings import TuningSettings
     from logitbank.pipeline.lvlm.tuning.run import Tuning, conversations_in, tune_all
@@ -118,9 +121,10 @@ def tune_lvlm(
     with Workers(workers or 1, scheduler) as pool:
         (tuned,) = tune_all([Tuning(base, adapter, chosen, seed, training, used)], opened, pool)
     tuned.publish(out, base.files.pinned_name)
-    print(f"Wrote {out}, from {len(training):,} rows and {len(used):,} conversations.")
+    counts = counted(len(training), "row"), counted(len(used), "conversation")
+    print(f"Wrote {out}, from {' and '.join(counts)}.")
     if held_out := len(given) - len(used):
-        print(f"{held_out:,} conversations about validation or test images were left out.")
+        print(f"Left out {counted(held_out, 'conversation')} about validation or test images.")
 
 
 def train_grounding(
@@ -145,6 +149,7 @@ def train_grounding(
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.rows import in_fixed_order
     from logitbank.pipeline.data.task import read_task, require_images
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.lvlm.cached_generator import CachedGenerator, as_tuned
     from logitbank.pipeline.lvlm.grounding.checkpoint import WITH_REPLIES, GroundingCheckpoint
     from logitbank.pipeline.lvlm.grounding.examples import Examples
@@ -170,7 +175,7 @@ def train_grounding(
     examples = Examples.of(rows, patches, opened).with_replies_of(generator)
     trained = Grounding(design, chosen, seed, examples, patches, vit).finished(opened)
     trained.publish(out, patches, Adapter(model) if model else None)
-    print(f"Wrote {out}, from {sum(bool(row.box) for row in rows):,} boxes.")
+    print(f"Wrote {out}, from {counted(sum(bool(row.box) for row in rows), 'box', 'boxes')}.")
 
 
 def evaluate_lvlm(

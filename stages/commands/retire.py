@@ -110,18 +110,22 @@ def _announce(retirement: "Retirement") -> None:
     from rich.filesize import decimal
 
     from logitbank.cache.files import size_of
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.scoring.teacher_choice import is_store
     from logitbank.stages.continual.retire.retirement import STUDENTS_REMEMBER
     from logitbank.stages.continual.teachers import teachers_of
 
     step = retirement.step
-    print(f"Steps 1 to {step.number} will be frozen for good, and these will be removed:")
+    steps = f"Steps 1 to {step.number}" if step.number > 1 else "Step 1"
+    print(f"{steps} will be frozen for good, and these will be removed:")
     for path in retirement.files():
         print(f"  {path} ({decimal(size_of(path))})")
     for used in retirement.banks:
-        print(f"  {retirement.trace.count_rows(used):,} rows of scores and features in {used.root}")
+        rows = counted(retirement.trace.count_rows(used), "row")
+        print(f"  {rows} of scores and features in {used.root}")
     cached = retirement.cached_files()
-    print(f"  {len(cached):,} files in DVC's cache ({decimal(sum(map(size_of, cached)))})")
+    size = decimal(sum(map(size_of, cached)))
+    print(f"  {counted(len(cached), 'file')} in DVC's cache ({size})")
     print("What stays:", *retirement.what_stays(), *_left_to_user(retirement), sep="\n  ")
     for store in dict.fromkeys(filter(is_store, (teacher.model for teacher in teachers_of(step)))):
         print(f"  Your store {store}, which scores its rows. Delete it, and its table.")

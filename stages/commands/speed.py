@@ -37,6 +37,7 @@ def plan(
 ) -> None:
     """Say what is cached, how long the rest of a run would take, and how good each teacher is."""
     from logitbank.cache.bank import Bank
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.runtime.device import device_name
     from logitbank.pipeline.scoring.estimate import Planner
     from logitbank.pipeline.step.teacher_trial import TeacherTrial
@@ -63,7 +64,7 @@ def plan(
         print(json.dumps({"stages": list(map(asdict, items)), **sums}))
         return
     for item in items:
-        counts = f"{item.cached:,} {item.unit} cached, {item.to_do:,} to do"
+        counts = f"{counted(item.cached, item.unit.removesuffix('s'))} cached, {item.to_do:,} to do"
         costs = _about(item.seconds, item.bytes) if item.to_do else ""
         print(f"{item.stage:<26} {counts}{costs}")
         for tried in item.trials:

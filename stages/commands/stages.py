@@ -201,7 +201,8 @@ def cache_features(
             publish.adopt_rows(Features, out, rows, opened)
             text_spec = TextEncoderSpec.find(text_encoder, opened)
             questions = publish.encode_questions(text_spec, rows, opened, pool)
-        log.info("%s: %s", out, publish.cache_features(spec, rows, out, opened, pool, questions))
+        hits = publish.cache_features(spec, rows, out, opened, pool, questions)
+    log.info("Wrote %s, with the features of %s", out, hits.of_features("image"))
 
 
 def cache_llm(
@@ -236,7 +237,7 @@ def cache_llm(
     wanted = pass_of_options(context, task, opened)
     with Workers(workers, scheduler) as pool:
         hits = cache_pass(wanted, out, opened, pool)
-    log.info("%s", hits)
+    log.info("Wrote %s, with %s", out, hits)
     if as_json:
         print(json.dumps(asdict(hits)))
 
@@ -285,6 +286,6 @@ def cache_teacher(
     spec = StudentSpec.on(Checkpoint.with_code(student, code), Features(features))
     rows = read_task(task, opened).split(split)
     hits = cache_scores(TeacherPass(spec, rows, spec.checkpoint.answers), out, opened)
-    log.info("%s: %s", out, hits)
+    log.info("Wrote %s, with %s", out, hits)
     if as_json:
         print(json.dumps(asdict(hits)))

@@ -52,19 +52,22 @@ def check(
 
 
 def _in_words(report: "Findings", every: bool) -> str:
+    from logitbank.pipeline.data.text import counted
+
     splits = ", ".join(f"{count:,} {split}" for split, count in report.splits.items())
     lines = [
-        f"{report.rows:,} rows ({splits or 'none usable'}) on {report.images:,} images",
+        f"{counted(report.rows, 'row')} ({splits or 'none usable'}) "
+        f"on {counted(report.images, 'image')}",
         f"split: {report.split}",
         *(f"overlap: {overlap}" for overlap in report.overlap),
-        _commonest(report.answers, "answers"),
+        _commonest(report.answers, "answer"),
     ]
     if added := report.added_answers:
         shown = ", ".join(map(repr, added if every else added[:ANSWERS_SHOWN]))
         more = "" if every or len(added) <= ANSWERS_SHOWN else ", and more, which --all lists"
         lines.append(f"possible-answers.txt adds {len(added):,}: {shown}{more}")
     if report.types:
-        lines.append(_commonest(report.types, "types"))
+        lines.append(_commonest(report.types, "type"))
     if report.imbalance is not None:
         lines.append(f"imbalance ratio in train: {report.imbalance:.1f}")
     if report.question_only_accuracy is not None:
@@ -75,9 +78,11 @@ def _in_words(report: "Findings", every: bool) -> str:
 
 
 def _commonest(counts: dict[str, int], noun: str) -> str:
+    from logitbank.pipeline.data.text import counted
+
     shown = [f"{name} {count:,}" for name, count in islice(counts.items(), ANSWERS_SHOWN)]
     more = ", …" if len(counts) > ANSWERS_SHOWN else ""
-    return f"{len(counts):,} {noun}: {', '.join(shown)}{more}"
+    return f"{counted(len(counts), noun)}: {', '.join(shown)}{more}"
 
 
 def _problems(report: "Findings", every: bool) -> list[str]:
@@ -189,7 +194,7 @@ def generate_qa(
     """Have a language model write a task, from described images or narrated video."""
     from logitbank.cache.bank import Bank
     from logitbank.pipeline.data.task import require_unedited
-    from logitbank.pipeline.data.text import read_labels
+    from logitbank.pipeline.data.text import counted, read_labels
     from logitbank.pipeline.generation import narration, pairs, passages
     from logitbank.pipeline.generation.client import find_client
     from logitbank.pipeline.generation.task_writer import REJECTED, generate_task
@@ -206,9 +211,9 @@ def generate_qa(
         print(json.dumps(asdict(counts)))
         return
     print(
-        f"Wrote {counts.rows:,} model-labelled rows to {out}. Review them before use.",
-        f"{counts.usable_replies:,} of {counts.replies:,} replies were usable.",
-        *(f"Rejected, and kept in {REJECTED}: {n:,} × {why}" for why, n in counts.rejected.items()),
+        f"Wrote {counted(counts.rows, 'model-labelled row')} to {out}. Review them before use.",
+        f"{counts.usable_replies:,} of {counted(counts.replies, 'reply', 'replies')} were usable.",
+        *(f"Rejected, and kept in {REJECTED}: {why} ({n:,})" for why, n in counts.rejected.items()),
         sep="\n",
     )
 
@@ -279,6 +284,7 @@ def split_task(
 ) -> None:
     """Draw validation rows, withhold labels, or divide a task into tasks to learn in turn."""
     from logitbank.pipeline.data.task import read_task
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.importers import split_task
 
     if validation is None and labelled is None and not by:
@@ -303,11 +309,11 @@ def split_task(
         lines = split_task.with_few_labels(lines, labelled, seed)
         how.append(f"kept the answers of {100 * labelled:g}% of the training groups or images")
     if answers:
-        how.append(f"listed the {len(answers):,} answers of all the training rows")
+        how.append(f"listed the {counted(len(answers), 'answer')} of all the training rows")
     parts = {"": lines}
     if by:
         parts = split_task.by_answer(lines, tasks, seed) if tasks else split_task.by_type(lines)
-        how.append(f"divided the rows by {by} into {len(parts)} tasks")
+        how.append(f"divided the rows by {by} into {counted(len(parts), 'task')}")
     note = f"From {whole.folder.name}, split-task {' and '.join(how)}, with seed {seed}."
     folders = {out / name: part for name, part in parts.items()}
     written = split_task.write_tasks(whole, folders, note, answers)

@@ -16,6 +16,7 @@ from logitbank.pipeline.data.check import require_no_leaks
 from logitbank.pipeline.data.folds import folds_of
 from logitbank.pipeline.data.rows import in_split
 from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.report.results import Results
 from logitbank.pipeline.runtime.workers import Workers
 from logitbank.pipeline.teachers.fitted import FITTED
@@ -78,7 +79,8 @@ class Trial:
 def orders_of(tasks: int, count: int) -> list[tuple[int, ...]]:
     """The given order and its rotations, which put each task in each place, and then drawn ones."""
     if count > math.factorial(tasks):
-        raise LogitbankError(f"{tasks} tasks have only {math.factorial(tasks)} orders.")
+        orders_there = counted(math.factorial(tasks), "order")
+        raise LogitbankError(f"{counted(tasks, 'task has', 'tasks have')} only {orders_there}.")
     orders = dict.fromkeys(tuple((n + turn) % tasks for n in range(tasks)) for turn in range(tasks))
     chance = random.Random(0)
     while len(orders) < count:

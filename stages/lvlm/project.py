@@ -12,6 +12,7 @@ from logitbank.cache.keys import digest
 from logitbank.pipeline.data.conversations import Conversation, Exchange, asking, content_of
 from logitbank.pipeline.data.rows import Row, by_frame, in_split
 from logitbank.pipeline.data.task import Task, read_task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.generation.client import Client, find_client
 from logitbank.pipeline.lvlm.cached_generator import SHORT_TOKENS, CachedGenerator
 from logitbank.pipeline.lvlm.conversations.files import read_conversations
@@ -211,8 +212,8 @@ def as_outside(task: Task, main: Task) -> Task:
     if len(kept) < len(rows):
         how += f" Rows on images that are trained on are left out ({len(rows) - len(kept):,})."
         log.warning(
-            "Leaving out %d rows of %s: their images are trained on",
-            len(rows) - len(kept),
+            "Leaving out %s of %s: their images are trained on",
+            counted(len(rows) - len(kept), "row"),
             task.folder.name,
         )
     return replace(task, rows=kept, how_split=how, obstacle="")

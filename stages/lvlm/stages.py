@@ -13,6 +13,7 @@ from logitbank.pipeline.data.boxes import boxes_of
 from logitbank.pipeline.data.check import Findings, findings
 from logitbank.pipeline.data.rows import by_frame, in_fixed_order
 from logitbank.pipeline.data.task import Problem, list_problems, require_images, scan_task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.lvlm.cached_generator import CachedGenerator
 from logitbank.pipeline.lvlm.conversations.files import as_json
 from logitbank.pipeline.lvlm.conversations.writer import write_about
@@ -119,7 +120,7 @@ class WriteConversations(LvlmStage):
                     write_about(rows, settings.kinds, writer, project.bank) if writer else []
                 )
                 write_bytes(file, as_json(conversations, "qwen-vl", task.folder))
-                log.info("%s: %d model-labelled conversations", name, len(conversations))
+                log.info("%s: %s", name, counted(len(conversations), "model-labelled conversation"))
         keep_only(CONVERSATIONS, [*files, CONVERSATIONS / BANKED])
 
 
@@ -156,7 +157,7 @@ class TuneLvlm(LvlmStage, BankingStage):
             if (kind := tuning.kind) != "none":
                 name, passes = f"{self.name}: {kind}", len(tuning.frames) * tuning.settings.epochs
                 to_do, probe = 0 if adapter else passes, partial(seconds, tuning, passes)
-                yield planner.estimate(name, "frames × epochs", passes, to_do, probe)
+                yield planner.estimate(name, "frame-epochs", passes, to_do, probe)
 
     def keep(self, usage: Usage) -> None:
         """Keep the published adapters, and any banked one of these settings and images."""

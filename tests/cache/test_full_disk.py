@@ -37,7 +37,7 @@ def test_features_that_do_not_fit_leave_the_old_file_and_the_bank(task, model_fo
     out.unlink()
     capsys.readouterr()
     assert run(*command) == 0
-    assert ": 0 scored" in capsys.readouterr().err and out.read_bytes() == before
+    assert ": 0 encoded" in capsys.readouterr().err and out.read_bytes() == before
 
 
 def test_tensors_that_do_not_fit_give_a_message():

@@ -87,7 +87,7 @@ def assemble(source: Source, name: str, out: Path) -> list[str]:
     splits = ", ".join(f"{n:,} {split}" for split, n in counts.items())
     images = "with images" if has_images else "without images"
     left_out = [
-        f"Left out: {len(names):,} {kind} ({', '.join(names[:NAMES_SHOWN])}; see {SOURCE_NOTE})."
+        f"Left out {kind}: {len(names):,} ({', '.join(names[:NAMES_SHOWN])}; see {SOURCE_NOTE})."
         for kind, names in unmatched.items()
         if names
     ]
@@ -112,7 +112,8 @@ def only_some(source: Source, only: Only) -> Source:
     frames = [replace(f, pairs=[p for p in f.pairs if next(chosen)]) for f in source.frames]
     frames = [frame for frame in frames if frame.pairs]
     unused = {frame.image for frame in source.frames} - {frame.image for frame in frames}
-    note = f"--only passed over {len(rows) - sum(len(frame.pairs) for frame in frames):,} rows."
+    others = len(rows) - sum(len(frame.pairs) for frame in frames)
+    note = f"--only passed over {counted(others, 'row')}."
     images = [image for image in source.images if image not in unused]
     return replace(source, frames=frames, images=images, notes=[*source.notes, note])
 
@@ -121,7 +122,7 @@ def _nothing_found(source: Source, annotated: Sequence[Frame]) -> str:
     if not annotated:
         return "The files of questions are all empty. Unpack the download again."
     lead = (
-        f"None of the {len(annotated):,} annotated frames has an image or a features file. "
+        f"No annotated frame has an image or a features file. "
         f"The first was looked for as {source.image_path(annotated[0].name)}, at any depth in "
         f"{source.root}."
     )
@@ -178,7 +179,8 @@ def _write_features(draft: Path, rows: Sequence[Row], frames: Sequence[Frame]) -
     if not (paths := [path for path in files.values() if path]):
         return []
     if len(paths) < len(files):
-        return [f"The features are not imported: {len(files) - len(paths):,} frames have none."]
+        lacking = counted(len(files) - len(paths), "frame has", "frames have")
+        return [f"The features are not imported: {lacking} none."]
     cells = LooseCells(
         list(files), LABELS, lambda part: np.stack([_features(p) for p in paths[part]])[:, None]
     )

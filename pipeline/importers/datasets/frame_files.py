@@ -5,7 +5,7 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.tables.cells import TYPE
-from logitbank.pipeline.data.text import read_fields, read_lines
+from logitbank.pipeline.data.text import counted, read_fields, read_lines
 from logitbank.pipeline.importers.datasets.source import Frame, Pair, Source
 from logitbank.pipeline.importers.layout import (
     by_name,
@@ -127,7 +127,8 @@ def read_cholec80(root: Path) -> Source:
         group = f"VID{video:02d}"
         frames.append(Frame(name, pairs, split, group, images.get(name), features.get(name)))
     skipped = len(files) - len(frames)
-    notes = [f"Left out, as published: {skipped:,} frames whose number does not divide by 100."]
+    count = counted(skipped, "frame")
+    notes = [f"Left out, as published: {count} whose number does not divide by 100."]
     return Source(
         frames,
         list(images.values()),
@@ -156,7 +157,8 @@ def read_pitvqa(root: Path) -> Source:
         split = "test" if number_in(file.parent) in PITVQA_TEST_VIDEOS else "train"
         frames.append(Frame(name, pairs, split, f"pitvqa/{video}", images.get(name)))
     answers = " or ".join(sorted(PITVQA_SKIPPED))
-    notes = [f"Left out, as published: {skipped:,} rows that answer {answers}."] if skipped else []
+    count = counted(skipped, "row that answers", "rows that answer")
+    notes = [f"Left out, as published: {count} {answers}."] if skipped else []
     left_out, path = {"rows with an empty question or answer": blank}, "images/{}.png".format
     return Source(frames, list(images.values()), notes, image_path=path, left_out=left_out)
 

@@ -235,7 +235,7 @@ def _require_most(entries: Sequence[Entry]) -> None:
     }
     for split, part in parts.items():
         if 2 * len(_sound(part)) < len(part):
-            raise LogitbankError(_refusal(part, f"{len(part):,} {split}rows"))
+            raise LogitbankError(_refusal(part, counted(len(part), f"{split}row")))
 
 
 def _refusal(entries: Sequence[Entry], rows: str) -> str:

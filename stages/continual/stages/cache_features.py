@@ -11,6 +11,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import SPLITS, Row
 from logitbank.pipeline.data.task import require_images
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.scoring.estimate import Estimate, Planner
 from logitbank.pipeline.scoring.features import imported_features
@@ -160,7 +161,7 @@ def require_unlabelled_features(step: Step) -> None:
     features = imported_features(step.task_folder)
     if lacking := images_of(step.unlabelled()) - set(features.keys):
         raise LogitbankError(
-            f"{features.path} lacks {len(lacking):,} unlabelled frames. Remove those from "
+            f"{features.path} lacks {counted(len(lacking), 'unlabelled frame')}. Remove those from "
             f"{step.task.name}, or set `features.encoder` to a model."
         )
 

@@ -48,8 +48,10 @@ class CacheLlm(TeacherStage):
             tested = [self.on_test_rows(teacher, workers) for teacher in teachers]
             self.record(teachers, tested, step.teacher_file)
         self.hits = [hits[teacher.paths.train] for teacher in teachers] or [HitCounts(0, 0, 0, 0)]
-        for counts in self.hits:
-            log.info("%s", counts)
+        for teacher in teachers:
+            log.info("Wrote %s, with %s", teacher.paths.train, hits[teacher.paths.train])
+        if not teachers:
+            log.info("No method has a teacher to ask at this step.")
 
 
 def teacher_stamp(step: Step) -> Path:

@@ -39,7 +39,7 @@ class CacheTeacher(StepStage, BankingStage):
         step.finish_output("train", step.past_stores, images_of(builder.rows), hits)
         self.hits = list(hits.values())
         for store, counts in hits.items():
-            log.info("%s: %s", store, counts)
+            log.info("Wrote %s, with %s", store, counts)
 
     def plan(self, planner: Planner) -> Iterable[Estimate]:
         """Nothing: a student's pass takes seconds, and cannot be counted before training."""

@@ -10,6 +10,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.cache.features import Features
 from logitbank.cache.store import Store
 from logitbank.pipeline.data.rows import SPLITS
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.runtime import hub
@@ -80,7 +81,7 @@ class CacheTransfer(TeacherStage):
             self._record(teachers, workers)
         self.hits = list(hits.values())
         for store, counts in hits.items():
-            log.info("%s: %s", store, counts)
+            log.info("Wrote %s, with %s", store, counts)
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         step = self.step.foreseen
@@ -124,9 +125,8 @@ class CacheTransfer(TeacherStage):
 
     def _announce(self, rows: int) -> None:
         name, frames = self.step.task.name, len(images_of(self.step.unlabelled()))
-        log.info(
-            "%s has %s transfer rows, and %s unlabelled frames", name, f"{rows:,}", f"{frames:,}"
-        )
+        counts = counted(rows, "transfer row"), counted(frames, "unlabelled frame")
+        log.info("%s has %s, and %s", name, *counts)
         if not frames:
             log.warning(
                 "Warning: a teacher helps most on unlabelled frames. "

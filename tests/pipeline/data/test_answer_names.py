@@ -84,7 +84,7 @@ def test_a_project_that_was_frozen_with_full_stops_goes_on(model_folder, monkeyp
     assert run("write-dvc") == 0
     run_stages()
     # The text `no` is new to the teacher, and `yes` is not.
-    assert "8 rows × 2: 8 scored, 8 reused" in capsys.readouterr().err
+    assert "2 answers for 8 rows: 8 scored, 8 reused" in capsys.readouterr().err
     step = step_of(2)
     assert step.checkpoint("lmt++", 0).answers == ["no.", "yes", "yes."]
     trained = [row.answer for task in tasks for row in read_task(task).split("train")]

@@ -127,7 +127,7 @@ def test_it_says_how_much_teacher_time_would_go(project, capsys):
     add_unused(Bank(), seconds=2.5 * 3600)
     add_unused(Bank())
     assert run("gc") == 0
-    assert re.search(r"2\.50 hours of teacher time, and 1 cells", capsys.readouterr().out)
+    assert re.search(r"2\.50 hours of teacher time, and 1 score whose", capsys.readouterr().out)
 
 
 def test_what_a_running_stage_has_in_hand_is_spared(project):

@@ -43,7 +43,7 @@ def test_the_choice_is_written_and_its_students_are_kept(project, capsys):
     log = LOG.rename("log.csv")
     assert contents(project.results) == results and not list(Path(".logitbank").glob("*trial*"))
     log.rename(LOG)
-    assert "Loaded Idefics3" not in printed.err and contents(scores) == cells
+    assert "Loaded" not in printed.err and contents(scores) == cells
     set_params(methods=["lmt++"])
     assert rerun(capsys) == (0, [0, 0, 0])
     assert (

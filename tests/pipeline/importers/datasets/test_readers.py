@@ -189,7 +189,7 @@ def test_daquar_is_split_by_its_lists_of_images(capsys):
     lay({f"images/image{n}.png": n for n in (1, 2, 3)})
     found = [row[:3] for row in imported("daquar")]
     assert found == [("image2", "book, lamp", "train"), ("image1", "garbage bin", "test")]
-    assert "1 annotated images that neither list has (image3" in capsys.readouterr().out
+    assert "annotated images that neither list has: 1 (image3" in capsys.readouterr().out
     for listed, cause in {"image1\nimage2": "image2 is in both lists", "\n": "no images"}.items():
         lay({"test_images_list.txt": listed})
         assert run("import", "daquar", "source", "--out", "task") == 1
@@ -443,7 +443,7 @@ def test_a_table_under_other_names_keeps_its_text():
         (
             "endovis18",
             {"seq_2/vqa/Classification/f_QA.txt": "A?|b"},
-            "None of the 1 annotated frames",
+            "No annotated frame has",
         ),
         (
             "endovis18",

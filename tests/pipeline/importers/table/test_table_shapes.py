@@ -342,7 +342,7 @@ def test_a_url_takes_no_other_videos_frame_and_no_split_is_lost(capsys):
     message = refusal(capsys, *files, "--images=set")
     assert "none is ever downloaded" in message and "v2/0.png is not in" in message
     save("train.json", table({}, {}, {}))
-    assert "Most of the 1 test rows" in refusal(
+    assert "Most of the 1 test row " in refusal(
         capsys, "train.json", save("test.json", table({"image": "x"}))
     )
 
