@@ -8,9 +8,11 @@ from logitbank.pipeline.api.model import Model
 from logitbank.pipeline.api.own_loop import WithLogits, distillation_loss
 from logitbank.pipeline.api.rows import make_task, read_task
 from logitbank.pipeline.api.trainer import Trainer
+from logitbank.pipeline.api.video import predict_frames
 from logitbank.pipeline.data.images.stills import load_image
 from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.portable.answer import Answer
+from logitbank.pipeline.portable.smoothing import Smoother
 
 __all__ = [
     "Answer",
@@ -18,6 +20,7 @@ __all__ = [
     "LogitbankError",
     "Model",
     "Row",
+    "Smoother",
     "Store",
     "Trainer",
     "WithLogits",
@@ -26,5 +29,6 @@ __all__ = [
     "import_scores",
     "load_image",
     "make_task",
+    "predict_frames",
     "read_task",
 ]

@@ -305,8 +305,13 @@ def _settle_split(
     task.marks_splits, task.declares_overlap = bool(sources.split), declares_overlap(task.folder)
 
 
+def tables_in(folder: Path) -> list[Path]:
+    """A task has one, and any other folder has none."""
+    return sorted(path for path in folder.glob("[qQ][aA].*") if path.name.lower() in TABLES)
+
+
 def table_in(folder: Path) -> Path:
-    found = sorted(path for path in folder.glob("[qQ][aA].*") if path.name.lower() in TABLES)
+    found = tables_in(folder)
     if not found:
         raise LogitbankError(f"There is no {folder / TABLES[0]}, nor {', '.join(TABLES[1:])}.")
     if len(found) > 1:

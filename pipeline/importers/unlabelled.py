@@ -1,12 +1,11 @@
-"""`add-unlabelled`: adding frames from folders and videos to a task, unless they would leak."""
+"""`add-unlabelled`: adding frames to a task, or starting one with them, unless they would leak."""
 
 import csv
 import io
 import logging
-import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -14,12 +13,16 @@ from PIL import Image
 
 from logitbank.cache.digests import FileDigests
 from logitbank.cache.errors import LogitbankError
-from logitbank.cache.files import publishing, room_for, scratch_in
+from logitbank.cache.files import publishing, room_for, scratch_in, write_bytes
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest
-from logitbank.pipeline.data.images import dicom
+from logitbank.pipeline.data.images.footage import (
+    UNWRITABLE,
+    files_in,
+    is_video,
+    require_interval,
+    writable,
+)
 from logitbank.pipeline.data.images.stills import (
-    IMAGE_SUFFIXES,
-    VIDEO_SUFFIXES,
     copy_of,
     read_image,
 )
@@ -32,20 +35,22 @@ from logitbank.pipeline.data.tables.cells import NO_GROUP
 from logitbank.pipeline.data.tables.formats import DELIMITERS, guarded
 from logitbank.pipeline.data.task import (
     OVERLAP_NOTE,
+    TABLES,
     UNLABELLED_TABLE,
     ImageKeys,
     Task,
     list_problems,
     require_images,
     scan_task,
+    table_in,
+    tables_in,
 )
 from logitbank.pipeline.data.text import counted
 
-SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 JPEG_QUALITY = 90
-# A table reads a backslash as a slash, and cannot hold the others.
-UNWRITABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]")
 HEADER = b"image,group\n"
+# The table of a task that is started here, for the user to fill in.
+BLANK_TABLE = b"image,question,answer,group\n"
 NOTHING_ADDED = "Nothing was added."
 log = logging.getLogger(__name__)
 
@@ -61,20 +66,20 @@ class SourceFile:
 
     @property
     def is_video(self) -> bool:
-        return self.path.suffix.lower() in VIDEO_SUFFIXES
+        return is_video(self.path)
 
 
 def source_files(sources: Sequence[Path], group: str) -> list[SourceFile]:
     """The images and videos. A video's group is its name, unless `group` is given."""
     found = []
     for source in sources:
-        for path in _files_in(source):
-            if path.suffix.lower() not in VIDEO_SUFFIXES:
+        for path in files_in(source):
+            if not is_video(path):
                 below = path.relative_to(source) if source.is_dir() else Path(path.name)
                 folder = (source if source.is_dir() else source.parent).resolve().name
-                found.append(SourceFile(path, source, _writable(Path(folder, below)), group))
+                found.append(SourceFile(path, source, writable(Path(folder, below)), group))
             else:
-                name = _writable(Path(path.stem))
+                name = writable(Path(path.stem))
                 found.append(SourceFile(path, path, name, group or tidy(name.name)))
     return found
 
@@ -87,6 +92,7 @@ class Gatherer:
         self._in_task = {row.image_key for row in task.with_unlabelled}
         self._known = {row.image_key for row in [*in_split(task.rows, "train"), *task.unlabelled]}
         self.repeated = 0
+        self.times: dict[str, float] = {}  # the second of each frame of a video, by its key
 
     def rows(self, file: SourceFile) -> Iterator[Row]:
         """A row for each of the file's frames that the task does not train on already."""
@@ -118,10 +124,11 @@ class Gatherer:
             yield file.name.with_name(file.name.name + suffix), key, content, image
             return
         log.info("Reading %s", file.path)
-        for number, image in sampled_frames(file.path, self._every):
+        for number, image, time in sampled_frames(file.path, self._every):
             image.save(jpeg := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
             content = jpeg.getvalue()
             key = bytes_digest(content)[:KEY_LENGTH]
+            self.times.setdefault(key, time)
             yield file.name / f"{number:06d}.jpg", key, content, Image.open(jpeg)
 
     def _place_in_task(self, file: SourceFile) -> str | None:
@@ -140,43 +147,6 @@ class Gatherer:
         return str(place)
 
 
-def _files_in(source: Path) -> list[Path]:
-    if not source.exists():
-        raise LogitbankError(f"{source} does not exist.")
-    if not source.is_dir():
-        if not _is_image_or_video(source):
-            known = ", ".join(sorted(SUFFIXES))
-            raise LogitbankError(f"{source} is neither an image nor a video. Give one of {known}.")
-        return [source]
-    files = [
-        path
-        for path in sorted(source.rglob("*"))
-        if not path.is_dir()
-        and not any(part.startswith(".") for part in path.relative_to(source).parts)
-    ]
-    found = list(filter(_is_image_or_video, files))
-    if not found:
-        raise LogitbankError(f"{source} has no images and no videos.")
-    if others := sorted({*files} - {*found}):
-        count = counted(len(others), "file")
-        log.warning("Left out %s not named as an image or a video, such as %s", count, others[0])
-    return found
-
-
-def _is_image_or_video(path: Path) -> bool:
-    """By its suffix, or by its start, as an archive's DICOM files often have no suffix."""
-    if path.suffix.lower() in SUFFIXES:
-        return True
-    if not path.is_file() or path.name.upper() == "DICOMDIR":
-        return False
-    with path.open("rb") as file:
-        return dicom.is_dicom(file.read(dicom.PREAMBLE + len(dicom.MAGIC)), path.suffix)
-
-
-def _writable(path: Path) -> PurePosixPath:
-    return PurePosixPath(UNWRITABLE.sub("_", path.as_posix()))
-
-
 def add_frames(
     folder: Path,
     sources: Sequence[Path],
@@ -185,18 +155,51 @@ def add_frames(
     compare: bool = True,
     others: Sequence[Task] = (),
 ) -> str:
-    """Add the frames to the task, and return what there is to tell the user.
+    """Add the frames to the task, or start one, and return what there is to tell the user.
 
     `others` are the other tasks of its project. With `compare`, frames that look like held-out
     images are refused whatever their group.
     """
-    if not 0 < every < float("inf"):
-        raise LogitbankError("--every must be a number of seconds above 0.")
+    require_interval(every)
     if group is not None and tidy(group).lower() in NO_GROUP:
         raise LogitbankError(f"A table reads {group!r} as no group. Choose another --group.")
     files = source_files(sources, tidy(group or ""))
+    with _started(folder) as is_new:
+        told = _add(folder, files, every, compare, others)
+    if is_new:
+        told += f" To label a frame, give it a row in the new {folder / TABLES[0]}."
+    return told
+
+
+@contextmanager
+def _started(folder: Path) -> Iterator[bool]:
+    """Make the folder a task without rows if it is none, and undo that if the block fails."""
+    if folder.is_file():
+        raise LogitbankError(f"{folder} is a file. Give the task's folder first, then the sources.")
+    with ExitStack() as undo:
+        if is_new := not tables_in(folder):
+            _make_parents(folder / TABLES[0], undo)
+            undo.callback((folder / TABLES[0]).unlink, missing_ok=True)
+            write_bytes(folder / TABLES[0], BLANK_TABLE)
+        yield is_new
+        undo.pop_all()
+
+
+def _scanned(folder: Path, images: ImageKeys, more: Sequence[Row] = ()) -> Task:
+    """The task with `more` frames. It need not have a labelled row yet, nor any frame."""
+    task = scan_task(folder, more_unlabelled=more, images=images)
+    if task.listed_rows:
+        return task
+    if more or (folder / UNLABELLED_TABLE).exists() or table_in(folder).read_bytes() != BLANK_TABLE:
+        return scan_task(folder, needs_answers=False, more_unlabelled=more, images=images)
+    return Task(task.folder)
+
+
+def _add(
+    folder: Path, files: Sequence[SourceFile], every: float, compare: bool, others: Sequence[Task]
+) -> str:
     images = ImageKeys(folder, FileDigests(None))
-    if (task := scan_task(folder, images=images)).problems:
+    if (task := _scanned(folder, images)).problems:
         raise LogitbankError(list_problems(task))
     require_images(task.folder, "Unlabelled frames cannot be compared with its rows.")
     table = _Table(task.folder / UNLABELLED_TABLE)
@@ -211,7 +214,7 @@ def add_frames(
         }
         rows = [row for frames in by_source.values() for row in frames]
         if rows:
-            placed = _placed(rows, scan_task(folder, more_unlabelled=rows, images=images))
+            placed = _placed(rows, _scanned(folder, images, rows))
             _require_images_not_held_out(rows, [task, *others])
             _require_groups_not_held_out({frame.group for frame in placed}, held_out)
         likeness = _likeness_to_held_out(by_source, held_out)
@@ -221,7 +224,7 @@ def add_frames(
                 "patient, add --no-compare."
             )
         if rows:
-            _move_in(rows, task.folder, table)
+            _move_in(rows, gatherer.times, task.folder, table)
     total = len({row.image_key for row in [*task.unlabelled, *rows]})
     skipped = f" Skipped {gatherer.repeated:,} that it has already." if gatherer.repeated else ""
     told = f"Added {counted(len(rows), 'frame')}.{skipped} The task has {total:,} unlabelled."
@@ -287,7 +290,10 @@ def _likeness_to_held_out(
 
 
 class _Table:
-    """unlabelled.csv, which the user may have edited. What it holds stays, byte for byte."""
+    """unlabelled.csv, which the user may have edited. What it holds stays, byte for byte.
+
+    Its first line gains the column `time` with the first frames of a video.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -303,18 +309,24 @@ class _Table:
             f"To be added to, {path} must name the columns `image` and `group` in its first line."
         )
 
-    def append(self, rows: Sequence[Row]) -> None:
+    def append(self, rows: Sequence[Row], times: Mapping[str, float]) -> None:
         if self._read() != self._content:
             raise LogitbankError(f"{self._path} was changed meanwhile. {NOTHING_ADDED} Run again.")
         ending = "\r\n" if b"\r\n" in self._content else "\n"
-        text = io.StringIO()
-        if not self._content.endswith(b"\n"):
+        text, content, columns = io.StringIO(), self._content, self._columns
+        if "time" not in columns and any(row.image_key in times for row in rows):
+            first = content.splitlines()[0]
+            content = first + f"{self._delimiter}time".encode() + content[len(first) :]
+            columns = [*columns, "time"]
+        if not content.endswith(b"\n"):
             text.write(ending)
         writer = csv.writer(text, delimiter=self._delimiter, lineterminator=ending)
         for row in rows:
             cells = {"image": row.image, "group": row.group}
-            writer.writerow([guarded(cells.get(column, "")) for column in self._columns])
-        self._appended = self._content + text.getvalue().encode()
+            if row.image_key in times:
+                cells["time"] = f"{times[row.image_key]:z.3f}"
+            writer.writerow([guarded(cells.get(column, "")) for column in columns])
+        self._appended = content + text.getvalue().encode()
         with publishing(self._path) as draft:
             draft.write_bytes(self._appended)
             if self._path.exists():
@@ -327,21 +339,25 @@ class _Table:
         return self._path.read_bytes() if self._path.exists() else HEADER
 
 
-def _move_in(rows: Sequence[Row], folder: Path, table: _Table) -> None:
+def _move_in(rows: Sequence[Row], times: Mapping[str, float], folder: Path, table: _Table) -> None:
     """Move the frames into the task, and then write the table, which so names no missing image."""
     with ExitStack() as undo:
         for row in rows:
             if (target := folder / row.image).exists():
                 continue
-            for parent in reversed(target.parents):
-                if not parent.exists():
-                    parent.mkdir()
-                    undo.callback(parent.rmdir)
+            _make_parents(target, undo)
             shutil.move(row.path, target)
             undo.callback(target.unlink)
         try:
-            table.append(rows)
+            table.append(rows, times)
         finally:
             # An interruption may come just after the table was replaced.
             if table.is_appended():
                 undo.pop_all()
+
+
+def _make_parents(file: Path, undo: ExitStack) -> None:
+    for parent in reversed(file.parents):
+        if not parent.exists():
+            parent.mkdir()
+            undo.callback(parent.rmdir)

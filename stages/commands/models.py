@@ -1,11 +1,9 @@
 """The commands that use a trained model."""
 
-import csv
 import json
 import logging
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict
 from difflib import get_close_matches
 from itertools import chain
@@ -123,41 +121,6 @@ def _converse(
         print(json.dumps(record) if as_json else "\n".join(lines), flush=True)
 
 
-def predict(
-    checkpoint: Annotated[Path, Argument(help="The folder of a student.")],
-    task: Annotated[Path, Argument(help="A folder with a qa.csv, which needs no answers.")],
-    out: Annotated[Path, Option(help="The CSV file to write.")],
-    split: options.SplitName = "all",
-    abstain: options.Abstain = True,
-    code: options.StudentCode = None,
-    workers: options.WorkerCount = None,
-    scheduler: options.Scheduler = None,
-    bank: options.BankFolder = None,
-) -> None:
-    """Write a student's answer and probabilities for every row of a task."""
-    from logitbank.cache.files import require_replaceable, write_bytes
-    from logitbank.pipeline.data.task import read_task
-    from logitbank.pipeline.report.table import csv_text
-    from logitbank.pipeline.runtime.workers import Workers
-    from logitbank.pipeline.scoring import predictions
-    from logitbank.pipeline.students.checkpoint import Checkpoint
-    from logitbank.pipeline.students.factory import load_student
-
-    is_ours = predictions.are_prediction_columns(_header_of(out))
-    require_replaceable(out, "a table that `predict` wrote", is_ours)
-    if out.is_dir():
-        raise LogitbankError(f"{out} is a folder. Name a file, such as {out / 'answers.csv'}.")
-    trained = Checkpoint.with_code(checkpoint, code)
-    student = load_student(trained)
-    if abstain:
-        trained.warn_without_scope()
-    with predictions.bank_for_predicting(bank) as opened, Workers(workers or 1, scheduler) as pool:
-        rows = predictions.rows_to_answer(read_task(task, opened, needs_answers=False), split)
-        table = predictions.predict(trained, student, rows, opened, pool, abstain)
-    write_bytes(out, csv_text(table).encode())
-    log.info("%s: %s rows", out, f"{len(table):,}")
-
-
 def questions(checkpoint: Annotated[Path, Argument(help="The folder of a student.")]) -> None:
     """List the questions that a student knows."""
     from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -175,20 +138,15 @@ def copy_student(
     out: Annotated[Path, Option(help="The new folder to write.")],
 ) -> None:
     """Copy a student of any step with the experts that it needs, so that it can be moved alone."""
+    from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.students.checkpoint import Checkpoint
 
     student = Checkpoint(checkpoint)
     if student.trained_images:
+        images = counted(len(student.trained_images), "training image")
         raise LogitbankError(
-            f"{checkpoint} keeps rows of {len(student.trained_images):,} training images, which "
+            f"{checkpoint} keeps rows of {images}, which "
             "`retire` could not remove from a copy. Share a student of a method that keeps none."
         )
     student.save_whole(out)
     log.info("%s: a student that can be moved alone", out)
-
-
-def _header_of(path: Path) -> list[str]:
-    if path.is_file():
-        with suppress(UnicodeError, csv.Error), path.open(encoding="utf-8", newline="") as file:
-            return next(csv.reader(file), [])
-    return []

@@ -219,7 +219,7 @@ def generate_qa(
 
 
 def add_unlabelled(
-    task: Annotated[Path, Argument(help="A folder with a qa.csv.")],
+    task: Annotated[Path, Argument(help="A folder with a qa.csv, or one to start a task in.")],
     sources: Annotated[list[Path], Argument(help="Videos, or folders of images or of videos.")],
     group: Annotated[
         str | None,
@@ -228,7 +228,7 @@ def add_unlabelled(
     every: Annotated[float, Option(metavar="SECONDS", help="Between a video's frames.")] = 1.0,
     compare: Annotated[bool, Option(help="Refuse frames that look like held-out images.")] = True,
 ) -> None:
-    """Add frames without answers to a task, for teachers to be asked about."""
+    """Add frames without answers to a task, for teachers to be asked about or for you to label."""
     from logitbank.pipeline.importers.unlabelled import add_frames
 
     folder = task.expanduser().resolve()

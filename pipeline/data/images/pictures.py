@@ -46,7 +46,7 @@ def require_room_for_picture(path: Path) -> None:
     is_ours = False
     with suppress(OSError), Image.open(path) as earlier:
         is_ours = earlier.info.get(PICTURE_MARK[0]) == PICTURE_MARK[1]
-    require_replaceable(path, "a picture that `ask` drew", is_ours)
+    require_replaceable(path, "a picture that `ask` or `predict` drew", is_ours)
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:

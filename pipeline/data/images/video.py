@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -180,14 +180,29 @@ class Decoder:
         self.damaged_at.append(self._seconds + self._step)
 
 
-def sampled_frames(video: Path, every: float) -> Iterator[tuple[int, Image.Image]]:
-    """The first frame of every so many seconds, with its number in the video."""
+class Sample(NamedTuple):
+    number: int  # in the video, from 0
+    image: Image.Image
+    time: float  # the second at which a player shows it
+
+
+def sampled_frames(video: Path, every: float | None) -> Iterator[Sample]:
+    """The first frame of every so many seconds, or with None, all the frames."""
     first, taken = None, -1.0
     for number, showing in enumerate(_showings(video)):
-        first = showing.shown.start if first is None else first
-        if (interval := (showing.shown.start - first + ROUNDING_SECONDS) // every) > taken:
+        time = showing.shown.start
+        first = time if first is None else first
+        if (interval := (time - first + ROUNDING_SECONDS) // every if every else number) > taken:
             taken = interval
-            yield number, showing.image()
+            yield Sample(number, showing.image(), time)
+
+
+def estimated_samples(video: Path, every: float | None) -> int:
+    """About how many `sampled_frames` gives, by what the file states. A stream may state 0."""
+    with _opened(video) as container:
+        stream, seconds = _picture_in(video, container), (container.duration or 0) / av.time_base
+        frames: int = stream.frames or round(seconds * (stream.guessed_rate or USUAL_RATE))
+    return min(frames, math.ceil(seconds / every)) if every else frames
 
 
 def frames_at(video: Path, times: Iterable[float]) -> Iterator[Image.Image | None]:
@@ -201,18 +216,29 @@ def frames_at(video: Path, times: Iterable[float]) -> Iterator[Image.Image | Non
 
 
 def _showings(video: Path) -> Generator[Showing, None, None]:
+    with _opened(video) as container:
+        yield from _played(video, container)
+
+
+@contextmanager
+def _opened(video: Path) -> Iterator[Any]:
     try:
         with video.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
-            yield from _played(video, container)
+            yield container
     except av.FFmpegError as error:
         raise LogitbankError(f"{video} is not a video that can be read ({error}).") from None
 
 
-def _played(video: Path, container: Any) -> Iterator[Showing]:
+def _picture_in(video: Path, container: Any) -> Any:
     moving = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
     if not moving or not moving[0].codec_context:
         raise LogitbankError(f"{video} has no picture.")
-    screen, decoder = Screen(moving[0]), Decoder(container, moving[0])
+    return moving[0]
+
+
+def _played(video: Path, container: Any) -> Iterator[Showing]:
+    stream = _picture_in(video, container)
+    screen, decoder = Screen(stream), Decoder(container, stream)
     frames = iter(decoder)
     before, shown = None, next(frames, None)
     if not shown:

@@ -167,7 +167,7 @@ def generate(server):
 def test_a_refused_passage_is_listed_and_the_others_go_on(server, generate, refusal, capsys):
     server.reply = lambda sent: refusal if "Blood" in str(sent) else GOOD
     assert generate() == 0 and len(server.requests) == 3
-    assert "1 × refused by the server" in capsys.readouterr().out
+    assert "refused by the server (1)" in capsys.readouterr().out
     texts = [row["source_text"] for row in read_csv(Path("made/qa.csv"))]
     assert texts == ["The hook rests.", "The hook lifts."]
     assert json.loads(Path("made/rejected.jsonl").read_text())["source_text"] == "Blood pools."

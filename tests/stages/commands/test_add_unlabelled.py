@@ -4,25 +4,23 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-import av
 import numpy as np
 import pytest
-from helpers import contents, drifting_scenes, edit_rows, interrupted_after, noise_image, write_csv
+from helpers import (
+    contents,
+    drifting_scenes,
+    edit_rows,
+    interrupted_after,
+    noise_image,
+    read_csv,
+    write_csv,
+)
 from PIL import Image
 from projects import mark_as_retired, run
+from videos import film
 
 from logitbank.pipeline.data.images.video import sampled_frames
 from logitbank.pipeline.data.task import OVERLAP_NOTE, read_task
-
-
-def film(path, images, codec="mpeg4", rate=25):
-    Path(path).parent.mkdir(exist_ok=True)
-    with av.open(path, "w") as container:
-        stream = container.add_stream(codec, rate=rate, width=64, height=48, pix_fmt="yuv420p")
-        stream.options = {"qmax": "2"}
-        for image in images:
-            container.mux(stream.encode(av.VideoFrame.from_image(image)))
-        container.mux(stream.encode())
 
 
 @pytest.fixture
@@ -49,8 +47,8 @@ def everything(folder):
 )
 def test_the_right_frames_are_taken_from_each_container(name, codec):
     film(name, (Image.new("RGB", (64, 48), (4 * n,) * 3) for n in range(55)), codec)
-    numbers, images = zip(*sampled_frames(Path(name), 0.8), strict=True)
-    assert numbers == (0, 20, 40)
+    numbers, images, times = zip(*sampled_frames(Path(name), 0.8), strict=True)
+    assert numbers == (0, 20, 40) and times == pytest.approx((0, 0.8, 1.6))
     assert [np.mean(image) for image in images] == pytest.approx([0, 80, 160], abs=3)
 
 
@@ -68,6 +66,38 @@ def test_videos_and_images_are_added_once(task):
     assert len({row.image_key for row in rows}) == 6 and (task / "qa.csv").read_bytes() == table
     once = everything(task)
     assert run("add-unlabelled", task, *sources, "--every", 2) == 0 and everything(task) == once
+
+
+def test_a_task_is_started_from_videos_and_then_labelled(capsys):
+    film("first.mp4", drifting_scenes(7, 4), rate=10, ticks=[0, 3, 12, 25])
+    film("second.mp4", drifting_scenes(8, 2), rate=1)
+    assert run("add-unlabelled", "data/new", "first.mp4") == 0
+    assert "give it a row in the new" in capsys.readouterr().out
+    assert run("add-unlabelled", "data/new", "second.mp4", "first.mp4") == 0
+    listed = read_csv(Path("data/new/unlabelled.csv"))
+    assert [float(frame["time"]) for frame in listed] == [0, 1.2, 2.5, 0, 1]
+    assert [frame["group"] for frame in listed] == ["first"] * 3 + ["second"] * 2
+    with Path("data/new/qa.csv").open("a") as table:
+        table.writelines(f"{frame['image']},Q?,a,{frame['group']}\n" for frame in listed[::3])
+    assert [row.group for row in read_task("data/new").rows] == ["first", "second"]
+
+
+def test_a_task_that_could_not_be_started_leaves_nothing(capsys):
+    Path("broken.mp4").write_text("no video")
+    assert run("add-unlabelled", "data/new", "broken.mp4") == 1
+    assert "not a video that can be read" in capsys.readouterr().err and not Path("data").exists()
+    assert run("add-unlabelled", "broken.mp4", ".") == 1
+    assert "Give the task's folder first" in capsys.readouterr().err
+
+
+def test_a_table_without_times_gains_the_column(task):
+    noise_image(task / "old.png", 0)
+    (task / "unlabelled.csv").write_bytes("\ufeffImage;Group\r\nold.png;007\r\n".encode())
+    film("new.mp4", drifting_scenes(7, 1))
+    assert run("add-unlabelled", task, "new.mp4") == 0
+    lines = "\ufeffImage;Group;time", "old.png;007", "unlabelled/new/000000.jpg;new;0.000", ""
+    assert (task / "unlabelled.csv").read_bytes() == "\r\n".join(lines).encode()
+    assert [row.group for row in read_task(task).unlabelled] == ["007", "new"]
 
 
 def test_each_image_is_decoded_once(task):

@@ -75,6 +75,6 @@ def test_ask_gives_the_projects_reply_and_box_and_goes_on_talking(lvlm, capsys, 
 
     assert run("ask", "work/grounding/gvle", image, QUESTION) == 0
     assert run("ask", "../copy", image, QUESTION, "--picture", image) == 1
-    assert "is not a picture that `ask` drew" in capsys.readouterr().err
+    assert "is not a picture that `ask` or `predict` drew" in capsys.readouterr().err
     flip_bit(Path("../copy/adapter/adapter_model.safetensors"))
     assert run("verify", "../copy") == run("ask", "../copy", image, QUESTION) == 1

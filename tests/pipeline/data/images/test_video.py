@@ -102,7 +102,7 @@ def test_an_interlaced_frame_is_its_first_field_without_combing(first):
         for picture in woven:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
         container.mux(stream.encode())
-    shown = [np.array(image, float) for _, image in sampled_frames(Path("a.mkv"), 0.04)]
+    shown = [np.array(image, float) for _, image, _ in sampled_frames(Path("a.mkv"), 0.04)]
     assert np.abs(shown - fields[::2]).mean() < 3 < 20 < np.abs(1.0 * woven - fields[::2]).mean()
 
 
@@ -123,7 +123,7 @@ def damaged(numbers):
 
 @pytest.mark.parametrize(("number", "near"), [(8, "0 s"), (28, "1 s"), (74, "3 s")])
 def test_a_damaged_packet_is_skipped_and_named(caplog, number, near):
-    shown = [np.mean(image) / 3 for _, image in sampled_frames(damaged([number]), 1)]
+    shown = [np.mean(image) / 3 for _, image, _ in sampled_frames(damaged([number]), 1)]
     assert shown == pytest.approx([0, 25, 50], abs=0.7)
     assert f"a.mp4 is damaged near {near}" in caplog.text
 
