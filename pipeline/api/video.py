@@ -13,7 +13,7 @@ from logitbank.pipeline.api.model import PAIRS_AT_ONCE, Model
 from logitbank.pipeline.data.images.footage import Footage, Frame
 from logitbank.pipeline.data.rows import pieces, tidy
 from logitbank.pipeline.portable.answer import Answer
-from logitbank.pipeline.portable.smoothing import LASTS, Smoother
+from logitbank.pipeline.portable.smoothing import PATIENCE, Smoother
 
 FRAMES_AT_ONCE = 4
 UNREADABLE = "the image cannot be read"
@@ -43,15 +43,15 @@ def predict_frames(
     *,
     every: float | None = None,
     smooth: bool = False,
-    lasts: float = LASTS,
+    patience: float = PATIENCE,
 ) -> Iterator[FrameAnswer]:
     """An answer for each frame and question, in order, as soon as it is known.
 
-    `every` samples a video, in seconds. With `smooth`, an answer `lasts` so long on average.
+    `every` samples a video, in seconds. `smooth` steadies the predictions, with a `Smoother`.
     """
     footage = Footage(Path(source).expanduser(), every)
     answers = answers_about(footage, model, distinct(questions))
-    return smoothed(answers, lasts) if smooth else answers
+    return smoothed(answers, patience) if smooth else answers
 
 
 def distinct(questions: str | Sequence[str]) -> list[str]:
@@ -74,14 +74,14 @@ def answers_about(footage: Footage, model: Model, questions: list[str]) -> Itera
                 yield FrameAnswer(name, frame.number, frame.time, question, answer.answer, answer)
 
 
-def smoothed(answers: Iterator[FrameAnswer], lasts: float) -> Iterator[FrameAnswer]:
+def smoothed(answers: Iterator[FrameAnswer], patience: float) -> Iterator[FrameAnswer]:
     """The answers with steady predictions. Each subfolder is taken for a video of its own."""
     try:
-        Smoother(lasts)
+        Smoother(patience)
     except ValueError as error:
         raise LogitbankError(str(error)) from None
     for _, of_video in groupby(answers, lambda said: Path(said.image).parent):
-        smoothers = defaultdict[str, Smoother](partial(Smoother, lasts))
+        smoothers = defaultdict[str, Smoother](partial(Smoother, patience))
         for said in of_video:
             yield replace(said, prediction=smoothers[said.question].update(said.answer, said.place))
 

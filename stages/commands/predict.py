@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Option
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.portable.smoothing import LASTS
+from logitbank.pipeline.portable.smoothing import PATIENCE
 from logitbank.stages import options
 
 if TYPE_CHECKING:
@@ -41,12 +41,12 @@ def predict(
     smooth: Annotated[
         bool, Option("--smooth", help="Steady each prediction by the frames before it.")
     ] = False,
-    lasts: Annotated[
+    patience: Annotated[
         float | None,
         Option(
             metavar="SECONDS",
-            help="Smooth for an answer that lasts so long on average. An image counts as a second.",
-            show_default=f"{LASTS:g}, with --smooth",
+            help="Smooth, and hold an answer for at most so long. An image counts as a second.",
+            show_default=f"{PATIENCE:g}, with --smooth",
         ),
     ] = None,
     timeline: Annotated[
@@ -67,15 +67,15 @@ def predict(
         if split != "all" or workers or scheduler or bank:
             raise BadParameter("--split, --workers, --scheduler and --bank are for a task's rows.")
         timeline = timeline or out.parent / f"{out.stem}-timeline.png"
-        lasts = LASTS if smooth and lasts is None else lasts
-        return _of_frames(checkpoint, code, source, question, every, lasts, out, timeline)
+        patience = PATIENCE if smooth and patience is None else patience
+        return _of_frames(checkpoint, code, source, question, every, patience, out, timeline)
     if source.exists() and not tables_in(source):
         raise LogitbankError(
             f"{source} is not a task, as it has no qa.csv. For a video or a folder of images, say "
             "what to ask with --question."
         )
-    if smooth or timeline or every is not None or lasts is not None:
-        raise BadParameter("--every, --smooth, --lasts and --timeline go with --question.")
+    if smooth or timeline or every is not None or patience is not None:
+        raise BadParameter("--every, --smooth, --patience and --timeline go with --question.")
     given = {"checkpoint": checkpoint, "task": source, "split": split, "out": out, "bank": bank}
     with watching(given):
         _of_task(checkpoint, code, source, split, out, bank, workers or 1, scheduler)
@@ -116,7 +116,7 @@ def _of_frames(
     source: Path,
     asked: list[str],
     every: float | None,
-    lasts: float | None,
+    patience: float | None,
     out: Path,
     picture: Path,
 ) -> None:
@@ -138,8 +138,8 @@ def _of_frames(
         raise BadParameter("--out and --timeline name the same file.")
     questions, footage = video.distinct(asked), Footage(source, every, but=picture)
     answers = video.answers_about(footage, Model(checkpoint, code), questions)
-    if lasts is not None:
-        answers = video.smoothed(answers, lasts)
+    if patience is not None:
+        answers = video.smoothed(answers, patience)
     known = Checkpoint(checkpoint).answers
     columns = [TIME] * footage.is_video + [*COLUMNS, *(f"p({answer})" for answer in known)]
     timeline = Timeline(str(writable(Path(source.resolve().name))), footage.is_video)

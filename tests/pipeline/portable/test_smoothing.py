@@ -1,4 +1,4 @@
-"""The smoother is a hidden Markov model's forward filter, and goes by seconds and not by frames."""
+"""The smoother follows a clear change at once and a doubtful one late, by time, not by frames."""
 
 import numpy as np
 import pytest
@@ -6,36 +6,35 @@ import pytest
 from logitbank.pipeline.api import Smoother
 from logitbank.pipeline.portable.answer import Answer
 
-A, B = Answer({"a": 0.8, "b": 0.2}), Answer({"a": 0.2, "b": 0.8})
+
+def of_b(probability, abstained=""):
+    return Answer({"a": 1 - probability, "b": probability}, abstained)
 
 
-def test_it_agrees_with_the_textbooks_matrices():
-    chance, names = np.random.default_rng(0), "abcd"
-    rows, times = chance.dirichlet([0.5] * 4, 200), np.cumsum(chance.uniform(1, 5, 200))
-    belief, expected = np.full(4, 0.25), []
-    for row, gap in zip(rows, np.diff(times, prepend=0), strict=True):
-        stays = np.exp(-gap / 30)
-        belief = belief @ (stays * np.eye(4) + (1 - stays) / 4) * row
-        belief /= belief.sum()
-        expected.append(names[belief.argmax()])
-    answers = [Answer(dict(zip(names, row, strict=True))) for row in rows]
-    assert list(map(Smoother(30).update, answers, times)) == expected
+def test_with_even_odds_it_is_a_weighted_geometric_mean_of_the_past():
+    chance = np.random.default_rng(0)
+    rows, times = chance.dirichlet([0.5] * 4, 200), np.cumsum(chance.uniform(0, 0.5, 200))
+    weights = np.tril(4.0 ** np.minimum(times - times[:, None], 0))
+    expected = ["abcd"[n] for n in (weights @ np.log(rows)).argmax(1)]
+    answers = [Answer(dict(zip("abcd", row, strict=True))) for row in rows]
+    assert list(map(Smoother(odds=1).update, answers, times)) == expected
     assert len(set(expected)) == 4 and expected != [answer.answer for answer in answers]
 
 
 @pytest.mark.parametrize("rate", [1, 5, 25])
-def test_a_blip_is_ignored_and_a_change_is_followed_as_soon_at_any_frame_rate(rate):
+@pytest.mark.parametrize(("probability", "delay"), [(1, 0), (2 / 3, 5), (0.51, 10)])
+def test_the_delay_goes_by_the_evidence_at_any_frame_rate(rate, probability, delay):
     times = np.arange(60 * rate) / rate
-    answers = [B if 10 <= time < 12 or time >= 40 else A for time in times]
-    said = list(map(Smoother().update, answers, times))
+    blips = [0.7 if 10 <= time < 12 else 0.4 for time in times]
+    answers = [of_b(probability if t >= 40 else p) for t, p in zip(times, blips, strict=True)]
+    said = list(map(Smoother(patience=10, odds=4).update, answers, times))
     change = said.index("b")
-    assert 44 <= times[change] <= 45 and set(said[change:]) == {"b"}
+    assert times[change] == pytest.approx(40 + delay, abs=1.5) and set(said[change:]) == {"b"}
 
 
 def test_an_abstention_stays_one_and_tells_nothing():
-    smoother, refused = Smoother(), Answer({"a": 0.0, "b": 1.0}, "unlike")
-    said = [smoother.update(answer, n) for n, answer in enumerate([A, A, *[refused] * 9, B])]
-    assert said == ["a", "a", *[None] * 9, "a"]
-    assert smoother.update(A, 12) == "a" and smoother.update(B, 3600) == "b"
+    smoother, answers = Smoother(), [of_b(0.3), of_b(1, "unlike"), of_b(1, "unlike"), of_b(0.6)]
+    assert list(map(smoother.update, answers, range(4))) == ["a", None, None, "a"]
+    assert smoother.update(of_b(0.51), 3600) == "b"
     with pytest.raises(ValueError, match="went back"):
-        smoother.update(A, 0)
+        smoother.update(of_b(0), 0)

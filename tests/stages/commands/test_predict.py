@@ -96,7 +96,7 @@ def test_smoothing_steadies_the_prediction_and_starts_again_in_each_folder(predi
     for options, expected in [
         ([], ["yes", "yes", "no", "", "no", "no"]),
         (["--smooth"], ["yes", "yes", "yes", "", "yes", "no"]),
-        (["--lasts", 0.1], ["yes", "yes", "no", "", "no", "no"]),
+        (["--patience", 0.1], ["yes", "yes", "no", "", "no", "no"]),
     ]:
         assert predict("frames", *options) == 0
         assert [line["prediction"] for line in read_csv(OUT)[::2]] == expected
@@ -126,7 +126,7 @@ def test_only_a_few_frames_are_ever_in_memory(student, questions, monkeypatch):
         (["nowhere"], "does not exist"),
         (["videos"], "Give one video at a time"),
         (["videos/a.mp4", "--every", 0], "above 0"),
-        (["videos/a.mp4", "--lasts", 0], "above 0"),
+        (["videos/a.mp4", "--patience", 0], "above 0"),
         (["videos/a.mp4", "--question", " "], "missing or empty"),
         (["videos/a.mp4", "--timeline", "mine.png"], "mine.png exists and is not a picture"),
         (["videos/a.mp4", "--out", "mine.csv"], "mine.csv exists and is not a table"),
