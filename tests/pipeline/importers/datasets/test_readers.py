@@ -72,7 +72,7 @@ def test_endovis18_joins_by_name_and_reports_both_sides(capsys):
         "images without annotations": ["seq_2/left_frames/frame008.png"],
         "frames without questions": ["seq_2/frame010"],
     }
-    assert "1 annotations without an image (seq_2/frame009" in capsys.readouterr().out
+    assert "annotations without an image: 1 (seq_2/frame009" in capsys.readouterr().out
 
 
 def test_endovis_boxes_count_from_one_and_are_clipped():
@@ -176,7 +176,7 @@ def test_slake_leaves_out_a_blank_row_and_never_takes_a_mask(capsys):
         ("source", "肺", "test"),
     ]
     assert (
-        "3 rows with an empty question or answer (train.json, record 2" in capsys.readouterr().out
+        "rows with an empty question or answer: 3 (train.json, record 2" in capsys.readouterr().out
     )
     assert run("import", "slake", "source", "--out", "task", "--only", "q_lang=en") == 0
     assert [row.split for row in read_task("task").rows] == ["train", "val", "test"]
