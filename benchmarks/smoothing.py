@@ -75,7 +75,7 @@ def videos_of(model: Model, rows: Sequence[Row], question: str, abstains: bool) 
         answers = [
             Answer(
                 {name[2:-1]: p for name, p in line.items() if name.startswith("p(")},
-                line.get("abstained", "") if abstains else "",
+                line["abstained"] if abstains else "",
             )
             for line in model.predict(frames).to_dict("records")
         ]

@@ -26,9 +26,7 @@ def predict(
     checkpoint: Annotated[Path, Argument(help="The folder of a student.")],
     source: Annotated[
         Path,
-        Argument(
-            help="A task, which needs no answers. With --question, a video or images' folder."
-        ),
+        Argument(help="A task, or with --question, a video or a folder of images."),
     ],
     out: Annotated[Path, Option(help="The CSV file to write.")],
     question: Annotated[
@@ -53,13 +51,14 @@ def predict(
         Path | None,
         Option(help="The .png file for the frames' timeline.", show_default="OUT-timeline.png"),
     ] = None,
+    abstain: options.Abstain = True,
     split: options.SplitName = "all",
     code: options.StudentCode = None,
     workers: options.WorkerCount = None,
     scheduler: options.Scheduler = None,
     bank: options.BankFolder = None,
 ) -> None:
-    """Write a student's answers for a task's rows, or for the frames of a video or a folder."""
+    """Write a student's answers for a task's rows, or for every frame of a video or a folder."""
     from logitbank.pipeline.data.task import tables_in
     from logitbank.stages.project.by_hand import watching
 
@@ -68,7 +67,9 @@ def predict(
             raise BadParameter("--split, --workers, --scheduler and --bank are for a task's rows.")
         timeline = timeline or out.parent / f"{out.stem}-timeline.png"
         patience = PATIENCE if smooth and patience is None else patience
-        return _of_frames(checkpoint, code, source, question, every, patience, out, timeline)
+        return _of_frames(
+            checkpoint, code, abstain, source, question, every, patience, out, timeline
+        )
     if source.exists() and not tables_in(source):
         raise LogitbankError(
             f"{source} is not a task, as it has no qa.csv. For a video or a folder of images, say "
@@ -78,12 +79,13 @@ def predict(
         raise BadParameter("--every, --smooth, --patience and --timeline go with --question.")
     given = {"checkpoint": checkpoint, "task": source, "split": split, "out": out, "bank": bank}
     with watching(given):
-        _of_task(checkpoint, code, source, split, out, bank, workers or 1, scheduler)
+        _of_task(checkpoint, code, abstain, source, split, out, bank, workers or 1, scheduler)
 
 
 def _of_task(
     checkpoint: Path,
     code: list[Path] | None,
+    abstain: bool,
     task: Path,
     split: str,
     out: Path,
@@ -103,9 +105,11 @@ def _of_task(
     _require_room(out)
     trained = Checkpoint.with_code(checkpoint, code)
     student = load_student(trained)
+    if abstain:
+        trained.warn_without_scope()
     with predictions.bank_for_predicting(bank) as opened, Workers(workers, scheduler) as pool:
         rows = predictions.rows_to_answer(read_task(task, opened, needs_answers=False), split)
-        table = predictions.predict(trained, student, rows, opened, pool)
+        table = predictions.predict(trained, student, rows, opened, pool, abstain)
     write_bytes(out, csv_text(table).encode())
     log.info("Wrote %s, with %s.", out, counted(len(table), "row"))
 
@@ -113,6 +117,7 @@ def _of_task(
 def _of_frames(
     checkpoint: Path,
     code: list[Path] | None,
+    abstain: bool,
     source: Path,
     asked: list[str],
     every: float | None,
@@ -137,7 +142,7 @@ def _of_frames(
     if picture.resolve() == out.resolve():
         raise BadParameter("--out and --timeline name the same file.")
     questions, footage = video.distinct(asked), Footage(source, every, but=picture)
-    answers = video.answers_about(footage, Model(checkpoint, code), questions)
+    answers = video.answers_about(footage, Model(checkpoint, code, abstain=abstain), questions)
     if patience is not None:
         answers = video.smoothed(answers, patience)
     known = Checkpoint(checkpoint).answers
@@ -174,7 +179,7 @@ def _cells(said: "FrameAnswer") -> dict[str, object]:
         "image": said.image,
         "question": said.question,
         "prediction": said.prediction or "",
-        "probability": chances.get(said.prediction or "", ""),
+        "probability": chances.get(said.prediction or next(iter(chances), ""), ""),
         "abstained": said.answer.abstained,
         **{f"p({name})": chance for name, chance in chances.items()},
     }

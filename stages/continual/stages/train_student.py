@@ -11,6 +11,7 @@ from logitbank.cache.artifact import TEXT_ENCODER_FOLDER
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import digest
 from logitbank.cache.store import Store
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.defaults import IMPORTED
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.runtime.own_code import blaming
@@ -100,7 +101,9 @@ class TrainStudent(StepStage, BankingStage):
             trained_images += checkpoint.trained_images
         step.finish_output("buffers", step.models, trained_images, runs)
         reused = len(runs) - len(new)
-        log.info("Step %d: %d students trained, %d reused", step.number, len(new), reused)
+        log.info(
+            "Step %d: %s trained, %d reused", step.number, counted(len(new), "student"), reused
+        )
 
     def plan(self, planner: Planner) -> Iterator[Estimate]:
         params, total, done = self.project.params, len(self.project.runs), self.published

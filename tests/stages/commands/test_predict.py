@@ -1,12 +1,13 @@
 """`predict` on a video or a folder of images."""
 
+import shlex
 import shutil
 import weakref
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import contents, drifting_scenes, noise_image, read_csv
+from helpers import code_blocks, contents, drifting_scenes, noise_image, read_csv
 from PIL import Image
 from projects import run
 from videos import film
@@ -50,9 +51,10 @@ def test_a_video_gets_what_each_frame_gets_alone_at_its_true_time(predict, quest
     for line, answer in zip(lines, alone, strict=True):
         written = {name: float(line[f"p({name})"]) for name in answer.probabilities}
         assert written == pytest.approx(answer.probabilities, abs=1e-5)
-        assert line["prediction"] == (answer.answer or "")
+        assert (line["prediction"], line["abstained"]) == (answer.answer or "", answer.abstained)
     assert Image.open(PICTURE).width > 1000 and not Path(".logitbank").exists()
-    assert predict("a.mp4", "--every", 1) == 0
+    assert predict("a.mp4", "--every", 1, "--no-abstain") == 0
+    assert all(line["prediction"] and not line["abstained"] for line in read_csv(OUT))
     assert [line["image"] for line in read_csv(OUT)[::2]] == ["a.mp4#0", "a.mp4#3", "a.mp4#5"]
 
 
@@ -63,7 +65,7 @@ def test_a_folder_gets_the_table_that_a_task_gets(predict, finished_project):
     both = [(a, b) for a in read_csv(Path("task.csv")) if (b := framed.get(tuple(a.values())[:2]))]
     assert both and list(both[0][0]) == list(both[0][1])
     for of_task, of_frame in both:
-        assert of_frame["prediction"] == of_task["prediction"]
+        assert all(of_frame[name] == of_task[name] for name in ("prediction", "abstained"))
         last = list(of_task)[-1]
         assert float(of_frame[last]) == pytest.approx(float(of_task[last]), abs=1e-4)
 
@@ -83,7 +85,7 @@ def test_images_go_in_natural_order_and_a_damaged_one_costs_only_itself(predict,
 
 
 def test_smoothing_steadies_the_prediction_and_starts_again_in_each_folder(predict, monkeypatch):
-    levels = {"a/1": 200, "a/2": 200, "a/3": 100, "a/4": 0, "a/5": 100, "b/1": 100}
+    levels = {"a/1": 200, "a/2": 200, "a/3": 80, "a/4": 0, "a/5": 80, "b/1": 80}
     for name, level in levels.items():
         Path("frames", name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (8, 8), (level,) * 3).save(f"frames/{name}.png")
@@ -103,6 +105,19 @@ def test_smoothing_steadies_the_prediction_and_starts_again_in_each_folder(predi
     lines = list(predict_frames(Model("student"), "frames", "Q?", smooth=True))
     assert (lines[2].prediction, lines[2].answer.answer) == ("yes", "no")
     assert (lines[3].prediction, lines[3].answer.abstained) == (None, "black")
+
+
+def test_the_manuals_command_and_code_run(small, capsys):
+    Path("work/step-2/models/lmt++").rename("work/step-2/models/lmt-recall")
+    film("case.mp4", drifting_scenes(0, 3), rate=1)
+    film("videos/a.mp4", drifting_scenes(1, 6), rate=1)
+    for command in code_blocks("docs/video.md", "sh"):
+        assert run(*shlex.split(command.replace("\\\n", ""))[1:]) == 0
+    assert [line["abstained"] != "" for line in read_csv(Path("case.csv"))] == [True] * 3
+    assert len(read_csv(Path("kidney/unlabelled.csv"))) == 2
+    capsys.readouterr()
+    exec(code_blocks("docs/video.md", "python")[0], {"camera": enumerate(drifting_scenes(0, 2))})
+    assert len(capsys.readouterr().out.splitlines()) == 3 + 2
 
 
 def test_only_a_few_frames_are_ever_in_memory(student, questions, monkeypatch):
