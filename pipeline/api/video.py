@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.api.model import PAIRS_AT_ONCE, Model
-from logitbank.pipeline.data.images.footage import Footage, Frame
+from logitbank.pipeline.data.images.footage import Footage
 from logitbank.pipeline.data.rows import pieces, tidy
 from logitbank.pipeline.portable.answer import Answer
 from logitbank.pipeline.portable.smoothing import PATIENCE, Smoother
@@ -64,7 +63,7 @@ def distinct(questions: str | Sequence[str]) -> list[str]:
 def answers_about(footage: Footage, model: Model, questions: list[str]) -> Iterator[FrameAnswer]:
     # So that no frame is split between two of the model's batches, and encoded for both.
     at_once = max(1, min(FRAMES_AT_ONCE, PAIRS_AT_ONCE // len(questions)))
-    for frames in _read_ahead(pieces(footage, at_once)):
+    for frames in pieces(footage, at_once):
         images = [frame.image for frame in frames if frame.image]
         said = iter(model.ask([i for i in images for _ in questions], questions * len(images)))
         for frame in frames:
@@ -84,12 +83,3 @@ def smoothed(answers: Iterator[FrameAnswer], patience: float) -> Iterator[FrameA
         smoothers = defaultdict[str, Smoother](partial(Smoother, patience))
         for said in of_video:
             yield replace(said, prediction=smoothers[said.question].update(said.answer, said.place))
-
-
-def _read_ahead(batches: Iterator[list[Frame]]) -> Iterator[list[Frame]]:
-    """The same batches, each read on another thread while the model has the one before."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, batches, [])
-        while frames := coming.result():
-            coming = pool.submit(next, batches, [])
-            yield frames

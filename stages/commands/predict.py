@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # The first column of a video's table.
 TIME = "time"
+UNKNOWN = "Warning: the student does not know %r. `logitbank questions %s` lists what it knows."
 log = logging.getLogger(__name__)
 
 
@@ -132,6 +133,7 @@ def _of_frames(
     from logitbank.pipeline.data.tables.formats import guarded
     from logitbank.pipeline.data.task import origin
     from logitbank.pipeline.data.text import counted
+    from logitbank.pipeline.portable.scope import UNKNOWN_QUESTION
     from logitbank.pipeline.report.timeline import Timeline
     from logitbank.pipeline.scoring.predictions import COLUMNS
     from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -156,7 +158,11 @@ def _of_frames(
             cells = _cells(said)
             table.writerow(guarded(cells.get(column, "")) for column in columns)
             timeline.add(said.question, said.prediction, said.place)
-            reasons[said.question][said.answer.abstained] += 1
+            counts = reasons[said.question]
+            counts[said.answer.abstained] += 1
+            # At once, as a long video would otherwise be run through for nothing.
+            if said.answer.abstained == UNKNOWN_QUESTION and counts[UNKNOWN_QUESTION] == 1:
+                log.warning(UNKNOWN, said.question, checkpoint)
         # The table may have been edited while the video ran.
         _require_room(out)
     # The source, or any folder above it, may be a task that `retire` is to clear.

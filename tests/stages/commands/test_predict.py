@@ -120,6 +120,12 @@ def test_the_manuals_command_and_code_run(small, capsys):
     assert len(capsys.readouterr().out.splitlines()) == 3 + 2
 
 
+def test_an_unknown_question_is_warned_of_once(predict, finished_project, capsys):
+    assert predict(finished_project / "tasks/b/images", "--question", "Is it raining?") == 0
+    assert capsys.readouterr().err.count("does not know 'Is it raining?'") == 1
+    assert {line["prediction"] for line in read_csv(OUT)[2::3]} == {""}
+
+
 def test_only_a_few_frames_are_ever_in_memory(student, questions, monkeypatch):
     film("a.mp4", [*drifting_scenes(0, 1)] * 60)
     shown, show = [], Screen.image
