@@ -12,6 +12,7 @@ from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.images.cores import on_cores
 from logitbank.pipeline.data.images.stills import bare_jpeg, load_image
 from logitbank.pipeline.data.rows import Row, grouped
+from logitbank.pipeline.data.text import counted
 
 # At the top of the template. `retire` knows a page by it.
 PAGE_MARK = b'<meta name="generator" content="logitbank review">'
@@ -46,8 +47,8 @@ class Review:
     @property
     def summary(self) -> str:
         wrong = sum(len(task.mistakes) for task in self.tasks)
-        rows = sum(len(task.rows) for task in self.tasks)
-        return f"The student ({self.student}) is wrong on {wrong:,} of {rows:,} {self.split} rows."
+        rows = counted(sum(len(task.rows) for task in self.tasks), f"{self.split} row")
+        return f"The student ({self.student}) is wrong on {wrong:,} of {rows}."
 
     def page(self) -> str:
         """One HTML file that loads nothing. Each frame comes once, the surest mistake first."""
