@@ -426,6 +426,10 @@ stages:
           cache: false
       - results/measures.csv:
           cache: false
+      - results/recall.csv:
+          cache: false
+      - results/confusion.csv:
+          cache: false
       - results/epochs.csv:
           cache: false
       - results/epochs.vega.json:

@@ -24,7 +24,7 @@ VERSIONS = {
     "row-gradients": 1,  # the Fisher values of a student of the user's own
     "scope": 1,  # what a student abstains on, and its temperatures
     "evaluation": 7,
-    "report": 9,
+    "report": 10,
     # What each method adds to training.
     "ft": 1,
     "er": 1,

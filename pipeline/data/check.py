@@ -1,4 +1,4 @@
-"""What `check` finds in readable tasks: leaks, contradictions and unseen answers."""
+"""What `check` finds in readable tasks: leaks, contradictions, and unseen or scarce answers."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +13,10 @@ from logitbank.pipeline.data.splits.overlap import Overlap, overlaps
 from logitbank.pipeline.data.task import OVERLAP_NOTE, Problem, Task, list_problems
 from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.weights import imbalance_ratio
+
+# An answer is scarce with fewer training images than this, if its question has twice as many.
+ENOUGH_IMAGES = 5
+SCARCE_SHOWN = 3  # of a question's answers
 
 
 @dataclass
@@ -200,3 +204,24 @@ def _notes(task: Task, train: list[Row], test: list[Row], known: set[str]) -> It
         wrong = f"so {counted(len(rows), 'test row')} will count as wrong"
         message = f"no training row so far has the answer {answer!r}, {wrong}"
         yield Problem.at(rows[0], "a test answer that no training row has", message)
+    yield from _scarce_answers(task.rows, known)
+
+
+def _scarce_answers(rows: Sequence[Row], known: set[str]) -> list[Problem]:
+    """A note for each question that has some, the one with the most such rows first."""
+    found: list[tuple[int, Problem]] = []
+    for question, asked in grouped(rows, lambda row: row.question).items():
+        learnt = {(row.answer, row.image_key) for row in in_split(asked, "train")}
+        if (total := len({image for _, image in learnt})) < 2 * ENOUGH_IMAGES:
+            continue
+        images = Counter(answer for answer, _ in learnt)
+        # An answer that no training row has at all has a note of its own.
+        scarce = [r for r in asked if r.answer in known and images[r.answer] < ENOUGH_IMAGES]
+        if answers := [answer for answer, _ in Counter(r.answer for r in scarce).most_common()]:
+            listed = [f"{answer!r} ({images[answer]})" for answer in answers[:SCARCE_SHOWN]]
+            if more := len(answers[SCARCE_SHOWN:]):
+                listed.append(f"and {counted(more, 'more answer')}")
+            message = f"{question!r} has {total:,} training images, but too few for "
+            kind = f"a question with under {ENOUGH_IMAGES} training images of an answer"
+            found.append((len(scarce), Problem.at(scarce[0], kind, message + ", ".join(listed))))
+    return [note for _, note in sorted(found, key=lambda pair: -pair[0])]

@@ -1,15 +1,20 @@
 """Scoring predictions against rows, and the floor: a guess that never sees the image."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from statistics import fmean
 from typing import Any, Self
 
 from logitbank.pipeline.data.rows import Row, answer_name, grouped
 
 ARTICLES = {"a", "an", "the"}
+# The type of a question that asks whether a frame has one of its several labels, and its answers.
+LABEL, YES, NO = "label", "yes", "no"
 
 
 def accuracy(truth: Sequence[str], predicted: Sequence[str]) -> float:
@@ -33,6 +38,35 @@ def token_f1(true: str, guess: str) -> float:
     """The F1 of two answers' words, as in SQuAD: without punctuation and without articles."""
     ours, theirs = (Counter(_words(text)) for text in (guess, true))
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+
+
+def average_precision(present: Sequence[bool], scores: Sequence[float]) -> float:
+    """The mean precision at the rows where a label is present. Rows that tie share a threshold."""
+    ranked = sorted(zip(scores, present, strict=True), reverse=True)
+    seen, hits, total = 0, 0, 0.0
+    for _, tied in groupby(ranked, itemgetter(0)):
+        found = [is_present for _, is_present in tied]
+        seen, hits = seen + len(found), hits + sum(found)
+        total += sum(found) * hits / seen
+    return total / hits if hits else math.nan
+
+
+def is_label(row: Row) -> bool:
+    return row.type == LABEL and row.answer in (YES, NO)
+
+
+def label_scores(rows: Sequence[Row], of_yes: Sequence[float]) -> dict[str, float]:
+    """The mean average precision, from each row's probability of yes. Empty without labels.
+
+    A label that none of the frames has is left out.
+    """
+    labelled = (pair for pair in zip(rows, of_yes, strict=True) if is_label(pair[0]))
+    precisions = [
+        average_precision([row.answer == YES for row, _ in pairs], [score for _, score in pairs])
+        for pairs in grouped(labelled, lambda pair: pair[0].question).values()
+    ]
+    known = [precision for precision in precisions if not math.isnan(precision)]
+    return {"mean_ap": fmean(known)} if known else {}
 
 
 def _hits(truth: Sequence[str], predicted: Sequence[str]) -> Counter[str]:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from logitbank.pipeline.report import questions
 from logitbank.pipeline.report.continual_tables import all_tables
 from logitbank.pipeline.report.figures import all_figures
+from logitbank.pipeline.report.findings import findings
 from logitbank.pipeline.report.report import Metrics, Report, task_metrics
 from logitbank.pipeline.report.results import PREDICTIONS, SCORES, Results
 from logitbank.pipeline.report.splits import with_overlap
@@ -12,7 +14,7 @@ from logitbank.pipeline.report.splits import with_overlap
 def continual_report(results: Results) -> Report:
     curves = results.averages("accuracy").groupby(["method", "step"], sort=False).mean()
     plotted = curves.reset_index()
-    scored = not results.summary.empty
+    quotable = questions.quotable(results)
     if results.short_notice:
         plotted["note"] = results.short_notice
     return Report(
@@ -25,6 +27,8 @@ def continual_report(results: Results) -> Report:
             "accuracy": plotted,
             "measures": with_overlap(results.measures, results.splits),
             "epochs": results.epochs,
+            "recall": with_overlap(questions.recall(quotable), results.splits),
+            "confusion": with_overlap(questions.confusion(quotable), results.splits),
         },
         documents={
             "accuracy.vega": _plot_template(results.short_notice),
@@ -38,10 +42,11 @@ def continual_report(results: Results) -> Report:
         metrics_notices=results.metrics_notices,
         template="continual.html.jinja",
         page_values={
-            "scored": scored,
-            "has_steps": len(results.splits) > 1,
+            "findings": findings(results),
+            "has_steps": len(results.splits) > 1 and not results.summary.empty,
             "methods": results.every_method,
-            "seeds": results.summary.seed.nunique(),
+            "shown_run": results.name_of_run(results.shown_run),
+            "confusions": questions.confusions(questions.of_run(quotable, results.shown_run)),
         },
     )
 
@@ -51,6 +56,10 @@ def _metrics(results: Results, method: str) -> Metrics:
     for split, scores in results.after_last_task.items():
         by_task = scores[scores.method == method].groupby("task", sort=False)[list(SCORES)].mean()
         metrics |= task_metrics(split, by_task, results.splits)
+    last = results.labels[results.labels.step == len(results.splits)]
+    for split, scores in last[last.method == method].groupby("split", sort=False):
+        by_task = scores.groupby("task", sort=False)[["mean_ap"]].mean()
+        metrics |= task_metrics(str(split), by_task, results.splits)
     return metrics
 
 

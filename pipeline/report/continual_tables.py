@@ -10,10 +10,12 @@ import pandas as pd
 
 from logitbank.cache.software import in_words, software
 from logitbank.pipeline.methods import ABLATIONS, LmtPlusPlus
+from logitbank.pipeline.report.calibration import abstention_table, calibration_table
 from logitbank.pipeline.report.differences import differences
 from logitbank.pipeline.report.results import (
     EVERY_SCORE,
     FLOOR,
+    OVER_SEEDS,
     SCORES,
     Results,
     continual_measures,
@@ -21,7 +23,6 @@ from logitbank.pipeline.report.results import (
 from logitbank.pipeline.report.splits import splits_table
 from logitbank.pipeline.report.table import Cell, MethodName, Size, Spread, Table, with_notices
 
-OVER_SEEDS = "Mean ± standard deviation over seeds."
 FREQUENCY_EDGES = [0, 1, 10, 100, math.inf]
 FREQUENCY_NAMES = ["never seen", "1 to 9 rows", "10 to 99 rows", "100 rows or more"]
 MEASURED_ON = {
@@ -43,7 +44,10 @@ def all_tables(results: Results) -> dict[str, Table]:
         headline(results),
         by_type(results),
         more_measures(results),
+        labels(results),
         boxes(results),
+        calibration_table(results),
+        abstention_table(results),
         *paper_tables(results),
         *differences(results),
         continual(results),
@@ -107,13 +111,21 @@ def more_measures(results: Results) -> Table:
     return Table("measures", title, note, ["method", *header], rows, best=header)
 
 
+def labels(results: Results) -> Table:
+    """The mean average precision. It is empty if no task has labels."""
+    last = results.labels[results.labels.step == results.last_step].query("split == 'test'")
+    is_floor = last.method == FLOOR
+    tasks, rows = _by_task(results, last[~is_floor], "mean_ap")
+    rows += [[FLOOR, *last[is_floor].set_index("task").mean_ap.reindex(tasks)]] if rows else []
+    title = f"Test mean average precision (mAP) after {_final_step(results)}"
+    note = f"Over the labels that some test frame has, by the probability of “yes”. {OVER_SEEDS}"
+    return Table("labels", title, note, ["method", *tasks], rows, best=tasks)
+
+
 def boxes(results: Results) -> Table:
     """How well the students look where the test rows' boxes are. It is empty without boxes."""
     last = results.boxes[results.boxes.step == results.last_step]
-    tasks, rows = list(last.task.unique()), list[list[Cell]]()
-    for name in _names(results, last.method.unique()):
-        lines = last[last.method == name.key]
-        rows.append([name, *(Spread.of(lines.miou[lines.task == task]) for task in tasks)])
+    tasks, rows = _by_task(results, last, "miou")
     title = f"Where the students look, after {_final_step(results)}"
     note = f"The mean IoU of that box with the true one, on test rows that have one. {OVER_SEEDS}"
     return Table("boxes", title, note, ["method", *tasks], rows, best=tasks)
@@ -225,11 +237,9 @@ def weights(results: Results) -> Table:
 
 def recall_by_frequency(results: Results) -> Table:
     rows_once = results.last_predictions.drop_duplicates(["task", "row"])
-    guessed = rows_once.assign(
-        method=FLOOR, prediction=rows_once.answer.where(rows_once.floor_is_right, "")
-    )
+    guessed = rows_once.assign(method=FLOOR, right=rows_once.floor_is_right)
     last = pd.concat([results.last_predictions, guessed], ignore_index=True)
-    recalls = (last.answer == last.prediction).groupby([last.method, last.seed, last.answer]).mean()
+    recalls = last.groupby(["method", "seed", "answer"]).right.mean()
     table = recalls.rename("recall").reset_index()
     counts = table.answer.map(results.answer_counts).fillna(0).astype(int)
     table["band"] = pd.cut(counts, FREQUENCY_EDGES, right=False, labels=FREQUENCY_NAMES)
@@ -325,6 +335,17 @@ def set_up_tables(results: Results) -> Iterator[Table]:
 
 def _names(results: Results, methods: Iterable[str]) -> list[MethodName]:
     return list(map(results.named, results.in_table_order(methods)))
+
+
+def _by_task(
+    results: Results, lines: pd.DataFrame, score: str
+) -> tuple[list[str], list[list[Cell]]]:
+    """The tasks that these lines have, and a table's row for each of their methods."""
+    tasks, rows = list(lines.task.unique()), list[list[Cell]]()
+    for name in _names(results, lines.method.unique()):
+        own = lines[lines.method == name.key]
+        rows.append([name, *(Spread.of(own[score][own.task == task]) for task in tasks)])
+    return tasks, rows
 
 
 def _final_step(results: Results) -> str:

@@ -110,21 +110,30 @@ def _effective(sizes: Codes) -> float:
     return float(sizes.sum() ** 2 / (sizes**2).sum())
 
 
+class Comparison:
+    """Any two methods on the last predictions, of which there must be some."""
+
+    def __init__(self, results: Results) -> None:
+        self._right = results.last_predictions.pivot(
+            index=["task", "row", "group", "frame"], columns=["method", "seed"], values="right"
+        ).astype(float)
+        self.rows = rows = self._right.index.to_frame(index=False)
+        # Where the groups are unknown, all the rows may be one video.
+        rows["group"] = rows.group.mask(rows.task.isin(results.groups_unknown), rows.task)
+        self.sample = Sample(rows)
+
+    def between(self, first: str, second: str) -> Difference:
+        return self.sample.difference((self._right[first] - self._right[second]).to_numpy())
+
+
 def differences(results: Results) -> Iterator[Table]:
-    last = results.last_predictions
-    if last.empty:
+    if results.last_predictions.empty:
         return
-    last = last.assign(right=(last.answer == last.prediction).astype(float))
-    right = last.pivot(
-        index=["task", "row", "group", "frame"], columns=["method", "seed"], values="right"
-    )
-    rows = right.index.to_frame(index=False)
-    # Where the groups are unknown, all the rows may be one video.
-    rows["group"] = rows.group.mask(rows.task.isin(results.groups_unknown), rows.task)
-    sample = Sample(rows)
+    comparison = Comparison(results)
+    rows, sample = comparison.rows, comparison.sample
 
     def compared(first: str, second: str) -> list[Cell]:
-        found = sample.difference((right[first] - right[second]).to_numpy())
+        found = comparison.between(first, second)
         interval = found.mean - found.margin, found.mean + found.margin
         outcome = verdict(results.display_name(first), results.display_name(second), found, sample)
         return [results.named(first), results.named(second), found.mean, *interval, outcome]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import chain, cycle
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -21,7 +22,13 @@ from PIL.Image import Image
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.report.calibration import (
+    accuracy_by_share,
+    reliability,
+    with_probabilities,
+)
 from logitbank.pipeline.report.results import FLOOR, Results
+from logitbank.pipeline.report.table import shown
 
 MARKERS = "os^Dv"
 DASHES = ("-", "--", ":", "-.")
@@ -74,9 +81,54 @@ def drawing(text: str) -> AbstractContextManager[None]:
 
 
 def all_figures(results: Results) -> dict[str, Drawing]:
-    drawers = {"accuracy": accuracy_figure, "weights": weights_figure, "epochs": epochs_figure}
+    drawers = {"final": final_figure, "accuracy": accuracy_figure, "weights": weights_figure}
+    drawers |= {"epochs": epochs_figure, "calibration": calibration_figure}
     drawn = {} if results.summary.empty else {name: draw(results) for name, draw in drawers.items()}
     return {name: figure for name, figure in drawn.items() if figure}
+
+
+def final_figure(results: Results) -> Drawing | None:
+    """A bar for each method, one column wide."""
+    by_method = results.final("accuracy").groupby("method")
+    means = by_method.mean()[list(results.methods)].sort_values(kind="stable")
+    names = [textwrap.fill(shown(results.named(method)), LABEL_LENGTH) for method in means.index]
+    with drawing("".join(names)):
+        bar = 0.1 + 0.13 * max(name.count("\n") + 1 for name in names)
+        figure = Figure(figsize=(WIDTH / 2, 1 + bar * len(means)), layout="constrained")
+        axes = figure.subplots()
+        colours = [_colour(results.every_method.index(method)) for method in means.index]
+        spreads = by_method.std()[means.index].fillna(0)
+        axes.barh(range(len(means)), means, xerr=spreads, color=colours, tick_label=names)
+        values = axes.secondary_yaxis("right")
+        values.set_yticks(range(len(means)), list(map(shown, means)))
+        values.tick_params(length=0)
+        values.spines["right"].set_visible(False)
+        floor = results.floor_by_step("accuracy")[results.last_step]
+        axes.axvline(floor, color="black", linestyle=":", label=FLOOR)
+        axes.set(xlim=(0, 1), xlabel="final test accuracy")
+        return _drawn(figure, [axes], results, legend="outside lower right")
+
+
+def calibration_figure(results: Results) -> Drawing | None:
+    lines = with_probabilities(results)
+    if lines.empty:
+        return None
+    with drawing("".join(map(results.display_name, results.every_method))):
+        figure = Figure(figsize=(WIDTH, 2.7), layout="constrained")
+        left, right = panels = figure.subplots(1, 2, sharey=True)
+        left.plot([0, 1], [0, 1], color="black", linestyle=":", linewidth=1)
+        for method, own in lines.groupby("method", sort=False):
+            style = _curve_style(results.every_method.index(str(method)))
+            bins, curve = reliability(own), accuracy_by_share(own)
+            left.plot(bins.probability, bins.accuracy, label=method, **style)
+            sizes = 60 * bins.rows / len(own)
+            left.scatter(bins.probability, bins.accuracy, sizes, color=style["color"])
+            # One point for each per cent keeps the file small. The first few rows are only noise.
+            points = curve[curve.share >= 0.05].groupby(curve.share.round(2)).last()
+            right.plot(points.share, points.accuracy, marker=".", markersize=2, **style)
+        left.set(xlabel="probability of the prediction", ylabel="test accuracy")
+        right.set(xlabel="share of rows answered", xlim=(0, 1.03))
+        return _drawn(figure, panels, results)
 
 
 def accuracy_figure(results: Results) -> Drawing | None:
@@ -119,12 +171,7 @@ def epochs_figure(results: Results) -> Drawing | None:
         # The panels of each step, from top to bottom. The last block may have some to spare.
         stacks = [stack for block in np.split(grid, blocks) for stack in block.T]
         for (name, step, method), curve in means.groupby(["series", "step", "method"], sort=False):
-            n = results.every_method.index(str(method))
-            style = {
-                "color": _colour(n),
-                "linestyle": DASHES[n // 10 % len(DASHES)],
-                "linewidth": 1,
-            }
+            style = _curve_style(results.every_method.index(str(method)))
             axes = stacks[steps.index(step)][series.index(name)]
             axes.plot(curve.index.get_level_values("epoch"), curve, label=method, **style)
         for axes, name in zip(grid[:, 0], cycle(series)):
@@ -146,6 +193,11 @@ def _colour(method: int) -> tuple[float, ...]:
     return matplotlib.colormaps["tab10"](method % 10)
 
 
+def _curve_style(method: int) -> dict[str, Any]:
+    dashes = DASHES[method // 10 % len(DASHES)]
+    return {"color": _colour(method), "linestyle": dashes, "linewidth": 1}
+
+
 def _lines(axes: Axes, results: Results, values: "pd.Series[float]") -> None:
     """One line for each method, with the standard deviation over seeds."""
     for method, of_method in values.groupby("method", sort=False):
@@ -159,11 +211,13 @@ def _lines(axes: Axes, results: Results, values: "pd.Series[float]") -> None:
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
 
 
-def _drawn(figure: Figure, panels: Iterable[Axes], results: Results) -> Drawing:
+def _drawn(
+    figure: Figure, panels: Iterable[Axes], results: Results, legend: Any = "outside right upper"
+) -> Drawing:
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in panels)
     lines = {label: line for of_panel in pairs for line, label in of_panel}
     names = [textwrap.fill(results.display_name(label), LABEL_LENGTH) for label in lines]
-    figure.legend(lines.values(), names, loc="outside right upper", frameon=False)
+    figure.legend(lines.values(), names, loc=legend, frameon=False)
     if results.short_notice:
         figure.suptitle(results.short_notice, fontsize="medium")
     svg, pdf = io.BytesIO(), io.BytesIO()

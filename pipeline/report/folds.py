@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pandas as pd
 
-from logitbank.pipeline.report.continual_tables import OVER_SEEDS, set_up_tables
+from logitbank.pipeline.report.continual_tables import set_up_tables
 from logitbank.pipeline.report.differences import differences
 from logitbank.pipeline.report.report import Report, plain_report
-from logitbank.pipeline.report.results import EVERY_SCORE, FLOOR, Results
+from logitbank.pipeline.report.results import EVERY_SCORE, FLOOR, OVER_SEEDS, Results
 from logitbank.pipeline.report.splits import splits_table
 from logitbank.pipeline.report.table import Cell, Spread, Table
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -16,7 +17,7 @@ PREDICTIONS = [
     *("method", "seed", "step", "task", "image", "question", "answer", "prediction"),
     *("row_id", "type", "probability", "answer_probability"),
 ]
-BESIDE_PREDICTIONS = ["row", "group", "frame", "floor_is_right"]
+BESIDE_PREDICTIONS = ["row", "group", "frame", "floor_is_right", "abstained", "yes_probability"]
 # Each measure's name in a table.
 SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1"}
 EVERY_SCORE = SCORES | {"balanced_accuracy": "balanced accuracy", "token_f1": "token F1"}
@@ -24,6 +25,8 @@ EVERY_SCORE = SCORES | {"balanced_accuracy": "balanced accuracy", "token_f1": "t
 MEASURES = ["method", "seed", "step", "task", "split", "type", "rows", *EVERY_SCORE]
 EPOCHS = ["method", "seed", "step", "epoch", "series", "value"]
 BOXES = ["method", "seed", "step", "task", "miou"]
+LABELS = ["method", "seed", "step", "task", "split", "mean_ap"]
+OVER_SEEDS = "Mean ± standard deviation over seeds."
 VALIDATION = "validation accuracy"
 TEACHER_TESTS = ["role", "name", "task", "accuracy", "macro_f1", "seconds_a_row"]
 SYNTHETIC = "Synthetic demo data: these numbers say nothing about surgery."
@@ -42,6 +45,11 @@ DISPLAY_NAMES = {
     "no-llm": "LMT++, no LLM",
     "uniform-llm": "LMT++, uniform LLM",
 }
+
+
+class Run(NamedTuple):
+    method: str
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,12 @@ class Results:
     stopped: dict[str, int] = field(default_factory=dict)
     epochs: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=EPOCHS))
     boxes: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=BOXES))
+    # Of the tasks that have labels. The floor's lines have FLOOR as their method.
+    labels: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=LABELS))
+    # The training rows of each question that test rows ask.
+    question_counts: Mapping[str, int] = field(default_factory=dict)
+    # The last step's students, from the project's folder. A stopped method has none.
+    checkpoints: Mapping[Run, str] = field(default_factory=dict)
     sizes: dict[str, dict[str, SplitSize]] = field(default_factory=dict)  # by task and split
     devices: list[str] = field(default_factory=list)  # that the students were trained on
     set_up: dict[str, str] = field(default_factory=dict)
@@ -165,6 +179,30 @@ class Results:
         """The exemplar-free methods, and then those that keep rows."""
         return sorted(methods, key=lambda method: method in self.keeping_rows)
 
+    def contenders(self, methods: Iterable[str]) -> list[str]:
+        """Those that may be called the best: the exemplar-free ones, if there are any."""
+        methods = list(methods)
+        return [method for method in methods if method not in self.keeping_rows] or methods
+
+    @cached_property
+    def chosen(self) -> Run | None:
+        """The student to use: the best seed of the best method, both by validation accuracy."""
+        if (last := self.after_last_task["val"]).empty:
+            return next(iter(self.checkpoints)) if len(self.checkpoints) == 1 else None
+        runs = last.groupby(["method", "seed"], sort=False).accuracy.mean()
+        methods = self.contenders(run.method for run in self.checkpoints)
+        best = max(methods, key=lambda method: runs.loc[[method]].mean())
+        return max((run for run in self.checkpoints if run.method == best), key=runs.__getitem__)
+
+    @property
+    def shown_run(self) -> Run:
+        """The run whose errors the report shows."""
+        return self.chosen or next(iter(self.checkpoints))
+
+    def name_of_run(self, run: Run) -> str:
+        has_seeds = len({other.seed for other in self.checkpoints}) > 1
+        return self.display_name(run.method) + (f" (seed {run.seed})" if has_seeds else "")
+
     @cached_property
     def below_floor(self) -> set[str]:
         """The methods whose mean test accuracy, at the last step that they have, is under it."""
@@ -173,9 +211,9 @@ class Results:
         floors = ends.step.map(self.floor_by_step("accuracy"))
         return set(ends.index[is_below(ends.accuracy, floors)])
 
-    def floors(self, step: int) -> pd.DataFrame:
-        """The floor's test scores at a step, as tasks × measures."""
-        floors = _whole_tasks(self.floor_measures, "test")
+    def floors(self, step: int, split: str = "test") -> pd.DataFrame:
+        """The floor's scores at a step, as tasks × measures."""
+        floors = _whole_tasks(self.floor_measures, split)
         return floors[floors.step == step].set_index("task")
 
     @property
@@ -251,9 +289,11 @@ class Results:
         """The last step that has test scores."""
         return int(self.summary.step.max())
 
-    @property
+    @cached_property
     def last_predictions(self) -> pd.DataFrame:
-        return self.predictions[self.predictions.step == self.last_step]
+        """Those of `last_step`, with a column for whether each is `right`."""
+        last = self.predictions[self.predictions.step == self.summary.step.max()]
+        return last.assign(right=last.answer == last.prediction)
 
     @property
     def taught(self) -> pd.DataFrame:

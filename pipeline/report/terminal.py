@@ -1,4 +1,4 @@
-"""A table, in a terminal."""
+"""The tables and the findings, in a terminal."""
 
 from dataclasses import replace
 
@@ -7,10 +7,11 @@ from rich.console import Console
 from rich.table import Column
 from rich.table import Table as Grid
 
-from logitbank.pipeline.report.continual_tables import headline
+from logitbank.pipeline.report.continual_tables import headline, labels
 from logitbank.pipeline.report.differences import differences
+from logitbank.pipeline.report.findings import findings
 from logitbank.pipeline.report.results import Results
-from logitbank.pipeline.report.table import Table
+from logitbank.pipeline.report.table import Table, shown
 
 
 def print_table(table: Table) -> None:
@@ -40,6 +41,13 @@ def print_headline(results: Results) -> None:
     table = headline(results)
     rows = [row[:-1] for row in table.rows]
     print_table(replace(table, note="", notice=note, header=table.header[:-1], rows=rows))
+    if (precisions := labels(results)).rows:
+        print_table(replace(precisions, note=""))
     gains = next((found for found in differences(results) if found.name == "teacher-gain"), None)
     if gains and gains.rows:
         print_table(replace(gains, note=""))
+
+
+def print_findings(results: Results) -> None:
+    for topic, text in findings(results).items():
+        print(f"{topic}: {shown(text)}")

@@ -21,7 +21,7 @@ from logitbank.cache.features import Features
 from logitbank.cache.files import read_sealed, read_versioned, write_sealed
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.rows import Row
-from logitbank.pipeline.data.scores import marked
+from logitbank.pipeline.data.scores import Floor, marked
 from logitbank.pipeline.data.splits.overlap import SplitRecord
 from logitbank.pipeline.methods import Method
 from logitbank.pipeline.report.results import (
@@ -29,12 +29,15 @@ from logitbank.pipeline.report.results import (
     BOXES,
     EPOCHS,
     EVERY_SCORE,
+    FLOOR,
+    LABELS,
     MEASURES,
     PREDICTIONS,
     VALIDATION,
     WEIGHTS,
     RareAnswers,
     Results,
+    Run,
     SplitSize,
     TeacherRecord,
 )
@@ -46,6 +49,7 @@ from logitbank.stages.continual.project import ContinualProject
 from logitbank.stages.continual.retire.stopped_methods import add_stopped_scores
 from logitbank.stages.continual.runs import kept_bytes
 from logitbank.stages.continual.step import FORMAT_VERSION, Step, steps_of
+from logitbank.stages.project.layout import WORK
 
 TIMED_ROWS, ROUNDS, MEMO_VERSION = 256, 3, 1
 Tested = Sequence[tuple[Sequence[Row], Features]]
@@ -76,6 +80,7 @@ class SplitScores(Measures):
     split: str
     predictions: list[str]
     by_type: dict[str, TypeMeasures] = field(default_factory=dict)
+    mean_ap: float | None = None  # where the rows have labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +93,8 @@ class RunRecord:
 class StudentScores(RunRecord, SplitScores):
     probabilities: list[float] | None = None
     answer_probabilities: list[float] | None = None
+    abstained: list[bool] | None = None
+    yes_probabilities: list[float | None] | None = None  # of the rows that are labels
     miou: float | None = None  # of the box that it looks at, where the rows have boxes
 
 
@@ -136,7 +143,7 @@ def gather_results(project: ContinualProject) -> Results:
     sizes |= {name: method.kept_bytes for name, method in stopped.items()}
     task_names = {step.number: step.task.name for step in steps}
     test_rows = {step.number: step.rows("test") for step in steps if "test" in step.splits}
-    measures, predictions, epochs, forward, boxes = (list[Line]() for _ in range(5))
+    measures, predictions, epochs, forward, boxes, labels = (list[Line]() for _ in range(6))
     weights = []
     for name, seed in product([*project.params.methods, *stopped], project.params.seeds):
         for step, evaluation in evaluations.items():
@@ -150,6 +157,7 @@ def gather_results(project: ContinualProject) -> Results:
                 where = *run.values(), task_names[scores.task]
                 measures += (where + line for line in _measure_lines(scores))
                 boxes += [] if scores.miou is None else [(*where, scores.miou)]
+                labels += [(*where, scores.split, scores.mean_ap)] if scores.mean_ap else []
                 if scores.split == "test" and (rows := test_rows.get(scores.task)):
                     lines = _prediction_lines(scores, evaluation.floors, rows)
                     predictions += (where + line for line in lines)
@@ -159,6 +167,13 @@ def gather_results(project: ContinualProject) -> Results:
         for floor in evaluation.floors
         for line in _measure_lines(floor)
     ]
+    labels += [
+        (FLOOR, 0, step.number, task_names[floor.task], floor.split, floor.mean_ap)
+        for step, evaluation in evaluations.items()
+        for floor in evaluation.floors
+        if floor.mean_ap
+    ]
+    asked = Floor.pooled(steps[number - 1].prepared.floor_with(["test"]) for number in test_rows)
     devices = {training.device for found in evaluations.values() for training in found.students}
     return Results(
         methods=keeps,
@@ -169,7 +184,15 @@ def gather_results(project: ContinualProject) -> Results:
         measures=pd.DataFrame(measures, columns=MEASURES),
         floor_measures=pd.DataFrame(floors, columns=MEASURES[2:]),
         weights=pd.DataFrame(weights, columns=WEIGHTS),
-        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, *BESIDE_PREDICTIONS]),
+        predictions=pd.DataFrame(predictions, columns=[*PREDICTIONS, *BESIDE_PREDICTIONS]).astype(
+            dict.fromkeys(["probability", "abstained", "yes_probability"], float)
+        ),
+        labels=pd.DataFrame(labels, columns=LABELS),
+        question_counts={text: answers.total() for text, answers in asked.by_question.items()},
+        checkpoints={
+            Run(name, seed): _in_project(steps[-1].model(name, seed), project)
+            for name, seed in product(project.params.methods, project.params.seeds)
+        },
         forward=pd.DataFrame(forward, columns=["method", "seed", "before", "blind"]),
         boxes=pd.DataFrame(boxes, columns=BOXES),
         epochs=pd.DataFrame(epochs, columns=EPOCHS),
@@ -198,6 +221,10 @@ def gather_results(project: ContinualProject) -> Results:
             if step.prepared.split_record().how == SplitRecord().how
         ],
     )
+
+
+def _in_project(path: Path, project: ContinualProject) -> str:
+    return (WORK / path.relative_to(project.work)).as_posix()
 
 
 def _read_evaluation(step: Step) -> dict[str, Any]:
@@ -241,10 +268,11 @@ def _prediction_lines(
     floor = next(f for f in floors if (f.task, f.split) == (scores.task, scores.split))
     unknown = [None] * len(rows)
     chances = scores.probabilities or unknown, scores.answer_probabilities or unknown
-    lines = zip(rows, scores.predictions, floor.predictions, *chances, strict=True)
-    for n, (row, predicted, guess, chance, of_answer) in enumerate(lines):
+    others = scores.abstained or unknown, scores.yes_probabilities or unknown
+    lines = zip(rows, scores.predictions, floor.predictions, *chances, *others, strict=True)
+    for n, (row, predicted, guess, chance, of_answer, abstained, of_yes) in enumerate(lines):
         said = row.image, row.question, row.truth_for(predicted), predicted
-        beside = n, row.group, row.image_key, guess == row.truth_for(guess)
+        beside = n, row.group, row.image_key, guess == row.truth_for(guess), abstained, of_yes
         yield *said, row.id or str(n + 1), row.type, chance, of_answer, *beside
 
 

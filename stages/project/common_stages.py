@@ -26,10 +26,11 @@ if TYPE_CHECKING:
     from logitbank.pipeline.report.report import Report
 
 WARNINGS_SHOWN = 5
+FIGURES = ("accuracy", "calibration", "epochs", "final", "weights")
 # What a report writes into each of its folders. Whatever else is put there stays out of Git.
 REPORT_FOLDERS = {
     "tables": [f"*.{suffix}" for suffix in ("csv", "md", "tex")],
-    "figures": [f"{n}.{s}" for n in ("accuracy", "epochs", "weights") for s in ("pdf", "svg")],
+    "figures": [f"{name}.{suffix}" for name in FIGURES for suffix in ("pdf", "svg")],
 }
 log = logging.getLogger(__name__)
 

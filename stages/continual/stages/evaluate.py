@@ -10,7 +10,7 @@ from logitbank.cache.files import write_versioned
 from logitbank.cache.keys import digest
 from logitbank.pipeline.data.boxes import box_fault, boxes_of, iou
 from logitbank.pipeline.data.rows import Row, answer_name, grouped
-from logitbank.pipeline.data.scores import Floor, marked, scores_on
+from logitbank.pipeline.data.scores import YES, Floor, is_label, label_scores, marked, scores_on
 from logitbank.pipeline.portable.scope import Scope
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.stages.continual.step import FORMAT_VERSION, StepStage
@@ -52,7 +52,8 @@ class Evaluate(StepStage):
             # By this digest, the kept scores of a stopped method are known to be of these rows.
             of = digest([trained_on, [[row.key, row.answer, *row.also_accepted] for row in rows]])
             where = {"task": task, "split": split, "of": of}
-            records["floors"].append(where | marked(rows, floor.guesses(rows)))
+            blindly = marked(rows, floor.guesses(rows)) | label_scores(rows, [0] * len(rows))
+            records["floors"].append(where | blindly)
         found: dict[tuple[str, int, str], dict[str, Any]] = {}
 
         # A student serves all tasks, and may have an expert of each to load.
@@ -114,8 +115,17 @@ def scored(
         "probabilities": chances.max(1).round(DECIMALS).tolist(),
         "answer_probabilities": [round(float(chance), DECIMALS) for chance in of_truth],
         "abstained": [bool(reason) for reason in reasons],
+        **_label_scores(rows, chances[:, columns.get(YES, [])].sum(1).tolist()),
         **(_box_scores(student, rows, features) if with_boxes else {}),
     }
+
+
+def _label_scores(rows: Sequence[Row], of_yes: list[float]) -> dict[str, Any]:
+    if not (scores := label_scores(rows, of_yes)):
+        return {}
+    # Not rounded, which would tie the rows that a student is sure of.
+    kept = [chance if is_label(row) else None for row, chance in zip(rows, of_yes, strict=True)]
+    return {**scores, "yes_probabilities": kept}
 
 
 def _box_scores(student: "Student", rows: Sequence[Row], features: Features) -> dict[str, float]:

@@ -45,6 +45,8 @@ class ContinualReporting(Reporting):
         "accuracy.csv",
         "accuracy.vega.json",
         "measures.csv",
+        "recall.csv",
+        "confusion.csv",
         "epochs.csv",
         "epochs.vega.json",
         "figures",
@@ -110,9 +112,12 @@ class ContinualReporting(Reporting):
                 )
 
     def show(self) -> None:
-        from logitbank.pipeline.report.terminal import print_headline
+        from logitbank.pipeline.report.terminal import print_findings, print_headline
 
         print_headline(self._results)
+        print_findings(self._results)
+        models = steps_of(self.project)[-1].models.relative_to(self.project.root)
+        print(f"The report is {RESULTS / 'report.html'}, and the final students are in {models}.")
 
     @cached_property
     def _results(self) -> "Results":
