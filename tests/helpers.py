@@ -241,7 +241,8 @@ def assert_every_table_says(folder, text):
     tables = [file for file in (folder / "tables").iterdir() if file.stem not in about]
     assert {file.suffix for file in tables} == {".csv", ".md", ".tex"}
     assert [file.name for file in tables if text not in file.read_text()] == []
-    sections = (folder / "report.html").read_text().replace("<details>", "<h2>").split("<h2>")
+    page = (folder / "report.html").read_text()
+    sections = page.replace("<details><summary>", "<h2>").split("<h2>")
     scores = [own for own in sections if not own.startswith(tuple(about.values()))]
     assert all(text in section for section in scores if "<table>" in section)
 

@@ -13,7 +13,7 @@ from logitbank.cache.values import Values
 from logitbank.pipeline.api.rows import require_rows
 from logitbank.pipeline.data.images.stills import as_shown, open_image
 from logitbank.pipeline.data.rows import Row, pieces, tidy
-from logitbank.pipeline.data.scores import measures_on
+from logitbank.pipeline.data.scores import YES, label_scores, measures_on
 from logitbank.pipeline.data.task import Task
 from logitbank.pipeline.portable.answer import Answer
 from logitbank.pipeline.runtime.process import borrowed_process
@@ -126,7 +126,8 @@ class Model:
                 "Leave them out, or use `predict`."
             )
         table = self._table(rows, bank, abstain=False)
-        return measures_on(rows, list(table["prediction"]))
+        of_yes = list(table.get(f"p({YES})", [0] * len(rows)))
+        return measures_on(rows, list(table["prediction"])) | label_scores(rows, of_yes)
 
     def _table(self, rows: Sequence[Row], bank: Path | str | None, abstain: bool) -> "pd.DataFrame":
         from logitbank.pipeline.scoring.predictions import bank_for_predicting, predict

@@ -57,9 +57,9 @@ def _metrics(results: Results, method: str) -> Metrics:
         by_task = scores[scores.method == method].groupby("task", sort=False)[list(SCORES)].mean()
         metrics |= task_metrics(split, by_task, results.splits)
     last = results.labels[results.labels.step == len(results.splits)]
-    for split, scores in last[last.method == method].groupby("split", sort=False):
+    for name, scores in last[last.method == method].groupby("split", sort=False):
         by_task = scores.groupby("task", sort=False)[["mean_ap"]].mean()
-        metrics |= task_metrics(str(split), by_task, results.splits)
+        metrics |= task_metrics(str(name), by_task, results.splits)
     return metrics
 
 

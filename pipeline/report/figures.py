@@ -106,7 +106,7 @@ def final_figure(results: Results) -> Drawing | None:
         floor = results.floor_by_step("accuracy")[results.last_step]
         axes.axvline(floor, color="black", linestyle=":", label=FLOOR)
         axes.set(xlim=(0, 1), xlabel="final test accuracy")
-        return _drawn(figure, [axes], results, legend="outside lower right")
+        return _drawn(figure, [axes], results, "outside lower right")
 
 
 def calibration_figure(results: Results) -> Drawing | None:
@@ -120,6 +120,7 @@ def calibration_figure(results: Results) -> Drawing | None:
         for method, own in lines.groupby("method", sort=False):
             style = _curve_style(results.every_method.index(str(method)))
             bins, curve = reliability(own), accuracy_by_share(own)
+            bins = bins[bins.rows >= len(own) / 100]
             left.plot(bins.probability, bins.accuracy, label=method, **style)
             sizes = 60 * bins.rows / len(own)
             left.scatter(bins.probability, bins.accuracy, sizes, color=style["color"])

@@ -52,7 +52,7 @@ def _standing(results: Results, comparison: Comparison, first: str, second: str)
     """The words after the first method's name that set it beside the second."""
     found, other = comparison.between(first, second), results.display_name(second)
     where = " on the tasks whose test rows remain" if results.predictions_notice else ""
-    if not round(found.mean, 3):
+    if not (round(found.mean, 3) or found.is_clear):
         return f"is level with {other}{where}"
     gap = f"is {abs(found.mean):.3f} {'above' if found.mean > 0 else 'below'} {other}{where}"
     if math.isnan(found.margin):
@@ -84,10 +84,10 @@ def _teacher(results: Results, comparison: Comparison | None) -> Iterator[str]:
     if unmeasured or not results.controls:
         whom = f" {_names(results, unmeasured, 'or')}" if unmeasured else ""
         example = [control for method in unmeasured for control in results.controls[method]]
-        such = f", such as {example[0]}," if example else ""
+        such = f", such as {example[0]}" if example else ""
         yield (
-            f"Whether the teacher helped{whom} is not measured. That needs a control, which is the "
-            f"method without its teacher{such} on the same test rows."
+            f"Whether the teacher helped{whom} is not measured. That needs a control (the "
+            f"method without its teacher{such}) on the same test rows."
         )
 
 
@@ -111,9 +111,8 @@ def _student_to_use(results: Results) -> Iterator[str]:
         return
     validated = results.after_last_task["val"]
     scores = questions.of_run(validated, run).accuracy
-    yield f"{results.checkpoints[run]}."
-    if len(results.checkpoints) > 1:
-        yield "It was chosen on validation rows."
+    how = "chosen on validation rows" if len(results.checkpoints) > 1 else "the only one"
+    yield f"{results.name_of_run(run)}, {how}, is in {results.checkpoints[run]}."
     if len(scores):
         floors = results.floors(len(results.splits), "val").accuracy
         where = "" if len(floors) == len(results.splits) else f" on {_listed(floors.index)}"
@@ -145,7 +144,7 @@ def _hidden_answer(results: Results) -> Iterator[str]:
             f"{worst.found:,} of {worst.rows:,} rows."
         )
     if len(hidden) > 1:
-        yield f"Accuracy hides {counted(len(hidden) - 1, 'more such answer')}."
+        yield f"It has {counted(len(hidden) - 1, 'more such weak spot')}."
 
 
 def _final_means(results: Results) -> "pd.Series[float]":

@@ -94,9 +94,8 @@ def _confusion(question: str, lines: pd.DataFrame) -> Confusion:
     if len(missed := found[found.recall < 1].drop(OTHER_ANSWERS, errors="ignore")):
         worst = missed.sort_values(["recall", "rows"], ascending=[True, False]).index[0]
         gist += f" Lowest recall, {worst}: {tallies[worst]}."
-    return Confusion(
-        Table("", question, "", ["true answer", "found", "recall", *names], rows), gist
-    )
+    header = ["true answer", "found", "recall", *(f"said {name}" for name in names)]
+    return Confusion(Table("", question, "", header, rows), gist)
 
 
 def _commonest(texts: "pd.Series[str]", most: int) -> list[str]:
@@ -104,5 +103,7 @@ def _commonest(texts: "pd.Series[str]", most: int) -> list[str]:
 
 
 def _pooling_answers(lines: pd.DataFrame, named: list[str]) -> pd.DataFrame:
-    both = lines[["answer", "prediction"]]
-    return lines.assign(**{n: both[n].where(both[n].isin(named), OTHER_ANSWERS) for n in both})
+    both = {name: lines[name] for name in ("answer", "prediction")}
+    return lines.assign(
+        **{n: said.where(said.isin(named), OTHER_ANSWERS) for n, said in both.items()}
+    )

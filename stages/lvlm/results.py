@@ -27,7 +27,7 @@ from logitbank.stages.lvlm.project import (
     needed,
 )
 from logitbank.stages.project.common_stages import Reporting
-from logitbank.stages.project.layout import WORK
+from logitbank.stages.project.layout import RESULTS, WORK
 
 if TYPE_CHECKING:
     from logitbank.pipeline.report.lvlm import Evaluation, Verdict
@@ -155,6 +155,7 @@ class LvlmReporting(Reporting):
                 print_table(table)
         for notice in found.metrics_notices:
             print(notice)
+        print(f"The report is {RESULTS / 'report.html'}, and the adapters are in {ADAPTERS}.")
 
 
 def _evaluation() -> "Evaluation":

@@ -10,6 +10,7 @@ from logitbank.pipeline.data.rows import Row
 from logitbank.pipeline.data.scores import (
     Floor,
     accuracy,
+    average_precision,
     balanced_accuracy,
     macro_f1,
     marked,
@@ -82,3 +83,12 @@ def test_the_floor_of_several_tasks_is_that_of_all_their_rows():
     asked = [row(question, "") for question in ("which?", "where?", "new?")]
     assert pooled.guesses(asked) == ["b", "c", "b"]
     assert pooled.guesses(asked, among={"a"}) == ["a", "a", "a"]
+
+
+@pytest.mark.parametrize("levels", [1, 2, 5, 1000])
+def test_average_precision_is_scikit_learns_with_ties(levels):
+    draw = random.Random(levels)
+    present = [draw.random() < 0.3 for _ in range(60)]
+    scores = [draw.randrange(levels) / levels for _ in present]
+    expected = sklearn.metrics.average_precision_score(present, scores)
+    assert average_precision(present, scores) == pytest.approx(expected)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import REPOSITORY, edit_rows, make_task, noise_image
+from helpers import REPOSITORY, edit_rows, make_task, noise_image, write_csv
 from PIL import Image
 from projects import mark_as_retired, run
 
@@ -224,3 +224,20 @@ def test_the_version_is_the_one_in_the_changelog(capsys):
     assert run("--version") == 0
     _, version = capsys.readouterr().out.split()
     assert (REPOSITORY / "CHANGELOG.md").read_text().startswith(f"# Changelog\n\n## {version}\n")
+
+
+def test_a_question_gets_one_note_for_its_scarce_answers(capsys):
+    rows = []
+    for n, name in enumerate("abcdefghijkl"):
+        noise_image(Path(f"{name}.png"), n)
+        answers = {"Hook?": "yes" if n < 2 else "no", "Bag?": "yes" if n < 5 else "no"}
+        answers |= {"What is seen?": f"thing {n}", f"Is it case {n}?": "yes"}
+        where = {"image": f"{name}.png", "split": "train"}
+        rows += [where | {"question": text, "answer": answer} for text, answer in answers.items()]
+    write_csv(Path("qa.csv"), rows)
+    status, found = check(capsys, ".")
+    assert status == 0 and [note["message"] for note in found["notes"] if note["line"]] == [
+        "'What is seen?' has 12 training images, but too few for 'thing 0' (1), 'thing 1' (1), "
+        "'thing 2' (1), and 9 more answers",
+        "'Hook?' has 12 training images, but too few for 'yes' (2)",
+    ]

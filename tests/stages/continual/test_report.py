@@ -8,9 +8,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from helpers import edit_rows, noise_image, write_csv
+from markupsafe import escape
 from projects import repro, run, run_stages, set_params, start_project, step_of
+from sklearn.metrics import average_precision_score
 
+from logitbank.cache.files import read_json
 from logitbank.cache.store import Store
+from logitbank.pipeline.api import Model
+from logitbank.pipeline.data.task import read_task
 from logitbank.pipeline.methods import METHODS
 from logitbank.pipeline.report.continual import continual_report
 from logitbank.pipeline.report.results import DISPLAY_NAMES
@@ -55,6 +60,12 @@ def test_the_page_is_whole_and_loads_nothing(every_method):
     sources = re.findall(r'(?:src|href)="([^"]*)', page)
     assert all(source.startswith(("data:", "#")) for source in sources)
     assert all(f"<h3>{DISPLAY_NAMES[name]}</h3>" in page for name in METHODS)
+    links = {source[1:] for source in sources if source.startswith("#")}
+    assert links == set(re.findall('<h2 id="(.*?)"', page)) != set()
+    lead = page.partition("<details>")[0]
+    assert lead.count("<img") == 1 and "<table" not in lead
+    tables = continual_report(gather_results(open_project())).tables.values()
+    assert [one.name for one in tables if f">{escape(one.title)}<" not in page] == []
     assert "nan" not in re.sub('"data:.*"', "", page)
     assert list(table("ablations-accuracy").index) == [
         *("ds-only", "di-only", "fixed-weights", "no-llm", "uniform-llm", "lmt++", "question only")
@@ -152,3 +163,42 @@ def test_the_floor_is_not_told_the_task(model_folder):
     run_stages()
     assert table("final").loc["question only", ["a", "b"]].tolist() == [1, 0]
     assert table("continual").loc["ft", "forward transfer"] == 0
+
+
+def test_the_terminal_ends_with_the_findings_and_where_things_are(project, capsys):
+    assert run("report") == 0
+    *_, last = lines = capsys.readouterr().out.splitlines()
+    assert last.endswith("results/report.html, and the final students are in work/step-3/models.")
+    (advice,) = (line for line in lines if line.startswith("Student to use"))
+    means = pd.read_csv("results/validation.csv").query("step == 3").groupby("method").accuracy
+    folder = Path(re.search(r"work/\S+\d", advice)[0])
+    assert folder.is_dir() and means.mean()[folder.parent.name] == means.mean().max()
+
+
+def test_labels_have_their_average_precision(model_folder):
+    rows = []
+    for n, split in enumerate(["train"] * 6 + ["val"] * 2 + ["test"] * 6):
+        noise_image(Path("a", image := f"{chr(ord('a') + n)}.png"), n)
+        present = {"Hook?": n % 2, "Bag?": n % 3, "Clip?": n == 0}
+        rows += [
+            {"image": image, "question": question, "answer": "yes" if is_there else "no"}
+            | {"split": split, "type": "label"}
+            for question, is_there in present.items()
+        ]
+    write_csv(Path("a/qa.csv"), rows)
+    start_project(Path(), ["a"], model_folder)
+    set_params(methods=["ft"])
+    run_stages()
+    model, tested = Model(step_of(1).model("ft", 0)), read_task(Path("a")).split("test")
+    expected = {
+        question: average_precision_score(lines.answer == "yes", lines["p(yes)"])
+        for question, lines in model.predict(tested).groupby("question")
+        if question != "Clip?"
+    }
+    found = pd.read_csv("results/recall.csv").dropna().set_index("question").average_precision
+    assert found.to_dict() == pytest.approx(expected)
+    mean = pytest.approx(found.mean(), abs=1e-4)
+    assert read_json(Path("results/metrics.json"))["ft"]["test_mean_ap"] == mean
+    assert table("labels").a.tolist() == [mean, pytest.approx((3 / 6 + 4 / 6) / 2)]
+    assert model.evaluate(tested)["mean_ap"] == mean
+    assert "Average precision" in Path("results/report.html").read_text()
