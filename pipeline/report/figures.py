@@ -91,7 +91,7 @@ def final_figure(results: Results) -> Drawing | None:
     """A bar for each method, one column wide."""
     by_method = results.final("accuracy").groupby("method")
     means = by_method.mean()[list(results.methods)].sort_values(kind="stable")
-    names = [textwrap.fill(shown(results.named(method)), LABEL_LENGTH) for method in means.index]
+    names = [textwrap.fill(shown(results.named(method)), 30, max_lines=2) for method in means.index]
     with drawing("".join(names)):
         bar = 0.1 + 0.13 * max(name.count("\n") + 1 for name in names)
         figure = Figure(figsize=(WIDTH / 2, 1 + bar * len(means)), layout="constrained")

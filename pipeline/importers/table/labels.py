@@ -10,6 +10,7 @@ from typing import Self
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import answer_name, grouped
+from logitbank.pipeline.data.scores import LABEL
 from logitbank.pipeline.data.tables import cells
 from logitbank.pipeline.data.tables.table import Record
 from logitbank.pipeline.data.text import counted
@@ -20,7 +21,6 @@ from logitbank.pipeline.importers.table.options import (
     require_present,
 )
 
-LABEL = "label"  # the `type` of such a row
 # Every image gets a row for each, so a column of free text would make millions.
 MOST_LABELS = 500
 LABELS_SHOWN = 20
