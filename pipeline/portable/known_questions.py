@@ -21,7 +21,7 @@ FUNCTION_WORDS = frozenset(
     where when why how there it its of in on at to for from by with and or any many much image
     picture frame see seen shown like""".split()  # noqa: SIM905
 )
-FRAGMENT_LETTERS, FRAGMENT_BUCKETS = 4, 2**16
+FRAGMENT_LETTERS, HASH_BUCKETS = 4, 2**16
 
 
 def gist(question: str) -> tuple[str, ...]:
@@ -35,23 +35,36 @@ def fragments(question: str) -> list[int]:
     words = gist(question)
     marked = [f"<{word}>" for word in [w for w in words if w not in FUNCTION_WORDS] or words]
     return [
-        zlib.crc32(word[start : start + FRAGMENT_LETTERS].encode()) % FRAGMENT_BUCKETS
+        _hashed(word[start : start + FRAGMENT_LETTERS])
         for word in marked
         for start in range(max(1, len(word) - FRAGMENT_LETTERS + 1))
     ]
 
 
+def gist_hash(question: str) -> int:
+    return _hashed(" ".join(gist(question)))
+
+
+def _hashed(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace")) % HASH_BUCKETS
+
+
 @dataclass(frozen=True)
 class KnownQuestions:
     listed: Sequence[str]  # those that were asked of several images
-    fragments: Collection[int] = ()  # that its questions have
-    # For a task in free text, the share of an unlisted question's fragments that must be known.
+    # A task with a fixed set of questions has this: the `gist_hash` of each of its rarer ones.
+    rarer: Collection[int] = ()
+    # One in free text has these: the fragments of its questions, and the share of an unlisted
+    # question's fragments that must be among them.
+    fragments: Collection[int] = ()
     least_share: float | None = None
 
     def accepts(self, question: str) -> bool:
         if self.is_listed(question):
             return True
-        return self.least_share is not None and self.share_known(question) >= self.least_share
+        if self.least_share is None:
+            return gist_hash(question) in self.rarer
+        return self.share_known(question) >= self.least_share
 
     def is_listed(self, question: str) -> bool:
         return gist(question) in self._gists

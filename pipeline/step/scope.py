@@ -1,7 +1,7 @@
 """Fitting a student's scope: what its task's rows are like, and its temperature on each task."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from operator import attrgetter
 from typing import Any
@@ -12,8 +12,8 @@ from logitbank.cache.features import Features
 from logitbank.cache.values import Values
 from logitbank.pipeline.data.rows import Row, by_frame
 from logitbank.pipeline.methods.rehearsal import common
-from logitbank.pipeline.portable.known_images import KnownImages
-from logitbank.pipeline.portable.known_questions import KnownQuestions, fragments
+from logitbank.pipeline.portable.known_images import Floats, KnownImages
+from logitbank.pipeline.portable.known_questions import KnownQuestions, fragments, gist_hash
 from logitbank.pipeline.portable.scope import Scope, softened
 from logitbank.pipeline.students.checkpoint import Checkpoint
 from logitbank.pipeline.students.own import OwnStudent
@@ -22,8 +22,8 @@ from logitbank.pipeline.training.inputs import Validation
 FOLDS = 5
 # The shares of a held-out group's images and questions that the limits are set to refuse.
 REFUSED_IMAGES, REFUSED_QUESTIONS = 0.01, 0.03
-# A question's text is kept if it was asked of this many images, and a fragment's hash likewise.
-LISTED_IMAGES, FRAGMENT_IMAGES = 5, 2
+# A question's text is kept if it was asked of this many images, and a hash if of this many.
+LISTED_IMAGES, HASHED_IMAGES = 5, 2
 # Fewer images cannot say what a task looks like, and more add nothing.
 FEWEST_IMAGES, MOST_IMAGES = 5, 2000
 # However unusual a task's own questions are, a question must share this much with them.
@@ -81,36 +81,48 @@ def _known_images(frames: Sequence[Row], features: Features) -> KnownImages:
     def means(some: Sequence[Row]) -> Values:
         return features.mean_patches([frame.image_key for frame in some])
 
-    distances = [KnownImages.of(means(rest)).distances(means(out)) for rest, out in _folds(frames)]
-    limit = np.quantile(np.concatenate(distances), 1 - REFUSED_IMAGES, method="higher")
-    return replace(KnownImages.of(means(frames)), limit=max(1.0, float(limit)))
+    by_fold = [KnownImages.of(means(rest)).distances(means(out)) for rest, out in _folds(frames)]
+    return replace(KnownImages.of(means(frames)), limit=_limit(np.concatenate(by_fold)))
+
+
+def _limit(distances: Floats) -> float:
+    """The distance that nearly all new images stay within, from those of held-out ones."""
+    from scipy.special import stdtrit
+
+    seen = np.quantile(distances, 1 - REFUSED_IMAGES, method="higher")
+    # A few images do not show the tail, so it is also at least a log-normal prediction bound.
+    logs, count = np.log(distances.clip(1e-6)), len(distances)
+    reach = stdtrit(count - 1, 1 - REFUSED_IMAGES) * np.sqrt(1 + 1 / count)
+    return float(max(1, seen, np.exp(logs.mean() + reach * logs.std(ddof=1))))
 
 
 def _known_questions(rows: Sequence[Row]) -> KnownQuestions:
-    """A task is in free text unless nearly all its rows ask a question that can be listed."""
-    listed = KnownQuestions(common(rows, attrgetter("question"), LISTED_IMAGES))
-    if _least_share([(listed, rows)]) > 1:
-        return listed
+    """A task has a fixed set of questions if nearly every row's is asked of other images."""
+    question = attrgetter("question")
+    repeated = set(common(rows, question, HASHED_IMAGES + 1))
+    if sum(row.question not in repeated for row in rows) > REFUSED_QUESTIONS * len(rows):
+        return _free_text(rows)
+    listed = common(rows, question, LISTED_IMAGES)
+    rarer = set(common(rows, question, HASHED_IMAGES)) - set(listed)
+    return KnownQuestions(listed, rarer=sorted(map(gist_hash, rarer)))
+
+
+def _free_text(rows: Sequence[Row]) -> KnownQuestions:
     of_text = {text: set(fragments(text)) for text in {row.question for row in rows}}
 
     def known_in(some: Sequence[Row]) -> KnownQuestions:
         images = Counter[int]()
         for frame in by_frame(some):
             images.update({fragment for row in frame for fragment in of_text[row.question]})
-        met = sorted(fragment for fragment, count in images.items() if count >= FRAGMENT_IMAGES)
-        return KnownQuestions(common(some, attrgetter("question"), LISTED_IMAGES), met)
+        met = sorted(fragment for fragment, count in images.items() if count >= HASHED_IMAGES)
+        return KnownQuestions(common(some, attrgetter("question"), LISTED_IMAGES), fragments=met)
 
-    least = _least_share((known_in(rest), out) for rest, out in _folds(rows))
-    return replace(known_in(rows), least_share=min(1.0, max(least, LEAST_SHARE)))
-
-
-def _least_share(trials: Iterable[tuple[KnownQuestions, Sequence[Row]]]) -> float:
-    """The share of known fragments that nearly all the rows reach. A listed one's is infinite."""
     shares: list[float] = []
-    for known, rows in trials:
-        for text, count in Counter(row.question for row in rows).items():
-            shares += count * [np.inf if known.is_listed(text) else known.share_known(text)]
-    return sorted(shares)[int(REFUSED_QUESTIONS * len(shares))] if shares else 1.0
+    for rest, out in _folds(rows):
+        known = known_in(rest)
+        shares += [known.share_known(row.question) for row in out]
+    least = np.quantile(shares or [1.0], REFUSED_QUESTIONS, method="lower")
+    return replace(known_in(rows), least_share=max(float(least), LEAST_SHARE))
 
 
 def _folds(rows: Sequence[Row]) -> Iterator[tuple[list[Row], list[Row]]]:

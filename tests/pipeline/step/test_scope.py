@@ -50,7 +50,7 @@ def task(kind, questions_of, videos=5, **more):
 
 
 def free_text(n):
-    return [f"Is the {ORGANS[n % 8]} {STATES[n % 7]}?"]
+    return [f"Is the {['left', 'right', 'whole'][n % 3]} {ORGANS[n % 8]} {STATES[n % 7]}?"]
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +99,25 @@ def test_other_words_get_the_trained_question_or_an_abstention(scope, asked, tra
 def test_a_question_of_one_video_does_not_make_a_task_free_text():
     record = task(0, lambda n: [HOOK if n < 40 else PHASE])
     assert not Scope({"tasks": [record]}).takes_free_text
+
+
+def test_a_fixed_set_of_questions_has_its_rare_ones_and_no_other_of_their_words():
+    rare = [f"Is the {organ} normal?" for organ in ORGANS]
+    record = task(0, lambda n: [rare[n % 8] if n < 24 else PHASE])
+    known = KnownQuestions(**record["questions"])
+    assert known.listed == [PHASE] and all(map(known.accepts, rare))
+    assert not known.accepts("Is the surgical phase normal?")
+
+
+def test_a_few_images_still_accept_nearly_all_of_their_kind():
+    refused = []
+    for kind in range(30):
+        means = video(kind, 0, frames=112)
+        rows = [Row(Path(), f"{n:03}.png", str(n), PHASE) for n in range(12)]
+        features = SimpleNamespace(mean_patches=lambda keys, all=means: all[list(map(int, keys))])
+        few = Scope({"tasks": [ScopeFitter(rows, features, {}).task]})
+        refused += map(bool, reasons(few, means[12:], PHASE))
+    assert np.mean(refused) < 0.02
 
 
 def test_free_text_is_answered_on_its_own_subjects_alone(scope):
