@@ -14,6 +14,7 @@ import typer
 from logitbank.cache.errors import LogitbankError
 from logitbank.stages.commands import (
     bank,
+    export,
     lvlm,
     mistakes,
     models,
@@ -64,7 +65,13 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         lvlm.train_grounding,
         lvlm.evaluate_lvlm,
     ],
-    "Trained models": [models.ask, models.questions, predict.predict, models.copy_student],
+    "Trained models": [
+        models.ask,
+        models.questions,
+        predict.predict,
+        models.copy_student,
+        export.export,
+    ],
     "Mistakes": [mistakes.review, mistakes.explain],
     "Stores and the bank": [bank.import_scores, bank.inspect, bank.verify, bank.gc],
     "Speed": [speed.plan, speed.bench],

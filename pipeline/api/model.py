@@ -24,6 +24,7 @@ from logitbank.pipeline.teachers.own_encoder import encoder_of
 if TYPE_CHECKING:
     import pandas as pd
 
+    from logitbank.pipeline.export.check import Checked
     from logitbank.pipeline.students.asked import Asked
     from logitbank.pipeline.students.attention import Look
 
@@ -128,6 +129,13 @@ class Model:
         table = self._table(rows, bank, abstain=False)
         of_yes = list(table.get(f"p({YES})", [0] * len(rows)))
         return measures_on(rows, list(table["prediction"])) | label_scores(rows, of_yes)
+
+    @borrowed_process()
+    def export(self, out: Path | str) -> "Checked":
+        """Write the folder that `logitbank export` does, and return what its check found."""
+        from logitbank.pipeline.export.folder import export
+
+        return export(self._checkpoint, Path(out).expanduser())
 
     def _table(self, rows: Sequence[Row], bank: Path | str | None, abstain: bool) -> "pd.DataFrame":
         from logitbank.pipeline.scoring.predictions import bank_for_predicting, predict

@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from statistics import median
 from typing import Any
 
@@ -33,8 +32,6 @@ Rival = Callable[[torch.nn.Module, str, Tensor], Network]
 def encoders(work: Workload) -> Iterator[Figure]:
     if best_device().type != "cpu":
         raise LogitbankError('The engines are timed on the CPU. Set CUDA_VISIBLE_DEVICES="".')
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise LogitbankError("This needs the packages onnx and onnxruntime. Install them.")
     spec = EncoderSpec.find(work.encoder)
     stock = TransformersBackbone(folder := spec.files.fetch(), settings_of(folder)).eval()
     pixels = example_of(IMAGES, 3, *trained_size(spec.files))

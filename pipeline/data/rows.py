@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import TypeVar, get_args
 
 from logitbank.cache.keys import question_key, row_key
 from logitbank.pipeline.defaults import Split
+from logitbank.pipeline.portable.words import tidy
 
 SPLITS: tuple[str, ...] = get_args(Split)
 # The split of a frame that has no answer. It is kept apart from held-out rows as `train` is.
@@ -22,7 +22,6 @@ STOPS = ".!\u2026\u3002\uff01\uff0e\uff61\u0964\u06d4"
 # Its last dot is part of it, as in `e.g.` and `b.i.d.`.
 ABBREVIATION = re.compile(r"\b[a-z]\.[a-z]\.$")
 # Limits that are well above real use. Beyond them, the input is most likely a mistake.
-MOST_IMAGE_PIXELS = 64_000_000  # twice an 8K video frame
 MOST_QUESTION_CHARACTERS = 2_000
 MOST_ANSWER_CHARACTERS = 500
 MOST_ANSWERS = 20_000
@@ -73,11 +72,6 @@ class Row:
     def bank_keys(self) -> tuple[str, ...]:
         """Every key that the bank may keep something of this row under."""
         return self.key, self.image_key, self.question_key
-
-
-def tidy(text: str) -> str:
-    """The text trimmed, with one form for each accent, and with runs of spaces made one."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def answer_name(text: str) -> str:

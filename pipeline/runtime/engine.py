@@ -25,6 +25,7 @@ from logitbank.cache.files import publishing
 from logitbank.cache.keys import digest, file_digest
 from logitbank.cache.software import software
 from logitbank.pipeline.runtime.device import best_device
+from logitbank.pipeline.runtime.kernels import keeps_stock_layers
 
 # A smaller module is quick enough as it is. A larger one spends nearly all its time in products,
 # and would gain too little for the second copy of its weights that the engine holds.
@@ -88,7 +89,7 @@ def engine_for(
     `inputs_of` gives an example of its inputs for 2 or 3 things, such as images or tokens. The
     sizes in which the two examples differ may change from call to call, and the others are fixed.
     """
-    if not suits_engine(module):
+    if keeps_stock_layers.get() or not suits_engine(module):
         return None
     weights = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     try:

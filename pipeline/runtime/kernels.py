@@ -2,7 +2,9 @@
 
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -41,6 +43,17 @@ NEEDS = {
     "mixed": "a processor with AVX-512 BF16, or a GPU that multiplies bfloat16",
     "int8": "a GPU or a processor with AVX-512 VNNI",
 }
+keeps_stock_layers = ContextVar("keeps_stock_layers", default=False)
+
+
+@contextmanager
+def with_stock_layers() -> Iterator[None]:
+    """Load and run models without oneDNN or the engine, neither of which an export can trace."""
+    token = keeps_stock_layers.set(True)
+    try:
+        yield
+    finally:
+        keeps_stock_layers.reset(token)
 
 
 @cache
@@ -50,7 +63,8 @@ def has_onednn() -> bool:
 
 
 def suits_onednn(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and has_onednn()
+    is_suited = tensor.is_cpu and tensor.dtype == torch.float32 and has_onednn()
+    return is_suited and not keeps_stock_layers.get()
 
 
 def product(

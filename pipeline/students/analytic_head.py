@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, normalize, pad
 
-from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.runtime.kernels import quick_linear
+from logitbank.pipeline.runtime.onnx_graph import WhereWanted
 from logitbank.pipeline.students.asked import Asked
 from logitbank.pipeline.students.base import FittedHead, Student
 from logitbank.pipeline.students.checkpoint import ExpertRecord
+from logitbank.pipeline.students.questions import TracedQuestion
 from logitbank.pipeline.students.word_order import ORDER_WIDTH, whole_sequence, word_pairs
-from logitbank.pipeline.students.words import BUCKETS, hashed_words
+from logitbank.pipeline.students.words import BUCKETS, distinct_words, hashed_words
 
 QUESTION_WIDTH, LAYOUT_WIDTH = 256, 2048
 # Inverse length scales, on unit vectors, of the question, the mean patch and the layout.
@@ -79,7 +80,7 @@ def _contrasts(patches: Tensor) -> Tensor:
 
     They say where things are. Unlike the whole grid, they hardly change if a thing moves a little.
     """
-    side = math.isqrt(patches.shape[1] - 1) + 1
+    side = math.isqrt(int(patches.shape[1]) - 1) + 1
     places = torch.arange(patches.shape[1], device=patches.device)
     down, across = ((2 * n - side + 1).sign() for n in (places // side, places % side))
     signs = torch.stack([down, across, down * across]).to(patches.dtype)
@@ -94,9 +95,9 @@ def fourier_features(
 
     An angle is the sum of the question's part and the frame's, so each is worked out only once.
     """
-    fixed = _projections(layout.shape[1], layout.shape[2], size, layout.device)
-    texts = {text: n for n, text in enumerate(dict.fromkeys(asked.questions))}
-    pieces = hashed_words(list(texts), layout.device)
+    # While a student is traced, its sizes are tensors.
+    fixed = _projections(int(layout.shape[1]), int(layout.shape[2]), size, layout.device)
+    pieces, of_rows = distinct_words(asked.questions, layout.device)
     words = embedding_bag(pieces.flatten(1), fixed.words, mode="sum", padding_idx=0)
     to_words, to_image = fixed.directions.tensor_split([QUESTION_WIDTH])
     of_texts = quick_linear(scales[0] * normalize(words), to_words.T, fixed.phases)
@@ -112,7 +113,6 @@ def fourier_features(
     mean = asked.frame_patches.mean(1)
     image = torch.cat([scales[1] * normalize(mean), scales[2] * normalize(layout)], dim=1)
     of_frames = quick_linear(image, to_image[: image.shape[1]].T, None)
-    of_rows = send([texts[text] for text in asked.questions], layout.device)
     angles = of_texts.index_select(0, of_rows).add_(asked.of_rows(of_frames))
     return angles.cos() * math.sqrt(2 / size)
 
@@ -130,6 +130,17 @@ def with_known_words(share: Tensor, familiar: Tensor, questions: Sequence[str]) 
     words = hashed_words(questions, familiar.device)[..., 0]
     met = (familiar[words] & (words > 0)).sum(1) / (words > 0).sum(1)
     return (share * met.square())[:, None]
+
+
+def _logits_where(is_wanted: Tensor, expert: Student, asked: Asked) -> Tensor:
+    """The expert's logits in the wanted rows, and zeros in the others."""
+    logits = asked.frame_patches.new_zeros(is_wanted.shape[0], len(expert.answers))
+    if isinstance(asked.questions, TracedQuestion):
+        return WhereWanted.apply(is_wanted[:, None], expert.logits_for(asked), logits)
+    (rows,) = is_wanted.nonzero(as_tuple=True)
+    if len(rows):
+        logits[rows] = expert.logits_for(asked.some(rows))
+    return logits
 
 
 class AnalyticHead(FittedHead):
@@ -174,7 +185,7 @@ class AnalyticHead(FittedHead):
         for the tasks that have no expert, and as the last task's expert.
         """
         of_answers, by_rows, routes = self._estimates(student, asked)
-        scores = routes.new_zeros(len(routes), self.taught.shape[1])
+        scores = routes.new_zeros(routes.shape[0], self.taught.shape[1])
         scores[:, self.common] = of_answers.clamp(min=0)
         # Each answer gains from the balancing what its tasks do.
         taught = self.taught.float()
@@ -184,16 +195,13 @@ class AnalyticHead(FittedHead):
         networks = torch.zeros_like(scores)
         for task, expert in self._earlier_experts():
             # Where its task is unlikely, an expert is not run, and gives its answers equal chances.
-            logits = scores.new_zeros(len(scores), len(expert.answers))
-            (rows,) = (routes[:, task] >= LEAST_ROUTE).nonzero(as_tuple=True)
-            if len(rows):
-                logits[rows] = expert.logits_for(asked.some(rows))
+            logits = _logits_where(routes[:, task] >= LEAST_ROUTE, expert, asked)
             networks = networks + routes[:, task, None] * self._within(task, logits)
         left = [(routes * ~self.has_expert).sum(1), routes[:, -1] * self.has_expert[-1]]
         share = with_known_words(self.share, self.familiar, asked.questions)
         # The regression knows no rare answer, so it takes no share of those.
         rest = torch.ones_like(scores)
-        rest[:, self.common] = 1 - share
+        rest[:, self.common] = (1 - share).expand(-1, len(self.common))
         return share * scores + rest * networks, torch.stack(left, dim=1)[..., None] * rest[:, None]
 
     def with_network(self, settled: Tensor, left: Tensor, logits: Tensor) -> Tensor:

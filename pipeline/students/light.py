@@ -17,7 +17,7 @@ WORD_POSITIONS = 64
 
 def _places(tokens: Tensor) -> Tensor:
     """The tokens' positions, repeated for each row so that the rows' gradients stay apart."""
-    return torch.arange(tokens.shape[1], device=tokens.device).expand(len(tokens), -1)
+    return torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape[0], -1)
 
 
 class TransformerLayer(nn.Module):

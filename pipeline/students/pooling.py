@@ -133,7 +133,7 @@ class PoolingStudent(Student):
     def _projected(self, patches: Tensor) -> tuple[Tensor, Tensor | None]:
         """The frames' projected patches, and which ones those are if some were dropped."""
         if not (self.training and self.dropout):
-            places = self.place_projection(self.coordinates.expand(len(patches), -1, -1))
+            places = self.place_projection(self.coordinates.expand(patches.shape[0], -1, -1))
             return self.patch_projection(self._encoded(patches)) + places, None
         # Dropped patches are left out, which saves their work. A top's work is far more, so it
         # has them dropped twice over.

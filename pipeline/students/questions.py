@@ -21,16 +21,16 @@ class Question(str):
 
 
 class TracedQuestion(Sequence[str]):
-    """One row's question inside `vmap`, where it can be tensors but no text."""
+    """Questions inside `vmap` or an export's graph, where they can be tensors but no text."""
 
     def __init__(self, hashed: Tensor, features: Tensor) -> None:
-        self.hashed, self.features = hashed[None], features[None]
+        self.hashed, self.features = hashed, features
 
     def __len__(self) -> int:
-        return 1
+        return len(self.hashed)
 
     def __getitem__(self, position: object) -> Any:
-        raise RuntimeError("vmap cannot map over text")
+        raise RuntimeError("only the hashed words and the features of a question can be traced")
 
 
 def with_features(

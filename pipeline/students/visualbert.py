@@ -49,7 +49,7 @@ class VisualBertStudent(Student):
         pieces = pad(pieces, (0, 0, 1, TOKENS - 1 - pieces.shape[1]))
         present = pad(pieces[:, 1:, 0] > 0, (1, 0), value=True)
         words = self.bert.embeddings.word_embeddings(pieces).sum(2)
-        places = torch.arange(TOKENS, device=patches.device).expand(len(words), -1)
+        places = torch.arange(TOKENS, device=patches.device).expand(words.shape[0], -1)
         seen = torch.ones(patches.shape[:2], dtype=torch.long, device=patches.device)
         return self.bert(
             inputs_embeds=words / (pieces > 0).sum(2, keepdim=True).clamp(min=1).sqrt(),

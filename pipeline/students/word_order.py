@@ -42,7 +42,7 @@ def placed_words(words: Tensor, chosen: Tensor) -> Tensor:
     words are chosen, as those have no order.
     """
     count = chosen.sum(1, keepdim=True)
-    entries = 1 + (words + PLACE_STRIDE * chosen.cumsum(1)) % (BUCKETS - 1)
+    entries = 1 + (words + PLACE_STRIDE * chosen.long().cumsum(1)) % (BUCKETS - 1)
     summed = embedding_bag(entries * chosen, _codes(words.device).first, mode="sum")
     return summed * (count > 1) / count.clamp(min=1).sqrt()
 

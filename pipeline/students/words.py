@@ -1,6 +1,5 @@
 """Questions as hashed words. There is no vocabulary to outgrow, or to carry old text in."""
 
-import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -8,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from logitbank.pipeline.portable.words import words_of
+from logitbank.pipeline.portable.words import BUCKETS, buckets_of, pieces_of
 from logitbank.pipeline.runtime.device import send
 from logitbank.pipeline.students.questions import TracedQuestion
 
-BUCKETS = 4096
-PIECES = 16
+# A student of the user's own takes `BUCKETS` from here.
+__all__ = ["BUCKETS", "QuestionTable", "Questions", "bucket_of", "distinct_words", "hashed_words"]
 
 
 class Questions(tuple[str, ...]):
@@ -44,21 +43,21 @@ def hashed_words(questions: Sequence[str], device: torch.device) -> Tensor:
     return send(pad_sequence([_question(text) for text in questions], batch_first=True), device)
 
 
+def distinct_words(questions: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
+    """`hashed_words` of each distinct question, and each row's place among those."""
+    if isinstance(questions, TracedQuestion):
+        return questions.hashed, torch.arange(questions.hashed.shape[0], device=device)
+    places = {text: n for n, text in enumerate(dict.fromkeys(questions))}
+    return hashed_words(list(places), device), send([places[text] for text in questions], device)
+
+
 def bucket_of(word: str) -> int:
     """The bucket of the whole word, which is the first of its pieces."""
-    return _pieces(word)[0]
+    return pieces_of(word)[0]
 
 
 @lru_cache(maxsize=2**16)
 def _question(question: str) -> Tensor:
     # Made outside inference mode, as training may take the same tensor from the cache.
     with torch.inference_mode(False):
-        return torch.tensor([_pieces(word) for word in words_of(question) or ["?"]])
-
-
-def _pieces(word: str) -> list[int]:
-    """The buckets of a word and its trigrams, so that an unseen word lands near similar ones."""
-    marked = f"<{word}>"
-    pieces = [marked, *(marked[n : n + 3] for n in range(len(word)))][:PIECES]
-    buckets = [1 + zlib.crc32(piece.encode()) % (BUCKETS - 1) for piece in pieces]
-    return buckets + [0] * (PIECES - len(buckets))
+        return torch.tensor(buckets_of(question))

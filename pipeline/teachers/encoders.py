@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 from PIL import Image
 
 from logitbank.cache.artifact import ENCODER_FOLDER, TEXT_ENCODER_FOLDER
@@ -19,6 +18,7 @@ from logitbank.pipeline import defaults
 from logitbank.pipeline.data.images.prefetcher import Pixels, Prefetcher
 from logitbank.pipeline.data.images.stills import view_of
 from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.portable.images import pixels_of
 from logitbank.pipeline.runtime.model_files import ModelFiles, short_name
 from logitbank.pipeline.runtime.model_folder import (
     OPEN_CLIP,
@@ -251,11 +251,7 @@ class Resizer:
     def pixels(self, images: Iterable[Image.Image]) -> "Tensor":
         import torch
 
-        (mean, deviation), size = self.statistics, self.size[::-1]
-        # A processor would crop, and cut off the instruments at the edges.
-        resized = [np.asarray(image.resize(size, Image.Resampling.BILINEAR)) for image in images]
-        scaled = ((np.stack(resized) / 255 - mean) / deviation).transpose(0, 3, 1, 2)
-        return torch.from_numpy(np.ascontiguousarray(scaled, np.float32))
+        return torch.from_numpy(pixels_of(images, self.size, self.statistics))
 
     def of_views(self, image: Image.Image, row: Row) -> Pixels:
         shown = (view_of(image, row.image_key, n) if n else image for n in self.views)
@@ -293,13 +289,13 @@ class Encoder(Teacher):
 
         self.expect(rows)
         by_view = torch.stack([self._prefetcher.take(row)["views"] for row in rows], 1)
-        return torch.stack([self._encoded(pixels) for pixels in by_view], 1).cpu().numpy()
+        return torch.stack([self.patches_of(pixels) for pixels in by_view], 1).cpu().numpy()
 
     def encode(self, images: Sequence[Image.Image]) -> "Tensor":
         """Images × patches × features."""
-        return self._encoded(self.resizer.pixels(images))
+        return self.patches_of(self.resizer.pixels(images))
 
-    def _encoded(self, pixels: "Tensor") -> "Tensor":
+    def patches_of(self, pixels: "Tensor") -> "Tensor":
         import torch
 
         from logitbank.pipeline.runtime.device import best_device, send
@@ -385,39 +381,46 @@ class TextEncoder(Teacher):
 
         from logitbank.pipeline.runtime.pretrained import load_config, load_model, load_tokenizer
 
-        self._lower_case = lower_case
+        self.lower_case = lower_case
         self._tower = TEXT_TOWERS.get(load_config(folder).model_type)
         # SigLIP's tokenizer class needs sentencepiece, and its tokenizer.json does not.
         by_file = self._tower is SIGLIP and (folder / FAST_TOKENIZER).is_file()
         loader = transformers.PreTrainedTokenizerFast if by_file else transformers.AutoTokenizer
-        self._tokenizer = load_tokenizer(loader, folder)
+        self.tokenizer = load_tokenizer(loader, folder)
         kind = getattr(transformers, self._tower.text_tower if self._tower else "AutoModel")
-        self._model = load_model(kind, folder, unused="pooler.")
+        self.network = load_model(kind, folder, unused="pooler.")
+        # RoBERTa and its kin never use their first two positions.
+        self.most_tokens = self.network.config.max_position_embeddings - (0 if self._tower else 2)
+        # SigLIP was trained on texts padded to full length, with no mask, and reads the last token.
+        self.is_padded = self._tower is SIGLIP
 
     def score(self, rows: Sequence[Row], answers: Sequence[str]) -> Values:
         return self.encode([row.question for row in rows])[:, None].cpu().numpy()
 
     def encode(self, questions: Sequence[str]) -> "Tensor":
-        """Questions × width: a tower's pooled output, or else the mean of the tokens' states."""
+        """Questions × width."""
         import torch
 
-        # RoBERTa and its kin never use their first two positions.
-        positions = self._model.config.max_position_embeddings - (0 if self._tower else 2)
-        # SigLIP was trained on texts padded to full length, with no mask, and reads the last token.
-        is_padded = self._tower is SIGLIP
-        tokens = self._tokenizer(
-            [text.lower() if self._lower_case else text for text in questions],
-            padding="max_length" if is_padded else "longest",
+        with torch.inference_mode():
+            return self.features_of(*self.tokens_of(questions))
+
+    def tokens_of(self, questions: Sequence[str]) -> tuple["Tensor", "Tensor"]:
+        """The tokens' numbers, and which of them are not padding, each as questions × tokens."""
+        tokens = self.tokenizer(
+            [text.lower() if self.lower_case else text for text in questions],
+            padding="max_length" if self.is_padded else "longest",
             padding_side="right",
             truncation=True,
-            max_length=positions,
+            max_length=self.most_tokens,
             return_attention_mask=True,
             return_tensors="pt",
-        ).to(self._model.device)
-        mask = None if is_padded else tokens["attention_mask"]
-        with torch.inference_mode():
-            output = self._model(input_ids=tokens["input_ids"], attention_mask=mask)
+        ).to(self.network.device)
+        return tokens["input_ids"], tokens["attention_mask"]
+
+    def features_of(self, tokens: "Tensor", present: "Tensor") -> "Tensor":
+        """A tower's pooled output, or else the mean of the tokens' states."""
+        output = self.network(input_ids=tokens, attention_mask=None if self.is_padded else present)
         if self._tower:
             return output.pooler_output
-        present = tokens["attention_mask"][..., None]
+        present = present[..., None]
         return (output.last_hidden_state * present).sum(1) / present.sum(1).clamp(min=1)

@@ -82,7 +82,7 @@ def mapped_squares(student: Student, batch: Batch) -> dict[str, Tensor]:
 
     def loss(weights: Mapping[str, Tensor], *row: Tensor) -> Tensor:
         patches, hashed, features, label = row
-        given = patches[None], TracedQuestion(hashed, features)
+        given = patches[None], TracedQuestion(hashed[None], features[None])
         return cross_entropy(functional_call(student, dict(weights), given), label[None])
 
     weights = {name: weight.detach() for name, weight in _trained(student).items()}

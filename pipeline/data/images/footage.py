@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
-from logitbank.pipeline.data.images import dicom
 from logitbank.pipeline.data.images.stills import IMAGE_SUFFIXES, VIDEO_SUFFIXES, open_image
 from logitbank.pipeline.data.images.video import estimated_samples, sampled_frames
 from logitbank.pipeline.data.text import counted
+from logitbank.pipeline.portable import dicom
 
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 # A table reads a backslash as a slash, and cannot hold the others.

@@ -3,16 +3,16 @@
 import base64
 import io
 import random
-import struct
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageEnhance
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.cache.keys import KEY_LENGTH, bytes_digest, digest
-from logitbank.pipeline.data.images import deep_images, dicom
-from logitbank.pipeline.data.rows import MOST_IMAGE_PIXELS, Row
+from logitbank.pipeline.data.rows import Row
+from logitbank.pipeline.portable import dicom
+from logitbank.pipeline.portable.images import decode, reading, upright
 
 IMAGE_SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
@@ -27,8 +27,6 @@ VIDEO_SUFFIXES = {
 # again. An image whose pixels change needs a new key as well, or its old cells would be reused.
 READING_VERSION = 4
 RESCALED_MASK = int(digest("rescaled"), 16)
-# What Pillow raises for a damaged file.
-DAMAGE = (OSError, SyntaxError, ValueError, KeyError, struct.error, Image.DecompressionBombError)
 CHANGES = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 FACTORS = (0.6, 1.4)
 # Of each side. A smaller crop, or a flip, would change the answers about where things are.
@@ -37,19 +35,12 @@ LEAST_KEPT = 0.85
 
 def read_image(path: Path) -> tuple[Image.Image, str]:
     """Upright 8-bit RGB, with anything transparent laid on white, and its key."""
-    try:
+    with reading(path, LogitbankError):
         content = path.read_bytes()
-        if dicom.is_dicom(content, path.suffix):
-            # Known by its pixels, so that making it anonymous does not make it another image.
-            image = dicom.shown(content, MOST_IMAGE_PIXELS).convert("RGB")
-            return image, digest(["dicom", image.size, bytes_digest(image.tobytes())])
-        image, is_rescaled = _decode(content)
-    except FileNotFoundError:
-        raise LogitbankError(f"the image {path} is missing") from None
-    except UnidentifiedImageError:
-        raise LogitbankError(f"the image {path} is unreadable (its format is unknown)") from None
-    except DAMAGE as error:
-        raise LogitbankError(f"the image {path} is unreadable ({error})") from None
+        image, is_rescaled = decode(content, path.suffix)
+    if dicom.is_dicom(content, path.suffix):
+        # Known by its pixels, so that making it anonymous does not make it another image.
+        return image, digest(["dicom", image.size, bytes_digest(image.tobytes())])
     key = bytes_digest(content)[:KEY_LENGTH]
     return image, twin_key(key) if is_rescaled else key
 
@@ -80,15 +71,8 @@ def copy_of(path: Path, decoded: Image.Image | None = None) -> tuple[bytes, str]
 
 def as_shown(image: Image.Image) -> Image.Image:
     """An image that is in memory, as `read_image` would give its file."""
-    try:
-        upright = ImageOps.exif_transpose(image)
-        if not upright.mode.startswith(("I", "F")):
-            return _on_white(upright)
-        content = io.BytesIO()
-        upright.save(content, "TIFF")
-        return _decode(content.getvalue())[0]
-    except DAMAGE as error:
-        raise LogitbankError(f"the image is unreadable ({error})") from None
+    with reading(None, LogitbankError):
+        return upright(image)
 
 
 def load_image(row: Row) -> Image.Image:
@@ -103,42 +87,6 @@ def drawn_image() -> Image.Image:
     """A fixed, made-up image to try models on, which shows no patient."""
     y, x = np.mgrid[:96, :128]
     return Image.fromarray(np.dstack([2 * x, x * y % 256, 255 - 2 * y]).astype(np.uint8))
-
-
-def _decode(content: bytes) -> tuple[Image.Image, bool]:
-    """The image, and whether it is other than the high bytes of its samples."""
-    tiff = deep_images.tiff_pages(content)
-    deep_images.require_one_page(tiff)
-    try:
-        opened = Image.open(io.BytesIO(content))
-    except UnidentifiedImageError:
-        if not (tiff and deep_images.is_sixteen_bit(tiff[0])):
-            raise
-        _require_within_limit(*deep_images.size_of(tiff[0]))
-        return _on_white(deep_images.unopened_tiff(content, tiff[0])), True
-    with opened:
-        _require_within_limit(*opened.size)
-        deep_images.require_still(opened)
-        if rescaled := deep_images.rescaled(opened, content, tiff[0] if tiff else {}):
-            return _on_white(rescaled), True
-        image = ImageOps.exif_transpose(opened)
-    if image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no set range; save it with 8 or 16 bits")
-    if image.mode.startswith("I;16"):
-        image = deep_images.high_byte(image)
-    return _on_white(image), False
-
-
-def _require_within_limit(width: int, height: int) -> None:
-    if width * height > MOST_IMAGE_PIXELS:
-        most = MOST_IMAGE_PIXELS // 10**6
-        raise ValueError(f"it is {width} × {height}, and the limit is {most} megapixels")
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def bare_jpeg(image: Image.Image, quality: int) -> str:

@@ -19,11 +19,12 @@ from urllib.parse import parse_qs, unquote
 from PIL import Image
 
 from logitbank.cache.keys import bytes_digest
-from logitbank.pipeline.data.images.stills import DAMAGE, IMAGE_SUFFIXES
+from logitbank.pipeline.data.images.stills import IMAGE_SUFFIXES
 from logitbank.pipeline.data.splits.columns import below_common_folder
 from logitbank.pipeline.data.tables.cells import split_of_folder, splits_in
 from logitbank.pipeline.data.tables.formats import Unreadable
 from logitbank.pipeline.importers.layout import find_images
+from logitbank.pipeline.portable.images import DAMAGE
 
 Key = tuple[str, ...]
 # For each name, the files that it may stand for.

@@ -268,7 +268,7 @@ def test_a_remembered_file_gets_its_new_key_and_is_decoded_once(remembered, bank
     with pytest.raises(LogitbankError, match="Run again"):
         load_image(Row(row.folder, row.image, old_key, ""))
 
-    monkeypatch.setattr(stills, "_decode", lambda _: pytest.fail("decoded again"))
+    monkeypatch.setattr(stills, "decode", lambda *_: pytest.fail("decoded again"))
     assert read_task(".", bank).rows == [row]
     turns = [{"from": "human", "value": "What?"}, {"from": "gpt", "value": "Bone."}]
     Path("talks.json").write_text(json.dumps([{"image": row.image, "conversations": turns}]))

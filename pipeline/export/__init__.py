@@ -1,0 +1,1 @@
+"""Writing a student as a folder that runs without logitbank."""
