@@ -27,6 +27,7 @@ FEWEST_IMAGES, MOST_IMAGES, IMAGE_SIZE = 4, 24, (640, 480)
 COUNTS = (6, 1, 13, 3)
 # Asked beside the known questions. One is longer than any student has places for.
 STRANGE = ("Why?", "Où est la vésicule, 胆嚢?", " ".join(14 * ["is the hook near it"]))
+TRIAL = Path(__file__).with_name("trial.py")
 log = logging.getLogger(__name__)
 
 
@@ -111,7 +112,7 @@ def _trial(folder: Path, cases: Sequence[Case]) -> dict[str, Any]:
         asked = {str(Path(scratch, f"{n}.bmp")): case.questions for n, case in enumerate(cases)}
         for file, case in zip(asked, cases, strict=True):
             case.image.save(file)
-        command = [sys.executable, "-B", "-P", str(Path(__file__).with_name("trial.py")), folder]
+        command = [sys.executable, "-B", "-P", str(TRIAL), str(folder)]
         done = subprocess.run(command, input=json.dumps(asked).encode(), capture_output=True)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip() or f"the status {done.returncode}"

@@ -63,10 +63,11 @@ class ExportedModel:
             raise ExportError("The question is empty, or is not text.")
         if not (questions := [tidy(text) for text in question]):
             return []
-        logits, mean_patch = self.outputs(image, [self._scope.wording(text) for text in questions])
-        chances, reasons = self._scope.judge(
-            logits, np.stack(len(logits) * [mean_patch]), questions
-        )
+        if self._abstains:
+            questions = [self._scope.wording(text) for text in questions]
+        logits, mean_patch = self.outputs(image, questions)
+        means = np.stack(len(questions) * [mean_patch])
+        chances, reasons = self._scope.judge(logits, means, questions)
         return [
             Answer(dict(zip(self.answers, row, strict=True)), reason if self._abstains else "")
             for row, reason in zip(chances.tolist(), reasons, strict=True)

@@ -1,12 +1,11 @@
 """Tracing PyTorch code into an ONNX file, with stand-ins for what ONNX lacks."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -91,23 +90,32 @@ def _embedding_bag(numbers: Tensor, weight: Tensor, **options: Any) -> Tensor:
     return vectors.sum(1)
 
 
-def _adaptive_avg_pool2d(grid: Tensor, size: int | Sequence[int]) -> Tensor:
-    """As two products, since ONNX pools only to a size that divides the grid's."""
-    sides = (size, size) if isinstance(size, int) else size
+def _adaptive_avg_pool2d(grid: Tensor, size: Any) -> Tensor:
+    """ONNX pools only to a size that divides the grid's."""
+    return _by_products(functional.adaptive_avg_pool2d, grid, size)
+
+
+def _interpolate(grid: Tensor, size: Any = None, **options: Any) -> Tensor:
+    """The exporter lacks antialiasing, with which some encoders fit their positions to a size."""
+    if options["antialias"] and size is not None:
+        return _by_products(functional.interpolate, grid, size, **options)
+    return functional.interpolate(grid, size, **options)
+
+
+def _by_products(resize: Callable[..., Tensor], grid: Tensor, size: Any, **options: Any) -> Tensor:
+    """A linear way of resizing, as a product along each of the grid's sides."""
+    sides = size if isinstance(size, Sequence) else (size, size)
     down, across = (
-        _averages(int(old), int(new or old))
+        _weights_of(resize, int(old), int(new or old), **options)
         for old, new in zip(grid.shape[-2:], sides, strict=True)
     )
-    return _mt(_mt(grid @ across) @ down)
+    return down.T @ (grid @ across)
 
 
-def _averages(old: int, new: int) -> Tensor:
-    """Old × new: the weight of each old place in each new one, as adaptive pooling has it."""
-    weights = np.zeros((old, new), np.float32)
-    for place in range(new):
-        start, end = place * old // new, math.ceil((place + 1) * old / new)
-        weights[start:end, place] = 1 / (end - start)
-    return torch.tensor(weights)
+@cache
+def _weights_of(resize: Callable[..., Tensor], old: int, new: int, **options: Any) -> Tensor:
+    """Old × new. Made before the tracer starts, and kept, they are constants of its graph."""
+    return resize(torch.eye(old)[None, None], (old, new), **options)[0, 0]
 
 
 def _layer_norm(values: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
@@ -128,9 +136,10 @@ def _mt(values: Tensor) -> Tensor:
 STAND_INS: dict[Any, Callable[..., Tensor]] = {
     functional.embedding_bag: _embedding_bag,
     functional.adaptive_avg_pool2d: _adaptive_avg_pool2d,
+    functional.interpolate: _interpolate,
     functional.layer_norm: _layer_norm,
     Tensor.unflatten: _unflatten,
-    Tensor.mT.__get__: _mt,
+    Tensor.mT.__get__: _mt,  # type: ignore[attr-defined]
 }
 
 

@@ -11,12 +11,14 @@ import pytest
 import tiny_backbones
 import tiny_encoders
 import torch
+import transformers as hf
 from helpers import REPOSITORY, code_blocks, contents, files_in, holding, make_task
 from PIL import Image
 from projects import run, shell
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.api import Model, Trainer, read_task
+from logitbank.pipeline.bench.models import TINY
 from logitbank.pipeline.export import networks
 from logitbank.pipeline.runtime import onnx_graph
 from logitbank.pipeline.students.checkpoint import Checkpoint
@@ -133,6 +135,13 @@ def test_every_student_with_text_encoders_and_tuned_blocks(train, tasks, kind, t
     assert model.export("exported").difference < 1e-4
     assert Path("exported/portable/tokenizer.py").exists() == bool(text)
     assert_agrees(model, tasks)
+
+
+def test_an_encoder_that_fits_its_positions_with_antialiasing(train):
+    sizes = {"image_size": 280, "patch_size": 28, "initializer_range": 0.2}
+    hf.AutoModel.from_config(hf.Dinov2WithRegistersConfig(**TINY, **sizes)).save_pretrained("dino")
+    hf.ViTImageProcessorPil().save_pretrained("dino")
+    assert train(features={"encoder": "dino", "size": 112}).export("exported").difference < 1e-4
 
 
 def test_the_heads_of_earlier_releases(recalling, tasks, monkeypatch):
