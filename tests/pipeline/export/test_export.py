@@ -12,7 +12,7 @@ import tiny_backbones
 import tiny_encoders
 import torch
 import transformers as hf
-from helpers import REPOSITORY, code_blocks, contents, files_in, holding, make_task
+from helpers import REPOSITORY, code_blocks, contents, files_in, holding, make_task, needs_bfloat16
 from PIL import Image
 from projects import run, shell
 
@@ -218,6 +218,14 @@ def test_a_student_without_an_image_encoder_is_refused(recalling, kind, cause):
     checkpoint.about["features"]["encoder"]["kind"] = kind
     with pytest.raises(LogitbankError, match=cause):
         networks.Networks(checkpoint)
+
+
+@needs_bfloat16
+def test_a_student_of_mixed_features_is_exported_with_the_exact_ones(recalling):
+    exact, mixed = Checkpoint(recalling.folder), Checkpoint(recalling.folder)
+    mixed.about["features"]["encoder"]["precision"] = "mixed"
+    images = [tiny_backbones.noise(0)]
+    assert torch.equal(*(networks.Networks(one).encoder.encode(images) for one in (exact, mixed)))
 
 
 def test_the_script_prints_a_line_for_each_question(recalling, exported, tasks):
