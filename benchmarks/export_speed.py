@@ -1,11 +1,11 @@
-"""Time a student's export beside `Model.ask`, here and in another checkout, on a task's frames.
+"""Time a student's export beside `Model.ask`, here and in another checkout, on real frames.
 
-    python benchmarks/export_speed.py OTHER_CHECKOUT CHECKPOINT TASK [FRAMES] [ROUNDS]
+    python benchmarks/export_speed.py OTHER_CHECKOUT CHECKPOINT TASK...
 
-Each frame is read from its file, and asked the task's six commonest questions in one call. Each
-way runs in a process of its own, in turns, and is timed after its first frame. An earlier release
-cannot open today's checkpoints, so the other checkout first trains its own student of the same
-kind, encoder and method, for one epoch of the task. With only one task's heads, it has less to do.
+Each frame is read from its file, and asked the first task's six commonest questions in one call.
+Each way runs in a process of its own, in turns, and is timed after its first frame. An earlier
+release cannot open today's checkpoints, so the other checkout first trains a student of the same
+kind, encoder and method, for one epoch of each of the checkpoint's TASKs.
 """
 
 import json
@@ -14,18 +14,22 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
 from logitbank.pipeline.api import Model, read_task
 from logitbank.pipeline.students.checkpoint import Checkpoint
 
-HERE, QUESTIONS = Path(__file__).parent.parent, 6
+HERE = Path(__file__).parent.parent
+QUESTIONS, FRAMES, ROUNDS = 6, 60, 5
 TRAINING = """
 import json, sys
 from logitbank.pipeline.api import Trainer
-method, settings, task, out = json.load(sys.stdin)
-Trainer(method, train={"epochs": 1}, **settings).train_step(task, out)
+method, settings, tasks, out = json.load(sys.stdin)
+trainer, model = Trainer(method, train={"epochs": 1}, bank=f"{out}/bank", **settings), None
+for step, task in enumerate(tasks, 1):
+    model = trainer.train_step(task, f"{out}/{step}", after=model)
 """
 TIMING = """
 import json, sys, time
@@ -48,21 +52,22 @@ def run(code: str, path: Path, *given: object) -> bytes:
     )
 
 
-def train_alike(path: Path, checkpoint: str, task: str, out: Path) -> None:
+def train_alike(path: Path, checkpoint: str, tasks: Sequence[str], out: Path) -> Path:
     about = Checkpoint(checkpoint).about
     encoder = about["features"]["encoder"]
     features = {"encoder": encoder["name"], "grid": encoder["grid"]}
-    settings = {"student": about["student"], "features": features, "bank": out.with_name("bank")}
-    run(TRAINING, path, about["method"], settings, task, out)
+    settings = {"student": about["student"], "features": features}
+    run(TRAINING, path, about["method"], settings, tasks, out)
+    return out / str(len(tasks))
 
 
-def main(other: str, checkpoint: str, task: str, frames: str = "50", rounds: str = "3") -> None:
-    rows = read_task(task).rows
-    files = sorted({row.path for row in rows})[: int(frames) + 1]
+def main(other: str, checkpoint: str, *tasks: str) -> None:
+    rows = read_task(tasks[0]).rows
+    files = sorted({row.path for row in rows})[: FRAMES + 1]
     questions = [text for text, _ in Counter(row.question for row in rows).most_common(QUESTIONS)]
     with tempfile.TemporaryDirectory() as folder:
         print(Model(checkpoint).export(exported := Path(folder, "exported")))
-        train_alike(theirs := Path(other, ".typing"), checkpoint, task, own := Path(folder, "own"))
+        own = train_alike(theirs := Path(other, ".typing"), checkpoint, tasks, Path(folder, "own"))
         asking = TIMING.format(module="logitbank.pipeline.api", kind="Model")
         ways = {
             "the other checkout": (asking, theirs, own),
@@ -70,8 +75,7 @@ def main(other: str, checkpoint: str, task: str, frames: str = "50", rounds: str
             "the export": (TIMING.format(module="run", kind="ExportedModel"), exported, exported),
         }
         times = [
-            [float(run(*way, files, questions)) for way in ways.values()]
-            for _ in range(int(rounds))
+            [float(run(*way, files, questions)) for way in ways.values()] for _ in range(ROUNDS)
         ]
     for n, name in enumerate(ways):
         spent, ratio = median(t[n] for t in times), median(t[0] / t[n] for t in times)
