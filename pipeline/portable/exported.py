@@ -133,7 +133,8 @@ def _session(file: Path, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised as well.
     options.intra_op_num_threads = threads
-    # Or its threads would spin on while the application works on the next frame.
+    # Or its waiting threads would take the cores from the application's other work.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
         return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
