@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from helpers import REPOSITORY, code_blocks, make_task, noise_image, read_csv
+from PIL import Image
 from projects import (
     cells_scored,
     commit_all,
@@ -22,6 +23,7 @@ from projects import (
     shrink,
     students_trained,
 )
+from videos import film
 
 from logitbank.cache.store import Store
 
@@ -120,6 +122,39 @@ def test_the_tutorial_leads_from_two_folders_to_a_table(
         assert re.sub(r".*%\)", "", counts).partition("These rows")[0] in said.out
     assert "\\toprule" in printed and "LMT-recall" in printed
     assert re.search(r"0\.\d+|\d%", shell(["bash", "-ec", asking]))
+
+
+@pytest.mark.slow
+def test_a_trained_project_leads_to_an_application(tmp_path, monkeypatch, model_folder, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    names = enumerate(["kidney", "liver"])
+    kidney, liver = (make_task(tmp_path / "data" / name, n, train=12) for n, name in names)
+    assert run("init", "study", "--task", kidney, "--task", liver, "--method", "lmt-recall") == 0
+    monkeypatch.chdir("study")
+    shrink(Path(), encoder := str(model_folder("resnet")))
+    set_params(teacher={"model": encoder, "fitted": {"grid": 2, "epochs": 2}})
+    run_stages()
+    shutil.copy(liver / "images/train-000.png", "frame.png")
+    film("case.mp4", 3 * [Image.open("frame.png")])
+    capsys.readouterr()
+    *commands, _ = code_blocks("docs/using.md", "sh")
+    for line in "".join(commands).replace("\\\n", "").splitlines():
+        program, *words = map(os.path.expanduser, shlex.split(line))
+        if program == "logitbank":
+            assert run(*words) == 0, line
+        else:
+            exported = json.loads(shell([sys.executable, *words]))
+    printed = capsys.readouterr().out
+    assert "work/step-2/models/lmt-recall/seed-0" in printed
+    assert code_blocks("docs/using.md", "text")[0] in printed
+    assert exported["answer"] and f"  {exported['answer']}\n" in printed
+    assert len(read_csv(Path("case.csv"))) == 3 and read_csv(Path("answers.csv"))
+
+    in_python, application = code_blocks("docs/using.md", "python")
+    exec(in_python, {})
+    camera = "from PIL import Image; camera = [(0, Image.open('frame.png'))]\n"
+    said = shell([sys.executable, "-c", camera + application])
+    assert said == capsys.readouterr().out == f"{exported['answer']}\n"
 
 
 def anchors_of(page):

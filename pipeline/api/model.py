@@ -15,6 +15,7 @@ from logitbank.pipeline.data.images.stills import as_shown, open_image
 from logitbank.pipeline.data.rows import Row, pieces, tidy
 from logitbank.pipeline.data.scores import YES, label_scores, measures_on
 from logitbank.pipeline.data.task import Task
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.portable.answer import Answer
 from logitbank.pipeline.runtime.process import borrowed_process
 from logitbank.pipeline.students.checkpoint import Checkpoint, Code
@@ -53,6 +54,9 @@ class Model:
         if abstain:
             self._checkpoint.warn_without_scope()
 
+    def __repr__(self) -> str:
+        return f"<Model {self.folder}: {counted(len(self._student.answers), 'answer')}>"
+
     @property
     def questions(self) -> list[str]:
         """The questions that it knows. After a task in free text, it answers similar ones too."""
@@ -83,8 +87,9 @@ class Model:
             questions *= len(images)
         if len(images) != len(questions):
             raise LogitbankError(
-                f"There are {len(images)} images and {len(questions)} questions. "
-                "Give as many of each, or one of either that is not in a list."
+                f"The lists have {counted(len(images), 'image')} and "
+                f"{counted(len(questions), 'question')}. Give as many of each, or one of either "
+                "that is not in a list."
             )
         batches = pieces(zip(images, questions, strict=True), PAIRS_AT_ONCE)
         return [chances for pairs in batches for chances in self._answer(pairs)]

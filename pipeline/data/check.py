@@ -221,7 +221,7 @@ def _scarce_answers(rows: Sequence[Row], known: set[str]) -> list[Problem]:
             listed = [f"{answer!r} ({images[answer]})" for answer in answers[:SCARCE_SHOWN]]
             if more := len(answers[SCARCE_SHOWN:]):
                 listed.append(f"and {counted(more, 'more answer')}")
-            message = f"{question!r} has {total:,} training images, but too few for "
+            message = f"{question!r} has {counted(total, 'training image')}, but too few for "
             kind = f"a question with under {ENOUGH_IMAGES} training images of an answer"
             found.append((len(scarce), Problem.at(scarce[0], kind, message + ", ".join(listed))))
     return [note for _, note in sorted(found, key=lambda pair: -pair[0])]

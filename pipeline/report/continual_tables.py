@@ -9,6 +9,7 @@ from dataclasses import astuple
 import pandas as pd
 
 from logitbank.cache.software import in_words, software
+from logitbank.pipeline.data.text import counted
 from logitbank.pipeline.methods import ABLATIONS, LmtPlusPlus
 from logitbank.pipeline.report.calibration import abstention_table, calibration_table
 from logitbank.pipeline.report.differences import differences
@@ -250,7 +251,7 @@ def recall_by_frequency(results: Results) -> Table:
         [name, *(Spread.of(means[method][band]) for band in sizes.index)]
         for method, name in (names.items() if len(table) else ())
     ]
-    header = ["method", *(f"{band} ({size} answers)" for band, size in sizes.items())]
+    header = ["method", *(f"{band} ({counted(size, 'answer')})" for band, size in sizes.items())]
     note = (
         f"The mean recall of test answers after {_final_step(results)}, by their training rows. "
         f"{OVER_SEEDS} {results.predictions_notice}"
