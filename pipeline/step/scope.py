@@ -93,7 +93,7 @@ def _limit(distances: Floats) -> float:
     # A few images do not show the tail, so it is also at least a log-normal prediction bound.
     logs, count = np.log(distances.clip(1e-6)), len(distances)
     reach = stdtrit(count - 1, 1 - REFUSED_IMAGES) * np.sqrt(1 + 1 / count)
-    return float(max(1, seen, np.exp(logs.mean() + reach * logs.std(ddof=1))))
+    return max(1.0, float(seen), float(np.exp(logs.mean() + reach * logs.std(ddof=1))))
 
 
 def _known_questions(rows: Sequence[Row]) -> KnownQuestions:
