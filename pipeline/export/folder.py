@@ -10,9 +10,9 @@ from logitbank.cache.files import (
     checksums,
     is_litter,
     publishing,
-    read_json,
+    read_sealed,
     require_replaceable,
-    write_versioned,
+    write_sealed,
 )
 from logitbank.cache.software import software
 from logitbank.pipeline import portable
@@ -80,7 +80,7 @@ def _write(folder: Path, checkpoint: Checkpoint, networks: Networks) -> None:
         "software": software(),
     }
     networks.write_graphs(folder)
-    write_versioned(folder / ABOUT, about | {"files": checksums(folder)}, FORMAT_VERSION)
+    write_sealed(folder / ABOUT, about | {"files": checksums(folder)}, FORMAT_VERSION)
 
 
 @contextmanager
@@ -100,8 +100,8 @@ def _refusing(checkpoint: Checkpoint) -> Iterator[None]:
 def _is_export(folder: Path) -> bool:
     """Whether it is an earlier export, with no file that the user has added or changed."""
     with suppress(LogitbankError, OSError):
-        about = read_json(folder / ABOUT)
-        if isinstance(about, dict) and about.get("format") == FORMAT:
+        about = read_sealed(folder / ABOUT, FORMAT_VERSION)
+        if about.get("format") == FORMAT:
             return all(
                 name == ABOUT or "__pycache__/" in name or about["files"].get(name) == checksum
                 for name, checksum in checksums(folder).items()

@@ -8,7 +8,7 @@ class Answer(dict[str, float]):
 
     def __init__(self, probabilities: Mapping[str, float], abstained: str = "") -> None:
         # Kept even with an abstention, although they then mean little.
-        self.probabilities = dict(sorted(probabilities.items(), key=lambda item: -item[1]))
+        self.probabilities = dict(sorted(dict(probabilities).items(), key=lambda item: -item[1]))
         self.abstained = abstained  # the reason, or empty
         super().__init__({} if abstained else self.probabilities)
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -40,6 +41,10 @@ class ExportedModel:
         self.answers: list[str] = self._about["answers"]
         self._scope, self._abstains = Scope(self._about["scope"]), abstain
         self.questions = self._scope.questions
+        if abstain and not self._scope.is_whole:
+            warnings.warn(
+                f"The student in {folder} has no scope, and so cannot abstain.", stacklevel=2
+            )
         self._graph = _session(folder / GRAPH, threads)
         if self._about["text"]:
             from .tokenizer import Tokenizer

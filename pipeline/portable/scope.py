@@ -12,6 +12,7 @@ import numpy as np
 from .answer import Answer
 from .known_images import Floats, KnownImages
 from .known_questions import KnownQuestions, gist
+from .words import words_of
 
 UNKNOWN_IMAGE = "unknown kind of image"
 UNKNOWN_QUESTION = "unknown question"
@@ -68,8 +69,11 @@ class Scope:
 
     def wording(self, question: str) -> str:
         """The question as it was trained, if it is a listed one in other words."""
-        same = self._by_gist.get(gist(question), [question])
-        return question if question in same else same[0]
+        same = self._by_gist.get(gist(question), [])
+        if len(same) > 1:
+            # They may have been taught different answers, so only the very words can choose.
+            same = [text for text in same if _bare(text) == _bare(question)]
+        return same[0] if same and question not in same else question
 
     def judge(
         self, logits: Floats, mean_patches: Floats, questions: Sequence[str]
@@ -95,6 +99,10 @@ class Scope:
         """`judge`, for one row."""
         (chances,), (reason,) = self.judge(logits[None], mean_patch[None], [question])
         return Answer(dict(zip(answers, chances.tolist(), strict=True)), reason)
+
+
+def _bare(question: str) -> list[str]:
+    return [word for word in words_of(question) if word.isalnum()]
 
 
 def softened(logits: Floats, temperature: Floats | float) -> Floats:

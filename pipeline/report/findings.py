@@ -124,6 +124,8 @@ def _student_to_use(results: Results) -> Iterator[str]:
             f"It abstains on {int(lines.abstained.sum()):,} of {counted(len(lines), 'test row')}, "
             f"and its calibration error is {calibration_error(lines):.3f}."
         )
+    elif len(questions.of_run(results.last_predictions, run)):
+        yield "It cannot abstain, as one of its steps was frozen before release 0.3.0."
 
 
 def _hidden_answer(results: Results) -> Iterator[str]:

@@ -33,7 +33,8 @@ def quotable(results: Results) -> pd.DataFrame:
     lines = results.last_predictions
     images = lines.groupby(["task", "question"]).frame.transform("nunique")
     questions = [text for text, rows in results.question_counts.items() if rows >= COMMON]
-    answers = [name for name, rows in results.answer_counts.items() if rows >= COMMON]
+    answers = [name for name, count in results.answer_images.items() if count >= COMMON]
+    answers += [YES, "no"]
     is_common = lines.question.isin(questions) & (images >= COMMON)
     return _pooling_answers(lines, answers).assign(
         question=lines.question.where(is_common, OTHER_QUESTIONS),

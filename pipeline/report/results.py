@@ -131,6 +131,8 @@ class Results:
     labels: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=LABELS))
     # The training rows of each question that test rows ask.
     question_counts: Mapping[str, int] = field(default_factory=dict)
+    # The most training rows in which one question has each answer, which are as many images.
+    answer_images: Mapping[str, int] = field(default_factory=dict)
     # The last step's students, from the project's folder. A stopped method has none.
     checkpoints: Mapping[Run, str] = field(default_factory=dict)
     sizes: dict[str, dict[str, SplitSize]] = field(default_factory=dict)  # by task and split

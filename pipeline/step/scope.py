@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -26,6 +27,10 @@ REFUSED_IMAGES, REFUSED_QUESTIONS = 0.01, 0.03
 LISTED_IMAGES, HASHED_IMAGES = 5, 2
 # Fewer images cannot say what a task looks like, and more add nothing.
 FEWEST_IMAGES, MOST_IMAGES = 5, 2000
+# A stray image is this many times as far as the median one, or as the next nearer one.
+STRAY_FACTOR, STRAY_GAP = 2, 1.2
+# Strays are left out of what is known, unless over this share makes them a part of the task.
+MOST_STRAYS = 0.05
 # However unusual a task's own questions are, a question must share this much with them.
 LEAST_SHARE = 0.3
 TEMPERATURES = np.geomspace(1 / 8, 128, 121)
@@ -81,8 +86,23 @@ def _known_images(frames: Sequence[Row], features: Features) -> KnownImages:
     def means(some: Sequence[Row]) -> Values:
         return features.mean_patches([frame.image_key for frame in some])
 
-    by_fold = [KnownImages.of(means(rest)).distances(means(out)) for rest, out in _folds(frames)]
-    return replace(KnownImages.of(means(frames)), limit=_limit(np.concatenate(by_fold)))
+    folds = list(_folds(frames))
+    measured = [frame for _, out in folds for frame in out]
+    by_fold = [KnownImages.of(means(rest)).distances(means(out)) for rest, out in folds]
+    distances = np.concatenate(by_fold).clip(1e-6)
+    # A black frame or two in the training videos must not widen the limit to let anything in.
+    few = int(MOST_STRAYS * len(frames))
+    is_usual = distances <= _farthest_usual(distances, few)
+    if (~is_usual).sum() <= few:
+        measured = list(compress(measured, is_usual))
+    return replace(KnownImages.of(means(measured)), limit=_limit(distances[is_usual]))
+
+
+def _farthest_usual(distances: Floats, few: int) -> float:
+    """Beyond it are the strays. A gap counts only if at most a `few` images lie beyond it."""
+    last = np.sort(distances)[-few - 1 :]
+    before_gaps = last[:-1][last[1:] > STRAY_GAP * last[:-1]]
+    return float(before_gaps.min(initial=STRAY_FACTOR * np.median(distances)))
 
 
 def _limit(distances: Floats) -> float:
@@ -91,7 +111,7 @@ def _limit(distances: Floats) -> float:
 
     seen = np.quantile(distances, 1 - REFUSED_IMAGES, method="higher")
     # A few images do not show the tail, so it is also at least a log-normal prediction bound.
-    logs, count = np.log(distances.clip(1e-6)), len(distances)
+    logs, count = np.log(distances), len(distances)
     reach = stdtrit(count - 1, 1 - REFUSED_IMAGES) * np.sqrt(1 + 1 / count)
     return max(1.0, float(seen), float(np.exp(logs.mean() + reach * logs.std(ddof=1))))
 
@@ -111,16 +131,18 @@ def _free_text(rows: Sequence[Row]) -> KnownQuestions:
     of_text = {text: set(fragments(text)) for text in {row.question for row in rows}}
 
     def known_in(some: Sequence[Row]) -> KnownQuestions:
-        images = Counter[int]()
-        for frame in by_frame(some):
+        listed, images = common(some, attrgetter("question"), LISTED_IMAGES), Counter[int]()
+        # The words of a template say nothing of what else the student can answer.
+        templates = set(listed)
+        for frame in by_frame(row for row in some if row.question not in templates):
             images.update({fragment for row in frame for fragment in of_text[row.question]})
         met = sorted(fragment for fragment, count in images.items() if count >= HASHED_IMAGES)
-        return KnownQuestions(common(some, attrgetter("question"), LISTED_IMAGES), fragments=met)
+        return KnownQuestions(listed, fragments=met)
 
     shares: list[float] = []
     for rest, out in _folds(rows):
         known = known_in(rest)
-        shares += [known.share_known(row.question) for row in out]
+        shares += [known.is_listed(row.question) or known.share_known(row.question) for row in out]
     least = np.quantile(shares or [1.0], REFUSED_QUESTIONS, method="lower")
     return replace(known_in(rows), least_share=max(float(least), LEAST_SHARE))
 

@@ -131,19 +131,22 @@ def _of_frames(
     from logitbank.pipeline.data.images.footage import Footage, writable
     from logitbank.pipeline.data.images.pictures import require_room_for_picture, save_picture
     from logitbank.pipeline.data.tables.formats import guarded
-    from logitbank.pipeline.data.task import origin
+    from logitbank.pipeline.data.task import origin, tables_in
     from logitbank.pipeline.data.text import counted
     from logitbank.pipeline.portable.scope import UNKNOWN_QUESTION
     from logitbank.pipeline.report.timeline import Timeline
     from logitbank.pipeline.scoring.predictions import COLUMNS
     from logitbank.pipeline.students.checkpoint import Checkpoint
-    from logitbank.stages.project.by_hand import note_output
+    from logitbank.stages.project.by_hand import note_output, projects_near, require_unretired
 
     _require_room(out)
     require_room_for_picture(picture)
     if picture.resolve() == out.resolve():
         raise BadParameter("--out and --timeline name the same file.")
-    questions, footage = video.distinct(asked), Footage(source, every, but=picture)
+    questions, footage = video.distinct(asked), Footage(source, every)
+    homes = projects_near([checkpoint, source, out])
+    for task in filter(tables_in, footage.folders):
+        require_unretired(task, "all", homes)
     answers = video.answers_about(footage, Model(checkpoint, code, abstain=abstain), questions)
     if patience is not None:
         answers = video.smoothed(answers, patience)
@@ -165,8 +168,7 @@ def _of_frames(
                 log.warning(UNKNOWN, said.question, checkpoint)
         # The table may have been edited while the video ran.
         _require_room(out)
-    # The source, or any folder above it, may be a task that `retire` is to clear.
-    origins = [origin(top, "all") for top in (source, *source.resolve().parents)]
+    origins = [origin(folder, "all") for folder in sorted(footage.folders)]
     note_output(out, origins, [source, checkpoint])
     save_picture(timeline.finish(), picture)
     note_output(picture, origins, [source, checkpoint])

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import product
-from operator import attrgetter
+from operator import attrgetter, or_
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
@@ -189,6 +189,7 @@ def gather_results(project: ContinualProject) -> Results:
         ),
         labels=pd.DataFrame(labels, columns=LABELS),
         question_counts={text: answers.total() for text, answers in asked.by_question.items()},
+        answer_images=reduce(or_, asked.by_question.values(), Counter[str]()),
         checkpoints={
             Run(name, seed): _in_project(steps[-1].model(name, seed), project)
             for name, seed in product(project.params.methods, project.params.seeds)

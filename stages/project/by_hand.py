@@ -23,14 +23,7 @@ def watching(arguments: Mapping[str, Any]) -> Iterator[None]:
     bank = Path(arguments.get("bank") or default_bank()).expanduser().resolve()
     paths = [value for value in arguments.values() if isinstance(value, Path)]
     homes = projects_near([*paths, bank])
-    retired = [(home, *found) for home in homes for found in _retired_in(task, home)]
-    for home, name, splits in retired:
-        if splits and split in (*splits, "all"):
-            raise LogitbankError(
-                f"{task} still holds the task {name}, which the project {home} has retired, and "
-                "this would make its data again. If you may still use those images, move them "
-                "to another folder first."
-            )
+    holds_retired = require_unretired(task, split, homes)
     out = arguments.get("out")
     earlier = _files_at(out) if out else set()
     try:
@@ -39,7 +32,7 @@ def watching(arguments: Mapping[str, Any]) -> Iterator[None]:
         for home in homes if "bank" in arguments and is_bank(bank) else ():
             with Provenance.editing(home) as provenance:
                 provenance.add_bank_by_hand(noted_path(home, bank), task)
-        if retired and os.access(bank, os.W_OK):
+        if holds_retired and os.access(bank, os.W_OK):
             # Held-out rows may be used, but reading the task has noted a digest of every image.
             Bank(bank, read_only=True).memo(task).unlink(missing_ok=True)
     # A task that a command writes is the user's own, and so may be a file that it found there.
@@ -50,6 +43,19 @@ def watching(arguments: Mapping[str, Any]) -> Iterator[None]:
         and not _holds_tasks(out)
     ):
         note_output(out, [origin(task, split)], paths)
+
+
+def require_unretired(task: Path, split: str, homes: Iterable[Path]) -> bool:
+    """Refuse a split that one of these projects has retired. Returns whether another is."""
+    retired = [(home, *found) for home in homes for found in _retired_in(task, home)]
+    for home, name, splits in retired:
+        if splits and split in (*splits, "all"):
+            raise LogitbankError(
+                f"{task} still holds the task {name}, which the project {home} has retired, and "
+                "this would make its data again. If you may still use those images, move them "
+                "to another folder first."
+            )
+    return bool(retired)
 
 
 def note_output(out: Path, origins: Sequence[str], near: Iterable[Path] = ()) -> None:

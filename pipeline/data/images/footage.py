@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from PIL import Image
 
 from logitbank.cache.errors import LogitbankError
+from logitbank.pipeline.data.images.pictures import is_drawn
 from logitbank.pipeline.data.images.stills import IMAGE_SUFFIXES, VIDEO_SUFFIXES, open_image
 from logitbank.pipeline.data.images.video import estimated_samples, sampled_frames
 from logitbank.pipeline.data.text import counted
@@ -32,12 +33,15 @@ class Frame:
 class Footage:
     """A video's frames, `every` so many seconds, or the images below a folder in natural order."""
 
-    def __init__(self, source: Path, every: float | None = None, but: Path | None = None) -> None:
-        """`but` is a file to leave out of the folder."""
+    def __init__(self, source: Path, every: float | None = None) -> None:
         if every is not None:
             require_interval(every)
         self._source, self._every = source, every
         files = files_in(source)
+        # Those that hold its files. Any of them may be a task.
+        self.folders = {
+            above for folder in {f.parent for f in files} for above in _and_above(folder)
+        }
         self.is_video = source.is_file() and is_video(source)
         if self.is_video:
             self.count = estimated_samples(source, every)
@@ -45,7 +49,7 @@ class Footage:
         if every:
             raise LogitbankError(f"--every samples a video, and {source} is not one.")
         videos = list(filter(is_video, files))
-        others = (file for file in files if not (but and file.resolve() == but.resolve()))
+        others = (file for file in files if file == source or not is_drawn(file))
         self._images = sorted((file for file in others if not is_video(file)), key=natural_order)
         if not self._images:
             such = f" Give one video at a time, such as {videos[0]}." if videos else ""
@@ -63,6 +67,10 @@ class Footage:
         folder = self._source if self._source.is_dir() else self._source.parent
         for number, file in enumerate(self._images):
             yield Frame(writable(file.relative_to(folder)), number, None, _readable(file))
+
+
+def _and_above(folder: Path) -> list[Path]:
+    return [folder.resolve(), *folder.resolve().parents]
 
 
 def _readable(file: Path) -> Image.Image | None:

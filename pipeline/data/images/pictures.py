@@ -43,10 +43,17 @@ def with_boxes(
 def require_room_for_picture(path: Path) -> None:
     if path.suffix.lower() != ".png":
         raise LogitbankError(f"The picture is a PNG file, so {path} must end in .png.")
-    is_ours = False
-    with suppress(OSError), Image.open(path) as earlier:
-        is_ours = earlier.info.get(PICTURE_MARK[0]) == PICTURE_MARK[1]
-    require_replaceable(path, "a picture that `ask` or `predict` drew", is_ours)
+    require_replaceable(path, "a picture that `ask` or `predict` drew", is_drawn(path))
+
+
+def is_drawn(path: Path) -> bool:
+    """Whether `save_picture` wrote it."""
+    with (
+        suppress(OSError, Image.DecompressionBombError),
+        Image.open(path, formats=["PNG"]) as found,
+    ):
+        return found.info.get(PICTURE_MARK[0]) == PICTURE_MARK[1]
+    return False
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:

@@ -26,8 +26,8 @@ MOST_LABELS = 500
 LABELS_SHOWN = 20
 # With the commas and the semicolon of Chinese and Japanese.
 SEPARATOR = re.compile(r"[,;|\n\uff0c\u3001\uff1b]")
-BRACKETED = re.compile(r"[\[({](.*)[\])}]", re.DOTALL)
-QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+BRACKETED = re.compile(r"(?:set)?[\[({](.*)[\])}]", re.DOTALL)
+QUOTED = re.compile(r"""(?:np\.str_\()?(?:'([^']*)'|"([^"]*)")\)?""")
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,8 @@ def _in_text(text: str) -> list[str]:
     if bracketed := BRACKETED.fullmatch(text):
         text = bracketed[1]
     if text.startswith(("'", '"', "np.str_(")) and (quoted := QUOTED.findall(text)):
-        return [plain(single or double) for single, double in quoted]
+        unquoted = SEPARATOR.split(QUOTED.sub(",", text))
+        return [*(plain(single or double) for single, double in quoted), *map(plain, unquoted)]
     is_numbers = re.fullmatch(r"[\d\s]+", text)
     return list(map(plain, text.split() if is_numbers else SEPARATOR.split(text)))
 

@@ -30,7 +30,7 @@ NOT_WALKED = {".git", ".dvc", PROVENANCE.name}
 # A folder that holds one of these is a store, bank, task, project or Python environment.
 NOT_ENTERED = {ROOT, MARKER, *TABLES, PROVENANCE.name, "pyvenv.cfg"}
 START_BYTES = 4096
-PREDICTIONS = re.compile(rb"(\xef\xbb\xbf)?image,question,answer,prediction,probability,")
+PREDICTIONS = re.compile(rb"(\xef\xbb\xbf)?(time,)?image,question,answer,prediction,probability,")
 PAGE_SUFFIXES = (".html", ".htm")
 PICTURE_SUFFIXES = (".png", ".pdf", ".svg")
 # A picture of `ask`, or one with the height that `explain` drew before it noted its pictures.

@@ -114,7 +114,7 @@ def scored(
     return marked(rows, [answers[n] for n in logits.argmax(1)]) | {
         "probabilities": chances.max(1).round(DECIMALS).tolist(),
         "answer_probabilities": [round(float(chance), DECIMALS) for chance in of_truth],
-        "abstained": [bool(reason) for reason in reasons],
+        **({"abstained": [bool(reason) for reason in reasons]} if scope.is_whole else {}),
         **_label_scores(rows, chances[:, columns.get(YES, [])].sum(1).tolist()),
         **(_box_scores(student, rows, features) if with_boxes else {}),
     }

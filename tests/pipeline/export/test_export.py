@@ -204,7 +204,7 @@ def test_a_wrong_expert_is_noticed_and_the_earlier_export_stays(recalling, expor
     assert contents(Path("exported")) == before
 
 
-@pytest.mark.parametrize("name", ["run.py", "app.py", "portable/app.py"])
+@pytest.mark.parametrize("name", ["run.py", "model.json", "app.py", "portable/app.py"])
 def test_a_folder_with_the_users_work_is_not_replaced(recalling, exported, name, capsys):
     (shutil.copytree(exported, Path("exported")) / name).write_text("# Mine.")
     assert run("export", recalling.folder, "--out", "exported") == 1

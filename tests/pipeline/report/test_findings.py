@@ -62,6 +62,7 @@ def study(test, val=None, seeds=(0, 1), floor=0.5, **more):
         teachers=[],
         answer_counts={"yes": 9, "no": 90},
         question_counts={HOOK: 99},
+        answer_images={"yes": 9, "no": 90},
         checkpoints={Run(*run): "models/{}/seed-{}".format(*run) for run in runs},
         synthetic=False,
         splits={"a": SplitRecord()},
@@ -155,7 +156,7 @@ def test_free_text_is_pooled_and_no_rare_text_is_quoted():
     lines.loc[1010:1019, "question"] = "secret of the test rows"
     counts = common | {"secret": 4, "secret of one image": 50, "secret of the test rows": 4}
     page = page_of(
-        replace(results, predictions=lines, question_counts=counts, answer_counts=counts)
+        replace(results, predictions=lines, question_counts=counts, answer_images=counts)
     )
     quoting = [f.name for f in Path("results").rglob("*.*") if b"secret" in f.read_bytes()]
     assert quoting == ["predictions.csv"]

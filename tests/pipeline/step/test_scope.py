@@ -1,5 +1,6 @@
 """A student abstains outside what it has learnt, and its probabilities are calibrated."""
 
+import copy
 import json
 import shutil
 from dataclasses import replace
@@ -13,7 +14,7 @@ from PIL import Image
 from projects import run
 
 from logitbank.cache.errors import DamageError
-from logitbank.pipeline.api import Model, Row, Trainer, read_task
+from logitbank.pipeline.api import Answer, Model, Row, Trainer, read_task
 from logitbank.pipeline.portable.known_questions import KnownQuestions
 from logitbank.pipeline.portable.scope import (
     MISMATCH,
@@ -68,6 +69,29 @@ def test_new_videos_are_answered_and_other_kinds_of_image_are_not(scope):
     assert np.mean([bool(reason) for reason in reasons(scope, new, PHASE)]) < 0.1
     assert set(reasons(scope, video(2, 0), PHASE)) == {UNKNOWN_IMAGE}
     assert set(reasons(scope, video(1, 0), PHASE)) == {MISMATCH}
+
+
+@pytest.mark.parametrize(("strays", "reason"), [(1, UNKNOWN_IMAGE), (6, UNKNOWN_IMAGE), (30, "")])
+def test_stray_training_frames_let_no_other_kind_of_image_in(strays, reason):
+    means = np.vstack([video(0, n) for n in range(5)])
+    means[:strays] = black = video(7, 0, frames=1)
+    rows = [Row(Path(), f"{n}.png", str(n), PHASE, group=str(n // 40)) for n in range(200)]
+    features = SimpleNamespace(mean_patches=lambda keys: means[list(map(int, keys))])
+    scope = Scope({"tasks": [ScopeFitter(rows, features, {}).task]})
+    assert reasons(scope, black, PHASE) == [reason]
+    assert set(reasons(scope, video(1, 0), PHASE)) == {UNKNOWN_IMAGE}
+
+
+def test_of_two_questions_with_one_gist_only_the_very_words_choose():
+    both = ["Where is the lesion in the image?", "Where is the lesion located?"]
+    scope = Scope({"tasks": [task(0, lambda n: both)]})
+    assert [scope.wording(text.upper().rstrip("?")) for text in both] == both
+    assert scope.wording("Where is the lesion?") == "Where is the lesion?"
+
+
+def test_some_free_text_does_not_let_a_templates_words_in():
+    scope = Scope({"tasks": [task(0, lambda n: [PHASE, *free_text(n)])]})
+    assert reasons(scope, video(0, 0)[:1], "What is the next surgical phase?") == [UNKNOWN_QUESTION]
 
 
 def test_one_video_is_enough_to_refuse_other_kinds_of_image():
@@ -174,6 +198,7 @@ def test_every_interface_abstains_after_the_task_has_gone(trainer, capsys):
     known, refused = model.ask(["old.png", new / "blank.png"], asked)
     assert known.answer == next(iter(known)) and known == known.probabilities
     assert (refused, refused.answer, refused.abstained) == ({}, None, UNKNOWN_IMAGE)
+    assert copy.deepcopy(known).answer == known.answer and Answer(iter(known.items())) == known
     assert model.ask("old.png", "what organ is operated on, please") == pytest.approx(known)
     assert Model("2", abstain=False).ask(new / "blank.png", asked) == pytest.approx(
         refused.probabilities

@@ -177,5 +177,9 @@ def test_a_failure_keeps_the_earlier_table_and_a_question_is_asked_for(predict, 
 
 def test_retire_removes_what_was_made_from_a_tasks_images(small, questions):
     student = "work/step-2/models/lmt++/seed-0"
-    assert run("predict", student, "a/images", "--question", questions[0], "--out", OUT) == 0
-    assert run("retire", "a", "--yes") == 0 and not OUT.exists() and not PICTURE.exists()
+    asking = "--question", questions[0], "--out"
+    assert run("predict", student, "a/images", *asking, OUT) == 0
+    assert run("predict", student, ".", *asking, "above.csv") == 0
+    assert run("retire", "a", "--yes") == 0
+    assert not any(map(Path.exists, [OUT, PICTURE, Path("above.csv")]))
+    assert run("predict", student, "a", *asking, OUT) == 1 and not OUT.exists()

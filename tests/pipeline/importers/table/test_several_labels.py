@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import NAMES, read_csv, save, write_csv
@@ -48,6 +49,9 @@ def test_lists(file, capsys):
 @pytest.mark.parametrize(
     "written",
     [
+        lambda labels: str(set(labels)),
+        lambda labels: ", ".join([*map(repr, labels[:1]), *labels[1:]]),
+        lambda labels: str([np.str_(label) for label in labels]),
         *(", ".join, ";".join, " | ".join, "\n".join, str),
         lambda labels: str(tuple(labels)),
         lambda labels: str(labels).replace(",", ""),
