@@ -148,8 +148,9 @@ def _free_text(rows: Sequence[Row]) -> KnownQuestions:
 
 
 def _folds(rows: Sequence[Row]) -> Iterator[tuple[list[Row], list[Row]]]:
-    """Each fold's other rows and its own. A fold has whole groups, or a stretch of the only one."""
-    is_grouped = len({row.group for row in rows}) > 1
+    """Each fold's other rows and its own. A fold has whole groups, or else a stretch of images."""
+    # A group that is nearly the whole task would be measured against almost nothing.
+    is_grouped = len(rows) - max(Counter(row.group for row in rows).values()) >= FEWEST_IMAGES
     units = [(row.group if is_grouped else "") or row.image for row in rows]
     ordered = sorted(set(units))
     folds = {unit: n * FOLDS // len(ordered) for n, unit in enumerate(ordered)}

@@ -94,8 +94,9 @@ def test_some_free_text_does_not_let_a_templates_words_in():
     assert reasons(scope, video(0, 0)[:1], "What is the next surgical phase?") == [UNKNOWN_QUESTION]
 
 
-def test_one_video_is_enough_to_refuse_other_kinds_of_image():
-    alone = Scope({"tasks": [task(0, lambda n: [PHASE], videos=1)]})
+@pytest.mark.parametrize("frames", [40, 41])
+def test_one_video_is_enough_even_beside_a_frame_of_another(frames):
+    alone = Scope({"tasks": [task(0, lambda n: [PHASE] * (n < frames))]})
     assert set(reasons(alone, video(0, 0), PHASE)) == {""}
     assert set(reasons(alone, video(1, 0), PHASE)) == {UNKNOWN_IMAGE}
 
