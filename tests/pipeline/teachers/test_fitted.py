@@ -106,7 +106,7 @@ def test_an_encoder_is_fitted_unasked_and_only_a_new_answer_fits_it_again(
             == 0
         )
         said = capsys.readouterr()
-        return json.loads(said.out)["scored"], "fitted-head" in said.err, "dinov2: " in said.err
+        return json.loads(said.out)["scored"], "Fitting the" in said.err, "dinov2: " in said.err
 
     assert all(scored()) and Store("s.zarr").teacher["kind"] == "fitted"
     assert not any(scored())

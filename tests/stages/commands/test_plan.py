@@ -88,7 +88,7 @@ def test_transfer_teachers_are_tried_and_a_fitted_one_on_a_sample(taught, capsys
     )
     accuracy = read_json(step_of(1).transfer_file)["others"][0]["accuracy"]
     assert first.count("idefics3 is right") == first.count(f"3 is right on {accuracy:.0%} (") == 1
-    assert re.search("heads cached, [1-3] to do", second)
+    assert re.search("heads? cached, [1-3] to do", second)
     assert "with heads and floor from those rows alone" in second
 
 

@@ -192,11 +192,12 @@ def test_predict_and_ask_agree_with_the_evaluation(own, capsys):
     table, scored = model.predict(rows), read_csv(Path("results/predictions.csv"))
     expected = [row["prediction"] for row in scored if (row["step"], row["task"]) == ("2", "b")]
     assert list(table["prediction"]) == expected
-    pd.testing.assert_frame_equal(pd.read_csv("p.csv"), table, check_dtype=False)
+    pd.testing.assert_frame_equal(pd.read_csv("p.csv", na_filter=False), table, check_dtype=False)
 
     images, questions = [Image.open(row.path) for row in rows], [row.question for row in rows]
     replies = model.ask(images, questions)
     for reply, (_, line) in zip(replies, table.iterrows(), strict=True):
+        assert reply.answer == line["prediction"]
         assert reply == pytest.approx({name: line[f"p({name})"] for name in reply}, abs=1e-5)
     assert model.ask(images[0], questions[0]) == model.ask(rows[0].path, questions[0])
     assert model.ask(images[0], questions[:2])[0] == pytest.approx(replies[0], abs=1e-5)
@@ -223,7 +224,8 @@ def test_predict_needs_no_answers_and_writes_only_over_its_own_file(own):
 def test_light_reads_the_text_encoder_too(own):
     set_params(student={"kind": "light"}, methods=["lmt-recall", "er", "ewc++"])
     run_stages()
-    assert sum(Model(LAST).ask("tasks/b/images/test-000.png", "New?").values()) == pytest.approx(1)
+    said = Model(LAST, abstain=False).ask("tasks/b/images/test-000.png", "New?")
+    assert sum(said.values()) == pytest.approx(1)
 
 
 def test_batch_norm_copes_with_a_last_batch_of_one_row(own):
