@@ -142,7 +142,10 @@ def _session(file: Path, threads: int) -> Any:
     options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
-        return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        # With this fusion, a vision transformer takes 7% longer.
+        return onnxruntime.InferenceSession(
+            file, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+        )
     except Exception as error:  # Its errors have no class in common.
         raise ExportError(f"ONNX Runtime cannot load {file}: {error}") from None
 

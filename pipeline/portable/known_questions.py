@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from .words import words_of
 
@@ -24,6 +24,7 @@ FUNCTION_WORDS = frozenset(
 FRAGMENT_LETTERS, HASH_BUCKETS = 4, 2**16
 
 
+@lru_cache(maxsize=4096)
 def gist(question: str) -> tuple[str, ...]:
     """The words that decide what is asked, in their order."""
     text = ABOUT_THE_IMAGE.sub(" ", JOINING_MARKS.sub(" ", " ".join(question.lower().split())))
