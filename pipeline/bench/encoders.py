@@ -14,6 +14,7 @@ from torch import Tensor
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.bench.timing import Figure, interleaved, ratios
 from logitbank.pipeline.bench.workload import Workload
+from logitbank.pipeline.portable.exported import SLOW_OPTIMISERS
 from logitbank.pipeline.runtime.device import best_device, seconds
 from logitbank.pipeline.runtime.engine import compile_options, example_of, openvino
 from logitbank.pipeline.runtime.kernels import is_quick
@@ -90,5 +91,7 @@ def _in_onnx_runtime(
     options.intra_op_num_threads = torch.get_num_threads()
     # Or its threads would spin into the next engine's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        file, options, ["CPUExecutionProvider"], disabled_optimizers=SLOW_OPTIMISERS
+    )
     return lambda pixels: session.run(None, {"pixels": pixels.numpy()})[0]

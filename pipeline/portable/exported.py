@@ -22,6 +22,8 @@ from .words import PIECES, buckets_of, tidy
 FORMAT, FORMAT_VERSION = "logitbank.export", 1
 ABOUT, GRAPH = "model.json", "model.onnx"
 TEXT_GRAPH, TOKENIZER = "text-encoder.onnx", "tokenizer.json"
+# With this one of ONNX Runtime's fusions, a vision transformer takes a few per cent longer.
+SLOW_OPTIMISERS = ["MatMulAddFusion"]
 REMEMBERED_QUESTIONS = 1024
 Picture = Path | str | Image.Image
 Floats = NDArray[np.float32]
@@ -142,9 +144,8 @@ def _session(file: Path, threads: int) -> Any:
     options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
-        # With this fusion, a vision transformer takes 7% longer.
         return onnxruntime.InferenceSession(
-            file, options, ["CPUExecutionProvider"], disabled_optimizers=["MatMulAddFusion"]
+            file, options, ["CPUExecutionProvider"], disabled_optimizers=SLOW_OPTIMISERS
         )
     except Exception as error:  # Its errors have no class in common.
         raise ExportError(f"ONNX Runtime cannot load {file}: {error}") from None
