@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +70,7 @@ class Features(Artifact):
                 asked = file["question"].asstr()[:], file["question_features"][:]
                 self.questions = dict(zip(*asked, strict=True))
         self._position = {key: n for n, key in enumerate(self.keys)}
+        self._means: dict[str, Values] = {}  # of the images that have been asked for
 
     @classmethod
     def is_at(cls, path: Path) -> bool:
@@ -125,11 +125,11 @@ class Features(Artifact):
 
     def mean_patches(self, image_keys: Sequence[str]) -> Values:
         """The mean of each image's patches, as images × width."""
-        return self._means[self.positions(image_keys)]
-
-    @cached_property
-    def _means(self) -> Values:
-        return np.concatenate([values[:, 0].mean(1) for _, values in self.chunks()])
+        lacking = [key for key in dict.fromkeys(image_keys) if key not in self._means]
+        for start in range(0, len(lacking), CHUNK_IMAGES):
+            keys = lacking[start : start + CHUNK_IMAGES]
+            self._means.update(zip(keys, self.read(keys).mean(1), strict=True))
+        return np.array([self._means[key] for key in image_keys])
 
     def chunks(self) -> Iterator[tuple[list[str], Values]]:
         """Image keys and their features, shaped as the bank keeps them."""

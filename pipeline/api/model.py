@@ -155,9 +155,8 @@ class Model:
             asked = self._asked(pairs)
             logits = self._student.logits_for(asked).cpu().numpy()
         means = asked.of_rows(asked.frame_patches.mean(1)).cpu().numpy()
-        chances, reasons = self._scope.judge(logits, means, asked.questions)
-        named = (dict(zip(self._student.answers, row, strict=True)) for row in chances.tolist())
-        return list(map(Answer, named, reasons) if self._abstains else map(Answer, named))
+        names = self._student.answers
+        return self._scope.answers(names, logits, means, asked.questions, self._abstains)
 
     def _asked(self, pairs: Sequence[tuple[Picture, str]]) -> "Asked":
         from logitbank.pipeline.runtime.device import send

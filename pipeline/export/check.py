@@ -64,10 +64,9 @@ def checked(folder: Path, networks: Networks, scope: Scope) -> Checked:
         error = np.linalg.norm(found["mean_patch"] - mean_patch)
         if not error <= TOLERANCE * np.linalg.norm(mean_patch):
             raise LogitbankError("in ONNX, its encoder gives an image other features")
-        for question, row, record in zip(
-            case.questions, case.logits, found["records"], strict=True
-        ):
-            expected = scope.answer(networks.student.answers, row.numpy(), mean_patch, question)
+        means = np.stack(len(case.questions) * [mean_patch])
+        own = scope.answers(networks.student.answers, case.logits.numpy(), means, case.questions)
+        for expected, record, question in zip(own, found["records"], case.questions, strict=True):
             differences.append(_difference(expected, record, question))
     return Checked(len(differences), max(differences), trial["milliseconds"])
 

@@ -74,11 +74,7 @@ class ExportedModel:
             questions = [self._scope.wording(text) for text in questions]
         logits, mean_patch = self.outputs(image, questions)
         means = np.stack(len(questions) * [mean_patch])
-        chances, reasons = self._scope.judge(logits, means, questions)
-        return [
-            Answer(dict(zip(self.answers, row, strict=True)), reason if self._abstains else "")
-            for row, reason in zip(chances.tolist(), reasons, strict=True)
-        ]
+        return self._scope.answers(self.answers, logits, means, questions, self._abstains)
 
     def outputs(self, image: Picture, questions: Sequence[str]) -> tuple[Floats, Floats]:
         """What the graph gives for questions in just these words: logits, and the mean patch."""

@@ -93,12 +93,20 @@ class Scope:
         temperatures = np.array([task.temperature for task in self.tasks])[nearest]
         return softened(logits, temperatures[:, None]), reasons.tolist()
 
-    def answer(
-        self, answers: Sequence[str], logits: Floats, mean_patch: Floats, question: str
-    ) -> Answer:
-        """`judge`, for one row."""
-        (chances,), (reason,) = self.judge(logits[None], mean_patch[None], [question])
-        return Answer(dict(zip(answers, chances.tolist(), strict=True)), reason)
+    def answers(
+        self,
+        names: Sequence[str],
+        logits: Floats,
+        mean_patches: Floats,
+        questions: Sequence[str],
+        abstain: bool = True,
+    ) -> list[Answer]:
+        """`judge`, as an `Answer` for each row. `names` are the answers of the logits' columns."""
+        chances, reasons = self.judge(logits, mean_patches, questions)
+        return [
+            Answer(dict(zip(names, row, strict=True)), reason if abstain else "")
+            for row, reason in zip(chances.tolist(), reasons, strict=True)
+        ]
 
 
 def _bare(question: str) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from logitbank.pipeline.data.scores import YES, average_precision
+from logitbank.pipeline.data.scores import NO, YES, average_precision
 from logitbank.pipeline.report.results import Results, Run
 from logitbank.pipeline.report.table import Cell, Table
 
@@ -34,7 +34,7 @@ def quotable(results: Results) -> pd.DataFrame:
     images = lines.groupby(["task", "question"]).frame.transform("nunique")
     questions = [text for text, rows in results.question_counts.items() if rows >= COMMON]
     answers = [name for name, count in results.answer_images.items() if count >= COMMON]
-    answers += [YES, "no"]
+    answers += [YES, NO]
     is_common = lines.question.isin(questions) & (images >= COMMON)
     return _pooling_answers(lines, answers).assign(
         question=lines.question.where(is_common, OTHER_QUESTIONS),

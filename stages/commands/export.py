@@ -18,7 +18,10 @@ def export(
     code: StudentCode = None,
 ) -> None:
     """Write a student and its encoders in ONNX, to run with onnxruntime, NumPy and Pillow alone."""
-    from logitbank.pipeline.api import Model
+    from logitbank.pipeline.export import folder
+    from logitbank.pipeline.students.checkpoint import Checkpoint
 
-    log.info("%s: %s", out, Model(checkpoint, code).export(out))
+    student = Checkpoint.with_code(checkpoint.expanduser().absolute(), code)
+    student.warn_without_scope()
+    log.info("%s: %s", out, folder.export(student, out.expanduser()))
     log.info("Ask it with: python %s IMAGE QUESTION", shlex.quote(str(out / "run.py")))

@@ -10,7 +10,7 @@ from typing import Self
 
 from logitbank.cache.errors import LogitbankError
 from logitbank.pipeline.data.rows import answer_name, grouped
-from logitbank.pipeline.data.scores import LABEL
+from logitbank.pipeline.data.scores import LABEL, NO, YES
 from logitbank.pipeline.data.tables import cells
 from logitbank.pipeline.data.tables.table import Record
 from logitbank.pipeline.data.text import counted
@@ -77,13 +77,13 @@ class Labels:
             for label in _named(_listed(record), self.options.label_names)
         }
         return [
-            self._row(listing.get(label, unboxed), label, "yes" if label in listing else "no")
+            self._row(listing.get(label, unboxed), label, YES if label in listing else NO)
             for label in self.names
         ]
 
     def summary(self, rows: Iterable[Record]) -> str:
         """Each label with its count, in which a misspelt one stands out."""
-        counts = Counter(row.cells["question"] for row in rows if row.cells["answer"] == "yes")
+        counts = Counter(row.cells["question"] for row in rows if row.cells["answer"] == YES)
         by_label = Counter({answer_name(n): counts[self._question(n)] for n in self.names})
         shown = [f"{label} {count:,}" for label, count in by_label.most_common()]
         if len(shown) > LABELS_SHOWN:
@@ -93,7 +93,7 @@ class Labels:
     def _marked(self, record: Record, column: str) -> Record:
         mark = plain(record.others.get(column, ""))
         if mark in cells.BOOLEANS:
-            return self._row(record, column, "yes" if cells.BOOLEANS[mark] else "no")
+            return self._row(record, column, YES if cells.BOOLEANS[mark] else NO)
         fault = f"`{column}` is {mark!r}, and must be 1 or 0; --value COLUMN:{mark}=0 rewrites it"
         return replace(self._row(record, column, ""), fault=fault)
 
